@@ -1,0 +1,33 @@
+# Every target sets up what it needs in .venv. They need Python 3.11 or newer and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+TEST_TOOLS := $(VENV)/.test-tools
+
+.PHONY: demo test lint
+
+demo: $(INSTALLED)
+	$(BIN)/fsmkv run
+
+test: $(TEST_TOOLS)
+	$(BIN)/pytest
+
+lint: $(TEST_TOOLS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml $(shell find fsmkv -name '*.[ch]') | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(TEST_TOOLS): $(INSTALLED)
+	$(BIN)/pip install --quiet --requirement tests/requirements.txt
+	touch $@
+
+-include bench.mk

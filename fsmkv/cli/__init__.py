@@ -1,0 +1,1 @@
+"""The `fsmkv` command. Nothing else imports this package."""
