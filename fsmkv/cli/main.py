@@ -1,0 +1,33 @@
+"""The `fsmkv` command: its own options, and the list of its subcommands."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    # Plain text: errors quote users' arguments, and end up in logs as often as on a screen.
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"fsmkv {metadata.version('fsmkv')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Move an LLM's KV cache from prefill to decode processes.
+
+    Exit status: 0 all is well, 1 a failed transfer or check, 2 unusable input.
+    """
