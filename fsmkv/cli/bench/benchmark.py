@@ -1,0 +1,39 @@
+"""A whole run: see that it fits, run its heats, and gather the report."""
+
+from collections.abc import Callable
+from importlib import metadata
+
+from fsmkv.cli.bench import host, ratios
+from fsmkv.cli.bench.figures import Layerwise, Report, Scale, Speed
+from fsmkv.cli.bench.heat import Findings, Heat
+
+
+def run(planned: list[Heat], rounds: int, progress: Callable[[str], None]) -> Report:
+    """Raises `UnusableError`, before anything starts, if a heat cannot fit in memory."""
+    findings = Findings()
+    heats = [heat for each in planned if (heat := each.without_unavailable(findings)).trials]
+    for heat in heats:
+        host.require_room(heat)
+
+    for number, heat in enumerate(heats, start=1):
+        names = ", ".join(trial.contender.name for trial in heat.trials)
+        progress(f"[{number}/{len(heats)}] {heat.workload}: {names}")
+        heat.run(rounds, findings)
+
+    packages = {trial.contender.package for heat in heats for trial in heat.trials}
+    speeds = [each for each in findings.figures if isinstance(each, Speed)]
+    return Report(
+        ok=not findings.failed,
+        machine=host.describe(),
+        versions={
+            name: metadata.version(name)
+            for name in ["fsmkv", *sorted(each.name for each in packages if each)]
+        },
+        rounds=rounds,
+        speed=speeds,
+        ratios=list(ratios.compare(speeds)),
+        layerwise=[each for each in findings.figures if isinstance(each, Layerwise)],
+        scale=[each for each in findings.figures if isinstance(each, Scale)],
+        skipped=findings.skipped,
+        failed=findings.failed,
+    )

@@ -1,0 +1,46 @@
+"""The command line of `fsmkv bench`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+_WORKLOADS = """Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for
+latency. layerwise: the time left after the last layer. scale: the cost of 512 links and 10,000 operations."""
+_CONTENDERS = """Comma-separated; all that are installed by default. memcpy-1, memcpy-2, fsmkv-shm,
+fsmkv-registered, fsmkv-tcp, nixl-shm, nixl-tcp, mooncake-tcp; or a name's first word, for all that share it."""
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None, typer.Option("--workloads", "-w", metavar="NAMES", help=_WORKLOADS)
+    ] = None,
+    contenders: Annotated[
+        list[str] | None, typer.Option("--contenders", "-c", metavar="NAMES", help=_CONTENDERS)
+    ] = None,
+    rounds: Annotated[int, typer.Option("--rounds", "-r", min=1, help="Timed turns for each contender.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+) -> None:
+    """Measure fsmkv's speed beside memcpy and whichever peers are installed.
+
+    Every byte is checked. A failed transfer or check gives exit status 1; a missed goal does not.
+    """
+    # Imported here, so that the other subcommands do not pay for them.
+    import msgspec
+    from rich.console import Console
+
+    from fsmkv.cli.bench import benchmark, plan, tables
+    from fsmkv.cli.bench.errors import UnusableError
+
+    try:
+        heats = plan.plan(workloads or [], contenders or [])
+        report = benchmark.run(heats, rounds, progress=partial(typer.echo, err=True))
+    except UnusableError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+    if as_json:
+        typer.echo(msgspec.json.encode(report).decode())
+    else:
+        tables.show(report, Console(highlight=False))
+    raise typer.Exit(0 if report.ok else 1)

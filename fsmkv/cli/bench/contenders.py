@@ -1,0 +1,124 @@
+"""Who takes part, and with which settings."""
+
+import importlib.util
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import attrs
+
+from fsmkv.cli.bench import isolation
+from fsmkv.cli.bench.drivers import base, engine, memcpy, mooncake, nixl
+from fsmkv.cli.bench.errors import UnavailableError
+from fsmkv.cli.bench.workloads import Workload
+
+Medium = Literal["shm", "tcp"]
+
+
+@attrs.frozen
+class Package:
+    """A peer's package on PyPI, at the version that its settings were chosen for."""
+
+    name: str
+    version: str
+    module: str
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.name}=={self.version}"
+
+    def require(self) -> None:
+        if importlib.util.find_spec(self.module) is None:
+            # The peers declare gigabytes of dependencies that a transfer between host pools never loads.
+            install = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", self.requirement])
+            raise UnavailableError(f"not installed; get it with: {install}")
+
+
+@attrs.frozen(kw_only=True)
+class Contender:
+    """One way to move a cache. It is compared with the others that use the same medium."""
+
+    name: str
+    medium: Medium
+    sender: Callable[[Workload], base.Sender]
+    receiver: Callable[[Workload, Any], base.Receiver]
+    package: Package | None = None
+    environment: Mapping[str, str] = attrs.field(factory=dict)
+    uses_dev_shm: bool = False
+    binds_every_interface: bool = False
+
+    def require(self) -> None:
+        """Raise `UnavailableError` if it is plain, without starting it, that this host cannot run it."""
+        if self.package:
+            self.package.require()
+        if self.binds_every_interface:
+            isolation.launcher()
+
+
+def family_of(name: str) -> str:
+    """The library behind a contender: `memcpy` for `memcpy-2`."""
+    return name.partition("-")[0]
+
+
+NIXL = Package("nixl-cu12", "1.5.1", nixl.MODULE)
+MOONCAKE = Package("mooncake-transfer-engine-non-cuda", "0.3.13.post1", mooncake.MODULE)
+PACKAGES = (NIXL, MOONCAKE)
+
+
+def _memcpy(threads: int) -> Contender:
+    receiver = partial(memcpy.Receiver, threads=threads)
+    return Contender(name=f"memcpy-{threads}", medium="shm", sender=memcpy.Sender, receiver=receiver)
+
+
+def _fsmkv(name: str, medium: Medium, *, registered: bool = False) -> Contender:
+    return Contender(
+        name=name,
+        medium=medium,
+        sender=partial(engine.Sender, transport=medium, registered=registered),
+        receiver=partial(engine.Receiver, transport=medium, registered=registered),
+        uses_dev_shm=medium == "shm" and not registered,
+    )
+
+
+def _nixl(medium: Medium, **environment: str) -> Contender:
+    return Contender(
+        name=f"nixl-{medium}",
+        medium=medium,
+        sender=nixl.Sender,
+        receiver=partial(nixl.Receiver, asks_for_writes=medium == "tcp"),
+        package=NIXL,
+        environment={"NIXL_LOG_LEVEL": "ERROR", "UCX_NET_DEVICES": "lo", **environment},
+    )
+
+
+FSMKV_SHM = _fsmkv("fsmkv-shm", "shm")
+FSMKV_TCP = _fsmkv("fsmkv-tcp", "tcp")
+
+CONTENDERS = (
+    _memcpy(threads=1),
+    _memcpy(threads=2),
+    FSMKV_SHM,
+    _fsmkv("fsmkv-registered", "shm", registered=True),
+    _nixl("shm"),
+    FSMKV_TCP,
+    _nixl("tcp", UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"),
+    Contender(
+        name="mooncake-tcp",
+        medium="tcp",
+        sender=mooncake.Sender,
+        receiver=mooncake.Receiver,
+        package=MOONCAKE,
+        environment={
+            "MC_LOG_LEVEL": "ERROR",
+            "MC_FORCE_TCP": "1",
+            "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+            "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+            "MC_TCP_LANES_PER_PEER": "16",
+            "MC_TCP_PROTO": "1",  # The older framing, which is the faster.
+            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # The default refuses A's and B's batches.
+        },
+        binds_every_interface=True,
+    ),
+)

@@ -1,0 +1,90 @@
+"""fsmkv itself, through the public API and with default settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+import fsmkv
+from fsmkv.cli.bench import pools
+from fsmkv.cli.bench.drivers import base
+from fsmkv.cli.bench.errors import TrialError
+from fsmkv.cli.bench.workloads import Transfer, Workload
+
+_BLOCK_TOKENS = 16
+_HEAD_DIM = 128
+_HEAD_BYTES = _BLOCK_TOKENS * _HEAD_DIM * np.float16().itemsize
+
+
+def layout_of(workload: Workload) -> fsmkv.Layout:
+    """K and V count as layers of their own: side by side in a block, they would merge into one piece."""
+    return fsmkv.Layout(
+        layers=workload.layers,
+        kv=1,
+        kv_heads=workload.piece_bytes // _HEAD_BYTES,
+        head_dim=_HEAD_DIM,
+        dtype="float16",
+        block_tokens=_BLOCK_TOKENS,
+    )
+
+
+def allocate(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
+    return engine.allocate(layout_of(workload), blocks=workload.pool_blocks)
+
+
+def register(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
+    """A cache in the same kind of memory that the peers are given."""
+    layout = layout_of(workload)
+    shape = (workload.layers, workload.pool_blocks, 1, layout.kv_heads, _BLOCK_TOKENS, _HEAD_DIM)
+    layers = np.frombuffer(pools.private_memory(workload), np.float16).reshape(shape)
+    return engine.register(layout, list(layers))
+
+
+def pool_of(cache: fsmkv.Cache) -> pools.Pool:
+    return [layer.reshape(cache.blocks, -1).view(np.uint64) for layer in cache.layers]
+
+
+def require_success(outcomes: Iterable[fsmkv.Outcome | None]) -> None:
+    for outcome in outcomes:
+        if outcome is None:
+            raise TrialError("an operation gave no outcome")
+        if not outcome.ok:
+            raise TrialError(f"{outcome.status.name}: {outcome.reason}")
+
+
+class _Side:
+    def __init__(self, workload: Workload, *, transport: str, registered: bool = False) -> None:
+        self.engine = fsmkv.Engine(transport=transport)
+        self.cache = (register if registered else allocate)(self.engine, workload)
+        self.pool = pool_of(self.cache)
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+class Sender(_Side, base.Sender):
+    def __init__(self, workload: Workload, *, transport: str, registered: bool = False) -> None:
+        super().__init__(workload, transport=transport, registered=registered)
+        self.contact = self.engine.address
+        self._offers: list[fsmkv.Operation] = []
+
+    def offer(self, transfers: list[Transfer]) -> None:
+        self._offers = [self.engine.offer(each.key, self.cache, each.source.tolist()) for each in transfers]
+
+    def serve(self, decode: Connection) -> None:
+        decode.poll(None)  # The engine's own threads do the serving.
+        require_success(offer.wait() for offer in self._offers)
+
+
+class Receiver(_Side, base.Receiver):
+    def __init__(self, workload: Workload, contact: str, *, transport: str, registered: bool = False) -> None:
+        super().__init__(workload, transport=transport, registered=registered)
+        self._source = contact
+
+    def start(self, transfer: Transfer) -> fsmkv.Operation:
+        return self.engine.pull(self._source, transfer.key, self.cache, transfer.destination.tolist())
+
+    def pull(self, transfer: Transfer) -> None:
+        require_success([self.start(transfer).wait()])

@@ -1,0 +1,13 @@
+"""The three ways in which the benchmark can fail to give a figure."""
+
+
+class UnusableError(Exception):
+    """The run cannot start as it was asked for."""
+
+
+class UnavailableError(Exception):
+    """This host cannot run a trial. It is skipped, and the run is none the worse."""
+
+
+class TrialError(Exception):
+    """A transfer failed or delivered the wrong bytes."""

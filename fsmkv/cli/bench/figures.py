@@ -1,0 +1,95 @@
+"""What a run finds. `--json` prints a `Report` as it stands, so these names are part of the interface."""
+
+from msgspec import Struct
+
+
+class Speed(Struct, frozen=True, kw_only=True):
+    """One contender's times on one workload."""
+
+    workload: str
+    contender: str
+    medium: str
+    pieces: int
+    bytes: int
+    transfers: int
+    gb_per_second: float
+    median_seconds: float
+    min_seconds: float
+    p99_seconds: float
+    max_seconds: float
+
+
+class Ratio(Struct, frozen=True, kw_only=True):
+    """How many times as fast as a peer fsmkv was, median against median."""
+
+    workload: str
+    contender: str
+    against: str
+    ratio: float
+    goal: float | None  # A floor.
+    met: bool | None
+
+
+class Layerwise(Struct, frozen=True, kw_only=True):
+    """What is left of a transfer after the last layer is computed. The times are medians."""
+
+    contender: str
+    layers: int
+    bytes: int
+    compute_seconds: float
+    serial_seconds: float
+    left_seconds: float
+    share: float
+    goal: float  # A ceiling.
+    met: bool
+
+
+class Cost(Struct, frozen=True, kw_only=True):
+    """What one operation costs an engine that has this much on its hands. The times are medians."""
+
+    links: int
+    operations: int
+    cpu_seconds: float
+    wall_seconds: float
+
+
+class Scale(Struct, frozen=True, kw_only=True):
+    """How the processor time of an operation grows with the engine's load."""
+
+    contender: str
+    small: Cost
+    large: Cost
+    growth: float
+    goal: float  # A ceiling.
+    met: bool
+
+
+class Absence(Struct, frozen=True, kw_only=True):
+    """Why a contender has no figures for a workload."""
+
+    workload: str
+    contender: str
+    reason: str
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    processor: str
+    cores: int
+    kernel: str
+    python: str
+
+
+Figures = Speed | Layerwise | Scale
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    ok: bool  # Every transfer succeeded and every byte was right. Goals have no say in it.
+    machine: Machine
+    versions: dict[str, str]
+    rounds: int
+    speed: list[Speed]
+    ratios: list[Ratio]
+    layerwise: list[Layerwise]
+    scale: list[Scale]
+    skipped: list[Absence]
+    failed: list[Absence]

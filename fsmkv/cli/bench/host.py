@@ -1,0 +1,38 @@
+"""The machine that the benchmark runs on: what it is, and whether a heat fits in it."""
+
+import os
+import platform
+from pathlib import Path
+
+from fsmkv.cli.bench.errors import UnusableError
+from fsmkv.cli.bench.figures import Machine
+from fsmkv.cli.bench.heat import Heat
+from fsmkv.cli.bench.workloads import MIB
+from fsmkv.cli.run import memory, units
+
+_PAIR_BYTES = 256 * MIB  # What two interpreters and a library take beyond the pools.
+
+
+def describe() -> Machine:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return Machine(
+        processor=next(models, platform.machine()),
+        cores=len(os.sched_getaffinity(0)),
+        kernel=platform.release(),
+        python=platform.python_version(),
+    )
+
+
+def require_room(heat: Heat) -> None:
+    in_memory = {trial.contender.name: trial.pool_bytes + _PAIR_BYTES for trial in heat.trials}
+    in_dev_shm = {
+        trial.contender.name: trial.pool_bytes for trial in heat.trials if trial.contender.uses_dev_shm
+    }
+    for needs, room in (in_memory, memory.free_memory()), (in_dev_shm, memory.free_shared_memory()):
+        if (total := sum(needs.values())) > room.size:
+            shares = ", ".join(f"{units.size(size)} for {name}" for name, size in needs.items())
+            raise UnusableError(
+                f"workload {heat.workload} needs {units.size(total)} ({shares}), but {units.size(room.size)} "
+                f"is {room.source}; make room, or leave some out with --contenders"
+            )

@@ -1,0 +1,76 @@
+"""What is moved: the shape of the pools, and which of their blocks each transfer takes."""
+
+import itertools
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+Blocks = NDArray[np.int64]
+
+
+@attrs.frozen(eq=False)
+class Transfer:
+    """The blocks to move, paired by position. The same ones are taken from every layer."""
+
+    key: str
+    source: Blocks
+    destination: Blocks
+
+
+@attrs.frozen(kw_only=True)
+class Workload:
+    """Transfers between two pools, each laid out as `[layer][block]`. A piece is one block of one layer."""
+
+    name: str
+    layers: int = 64
+    blocks: int
+    piece_bytes: int
+    pool_bytes: int = 512 * MIB  # Far more than a processor's caches hold.
+    transfers_per_turn: int = 1
+
+    @property
+    def pieces(self) -> int:
+        return self.layers * self.blocks
+
+    @property
+    def nbytes(self) -> int:
+        return self.pieces * self.piece_bytes
+
+    @property
+    def pool_blocks(self) -> int:
+        return self.pool_bytes // (self.layers * self.piece_bytes)
+
+    def piece_indices(self, blocks: Blocks) -> NDArray[np.int64]:
+        """Where the pieces of these blocks lie in a pool, counted in pieces."""
+        layer_starts = np.arange(self.layers, dtype=np.int64) * self.pool_blocks
+        return np.add.outer(layer_starts, blocks).ravel()
+
+    def transfers(self) -> Iterator[Transfer]:
+        """An endless series of random transfers, the same for every contender.
+
+        Each takes only even or only odd blocks, so no two pieces can be merged. The next takes the other
+        kind, so it finds nothing of its own left in the processor's caches.
+        """
+        random = np.random.default_rng(seed=0)
+        for number in itertools.count():
+            source, destination = (
+                2 * random.choice(self.pool_blocks // 2, self.blocks, replace=False) + number % 2
+                for _ in range(2)
+            )
+            yield Transfer(f"{self.name}-{number}", source, destination)
+
+    def turns(self) -> Iterator[list[Transfer]]:
+        """The same series, a turn's worth at a time."""
+        transfers = self.transfers()
+        while True:
+            yield list(itertools.islice(transfers, self.transfers_per_turn))
+
+
+A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_turn=2)
+B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_turn=4)
+C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_turn=200)
