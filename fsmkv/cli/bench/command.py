@@ -5,10 +5,14 @@ from typing import Annotated
 
 import typer
 
-_WORKLOADS = """Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for
-latency. layerwise: the time left after the last layer. scale: the cost of 512 links and 10,000 operations."""
-_CONTENDERS = """Comma-separated; all that are installed by default. memcpy-1, memcpy-2, fsmkv-shm,
-fsmkv-registered, fsmkv-tcp, nixl-shm, nixl-tcp, mooncake-tcp; or a name's first word, for all that share it."""
+_WORKLOADS = (
+    "Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for "
+    "latency. layerwise: the time left after the last layer. scale: 512 links and 10,000 open operations."
+)
+_CONTENDERS = (
+    "Comma-separated; all by default. memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-tcp, nixl-shm, "
+    "nixl-tcp, mooncake-tcp; or a name's first word, for all that share it."
+)
 
 
 def bench(

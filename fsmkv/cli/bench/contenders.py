@@ -1,10 +1,10 @@
 """Who takes part, and with which settings."""
 
-import importlib.util
 import shlex
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import metadata
 from typing import Any, Literal
 
 import attrs
@@ -23,14 +23,13 @@ class Package:
 
     name: str
     version: str
-    module: str
 
     @property
     def requirement(self) -> str:
         return f"{self.name}=={self.version}"
 
     def require(self) -> None:
-        if importlib.util.find_spec(self.module) is None:
+        if not any(metadata.distributions(name=self.name)):
             # The peers declare gigabytes of dependencies that a transfer between host pools never loads.
             install = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", self.requirement])
             raise UnavailableError(f"not installed; get it with: {install}")
@@ -62,8 +61,8 @@ def family_of(name: str) -> str:
     return name.partition("-")[0]
 
 
-NIXL = Package("nixl-cu12", "1.5.1", nixl.MODULE)
-MOONCAKE = Package("mooncake-transfer-engine-non-cuda", "0.3.13.post1", mooncake.MODULE)
+NIXL = Package("nixl-cu12", "1.5.1")
+MOONCAKE = Package("mooncake-transfer-engine-non-cuda", "0.3.13.post1")
 PACKAGES = (NIXL, MOONCAKE)
 
 

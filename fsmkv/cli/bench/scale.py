@@ -47,6 +47,10 @@ class Load(NamedTuple):
         return -(-self.operations // self.links)
 
 
+SMALL = Load(links=51, operations=1_000)
+LARGE = Load(links=512, operations=10_000)
+
+
 class Seconds(NamedTuple):
     cpu: float
     wall: float
@@ -57,8 +61,8 @@ class ScaleTrial:
     """A turn yields the seconds that an operation took under the small load, and under the large."""
 
     contender: Contender
-    small: Load = Load(links=51, operations=1_000)
-    large: Load = Load(links=512, operations=10_000)
+    small: Load = SMALL
+    large: Load = LARGE
 
     @property
     def pool_bytes(self) -> int:

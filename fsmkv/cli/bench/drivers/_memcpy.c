@@ -20,10 +20,13 @@ static bool all_inside(const Py_buffer *indices, const Py_buffer *pool, Py_ssize
 static PyObject *copy_pieces(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer destination, written, source, read;
     Py_ssize_t piece_bytes;
-    if (!PyArg_ParseTuple(args, "w*y*y*y*n", &destination, &written, &source, &read, &piece_bytes)) return NULL;
+    if (!PyArg_ParseTuple(args, "w*y*y*y*n", &destination, &written, &source, &read, &piece_bytes)) {
+        return NULL;
+    }
 
     const bool valid = piece_bytes > 0 && written.len == read.len &&
-                       all_inside(&written, &destination, piece_bytes) && all_inside(&read, &source, piece_bytes);
+                       all_inside(&written, &destination, piece_bytes) &&
+                       all_inside(&read, &source, piece_bytes);
     if (valid) {
         const int64_t *to = written.buf, *from = read.buf;
         Py_BEGIN_ALLOW_THREADS
@@ -49,6 +52,10 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_memcpy", .m_methods = methods};
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "_memcpy",
+    .m_methods = methods,
+};
 
 PyMODINIT_FUNC PyInit__memcpy(void) { return PyModuleDef_Init(&definition); }

@@ -1,8 +1,11 @@
 """The two halves that every contender supplies."""
 
+import importlib
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any, Protocol
 
+from fsmkv.cli.bench.errors import UnavailableError
 from fsmkv.cli.bench.pools import Pool
 from fsmkv.cli.bench.workloads import Transfer
 
@@ -42,3 +45,11 @@ class Receiver(Protocol):
     def close(self) -> None:
         """Release whatever would outlive the process."""
         return
+
+
+def load(module: str, advice: str) -> ModuleType:
+    """Import a peer. One that is installed but does not load is skipped."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"does not load ({error}); {advice}") from error

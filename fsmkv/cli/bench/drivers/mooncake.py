@@ -1,25 +1,18 @@
 """Mooncake's transfer engine: batched reads over TCP, with no metadata server."""
 
-import importlib
 from typing import Any
 
 from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.drivers import base
-from fsmkv.cli.bench.errors import TrialError, UnavailableError
+from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.workloads import Blocks, Transfer, Workload
 
-MODULE = "mooncake"
+_LIBRARIES = "on Debian, get the libraries it needs with: apt-get install libibverbs1 libnuma1 libcurl4"
 _HOST = "127.0.0.1"
 
 
 def _start_engine(pool: pools.Pool, workload: Workload) -> Any:
-    try:
-        engine = importlib.import_module(f"{MODULE}.engine").TransferEngine()
-    except ImportError as error:
-        raise UnavailableError(
-            f"does not load ({error}); on Debian and Ubuntu, get the libraries it needs with: "
-            "apt-get install libibverbs1 libnuma1 libcurl4"
-        ) from error
+    engine = base.load("mooncake.engine", advice=_LIBRARIES).TransferEngine()
     _require_zero("initialize", engine.initialize(_HOST, "P2PHANDSHAKE", "tcp", ""))
     _require_zero("register_memory", engine.register_memory(pools.address_of(pool), workload.pool_bytes))
     return engine
@@ -47,8 +40,9 @@ class Receiver(base.Receiver):
         self._lengths = [workload.piece_bytes] * workload.pieces
 
     def _addresses(self, pool_address: int, blocks: Blocks) -> list[int]:
-        addresses = pool_address + self._workload.piece_indices(blocks) * self._workload.piece_bytes
-        return addresses.tolist()
+        offsets = self._workload.piece_indices(blocks) * self._workload.piece_bytes
+        addresses: list[int] = (pool_address + offsets).tolist()
+        return addresses
 
     def pull(self, transfer: Transfer) -> None:
         status = self._engine.batch_transfer_sync_read(

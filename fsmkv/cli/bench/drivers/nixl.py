@@ -1,6 +1,5 @@
 """NIXL over UCX, with descriptor lists that are prepared once, as servers use it."""
 
-import importlib
 from multiprocessing.connection import Connection
 from typing import Literal
 
@@ -11,7 +10,6 @@ from fsmkv.cli.bench.drivers import base
 from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.workloads import Blocks, Transfer, Workload
 
-MODULE = "nixl_cu12"
 _HOST_MEMORY = "DRAM"
 _DEVICE = 0
 # Looking at the pipe costs far more than a poll of NIXL, and would show in the latency.
@@ -26,7 +24,7 @@ class _Side:
         self.pool = pools.pool_in(pools.private_memory(workload), workload)
         address = pools.address_of(self.pool)
 
-        nixl = importlib.import_module(MODULE)
+        nixl = base.load("nixl_cu12", advice="try installing it again")
         # Polling from the caller beats the progress thread, which competes with it for a core.
         self._agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
