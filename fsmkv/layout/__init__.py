@@ -1,0 +1,1 @@
+"""Cache geometry, and the strided plans that copy one cache's tokens into another."""

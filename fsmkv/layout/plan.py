@@ -1,0 +1,130 @@
+"""Which slices a target needs from a source, and the order in which each side walks their bytes.
+
+Both sides walk a slice in the same order: layer by layer; within a layer, through segments of tokens
+that end at either side's block boundaries; within a segment, through the axes as the target stores them.
+A copy zips the two walks, and a socket carries the bytes of one into the other.
+"""
+
+import attrs
+
+from fsmkv.layout.extent import Axes, Extent
+from fsmkv.layout.numbers import BLOCK_ID
+
+
+@attrs.frozen
+class Slice:
+    """Layers, heads and tokens in the model's own numbering, whichever ranks hold them."""
+
+    layers: tuple[int, ...]
+    head: int
+    heads: int
+    start: int
+    end: int
+
+
+@attrs.frozen
+class Walk:
+    """A slice in one cache's numbering. The cache's strides turn it into addresses."""
+
+    cache: int
+    views: tuple[int, ...]
+    blocks: bytes  # from the one that holds `start`
+    head: int
+    heads: int
+    start: int
+    end: int
+    grain: int  # the other side's block_tokens
+    axes: Axes
+
+
+def agreed_end(source: Extent, target: Extent) -> int | None:
+    """Where the transfer ends, once either side has said."""
+    if target.end is not None:
+        return target.end
+    return source.stop if source.final else None
+
+
+def misfit(source: Extent, target: Extent) -> str | None:
+    """Why the source cannot fill the target, as far as both have been declared."""
+    held, needed = source.cache.layout, target.cache.layout
+    if needed.own_heads[0] not in held.own_heads or needed.own_heads[-1] not in held.own_heads:
+        return f"the source holds heads {_span(held.own_heads)}, not all of {_span(needed.own_heads)}"
+    if held.own_layers != needed.own_layers and (absent := set(needed.own_layers) - set(held.own_layers)):
+        return f"the source does not hold layer {min(absent)}"
+    if not (source.begun and target.begun):
+        return None
+    end = agreed_end(source, target)
+    if source.final and max(target.start, end or 0) > source.stop:
+        return f"the range reaches token {max(target.start, end or 0)}, but the source ends at {source.stop}"
+    if target.start < source.start and end != target.start:
+        return f"the range starts at token {target.start}, but the source starts at {source.start}"
+    reach = max(source.usable()) if end is None else end
+    if target.final and reach > target.capacity:
+        return f"too few blocks: {target.block_count} reach token {target.capacity}, but {reach} is needed"
+    return None
+
+
+def frontier(source: Extent, target: Extent) -> tuple[int, ...]:
+    """For each of the target's views, the token up to which both sides allow copying now."""
+    written = dict(zip(source.cache.layout.own_layers, source.usable(), strict=True))
+    return tuple(
+        max(target.start, min(written[layer], room))
+        for layer, room in zip(target.cache.layout.own_layers, target.usable(), strict=True)
+    )
+
+
+def slices_between(target: Extent, copied: tuple[int, ...], goal: tuple[int, ...]) -> list[Slice]:
+    """What lies between two frontiers. Layers that need the same tokens share a slice."""
+    layout = target.cache.layout
+    layers_by_range: dict[tuple[int, int], list[int]] = {}
+    for layer, start, end in zip(layout.own_layers, copied, goal, strict=True):
+        if start < end:
+            layers_by_range.setdefault((start, end), []).append(layer)
+    heads = layout.own_heads
+    return [Slice(tuple(layers), heads[0], len(heads), *span) for span, layers in layers_by_range.items()]
+
+
+def covers(source: Extent, part: Slice) -> bool:
+    """Whether all of a slice is in the source, and written."""
+    layout = source.cache.layout
+    written = dict(zip(layout.own_layers, source.usable(), strict=True))
+    return (
+        part.heads > 0
+        and part.head in layout.own_heads
+        and part.head + part.heads - 1 in layout.own_heads
+        and source.start <= part.start < part.end
+        and 0 < len(part.layers) <= len(written)
+        and all(part.end <= written.get(layer, 0) for layer in part.layers)
+    )
+
+
+def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> Walk:
+    layout = extent.cache.layout
+    view_of = {layer: view for view, layer in enumerate(layout.own_layers)}
+    origin = extent.start // layout.block_tokens
+    first = part.start // layout.block_tokens - origin
+    last = (part.end - 1) // layout.block_tokens - origin
+    return Walk(
+        cache=extent.cache.id,
+        views=tuple([view_of[layer] for layer in part.layers]),
+        blocks=extent.blocks[first * BLOCK_ID.itemsize : (last + 1) * BLOCK_ID.itemsize],
+        head=part.head - layout.own_heads[0],
+        heads=part.heads,
+        start=part.start,
+        end=part.end,
+        grain=grain,
+        axes=axes,
+    )
+
+
+def walks(source: Extent, target: Extent, part: Slice) -> tuple[Walk, Walk]:
+    """The walk that reads a slice, and the one that writes it."""
+    axes = target.cache.axes
+    return (
+        walk(source, part, target.cache.layout.block_tokens, axes),
+        walk(target, part, source.cache.layout.block_tokens, axes),
+    )
+
+
+def _span(heads: range) -> str:
+    return f"{heads[0]} to {heads[-1]}"
