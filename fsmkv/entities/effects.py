@@ -1,0 +1,93 @@
+"""Everything that the core asks of its driver, to be carried out in order."""
+
+import msgspec
+
+from fsmkv.entities.messages import AnyMessage
+from fsmkv.entities.outcome import Outcome
+from fsmkv.layout.extent import Geometry
+from fsmkv.layout.plan import Walk
+
+
+class Effect(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Dial(Effect, frozen=True):
+    """Answered by `Connected` or `DialFailed`."""
+
+    link: int
+    address: str
+
+
+class Tell(Effect, frozen=True):
+    link: int
+    message: AnyMessage
+
+
+class Disconnect(Effect, frozen=True):
+    link: int
+    fault: str | None = None  # what an operator should hear, if the link did not end in good order
+
+
+class Expose(Effect, frozen=True):
+    """Let the peer read one of this engine's caches, if the transport can."""
+
+    link: int
+    cache: int
+
+
+class Attach(Effect, frozen=True):
+    link: int
+    cache: Geometry
+
+
+class Detach(Effect, frozen=True):
+    link: int
+    cache: int
+
+
+class Read(Effect, frozen=True):
+    """Copy from a peer's caches. Like `Send` and `CopyLocally`, it is answered by one `JobEnded`."""
+
+    job: int
+    link: int
+    sources: tuple[Walk, ...]
+    targets: tuple[Walk, ...]
+
+
+class Send(Effect, frozen=True):
+    job: int
+    link: int
+    tag: int
+    sources: tuple[Walk, ...]
+
+
+class CopyLocally(Effect, frozen=True):
+    job: int
+    sources: tuple[Walk, ...]
+    targets: tuple[Walk, ...]
+
+
+class Stop(Effect, frozen=True):
+    """End a job early, with no help from the peer."""
+
+    job: int
+
+
+class Wake(Effect, frozen=True):
+    """Answered by a `Tick` at that time. It replaces any earlier `Wake`."""
+
+    at: float
+
+
+class Report(Effect, frozen=True):
+    operation: int
+    outcome: Outcome
+
+
+class Drained(Effect, frozen=True):
+    """A draining engine has nothing left to finish."""
+
+
+class Stopped(Effect, frozen=True):
+    """After a shutdown, every operation has its outcome."""

@@ -1,0 +1,147 @@
+"""Everything that can happen to the core. Events are plain data, so a run can be recorded and replayed.
+
+Operations and accepted links are numbered by the driver, with even numbers. The core's own are odd.
+"""
+
+import msgspec
+
+from fsmkv.entities.messages import AnyMessage
+from fsmkv.entities.outcome import Status
+from fsmkv.layout.extent import Extent, Progress
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """What the handshake learnt of the engine at the other end."""
+
+    incarnation: str
+    address: str
+    lease: float
+    transport: str
+
+
+class Event(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# From the caller.
+
+
+class OfferCalled(Event, frozen=True):
+    operation: int
+    key: str
+    extents: tuple[Extent, ...]
+    aux: bytes = b""
+    keep: bool = False
+    timeout: float | None = None
+    destination: str | None = None  # makes it a push
+
+
+class PullCalled(Event, frozen=True):
+    operation: int
+    key: str
+    extents: tuple[Extent, ...]
+    source: str | None  # None expects a push
+    timeout: float | None = None
+
+
+class CopyCalled(Event, frozen=True):
+    operation: int
+    key: str
+    sources: tuple[Extent, ...]
+    targets: tuple[Extent, ...]
+
+
+class LinkCalled(Event, frozen=True):
+    operation: int
+    key: str
+    addresses: tuple[str, ...]
+    timeout: float
+
+
+class UnlinkCalled(Event, frozen=True):
+    operation: int
+    key: str
+    addresses: tuple[str, ...]
+    force: bool
+    timeout: float
+
+
+class ReadyCalled(Event, frozen=True):
+    operation: int
+    progress: tuple[Progress, ...]
+    final: bool
+    aux: bytes | None = None
+
+
+class CancelCalled(Event, frozen=True):
+    operation: int
+
+
+class DeclineCalled(Event, frozen=True):
+    source: str
+    key: str
+
+
+class RefuseCalled(Event, frozen=True):
+    key: str
+
+
+class CacheClosed(Event, frozen=True):
+    cache: int
+
+
+class DrainCalled(Event, frozen=True):
+    """The engine is closing: what is open may finish."""
+
+
+class ShutdownCalled(Event, frozen=True):
+    """The engine is closing: what is open is cancelled."""
+
+
+# From the network.
+
+
+class Connected(Event, frozen=True):
+    link: int
+    peer: Peer
+
+
+class DialFailed(Event, frozen=True):
+    link: int
+    status: Status  # PEER_LOST is worth another attempt
+    cause: str
+
+
+class Accepted(Event, frozen=True):
+    link: int
+    peer: Peer
+
+
+class Received(Event, frozen=True):
+    link: int
+    message: AnyMessage
+
+
+class LinkBroke(Event, frozen=True):
+    link: int
+    cause: str
+
+
+# From transports and the clock.
+
+
+class SendNeeded(Event, frozen=True):
+    """A `Read` cannot reach the source's memory, and waits for the source to send."""
+
+    job: int
+
+
+class JobEnded(Event, frozen=True):
+    """A job will touch no more memory. It has moved every byte unless it failed or was stopped."""
+
+    job: int
+    failure: str | None = None
+
+
+class Tick(Event, frozen=True):
+    pass

@@ -1,0 +1,202 @@
+"""What engines say to each other on a link's control connection. `specs/wire.md` gives the rules.
+
+A `pull` field is the receiver's number for one attempt, so nothing late can touch a later attempt.
+The annotations are the size checks: `decode` refuses whatever breaks them.
+"""
+
+from typing import Annotated
+
+import attrs
+import msgspec
+from msgspec import Meta
+
+from fsmkv.entities import limits
+from fsmkv.entities.outcome import Status
+from fsmkv.errors import Error
+from fsmkv.layout.extent import MAX_TOKEN, Axes, Geometry
+from fsmkv.layout.layout import MAX_AXIS, MAX_LAYERS, MAX_RANKS
+from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS
+
+Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
+Size = Annotated[int, Meta(ge=1, le=MAX_AXIS)]
+Key = Annotated[str, Meta(max_length=limits.MAX_KEY_BYTES)]
+Cause = Annotated[str, Meta(max_length=limits.MAX_REASON_CHARACTERS)]
+
+
+class ProtocolError(Exception):
+    """A peer sent something that the protocol does not allow. It costs that peer its link."""
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Welcome(Message, frozen=True):
+    """The server admits the link."""
+
+
+class TurnAway(Message, frozen=True):
+    status: Status
+    cause: Cause
+
+
+class Beat(Message, frozen=True):
+    """Says that the sender lives, and so renews the leases that its pulls hold."""
+
+
+class Notice(Message, frozen=True):
+    """The sender will start no more transfers on this link."""
+
+
+class Goodbye(Message, frozen=True):
+    cause: Cause
+
+
+class Describe(Message, frozen=True):
+    """Precedes the first grant from a cache."""
+
+    cache: Geometry
+
+
+class Forget(Message, frozen=True):
+    cache: Number
+
+
+class Invite(Message, frozen=True):
+    """A push: the sender asks to be pulled from."""
+
+    key: Key
+
+
+class Revoke(Message, frozen=True):
+    """The push has ended."""
+
+    key: Key
+    failed: bool
+
+
+class Decline(Message, frozen=True):
+    """The sender will not pull this key: by its caller's choice, or because it cannot take the push."""
+
+    key: Key
+    status: Status
+    cause: Cause
+
+
+class Want(Message, frozen=True):
+    pull: Number
+    key: Key
+    rank: Number
+    ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+
+
+class Source(msgspec.Struct, frozen=True, array_like=True):
+    """How one cache of an offer stands. `blocks` holds only those that the reader has not been sent."""
+
+    cache: Number
+    blocks: Annotated[bytes, Meta(max_length=MAX_LISTED_BLOCKS * BLOCK_ID.itemsize)]
+    start: Token
+    end: Token | None
+    marks: Annotated[tuple[Token, ...], Meta(max_length=MAX_LAYERS)]
+
+
+class Grant(Message, frozen=True):
+    """Matches a pull to its offer, and follows again each time that more is written."""
+
+    pull: Number
+    sources: Annotated[tuple[Source, ...], Meta(min_length=1, max_length=limits.MAX_CACHES_AN_OPERATION)]
+    final: bool
+    aux: Annotated[bytes, Meta(max_length=limits.MAX_AUX_BYTES)]
+
+
+class Portion(msgspec.Struct, frozen=True, array_like=True):
+    """A slice of one cache of an offer, and the order in which the receiver wants its bytes."""
+
+    position: Number
+    layers: Annotated[tuple[Number, ...], Meta(max_length=MAX_LAYERS)]
+    head: Number
+    heads: Size
+    start: Token
+    end: Token
+    grain: Size
+    axes: Axes
+
+
+class Fetch(Message, frozen=True):
+    """The receiver cannot read the source's memory, and asks for frames that carry `tag`."""
+
+    pull: Number
+    tag: Number
+    portions: Annotated[tuple[Portion, ...], Meta(min_length=1, max_length=limits.MAX_SLICES_A_FETCH)]
+
+
+class Confirm(Message, frozen=True):
+    """The copy is complete. Did the offer stand throughout?"""
+
+    pull: Number
+    nbytes: Number
+
+
+class Confirmed(Message, frozen=True):
+    pull: Number
+
+
+class Ended(Message, frozen=True):
+    """The source will serve this pull no further."""
+
+    pull: Number
+    status: Status
+    cause: Cause
+
+
+class Withdraw(Message, frozen=True):
+    """The pull has failed at the receiver."""
+
+    pull: Number
+    status: Status
+    cause: Cause
+
+
+AnyMessage = (
+    (Welcome | TurnAway | Beat | Notice | Goodbye)
+    | (Describe | Forget | Invite | Revoke | Decline)
+    | (Want | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
+)
+
+encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(AnyMessage).decode
+
+
+def decode(payload: bytes | bytearray | memoryview) -> AnyMessage:
+    """One message, with every check made that needs no state."""
+    try:
+        message: AnyMessage = _decode(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as problem:
+        raise ProtocolError(f"a message that cannot be decoded ({problem!s:.200})") from None
+    match message:
+        case Describe():
+            _check_geometry(message.cache)
+        case Fetch():
+            for portion in message.portions:
+                _check_axes(portion.axes)
+        case Want() if message.rank >= message.ranks:
+            raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
+        case TurnAway() | Decline() | Ended() | Withdraw() if message.status is Status.OK:
+            raise ProtocolError("a failure whose status is OK")
+    return message
+
+
+def _check_geometry(cache: Geometry) -> None:
+    try:
+        attrs.evolve(cache.layout)  # decoding bypasses the constructor, and so its checks
+    except Error as problem:
+        raise ProtocolError(f"an impossible layout ({problem})") from None
+    if cache.id < 0 or not 1 <= cache.blocks <= MAX_AXIS:
+        raise ProtocolError(f"a cache numbered {cache.id} with {cache.blocks} blocks")
+    _check_axes(cache.axes)
+
+
+def _check_axes(axes: Axes) -> None:
+    if sorted(axes) != [0, 1, 2, 3]:
+        raise ProtocolError(f"{axes} as an order of axes")

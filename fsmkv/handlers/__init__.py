@@ -1,0 +1,1 @@
+"""Pure functions from an event to effects. `dispatch.step` is the core's one entry point."""

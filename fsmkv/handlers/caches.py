@@ -1,0 +1,72 @@
+"""What each end of a link knows of the other's caches."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.effects import Attach, Detach, Expose
+from fsmkv.entities.events import CacheClosed
+from fsmkv.entities.messages import Describe, Forget, Grant, ProtocolError, Source
+from fsmkv.entities.records import Link
+from fsmkv.handlers.turn import Turn
+from fsmkv.layout.extent import Extent, Geometry
+from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS, unpack_blocks
+
+
+def describe(turn: Turn, link: Link, cache: Geometry) -> None:
+    if cache.id not in link.described:
+        link.described.add(cache.id)
+        turn.emit(Expose(link.id, cache.id))
+        turn.tell(link, Describe(cache))
+
+
+def on_cache_closed(turn: Turn, event: CacheClosed) -> None:
+    for link in turn.core.links.values():
+        if event.cache in link.described:
+            link.described.remove(event.cache)
+            turn.tell(link, Forget(event.cache))
+
+
+def on_describe(turn: Turn, link: Link, message: Describe) -> None:
+    if message.cache.id in link.caches:
+        raise ProtocolError(f"a second description of cache {message.cache.id}")
+    if len(link.caches) >= limits.MAX_OPEN_CACHES:
+        raise ProtocolError(f"more than {limits.MAX_OPEN_CACHES:,} caches")
+    link.caches[message.cache.id] = message.cache
+    turn.emit(Attach(link.id, message.cache))
+
+
+def on_forget(turn: Turn, link: Link, message: Forget) -> None:
+    if link.caches.pop(message.cache, None) is None:
+        raise ProtocolError(f"the end of cache {message.cache}, which it never described")
+    turn.emit(Detach(link.id, message.cache))
+
+
+def granted_extents(link: Link, before: tuple[Extent, ...], grant: Grant) -> tuple[Extent, ...]:
+    """The source's extents after a grant. No block or range from a peer is used without passing here."""
+    if before and (before[0].final or [e.cache.id for e in before] != [s.cache for s in grant.sources]):
+        raise ProtocolError("a grant that contradicts an earlier one")
+    known = [extent.blocks for extent in before] or [b""] * len(grant.sources)
+    after = tuple(
+        _granted_extent(link, blocks, source, grant.final)
+        for blocks, source in zip(known, grant.sources, strict=True)
+    )
+    if sum(extent.block_count for extent in after) > MAX_LISTED_BLOCKS:
+        raise ProtocolError(f"more than {MAX_LISTED_BLOCKS:,} blocks")
+    if len({extent.begun for extent in after}) > 1:
+        raise ProtocolError("marks for only some of an offer's caches")
+    return after
+
+
+def _granted_extent(link: Link, known_blocks: bytes, source: Source, final: bool) -> Extent:
+    cache = link.caches.get(source.cache)
+    if cache is None:
+        raise ProtocolError(f"a grant from cache {source.cache}, which it never described")
+    if len(source.blocks) % BLOCK_ID.itemsize:
+        raise ProtocolError("a list of blocks that ends part-way through one")
+    if source.blocks and unpack_blocks(source.blocks).max() >= cache.blocks:
+        raise ProtocolError(f"a block outside its cache of {cache.blocks:,}")
+    extent = Extent(cache, known_blocks + source.blocks, source.start, source.end, final, source.marks)
+    usable = extent.usable()
+    if len(usable) != len(cache.layout.own_layers):
+        raise ProtocolError("marks that do not match its layers")
+    if min(usable) < extent.start or max(usable) > extent.capacity:
+        raise ProtocolError("a range outside the blocks that it lists")
+    return extent

@@ -1,0 +1,179 @@
+"""The core's entry point: one event in, its steps and effects out."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fsmkv.entities import events, messages
+from fsmkv.entities.core import Core
+from fsmkv.entities.effects import Drained, Stopped, Wake
+from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.records import NEVER, Copy, Invitation, Link, LinkRequest, Offer, Operation, Pull
+from fsmkv.errors import Error
+from fsmkv.handlers import (
+    caches,
+    copies,
+    endings,
+    heartbeats,
+    invitations,
+    linking,
+    offers,
+    pulls,
+    readers,
+    reasons,
+    requests,
+    unlinking,
+)
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.link import CLIENT_LINK, LinkState, LinkTrigger
+from fsmkv.machines.offer import OfferTrigger
+from fsmkv.machines.pull import PullTrigger
+
+
+def step(core: Core, now: float, event: events.Event) -> Turn:
+    """Apply an event. A caller's mistake raises `Error`, and leaves the core as it was."""
+    if core.closing and type(event) in (_ANY_WORK if core.shut_down else _NEW_WORK):
+        raise Error("the engine is closed")
+    turn = Turn(core, now)
+    _ON_EVENT[type(event)](turn, event)
+    while turn.maybe_idle:
+        unlinking.close_if_idle(turn, turn.maybe_idle.popitem()[1])
+    if (due := core.timers.earliest()) < core.wake_at:
+        core.wake_at = due
+        turn.emit(Wake(due))
+    if core.closing and not core.operations and not core.links_coming_up:
+        turn.emit(Stopped() if core.shut_down else Drained())
+    return turn
+
+
+def _on_received(turn: Turn, event: events.Received) -> None:
+    link = turn.core.links.get(event.link)
+    if link is None:
+        turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.MESSAGE, event.link)
+        return
+    heartbeats.heard(turn, link)
+    kind = type(event.message)
+    try:
+        if kind not in _ABOUT_THE_LINK:
+            turn.advance_for_peer(link, LinkTrigger.MESSAGE)
+        _ON_MESSAGE[kind](turn, link, event.message)
+    except messages.ProtocolError as violation:
+        cause = f"the protocol was broken: the peer sent {violation}"
+        unlinking.close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, cause))
+
+
+def _on_ready_called(turn: Turn, call: events.ReadyCalled) -> None:
+    match turn.core.operations.get(call.operation):
+        case Offer() as offer:
+            offers.on_ready(turn, offer, call)
+        case Pull() as pull:
+            pulls.on_ready(turn, pull, call)
+
+
+def _on_cancel_called(turn: Turn, call: events.CancelCalled) -> None:
+    if operation := turn.core.operations.get(call.operation):
+        _cancel(turn, operation, reasons.CANCELLED)
+
+
+def _cancel(turn: Turn, operation: Operation, verdict: Verdict) -> None:
+    match operation:
+        case Offer():
+            endings.end(turn, operation, OfferTrigger.CANCEL, verdict)
+        case Pull():
+            pulls.fail(turn, operation, PullTrigger.CANCEL, verdict)
+        case Copy():
+            copies.cancel(turn, operation, verdict)
+        case LinkRequest():
+            requests.cancel(turn, operation, verdict)
+
+
+def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
+    match turn.core.jobs.pop(event.job):
+        case Pull() as pull:
+            pulls.on_job_ended(turn, pull, event)
+        case Offer() as offer:
+            endings.on_send_ended(turn, offer, event.job)
+        case Copy() as copy:
+            copies.on_job_ended(turn, copy, event)
+
+
+def _on_tick(turn: Turn, _: events.Tick) -> None:
+    turn.core.wake_at = NEVER
+    while record := turn.core.timers.pop_due(turn.now):
+        _ON_DUE[type(record)](turn, record)
+
+
+def _on_drain_called(turn: Turn, _: events.DrainCalled) -> None:
+    """No more will be offered or expected, so peers that wait for that are told at once."""
+    core = turn.core
+    core.closing = True
+    for offer in [offer for offer in core.offers.values() if not offer.operation]:
+        for reader in list(offer.readers):
+            readers.turn_away(turn, reader, readers.CLOSING)
+    for invitation in list(core.invitations.values()):
+        if not invitation.revoked and invitation.key not in core.pulls:
+            invitations.turn_down(turn, invitation.link, invitation.key)
+
+
+def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
+    core = turn.core
+    core.closing = core.shut_down = True
+    for operation in list(core.operations.values()):
+        _cancel(turn, operation, reasons.SHUT_DOWN)
+    for link in list(core.links.values()):
+        unlinking.close(turn, link, LinkTrigger.FORCE, Verdict(Status.PEER_LOST, "the engine was closed"))
+
+
+_NEW_WORK = {events.OfferCalled, events.PullCalled, events.CopyCalled, events.LinkCalled, events.UnlinkCalled}
+_ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled}
+_ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
+
+_ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
+    events.OfferCalled: offers.on_offer_called,
+    events.PullCalled: invitations.on_pull_called,
+    events.CopyCalled: copies.on_copy_called,
+    events.LinkCalled: linking.on_link_called,
+    events.UnlinkCalled: unlinking.on_unlink_called,
+    events.ReadyCalled: _on_ready_called,
+    events.CancelCalled: _on_cancel_called,
+    events.DeclineCalled: invitations.on_decline_called,
+    events.RefuseCalled: offers.on_refuse_called,
+    events.CacheClosed: caches.on_cache_closed,
+    events.DrainCalled: _on_drain_called,
+    events.ShutdownCalled: _on_shutdown_called,
+    events.Connected: linking.on_connected,
+    events.DialFailed: linking.on_dial_failed,
+    events.Accepted: linking.on_accepted,
+    events.Received: _on_received,
+    events.LinkBroke: unlinking.on_link_broke,
+    events.SendNeeded: pulls.on_send_needed,
+    events.JobEnded: _on_job_ended,
+    events.Tick: _on_tick,
+}
+
+_ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
+    messages.Welcome: linking.on_welcome,
+    messages.TurnAway: linking.on_turn_away,
+    messages.Beat: lambda turn, link, beat: None,  # being heard is all that it is for
+    messages.Notice: unlinking.on_notice,
+    messages.Goodbye: unlinking.on_goodbye,
+    messages.Describe: caches.on_describe,
+    messages.Forget: caches.on_forget,
+    messages.Invite: invitations.on_invite,
+    messages.Revoke: invitations.on_revoke,
+    messages.Decline: offers.on_decline,
+    messages.Want: readers.on_want,
+    messages.Grant: pulls.on_grant,
+    messages.Fetch: readers.on_fetch,
+    messages.Confirm: readers.on_confirm,
+    messages.Confirmed: pulls.on_confirmed,
+    messages.Ended: pulls.on_ended,
+    messages.Withdraw: readers.on_withdraw,
+}
+
+_ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
+    Link: unlinking.on_link_due,
+    LinkRequest: unlinking.on_request_due,
+    Offer: offers.on_due,
+    Pull: pulls.on_due,
+    Invitation: invitations.drop,
+}

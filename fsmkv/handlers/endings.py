@@ -1,0 +1,109 @@
+"""How an offer ends: its readers are told, its sends are stopped, and a failure is remembered."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.effects import Stop
+from fsmkv.entities.messages import Ended, Revoke
+from fsmkv.entities.outcome import Outcome, Status, Verdict
+from fsmkv.entities.records import Offer, Reader
+from fsmkv.handlers import reasons
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.offer import OfferState, OfferTrigger
+
+
+def end(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
+    """The first verdict is the one reported, once no send is running."""
+    was = offer.state
+    turn.advance(offer, trigger)
+    if was is OfferState.STOPPING:
+        return
+    offer.verdict = verdict
+    turn.core.timers.clear(offer)
+    for reader in list(offer.readers):
+        dismiss(turn, reader, verdict)
+    if offer.destination:
+        turn.tell(offer.destination, Revoke(offer.key, failed=verdict.status is not Status.OK))
+        leave_destination(turn, offer)
+    _finish_if_stopped(turn, offer)
+
+
+def on_send_ended(turn: Turn, offer: Offer, job: int) -> None:
+    """A send that failed has broken its link, whose loss reaches the reader on its own."""
+    turn.advance(offer, OfferTrigger.SENT)
+    offer.sends.pop(job).sends.remove(job)
+    _finish_if_stopped(turn, offer)
+
+
+def back_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
+    """A decline or a refusal that comes before the offer."""
+    turn.advance(offer, trigger)
+    offer.verdict = verdict
+    for reader in list(offer.readers):
+        dismiss(turn, reader, verdict)
+    _remember(turn, offer, turn.core.settings.lease)
+
+
+def dismiss(turn: Turn, reader: Reader, verdict: Verdict) -> None:
+    turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))
+    drop(turn, reader)
+
+
+def drop(turn: Turn, reader: Reader) -> None:
+    del reader.link.readers[reader.pull], reader.offer.readers[reader]
+    turn.core.readers -= 1
+    turn.release(reader.link)
+    for job in reader.sends:
+        turn.emit(Stop(job))
+
+
+def leave_destination(turn: Turn, offer: Offer) -> None:
+    if offer.destination:
+        del offer.destination.pushes[offer.id]
+        turn.release(offer.destination)
+        offer.destination = None
+
+
+def forget(turn: Turn, offer: Offer, trigger: OfferTrigger) -> None:
+    turn.advance(offer, trigger)
+    del turn.core.offers[offer.key]
+    turn.core.remembered.pop(offer.key, None)
+    turn.core.timers.clear(offer)
+
+
+def _finish_if_stopped(turn: Turn, offer: Offer) -> None:
+    if offer.state is not OfferState.STOPPING or offer.sends:
+        return
+    turn.report(offer.operation, _outcome(turn, offer))
+    if offer.verdict.status is not Status.OK:
+        turn.advance(offer, OfferTrigger.FAILED)
+        offer.reset()
+        _remember(turn, offer, max(turn.core.settings.lease, limits.MEMORY_OF_A_FAILURE_SECONDS))
+    elif offer.readers:
+        turn.advance(offer, OfferTrigger.WANTED_AGAIN)
+        offer.reset()
+    else:
+        forget(turn, offer, OfferTrigger.SUCCEEDED)
+
+
+def _remember(turn: Turn, offer: Offer, duration: float) -> None:
+    remembered = turn.core.remembered
+    remembered.pop(offer.key, None)
+    remembered[offer.key] = offer
+    turn.core.timers.set(offer, turn.now + duration)
+    if len(remembered) > limits.MAX_REMEMBERED_KEYS:
+        forget(turn, next(iter(remembered.values())), OfferTrigger.FORGET)
+
+
+def _outcome(turn: Turn, offer: Offer) -> Outcome:
+    granted_at = min(offer.granted_at, turn.now)
+    return Outcome(
+        key=offer.key,
+        kind=offer.kind,
+        status=offer.verdict.status,
+        reason=reasons.sentence(offer.kind, offer.key, offer.peer, offer.verdict),
+        peer=offer.peer,
+        aux=offer.aux,
+        ranges=tuple((extent.start, extent.stop) for extent in offer.extents),
+        nbytes=offer.nbytes,
+        waiting=granted_at - offer.began_at,
+        copying=turn.now - granted_at,
+    )

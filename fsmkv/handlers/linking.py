@@ -1,0 +1,106 @@
+"""How a link comes up, at either end."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.effects import Disconnect, Tell
+from fsmkv.entities.events import Accepted, Connected, DialFailed, LinkCalled, Peer
+from fsmkv.entities.messages import TurnAway, Welcome
+from fsmkv.entities.outcome import SUCCESS, Status, Verdict
+from fsmkv.entities.records import NEVER, Link
+from fsmkv.handlers import heartbeats, reasons, requests, routes, unlinking
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.link import CLIENT_LINK, COMING_UP, SERVER_LINK, LinkState, LinkTrigger
+
+
+def on_link_called(turn: Turn, call: LinkCalled) -> None:
+    request = requests.begin(turn, call, "link")
+    for address in request.verdicts:
+        link = routes.reach(turn, address)
+        if isinstance(link, Verdict):
+            request.verdicts[address] = link
+        elif link.state in COMING_UP:
+            requests.await_link(request, link, address)
+    requests.end_if_settled(turn, request)
+
+
+def on_dial_failed(turn: Turn, event: DialFailed) -> None:
+    link = turn.core.links.get(event.link)
+    if link is None:
+        turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.DIAL_FAILED, event.link)
+        return
+    verdict = Verdict(event.status, f"no link could be made: {reasons.quoted(event.cause)}")
+    if event.status is not Status.PEER_LOST:
+        unlinking.close(turn, link, LinkTrigger.TURN_AWAY, verdict)
+        return
+    turn.advance(link, LinkTrigger.DIAL_FAILED)
+    link.dial_failure = reasons.quoted(event.cause)
+    turn.core.timers.set(link, turn.now + limits.REDIAL_PAUSE_SECONDS)
+    # A link() goes on to its own deadline, but transfers do not wait long for a peer that is not there.
+    if turn.now - link.unsent_since >= limits.TRANSFER_REDIAL_SECONDS:
+        unlinking.fail_transfers(turn, link, verdict)
+        link.unsent, link.unsent_since = [], NEVER
+        turn.release(link)
+
+
+def on_connected(turn: Turn, event: Connected) -> None:
+    link = turn.core.links.get(event.link)
+    if link is None:
+        turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.CONNECTED, event.link)
+        turn.emit(Disconnect(event.link))
+        return
+    turn.advance(link, LinkTrigger.CONNECTED)
+    link.peer, link.dial_failure = event.peer, None
+    turn.core.timers.set(link, turn.now + limits.HANDSHAKE_SECONDS)
+
+
+def on_welcome(turn: Turn, link: Link, _: Welcome) -> None:
+    turn.advance_for_peer(link, LinkTrigger.WELCOME)
+    turn.core.links_coming_up -= 1
+    _come_up(turn, link)
+    for message in link.unsent:
+        turn.tell(link, message)
+    link.unsent, link.unsent_since = [], NEVER
+    for request in [request for request in link.requests.values() if request.kind == "link"]:
+        requests.settle(turn, request, link, SUCCESS)
+    if link.unlink_when_up:
+        unlinking.leave(turn, link)
+
+
+def on_turn_away(turn: Turn, link: Link, message: TurnAway) -> None:
+    verdict = Verdict(message.status, f"the peer refused the link: {reasons.quoted(message.cause)}")
+    turn.require_row(link, LinkTrigger.TURN_AWAY)
+    unlinking.close(turn, link, LinkTrigger.TURN_AWAY, verdict)
+
+
+def on_accepted(turn: Turn, event: Accepted) -> None:
+    core = turn.core
+    link = Link(event.link, SERVER_LINK, event.peer.address, peer=event.peer)
+    if cause := _objection(turn, event.peer):
+        turn.advance(link, LinkTrigger.TURN_AWAY)
+        turn.emit(Tell(link.id, TurnAway(Status.LIMIT, cause)))
+        turn.emit(Disconnect(link.id, f"{link.address} was refused a link: {cause}"))
+        return
+    turn.advance(link, LinkTrigger.ADMIT)
+    core.links[link.id] = link
+    routed = core.routes.get(link.address)
+    if routed is None or not routes.takes_work(routed):
+        core.routes[link.address] = link
+    _come_up(turn, link)
+    turn.tell(link, Welcome())
+
+
+def _objection(turn: Turn, peer: Peer) -> str | None:
+    core = turn.core
+    if siblings := core.peers.get(peer.incarnation):
+        crowded = len(siblings) >= limits.MAX_LINKS_TO_ONE_PEER
+        return f"the two engines already have {len(siblings)} links" if crowded else None
+    crossing = peer.address in core.routes and core.routes[peer.address].state in COMING_UP
+    if routes.is_full(core) and not crossing:
+        return f"the engine has its limit of {core.settings.max_links} links"
+    return None
+
+
+def _come_up(turn: Turn, link: Link) -> None:
+    if link.peer:
+        turn.core.peers.setdefault(link.peer.incarnation, []).append(link)
+    link.heard_at = turn.now
+    heartbeats.schedule(turn, link)

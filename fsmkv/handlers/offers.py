@@ -1,0 +1,150 @@
+"""The sending side as its caller sees it: offer, declare written, end. `readers` has the peers' part."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.events import OfferCalled, ReadyCalled, RefuseCalled
+from fsmkv.entities.messages import Decline, Invite
+from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.records import NEVER, Link, Offer
+from fsmkv.errors import Error
+from fsmkv.handlers import endings, extents, readers, reasons, routes
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.offer import OPEN, OfferState, OfferTrigger
+
+_REFUSED = Verdict(Status.DECLINED, "its caller refused it")
+
+
+def on_offer_called(turn: Turn, call: OfferCalled) -> None:
+    core = turn.core
+    offer = readers.record_of(turn, call.key)
+    if offer.operation:
+        raise Error(f"key {call.key!r} is still open: its {offer.kind} has no outcome yet")
+    declined = offer.state is OfferState.DECLINED and not call.keep
+    turn.advance(offer, OfferTrigger.OFFER)
+    core.remembered.pop(offer.key, None)
+    core.operations[call.operation] = offer
+    offer.operation, offer.began_at = call.operation, turn.now
+    offer.extents, offer.aux, offer.keep = call.extents, call.aux, call.keep
+    if call.destination is not None:
+        offer.kind, offer.peer = "push", call.destination
+    if declined:
+        endings.end(turn, offer, OfferTrigger.DECLINE, offer.verdict)
+        return
+    offer.deadline = turn.now + _timeout(turn, call)
+    _note_progress(turn, offer)
+    readers.admit_waiting(turn, offer)
+    if call.destination is not None:
+        _invite(turn, offer, call.destination)
+
+
+def on_ready(turn: Turn, offer: Offer, call: ReadyCalled) -> None:
+    if offer.state not in OPEN or extents.repeats_the_last(offer.extents, call):
+        turn.advance(offer, OfferTrigger.READY)
+        return
+    before, after = offer.extents, extents.advanced(offer.extents, call)
+    if call.final:
+        for extent in after:
+            extent.require_room_for(extent.stop)
+    turn.advance(offer, OfferTrigger.READY)
+    offer.extents = after
+    if call.aux is not None:
+        offer.aux = call.aux
+    if call.final:
+        _note_progress(turn, offer)
+    for reader in offer.readers:
+        readers.grant(turn, reader, before)
+
+
+def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
+    offer = readers.record_of(turn, call.key)
+    if offer.operation:
+        endings.end(turn, offer, OfferTrigger.REFUSE, _REFUSED)
+    elif offer.state is OfferState.DECLINED:
+        turn.advance(offer, OfferTrigger.REFUSE)
+    else:
+        endings.back_out(turn, offer, OfferTrigger.REFUSE, _REFUSED)
+
+
+def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
+    verdict = Verdict(decline.status, f"at the receiver, {reasons.quoted(decline.cause)}")
+    offer = turn.core.offers.get(decline.key)
+    if offer and offer.keep:
+        for reader in [reader for reader in offer.readers if reader.link is link]:
+            readers.turn_away(turn, reader, verdict)
+    elif offer and offer.operation:
+        offer.peer = link.address
+        endings.end(turn, offer, OfferTrigger.DECLINE, verdict)
+    elif decline.status is Status.DECLINED:
+        offer = readers.record_of(turn, decline.key)
+        offer.peer = link.address
+        endings.back_out(turn, offer, OfferTrigger.DECLINE, verdict)
+
+
+def on_destination_lost(turn: Turn, offer: Offer, verdict: Verdict) -> None:
+    if offer.keep and offer.granted_at != NEVER:
+        endings.leave_destination(turn, offer)  # it has become a shared prefix like any other
+    else:
+        endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
+
+
+def on_due(turn: Turn, offer: Offer) -> None:
+    if not offer.operation:
+        endings.forget(turn, offer, OfferTrigger.FORGET)
+        return
+    lease = turn.core.settings.lease
+    if offer.lease_ends_at != NEVER:
+        renewals = (reader.link.heard_at + lease for reader in offer.readers)
+        offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
+    if turn.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
+        timeout = reasons.seconds(offer.deadline - offer.began_at)
+        cause = f"{_awaited(offer)} within its timeout of {timeout}"
+        _time_out(turn, offer, OfferTrigger.DEADLINE, Verdict(Status.TIMEOUT, cause))
+    elif turn.now >= offer.lease_ends_at:
+        lapse = "its reader fell silent" if offer.readers else _awaited(offer)
+        cause = f"its lease of {reasons.seconds(lease)} ran out, as {lapse}"
+        _time_out(turn, offer, OfferTrigger.LEASE_OUT, Verdict(Status.EXPIRED, cause))
+    else:
+        turn.core.timers.set(offer, min(offer.deadline, offer.lease_ends_at))
+
+
+def _timeout(turn: Turn, call: OfferCalled) -> float:
+    if call.timeout is not None:
+        return call.timeout
+    return NEVER if call.keep else limits.LEASES_IN_A_TIMEOUT * turn.core.settings.lease
+
+
+def _note_progress(turn: Turn, offer: Offer) -> None:
+    if offer.extents[0].final:
+        turn.advance(offer, OfferTrigger.WRITTEN)
+        if offer.readers:
+            turn.advance(offer, OfferTrigger.WANT)
+        if not offer.keep:
+            offer.lease_ends_at = turn.now + turn.core.settings.lease
+    turn.core.timers.set(offer, min(offer.deadline, offer.lease_ends_at))
+
+
+def _invite(turn: Turn, offer: Offer, address: str) -> None:
+    link = routes.reach(turn, address)
+    if isinstance(link, Verdict):
+        endings.end(turn, offer, OfferTrigger.LINK_LOST, link)
+        return
+    offer.destination = link
+    link.pushes[offer.id] = offer
+    turn.tell(link, Invite(offer.key))
+
+
+def _time_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
+    if offer.destination and offer.destination.dial_failure:
+        verdict = Verdict(Status.PEER_LOST, f"no link was made in time: {offer.destination.dial_failure}")
+    endings.end(turn, offer, trigger, verdict)
+
+
+def _awaited(offer: Offer) -> str:
+    if offer.state is OfferState.WRITING:
+        return "its last ready() did not come"
+    if offer.keep:
+        return "it was not cancelled"
+    if offer.readers:
+        return "its reader did not finish"
+    if offer.released:
+        return f"only {offer.released} of {offer.ranks} ranks pulled that key"
+    return "nobody expected that key" if offer.kind == "push" else "nobody pulled that key"

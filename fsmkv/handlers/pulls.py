@@ -1,0 +1,226 @@
+"""The receiving side: ask, copy what is written, then confirm."""
+
+from typing import Literal
+
+from fsmkv.entities import limits
+from fsmkv.entities.effects import Read, Stop
+from fsmkv.entities.events import JobEnded, PullCalled, ReadyCalled, SendNeeded
+from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Grant, Portion, Want, Withdraw
+from fsmkv.entities.outcome import SUCCESS, Outcome, Status, Verdict
+from fsmkv.entities.records import Link, Pull
+from fsmkv.errors import Error
+from fsmkv.handlers import caches, extents, reasons, routes
+from fsmkv.handlers.turn import Turn
+from fsmkv.layout import plan
+from fsmkv.machines.pull import PULL, PullState, PullTrigger
+
+_KNOWN_AT_THE_SOURCE = (PullTrigger.OFFER_ENDED, PullTrigger.LINK_LOST)
+
+
+def open_pull(turn: Turn, call: PullCalled) -> Pull:
+    core = turn.core
+    if call.key in core.pulls:
+        raise Error(f"key {call.key!r} is still open: its {core.pulls[call.key].kind} has no outcome yet")
+    kind: Literal["pull", "expect"] = "expect" if call.source is None else "pull"
+    timeout = core.settings.timeout if call.timeout is None else call.timeout
+    pull = Pull(call.operation, call.key, kind, call.extents, turn.now, timeout, peer=call.source or "")
+    core.operations[pull.id] = core.pulls[pull.key] = pull
+    if pull.targets[0].final:
+        core.timers.set(pull, turn.now + timeout)
+    return pull
+
+
+def ask_address(turn: Turn, pull: Pull, address: str) -> None:
+    link = routes.reach(turn, address)
+    if isinstance(link, Verdict):
+        fail(turn, pull, PullTrigger.LINK_LOST, link)
+    else:
+        ask(turn, pull, link)
+
+
+def ask(turn: Turn, pull: Pull, link: Link) -> None:
+    turn.advance(pull, PullTrigger.ASK)
+    pull.link, pull.peer = link, link.address
+    link.pulls[pull.id] = pull
+    layout = pull.targets[0].cache.layout
+    rank = layout.pp_rank * layout.tp + layout.tp_rank
+    turn.tell(link, Want(pull.id, pull.key, rank, layout.tp * layout.pp))
+
+
+def on_ready(turn: Turn, pull: Pull, call: ReadyCalled) -> None:
+    settled = pull.state in (PullState.CONFIRMING, PullState.DRAINING)
+    if not settled and not extents.repeats_the_last(pull.targets, call):
+        targets = extents.advanced(pull.targets, call)
+        if not pull.targets[0].begun:
+            turn.core.timers.set(pull, turn.now + pull.timeout)
+        pull.targets = targets
+    turn.advance(pull, PullTrigger.READY)
+    _proceed(turn, pull)
+
+
+def on_grant(turn: Turn, link: Link, grant: Grant) -> None:
+    if pull := _addressee(turn, link, grant.pull, PullTrigger.GRANT):
+        sources = caches.granted_extents(link, pull.sources, grant)
+        turn.advance_for_peer(pull, PullTrigger.GRANT)
+        pull.sources, pull.aux = sources, grant.aux
+        _proceed(turn, pull)
+
+
+def on_send_needed(turn: Turn, event: SendNeeded) -> None:
+    pull = turn.core.jobs[event.job]
+    if isinstance(pull, Pull) and pull.link and pull.state is PullState.COPYING:
+        turn.tell(pull.link, Fetch(pull.id, event.job, pull.portions))
+
+
+def on_job_ended(turn: Turn, pull: Pull, event: JobEnded) -> None:
+    pull.copying += turn.now - pull.phase_began_at
+    if event.failure is not None and pull.state is PullState.COPYING:
+        fail(
+            turn, pull, PullTrigger.COPY_FAILED, Verdict(Status.PEER_LOST, f"the copy broke: {event.failure}")
+        )
+        return
+    turn.advance(pull, PullTrigger.COPIED)
+    if pull.state is PullState.ENDED:
+        _end(turn, pull)
+    else:
+        _proceed(turn, pull)
+
+
+def on_confirmed(turn: Turn, link: Link, message: Confirmed) -> None:
+    if pull := _addressee(turn, link, message.pull, PullTrigger.CONFIRMED):
+        turn.advance_for_peer(pull, PullTrigger.CONFIRMED)
+        pull.confirming = turn.now - pull.phase_began_at
+        pull.verdict = SUCCESS
+        _end(turn, pull)
+
+
+def on_ended(turn: Turn, link: Link, message: Ended) -> None:
+    if pull := _addressee(turn, link, message.pull, PullTrigger.OFFER_ENDED):
+        verdict = Verdict(message.status, f"at the source, {reasons.quoted(message.cause)}")
+        fail(turn, pull, PullTrigger.OFFER_ENDED, verdict)
+
+
+def on_due(turn: Turn, pull: Pull) -> None:
+    within = f"within its timeout of {reasons.seconds(pull.timeout)}"
+    if pull.link and pull.link.dial_failure:
+        verdict = Verdict(Status.PEER_LOST, f"no link was made {within}: {pull.link.dial_failure}")
+    else:
+        verdict = Verdict(Status.TIMEOUT, f"{_awaited(pull)} {within}")
+    fail(turn, pull, PullTrigger.DEADLINE, verdict)
+
+
+def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict) -> None:
+    """The first failure is the one reported, once no copy is running."""
+    was = pull.state
+    turn.advance(pull, trigger)
+    if was is PullState.DRAINING:
+        return
+    if was is PullState.CONFIRMING:
+        pull.confirming = turn.now - pull.phase_began_at
+    pull.verdict = verdict
+    if pull.link and trigger not in _KNOWN_AT_THE_SOURCE:
+        turn.tell(pull.link, Withdraw(pull.id, verdict.status, verdict.cause))
+    if pull.state is PullState.DRAINING:
+        turn.core.timers.clear(pull)
+        turn.emit(Stop(pull.job))
+    else:
+        _end(turn, pull)
+
+
+def _addressee(turn: Turn, link: Link, number: int, trigger: PullTrigger) -> Pull | None:
+    pull = link.pulls.get(number)
+    if pull is None:
+        turn.late(PULL, PullState.ENDED, trigger, number)
+    return pull
+
+
+def _proceed(turn: Turn, pull: Pull) -> None:
+    """Do whatever the two sides' declarations now allow."""
+    if pull.state is not PullState.MATCHED or pull.link is None:
+        return
+    if verdict := extents.mismatch(pull.sources, pull.targets):
+        fail(turn, pull, PullTrigger.MISMATCH, verdict)
+    elif not (pull.sources[0].begun and pull.targets[0].begun):
+        return
+    elif batch := _next_batch(pull):
+        _copy(turn, pull, pull.link, batch)
+    elif _is_complete(pull):
+        # The offer may have ended, and its blocks been reused, at any time during the copy.
+        turn.advance(pull, PullTrigger.CONFIRM)
+        pull.phase_began_at = turn.now
+        turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(pull.sources, pull.targets)))
+
+
+def _next_batch(pull: Pull) -> list[tuple[int, plan.Slice]]:
+    """Move the frontiers forward, and return the slices that they passed over."""
+    batch: list[tuple[int, plan.Slice]] = []
+    for position, (source, target) in enumerate(zip(pull.sources, pull.targets, strict=True)):
+        goal = plan.frontier(source, target)
+        copied = pull.copied.get(position) or (target.start,) * len(goal)
+        slices = plan.slices_between(target, copied, goal)
+        if len(batch) + len(slices) > limits.MAX_SLICES_A_FETCH:
+            break
+        batch += [(position, part) for part in slices]
+        pull.copied[position] = goal
+    return batch
+
+
+def _is_complete(pull: Pull) -> bool:
+    return pull.sources[0].final and all(
+        min(pull.copied[position]) >= end
+        for position, (_, end) in enumerate(extents.moved(pull.sources, pull.targets))
+    )
+
+
+def _copy(turn: Turn, pull: Pull, link: Link, batch: list[tuple[int, plan.Slice]]) -> None:
+    turn.advance(pull, PullTrigger.COPY)
+    pull.job = turn.core.new_number()
+    pull.phase_began_at = turn.now
+    turn.core.jobs[pull.job] = pull
+    walks = [plan.walks(pull.sources[position], pull.targets[position], part) for position, part in batch]
+    pull.portions = tuple(
+        Portion(position, part.layers, part.head, part.heads, part.start, part.end, read.grain, read.axes)
+        for (position, part), (read, _) in zip(batch, walks, strict=True)
+    )
+    turn.emit(Read(pull.job, link.id, *zip(*walks, strict=True)))
+
+
+def _awaited(pull: Pull) -> str:
+    match pull.state:
+        case PullState.EXPECTING:
+            return "nobody pushed that key"
+        case PullState.ASKING if pull.link and pull.link.unsent:
+            return "the source did not answer the request for a link"
+        case PullState.ASKING:
+            return "the source did not offer that key"
+        case PullState.MATCHED if pull.sources[0].final:
+            return "the receiver's last ready() did not come"
+        case PullState.MATCHED:
+            return "the source's last ready() did not come"
+        case PullState.COPYING:
+            return "the copy did not finish"
+        case _:
+            return "the source did not confirm the copy"
+
+
+def _end(turn: Turn, pull: Pull) -> None:
+    del turn.core.pulls[pull.key]
+    turn.core.timers.clear(pull)
+    if pull.link:
+        del pull.link.pulls[pull.id]
+        turn.release(pull.link)
+    ok = pull.verdict.status is Status.OK
+    outcome = Outcome(
+        key=pull.key,
+        kind=pull.kind,
+        status=pull.verdict.status,
+        reason=reasons.sentence(pull.kind, pull.key, pull.peer, pull.verdict),
+        peer=pull.peer,
+        aux=pull.aux if ok else b"",
+        ranges=extents.moved(pull.sources, pull.targets) if ok else extents.asked(pull.targets),
+        nbytes=extents.payload_bytes(pull.sources, pull.targets) if ok else 0,
+        waiting=max(0.0, turn.now - pull.began_at - pull.copying - pull.confirming),
+        copying=pull.copying,
+        confirming=pull.confirming,
+    )
+    turn.report(pull.id, outcome)

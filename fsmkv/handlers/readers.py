@@ -1,0 +1,165 @@
+"""The sending side as its peers see it: pulls arrive, are granted, fetch, and confirm or withdraw."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.effects import Send
+from fsmkv.entities.messages import (
+    Confirm,
+    Confirmed,
+    Ended,
+    Fetch,
+    Grant,
+    Portion,
+    ProtocolError,
+    Source,
+    Want,
+    Withdraw,
+)
+from fsmkv.entities.outcome import SUCCESS, Status, Verdict
+from fsmkv.entities.records import NEVER, Link, Offer, Reader
+from fsmkv.handlers import caches, endings, reasons
+from fsmkv.handlers.turn import Turn
+from fsmkv.layout import plan
+from fsmkv.layout.extent import Extent
+from fsmkv.machines.offer import OFFER, OPEN, OfferState, OfferTrigger
+
+CLOSING = Verdict(Status.PEER_LOST, "the engine is closing, and will not offer that key")
+
+
+def record_of(turn: Turn, key: str) -> Offer:
+    """The key's record, which is NEW if nothing was known of it."""
+    offer = turn.core.offers.get(key)
+    if offer is None:
+        offer = turn.core.offers[key] = Offer(turn.core.new_number(), key)
+    return offer
+
+
+def on_want(turn: Turn, link: Link, want: Want) -> None:
+    core = turn.core
+    if want.pull in link.readers:
+        raise ProtocolError(f"a second pull numbered {want.pull}")
+    if core.readers >= limits.MAX_READERS:
+        turn.tell(link, Ended(want.pull, Status.LIMIT, f"{core.readers:,} pulls are already open"))
+        return
+    offer = record_of(turn, want.key)
+    turn.advance(offer, OfferTrigger.WANT)
+    reader = Reader(link, want.pull, want.rank, want.ranks, offer)
+    link.readers[reader.pull] = reader
+    offer.readers[reader] = None
+    core.readers += 1
+    if offer.state in OPEN:
+        _admit(turn, reader)
+    elif offer.state is not OfferState.AWAITED and offer.verdict.status is not Status.OK:
+        endings.dismiss(turn, reader, offer.verdict)
+    elif core.closing:
+        turn_away(turn, reader, CLOSING)
+
+
+def admit_waiting(turn: Turn, offer: Offer) -> None:
+    for reader in list(offer.readers):
+        _admit(turn, reader)
+
+
+def grant(turn: Turn, reader: Reader, known: tuple[Extent, ...] = ()) -> None:
+    """Tell a reader how the offer stands, leaving out the blocks that it knows."""
+    offer = reader.offer
+    sent = [len(extent.blocks) for extent in known] or [0] * len(offer.extents)
+    sources = tuple(
+        Source(extent.cache.id, extent.blocks[offset:], extent.start, extent.end, extent.marks)
+        for extent, offset in zip(offer.extents, sent, strict=True)
+    )
+    final = offer.extents[0].final
+    turn.tell(reader.link, Grant(reader.pull, sources, final, offer.aux if final else b""))
+
+
+def on_fetch(turn: Turn, link: Link, fetch: Fetch) -> None:
+    if reader := _sender(turn, link, fetch.pull, OfferTrigger.FETCH):
+        offer = reader.offer
+        turn.advance_for_peer(offer, OfferTrigger.FETCH)
+        if len(reader.sends) >= limits.MAX_SENDS_A_READER:
+            raise ProtocolError(f"more than {limits.MAX_SENDS_A_READER} fetches at once for one pull")
+        walks = tuple(_checked_walk(offer, portion) for portion in fetch.portions)
+        job = turn.core.new_number()
+        turn.core.jobs[job] = offer
+        offer.sends[job] = reader
+        reader.sends.append(job)
+        turn.emit(Send(job, link.id, fetch.tag, walks))
+
+
+def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
+    """Readers are dropped when their offer ends, so one that is still here read blocks that were held."""
+    if reader := _sender(turn, link, confirm.pull, OfferTrigger.CONFIRM):
+        offer = reader.offer
+        turn.advance_for_peer(offer, OfferTrigger.CONFIRM)
+        turn.tell(link, Confirmed(reader.pull))
+        offer.nbytes += confirm.nbytes
+        offer.released += 1
+        if offer.released == offer.ranks:
+            endings.drop(turn, reader)
+            endings.end(turn, offer, OfferTrigger.RELEASED, SUCCESS)
+        else:
+            _leave(turn, reader)
+
+
+def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
+    if reader := _sender(turn, link, withdraw.pull, OfferTrigger.READER_LEFT):
+        # To the source, a reader that ran out of time is one that gave up.
+        status = Status.CANCELLED if withdraw.status is Status.TIMEOUT else withdraw.status
+        fail(turn, reader, Verdict(status, f"at the receiver, {reasons.quoted(withdraw.cause)}"))
+
+
+def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:
+    """One reader's failure ends the offer for all, unless it is kept or the reader was only waiting."""
+    offer = reader.offer
+    if offer.state in OPEN and not offer.keep:
+        offer.peer = reader.link.address
+        endings.drop(turn, reader)
+        endings.end(turn, offer, OfferTrigger.READER_FAILED, verdict)
+    else:
+        _leave(turn, reader)
+
+
+def turn_away(turn: Turn, reader: Reader, verdict: Verdict) -> None:
+    """Fail one reader, and leave the offer as it is."""
+    turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))
+    _leave(turn, reader)
+
+
+def _sender(turn: Turn, link: Link, number: int, trigger: OfferTrigger) -> Reader | None:
+    reader = link.readers.get(number)
+    if reader is None:
+        turn.late(OFFER, OfferState.FORGOTTEN, trigger, number)
+    return reader
+
+
+def _admit(turn: Turn, reader: Reader) -> None:
+    offer = reader.offer
+    if not offer.keep:
+        if offer.ranks not in (0, reader.ranks) or reader.rank in offer.claimed:
+            turn_away(turn, reader, Verdict(Status.EXPIRED, "another reader has taken that offer"))
+            return
+        offer.ranks = reader.ranks
+        offer.claimed.add(reader.rank)
+        offer.peer = offer.peer or reader.link.address
+    offer.granted_at = min(offer.granted_at, turn.now)
+    for extent in offer.extents:
+        caches.describe(turn, reader.link, extent.cache)
+    grant(turn, reader)
+
+
+def _leave(turn: Turn, reader: Reader) -> None:
+    offer = reader.offer
+    turn.advance(offer, OfferTrigger.READER_LEFT)
+    endings.drop(turn, reader)
+    if offer.lease_ends_at != NEVER:
+        offer.lease_ends_at = max(offer.lease_ends_at, reader.link.heard_at + turn.core.settings.lease)
+    if not offer.readers and offer.state is OfferState.SERVING:
+        turn.advance(offer, OfferTrigger.UNATTENDED)
+    elif not offer.readers and offer.state is OfferState.AWAITED:
+        endings.forget(turn, offer, OfferTrigger.UNATTENDED)
+
+
+def _checked_walk(offer: Offer, portion: Portion) -> plan.Walk:
+    part = plan.Slice(portion.layers, portion.head, portion.heads, portion.start, portion.end)
+    if portion.position >= len(offer.extents) or not plan.covers(offer.extents[portion.position], part):
+        raise ProtocolError("a fetch of tokens that were not granted")
+    return plan.walk(offer.extents[portion.position], part, portion.grain, portion.axes)

@@ -1,0 +1,52 @@
+"""Finding the link to an address, or starting one."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.core import Core
+from fsmkv.entities.effects import Dial
+from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.records import Link
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.link import CLIENT_LINK, COMING_UP, LinkState, LinkTrigger
+
+
+def reach(turn: Turn, address: str) -> Link | Verdict:
+    """A link on which new work may start, though it may not be up yet; or why there can be none."""
+    core = turn.core
+    link = core.routes.get(address)
+    if link is not None and takes_work(link):
+        if len(link.unsent) >= limits.MAX_UNSENT_MESSAGES:
+            return Verdict(Status.LIMIT, f"{len(link.unsent):,} messages already wait for the link")
+        return link
+    if is_full(core):
+        return Verdict(Status.LIMIT, f"this engine has its limit of {core.settings.max_links} links")
+    link = Link(core.new_number(), CLIENT_LINK, address)
+    core.links[link.id] = core.routes[address] = link
+    core.links_coming_up += 1
+    dial(turn, link)
+    return link
+
+
+def dial(turn: Turn, link: Link) -> None:
+    turn.advance(link, LinkTrigger.DIAL)
+    turn.emit(Dial(link.id, link.address))
+
+
+def takes_work(link: Link) -> bool:
+    return link.state is LinkState.LINKED or (link.state in COMING_UP and not link.unlink_when_up)
+
+
+def is_full(core: Core) -> bool:
+    return len(core.peers) + core.links_coming_up >= core.settings.max_links
+
+
+def links_to(core: Core, address: str) -> list[Link]:
+    """Every link to the engine at an address. Crossing dials and aliases can make several."""
+    link = core.routes.get(address)
+    if link is None:
+        return []
+    if link.peer is None or link.state in COMING_UP:
+        return [
+            link,
+            *(other for other in core.links.values() if other.address == address and other is not link),
+        ]
+    return list(core.peers[link.peer.incarnation])

@@ -1,0 +1,1 @@
+"""One file a machine: its states, its triggers and its transition table."""
