@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias, final
+
+# pool, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.Walk`.
+_Walk: TypeAlias = tuple[Pool, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]]
+
+@final
+class Mapping:
+    """Memory that is mapped for as long as this object or a view of it lives. It holds no descriptor."""
+
+    def __new__(cls, descriptor: int, size: int, writable: bool, /) -> Mapping:
+        """A descriptor of -1 gives private memory. Writable memory is made resident at once."""
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Pool:
+    """A cache's layers: five-dimensional buffers of one shape, which it keeps alive."""
+
+    def __new__(cls, views: Sequence[Any], /) -> Pool: ...
+    def rows(self) -> bytes:
+        """For each layer, its address and five strides, as native 64-bit integers."""
+
+def remote_pool(pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /) -> Pool:
+    """A pool in another process. Raises OSError if this one may not read there."""
+
+@final
+class Workers:
+    """Runs jobs. Each is reported by `finished` exactly once, when no thread will touch its memory again.
+
+    Every walk is checked against its pool before a job starts. Numbers name jobs and streams alike.
+    """
+
+    def __new__(cls, threads: int, /) -> Workers: ...
+    def copy(self, job: int, sources: list[_Walk], targets: list[_Walk], /) -> None: ...
+    def open_stream(self, number: int, sockets: list[int], /) -> int:
+        """Start serving connected sockets, which stay the caller's to close. Returns the stream's handle."""
+    def send(self, job: int, stream: int, tag: int, sources: list[_Walk], /) -> None: ...
+    def receive(self, job: int, stream: int, targets: list[_Walk], /) -> None:
+        """Fill the targets from the frames whose tag is `job`."""
+    def close_stream(self, stream: int, /) -> None:
+        """Fail the stream's jobs, and return once no thread will touch its sockets again."""
+    def stop(self, job: int, /) -> None: ...
+    def finished(self) -> list[tuple[int, int]]:
+        """The number and errno (or 0) of each job that has ended and each stream that has broken."""
+    def fileno(self) -> int:
+        """Readable while `finished` has something to say."""
+    def close(self) -> None:
+        """End the threads. In a forked child, which has none, only close the descriptors."""

@@ -1,0 +1,98 @@
+#include "copiers.h"
+#include "kernel.h"
+
+#include <limits.h>
+
+enum {
+    SHARE_BYTES = 1 << 20,      /* what a stop, or a small job, may have to wait for */
+    UNCACHED_JOB_BYTES = 4 << 20, /* a larger job would only push everything else out of the cache */
+};
+
+static void copy_here(const Job *job, uint64_t offset, uint64_t length) {
+    bool uncached = job->bytes >= UNCACHED_JOB_BYTES;
+    Cursor from, to;
+    cursor_seek(&from, &job->source, offset);
+    cursor_seek(&to, &job->target, offset);
+    while (length) {
+        uint64_t piece = least(length, least(from.left, to.left));
+        const char *source = from.at;
+        char *target = to.at;
+        cursor_advance(&from, piece);
+        cursor_advance(&to, piece);
+        copy_piece(target, source, piece, from.at, uncached);
+        length -= piece;
+    }
+    finish_copying(uncached);
+}
+
+static int copy_from_process(const Job *job, pid_t pid, uint64_t offset, uint64_t length) {
+    struct iovec sources[IOV_MAX], targets[IOV_MAX];
+    while (length) {
+        Cursor from, to;
+        size_t source_count = IOV_MAX, target_count = IOV_MAX;
+        cursor_seek(&from, &job->source, offset);
+        cursor_seek(&to, &job->target, offset);
+        uint64_t listed = cursor_list(&to, length, targets, &target_count);
+        cursor_list(&from, listed, sources, &source_count);
+        ssize_t copied = process_vm_readv(pid, targets, target_count, sources, source_count, 0);
+        if (copied <= 0) return copied ? errno : EFAULT;
+        offset += (uint64_t)copied;
+        length -= (uint64_t)copied;
+    }
+    return 0;
+}
+
+static void *run_copier(void *argument) {
+    Copiers *copiers = argument;
+    Jobs *jobs = copiers->jobs;
+    pthread_mutex_lock(&jobs->lock);
+    while (!jobs->closing) {
+        uint64_t offset, length;
+        Job *job = jobs_claim(&copiers->queue, SHARE_BYTES, &offset, &length);
+        if (!job) {
+            pthread_cond_wait(&copiers->wake, &jobs->lock);
+            continue;
+        }
+        job->busy++;
+        pthread_mutex_unlock(&jobs->lock);
+        pid_t pid = job->source.walks[0].pool->pid;
+        int error = 0;
+        if (pid)
+            error = copy_from_process(job, pid, offset, length);
+        else
+            copy_here(job, offset, length);
+        pthread_mutex_lock(&jobs->lock);
+        if (error) jobs_halt(jobs, job, error);
+        jobs_leave(jobs, job, length);
+    }
+    pthread_mutex_unlock(&jobs->lock);
+    return NULL;
+}
+
+void copiers_init(Copiers *copiers, Jobs *jobs, int threads) {
+    copiers->jobs = jobs;
+    copiers->wanted = threads;
+    list_init(&copiers->queue);
+    pthread_cond_init(&copiers->wake, NULL);
+}
+
+void copiers_submit(Copiers *copiers, Job *job) {
+    int error = 0;
+    while (!error && copiers->started < copiers->wanted)
+        if (!(error = start_thread(&copiers->threads[copiers->started], "fsmkv-copy", run_copier, copiers)))
+            copiers->started++;
+    if (!copiers->started) {
+        jobs_halt(copiers->jobs, job, error);
+        return;
+    }
+    list_append(&copiers->queue, &job->in_queue);
+    if (job->bytes > SHARE_BYTES)
+        pthread_cond_broadcast(&copiers->wake);
+    else
+        pthread_cond_signal(&copiers->wake);
+}
+
+void copiers_join(Copiers *copiers) {
+    pthread_cond_broadcast(&copiers->wake);
+    while (copiers->started) pthread_join(copiers->threads[--copiers->started], NULL);
+}

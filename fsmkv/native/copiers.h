@@ -1,0 +1,16 @@
+/* Threads that copy from one route to another, a share at a time. */
+#pragma once
+
+#include "jobs.h"
+
+typedef struct {
+    Jobs *jobs;
+    List queue;
+    pthread_cond_t wake;
+    int wanted, started;
+    pthread_t threads[MAX_THREADS];
+} Copiers;
+
+void copiers_init(Copiers *copiers, Jobs *jobs, int threads);
+void copiers_submit(Copiers *copiers, Job *job); /* with the lock */
+void copiers_join(Copiers *copiers);             /* without it, once the jobs are closing */

@@ -1,0 +1,31 @@
+/* Python's stable ABI, and the types that this module defines with it. */
+#pragma once
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+extern PyType_Spec mapping_spec, pool_spec, workers_spec;
+extern PyTypeObject *pool_type;
+
+static inline PyObject *raise_errno(int error) {
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static inline PyObject *raise_value(const char *problem) {
+    PyErr_SetString(PyExc_ValueError, problem);
+    return NULL;
+}
+
+/* The end of a heap type's deallocator. */
+static inline void free_object(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}

@@ -1,0 +1,62 @@
+#include "jobs.h"
+
+#include <signal.h>
+#include <sys/eventfd.h>
+
+/* The core's numbers are all odd. */
+static Job **slot_of(Jobs *jobs, uint64_t number) {
+    Job **slot = &jobs->buckets[number / 2 % JOB_BUCKETS];
+    while (*slot && (*slot)->number != number) slot = &(*slot)->next_in_bucket;
+    return slot;
+}
+
+Job *jobs_find(Jobs *jobs, uint64_t number) { return *slot_of(jobs, number); }
+
+void jobs_add(Jobs *jobs, Job *job) { *slot_of(jobs, job->number) = job; }
+
+void jobs_announce(Jobs *jobs) { eventfd_write(jobs->news, 1); }
+
+static void finish_if_done(Jobs *jobs, Job *job) {
+    if (job->busy || !(job->error || job->moved >= job->bytes)) return;
+    *slot_of(jobs, job->number) = job->next_in_bucket;
+    list_remove(&job->in_stream);
+    list_remove(&job->in_queue);
+    if (list_is_empty(&jobs->finished)) jobs_announce(jobs);
+    list_append(&jobs->finished, &job->in_queue);
+}
+
+void jobs_halt(Jobs *jobs, Job *job, int error) {
+    if (!job->error) job->error = error;
+    list_remove(&job->in_stream);
+    list_remove(&job->in_queue);
+    finish_if_done(jobs, job);
+}
+
+void jobs_leave(Jobs *jobs, Job *job, uint64_t moved) {
+    job->busy--;
+    job->moved += moved;
+    finish_if_done(jobs, job);
+}
+
+Job *jobs_claim(List *queue, uint64_t most, uint64_t *offset, uint64_t *length) {
+    if (list_is_empty(queue)) return NULL;
+    Job *job = LIST_OWNER(queue->next, Job, in_queue);
+    *offset = job->claimed;
+    *length = least(most, job->bytes - job->claimed);
+    job->claimed += *length;
+    list_remove(&job->in_queue);
+    if (job->claimed < job->bytes) list_append(queue, &job->in_queue);
+    return job;
+}
+
+int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!error) pthread_setname_np(*thread, name);
+    return error;
+}

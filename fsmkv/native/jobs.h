@@ -1,0 +1,46 @@
+/* The jobs in flight, and the one lock over them.
+ *
+ * A thread marks a job busy for as long as it touches that job's memory, and never waits for a peer while
+ * it does. So a halted job ends promptly, and by the time that it is reported nothing can touch it. */
+#pragma once
+
+#include "route.h"
+#include "list.h"
+
+#include <pthread.h>
+
+enum { MAX_THREADS = 16, JOB_BUCKETS = 4096 };
+
+typedef struct Job {
+    uint64_t number;
+    uint64_t tag; /* a send's frames carry it */
+    Route source, target;
+    struct Stream *stream; /* a send has no target, and a receive no source */
+    uint64_t bytes, claimed, moved;
+    int busy;
+    int error; /* not 0 once it is halted */
+    struct Job *next_in_bucket;
+    List in_queue; /* among those with bytes to claim, and at last among the finished */
+    List in_stream;
+} Job;
+
+typedef struct {
+    pthread_mutex_t lock;
+    Job *buckets[JOB_BUCKETS];
+    List finished;
+    int news; /* an eventfd */
+    bool closing;
+} Jobs;
+
+/* All of these need the lock. */
+Job *jobs_find(Jobs *jobs, uint64_t number);
+void jobs_add(Jobs *jobs, Job *job);
+void jobs_halt(Jobs *jobs, Job *job, int error);
+void jobs_leave(Jobs *jobs, Job *job, uint64_t moved); /* undoes `job->busy++` */
+void jobs_announce(Jobs *jobs);
+
+/* Takes up to `most` bytes of the queue's first job, which then goes to the back, so that none starves. */
+Job *jobs_claim(List *queue, uint64_t most, uint64_t *offset, uint64_t *length);
+
+/* Starts a thread that takes no signals. Returns 0 or an errno. */
+int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

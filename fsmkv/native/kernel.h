@@ -1,0 +1,55 @@
+/* The innermost loop of a copy. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+enum { LINE = 64, PREFETCH_BYTES = 2048, STREAMED_PIECE_BYTES = 2048 };
+
+/* The processor's own prefetcher stops at each page and cannot guess the next piece, so this one runs
+ * ahead into it. Streaming stores spare the read of each line that is about to be overwritten. */
+__attribute__((target("avx2"))) static inline void stream_piece(char *target, const char *source,
+                                                                uint64_t bytes, const char *next_source) {
+    uint64_t done = -(uintptr_t)target % LINE;
+    if (done) memcpy(target, source, done);
+    for (; done + LINE <= bytes; done += LINE) {
+        uint64_t ahead = done + PREFETCH_BYTES;
+        uintptr_t wanted = ahead < bytes ? (uintptr_t)source + ahead : (uintptr_t)next_source + ahead - bytes;
+        _mm_prefetch((const char *)wanted, _MM_HINT_T1);
+        __m256i low = _mm256_loadu_si256((const __m256i *)(source + done));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(source + done + LINE / 2));
+        _mm256_stream_si256((__m256i *)(target + done), low);
+        _mm256_stream_si256((__m256i *)(target + done + LINE / 2), high);
+    }
+    if (done < bytes) memcpy(target + done, source + done, bytes - done);
+}
+
+static inline void copy_piece(char *target, const char *source, uint64_t bytes, const char *next_source,
+                              bool uncached) {
+    if (uncached && bytes >= STREAMED_PIECE_BYTES && __builtin_cpu_supports("avx2"))
+        stream_piece(target, source, bytes, next_source);
+    else
+        memmove(target, source, bytes);
+}
+
+/* Streaming stores are not ordered by the lock that follows them. */
+static inline void finish_copying(bool uncached) {
+    if (uncached) _mm_sfence();
+}
+
+#else
+
+static inline void copy_piece(char *target, const char *source, uint64_t bytes, const char *next_source,
+                              bool uncached) {
+    (void)uncached;
+    __builtin_prefetch(next_source);
+    memmove(target, source, bytes);
+}
+
+static inline void finish_copying(bool uncached) { (void)uncached; }
+
+#endif

@@ -1,0 +1,21 @@
+#include "pool.h"
+
+PyTypeObject *pool_type;
+
+/* The reference is never dropped: the types last as long as the process. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+static PyMethodDef functions[] = {{"remote_pool", remote_pool, METH_VARARGS, NULL}, {0}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !((pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
+                    add_type(module, &workers_spec)))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,54 @@
+/* A route is one side of a job: a run of bytes, laid over caches by one or more walks.
+ * `layout/plan.py` defines the order. A cursor reaches any offset without visiting those before it,
+ * which lets threads share a job and frames arrive in any order. */
+#pragma once
+
+#include "pool.h"
+
+#include <sys/uio.h>
+
+enum { SEGMENT_AXES = AXIS_COUNT - 1 };
+
+typedef struct {
+    Pool *pool;
+    uint32_t *views, *blocks;
+    uint64_t view_count, head, heads, start, end, grain;
+    int axes[SEGMENT_AXES]; /* outermost first */
+    uint64_t token_bytes;   /* in one layer */
+    uint64_t offset;        /* of its first byte in the route */
+} Walk;
+
+typedef struct {
+    Walk *walks;
+    size_t count;
+    uint64_t bytes;
+} Route;
+
+typedef struct {
+    char *at;      /* the next byte */
+    uint64_t left; /* how many are contiguous from there; 0 at the route's end */
+
+    const Walk *walk, *last_walk;
+    uint64_t view, token, block, in_block, in_grain; /* where the segment starts */
+    uint64_t tokens, run, run_address;
+    int depth; /* how many of the segment's axes lie outside a run */
+    uint64_t sizes[SEGMENT_AXES], strides[SEGMENT_AXES], indexes[SEGMENT_AXES];
+} Cursor;
+
+/* These two need the GIL. After `route_parse`, successful or not, call `route_release`. */
+bool route_parse(Route *route, PyObject *walks);
+void route_release(Route *route);
+
+/* `offset` is less than the route's length. */
+void cursor_seek(Cursor *cursor, const Route *route, uint64_t offset);
+void cursor_next_run(Cursor *cursor);
+
+static inline void cursor_advance(Cursor *cursor, uint64_t bytes) {
+    cursor->at = (char *)((uintptr_t)cursor->at + bytes);
+    if ((cursor->left -= bytes) == 0) cursor_next_run(cursor);
+}
+
+/* Lists up to `bytes` in at most `*count` pieces, joining neighbours. Returns how many bytes it listed. */
+uint64_t cursor_list(Cursor *cursor, uint64_t bytes, struct iovec *pieces, size_t *count);
+
+static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }

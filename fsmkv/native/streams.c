@@ -1,0 +1,191 @@
+/* The life of a stream, and the threads that wait on its sockets. */
+#include "streams.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+enum { EVENTS_A_WAIT = 64, CALLS_A_TURN = 8 };
+
+static int watch(Lane *lane, int operation) {
+    struct epoll_event event = {.events = EPOLLIN | (lane->sending ? EPOLLOUT : 0), .data.fd = lane->socket};
+    return epoll_ctl(lane->porter->epoll, operation, lane->socket, &event) ? errno : 0;
+}
+
+static void set_sending(Lane *lane, bool sending) {
+    if (lane->sending == sending) return;
+    lane->sending = sending;
+    watch(lane, EPOLL_CTL_MOD);
+}
+
+static void halt_stream(Streams *streams, Stream *stream, int error) {
+    if (stream->error) return;
+    stream->error = error;
+    for (int index = 0; index < stream->lane_count; index++) watch(&stream->lanes[index], EPOLL_CTL_DEL);
+    while (!list_is_empty(&stream->jobs))
+        jobs_halt(streams->jobs, LIST_OWNER(stream->jobs.next, Job, in_stream), error);
+}
+
+/* A bounded turn in one direction, so that one busy lane cannot starve the others. */
+static int take_turn(Jobs *jobs, Lane *lane, int (*move_some)(Jobs *, Lane *)) {
+    int error = 0;
+    for (int calls = 0; calls < CALLS_A_TURN && !error && !lane->stream->error; calls++)
+        error = move_some(jobs, lane);
+    return error == EAGAIN || error == EINTR ? 0 : error;
+}
+
+static void serve(Streams *streams, Lane *lane, uint32_t events) {
+    Stream *stream = lane->stream;
+    int error = 0;
+    lane->busy = true;
+    if (events & ~(uint32_t)EPOLLOUT) error = take_turn(streams->jobs, lane, receive_some);
+    if (!error && lane->sending && (error = take_turn(streams->jobs, lane, send_some)) == ENODATA) {
+        set_sending(lane, false);
+        error = 0;
+    }
+    lane->busy = false;
+    if (error && !stream->error) {
+        halt_stream(streams, stream, error);
+        list_append(&streams->broken, &stream->in_broken);
+        jobs_announce(streams->jobs);
+    }
+    if (stream->error) pthread_cond_broadcast(&streams->lane_idle);
+}
+
+static Lane *lane_of(Streams *streams, int socket) {
+    return socket >= 0 && (size_t)socket < streams->socket_slots ? streams->by_socket[socket] : NULL;
+}
+
+static void *run_porter(void *argument) {
+    Porter *porter = argument;
+    Streams *streams = porter->streams;
+    for (bool closing = false; !closing;) {
+        struct epoll_event events[EVENTS_A_WAIT];
+        int count = epoll_wait(porter->epoll, events, EVENTS_A_WAIT, -1);
+        pthread_mutex_lock(&streams->jobs->lock);
+        for (int index = 0; index < count; index++) {
+            /* Since the wait, the socket may have been closed and its number given to another lane. */
+            Lane *lane = lane_of(streams, events[index].data.fd);
+            if (lane && lane->porter == porter) serve(streams, lane, events[index].events);
+        }
+        closing = streams->jobs->closing;
+        pthread_mutex_unlock(&streams->jobs->lock);
+    }
+    return NULL;
+}
+
+static int start_porter(Streams *streams) {
+    Porter *porter = &streams->porters[streams->started];
+    struct epoll_event farewell = {.events = EPOLLIN, .data.fd = -1};
+    porter->streams = streams;
+    if (streams->farewell < 0 && (streams->farewell = eventfd(0, EFD_CLOEXEC)) < 0) return errno;
+    if ((porter->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0) return errno;
+    int error = 0;
+    if (!(porter->bounce = malloc(BOUNCE_BYTES)) ||
+        epoll_ctl(porter->epoll, EPOLL_CTL_ADD, streams->farewell, &farewell))
+        error = errno;
+    if (error || (error = start_thread(&porter->thread, "fsmkv-socket", run_porter, porter))) {
+        close(porter->epoll);
+        free(porter->bounce);
+        return error;
+    }
+    streams->started++;
+    return 0;
+}
+
+static int make_slot(Streams *streams, size_t socket) {
+    if (socket < streams->socket_slots) return streams->by_socket[socket] ? EEXIST : 0;
+    size_t slots = 2 * socket + 1;
+    Lane **grown = realloc(streams->by_socket, slots * sizeof(Lane *));
+    if (!grown) return ENOMEM;
+    memset(grown + streams->socket_slots, 0, (slots - streams->socket_slots) * sizeof(Lane *));
+    streams->by_socket = grown;
+    streams->socket_slots = slots;
+    return 0;
+}
+
+static int add_lane(Streams *streams, Stream *stream, int socket) {
+    int error = streams->started < streams->wanted ? start_porter(streams) : 0;
+    if (!streams->started) return error;
+    streams->next_porter = (streams->next_porter + 1) % streams->started;
+    Lane *lane = &stream->lanes[stream->lane_count];
+    *lane = (Lane){.stream = stream, .porter = &streams->porters[streams->next_porter], .socket = socket};
+    if ((error = watch(lane, EPOLL_CTL_ADD))) return error;
+    if ((error = make_slot(streams, (size_t)socket))) {
+        watch(lane, EPOLL_CTL_DEL);
+        return error;
+    }
+    streams->by_socket[socket] = lane;
+    stream->lane_count++;
+    return 0;
+}
+
+int streams_open(Streams *streams, uint64_t number, const int *sockets, int count) {
+    Stream *stream = calloc(1, sizeof(Stream));
+    if (!stream) return ENOMEM;
+    stream->number = number;
+    list_init(&stream->jobs);
+    list_init(&stream->sends);
+    list_init(&stream->in_broken);
+    int error = 0;
+    for (int index = 0; index < count && !error; index++) error = add_lane(streams, stream, sockets[index]);
+    if (error) streams_close(streams, stream);
+    return error;
+}
+
+Stream *streams_find(Streams *streams, int handle) {
+    Lane *lane = lane_of(streams, handle);
+    return lane ? lane->stream : NULL;
+}
+
+void streams_submit(Streams *streams, Stream *stream, Job *job) {
+    if (stream->error) {
+        jobs_halt(streams->jobs, job, stream->error);
+        return;
+    }
+    job->stream = stream;
+    list_append(&stream->jobs, &job->in_stream);
+    if (!job->source.count) return;
+    list_append(&stream->sends, &job->in_queue);
+    for (uint64_t woken = 0; woken < (uint64_t)stream->lane_count && woken * FRAME_BYTES < job->bytes; woken++) {
+        stream->next_lane = (stream->next_lane + 1) % stream->lane_count;
+        set_sending(&stream->lanes[stream->next_lane], true);
+    }
+}
+
+void streams_close(Streams *streams, Stream *stream) {
+    halt_stream(streams, stream, ECONNABORTED);
+    list_remove(&stream->in_broken);
+    for (int index = 0; index < stream->lane_count; index++) streams->by_socket[stream->lanes[index].socket] = NULL;
+    for (int index = 0; index < stream->lane_count; index++)
+        while (stream->lanes[index].busy) pthread_cond_wait(&streams->lane_idle, &streams->jobs->lock);
+    free(stream);
+}
+
+void streams_init(Streams *streams, Jobs *jobs, int threads) {
+    streams->jobs = jobs;
+    streams->wanted = threads;
+    streams->farewell = -1;
+    list_init(&streams->broken);
+    pthread_cond_init(&streams->lane_idle, NULL);
+}
+
+void streams_join(Streams *streams) {
+    if (streams->started) eventfd_write(streams->farewell, 1);
+    for (int index = 0; index < streams->started; index++) {
+        pthread_join(streams->porters[index].thread, NULL);
+        free(streams->porters[index].bounce);
+    }
+    pthread_mutex_lock(&streams->jobs->lock);
+    for (size_t socket = 0; socket < streams->socket_slots; socket++)
+        if (streams->by_socket[socket]) streams_close(streams, streams->by_socket[socket]->stream);
+    free(streams->by_socket);
+    streams->by_socket = NULL;
+    streams->socket_slots = 0;
+    pthread_mutex_unlock(&streams->jobs->lock);
+}
+
+void streams_close_descriptors(Streams *streams) {
+    while (streams->started) close(streams->porters[--streams->started].epoll);
+    if (streams->farewell >= 0) close(streams->farewell);
+    streams->farewell = -1;
+}

@@ -1,0 +1,62 @@
+/* A stream carries the jobs of one link, in both directions, as frames over a few sockets: its lanes. */
+#pragma once
+
+#include "jobs.h"
+
+enum { MAX_LANES = 8, FRAME_HEADER_BYTES = 24, FRAME_BYTES = 512 << 10, BOUNCE_BYTES = 128 << 10 };
+
+typedef struct {
+    unsigned char header[FRAME_HEADER_BYTES]; /* tag, offset and length, little-endian */
+    size_t header_left;
+    uint64_t job, offset, left;
+} Frame;
+
+typedef struct Lane {
+    struct Stream *stream;
+    struct Porter *porter;
+    int socket;
+    bool busy, sending;
+    Frame in, out;
+} Lane;
+
+typedef struct Stream {
+    uint64_t number;
+    int error;
+    List jobs, sends;
+    List in_broken;
+    int lane_count, next_lane;
+    Lane lanes[MAX_LANES];
+} Stream;
+
+/* A thread that serves some lanes. */
+typedef struct Porter {
+    struct Streams *streams;
+    pthread_t thread;
+    int epoll;
+    char *bounce;
+} Porter;
+
+typedef struct Streams {
+    Jobs *jobs;
+    Lane **by_socket;
+    size_t socket_slots;
+    List broken;
+    pthread_cond_t lane_idle;
+    int farewell; /* an eventfd that ends the porters */
+    int wanted, started, next_porter;
+    Porter porters[MAX_THREADS];
+} Streams;
+
+void streams_init(Streams *streams, Jobs *jobs, int threads);
+void streams_join(Streams *streams); /* without the lock, once the jobs are closing */
+void streams_close_descriptors(Streams *streams);
+
+/* The rest need the lock. A stream's handle is its first socket. */
+int streams_open(Streams *streams, uint64_t number, const int *sockets, int count);
+Stream *streams_find(Streams *streams, int handle);
+void streams_submit(Streams *streams, Stream *stream, Job *job);
+void streams_close(Streams *streams, Stream *stream);
+
+/* In frames.c. Each moves some bytes, dropping the lock meanwhile, and returns 0, EAGAIN or a fault. */
+int receive_some(Jobs *jobs, Lane *lane);
+int send_some(Jobs *jobs, Lane *lane); /* ENODATA when there is nothing to send */

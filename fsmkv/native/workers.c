@@ -1,0 +1,266 @@
+/* The Python face of the copiers and streams. A job holds Python objects, so only this file frees one. */
+#include "copiers.h"
+#include "streams.h"
+
+#include <sys/eventfd.h>
+
+typedef struct {
+    PyObject_HEAD
+    pid_t owner;
+    bool open;
+    Jobs jobs;
+    Copiers copiers;
+    Streams streams;
+} Workers;
+
+static bool lock(Workers *workers) {
+    if (!workers->open) return raise_value("the workers are closed");
+    pthread_mutex_lock(&workers->jobs.lock);
+    return true;
+}
+
+static void unlock(Workers *workers) { pthread_mutex_unlock(&workers->jobs.lock); }
+
+static void free_job(Job *job) {
+    route_release(&job->source);
+    route_release(&job->target);
+    free(job);
+}
+
+static const char *unsafe_use(const Job *job) {
+    bool is_copy = job->source.count && job->target.count;
+    if (is_copy && job->source.bytes != job->target.bytes) return "the sources and targets differ in length";
+    for (size_t index = 0; index < job->target.count; index++)
+        if (!job->target.walks[index].pool->writable) return "a target is read-only";
+    for (size_t index = 0; index < job->source.count; index++)
+        if (job->source.walks[index].pool->pid != (is_copy ? job->source.walks[0].pool->pid : 0))
+            return "a source is in the wrong process";
+    return NULL;
+}
+
+static Job *new_job(uint64_t number, PyObject *sources, PyObject *targets) {
+    Job *job = calloc(1, sizeof(Job));
+    if (!job) return (Job *)PyErr_NoMemory();
+    job->number = number;
+    list_init(&job->in_queue);
+    list_init(&job->in_stream);
+    if ((!sources || route_parse(&job->source, sources)) && (!targets || route_parse(&job->target, targets))) {
+        job->bytes = sources ? job->source.bytes : job->target.bytes;
+        const char *problem = unsafe_use(job);
+        if (!problem) return job;
+        raise_value(problem);
+    }
+    free_job(job);
+    return NULL;
+}
+
+static PyObject *submit(Workers *workers, Job *job, const int *stream_handle) {
+    if (!job) return NULL;
+    if (!lock(workers)) {
+        free_job(job);
+        return NULL;
+    }
+    Stream *stream = stream_handle ? streams_find(&workers->streams, *stream_handle) : NULL;
+    const char *problem = stream_handle && !stream               ? "there is no such stream"
+                          : jobs_find(&workers->jobs, job->number) ? "that job is already running"
+                                                                   : NULL;
+    if (!problem) {
+        jobs_add(&workers->jobs, job);
+        if (stream)
+            streams_submit(&workers->streams, stream, job);
+        else
+            copiers_submit(&workers->copiers, job);
+    }
+    unlock(workers);
+    if (!problem) return Py_NewRef(Py_None);
+    free_job(job);
+    return raise_value(problem);
+}
+
+static PyObject *workers_copy(PyObject *self, PyObject *arguments) {
+    unsigned long long number;
+    PyObject *sources, *targets;
+    if (!PyArg_ParseTuple(arguments, "KOO", &number, &sources, &targets)) return NULL;
+    return submit((Workers *)self, new_job(number, sources, targets), NULL);
+}
+
+static PyObject *workers_send(PyObject *self, PyObject *arguments) {
+    unsigned long long number, tag;
+    int stream;
+    PyObject *sources;
+    if (!PyArg_ParseTuple(arguments, "KiKO", &number, &stream, &tag, &sources)) return NULL;
+    Job *job = new_job(number, sources, NULL);
+    if (job) job->tag = tag;
+    return submit((Workers *)self, job, &stream);
+}
+
+static PyObject *workers_receive(PyObject *self, PyObject *arguments) {
+    unsigned long long number;
+    int stream;
+    PyObject *targets;
+    if (!PyArg_ParseTuple(arguments, "KiO", &number, &stream, &targets)) return NULL;
+    return submit((Workers *)self, new_job(number, NULL, targets), &stream);
+}
+
+static PyObject *workers_stop(PyObject *self, PyObject *arguments) {
+    Workers *workers = (Workers *)self;
+    unsigned long long number;
+    if (!PyArg_ParseTuple(arguments, "K", &number) || !lock(workers)) return NULL;
+    Job *job = jobs_find(&workers->jobs, number);
+    if (job) jobs_halt(&workers->jobs, job, ECANCELED);
+    unlock(workers);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *workers_open_stream(PyObject *self, PyObject *arguments) {
+    Workers *workers = (Workers *)self;
+    unsigned long long number;
+    PyObject *listed;
+    int sockets[MAX_LANES];
+    if (!PyArg_ParseTuple(arguments, "KO!", &number, &PyList_Type, &listed)) return NULL;
+    Py_ssize_t count = PyList_Size(listed);
+    if (count < 1 || count > MAX_LANES) return raise_value("a stream has from 1 to 8 sockets");
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *socket = PyList_GetItem(listed, index);
+        if (!socket || (sockets[index] = PyObject_AsFileDescriptor(socket)) < 0) return NULL;
+    }
+    if (!lock(workers)) return NULL;
+    int error = streams_open(&workers->streams, number, sockets, (int)count);
+    unlock(workers);
+    return error ? raise_errno(error) : PyLong_FromLong(sockets[0]);
+}
+
+/* It waits for at most one non-blocking system call a lane, which is not worth giving up the GIL for. */
+static PyObject *workers_close_stream(PyObject *self, PyObject *arguments) {
+    Workers *workers = (Workers *)self;
+    int handle;
+    if (!PyArg_ParseTuple(arguments, "i", &handle) || !lock(workers)) return NULL;
+    Stream *stream = streams_find(&workers->streams, handle);
+    if (stream) streams_close(&workers->streams, stream);
+    unlock(workers);
+    return Py_NewRef(Py_None);
+}
+
+/* Takes one piece of news at a time, since Python must not run under the lock. */
+static bool take_news(Workers *workers, Job **job, uint64_t *number, int *error) {
+    Jobs *jobs = &workers->jobs;
+    List *broken = &workers->streams.broken;
+    *job = NULL;
+    if (!list_is_empty(&jobs->finished)) {
+        *job = LIST_OWNER(jobs->finished.next, Job, in_queue);
+        list_remove(&(*job)->in_queue);
+        *number = (*job)->number;
+        *error = (*job)->error;
+    } else if (!list_is_empty(broken)) {
+        Stream *stream = LIST_OWNER(broken->next, Stream, in_broken);
+        list_remove(&stream->in_broken);
+        *number = stream->number;
+        *error = stream->error;
+    } else {
+        eventfd_read(jobs->news, &(eventfd_t){0});
+        return false;
+    }
+    return true;
+}
+
+static PyObject *workers_finished(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    Workers *workers = (Workers *)self;
+    PyObject *news = PyList_New(0);
+    while (news && lock(workers)) {
+        Job *job;
+        uint64_t number;
+        int error;
+        bool any = take_news(workers, &job, &number, &error);
+        unlock(workers);
+        if (!any) return news;
+        if (job) free_job(job);
+        PyObject *pair = Py_BuildValue("Ki", (unsigned long long)number, error);
+        if (!pair || PyList_Append(news, pair)) Py_CLEAR(news);
+        Py_XDECREF(pair);
+    }
+    Py_XDECREF(news);
+    return NULL;
+}
+
+static PyObject *workers_fileno(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    const Workers *workers = (Workers *)self;
+    return workers->open ? PyLong_FromLong(workers->jobs.news) : raise_value("the workers are closed");
+}
+
+static void end_threads_and_jobs(Workers *workers) {
+    Jobs *jobs = &workers->jobs;
+    pthread_mutex_lock(&jobs->lock);
+    jobs->closing = true;
+    pthread_mutex_unlock(&jobs->lock);
+    copiers_join(&workers->copiers);
+    streams_join(&workers->streams);
+    for (size_t bucket = 0; bucket < JOB_BUCKETS; bucket++)
+        while (jobs->buckets[bucket]) jobs_halt(jobs, jobs->buckets[bucket], ECANCELED);
+    while (!list_is_empty(&jobs->finished)) {
+        Job *job = LIST_OWNER(jobs->finished.next, Job, in_queue);
+        list_remove(&job->in_queue);
+        free_job(job);
+    }
+}
+
+static void close_workers(Workers *workers) {
+    if (!workers->open) return;
+    workers->open = false;
+    /* In a forked child the lock may be held by a thread that no longer exists. */
+    if (workers->owner == getpid()) end_threads_and_jobs(workers);
+    streams_close_descriptors(&workers->streams);
+    close(workers->jobs.news);
+}
+
+static PyObject *workers_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    close_workers((Workers *)self);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *workers_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "i", &threads)) return NULL;
+    if (threads < 1 || threads > MAX_THREADS) return raise_value("there can be from 1 to 16 threads");
+    Workers *workers = (Workers *)PyType_GenericAlloc(type, 0);
+    if (!workers) return NULL;
+    if ((workers->jobs.news = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0) {
+        raise_errno(errno);
+        Py_DECREF(workers);
+        return NULL;
+    }
+    workers->owner = getpid();
+    workers->open = true;
+    pthread_mutex_init(&workers->jobs.lock, NULL);
+    list_init(&workers->jobs.finished);
+    copiers_init(&workers->copiers, &workers->jobs, threads);
+    streams_init(&workers->streams, &workers->jobs, threads);
+    return (PyObject *)workers;
+}
+
+static void workers_dealloc(PyObject *self) {
+    close_workers((Workers *)self);
+    free_object(self);
+}
+
+static PyMethodDef workers_methods[] = {
+    {"copy", workers_copy, METH_VARARGS, NULL},
+    {"send", workers_send, METH_VARARGS, NULL},
+    {"receive", workers_receive, METH_VARARGS, NULL},
+    {"stop", workers_stop, METH_VARARGS, NULL},
+    {"open_stream", workers_open_stream, METH_VARARGS, NULL},
+    {"close_stream", workers_close_stream, METH_VARARGS, NULL},
+    {"finished", workers_finished, METH_NOARGS, NULL},
+    {"fileno", workers_fileno, METH_NOARGS, NULL},
+    {"close", workers_close, METH_NOARGS, NULL},
+    {0},
+};
+
+PyType_Spec workers_spec = {
+    .name = "fsmkv.native.Workers",
+    .basicsize = sizeof(Workers),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = (PyType_Slot[]){{Py_tp_new, workers_new},
+                             {Py_tp_dealloc, workers_dealloc},
+                             {Py_tp_methods, workers_methods},
+                             {0}},
+};

@@ -1,0 +1,177 @@
+"""Between processes of one user on one host, the receiver reads the source's memory itself.
+
+It maps an allocated cache, read-only, and reads a registered one with `process_vm_readv`. Where that call
+is forbidden, the source sends the bytes over Unix sockets. Segments have no name: their descriptors
+travel on a socket of their own, whose existence is also the proof that the two share a host.
+"""
+
+import contextlib
+import hmac
+import io
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import msgspec
+
+from fsmkv import native
+from fsmkv.layout.extent import Geometry
+from fsmkv.layout.layout import view_dtype, view_shape
+from fsmkv.layout.plan import Walk
+from fsmkv.transports import descriptors
+from fsmkv.transports.base import Meeting, Path
+from fsmkv.transports.host import Host, route
+from fsmkv.transports.memory import Order, lay_out
+from fsmkv.transports.stream import LANES, StreamPath
+
+MAX_EXPOSURE_BYTES = 64 << 10
+_NAME_PREFIX = b"\0fsmkv-"  # in the abstract namespace, so that there is no file to leave behind
+_NAME_BYTES = _TOKEN_BYTES = 16
+_BACKLOG = 8
+_ROW_BYTES = 48
+_CREDENTIALS = struct.Struct("iII")
+_YES, _NO = b"y", b"n"
+
+
+class Exposure(msgspec.Struct, frozen=True, array_like=True):
+    """Where a cache lies: in the segment that comes with this, or else at these addresses."""
+
+    cache: int
+    order: Order
+    rows: bytes
+
+
+class SharedPath(StreamPath):
+    def __init__(self, host: Host, link: int, lanes: list[socket.socket], side: socket.socket) -> None:
+        self._side = side
+        self._pid = _credentials(side)[0]
+        self._pools: dict[int, native.Pool] = {}
+        self._mapped: set[int] = set()
+        super().__init__(host, link, lanes)
+
+    def expose(self, cache: int) -> None:
+        memory = self._host.memories[cache]
+        exposure = Exposure(cache, memory.order, b"" if memory.segment else self._host.pools[cache].rows())
+        segments = [memory.segment.fileno()] if memory.segment else []
+        with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
+            _send(self._side, msgspec.msgpack.encode(exposure), segments)
+
+    def attach(self, cache: Geometry) -> None:
+        with contextlib.suppress(OSError, ValueError, OverflowError), ExitStack() as cleanup:
+            with descriptors.no_fork:
+                # Exposures come in the order of the caches' descriptions, but one may be missing.
+                peeked = self._side.recv(MAX_EXPOSURE_BYTES, socket.MSG_PEEK)
+                exposure = msgspec.msgpack.decode(peeked, type=Exposure)
+                if exposure.cache != cache.id:
+                    return
+                segments = [cleanup.enter_context(descriptors.as_file(n)) for n in _receive(self._side, 1)[1]]
+            if segments:
+                self._pools[cache.id] = _mapped_pool(cache, exposure.order, segments[0])
+                self._mapped.add(cache.id)
+            elif len(exposure.rows) == len(cache.layout.own_layers) * _ROW_BYTES:
+                shape, itemsize = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout).itemsize
+                self._pools[cache.id] = native.remote_pool(self._pid, shape, itemsize, exposure.rows)
+
+    def detach(self, cache: int) -> None:
+        self._pools.pop(cache, None)
+        self._mapped.discard(cache)
+
+    def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+        caches = {walk.cache for walk in sources}
+        # One job reads in one way.
+        if caches <= self._mapped or (caches <= self._pools.keys() and caches.isdisjoint(self._mapped)):
+            self._host.workers.copy(job, route(self._pools, sources), self._host.route(targets))
+            return False
+        return super().read(job, sources, targets)
+
+    def close(self) -> None:
+        super().close()
+        self._side.close()
+        self._pools.clear()
+        self._mapped.clear()
+
+
+async def open_path(meeting: Meeting, host: Host) -> Path | None:
+    with ExitStack() as on_failure:
+        sockets = await (_call if meeting.dialing else _answer)(meeting, on_failure)
+        if not sockets:
+            return None
+        path = SharedPath(host, meeting.link, sockets[1:], sockets[0])
+        on_failure.pop_all()
+        return path
+
+
+async def _call(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
+    """Connect to the name that the peer gives, and hand it one end of each lane."""
+    invitation = await meeting.hear()
+    side = owner.enter_context(descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    reached = side.connect_ex(_NAME_PREFIX + invitation[:_NAME_BYTES].hex().encode()) == 0
+    if not (reached and _is_same_user(side)):
+        await meeting.say(_NO)
+        return []
+    with ExitStack() as given_away:
+        pairs = [descriptors.socket_pair() for _ in range(LANES)]
+        ours = [owner.enter_context(pair[0]) for pair in pairs]
+        _send(side, invitation[_NAME_BYTES:], [given_away.enter_context(pair[1]).fileno() for pair in pairs])
+    await meeting.say(_YES)
+    return [side, *ours] if await meeting.hear() == _YES else []
+
+
+async def _answer(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
+    name, token = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_TOKEN_BYTES)
+    with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(_NAME_PREFIX + name.hex().encode())
+        listener.listen(_BACKLOG)
+        await meeting.say(name + token)
+        if await meeting.hear() != _YES:
+            return []
+        sockets = [owner.enter_context(opened) for opened in _accept_caller(listener, token)]
+    await meeting.say(_YES if sockets else _NO)
+    return sockets
+
+
+def _accept_caller(listener: socket.socket, token: bytes) -> list[socket.socket]:
+    """Any local process can see the name and connect, but only the peer was told the token."""
+    for _ in range(_BACKLOG + 1):
+        with contextlib.suppress(OSError), ExitStack() as on_failure, descriptors.no_fork:
+            side = on_failure.enter_context(descriptors.accept(listener))
+            if _is_same_user(side):
+                shown, numbers = _receive(side, LANES)
+                lanes = [
+                    on_failure.enter_context(descriptors.adopt(socket.socket(fileno=n))) for n in numbers
+                ]
+                if hmac.compare_digest(shown, token) and len(lanes) == LANES:
+                    on_failure.pop_all()
+                    return [side, *lanes]
+    return []
+
+
+def _mapped_pool(cache: Geometry, order: Order, segment: io.FileIO) -> native.Pool:
+    size = cache.blocks * cache.layout.block_bytes
+    if os.fstat(segment.fileno()).st_size < size:
+        raise ValueError("the segment is smaller than its cache")
+    mapping = native.Mapping(segment.fileno(), size, False)
+    return native.Pool(lay_out(mapping, cache.layout, cache.blocks, order))
+
+
+def _send(side: socket.socket, words: bytes, numbers: list[int]) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(numbers)}i", *numbers))]
+    side.sendmsg([words], rights if numbers else [], socket.MSG_NOSIGNAL)
+
+
+def _receive(side: socket.socket, most: int) -> tuple[bytes, list[int]]:
+    """As `socket.recv_fds`, which drops its flags, and would let the descriptors survive an exec."""
+    words, rights, _, _ = side.recvmsg(MAX_EXPOSURE_BYTES, socket.CMSG_LEN(4 * most), socket.MSG_CMSG_CLOEXEC)
+    return words, [number for _, _, packed in rights for (number,) in struct.iter_unpack("i", packed)]
+
+
+def _credentials(side: socket.socket) -> tuple[int, ...]:
+    """The pid, uid and gid at the other end."""
+    return _CREDENTIALS.unpack(side.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+
+
+def _is_same_user(side: socket.socket) -> bool:
+    return _credentials(side)[1] == os.geteuid()
