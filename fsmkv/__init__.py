@@ -1,0 +1,14 @@
+"""Moves an LLM's KV cache from prefill to decode processes, and owns the lifecycle of that move."""
+
+import logging
+
+from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.errors import Error
+from fsmkv.layout.layout import Layout
+from fsmkv.runtime.cache import Cache
+from fsmkv.runtime.engine import Engine
+from fsmkv.runtime.operation import Operation
+
+__all__ = ["Cache", "Engine", "Error", "Layout", "Operation", "Outcome", "Status"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,0 +1,180 @@
+"""Checks on what callers pass. Each error names the argument and says what is wrong with it."""
+
+import itertools
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fsmkv.entities import limits
+from fsmkv.errors import Error
+from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
+from fsmkv.layout.numbers import (
+    BLOCK_ID,
+    MAX_LISTED_BLOCKS,
+    pack_blocks,
+    require_distinct,
+    unpack_blocks,
+    whole,
+)
+from fsmkv.runtime import addresses
+
+
+def key(value: Any) -> str:
+    if not isinstance(value, str):
+        raise Error(f"key must be a string, not {type(value).__name__}")
+    try:
+        encoded = value.encode()
+    except UnicodeEncodeError:
+        raise Error("key must be valid Unicode") from None
+    if len(encoded) > limits.MAX_KEY_BYTES:
+        raise Error(f"key has {len(encoded):,} bytes; the limit is {limits.MAX_KEY_BYTES:,}")
+    return encoded.decode()  # as a plain str, whatever its class was
+
+
+def aux(value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise Error(f"aux must be bytes, not {type(value).__name__}")
+    if (size := memoryview(value).nbytes) > limits.MAX_AUX_BYTES:
+        raise Error(f"aux has {size:,} bytes; the limit is {limits.MAX_AUX_BYTES:,}")
+    return bytes(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, Iterable) and value in (True, False):
+        return bool(value)
+    raise Error(f"{name} must be True or False, not {value!r:.60}")
+
+
+def seconds(name: str, value: Any, least: float = 0.0) -> float:
+    """Any longer time than `MAX_SECONDS`, infinity included, is taken as that."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise Error(f"{name} must be a number of seconds, not {value!r:.60}")
+    duration = limits.MAX_SECONDS if value >= limits.MAX_SECONDS else float(value)  # type: ignore[operator]
+    if not least <= duration:
+        raise Error(f"{name} must be at least {least:g} seconds, not {value!r}")
+    return duration
+
+
+def wait(name: str, value: Any) -> float | None:
+    """How long a call may block: 0 for not at all, None for as long as it takes."""
+    return None if value is None else seconds(name, value)
+
+
+def deadline(name: str, value: Any) -> float:
+    """How long an operation may take."""
+    duration = seconds(name, value)
+    if duration == 0:
+        raise Error(f"{name} must be more than 0 seconds")
+    return duration
+
+
+def optional_deadline(name: str, value: Any) -> float | None:
+    return None if value is None else deadline(name, value)
+
+
+def no_event(after: Any) -> None:
+    if after is not None:
+        raise Error("after takes a GPU event, and this version has no GPU path; use ready=False and ready()")
+
+
+def address_list(name: str, value: Any) -> tuple[str, ...]:
+    listed = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+    if len(listed) > limits.MAX_BATCH_ADDRESSES:
+        raise Error(f"{name} lists {len(listed):,} addresses; the limit is {limits.MAX_BATCH_ADDRESSES:,}")
+    for address in listed:
+        addresses.split(name, address)
+    return tuple(dict.fromkeys(map(str, listed)))
+
+
+def one_address(name: str, value: Any) -> str:
+    listed = address_list(name, value)
+    if len(listed) != 1:
+        raise Error(f"{name} lists {len(listed)} addresses, and this version takes exactly one")
+    return listed[0]
+
+
+def require_covered(sources: Sequence[Extent]) -> None:
+    for source in sources:
+        source.require_room_for(source.stop)
+
+
+def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:
+    """A copy runs in no set order, so a block that it both reads and writes would end up as anything."""
+    for source, target in itertools.product(sources, targets):
+        if source.cache.id == target.cache.id:
+            shared = np.intersect1d(unpack_blocks(source.blocks), unpack_blocks(target.blocks))
+            if shared.size:
+                raise Error(f"to_blocks lists block {shared[0]}, which the same copy also reads")
+
+
+class CacheArgument:
+    """The `cache` of a call. When it is a list, the arguments that go with it are lists too."""
+
+    def __init__(self, geometries: Sequence[Geometry], *, is_list: bool) -> None:
+        self.geometries = geometries
+        self._is_list = is_list
+
+    def extents(
+        self, blocks: Any, start: Any, end: Any, *, final: bool, name: str = "blocks", distinct: bool = True
+    ) -> tuple[Extent, ...]:
+        starts, ends = self._each("start", start), self._each("end", end)
+        extents = []
+        for cache, packed, first, last in zip(
+            self.geometries, self._blocks(name, blocks), starts, ends, strict=True
+        ):
+            if distinct:
+                require_distinct(name, packed)
+            extent = Extent(cache, packed, whole("start", first, 0, MAX_TOKEN), _token("end", last), final)
+            if extent.end is not None and extent.end < extent.start:
+                raise Error(f"end={extent.end} is before start={extent.start}")
+            extents.append(extent)
+        return tuple(extents)
+
+    def progress(self, blocks: Any, start: Any, layers: Any, end: Any) -> tuple[Progress, ...]:
+        if self._is_list and isinstance(blocks, list | tuple) and not blocks:
+            blocks = [()] * len(self.geometries)
+        return tuple(
+            Progress(packed, _token("start", first), count, _token("end", last))
+            for packed, first, count, last in zip(
+                self._blocks("blocks", blocks),
+                self._each("start", start),
+                self._layer_counts(layers),
+                self._each("end", end),
+                strict=True,
+            )
+        )
+
+    def _blocks(self, name: str, blocks: Any) -> list[bytes]:
+        if self._is_list and not (
+            isinstance(blocks, Iterable) and all(isinstance(b, Iterable) for b in blocks)
+        ):
+            raise Error(f"{name} must hold a list of blocks for each cache, as cache is a list")
+        packed = [
+            pack_blocks(name, listed, cache.blocks)
+            for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True)
+        ]
+        if (count := sum(map(len, packed)) // BLOCK_ID.itemsize) > MAX_LISTED_BLOCKS:
+            raise Error(f"{name} lists {count:,} blocks; the limit is {MAX_LISTED_BLOCKS:,}")
+        return packed
+
+    def _layer_counts(self, layers: Any) -> list[int | None]:
+        """One count may serve several caches, of which the smaller ones are then wholly written."""
+        sizes = [len(cache.layout.own_layers) for cache in self.geometries]
+        return [
+            None if count is None else min(size, whole("layers", count, 0, max(sizes)))
+            for size, count in zip(sizes, self._each("layers", layers), strict=True)
+        ]
+
+    def _each(self, name: str, value: Any) -> list[Any]:
+        if not (self._is_list and isinstance(value, Iterable)):
+            return [value] * len(self.geometries)
+        listed = list(value)
+        if len(listed) != len(self.geometries):
+            raise Error(f"{name} has {len(listed)} entries, but there are {len(self.geometries)} caches")
+        return listed
+
+
+def _token(name: str, value: Any) -> int | None:
+    return None if value is None else whole(name, value, 0, MAX_TOKEN)

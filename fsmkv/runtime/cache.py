@@ -1,0 +1,65 @@
+"""A pool of KV blocks that an engine can move."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
+from fsmkv.errors import Error
+from fsmkv.layout.extent import Geometry
+from fsmkv.layout.layout import Layout
+from fsmkv.runtime import views
+from fsmkv.runtime.arguments import CacheArgument
+from fsmkv.runtime.service import Service
+from fsmkv.transports.memory import Memory
+
+
+class Cache:
+    """Made by `Engine.allocate` or `Engine.register`."""
+
+    def __init__(self, service: Service, layout: Layout, memory: Memory) -> None:
+        self._service = service
+        self._views = memory.views
+        self._unwritable = views.why_unwritable(memory.views)
+        first = memory.views[0]
+        self._geometry = Geometry(service.add_cache(memory), layout, len(first), views.physical_order(first))
+
+    @property
+    def layout(self) -> Layout:
+        return self._geometry.layout
+
+    @property
+    def blocks(self) -> int:
+        return self._geometry.blocks
+
+    @property
+    def layers(self) -> tuple[NDArray[Any], ...]:
+        """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`."""
+        if not self._views:
+            raise Error("the cache is closed")
+        return self._views
+
+    def close(self) -> None:
+        """Let go of the memory, which lasts while the caller still has a view. Raises while in use."""
+        self._service.close_cache(self._geometry.id)
+        self._views = ()
+
+    def __repr__(self) -> str:
+        return f"<fsmkv.Cache of {self.blocks:,} blocks, {self.layout.block_bytes:,} bytes each>"
+
+
+def cache_argument(service: Service, name: str, value: Any, *, to_write: bool) -> CacheArgument:
+    is_list = isinstance(value, list | tuple)
+    caches = value if is_list else [value]
+    if not 1 <= len(caches) <= MAX_CACHES_AN_OPERATION:
+        raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(caches):,}")
+    for cache in caches:
+        if not isinstance(cache, Cache):
+            raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
+        if cache._service is not service:
+            raise Error(f"{name} belongs to another engine")
+        if not cache._views:
+            raise Error(f"{name} is closed")
+        if to_write and cache._unwritable:
+            raise Error(f"{name} cannot receive: {cache._unwritable}")
+    return CacheArgument([cache._geometry for cache in caches], is_list=is_list)

@@ -1,0 +1,148 @@
+"""A link's control connection: length-prefixed messages, and the first news of a peer's death."""
+
+import asyncio
+import contextlib
+import fcntl
+import socket
+import struct
+import termios
+import threading
+from collections.abc import Callable
+
+from fsmkv.entities import messages
+from fsmkv.entities.events import Event, LinkBroke, Received
+from fsmkv.entities.limits import MAX_MESSAGE_BYTES, MIB
+
+MAX_BACKLOG_BYTES = 256 * MIB
+LINGER_SECONDS = 1.0
+READ_BYTES = 64 << 10
+READS_TO_CATCH_UP = 256
+
+_LENGTH = struct.Struct("<I")
+_LINGER_POLL_SECONDS = 0.002
+
+
+class Channel:
+    """Any thread may `send`. The rest belongs to the progress thread."""
+
+    def __init__(self, link: int, connection: socket.socket, submit: Callable[[Event], object]) -> None:
+        self._link = link
+        self._socket = connection
+        self._submit = submit
+        self._loop = asyncio.get_running_loop()
+        self._unparsed = bytearray()
+        self._backlog = bytearray()
+        self._backlog_lock = threading.Lock()
+        self._reading = self._sending = True
+        self._loop.add_reader(connection, self._read)
+
+    def send(self, message: messages.AnyMessage) -> None:
+        """Never blocks: what the kernel will not take now waits in the backlog."""
+        payload = messages.encode(message)
+        with self._backlog_lock:
+            if not self._sending:
+                return
+            was_clear = not self._backlog
+            self._backlog += _LENGTH.pack(len(payload))
+            self._backlog += payload
+            if was_clear and not self._flush():
+                self._loop.call_soon_threadsafe(self._await_room)
+            elif len(self._backlog) > MAX_BACKLOG_BYTES:
+                self._give_up_sending()
+                cause = f"the peer has left over {MAX_BACKLOG_BYTES // MIB} MiB of messages unread"
+                self._loop.call_soon_threadsafe(self.break_off, cause)
+
+    def catch_up(self) -> None:
+        """Hear all that has arrived, which may explain a failure that came by another way."""
+        for _ in range(READS_TO_CATCH_UP):
+            if not (self._reading and self._read()):
+                return
+
+    def break_off(self, cause: str) -> None:
+        if self._reading:
+            self._stop_reading()
+            self._submit(LinkBroke(self._link, cause))
+
+    async def close(self) -> None:
+        """Closing with unread input resets the connection, which would drop what is not yet delivered."""
+        self._stop_reading()
+        try:
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while self._backlog:
+                        await self._linger()
+                    self._socket.shutdown(socket.SHUT_WR)
+                    while self._undelivered_bytes():
+                        await self._linger()
+        finally:
+            with self._backlog_lock:
+                self._give_up_sending()
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+
+    def _read(self) -> bool:
+        try:
+            data = self._socket.recv(READ_BYTES)
+            if not data:
+                self.break_off("the peer's process has ended, or its connection was cut")
+                return False
+            self._unparsed += data
+            self._parse()
+        except BlockingIOError:
+            return False
+        except OSError as problem:
+            self.break_off(f"the peer's process has ended, or its connection failed ({problem.strerror})")
+        except messages.ProtocolError as violation:
+            self.break_off(f"the peer sent {violation}")
+        return True
+
+    def _parse(self) -> None:
+        unparsed = self._unparsed
+        while len(unparsed) >= _LENGTH.size:
+            (size,) = _LENGTH.unpack_from(unparsed)
+            if size > MAX_MESSAGE_BYTES:
+                raise messages.ProtocolError(f"a message of {size:,} bytes, over the limit")
+            end = _LENGTH.size + size
+            if len(unparsed) < end:
+                return
+            message = messages.decode(unparsed[_LENGTH.size : end])
+            del unparsed[:end]
+            self._submit(Received(self._link, message))
+
+    def _stop_reading(self) -> None:
+        if self._reading:
+            self._reading = False
+            self._loop.remove_reader(self._socket)
+
+    def _flush(self) -> bool:
+        """Needs the lock. Says whether the backlog is now clear."""
+        try:
+            del self._backlog[: self._socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._give_up_sending()  # the reader finds the same fault, after the peer's last words
+        return not self._backlog
+
+    def _give_up_sending(self) -> None:
+        self._sending = False
+        self._backlog.clear()
+
+    def _await_room(self) -> None:
+        if self._sending:
+            self._loop.add_writer(self._socket, self._use_room)
+
+    def _use_room(self) -> None:
+        with self._backlog_lock:
+            if not self._backlog or self._flush():
+                self._loop.remove_writer(self._socket)
+
+    async def _linger(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not self._socket.recv(READ_BYTES):
+                raise ConnectionError("the peer has closed its end")
+        await asyncio.sleep(_LINGER_POLL_SECONDS)
+
+    def _undelivered_bytes(self) -> int:
+        (count,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
+        return int(count) - 1 if count else 0  # the end of the stream counts as one

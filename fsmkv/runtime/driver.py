@@ -1,0 +1,185 @@
+"""Feeds events to the core, and carries out its effects."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fsmkv.entities import effects, events
+from fsmkv.entities.core import Core
+from fsmkv.entities.records import Pull
+from fsmkv.errors import Error
+from fsmkv.handlers.dispatch import step
+from fsmkv.runtime.inbox import Inbox
+from fsmkv.runtime.meeting import Identity
+from fsmkv.runtime.network import Network
+
+Result = TypeVar("Result")
+log = logging.getLogger("fsmkv")
+
+
+class Driver:
+    """The core runs under one lock, on whichever thread brings the event. Effects run in order outside it.
+
+    Made on the progress thread.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        inbox: Inbox,
+        listener: socket.socket,
+        identity: Identity,
+        new_number: Callable[[], int],
+    ) -> None:
+        self.drained = threading.Event()
+        self._stopped = threading.Event()
+        self.halted = asyncio.Event()
+        self.fault: str | None = None
+        self._core = core
+        self._inbox = inbox
+        self._host = identity.host
+        self._loop = asyncio.get_running_loop()
+        self._core_lock = threading.RLock()
+        self._stepper = self._performer = 0  # the threads that are at work
+        self._effects: deque[effects.Effect] = deque()
+        self._performing = threading.Lock()
+        self._accepting = True
+        self._timer: asyncio.TimerHandle | None = None
+        self._network = Network(listener, identity, new_number, self.submit)
+        self._loop.add_reader(self._host.workers.fileno(), self._on_workers_news)
+        self._performers: dict[type[effects.Effect], Callable[[Any], object]] = {
+            effects.Dial: lambda dial: self._network.dial(dial.link, dial.address),
+            effects.Tell: self._tell,
+            effects.Disconnect: self._disconnect,
+            effects.Expose: self._use_path,
+            effects.Attach: self._use_path,
+            effects.Detach: self._use_path,
+            effects.Read: self._start_job,
+            effects.Send: self._start_job,
+            effects.CopyLocally: lambda copy: self._host.copy(copy.job, copy.sources, copy.targets),
+            effects.Stop: lambda stop: self._host.workers.stop(stop.job),
+            effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
+            effects.Report: lambda report: self._inbox.deliver(report.operation, report.outcome),
+            effects.Drained: lambda _: self.drained.set(),
+            effects.Stopped: lambda _: self._stopped.set(),
+        }
+
+    def submit(self, event: events.Event) -> bool:
+        """False if the engine has stopped. Raises `Error` for a caller's mistake."""
+        try:
+            with self._core_lock:
+                if not self._accepting:
+                    return False
+                if self._stepper:
+                    raise RuntimeError("a call from a signal handler")
+                try:
+                    self._stepper = threading.get_ident()
+                    self._effects.extend(step(self._core, time.monotonic(), event).effects)
+                finally:
+                    self._stepper = 0
+            self._perform()
+        except Error:
+            raise
+        except BaseException as fault:
+            self.abort(fault)
+            if not isinstance(fault, Exception):
+                raise
+        return True
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether this thread, now in a signal or log handler, is also in the middle of an event."""
+        return threading.get_ident() in (self._stepper, self._performer)
+
+    def look(self, question: Callable[[Core], Result]) -> Result:
+        with self._core_lock:
+            return question(self._core)
+
+    def abort(self, fault: BaseException) -> None:
+        """After a bug or an interrupt in mid-step the records cannot be trusted, so everything ends."""
+        if self.fault is None:
+            self.fault = f"the engine stopped after {fault!r} interrupted its work"
+            level = logging.CRITICAL if isinstance(fault, Exception) else logging.INFO
+            log.log(level, "The engine has stopped, and its open operations fail.", exc_info=fault)
+        self.halt()
+
+    def shut_down(self) -> None:
+        """Cancel what is open, and return once it has ended and the peers have been told."""
+        if self.submit(events.ShutdownCalled()):
+            self._stopped.wait()
+
+    def halt(self) -> None:
+        """Take no more events, and have the progress thread wind up."""
+        with self._core_lock:
+            if self._accepting:
+                self._accepting = False
+                self._loop.call_soon_threadsafe(self.halted.set)
+
+    async def wind_up(self) -> None:
+        """Once this returns, no thread touches a cache and no peer can confirm a read."""
+        self._performing.acquire()  # for good
+        self._loop.remove_reader(self._host.workers.fileno())
+        try:
+            await self._network.close()
+        finally:
+            self._host.close()
+            self.drained.set()
+            self._stopped.set()
+
+    def _perform(self) -> None:
+        # Whoever is performing takes the others' effects too, and looks again after letting go.
+        while self._effects and self._accepting and self._performing.acquire(blocking=False):
+            try:
+                self._performer = threading.get_ident()
+                while self._effects and self._accepting:
+                    effect = self._effects.popleft()
+                    self._performers[type(effect)](effect)
+            finally:
+                self._performer = 0
+                self._performing.release()
+
+    def _tell(self, tell: effects.Tell) -> None:
+        self._network.connections[tell.link].channel.send(tell.message)
+
+    def _disconnect(self, disconnect: effects.Disconnect) -> None:
+        self._network.disconnect(disconnect.link)
+        if disconnect.fault:
+            log.warning("A link has ended: %s.", disconnect.fault)
+
+    def _use_path(self, effect: effects.Expose | effects.Attach | effects.Detach) -> None:
+        path = self._network.connections[effect.link].path
+        match effect:
+            case effects.Expose():
+                path.expose(effect.cache)
+            case effects.Attach():
+                path.attach(effect.cache)
+            case effects.Detach():
+                path.detach(effect.cache)
+
+    def _start_job(self, effect: effects.Read | effects.Send) -> None:
+        path = self._network.connections[effect.link].path
+        if isinstance(effect, effects.Send):
+            path.send(effect.job, effect.tag, effect.sources)
+        elif path.read(effect.job, effect.sources, effect.targets):
+            self.submit(events.SendNeeded(effect.job))
+
+    def _on_workers_news(self) -> None:
+        for number, error in self._host.workers.finished():
+            owner = self._core.jobs.get(number)
+            if owner is None:
+                self._network.on_path_broke(number, error)
+                continue
+            if error and isinstance(owner, Pull) and owner.link:
+                self._network.catch_up(owner.link.id)  # the source may have said why
+            self.submit(events.JobEnded(number, os.strerror(error).lower() if error else None))
+
+    def _set_timer(self, at: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(at, self.submit, events.Tick())

@@ -1,0 +1,143 @@
+"""From a proved connection to a link: the two engines introduce themselves and agree on a transport."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+import msgspec
+
+from fsmkv.entities.events import Peer
+from fsmkv.entities.outcome import Status
+from fsmkv.errors import Error
+from fsmkv.runtime import addresses
+from fsmkv.runtime.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
+from fsmkv.transports import TRANSPORTS, descriptors
+from fsmkv.transports.base import Path
+from fsmkv.transports.host import Host
+
+_HELLO = msgspec.msgpack.Decoder(Hello)
+
+
+@attrs.frozen
+class Identity:
+    """What this engine brings to every meeting."""
+
+    hello: Hello
+    secret: bytes = attrs.field(repr=False)
+    host: Host
+
+
+@attrs.frozen
+class Met:
+    control: socket.socket
+    path: Path
+    peer: Peer
+
+
+class Meeting:
+    """The `transports.base.Meeting` of a real connection."""
+
+    def __init__(
+        self, link: int, line: Line, another: Callable[[], Awaitable[socket.socket]], *, dialing: bool
+    ) -> None:
+        self.link = link
+        self.dialing = dialing
+        far, near = line.socket.getpeername()[0], line.socket.getsockname()[0]
+        self.is_local = addresses.is_loopback(far) or far == near
+        self._line = line
+        self._another = another
+
+    async def say(self, words: bytes) -> None:
+        await self._line.say(words)
+
+    async def hear(self) -> bytes:
+        return await self._line.hear()
+
+    async def another_connection(self) -> socket.socket:
+        return await self._another()
+
+    async def conclude(self, identity: Identity, theirs: Hello, address: str) -> Met:
+        """Try the transports that both have, in the dialer's order."""
+        ours = identity.hello
+        first, second = (ours, theirs) if self.dialing else (theirs, ours)
+        common = [name for name in dict.fromkeys(first.transports) if name in second.transports]
+        for name in common:
+            if path := await TRANSPORTS[name](self, identity.host):
+                return Met(self._line.socket, path, Peer(theirs.incarnation, address, theirs.lease, name))
+        here, there = "/".join(ours.transports), "/".join(theirs.transports)
+        cause = f"this engine has transport {here} and the peer has {there}"
+        if common:
+            cause += ", but shm needs both on one host, in one network namespace and under one user"
+        raise RefusedError(Status.INCOMPATIBLE, cause)
+
+
+async def dial(identity: Identity, link: int, address: str) -> Met:
+    line = await _open_line(identity, await _resolve(address))
+    with ExitStack() as on_failure:
+        on_failure.enter_context(line.socket)
+        await line.greet(identity.hello)
+        theirs = await line.greeting(_HELLO)
+        door = line.socket.family, line.socket.getpeername()
+
+        async def join() -> socket.socket:
+            lane = await _open_line(identity, [door])
+            with ExitStack() as lane_on_failure:
+                lane_on_failure.enter_context(lane.socket)
+                await lane.greet(Join(theirs.ticket))
+                lane_on_failure.pop_all()
+            return lane.socket
+
+        met = await Meeting(link, line, join, dialing=True).conclude(identity, theirs, address)
+        on_failure.pop_all()
+        return met
+
+
+async def answer(
+    identity: Identity,
+    link: int,
+    line: Line,
+    theirs: Hello,
+    ticket: bytes,
+    joined: asyncio.Queue[socket.socket],
+) -> Met:
+    meeting = Meeting(link, line, joined.get, dialing=False)
+    try:
+        host, _ = addresses.split("its address", theirs.address)
+    except Error as problem:
+        raise RefusedError(Status.INCOMPATIBLE, str(problem)) from None
+    address = theirs.address
+    if addresses.is_loopback(host) and not meeting.is_local:
+        address += f" on {line.socket.getpeername()[0]}"  # here, its own address would mean someone else
+    await line.greet(msgspec.structs.replace(identity.hello, ticket=ticket))
+    return await meeting.conclude(identity, theirs, address)
+
+
+async def _resolve(address: str) -> list[tuple[int, Any]]:
+    host, port = addresses.split("address", address)
+    if addresses.as_ip(host):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    else:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return [(family, endpoint) for family, _, _, _, endpoint in found]
+
+
+async def _open_line(identity: Identity, endpoints: list[tuple[int, Any]]) -> Line:
+    """A proved connection to the first endpoint that takes one."""
+    (family, endpoint), *others = endpoints
+    with ExitStack() as on_failure:
+        try:
+            connection = on_failure.enter_context(descriptors.new_socket(family))
+            await asyncio.get_running_loop().sock_connect(connection, endpoint)
+            if connection.getsockname() == connection.getpeername():
+                raise ConnectionRefusedError("nobody listens there")  # TCP can connect a port to itself
+        except OSError:
+            if not others:
+                raise
+            return await _open_line(identity, others)
+        line = Line(connection)
+        await prove_as_dialer(line, identity.secret)
+        on_failure.pop_all()
+        return line

@@ -1,0 +1,115 @@
+"""An engine's connections: it dials, answers the door, and holds each link's channel and path."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import attrs
+
+from fsmkv.entities.events import Accepted, Connected, DialFailed, Event
+from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from fsmkv.entities.outcome import Status
+from fsmkv.runtime import meeting
+from fsmkv.runtime.channel import Channel
+from fsmkv.runtime.door import Door
+from fsmkv.runtime.handshake import RefusedError
+from fsmkv.runtime.meeting import Identity, Met
+from fsmkv.transports.base import Path
+
+# A peer that closes in good order says so on the control connection, which may be a little behind.
+LAST_WORDS_SECONDS = 0.25
+
+
+@attrs.frozen
+class Connection:
+    channel: Channel
+    path: Path
+
+
+class Network:
+    """Made on the progress thread. `dial` and `disconnect` are effects, and may come on any thread."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        identity: Identity,
+        new_number: Callable[[], int],
+        submit: Callable[[Event], object],
+    ) -> None:
+        self.connections: dict[int, Connection] = {}
+        self._identity = identity
+        self._submit = submit
+        self._loop = asyncio.get_running_loop()
+        self._dials: dict[int, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._door = Door(listener, identity, new_number, self._on_accepted)
+
+    def dial(self, link: int, address: str) -> None:
+        self._loop.call_soon_threadsafe(self._start_dial, link, address)
+
+    def disconnect(self, link: int) -> None:
+        if connection := self.connections.pop(link, None):
+            connection.path.close()
+            self._loop.call_soon_threadsafe(self._start, connection.channel.close())
+        else:
+            self._loop.call_soon_threadsafe(self._cancel_dial, link)
+
+    def on_path_broke(self, link: int, error: int) -> None:
+        if connection := self.connections.get(link):
+            cause = f"a data connection failed: {os.strerror(error)}"
+            self._loop.call_later(LAST_WORDS_SECONDS, connection.channel.break_off, cause)
+
+    def catch_up(self, link: int) -> None:
+        if connection := self.connections.get(link):
+            connection.channel.catch_up()
+
+    async def close(self) -> None:
+        await self._door.close()
+        for link in [*self._dials, *self.connections]:
+            self.disconnect(link)
+        await asyncio.sleep(0)  # lets the last disconnections begin
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _start_dial(self, link: int, address: str) -> None:
+        self._dials[link] = self._start(self._dial(link, address))
+
+    def _cancel_dial(self, link: int) -> None:
+        if dial := self._dials.pop(link, None):
+            dial.cancel()
+
+    async def _dial(self, link: int, address: str) -> None:
+        event: Event
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                met = await meeting.dial(self._identity, link, address)
+        except RefusedError as refusal:
+            event = DialFailed(link, refusal.status, str(refusal))
+        except (OSError, UnicodeError) as problem:
+            event = DialFailed(link, Status.PEER_LOST, _describe(problem))
+        else:
+            self._keep(link, met)
+            event = Connected(link, met.peer)
+        self._dials.pop(link, None)
+        self._submit(event)
+
+    def _on_accepted(self, link: int, met: Met) -> None:
+        self._keep(link, met)
+        self._submit(Accepted(link, met.peer))
+
+    def _keep(self, link: int, met: Met) -> None:
+        self.connections[link] = Connection(Channel(link, met.control, self._submit), met.path)
+
+
+def _describe(problem: Exception) -> str:
+    number = getattr(problem, "errno", None)
+    if number and number > 0:
+        return os.strerror(number).lower()
+    return str(problem) or f"the peer did not finish the handshake within {HANDSHAKE_SECONDS:.0f} s"

@@ -1,0 +1,122 @@
+"""The caller's handle on something that an engine is doing."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from fsmkv.entities.events import CancelCalled, ReadyCalled
+from fsmkv.entities.outcome import Outcome
+from fsmkv.errors import Error
+from fsmkv.runtime import arguments
+from fsmkv.runtime.arguments import CacheArgument
+from fsmkv.runtime.inbox import Slot
+from fsmkv.runtime.service import Service
+
+Blocks = Sequence[int] | Sequence[Sequence[int]] | Any  # arrays and tensors of integers too
+PerCache = int | Sequence[int]
+
+
+class Operation:
+    """It ends exactly once. Dropping the handle does not cancel it, and `poll` still gives its outcome."""
+
+    __slots__ = ("__weakref__", "_service", "_slot", "_unready")
+
+    def __init__(self, service: Service, slot: Slot, unready: CacheArgument | None) -> None:
+        self._service = service
+        self._slot = slot
+        self._unready = unready
+
+    @property
+    def key(self) -> str:
+        return self._slot.key
+
+    @property
+    def state(self) -> str:
+        """The name of its machine's state, for display."""
+        record = self._service.driver.look(lambda core: core.operations.get(self._slot.number))
+        return "ENDED" if record is None or self._slot.outcome else record.state.name
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None until the end. Reading it does not collect it."""
+        return self._slot.outcome
+
+    def cancel(self) -> None:
+        """Ask for an early end. The blocks are the caller's again only when the outcome has come."""
+        self._service.driver.submit(CancelCalled(self._slot.number))
+
+    def ready(
+        self,
+        *,
+        blocks: Blocks = (),
+        start: PerCache | None = None,
+        layers: PerCache | None = None,
+        end: PerCache | None = None,
+        last: bool = False,
+        aux: bytes | None = None,
+        after: object = None,
+    ) -> None:
+        """Declare more of an operation that was made with `ready=False`.
+
+        `blocks` appends. The first `layers` layers (by default, all) are written, or on the receiving side
+        may be written, up to token `end` (by default, as far as is known). A call with neither is the last,
+        as is one with `last=True`, whose `end` is then the operation's.
+        """
+        driver = self._service.driver
+        if self._slot.outcome:
+            return
+        if self._unready is None:
+            raise Error(
+                f"ready() is for a transfer made with ready=False, which this {self._slot.kind} is not"
+            )
+        if aux is not None and self._slot.kind in ("pull", "expect"):
+            raise Error("aux is the sender's to give")
+        arguments.no_event(after)
+        final = arguments.flag("last", last) or (layers is None and end is None)
+        progress = self._unready.progress(blocks, start, layers, end)
+        driver.submit(
+            ReadyCalled(self._slot.number, progress, final, None if aux is None else arguments.aux(aux))
+        )
+
+    def wait(self, timeout: float | None = None) -> Outcome | None:
+        """The outcome, which `poll` will then not repeat; or None if it does not come in time."""
+        timeout = arguments.wait("timeout", timeout)
+        inbox = self._service.inbox
+        arrival = threading.Lock()
+        arrival.acquire()
+        inbox.claim(self._slot, arrival.release)
+        try:
+            arrival.acquire(timeout=-1 if timeout is None else timeout)
+        except BaseException:
+            inbox.release(self._slot, arrival.release, collect=False)
+            raise
+        return inbox.release(self._slot, arrival.release, collect=True)
+
+    def __await__(self) -> Generator[Any, None, Outcome]:
+        """As `wait`. Cancelling the task that awaits does not cancel the operation, or lose its outcome."""
+        return self._wait_in_loop().__await__()
+
+    async def _wait_in_loop(self) -> Outcome:
+        inbox, loop, arrival = self._service.inbox, asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(arrival.set)
+
+        inbox.claim(self._slot, wake)
+        try:
+            while not (outcome := self._slot.outcome):
+                await arrival.wait()
+        except BaseException:
+            inbox.release(self._slot, wake, collect=False)
+            raise
+        inbox.release(self._slot, wake, collect=True)
+        return outcome
+
+    def __repr__(self) -> str:
+        outcome = self._slot.outcome
+        return (
+            f"<fsmkv.Operation {self._slot.kind} {self.key!r}: {outcome.status.name if outcome else 'open'}>"
+        )

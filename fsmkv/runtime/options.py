@@ -1,0 +1,58 @@
+"""Checks on the options with which an engine or a cache is made."""
+
+import socket
+from typing import Any
+
+from fsmkv.errors import Error
+from fsmkv.layout.layout import Layout
+from fsmkv.runtime import addresses
+from fsmkv.transports import TRANSPORTS
+from fsmkv.transports.memory import Order
+
+
+def transports(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, str) or value not in ("auto", *TRANSPORTS):
+        raise Error(f"transport must be auto, {' or '.join(TRANSPORTS)}, not {value!r:.60}")
+    return tuple(TRANSPORTS) if value == "auto" else (str(value),)
+
+
+def secret(value: Any) -> bytes:
+    """No secret is the empty one. An empty string is refused, as it is usually an unset variable."""
+    if value is None or value is False:
+        return b""
+    if not isinstance(value, str | bytes) or not value:
+        raise Error("secret must be a string or bytes and not empty, or False for none")
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else value
+
+
+def advertised(value: Any) -> tuple[str, int] | None:
+    """With no port, or port 0, it stands for the port that the engine listens on."""
+    if value is None:
+        return None
+    has_no_port = isinstance(value, str) and (":" not in value or value.endswith("]"))
+    host, port = addresses.split("advertise", f"{value}:0" if has_no_port else value, any_port=True)
+    if addresses.is_wildcard(host):
+        raise Error(f"advertise={value!r} is a wildcard, which no peer can dial")
+    return host, port
+
+
+def own_address(listener: socket.socket, advertise: tuple[str, int] | None) -> str:
+    bound = listener.getsockname()
+    host, port = advertise or bound[:2]
+    return addresses.join(host, port or bound[1])
+
+
+def require_layout(value: Any) -> None:
+    if not isinstance(value, Layout):
+        raise Error(f"layout must be a Layout, not {type(value).__name__}")
+
+
+def require_host_device(value: Any) -> None:
+    if str(value) != "cpu":
+        raise Error(f'device must be "cpu", as this version has no GPU path; not {value!r:.60}')
+
+
+def order(value: Any) -> Order:
+    if not isinstance(value, str) or value not in ("HND", "NHD"):
+        raise Error(f'order must be "HND" or "NHD", not {value!r:.60}')
+    return "HND" if value == "HND" else "NHD"

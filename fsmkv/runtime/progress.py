@@ -1,0 +1,62 @@
+"""The thread that serves peers and renews leases, so that the caller need not poll."""
+
+import asyncio
+import selectors
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from fsmkv.runtime.driver import Driver
+from fsmkv.runtime.inbox import Inbox
+from fsmkv.transports import descriptors
+
+
+class ProgressThread:
+    def __init__(self, make_driver: Callable[[], Driver], inbox: Inbox) -> None:
+        self._inbox = inbox
+        started: Future[Driver] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(make_driver, started), name="fsmkv", daemon=True
+        )
+        self._thread.start()
+        self.driver = started.result()
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def stop(self) -> None:
+        self.driver.halt()
+        self._thread.join()
+
+    def _run(self, make_driver: Callable[[], Driver], started: Future[Driver]) -> None:
+        try:
+            # A forked child closes only the selector: closing the loop would edit the parent's epoll set.
+            selector = descriptors.on_fork(selectors.EpollSelector(), selectors.EpollSelector.close)
+            loop = asyncio.SelectorEventLoop(selector)
+        except OSError as problem:
+            started.set_exception(problem)
+            return
+        try:
+            loop.run_until_complete(self._serve(make_driver, started))
+        finally:
+            loop.close()
+
+    async def _serve(self, make_driver: Callable[[], Driver], started: Future[Driver]) -> None:
+        try:
+            driver = make_driver()
+        except Exception as problem:
+            started.set_exception(problem)
+            return
+
+        def on_stray_exception(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+            driver.abort(context.get("exception") or RuntimeError(context["message"]))
+
+        asyncio.get_running_loop().set_exception_handler(on_stray_exception)
+        started.set_result(driver)
+        await driver.halted.wait()
+        try:
+            await driver.wind_up()
+        finally:
+            self._inbox.close(driver.fault)

@@ -1,0 +1,76 @@
+"""A caller's tensors as NumPy views of the same memory, and what their strides say."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsmkv.errors import Error
+from fsmkv.layout.dtypes import VIEW_DTYPES
+from fsmkv.layout.extent import Axes
+from fsmkv.layout.layout import MAX_AXIS, Layout, view_dtype, view_shape
+
+
+def as_views(layout: Layout, layers: Any) -> tuple[NDArray[Any], ...]:
+    if not isinstance(layers, Iterable) or isinstance(layers, str | bytes | dict):
+        raise Error(f"layers must be a list with a tensor for each layer, not {type(layers).__name__}")
+    tensors = list(layers)
+    if len(tensors) != len(layout.own_layers):
+        raise Error(f"layers has {len(tensors)} tensors, but this rank has {len(layout.own_layers)} layers")
+    views = tuple(_as_view(f"layers[{index}]", layout, tensor) for index, tensor in enumerate(tensors))
+    blocks = views[0].shape[0] if views[0].ndim else 0
+    for index, view in enumerate(views):
+        if view.shape != (expected := view_shape(layout, blocks)):
+            raise Error(
+                f"layers[{index}] has shape {view.shape}, but [block, kv, head, token, dim] is {expected}"
+            )
+    if not 1 <= blocks <= MAX_AXIS:
+        raise Error(f"layers must have from 1 to {MAX_AXIS:,} blocks, not {blocks:,}")
+    return views
+
+
+def physical_order(view: NDArray[Any]) -> Axes:
+    """The axes inside a block, outermost in memory first."""
+    first, second, third, fourth = sorted(range(4), key=lambda axis: -abs(view.strides[1 + axis]))
+    return first, second, third, fourth
+
+
+def why_unwritable(views: tuple[NDArray[Any], ...]) -> str | None:
+    """Such a cache can still be a source."""
+    if not all(view.flags.writeable for view in views):
+        return "its memory is read-only"
+    if any(size > 1 and not stride for v in views for size, stride in zip(v.shape, v.strides, strict=True)):
+        return "a stride of 0 makes its elements share memory"
+    if len({view.__array_interface__["data"][0] for view in views}) < len(views):
+        return "two of its layers share memory"
+    return None
+
+
+def _as_view(name: str, layout: Layout, tensor: Any) -> NDArray[Any]:
+    try:
+        array, type_name = _as_array(tensor)
+    except (TypeError, ValueError, RuntimeError, BufferError, AttributeError) as problem:
+        kinds = "a NumPy array, a PyTorch tensor or a DLPack tensor in host memory"
+        raise Error(f"{name} must be {kinds}, and this {type(tensor).__name__} is not: {problem}") from None
+    if not (array.itemsize == view_dtype(layout).itemsize and _may_stand_for(type_name, layout.dtype)):
+        raise Error(f"{name} has dtype {type_name}, but the layout's is {layout.dtype}")
+    return array.view(view_dtype(layout))
+
+
+def _as_array(tensor: Any) -> tuple[NDArray[Any], str]:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        # NumPy lacks some of PyTorch's types, but has an integer of every size.
+        integer = getattr(torch, f"int{8 * tensor.element_size()}")
+        return tensor.detach().view(integer).numpy(), str(tensor.dtype).removeprefix("torch.")
+    array = np.asarray(tensor) if isinstance(tensor, np.ndarray) else np.from_dlpack(tensor)
+    return array, array.dtype.name if array.dtype.isnative else array.dtype.str
+
+
+def _may_stand_for(actual: str, declared: str) -> bool:
+    """A type that NumPy lacks may come as integers, and a loose name such as fp8 covers its variants."""
+    if VIEW_DTYPES[declared] == declared:
+        return actual == declared
+    return actual.startswith(("int", "uint", declared.replace("fp8", "float8")))
