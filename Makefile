@@ -30,4 +30,4 @@ $(TEST_TOOLS): $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
 	touch $@
 
--include bench.mk
+-include bench.mk fuzz.mk

@@ -1,0 +1,43 @@
+import logging
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import fsmkv
+
+# Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
+_UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+settings.register_profile("quick", derandomize=True, max_examples=200, **_UNHURRIED)
+settings.register_profile("long", derandomize=False, max_examples=5000, **_UNHURRIED)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def make_engine(caplog):
+    """Makes engines that are closed after the test, which fails if any of them stopped on a bug."""
+    engines = []
+
+    def make(**options):
+        engines.append(fsmkv.Engine(**options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
+    records = [*caplog.get_records("call"), *caplog.records]
+    assert [record.exc_text for record in records if record.levelno >= logging.CRITICAL] == []
+
+
+@pytest.fixture
+def prefill(make_engine, transport):
+    return make_engine(transport=transport)
+
+
+@pytest.fixture
+def decode(make_engine, transport):
+    return make_engine(transport=transport)
