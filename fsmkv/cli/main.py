@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from fsmkv.cli.bench.command import bench
+from fsmkv.cli.run.command import run
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -13,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command()(run)
+app.command()(bench)
 
 
 def _show_version(wanted: bool) -> None:

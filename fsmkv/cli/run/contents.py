@@ -1,0 +1,127 @@
+"""The bytes that stand in for a model's keys and values: quick to compute, and different everywhere.
+
+Each 64-bit word of a cache is its token's *tag* plus its *lane*. The tag covers the token's position and
+the prompt up to it, so two requests agree just where they share a prefix. The lane covers the layer, K or
+V, the head and the word's place in the head. Neither depends on where a block lies or how large it is.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+import fsmkv
+from fsmkv.cli.workload import SEGMENT_TOKENS, Request
+
+Words = NDArray[np.uint64]
+
+BATCH_BYTES = 256 << 10
+"""How much to compute at a time: enough to hide Python's overhead, yet within a core's own cache."""
+
+# From one token's tag to the next. It is odd, so tags never repeat, and large, so all eight bytes change.
+_TAG_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+@attrs.frozen(eq=False)
+class Prompt:
+    """A request's tokens, as far as the contents of its blocks go."""
+
+    tokens: int
+    block_tokens: int
+    block_tags: Words
+    """The tag of each block's first token."""
+
+    @classmethod
+    def of(cls, request: Request, number: int, block_tokens: int) -> "Prompt":
+        """The prompt of a workload's `number`th request. Segments that have no hash id are its own."""
+        segments = np.arange(-(-request.tokens // SEGMENT_TOKENS), dtype=np.uint64)
+        ids = np.full_like(segments, number)
+        ids[: len(request.hash_ids)] = _scramble(~np.array(request.hash_ids, np.uint64))
+        prefixes = np.cumsum(_scramble(_scramble(ids) + segments), dtype=np.uint64)
+        firsts = np.arange(0, request.tokens, block_tokens)
+        tags = prefixes[firsts // SEGMENT_TOKENS] + firsts.astype(np.uint64) * _TAG_STEP
+        return cls(request.tokens, block_tokens, tags)
+
+    def block_names(self) -> list[int]:
+        """A number for what each block holds. A part-filled block is named apart from the full one."""
+        names: list[int] = self.block_tags.tolist()
+        names[-1] += self.tokens % self.block_tokens
+        return names
+
+    def first_token(self) -> bytes:
+        """What prefill would have sampled, for it to send as `aux`."""
+        return b"%x" % (int(self.block_tags[-1]) + self.tokens)
+
+
+class Contents:
+    """Writes prompts into one cache, and checks them there."""
+
+    def __init__(self, cache: fsmkv.Cache) -> None:
+        self._layers: list[Words] = [layer.view(np.uint64) for layer in cache.layers]
+        self._block_tokens = cache.layout.block_tokens
+        lanes = _lanes(cache.layout, words=self._layers[0].shape[-1])
+        offsets = np.arange(self._block_tokens, dtype=np.uint64)[:, None] * _TAG_STEP
+        # One block of each layer, less its first token's tag. Adding a scalar is NumPy's fastest loop.
+        self._untagged = lanes + offsets
+        self._batch_blocks = max(1, BATCH_BYTES // self._untagged[0].nbytes)
+        self._scratch = np.empty_like(self._untagged, shape=(self._batch_blocks, *self._untagged.shape[1:]))
+
+    def wipe(self) -> None:
+        """Touch every page, so that no transfer is charged for the kernel providing it."""
+        for layer in self._layers:
+            layer.fill(0)
+
+    def write(self, prompt: Prompt, blocks: Sequence[int], layers: range, tokens: range) -> None:
+        """Write exactly those tokens of those layers. `blocks` holds the whole prompt."""
+        ids = np.asarray(blocks)
+        for batch, offsets in self._batches(tokens):
+            for layer in layers:
+                expected = self._expected(prompt, layer, batch, offsets)
+                self._layers[layer][ids[batch], :, :, offsets] = expected
+
+    def find_fault(self, prompt: Prompt, blocks: Sequence[int]) -> str | None:
+        """Check every byte of the prompt, and say where one is wrong."""
+        ids = np.asarray(blocks)
+        for batch, offsets in self._batches(range(prompt.tokens)):
+            for layer, view in enumerate(self._layers):
+                wrong = view[ids[batch], :, :, offsets] != self._expected(prompt, layer, batch, offsets)
+                if wrong.any():
+                    row, kv, head, offset, _ = np.argwhere(wrong)[0]
+                    index = batch.start + row
+                    token = index * self._block_tokens + offsets.start + offset
+                    place = f"layer {layer}, {'KV'[kv]} head {head}, token {token} (block {ids[index]})"
+                    return f"wrong bytes in {place}"
+        return None
+
+    def _expected(self, prompt: Prompt, layer: int, batch: slice, offsets: slice) -> Words:
+        tags = prompt.block_tags[batch, None, None, None, None]
+        words = self._scratch[: len(tags), :, :, offsets]
+        np.add(tags, self._untagged[layer, :, :, offsets], out=words)
+        return words
+
+    def _batches(self, tokens: range) -> Iterator[tuple[slice, slice]]:
+        """The tokens as runs of whole blocks, and a part at either end: which blocks, which offsets."""
+        token = tokens.start
+        while token < tokens.stop:
+            first, offset = divmod(token, self._block_tokens)
+            whole = 0 if offset else min((tokens.stop - token) // self._block_tokens, self._batch_blocks)
+            count = max(whole, 1)
+            width = min(self._block_tokens - offset, tokens.stop - token)
+            yield slice(first, first + count), slice(offset, offset + width)
+            token += count * width
+
+
+def _lanes(layout: fsmkv.Layout, words: int) -> Words:
+    """This rank's part of the whole model's lanes, with the axes layer, kv, head, token (one) and word."""
+    shape = layout.layers, layout.kv, layout.kv_heads, 1, words
+    lanes = _scramble(np.arange(math.prod(shape), dtype=np.uint64)).reshape(shape)
+    return lanes.take(layout.own_layers, axis=0).take(layout.own_heads, axis=2)
+
+
+def _scramble(words: Words) -> Words:
+    """SplitMix64's finaliser: a bijection under which neighbouring numbers look unrelated."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
+    return words ^ words >> np.uint64(31)

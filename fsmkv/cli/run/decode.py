@@ -1,0 +1,118 @@
+"""The decode side's scheduler: it finds prefix hits, fetches the rest of each prompt and checks all of it."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+import fsmkv
+from fsmkv.cli.run.contents import Contents, Prompt
+from fsmkv.cli.run.messages import Received, Serve
+from fsmkv.cli.run.plan import Options
+from fsmkv.cli.run.pool import BlockPool, Claim
+
+
+@attrs.define(eq=False)
+class _Job:
+    order: Serve
+    prompt: Prompt
+    block_names: list[int]
+    operation: fsmkv.Operation | None = None
+    opened_at: float = 0.0
+    asked_at: float = 0.0
+    hit_tokens: int = 0
+
+
+class Decode:
+    """Requests are admitted and retired in order of arrival.
+
+    One may therefore count on a prefix that an earlier one is still fetching: that has landed, or is known
+    to have failed, by the time the later one is checked.
+    """
+
+    def __init__(
+        self, engine: fsmkv.Engine, cache: fsmkv.Cache, options: Options, prefill_address: str
+    ) -> None:
+        self._engine = engine
+        self._cache = cache
+        self._options = options
+        self._prefill_address = prefill_address
+        self._contents = Contents(cache)
+        self._contents.wipe()
+        self._pool = BlockPool(cache.blocks, f"decode {options.seed}")
+        self._queue: deque[_Job] = deque()
+        self._admitted: deque[tuple[_Job, Claim]] = deque()
+        self._outcomes: dict[str, fsmkv.Outcome] = {}
+
+    def add(self, order: Serve) -> None:
+        prompt = Prompt.of(order.request, order.number, self._cache.layout.block_tokens)
+        self._queue.append(_Job(order, prompt, prompt.block_names()))
+
+    def idle_seconds(self) -> float | None:
+        return 0.0 if self._oldest_has_ended() else None
+
+    def step(self) -> Iterator[Received]:
+        """Check one request at most, so that the next transfers start without delay."""
+        self._outcomes.update((outcome.key, outcome) for outcome in self._engine.poll())
+        self._admit()
+        if self._oldest_has_ended():
+            yield self._retire(*self._admitted.popleft())
+            self._admit()
+
+    def _oldest_has_ended(self) -> bool:
+        return bool(self._admitted) and self._admitted[0][0].order.key in self._outcomes
+
+    def _admit(self) -> None:
+        while self._queue:
+            job = self._queue[0]
+            claim = self._pool.claim(len(job.block_names), job.block_names)
+            if claim is None:
+                break
+            self._admitted.append((self._queue.popleft(), claim))
+            job.hit_tokens = min(claim.hits * job.prompt.block_tokens, job.prompt.tokens)
+            job.asked_at = time.monotonic()
+            missing = claim.blocks[claim.hits :]
+            if job.operation is None:
+                self._open(job, missing, ready=True)
+            else:
+                job.operation.ready(blocks=missing, start=job.hit_tokens)
+
+        # A request that waits for blocks must hold its lease, or prefill would take its own back.
+        for job in self._queue:
+            if job.operation is None:
+                self._open(job, [], ready=False)
+
+    def _open(self, job: _Job, blocks: Sequence[int], *, ready: bool) -> None:
+        key, start = job.order.key, job.hit_tokens
+        job.opened_at = time.monotonic()
+        if self._options.push:
+            job.operation = self._engine.expect(key, self._cache, blocks, start=start, ready=ready)
+        else:
+            source = self._prefill_address
+            job.operation = self._engine.pull(source, key, self._cache, blocks, start=start, ready=ready)
+
+    def _retire(self, job: _Job, claim: Claim) -> Received:
+        outcome = self._outcomes.pop(job.order.key)
+        failure = self._check(job, claim, outcome)
+        if failure:
+            self._pool.forget(claim.blocks[0 if outcome.ok else claim.hits :])
+        self._pool.release(claim)
+        # The engine's clock, not ours: this loop may have been busy checking when the transfer ended.
+        landed_at = job.opened_at + outcome.seconds
+        busy = outcome.copying + outcome.confirming
+        return Received(
+            job.order.number, failure, job.hit_tokens, outcome.nbytes, job.asked_at, landed_at, busy
+        )
+
+    def _check(self, job: _Job, claim: Claim, outcome: fsmkv.Outcome) -> str | None:
+        if not outcome.ok:
+            return f"{outcome.status.name} on decode: {outcome.reason}"
+        if self._pool.lost_prefix(claim):
+            return "it shares a prefix with an earlier request, which failed"
+        expected = (job.prompt.tokens - job.hit_tokens) * self._cache.layout.token_bytes
+        if outcome.nbytes != expected:
+            return f"the outcome reports {outcome.nbytes:,} bytes, not {expected:,}"
+        if outcome.aux != job.prompt.first_token():
+            return f"the first token arrived as {outcome.aux!r}, not {job.prompt.first_token()!r}"
+        return self._contents.find_fault(job.prompt, claim.blocks)

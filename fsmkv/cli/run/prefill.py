@@ -1,0 +1,121 @@
+"""The prefill side's scheduler: it admits requests, "computes" their caches and offers or pushes them."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import attrs
+
+import fsmkv
+from fsmkv.cli.run.contents import Contents, Prompt
+from fsmkv.cli.run.messages import Sent, Serve
+from fsmkv.cli.run.plan import Options
+from fsmkv.cli.run.pool import BlockPool, Claim
+from fsmkv.cli.run.presets import blocks_for
+
+
+@attrs.define(eq=False)
+class _Job:
+    order: Serve
+    claim: Claim
+    first_written_at: float = 0.0
+    last_written_at: float = 0.0
+
+
+@attrs.define(eq=False)
+class _Computation:
+    """A prefill in progress. Advancing `steps` does the work that is `due`, and gives the next one's time."""
+
+    steps: Iterator[float]
+    due: float
+
+
+class Prefill:
+    """Admitted requests compute side by side, as in one batch, each on its own simulated clock."""
+
+    def __init__(
+        self, engine: fsmkv.Engine, cache: fsmkv.Cache, options: Options, decode_address: str
+    ) -> None:
+        self._engine = engine
+        self._cache = cache
+        self._options = options
+        self._decode_address = decode_address
+        self._contents = Contents(cache)
+        self._contents.wipe()
+        self._pool = BlockPool(cache.blocks, f"prefill {options.seed}")
+        self._queue: deque[Serve] = deque()
+        self._admitted: dict[str, _Job] = {}
+        self._computing: dict[str, _Computation] = {}
+
+    def add(self, order: Serve) -> None:
+        self._queue.append(order)
+
+    def idle_seconds(self) -> float | None:
+        due = min((computation.due for computation in self._computing.values()), default=None)
+        return None if due is None else max(0.0, due - time.monotonic())
+
+    def step(self) -> Iterator[Sent]:
+        yield from map(self._retire, self._engine.poll())
+        self._admit()
+        self._compute()
+
+    def _retire(self, outcome: fsmkv.Outcome) -> Sent:
+        job = self._admitted.pop(outcome.key)
+        self._computing.pop(outcome.key, None)  # A streamed transfer can fail before its prefill ends.
+        self._pool.release(job.claim)
+        failure = None if outcome.ok else f"{outcome.status.name} on prefill: {outcome.reason}"
+        return Sent(job.order.number, failure, job.first_written_at, job.last_written_at)
+
+    def _admit(self) -> None:
+        # Both sides admit strictly in order of arrival, so their pools cannot wait on each other.
+        while self._queue:
+            claim = self._pool.claim(blocks_for(self._queue[0].request.tokens, self._cache.layout))
+            if claim is None:
+                return
+            job = _Job(self._queue.popleft(), claim)
+            steps = self._prefill(job)
+            self._admitted[job.order.key] = job
+            self._computing[job.order.key] = _Computation(steps, time.monotonic() + next(steps))
+
+    def _compute(self) -> None:
+        """Do one step at most, so that outcomes and new requests never wait long."""
+        if self.idle_seconds() == 0:
+            key, computation = min(self._computing.items(), key=lambda item: item[1].due)
+            seconds = next(computation.steps, None)
+            if seconds is None:
+                del self._computing[key]
+            else:
+                computation.due += seconds
+
+    def _prefill(self, job: _Job) -> Iterator[float]:
+        """One request's prefill, which yields the seconds that a model would take before each write."""
+        prompt = Prompt.of(job.order.request, job.order.number, self._cache.layout.block_tokens)
+        layers = len(self._cache.layers)
+        stream = self._send(job, ready=False) if self._options.streamed else None
+
+        for chunk in _split(prompt.tokens, self._options.chunk_tokens):
+            for stage in _split(layers, 1 if self._options.layerwise else None):
+                yield len(stage) * self._options.layer_seconds
+                self._contents.write(prompt, job.claim.blocks, stage, chunk)
+                job.last_written_at = time.monotonic()
+                job.first_written_at = job.first_written_at or job.last_written_at
+                if stream is not None and (chunk.stop, stage.stop) != (prompt.tokens, layers):
+                    stream.ready(layers=stage.stop, end=chunk.stop)
+
+        if stream is not None:
+            stream.ready(aux=prompt.first_token())
+        else:
+            self._send(job, ready=True, aux=prompt.first_token())
+
+    def _send(self, job: _Job, *, ready: bool, aux: bytes = b"") -> fsmkv.Operation:
+        key, blocks, end = job.order.key, job.claim.blocks, job.order.request.tokens
+        if self._options.push:
+            destination = self._decode_address
+            return self._engine.push(destination, key, self._cache, blocks, end=end, aux=aux, ready=ready)
+        return self._engine.offer(key, self._cache, blocks, end=end, aux=aux, ready=ready)
+
+
+def _split(total: int, size: int | None) -> Iterator[range]:
+    """`range(total)` in pieces of `size`, or in one."""
+    size = size or total
+    return (range(start, min(start + size, total)) for start in range(0, total, size))

@@ -1,0 +1,121 @@
+"""Adds served requests up to a run's figures."""
+
+import time
+from array import array
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from fsmkv.cli.run.plan import Plan
+from fsmkv.cli.run.router import Served
+from fsmkv.cli.workload import Request
+
+MAX_LISTED_FAILURES = 10
+
+
+class Percentiles(msgspec.Struct, frozen=True):
+    """Milliseconds."""
+
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's result. These are the fields of `--json`, which `docs/run.md` explains."""
+
+    requests: int
+    ok: int
+    failed: int
+    prompt_tokens: int
+    hit_tokens: int
+    bytes: int
+    model: str
+    transport: str
+    token_bytes: int
+    pool_tokens: int
+    peak_in_flight: int
+    seconds: float
+    transfer_seconds: float
+    bytes_per_second: float
+    latency_ms: Percentiles | None
+    end_to_end_ms: Percentiles | None
+    failures: list[str]
+    error: str | None
+
+
+class Tally:
+    """Running totals, and four numbers for each good request."""
+
+    def __init__(self, plan: Plan, requests: Sequence[Request]) -> None:
+        self.served = self.failed = self.nbytes = 0
+        self._plan = plan
+        self._requests = requests
+        self._hit_tokens = self._peak_in_flight = 0
+        self._failures: list[str] = []
+        self._arrived, self._begun, self._unblocked, self._landed = (array("d") for _ in range(4))
+        self._started_at = self._ended_at = self._busy_seconds = 0.0
+
+    def start_clock(self) -> None:
+        self._started_at = self._ended_at = time.monotonic()
+
+    def add(self, served: Served) -> None:
+        sent, received = served.sent, served.received
+        self.served += 1
+        self._ended_at = time.monotonic()
+        self._peak_in_flight = max(self._peak_in_flight, served.in_flight)
+        if failure := received.failure or sent.failure:
+            self.failed += 1
+            if len(self._failures) < MAX_LISTED_FAILURES:
+                self._failures.append(f"request {received.number}: {failure}")
+            return
+        self.nbytes += received.nbytes
+        self._hit_tokens += received.hit_tokens
+        self._arrived.append(served.arrived_at)
+        self._begun.append(max(sent.first_written_at, received.asked_at))
+        self._unblocked.append(max(sent.last_written_at, received.asked_at))
+        self._landed.append(received.landed_at)
+        self._busy_seconds += received.busy_seconds
+
+    def summary(self, error: str | None = None) -> Summary:
+        """The figures so far. A request that was never served counts as failed."""
+        ok = self.served - self.failed
+        # Both overstate the time that bytes were moving: one by the pauses in a stream, one by overlaps.
+        transfer_seconds = min(covered_seconds(self._begun, self._landed), self._busy_seconds)
+        return Summary(
+            requests=len(self._requests),
+            ok=ok,
+            failed=len(self._requests) - ok,
+            prompt_tokens=sum(request.tokens for request in self._requests),
+            hit_tokens=self._hit_tokens,
+            bytes=self.nbytes,
+            model=self._plan.options.model,
+            transport=self._plan.transport,
+            token_bytes=self._plan.options.layout.token_bytes,
+            pool_tokens=self._plan.pool_tokens,
+            peak_in_flight=self._peak_in_flight,
+            seconds=round(self._ended_at - self._started_at, 6),
+            transfer_seconds=round(transfer_seconds, 6),
+            bytes_per_second=round(self.nbytes / transfer_seconds) if transfer_seconds else 0,
+            latency_ms=_percentiles(self._unblocked, self._landed),
+            end_to_end_ms=_percentiles(self._arrived, self._landed),
+            failures=self._failures,
+            error=error,
+        )
+
+
+def covered_seconds(starts: Sequence[float], ends: Sequence[float]) -> float:
+    """How long at least one of these intervals was open."""
+    # Sorting each end apart pairs them differently, but covers the same time.
+    opened, closed = np.sort(starts), np.sort(ends)
+    opened[1:] = np.maximum(opened[1:], closed[:-1])
+    return float(np.sum(closed - opened))
+
+
+def _percentiles(starts: Sequence[float], ends: Sequence[float]) -> Percentiles | None:
+    if not starts:
+        return None
+    milliseconds = np.subtract(ends, starts).clip(min=0) * 1000
+    return Percentiles(*(round(float(it), 3) for it in np.percentile(milliseconds, [50, 90, 99, 100])))

@@ -1,0 +1,89 @@
+"""Pools fit the workload and the host, or the run is refused with the sizes."""
+
+import pytest
+
+from fsmkv.cli.run.memory import Room, free_memory
+from fsmkv.cli.run.plan import Options, PlanError, make_plan
+from fsmkv.cli.run.presets import PRESETS
+from fsmkv.cli.workload import Request
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def plan_for(lengths, ram=64 * GIB, shm=64 * GIB, **options):
+    requests = [Request(0, tokens) for tokens in lengths]
+    return make_plan(Options(model="llama3-8b", **options), requests, Room(ram, "free"), Room(shm, "shared"))
+
+
+def test_the_presets_have_their_models_sizes():
+    assert PRESETS["tiny"].token_bytes == 512
+    assert PRESETS["llama3-8b"].token_bytes == 128 << 10
+
+
+def test_a_pool_is_bounded_but_fits_the_longest_prompt():
+    assert plan_for([1000] * 1000).pool_bytes == GIB
+    assert plan_for([1000, 20_001]).pool_tokens == 20_016
+    assert plan_for([16, 17]).pool_tokens == 48
+
+
+@pytest.mark.parametrize("room", [{"ram": GIB}, {"shm": GIB // 2}])
+def test_a_pool_shrinks_on_a_small_host(room):
+    assert 1000 <= plan_for([1000] * 1000, **room).pool_tokens <= 2000
+
+
+def test_a_run_that_cannot_fit_is_refused_with_the_sizes():
+    with pytest.raises(PlanError, match=r"needs 32\.2 GiB, but only 8 GiB is free.* 16 GiB .*131,072 tokens"):
+        plan_for([131_072], ram=8 * GIB)
+
+
+def test_too_little_shared_memory_refuses_shm_and_turns_auto_to_tcp():
+    with pytest.raises(PlanError, match=r"needs 256 MiB, but only 64 MiB is shared.*--transport tcp"):
+        plan_for([1024], shm=64 * MIB, transport="shm")
+    assert plan_for([1024], shm=64 * MIB).transport == "tcp"
+    assert plan_for([1024], shm=GIB).transport == "auto"
+
+
+def test_a_chosen_pool_is_used_or_refused_but_never_changed():
+    assert plan_for([100], pool_tokens=65_536).pool_tokens == 65_536
+    with pytest.raises(PlanError, match="cannot hold the longest prompt, of 100"):
+        plan_for([100], pool_tokens=99)
+    with pytest.raises(PlanError, match="not enough memory"):
+        plan_for([100], pool_tokens=65_536, ram=8 * GIB)
+
+
+def test_deadlines_allow_for_simulated_compute():
+    assert plan_for([1000], chunk_tokens=10, layer_seconds=1.0).patience > 100 * 32
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        pytest.param({}, 8 * GIB, id="no cgroups"),
+        pytest.param(
+            {
+                "proc/self/cgroup": "0::/pod/app\n",
+                "sys/fs/cgroup/pod/app/memory.max": "max\n",
+                "sys/fs/cgroup/pod/memory.max": "1000\n",
+                "sys/fs/cgroup/pod/memory.current": "700\n",
+                "sys/fs/cgroup/pod/memory.stat": "anon 500\ninactive_file 200\n",
+            },
+            500,
+            id="version 2, limited by a parent",
+        ),
+        pytest.param(
+            {
+                "proc/self/cgroup": "3:cpu:/docker/abc\n2:memory:/docker/abc\n",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
+                "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 100\n",
+            },
+            400,
+            id="version 1, seen from inside a container",
+        ),
+    ],
+)
+def test_free_memory_heeds_the_tightest_limit(tmp_path, files, expected):
+    for name, text in {"proc/meminfo": "MemFree: 1 kB\nMemAvailable: 8388608 kB\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_memory(tmp_path).size == expected

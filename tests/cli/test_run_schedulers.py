@@ -1,0 +1,100 @@
+"""The two schedulers, on real engines in one process, where a test can step them and meddle in between."""
+
+import time
+
+import numpy as np
+import pytest
+
+import fsmkv
+from fsmkv.cli.run.decode import Decode
+from fsmkv.cli.run.messages import Serve
+from fsmkv.cli.run.plan import Options
+from fsmkv.cli.run.prefill import Prefill
+from fsmkv.cli.workload import Request
+
+POOL_BLOCKS = 32
+SHARED = Request(0, 600, (1, 2))
+LONGER = Request(0, 700, (1, 3))
+
+
+class Pair:
+    def __init__(self, sender, receiver, options):
+        self.sender, self.receiver = sender, receiver
+        self.source = sender.allocate(options.layout, POOL_BLOCKS)
+        self.target = receiver.allocate(options.layout, POOL_BLOCKS)
+        self.prefill = Prefill(sender, self.source, options, receiver.address)
+        self.decode = Decode(receiver, self.target, options, sender.address)
+        self.added = 0
+
+    def add(self, *requests, to_prefill=True):
+        for request in requests:
+            if to_prefill:
+                self.prefill.add(Serve(self.added, request))
+            self.decode.add(Serve(self.added, request))
+            self.added += 1
+
+    def receive(self, count):
+        reports = []
+        while len(reports) < count:
+            list(self.prefill.step())
+            reports += self.decode.step()
+            time.sleep(0.001)
+        return reports
+
+
+@pytest.fixture(params=[False, True], ids=["pull", "push"])
+def pair(request):
+    with fsmkv.Engine() as sender, fsmkv.Engine() as receiver:
+        yield Pair(sender, receiver, Options(model="tiny", push=request.param))
+
+
+def damage(cache):
+    cache.layers[1].view(np.uint8)[:, 0, 5, 3, 0] ^= 1
+
+
+def test_a_prefix_that_is_still_on_its_way_is_a_hit(pair):
+    pair.add(SHARED, LONGER, SHARED)
+    reports = pair.receive(3)
+    assert [(it.failure, it.hit_tokens) for it in reports] == [(None, 0), (None, 512), (None, 600)]
+    assert [it.nbytes for it in reports] == [600 * 512, 188 * 512, 0]
+
+
+def test_every_request_has_its_operation_open_whether_or_not_it_has_blocks(pair):
+    pair.add(*[Request(0, 200)] * 12)
+    assert not list(pair.decode.step())
+    assert pair.receiver.stats()["open"] == 12
+    assert [report.failure for report in pair.receive(12)] == [None] * 12
+
+
+def test_a_wrong_byte_fails_its_request_and_those_that_share_it_but_is_not_kept(pair):
+    pair.add(SHARED, LONGER)
+    list(pair.prefill.step())
+    damage(pair.source)
+    first, second = pair.receive(2)
+    assert first.failure.startswith("wrong bytes in layer 1, K head 5, token 3 ")
+    assert "shares a prefix" in second.failure
+
+    pair.add(SHARED)
+    assert [(it.failure, it.hit_tokens) for it in pair.receive(1)] == [(None, 0)]
+
+
+def test_a_prefix_hit_is_checked_although_nothing_moved(pair):
+    pair.add(SHARED)
+    pair.receive(1)
+    damage(pair.target)
+    pair.add(SHARED)
+    (report,) = pair.receive(1)
+    assert report.nbytes == 0
+    assert report.failure.startswith("wrong bytes")
+
+
+@pytest.mark.parametrize("pair", [False], indirect=True)
+def test_a_failed_transfer_is_reported_and_its_blocks_serve_again(pair):
+    whole_pool = Request(0, POOL_BLOCKS * 64, (1, 2, 3, 4))
+    pair.sender.refuse("request-0")
+    pair.add(whole_pool, to_prefill=False)
+    pair.add(whole_pool)
+    pair.add(Request(0, POOL_BLOCKS * 64))
+    first, _, last = pair.receive(3)
+    assert first.failure.startswith("DECLINED on decode: ")
+    assert last.failure is None
