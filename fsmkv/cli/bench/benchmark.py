@@ -8,7 +8,7 @@ from fsmkv.cli.bench.figures import Layerwise, Report, Scale, Speed
 from fsmkv.cli.bench.heat import Findings, Heat
 
 
-def run(planned: list[Heat], rounds: int, progress: Callable[[str], None]) -> Report:
+def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
     """Raises `UnusableError`, before anything starts, if a heat cannot fit in memory."""
     findings = Findings()
     heats = [heat for each in planned if (heat := each.without_unavailable(findings)).trials]
@@ -18,7 +18,7 @@ def run(planned: list[Heat], rounds: int, progress: Callable[[str], None]) -> Re
     for number, heat in enumerate(heats, start=1):
         names = ", ".join(trial.contender.name for trial in heat.trials)
         progress(f"[{number}/{len(heats)}] {heat.workload}: {names}")
-        heat.run(rounds, findings)
+        heat.run(findings)
 
     packages = {trial.contender.package for heat in heats for trial in heat.trials}
     speeds = [each for each in findings.figures if isinstance(each, Speed)]
@@ -29,7 +29,7 @@ def run(planned: list[Heat], rounds: int, progress: Callable[[str], None]) -> Re
             name: metadata.version(name)
             for name in ["fsmkv", *sorted(each.name for each in packages if each)]
         },
-        rounds=rounds,
+        rounds={heat.workload: heat.rounds for heat in heats},
         speed=speeds,
         ratios=list(ratios.compare(speeds)),
         layerwise=[each for each in findings.figures if isinstance(each, Layerwise)],

@@ -13,6 +13,7 @@ _CONTENDERS = (
     "Comma-separated; all by default. memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-tcp, nixl-shm, "
     "nixl-tcp, mooncake-tcp; or a name's first word, for all that share it."
 )
+_ROUNDS = "Timed turns for each contender; by default 5, and 1 of scale."
 
 
 def bench(
@@ -22,7 +23,7 @@ def bench(
     contenders: Annotated[
         list[str] | None, typer.Option("--contenders", "-c", metavar="NAMES", help=_CONTENDERS)
     ] = None,
-    rounds: Annotated[int, typer.Option("--rounds", "-r", min=1, help="Timed turns for each contender.")] = 5,
+    rounds: Annotated[int | None, typer.Option("--rounds", "-r", min=1, metavar="N", help=_ROUNDS)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
 ) -> None:
     """Measure fsmkv's speed beside memcpy and whichever peers are installed.
@@ -37,8 +38,8 @@ def bench(
     from fsmkv.cli.bench.errors import UnusableError
 
     try:
-        heats = plan.plan(workloads or [], contenders or [])
-        report = benchmark.run(heats, rounds, progress=partial(typer.echo, err=True))
+        heats = plan.plan(workloads or [], contenders or [], rounds)
+        report = benchmark.run(heats, progress=partial(typer.echo, err=True))
     except UnusableError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None

@@ -86,7 +86,7 @@ class Report(Struct, frozen=True, kw_only=True):
     ok: bool  # Every transfer succeeded and every byte was right. Goals have no say in it.
     machine: Machine
     versions: dict[str, str]
-    rounds: int
+    rounds: dict[str, int]  # By workload.
     speed: list[Speed]
     ratios: list[Ratio]
     layerwise: list[Layerwise]

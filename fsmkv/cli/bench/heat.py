@@ -29,6 +29,7 @@ class Heat:
 
     workload: str
     trials: list[Trial[Any]]
+    rounds: int
 
     def without_unavailable(self, findings: Findings) -> "Heat":
         available = []
@@ -38,16 +39,16 @@ class Heat:
                 available.append(trial)
             except UnavailableError as error:
                 findings.note_absence(self.workload, trial, error)
-        return Heat(self.workload, available)
+        return attrs.evolve(self, trials=available)
 
-    def run(self, rounds: int, findings: Findings) -> None:
+    def run(self, findings: Findings) -> None:
         """Give each trial a turn to warm up, then one a round. One that fails drops out; the rest go on."""
         order = random.Random(0)
         with contextlib.ExitStack() as pairs:
             samples: dict[Pair[Any], list[Any]] = {
                 pairs.enter_context(contextlib.closing(Pair(trial))): [] for trial in self.trials
             }
-            for _ in range(1 + rounds):
+            for _ in range(1 + self.rounds):
                 for pair in order.sample(list(samples), len(samples)):
                     try:
                         samples[pair].append(pair.take_turn())

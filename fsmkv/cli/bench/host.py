@@ -10,7 +10,7 @@ from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.workloads import MIB
 from fsmkv.cli.run import memory, units
 
-_PAIR_BYTES = 256 * MIB  # What two interpreters and a library take beyond the pools.
+_PAIR_BYTES = 384 * MIB  # What two interpreters and a library take beyond the pools.
 
 
 def describe() -> Machine:

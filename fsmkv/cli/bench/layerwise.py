@@ -59,14 +59,13 @@ class LayerwiseTrial:
         decode.send("offered")
         decode.recv()
 
-        started = time.monotonic()
+        started = computed = time.monotonic()
         for count, (layer, words) in enumerate(zip(sender.pool, first_words, strict=True), start=1):
-            time.sleep(layer_seconds)  # Like a GPU, it leaves the processor free.
+            # Like a GPU, it leaves the processor free, and goes on while the layer before is declared.
+            time.sleep(max(0, computed + layer_seconds - time.monotonic()))
             layer[transfer.source, 0] = words
-            if count < self.workload.layers:
-                offer.ready(layers=count)
-        computed = time.monotonic()
-        offer.ready()
+            computed = time.monotonic()
+            offer.ready(layers=count if count < self.workload.layers else None)
         engine.require_success([offer.wait()])
         decode.send((started, computed))
 

@@ -20,6 +20,7 @@ from fsmkv.cli.bench.trial import Trial
 class Measurement:
     trial: Callable[[Contender], Trial[Any]]
     open_to: Sequence[Contender]
+    rounds: int = 5
 
 
 MEASUREMENTS = {
@@ -27,11 +28,13 @@ MEASUREMENTS = {
     "B": Measurement(partial(SpeedTrial, workload=workloads.B), CONTENDERS),
     "C": Measurement(partial(SpeedTrial, workload=workloads.C), CONTENDERS),
     "layerwise": Measurement(LayerwiseTrial, (FSMKV_SHM, FSMKV_TCP)),
-    "scale": Measurement(ScaleTrial, (FSMKV_SHM, FSMKV_TCP)),
+    "scale": Measurement(ScaleTrial, (FSMKV_SHM, FSMKV_TCP), rounds=1),  # A turn is thousands of operations.
 }
 
 
-def plan(workload_names: Sequence[str], contender_names: Sequence[str]) -> list[Heat]:
+def plan(
+    workload_names: Sequence[str], contender_names: Sequence[str], rounds: int | None = None
+) -> list[Heat]:
     """One heat for each workload and medium. Naming no workloads, or no contenders, chooses them all."""
     chosen_workloads = _choose("workload", workload_names, {name: [name] for name in MEASUREMENTS})
     chosen_contenders = _choose("contender", contender_names, _contender_choices())
@@ -45,7 +48,7 @@ def plan(workload_names: Sequence[str], contender_names: Sequence[str]) -> list[
             raise UnusableError(f"workload {name} needs {needed} among the contenders")
         for medium in get_args(Medium):
             if trials := [measurement.trial(entrant) for entrant in entrants if entrant.medium == medium]:
-                heats.append(Heat(name, trials))
+                heats.append(Heat(name, trials, rounds or measurement.rounds))
     return heats
 
 

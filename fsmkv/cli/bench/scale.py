@@ -5,12 +5,10 @@ which are all in the prefill process. Its cost is its process's processor time: 
 counts the spokes, which queue for one GIL as no real peers would.
 """
 
-from __future__ import annotations
-
 import contextlib
-import itertools
 import resource
 import time
+import uuid
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from statistics import median
@@ -28,7 +26,7 @@ from fsmkv.cli.bench.workloads import KIB, Transfer, Workload
 
 GOAL = 2.0
 _BLOCK_BYTES = 4 * KIB
-_DESCRIPTORS_PER_SPOKE = 20  # An engine, a cache, and a link to each of two hubs.
+_DESCRIPTORS_PER_SPOKE = 16  # An engine and its cache, and the links to it.
 _SPARE_DESCRIPTORS = 64
 _PATIENCE_SECONDS = 60.0
 
@@ -37,10 +35,9 @@ class Load(NamedTuple):
     links: int
     operations: int
 
-    def route(self, operation: int) -> tuple[int, int]:
-        """The spoke that an operation reads from, and its block there."""
-        block, spoke = divmod(operation, self.links)
-        return spoke, block
+    def routes(self) -> list[tuple[int, int]]:
+        """For each operation, the block that it reads and the spoke that has it."""
+        return [divmod(operation, self.links) for operation in range(self.operations)]
 
     @property
     def blocks_per_spoke(self) -> int:
@@ -54,6 +51,12 @@ LARGE = Load(links=512, operations=10_000)
 class Seconds(NamedTuple):
     cpu: float
     wall: float
+
+
+@attrs.frozen
+class _Node:
+    engine: fsmkv.Engine
+    cache: fsmkv.Cache
 
 
 @attrs.frozen
@@ -76,17 +79,16 @@ class ScaleTrial:
     def prefill(self, decode: Connection) -> None:
         self._raise_descriptor_limit()
         with contextlib.ExitStack() as engines:
-            spokes = [self._start_engine(engines, self._spoke_blocks) for _ in range(self.large.links)]
-            for index, (_, cache) in enumerate(spokes):
-                pools.fill(engine.pool_of(cache), first_block=index * self._spoke_blocks)
-            decode.send([spoke.address for spoke, _ in spokes])
+            spokes = [self._start_node(engines, self._spoke_blocks) for _ in range(self.large.links)]
+            for index, spoke in enumerate(spokes):
+                pools.fill(engine.pool_of(spoke.cache), first_block=index * self._spoke_blocks)
+            decode.send([spoke.engine.address for spoke in spokes])
             while True:
-                name, load = decode.recv()
-                offers = []
-                for operation in range(load.operations):
-                    index, block = load.route(operation)
-                    spoke, cache = spokes[index]
-                    offers.append(spoke.offer(f"{name}-{operation}", cache, [block]))
+                batch, load = decode.recv()
+                offers = [
+                    spokes[index].engine.offer(f"{batch}-{operation}", spokes[index].cache, [block])
+                    for operation, (block, index) in enumerate(load.routes())
+                ]
                 engine.require_success(offer.wait() for offer in offers)
                 decode.send("idle")
 
@@ -94,50 +96,44 @@ class ScaleTrial:
         self._raise_descriptor_limit()
         addresses = prefill.recv()
         with contextlib.ExitStack() as engines:
-            hubs = [
-                (load, *self._start_engine(engines, load.operations)) for load in (self.small, self.large)
-            ]
-            for load, hub, cache in hubs:
-                pools.wipe(engine.pool_of(cache))
-                engine.require_success([hub.link(addresses[: load.links], timeout=_PATIENCE_SECONDS).wait()])
-            names = (f"scale-{number}" for number in itertools.count())
-            while True:
-                yield [self._time(next(names), *hub, addresses, prefill) for hub in hubs]
+            hubs = [(self._start_node(engines, load.operations), load) for load in (self.small, self.large)]
+            for hub, load in hubs:
+                pools.wipe(engine.pool_of(hub.cache))
+                linking = hub.engine.link(addresses[: load.links], timeout=_PATIENCE_SECONDS)
+                engine.require_success([linking.wait()])
 
-    def _time(
-        self,
-        name: str,
-        load: Load,
-        hub: fsmkv.Engine,
-        cache: fsmkv.Cache,
-        addresses: list[str],
-        prefill: Connection,
-    ) -> Seconds:
-        routes = [load.route(operation) for operation in range(load.operations)]
+            # One operation on each link is enough to warm up.
+            yield [self._time(hub, Load(load.links, load.links), addresses, prefill) for hub, load in hubs]
+            while True:
+                yield [self._time(hub, load, addresses, prefill) for hub, load in hubs]
+
+    def _time(self, hub: _Node, load: Load, addresses: list[str], prefill: Connection) -> Seconds:
+        batch = uuid.uuid4().hex
+        routes = load.routes()
         started = Seconds(time.process_time(), time.perf_counter())
-        for operation, (spoke, _) in enumerate(routes):
-            hub.pull(addresses[spoke], f"{name}-{operation}", cache, [operation])
+        for operation, (_, index) in enumerate(routes):
+            hub.engine.pull(addresses[index], f"{batch}-{operation}", hub.cache, [operation])
         # Nothing is offered until now, so all of the pulls are open at once.
-        prefill.send((name, load))
-        outcomes = hub.poll(_PATIENCE_SECONDS, at_least=load.operations)
+        prefill.send((batch, load))
+        outcomes = hub.engine.poll(_PATIENCE_SECONDS, at_least=load.operations)
         cpu, wall = time.process_time() - started.cpu, time.perf_counter() - started.wall
 
         engine.require_success(outcomes)
         if len(outcomes) < load.operations:
             raise TrialError(f"only {len(outcomes)} of {load.operations} pulls ended in time")
-        if (links := hub.stats()["links"]) != load.links:
+        if (links := hub.engine.stats()["links"]) != load.links:
             raise TrialError(f"the engine has {links} links, not {load.links}")
-        read = np.array([spoke * self._spoke_blocks + block for spoke, block in routes])
-        pools.check_and_wipe(engine.pool_of(cache), Transfer(name, read, np.arange(load.operations)))
+        read = np.array([index * self._spoke_blocks + block for block, index in routes])
+        pools.check_and_wipe(engine.pool_of(hub.cache), Transfer(batch, read, np.arange(load.operations)))
         prefill.recv()
         return Seconds(cpu / load.operations, wall / load.operations)
 
-    def _start_engine(self, engines: contextlib.ExitStack, blocks: int) -> tuple[fsmkv.Engine, fsmkv.Cache]:
+    def _start_node(self, engines: contextlib.ExitStack, blocks: int) -> _Node:
         shape = Workload(
             name="scale", layers=1, blocks=1, piece_bytes=_BLOCK_BYTES, pool_bytes=blocks * _BLOCK_BYTES
         )
         started = engines.enter_context(fsmkv.Engine(transport=self.contender.medium))
-        return started, engine.allocate(started, shape)
+        return _Node(started, engine.allocate(started, shape))
 
     def _raise_descriptor_limit(self) -> None:
         needed = self.large.links * _DESCRIPTORS_PER_SPOKE + _SPARE_DESCRIPTORS
@@ -147,15 +143,8 @@ class ScaleTrial:
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))
 
     def summarise(self, samples: list[list[Seconds]]) -> figures.Scale:
-        small, large = (
-            figures.Cost(
-                links=load.links,
-                operations=load.operations,
-                cpu_seconds=median(seconds.cpu for seconds in turns),
-                wall_seconds=median(seconds.wall for seconds in turns),
-            )
-            for load, turns in zip((self.small, self.large), zip(*samples, strict=True), strict=True)
-        )
+        small = _typical_cost(self.small, [seconds for seconds, _ in samples])
+        large = _typical_cost(self.large, [seconds for _, seconds in samples])
         growth = large.cpu_seconds / small.cpu_seconds
         return figures.Scale(
             contender=self.contender.name,
@@ -165,3 +154,12 @@ class ScaleTrial:
             goal=GOAL,
             met=growth <= GOAL,
         )
+
+
+def _typical_cost(load: Load, turns: list[Seconds]) -> figures.Cost:
+    return figures.Cost(
+        links=load.links,
+        operations=load.operations,
+        cpu_seconds=median(turn.cpu for turn in turns),
+        wall_seconds=median(turn.wall for turn in turns),
+    )

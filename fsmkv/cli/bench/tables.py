@@ -16,7 +16,7 @@ def show(report: Report, console: Console) -> None:
     console.out(
         f"{machine.processor}, {machine.cores} cores, Linux {machine.kernel}, Python {machine.python}"
     )
-    console.out(f"{versions}; rounds: {report.rounds}")
+    console.out(versions)
     for table in (
         _speeds(report.speed),
         _ratios(report.ratios),

@@ -72,5 +72,5 @@ class Workload:
 
 
 A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_turn=2)
-B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_turn=4)
-C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_turn=200)
+B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_turn=3)
+C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_turn=100)

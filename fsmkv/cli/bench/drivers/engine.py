@@ -1,7 +1,5 @@
 """fsmkv itself, through the public API and with default settings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from multiprocessing.connection import Connection
 
