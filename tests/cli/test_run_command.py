@@ -24,7 +24,7 @@ def run(*arguments, **options):
 def result_of(*arguments):
     done = run(*arguments, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(done.stderr.strip().splitlines()) < 10, done.stderr
+    assert "Traceback" not in done.stderr
     result = json.loads(done.stdout)
     assert (result["ok"], result["failed"]) == (result["requests"], 0)
     assert result["bytes"] == (result["prompt_tokens"] - result["hit_tokens"]) * result["token_bytes"]
@@ -59,6 +59,7 @@ def test_a_small_pool_serves_every_byte_in_every_manner(transport, manner):
     assert result["prompt_tokens"] > 5 * result["pool_tokens"]
     assert result["peak_in_flight"] >= 8
     assert result["bytes_per_second"] > 0
+    assert result["latency_ms"]["p50"] > 0
     assert list(result["latency_ms"].values()) == sorted(result["latency_ms"].values())
 
 
@@ -110,6 +111,7 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
     done = run(trace, *TINY, "--json", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     result = json.loads(done.stdout)
     assert (done.returncode, result["ok"], result["failed"]) == (1, 2, 1)
+    assert "1 of 3 requests failed" in done.stderr
     assert result["failures"][0].startswith("request 1: wrong bytes in layer 0, K head 0, token 98")
 
 

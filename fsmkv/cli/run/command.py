@@ -152,7 +152,7 @@ def run(
     if summary.error:
         _fail(summary.error, ExitStatus.FAILED)
     if summary.failed:
-        raise typer.Exit(ExitStatus.FAILED)
+        _fail(f"{summary.failed:,} of {summary.requests:,} requests failed", ExitStatus.FAILED)
 
 
 def _serve(plan: Plan, requests: Sequence[Request]) -> Summary:

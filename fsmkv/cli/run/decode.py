@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -24,6 +25,11 @@ class _Job:
     hit_tokens: int = 0
 
 
+class _Landing(NamedTuple):
+    outcome: fsmkv.Outcome
+    collected_at: float
+
+
 class Decode:
     """Requests are admitted and retired in order of arrival.
 
@@ -43,7 +49,7 @@ class Decode:
         self._pool = BlockPool(cache.blocks, f"decode {options.seed}")
         self._queue: deque[_Job] = deque()
         self._admitted: deque[tuple[_Job, Claim]] = deque()
-        self._outcomes: dict[str, fsmkv.Outcome] = {}
+        self._landings: dict[str, _Landing] = {}
 
     def add(self, order: Serve) -> None:
         prompt = Prompt.of(order.request, order.number, self._cache.layout.block_tokens)
@@ -54,14 +60,15 @@ class Decode:
 
     def step(self) -> Iterator[Received]:
         """Check one request at most, so that the next transfers start without delay."""
-        self._outcomes.update((outcome.key, outcome) for outcome in self._engine.poll())
+        for outcome in self._engine.poll():
+            self._landings[outcome.key] = _Landing(outcome, time.monotonic())
         self._admit()
         if self._oldest_has_ended():
             yield self._retire(*self._admitted.popleft())
             self._admit()
 
     def _oldest_has_ended(self) -> bool:
-        return bool(self._admitted) and self._admitted[0][0].order.key in self._outcomes
+        return bool(self._admitted) and self._admitted[0][0].order.key in self._landings
 
     def _admit(self) -> None:
         while self._queue:
@@ -85,21 +92,21 @@ class Decode:
 
     def _open(self, job: _Job, blocks: Sequence[int], *, ready: bool) -> None:
         key, start = job.order.key, job.hit_tokens
-        job.opened_at = time.monotonic()
         if self._options.push:
             job.operation = self._engine.expect(key, self._cache, blocks, start=start, ready=ready)
         else:
             source = self._prefill_address
             job.operation = self._engine.pull(source, key, self._cache, blocks, start=start, ready=ready)
+        job.opened_at = time.monotonic()
 
     def _retire(self, job: _Job, claim: Claim) -> Received:
-        outcome = self._outcomes.pop(job.order.key)
+        outcome, collected_at = self._landings.pop(job.order.key)
         failure = self._check(job, claim, outcome)
         if failure:
             self._pool.forget(claim.blocks[0 if outcome.ok else claim.hits :])
         self._pool.release(claim)
-        # The engine's clock, not ours: this loop may have been busy checking when the transfer ended.
-        landed_at = job.opened_at + outcome.seconds
+        # Neither is too early. The second is far too late if this loop was busy checking at the time.
+        landed_at = min(job.opened_at + outcome.seconds, collected_at)
         busy = outcome.copying + outcome.confirming
         return Received(
             job.order.number, failure, job.hit_tokens, outcome.nbytes, job.asked_at, landed_at, busy

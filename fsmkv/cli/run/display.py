@@ -71,7 +71,7 @@ def show_progress(tally: Tally, total: int) -> Iterator[Callable[[], None]]:
 def show_summary(summary: Summary) -> None:
     console = _console(stderr=False)
     hits = f"{summary.hit_tokens:,} ({summary.hit_tokens / summary.prompt_tokens:.0%})"
-    rate = f"{summary.bytes_per_second / 1e9:.2f} GB/s"
+    rate = f"{summary.bytes_per_second / 1e9:.3g} GB/s"
     rows = {
         "Requests": f"{summary.ok:,} ok, {summary.failed:,} failed, in {summary.seconds:.1f} s",
         "Tokens": f"{summary.prompt_tokens:,} in prompts, of which {hits} were prefix hits",
@@ -84,9 +84,7 @@ def show_summary(summary: Summary) -> None:
     console.print()
     for failure in summary.failures:
         console.print(_printable(failure), soft_wrap=True)
-    if summary.failed:
-        console.print(f"{summary.failed:,} of {summary.requests:,} requests failed.", style="bold red")
-    else:
+    if not summary.failed:
         console.print("Every byte was checked, and every byte was right.", style="bold green")
 
 

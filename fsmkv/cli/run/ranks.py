@@ -86,7 +86,10 @@ def start_ranks(plan: Plan) -> Iterator[list[Rank]]:
     ranks: list[Rank] = []
     try:
         for role in Role:
-            ranks.append(Rank(role))
+            try:
+                ranks.append(Rank(role))
+            except OSError as error:
+                raise PlanError(f"the {role} process could not start: {error.strerror}") from None
             ranks[-1].send(Start(role, plan))
         addresses = [narrow(_answer(rank, plan), Listening).address for rank in ranks]
         for rank, peer in zip(ranks, reversed(addresses), strict=True):

@@ -117,5 +117,5 @@ def covered_seconds(starts: Sequence[float], ends: Sequence[float]) -> float:
 def _percentiles(starts: Sequence[float], ends: Sequence[float]) -> Percentiles | None:
     if not starts:
         return None
-    milliseconds = np.subtract(ends, starts).clip(min=0) * 1000
+    milliseconds = np.subtract(ends, starts) * 1000
     return Percentiles(*(round(float(it), 3) for it in np.percentile(milliseconds, [50, 90, 99, 100])))

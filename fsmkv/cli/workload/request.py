@@ -25,3 +25,4 @@ class WorkloadError(Exception):
 
     def __init__(self, cause: str, line: int | None = None) -> None:
         super().__init__(cause if line is None else f"line {line}: {cause}")
+        self.line = line

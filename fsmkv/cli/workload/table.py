@@ -9,7 +9,7 @@ import attrs
 from fsmkv.cli.workload.fields import fold_name, parse_tokens, tidy
 from fsmkv.cli.workload.request import Request, WorkloadError
 from fsmkv.cli.workload.text import Line
-from fsmkv.cli.workload.timestamps import parse_timestamps
+from fsmkv.cli.workload.timestamps import Cell, parse_timestamps
 
 TIME, TOKENS, GENERATED = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
 SEPARATORS = ",;\t|"
@@ -41,7 +41,7 @@ def read_table(header: Header, lines: Iterable[Line], limit: int) -> list[Reques
     decimal_mark = "," if header.separator == ";" else "."
     stamps, lengths = [], []
     for number, cells in itertools.islice(_rows(header, lines), limit):
-        stamps.append(Line(number, tidy(cells[header.columns[TIME]])))
+        stamps.append(Cell(number, tidy(cells[header.columns[TIME]])))
         lengths.append(parse_tokens(cells[header.columns[TOKENS]], TOKENS, number, decimal_mark))
     if not stamps:
         raise WorkloadError("there are no requests below this header", header.line)

@@ -5,12 +5,12 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import numpy as np
 
 from fsmkv.cli.workload.fields import parse_number, quote
 from fsmkv.cli.workload.request import WorkloadError
-from fsmkv.cli.workload.text import Line
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -27,7 +27,12 @@ _DAY_FIRST = (*_PLAIN_DATES, "%d %m %Y", "%d %m %y")
 _MONTH_FIRST = (*_PLAIN_DATES, "%m %d %Y", "%m %d %y")
 
 
-def parse_timestamps(cells: Sequence[Line]) -> list[float]:
+class Cell(NamedTuple):
+    line: int
+    text: str
+
+
+def parse_timestamps(cells: Sequence[Cell]) -> list[float]:
     """Each cell's time in seconds, from an arbitrary origin. The first cell shows the column's kind."""
     first = cells[0].text
     if (number := parse_number(first)) is not None:
@@ -41,36 +46,32 @@ def parse_timestamps(cells: Sequence[Line]) -> list[float]:
     return _read_dates(cells)
 
 
-def _read_all(cells: Sequence[Line], read: Callable[[str], float | None]) -> list[float]:
-    times = [read(cell.text) for cell in cells]
-    if None in times:
-        raise _unreadable(cells[times.index(None)])
-    return [time for time in times if time is not None]
+def _read_all(cells: Sequence[Cell], read: Callable[[str], float | None]) -> list[float]:
+    times = []
+    for cell in cells:
+        if (time := read(cell.text)) is None:
+            cause = f"is {quote(cell.text)}, which is not a time like 2023-11-16 18:15:46.68"
+            raise WorkloadError(f"TIMESTAMP {cause if cell.text else 'is empty'}", cell.line)
+        times.append(time)
+    return times
 
 
-def _read_dates(cells: Sequence[Line]) -> list[float]:
-    """Reads 01/02/2024 both ways round: the rest of the column decides, or the choice makes no difference."""
-    readings: list[list[float]] = []
-    progress = 0
+def _read_dates(cells: Sequence[Cell]) -> list[float]:
+    """Read 01/02/2024 both ways round: the rest of the column decides, or the choice makes no difference."""
+    readings, errors = [], []
     for formats in _DAY_FIRST, _MONTH_FIRST:
-        times = [_date_and_time(cell.text, formats) for cell in cells]
-        if None in times:
-            progress = max(progress, times.index(None))
-        else:
-            readings.append([time for time in times if time is not None])
+        try:
+            readings.append(_read_all(cells, functools.partial(_date_and_time, formats=formats)))
+        except WorkloadError as error:
+            errors.append(error)
     if not readings:
-        raise _unreadable(cells[progress])
+        raise max(errors, key=lambda error: error.line or 0)
     one, other = readings[0], readings[-1]
     for cell, this, that in zip(cells, one, other, strict=True):
         if abs((this - one[0]) - (that - other[0])) > 1:
             cause = "could have the day or the month first: write dates as 2023-11-16"
-            raise WorkloadError(f"TIMESTAMP is {quote(cell.text)}, which {cause}", cell.number)
+            raise WorkloadError(f"TIMESTAMP is {quote(cell.text)}, which {cause}", cell.line)
     return one
-
-
-def _unreadable(cell: Line) -> WorkloadError:
-    cause = f"is {quote(cell.text)}, which is not a time like 2023-11-16 18:15:46.68"
-    return WorkloadError(f"TIMESTAMP {cause if cell.text else 'is empty'}", cell.number)
 
 
 def _unit_of(first: float) -> float:
