@@ -8,6 +8,7 @@ from fsmkv.entities.records import Link
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS, unpack_blocks
+from fsmkv.machines.pull import PullState
 
 
 def describe(turn: Turn, link: Link, cache: Geometry) -> None:
@@ -34,6 +35,9 @@ def on_describe(turn: Turn, link: Link, message: Describe) -> None:
 
 
 def on_forget(turn: Turn, link: Link, message: Forget) -> None:
+    reading = (pull for pull in link.pulls.values() if pull.state is not PullState.DRAINING)
+    if any(source.cache.id == message.cache for pull in reading for source in pull.sources):
+        raise ProtocolError(f"the end of cache {message.cache}, which a pull still reads")
     if link.caches.pop(message.cache, None) is None:
         raise ProtocolError(f"the end of cache {message.cache}, which it never described")
     turn.emit(Detach(link.id, message.cache))

@@ -13,6 +13,7 @@ static Pool *pool_with_layers(size_t count) {
 
 static const char *describe_layer(Pool *pool, size_t index) {
     const Py_buffer *buffer = &pool->buffers[index];
+    if (!buffer->shape || !buffer->strides) return "a view must give its shape and strides";
     if (buffer->ndim != AXIS_COUNT || buffer->len == 0) return "a view must have five axes, none empty";
     if (buffer->itemsize != pool->buffers[0].itemsize) return "the views differ in item size";
     for (int axis = 0; axis < AXIS_COUNT; axis++) {

@@ -121,11 +121,13 @@ class CacheArgument:
     ) -> tuple[Extent, ...]:
         starts, ends = self._each("start", start), self._each("end", end)
         extents = []
+        listed: dict[int, bytes] = {}  # a cache may come more than once
         for cache, packed, first, last in zip(
             self.geometries, self._blocks(name, blocks), starts, ends, strict=True
         ):
             if distinct:
-                require_distinct(name, packed)
+                listed[cache.id] = listed.get(cache.id, b"") + packed
+                require_distinct(name, listed[cache.id])
             extent = Extent(cache, packed, whole("start", first, 0, MAX_TOKEN), _token("end", last), final)
             if extent.end is not None and extent.end < extent.start:
                 raise Error(f"end={extent.end} is before start={extent.start}")

@@ -1,0 +1,226 @@
+"""Closing caches and engines, forking, and what an engine costs its process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fsmkv
+from fsmkv import Error, Status
+from fsmkv.handlers import dispatch
+from support.contents import LAYOUT, PATIENCE, eventually, outcome_of, scramble, tokens
+
+
+def run_script(script, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(script), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def mapped_segments():
+    return Path("/proc/self/maps").read_text().count("/fsmkv-")
+
+
+def test_a_cache_cannot_be_closed_while_in_use_or_used_once_closed(prefill):
+    cache = scramble(prefill.allocate(LAYOUT, 1))
+    view, saved = cache.layers[0], cache.layers[0].copy()
+    offer = prefill.offer("k", cache, [0])
+    with pytest.raises(Error, match="in use by 1 operation"):
+        cache.close()
+    offer.cancel()
+    outcome_of(offer)
+    cache.close()
+    cache.close()
+    with pytest.raises(Error, match="cache is closed"):
+        prefill.offer("k", cache, [0])
+    assert np.array_equal(view, saved), "a view outlives its cache"
+
+
+def test_closing_a_cache_unmaps_it_in_the_peer(make_engine):
+    prefill, decode = make_engine(transport="shm"), make_engine(transport="shm")
+    target = decode.allocate(LAYOUT, 1)
+    before = mapped_segments()
+    for seed in range(20):
+        source = scramble(prefill.allocate(LAYOUT, 1), seed)
+        offer = prefill.offer("k", source, [0])
+        assert outcome_of(decode.pull(prefill.address, "k", target, [0])).ok
+        assert np.array_equal(tokens(source, [0]), tokens(target, [0]))
+        outcome_of(offer)
+        source.close()
+    eventually(lambda: mapped_segments() <= before)
+
+
+def test_close_cancels_what_is_open_on_both_sides(prefill, decode):
+    source, target = prefill.allocate(LAYOUT, 1), decode.allocate(LAYOUT, 1)
+    prefill.offer("k", source, [0], ready=False)
+    pull = decode.pull(prefill.address, "k", target, [0])
+    eventually(lambda: pull.state == "MATCHED")
+    prefill.close()
+    assert [outcome.status for outcome in prefill.poll(PATIENCE, at_least=2)] == [Status.CANCELLED]
+    assert "its engine was closed" in outcome_of(pull).reason
+    assert (prefill.stats()["open"], prefill.stats()["links"]) == (0, 0)
+    for call in (
+        lambda: prefill.offer("k", source, [0]),
+        lambda: prefill.allocate(LAYOUT, 1),
+        lambda: prefill.refuse("k"),
+    ):
+        with pytest.raises(Error, match="the engine is closed"):
+            call()
+    source.close()
+
+
+def test_a_drain_lets_open_work_finish_and_then_returns(prefill, decode):
+    source, target = scramble(prefill.allocate(LAYOUT, 1)), decode.allocate(LAYOUT, 1)
+    offer = prefill.offer("k", source, [0])
+    closer = threading.Thread(target=prefill.close, args=(100,))
+    closer.start()
+    assert offer.wait(0.1) is None
+    assert outcome_of(decode.pull(prefill.address, "k", target, [0])).ok
+    closer.join(PATIENCE)
+    assert not closer.is_alive()
+    assert offer.outcome.ok
+
+
+def test_close_wakes_a_thread_that_polls(prefill):
+    poller = threading.Thread(target=prefill.poll, args=(None,))
+    poller.start()
+    prefill.close()
+    poller.join(PATIENCE)
+    assert not poller.is_alive()
+
+
+def test_a_bug_in_the_core_fails_every_operation_and_says_so(monkeypatch, caplog):
+    with fsmkv.Engine() as engine:
+        cache = engine.allocate(LAYOUT, 1)
+        offer = engine.offer("k", cache, [0])
+        monkeypatch.setattr(dispatch, "_ON_EVENT", {})
+        engine.refuse("other")
+        assert outcome_of(offer).status is Status.FAILED
+        with pytest.raises(Error, match="the engine stopped after KeyError"):
+            engine.offer("k", cache, [0])
+    assert "The engine has stopped" in caplog.text
+
+
+def test_closed_engines_leave_no_descriptor_thread_or_segment(transport):
+    script = """
+        import gc, os, sys, fsmkv
+        def census():
+            gc.collect()
+            return [len(os.listdir(f"/proc/self/{what}")) for what in ("fd", "task")], open("/proc/self/maps").read().count("/fsmkv-")
+        def serve():
+            layout = fsmkv.Layout(2, 2, 8, "float16", 4)
+            with fsmkv.Engine(transport=sys.argv[1]) as p, fsmkv.Engine(transport=sys.argv[1]) as d:
+                d.fileno()
+                p.offer("k", p.allocate(layout, 1), [0])
+                assert d.pull(p.address, "k", d.allocate(layout, 1), [0]).wait(20).ok
+                d.pull(p.address, "open", d.allocate(layout, 1), [0])
+                d.link("127.0.0.1:1")
+        before = census()
+        for _ in range(20):
+            serve()
+        import time; time.sleep(0.1)
+        print(census() == before)
+    """
+    assert run_script(script, transport) == "True\n"
+
+
+def test_an_interpreter_can_exit_with_transfers_open(transport):
+    script = """
+        import sys, fsmkv
+        layout = fsmkv.Layout(4, 8, 128, "float16", 64)
+        p, d = fsmkv.Engine(transport=sys.argv[1]), fsmkv.Engine(transport=sys.argv[1])
+        d.link(p.address).wait()
+        p.offer("k", p.allocate(layout, 128), range(128))
+        d.pull(p.address, "k", d.allocate(layout, 128), range(128))
+        print("leaving")
+    """
+    assert run_script(script, transport) == "leaving\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_childs_calls_raise_and_the_parent_goes_on(prefill, decode):
+    source, target = scramble(prefill.allocate(LAYOUT, 1)), decode.allocate(LAYOUT, 1)
+    offer = prefill.offer("k", source, [0])
+    assert outcome_of(decode.link(prefill.address)).ok
+    calls = [prefill.poll, prefill.stats, prefill.fileno, offer.wait, offer.cancel, source.close]
+    calls += [lambda: prefill.offer("other", source, [0]), lambda: prefill.allocate(LAYOUT, 1)]
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            for call in calls:
+                with pytest.raises(Error, match="after a fork"):
+                    call()
+            prefill.close()
+            with fsmkv.Engine() as fresh:
+                status = 0 if outcome_of(fresh.link(prefill.address)).ok else 1
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert outcome_of(decode.pull(prefill.address, "k", target, [0])).ok
+    assert np.array_equal(tokens(source, [0]), tokens(target, [0]))
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(decode, transport):
+    script = """
+        import os, sys, fsmkv
+        engine = fsmkv.Engine(transport=sys.argv[1])
+        engine.link(sys.argv[2]).wait()
+        if os.fork() == 0:
+            print(engine.address, flush=True)
+        sys.stdin.read()
+        os._exit(0)
+    """
+    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(script), transport, decode.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+        pull = decode.pull(parent.stdout.readline().strip(), "k", decode.allocate(LAYOUT, 1), [0])
+        parent.kill()
+        assert "process has ended" in outcome_of(pull).reason
+
+
+def test_an_idle_engine_does_not_wake(transport):
+    script = """
+        import glob, sys, time, fsmkv
+        def wakes():
+            statuses = [open(path).read() for path in glob.glob("/proc/self/task/*/status")]
+            return sum(int(s.split("voluntary_ctxt_switches:")[1].split()[0]) for s in statuses[1:])
+        layout = fsmkv.Layout(2, 2, 8, "float16", 4)
+        p, d = (fsmkv.Engine(transport=sys.argv[1], lease=1000) for _ in "pd")
+        p.offer("k", p.allocate(layout, 1), [0])
+        d.pull(p.address, "k", d.allocate(layout, 1), [0]).wait()
+        time.sleep(1)
+        before = wakes()
+        time.sleep(1)
+        print(wakes() - before)
+    """
+    assert run_script(script, transport) == "0\n"
+
+
+@pytest.mark.parametrize("memory", ["allocated", "registered"])
+def test_a_gibibyte_in_small_pieces_takes_under_100_mib_beyond_the_caches(transport, memory):
+    script = """
+        import sys, threading, time, numpy as np, fsmkv
+        def private_mib():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
+        layout, count = fsmkv.Layout(16, 8, 128, "float16", 16), 1024
+        p, d = fsmkv.Engine(transport=sys.argv[1]), fsmkv.Engine(transport=sys.argv[1])
+        if sys.argv[2] == "allocated":
+            source = p.allocate(layout, count)
+        else:
+            source = p.register(layout, np.ones((16, count, 2, 8, 16, 128), "f2"))
+        target = d.allocate(layout, count, order="NHD")
+        caches_mib = 1024 * ((sys.argv[1] == "tcp") + (sys.argv[1] == "tcp" or sys.argv[2] == "registered"))
+        p.offer("k", source, range(count))
+        pull, peak = d.pull(p.address, "k", target, range(count)), 0
+        while pull.wait(0.005) is None:
+            peak = max(peak, private_mib())
+        print(pull.outcome.nbytes, peak - caches_mib)
+    """
+    nbytes, both_engines_mib = run_script(script, transport, memory).split()
+    assert int(nbytes) == 1 << 30
+    assert 0 < float(both_engines_mib) < 100

@@ -1,0 +1,65 @@
+import pytest
+
+from fsmkv.machines.copy import COPY
+from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
+from fsmkv.machines.link_request import LINK_REQUEST
+from fsmkv.machines.offer import OFFER, OfferState, OfferTrigger
+from fsmkv.machines.pull import PULL, PullState, PullTrigger
+from fsmkv.machines.table import MissingRowError
+
+TABLES = (CLIENT_LINK, SERVER_LINK, LINK_REQUEST, OFFER, PULL, COPY)
+each_table = pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
+
+
+def reachable(table, state):
+    found = {state}
+    while more := {to for (source, _), to in table.rows.items() if source in found} - found:
+        found |= more
+    return found
+
+
+@each_table
+def test_the_lookup_agrees_with_the_transitions_machine(table):
+    class Model:
+        pass
+
+    model = Model()
+    table.machine.add_model(model)
+    try:
+        for (state, trigger), destination in table.rows.items():
+            table.machine.set_state(state.name, model)
+            model.trigger(trigger.name)
+            assert model.state == destination.name
+    finally:
+        table.machine.remove_model(model)
+    assert len(table.machine.get_transitions()) == len(table.rows)
+
+
+@each_table
+def test_no_row_has_a_guard_or_a_callback(table):
+    assert not any(row.conditions or row.before or row.after for row in table.machine.get_transitions())
+
+
+@each_table
+def test_every_state_can_reach_the_end(table):
+    final = list(type(table.initial))[-1]
+    assert all(final in reachable(table, state) for state in reachable(table, table.initial))
+    assert reachable(table, final) == {final}
+
+
+def test_a_missing_row_names_the_entity_the_state_and_the_trigger():
+    with pytest.raises(MissingRowError, match="pull 7 has no row for CONFIRMED in state COPYING"):
+        PULL.next(PullState.COPYING, PullTrigger.CONFIRMED, 7)
+
+
+def test_only_the_end_of_its_copy_ends_a_copying_pull():
+    busy = (PullState.COPYING, PullState.DRAINING)
+    enders = {
+        trigger for (state, trigger), to in PULL.rows.items() if state in busy and to is PullState.ENDED
+    }
+    assert enders == {PullTrigger.COPIED, PullTrigger.COPY_FAILED}
+
+
+def test_only_a_fully_written_offer_with_a_reader_confirms():
+    confirming = {state for state, trigger in OFFER.rows if trigger is OfferTrigger.CONFIRM}
+    assert confirming - {OfferState.FORGOTTEN} == {OfferState.SERVING}
