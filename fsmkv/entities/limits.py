@@ -3,6 +3,7 @@
 MIB = 1 << 20
 
 MAX_OPEN_OPERATIONS = 1 << 16  # counting outcomes that nobody has collected
+UNLINKS_PAST_THE_LIMIT = 1024
 MAX_LINKS = 512
 MAX_LINKS_TO_ONE_PEER = 8  # crossing dials and aliases of one address
 MAX_BATCH_ADDRESSES = 1 << 16

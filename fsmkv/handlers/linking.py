@@ -82,7 +82,8 @@ def on_accepted(turn: Turn, event: Accepted) -> None:
     turn.advance(link, LinkTrigger.ADMIT)
     core.links[link.id] = link
     routed = core.routes.get(link.address)
-    if routed is None or not routes.takes_work(routed):
+    restarted = routed and routed.peer and routed.peer.incarnation != event.peer.incarnation
+    if routed is None or restarted or not routes.takes_work(routed):
         core.routes[link.address] = link
     _come_up(turn, link)
     turn.tell(link, Welcome())

@@ -116,11 +116,10 @@ class Door:
                     await prove_as_listener(line, self._identity.secret)
                     greeting = await line.greeting(_GREETING)
                     del self._unproved[connection]
-                    kept = (
-                        self._join(line, greeting)
-                        if isinstance(greeting, Join)
-                        else await self._meet(line, greeting)
-                    )
+                    if isinstance(greeting, Join):
+                        kept = self._join(line, greeting)
+                    else:
+                        kept = await self._meet(line, greeting)
             except RefusedError as refusal:
                 self._warn(f"A connection from {visitor} was refused: {refusal}")
             except OSError as problem:  # port probes and abandoned dials end this way

@@ -182,4 +182,6 @@ class Driver:
     def _set_timer(self, at: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_at(at, self.submit, events.Tick())
+        # The second hop lets the sockets be read first. Else, after a pause of this process, leases would
+        # be judged while the beats that renew them lay unread.
+        self._timer = self._loop.call_at(at, self._loop.call_later, 0, self.submit, events.Tick())

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from fsmkv.entities.limits import MAX_OPEN_OPERATIONS
+from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
 from fsmkv.entities.outcome import Kind, Outcome, Status, Verdict
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
@@ -66,7 +66,9 @@ class Inbox:
                 raise Error("the engine is closed")
             if not all(cache in self._users for cache in slot.caches):
                 raise Error("cache is closed")
-            if len(self._open) + len(self._fresh) >= MAX_OPEN_OPERATIONS:
+            # An unlink may be the very call that makes room.
+            limit = MAX_OPEN_OPERATIONS + (UNLINKS_PAST_THE_LIMIT if slot.kind == "unlink" else 0)
+            if len(self._open) + len(self._fresh) >= limit:
                 raise Error(
                     f"the limit of {MAX_OPEN_OPERATIONS:,} open operations is reached; "
                     f"{len(self._fresh):,} of them only wait for poll() to collect their outcomes"

@@ -109,10 +109,11 @@ def test_a_bug_in_the_core_fails_every_operation_and_says_so(monkeypatch, caplog
 
 def test_closed_engines_leave_no_descriptor_thread_or_segment(transport):
     script = """
-        import gc, os, sys, fsmkv
+        import gc, os, socket, sys, time, fsmkv
         def census():
             gc.collect()
-            return [len(os.listdir(f"/proc/self/{what}")) for what in ("fd", "task")], open("/proc/self/maps").read().count("/fsmkv-")
+            segments = open("/proc/self/maps").read().count("/fsmkv-")
+            return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), segments
         def serve():
             layout = fsmkv.Layout(2, 2, 8, "float16", 4)
             with fsmkv.Engine(transport=sys.argv[1]) as p, fsmkv.Engine(transport=sys.argv[1]) as d:
@@ -120,11 +121,14 @@ def test_closed_engines_leave_no_descriptor_thread_or_segment(transport):
                 p.offer("k", p.allocate(layout, 1), [0])
                 assert d.pull(p.address, "k", d.allocate(layout, 1), [0]).wait(20).ok
                 d.pull(p.address, "open", d.allocate(layout, 1), [0])
-                d.link("127.0.0.1:1")
+                d.link(f"127.0.0.1:{mute.getsockname()[1]}")
+        mute = socket.create_server(("127.0.0.1", 0))
         before = census()
         for _ in range(20):
             serve()
-        import time; time.sleep(0.1)
+        deadline = time.monotonic() + 20  # a joined thread stays listed for a moment
+        while census() != before and time.monotonic() < deadline:
+            time.sleep(0.01)
         print(census() == before)
     """
     assert run_script(script, transport) == "True\n"

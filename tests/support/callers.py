@@ -209,15 +209,13 @@ class Callers:
             world.settle()
         for node in world.nodes.values():
             core = node.core
-            assert not (
-                core.operations or core.jobs or core.offers or core.pulls or core.copies or core.readers
-            )
-            assert not (core.invitations or core.remembered or core.links_coming_up)
+            assert not any([core.operations, core.jobs, core.offers, core.pulls, core.copies, core.readers])
+            assert not any([core.invitations, core.remembered, core.links_coming_up])
             assert len(core.timers) == len(core.links)
             assert len(core.peers) <= core.settings.max_links
             node.submit(events.ShutdownCalled())
             assert node.stopped
-            assert not (core.links or core.routes or core.peers or len(core.timers))
+            assert not any([core.links, core.routes, core.peers, core.timers])
 
     def _advance(self, pick):
         pending = self.world.pending()
