@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools
 
-.PHONY: demo test lint
+.PHONY: demo test search lint
 
 demo: $(INSTALLED)
 	$(BIN)/fsmkv run
 
 test: $(TEST_TOOLS)
 	$(BIN)/pytest
+
+search: $(TEST_TOOLS)
+	$(BIN)/pytest tests/core tests/fuzz --hypothesis-profile=long --timeout=0
 
 lint: $(TEST_TOOLS)
 	$(BIN)/ruff check .
