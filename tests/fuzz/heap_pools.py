@@ -1,0 +1,106 @@
+"""Pools and walks for the C extension, and a second reading of a walk, in NumPy, to check it against."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fsmkv import native
+
+BLANK = 0xEE
+NOISE = np.frombuffer(np.random.default_rng(0).bytes(1 << 20), np.uint8)[:-3]  # no period of a power of two
+
+
+class Cargo(NamedTuple):
+    """What the two sides of a move must agree on for their lengths to match."""
+
+    layers: int
+    kv: int
+    heads: int
+    tokens: int
+    dim: int
+    itemsize: int
+
+    @classmethod
+    def choose(cls, choices):
+        # The extension changes its method at runs of 1 and 2 KiB, and at jobs of 0.5, 1 and 4 MiB.
+        if choices.below(256) == 201:
+            return cls(1, 2, 1, choices.between(1, 5), choices.pick((70_001, 131_072)), 4)
+        counts = [choices.between(1, most) for most in (3, 2, 3, 9)]
+        return cls(*counts, choices.pick((1, 2, 3, 8, 16, 5, 4, 520)), choices.pick((1, 2, 4, 8)))
+
+
+class HeapPool:
+    """Each layer is an allocation of exactly its own size, so that ASan sees one byte too many."""
+
+    def __init__(self, shape, itemsize, layers, order=range(5), reversed_axes=(), *, noisy=False):
+        size = math.prod(shape) * itemsize
+        self.allocations = [np.full(size, BLANK, np.uint8) for _ in range(layers)]
+        self.views = []
+        for layer, allocation in enumerate(self.allocations):
+            if noisy:
+                allocation[:] = np.resize(NOISE[layer * 7919 :][:size], size)
+            stored = allocation.view(f"u{itemsize}").reshape([shape[axis] for axis in order])
+            self.views.append(np.flip(stored.transpose(np.argsort(order)), reversed_axes))
+        self.native = native.Pool(self.views)
+
+
+class Side:
+    """A pool of its own and one walk over it, whose `fields` the caller may spoil."""
+
+    def __init__(self, choices, cargo, *, noisy):
+        block_tokens, head = choices.between(1, 4), choices.below(2)
+        start = choices.below(8) + choices.pick((0, 0, 0, 1 << 48, (1 << 63) - 32))
+        end = start + cargo.tokens
+        count = (end - 1) // block_tokens - start // block_tokens + 1
+        shape = (count + choices.below(2), cargo.kv, head + cargo.heads, block_tokens, cargo.dim)
+        layers = cargo.layers + choices.below(2)
+        # Both orders of a large pool keep its runs long, or one input would take seconds.
+        free = 5 if cargo.dim < 1024 and choices.one_in(2) else 4
+        order = [*choices.sample(range(free), free), *range(free, 5)]
+        reversed_axes = (choices.below(free),) if choices.one_in(4) else ()
+        self.pool = HeapPool(shape, cargo.itemsize, layers, order, reversed_axes, noisy=noisy)
+        views = tuple(choices.sample(range(layers), cargo.layers))
+        blocks = np.array(choices.sample(range(shape[0]), count), "<u4").tobytes()
+        axes = (*choices.sample(range(free - 1), free - 1), *range(free - 1, 4))
+        self.fields = (views, blocks, head, cargo.heads, start, end, choices.between(1, 5), axes)
+
+    def walk(self):
+        return (self.pool.native, *self.fields)
+
+    def read(self):
+        return b"".join(segment.tobytes() for segment in self._segments())
+
+    def is_inside_its_pool(self):
+        views, blocks, head, heads, start, end, grain, axes = self.fields
+        pool_blocks, _, pool_heads, block_tokens, _ = self.pool.views[0].shape
+        return (
+            all(0 <= view < len(self.pool.views) for view in views)
+            and 0 <= head < head + heads <= pool_heads
+            and 0 <= start < end
+            and len(blocks) == 4 * ((end - 1) // block_tokens - start // block_tokens + 1)
+            and np.frombuffer(blocks, "<u4").max() < pool_blocks
+            and grain > 0
+            and sorted(axes) == [0, 1, 2, 3]
+        )
+
+    def visits_nothing_twice(self):
+        views, blocks = self.fields[0], np.frombuffer(self.fields[1], "<u4")
+        return len(set(views)) == len(views) and len(set(blocks)) == len(blocks)
+
+    def erase(self):
+        for segment in self._segments():
+            segment[...] = int.from_bytes(bytes([BLANK]) * segment.itemsize)
+
+    def is_blank(self):
+        return all((allocation == BLANK).all() for allocation in self.pool.allocations)
+
+    def _segments(self):
+        views, packed, head, heads, start, end, grain, axes = self.fields
+        blocks, block_tokens = np.frombuffer(packed, "<u4"), self.pool.views[0].shape[3]
+        cuts = [t for t in range(start + 1, end) if t % block_tokens == 0 or t % grain == 0]
+        for view in views:
+            for first, last in zip([start, *cuts], [*cuts, end], strict=True):
+                block = self.pool.views[view][blocks[first // block_tokens - start // block_tokens]]
+                offset = first % block_tokens
+                yield block[:, head : head + heads, offset : offset + last - first].transpose(axes)

@@ -1,0 +1,70 @@
+"""The C entry points that need no workers: Pool, remote_pool and Mapping."""
+
+import contextlib
+import ctypes
+import os
+
+import numpy as np
+from native_jobs import REFUSALS
+from spoiling import STRANGERS, spoil
+
+from fsmkv import native
+
+
+def make_pool(choices):
+    views = [_exporter(choices) for _ in range(choices.below(3))]
+    with contextlib.suppress(*REFUSALS, BufferError):
+        rows = native.Pool(choices.pick((views, iter(views), *STRANGERS[:3]))).rows()
+        described = [tuple(row[1:]) for row in np.frombuffer(rows, np.int64).reshape(-1, 6)]
+        for strides, view in zip(described, map(memoryview, views), strict=True):
+            assert all(n == 1 or a == b for n, a, b in zip(view.shape, strides, view.strides, strict=True))
+
+
+def as_remote(choices, pool, *, spoiled):
+    """The pool as another process would see it, or None if that is refused. Only our own pid is read."""
+    description = pool.views[0].shape, pool.views[0].itemsize, pool.native.rows()
+    try:
+        return native.remote_pool(os.getpid(), *(spoil(choices, description) if spoiled else description))
+    except OSError:  # an unmapped address, or a sandbox that forbids process_vm_readv
+        return None
+    except REFUSALS:
+        if not spoiled:
+            raise
+        return None
+
+
+def make_mapping(choices):
+    size = choices.pick((1, 4095, 4096, 4097, 70_000, 0, -1, 1 << 62, 1 << 64))
+    writable = not choices.one_in(2)
+    if not writable and choices.one_in(8):
+        size = 64 << 20  # unmapped by a thread of its own
+    with open(os.memfd_create("fuzz"), "rb") as segment, contextlib.suppress(*REFUSALS, OSError):
+        segment_bytes = size if 0 < size <= 64 << 20 else 0
+        os.ftruncate(segment.fileno(), segment_bytes)
+        never_open = (1 << 31) - 1
+        view = memoryview(native.Mapping(choices.pick((-1, segment.fileno(), never_open)), size, writable))
+        segment.close()
+        assert (view.nbytes, view.readonly, view[0], view[-1]) == (size, not writable, 0, 0)
+        if writable:
+            view[0] = view[-1] = 1
+
+
+def _exporter(choices):
+    shape = [choices.pick((2, 1, 2, 2, 2, 2, 3, 0)) for _ in range(choices.pick((5, 5, 5, 4, 6, 0)))]
+    array = np.zeros(shape, choices.pick(("u2", "u2", "u1", "f8", "V3", "V0")))
+    match choices.below(8):
+        case 1:
+            return array.T
+        case 2:
+            return np.broadcast_to(np.zeros((), array.dtype), shape)
+        case 3:
+            return memoryview(array)
+        case 4:
+            return choices.pick(STRANGERS)
+        case 5:
+            kind = ctypes.c_uint16
+            for size in shape:
+                kind *= size
+            return kind()
+        case _:
+            return array

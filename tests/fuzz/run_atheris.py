@@ -1,0 +1,44 @@
+"""`run_atheris.py messages|native EXTENSION [libFuzzer's arguments]`, as `make fuzz` runs it."""
+
+import importlib.util
+import sys
+
+import atheris
+
+EXTENSION_NAME = "fsmkv.native._native"
+
+
+def load_extension(path):
+    """Put the instrumented build in place of the ordinary one, for this process only."""
+    spec = importlib.util.spec_from_file_location(EXTENSION_NAME, path)
+    sys.modules[EXTENSION_NAME] = importlib.util.module_from_spec(spec)
+
+
+def messages():
+    with atheris.instrument_imports(include=["fsmkv"], enable_loader_override=False):
+        import greeting_target
+        import live_core
+        import message_target
+    mover = live_core.Mover()
+
+    def play(data):
+        if data and data[0] % 8 == 7:
+            greeting_target.play(data[1:])
+        else:
+            message_target.play(mover, data[1:])
+
+    return play
+
+
+def native():
+    """No Python is instrumented, so all the coverage that libFuzzer reports is of the C."""
+    import native_target
+
+    return native_target.play
+
+
+if __name__ == "__main__":
+    program, target, extension, *options = sys.argv
+    load_extension(extension)
+    atheris.Setup([program, *options], {"messages": messages, "native": native}[target]())
+    atheris.Fuzz()

@@ -1,0 +1,45 @@
+"""Small changes to well-formed data. They get past the first check, as random bytes seldom do."""
+
+STRANGERS = (None, True, 0, 0.5, float("nan"), float("inf"), "", "OK", "\n\x1b", "é" * 9000, b"", (), {})
+
+
+def spoil(choices, value):
+    """A copy with one part changed, however deep it lies."""
+    if choices.one_in(16):
+        return choices.pick(STRANGERS)
+    match value:
+        case bool():
+            return not value
+        case int():
+            return choices.near(value)
+        case bytes():
+            return spoil_bytes(choices, value)
+        case list() | tuple() if value:
+            return type(value)(_spoil_items(choices, list(value)))
+        case list() | tuple():
+            return type(value)(choices.take(choices.below(4)))
+        case dict() if value:
+            name = choices.pick(list(value))
+            return value | {name: spoil(choices, value[name])}
+        case None:
+            return choices.near(0)
+        case _:
+            return choices.pick(STRANGERS)
+
+
+def spoil_bytes(choices, data):
+    at = choices.below(len(data) + 1)
+    removed, added = choices.pick(((1, 1), (4, 0), (0, 4), (4, 4), (1, 0), (0, 1), (len(data), 0)))
+    return data[:at] + choices.take(added) + data[at + removed :]
+
+
+def _spoil_items(choices, items):
+    at = choices.below(len(items))
+    match choices.below(12):
+        case 10:
+            del items[at]
+        case 11:
+            items.append(items[at])
+        case _:
+            items[at] = spoil(choices, items[at])
+    return items

@@ -1,0 +1,59 @@
+"""What the fuzz targets have found, each cut down to its cause."""
+
+import contextlib
+import subprocess
+import sys
+
+import attrs
+import pytest
+from live_core import LEASE, LiveCore, Mover
+
+from fsmkv import Layout, Status
+from fsmkv.entities import events, messages
+from fsmkv.layout.extent import Extent, Geometry, Progress
+
+LINK, PULL = 2, 4
+OURS = Geometry(6, Layout(2, 2, 2, "float16", 4), 8, (0, 1, 2, 3))
+THEIRS = attrs.evolve(OURS, id=8)
+LAST_BLOCK = (OURS.blocks - 1).to_bytes(4, "little")
+
+
+@pytest.fixture
+def receiver():
+    with contextlib.closing(Mover()) as mover:
+        live = LiveCore(mover, [OURS], maps_peers=True)
+        live.submit(events.Accepted(LINK, events.Peer("source", "source:1", LEASE, "shm")))
+        yield live
+
+
+def hear(live, *heard):
+    for message in heard:
+        live.submit(events.Received(LINK, messages.decode(messages.encode(message))))
+
+
+def grant(blocks, *, final):
+    return messages.Grant(PULL, (messages.Source(THEIRS.id, blocks, 0, None, ()),), final, b"")
+
+
+@pytest.mark.parametrize("granted_again", [False, True])
+def test_a_granted_cache_cannot_be_swapped_for_a_smaller_one(receiver, granted_again):
+    target = Extent(OURS, LAST_BLOCK, 0, None, final=False)
+    receiver.submit(events.PullCalled(PULL, "key", (target,), "source:1"))
+    hear(receiver, messages.Describe(THEIRS), grant(LAST_BLOCK, final=not granted_again))
+    hear(receiver, messages.Forget(THEIRS.id), messages.Describe(attrs.evolve(THEIRS, blocks=1)))
+    if granted_again:
+        hear(receiver, grant(b"", final=True))
+    receiver.submit(events.ReadyCalled(PULL, (Progress(),), final=True))
+    assert receiver.outcomes[PULL].status is Status.PEER_LOST
+    assert LINK not in receiver.connected
+
+
+def test_a_buffer_that_gives_no_strides_does_not_crash_the_process():
+    """A ctypes array leaves them out even when asked."""
+    program = """
+import contextlib, ctypes
+from fsmkv import native
+with contextlib.suppress(ValueError):
+    native.Pool([(ctypes.c_uint16 * 2 * 2 * 2 * 2 * 2)()])
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,0 +1,48 @@
+"""The targets of `make fuzz`, for a few seeded seconds and without the sanitizers."""
+
+import contextlib
+import random
+
+import greeting_target
+import message_target
+import native_target
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from live_core import Mover
+
+# Hypothesis's own bytes are mostly zeros, which choose the harmless option. They shrink well; noise goes far.
+SCRIPTS = st.binary(max_size=300) | st.integers(0, 1 << 32).map(lambda s: random.Random(s).randbytes(300))
+
+
+@pytest.fixture(scope="module")
+def mover():
+    with contextlib.closing(Mover()) as mover:
+        yield mover
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(script=SCRIPTS)
+def test_a_bad_message_costs_at_most_its_link(mover, script):
+    message_target.play(mover, script)
+
+
+@settings(max_examples=3 * settings.default.max_examples)
+@given(script=SCRIPTS)
+def test_a_bad_greeting_is_only_refused(script):
+    greeting_target.play(script)
+
+
+@settings(max_examples=3 * settings.default.max_examples)
+@given(script=SCRIPTS)
+def test_the_extension_refuses_a_job_or_does_exactly_that_job(script):
+    native_target.play(script)
+
+
+@pytest.mark.parametrize("fetches", [0, 1])
+@pytest.mark.parametrize("source", [0, 1])
+@pytest.mark.parametrize("key", ["whole", "pushed", "pair"])
+def test_undisturbed_transfers_succeed_so_the_fuzzer_starts_from_live_ones(mover, fetches, source, key):
+    pair = message_target.play(mover, bytes([fetches, 0, 0, source, message_target.KEYS.index(key)]))
+    outcomes = [outcome for live in pair.ends for outcome in live.outcomes.values() if outcome.key == key]
+    assert [outcome.ok and outcome.nbytes > 0 for outcome in outcomes] == [True, True]
