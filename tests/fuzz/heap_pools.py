@@ -24,8 +24,8 @@ class Cargo(NamedTuple):
     @classmethod
     def choose(cls, choices):
         # The extension changes its method at runs of 1 and 2 KiB, and at jobs of 0.5, 1 and 4 MiB.
-        if choices.below(256) == 201:
-            return cls(1, 2, 1, choices.between(1, 5), choices.pick((70_001, 131_072)), 4)
+        if choices.below(128) == 77:  # seldom, as these are slow
+            return cls(1, 2, 1, choices.pick((4, 1)), 131_072 + choices.below(16), 4)
         counts = [choices.between(1, most) for most in (3, 2, 3, 9)]
         return cls(*counts, choices.pick((1, 2, 3, 8, 16, 5, 4, 520)), choices.pick((1, 2, 4, 8)))
 
@@ -55,7 +55,7 @@ class Side:
         count = (end - 1) // block_tokens - start // block_tokens + 1
         shape = (count + choices.below(2), cargo.kv, head + cargo.heads, block_tokens, cargo.dim)
         layers = cargo.layers + choices.below(2)
-        # Both orders of a large pool keep its runs long, or one input would take seconds.
+        # A large pool and its walk keep `dim` innermost, or one input would take seconds.
         free = 5 if cargo.dim < 1024 and choices.one_in(2) else 4
         order = [*choices.sample(range(free), free), *range(free, 5)]
         reversed_axes = (choices.below(free),) if choices.one_in(4) else ()
@@ -67,6 +67,20 @@ class Side:
 
     def walk(self):
         return (self.pool.native, *self.fields)
+
+    def overstep(self, choices):
+        """Go just one past a bound, where a check that is off by one would let it through."""
+        views, blocks, head, heads, *_ = fields = list(self.fields)
+        beyond = len(self.pool.views[0]).to_bytes(4, "little")
+        position, value = choices.pick(
+            (
+                (0, (*views[:-1], len(self.pool.views))),
+                *((1, listed) for listed in (beyond + blocks[4:], blocks[:-4] + beyond, blocks[:-4])),
+                *((2, head + 1), (2, -1), (3, heads + 1), (6, 0), (7, (0, 1, 2, 4)), (7, (0, 1, 2, 2))),
+            )
+        )
+        fields[position] = value
+        self.fields = tuple(fields)
 
     def read(self):
         return b"".join(segment.tobytes() for segment in self._segments())
@@ -98,6 +112,7 @@ class Side:
     def _segments(self):
         views, packed, head, heads, start, end, grain, axes = self.fields
         blocks, block_tokens = np.frombuffer(packed, "<u4"), self.pool.views[0].shape[3]
+        axes = [int(axis) for axis in axes]  # the extension takes True for 1
         cuts = [t for t in range(start + 1, end) if t % block_tokens == 0 or t % grain == 0]
         for view in views:
             for first, last in zip([start, *cuts], [*cuts, end], strict=True):

@@ -228,8 +228,10 @@ class Pair:
         key, status = self.choices.pick(KEYS), self.choices.pick(list(Status)[::-1])
         cache = CACHES[1 - end][0]
         final = not self.choices.one_in(2)
-        source = messages.Source(cache.id, _packed([5, 1, 7]), 1, None, () if final else (6, 3))
-        portion = messages.Portion(0, (0, 1), 0, 2, 2, 6, 3, (0, 1, 2, 3))
+        # At their extremes, these ranges go just past what is allowed.
+        blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 11, 13))
+        source = messages.Source(cache.id, blocks, 1, None, () if final else (tokens, 3))
+        portion = messages.Portion(0, (0, 1), 0, 2, 2 - self.choices.below(3), tokens, 3, (0, 1, 2, 3))
         return (
             *(messages.Beat(), messages.Welcome(), messages.Notice(), messages.Goodbye("why\n")),
             *(messages.TurnAway(status, "why\n"), messages.Describe(cache), messages.Forget(cache.id)),

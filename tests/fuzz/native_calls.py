@@ -1,14 +1,17 @@
-"""The C entry points that need no workers: Pool, remote_pool and Mapping."""
+"""Steps of the native target that stand alone, and share no workers with the rest."""
 
 import contextlib
 import ctypes
 import os
+import socket
 
 import numpy as np
-from native_jobs import REFUSALS
+from heap_pools import Cargo, Side
+from native_jobs import FRAME_HEADER, REFUSALS, Job, Jobs
 from spoiling import STRANGERS, spoil
 
 from fsmkv import native
+from support.contents import PATIENCE
 
 
 def make_pool(choices):
@@ -47,6 +50,43 @@ def make_mapping(choices):
         assert (view.nbytes, view.readonly, view[0], view[-1]) == (size, not writable, 0, 0)
         if writable:
             view[0] = view[-1] = 1
+
+
+def stop_mid_frame(choices):
+    """The job ends without its peer. The frame is finished with zeros, not with what is written later."""
+    source = Side(choices, Cargo(1, 2, 1, choices.between(2, 4), 520, 8), noisy=True)
+    contents = source.read()
+    with _one_lane() as (workers, stream, far), far.makefile("rb") as incoming:
+        jobs, job = Jobs(workers), Job([source], [])
+        jobs.start(1, job, lambda: workers.send(1, stream, 7, [source.walk()]), spoiled=False)
+        assert FRAME_HEADER.unpack(incoming.read(FRAME_HEADER.size)) == (7, 0, len(contents))
+        jobs.stop(1)
+        jobs.settle()
+        source.erase()
+        payload = incoming.read(len(contents))
+    assert len(payload) == len(contents)
+    assert contents.startswith(payload.rstrip(b"\0")), "a send went on reading after it was reported"
+
+
+def start_twice(targets):
+    with _one_lane() as (workers, stream, _):
+        workers.receive(1, stream, targets)
+        workers.receive(1, stream, targets)
+
+
+def start_after_closing(sources, targets):
+    with _one_lane() as (workers, _, _):
+        workers.close()
+        workers.copy(1, sources, targets)
+
+
+@contextlib.contextmanager
+def _one_lane():
+    near, far = socket.socketpair()
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    far.settimeout(PATIENCE)
+    with near, far, contextlib.closing(native.Workers(1)) as workers:
+        yield workers, workers.open_stream(2, [near.fileno()]), far
 
 
 def _exporter(choices):

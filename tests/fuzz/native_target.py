@@ -3,20 +3,18 @@
 import contextlib
 import itertools
 import socket
-import struct
 import weakref
 
 import attrs
 import native_calls
 from choices import Choices
 from heap_pools import Cargo, Side
-from native_jobs import REFUSALS, Job, Jobs
+from native_jobs import FRAME_HEADER, REFUSALS, Job, Jobs
 from spoiling import spoil, spoil_bytes
 
 from fsmkv import native
 
 MAX_STEPS = 24
-FRAME_HEADER = struct.Struct("<QQQ")
 
 
 @attrs.define
@@ -158,7 +156,8 @@ class Session:
                 (self.workers.send, 0, lanes[0], 0, read_only),
                 (self.workers.receive, 0, lanes[0], self.choices.pick((read_only, [], [[]], None))),
                 (self.workers.copy, 0, _walks(sources), _walks(targets) * 256),
-                (self._start_twice, _walks(targets)),
+                (native_calls.start_twice, _walks(targets)),
+                (native_calls.start_after_closing, _walks(sources), _walks(targets)),
                 (native.Workers, self.choices.pick((0, -1, 17, 1 << 32))),
             )
         )
@@ -174,7 +173,6 @@ class Session:
 
     def close(self):
         self.workers.close()
-        self.workers.close()
         for wire in self.wires:
             _close_sockets(wire)
 
@@ -185,17 +183,12 @@ class Session:
         self.allocations += [weakref.ref(side.pool.allocations[0]) for side in sources + targets]
         if spoiled := self.choices.one_in(4):
             side = self.choices.pick(sources + targets)
-            fields = spoil(self.choices, side.fields)
-            side.fields = fields if isinstance(fields, tuple) else (fields,)
+            if self.choices.one_in(2):
+                side.overstep(self.choices)
+            else:
+                fields = spoil(self.choices, side.fields)
+                side.fields = fields if isinstance(fields, tuple) else (fields,)
         return sources, targets, spoiled
-
-    def _start_twice(self, walks):
-        near, far = socket.socketpair()
-        workers = native.Workers(1)
-        with near, far, contextlib.closing(workers):
-            stream = workers.open_stream(2, [near.fileno()])
-            workers.receive(1, stream, walks)
-            workers.receive(1, stream, walks)
 
     def _some_job(self):
         return self.choices.pick([*reversed(self.jobs.running), 0])
@@ -271,6 +264,7 @@ STEPS = (
     *(Session.stop, Session.misuse),
     lambda session: session.jobs.settle(),
     lambda session: session.jobs.collect(),
+    lambda session: native_calls.stop_mid_frame(session.choices),
     lambda session: native_calls.make_pool(session.choices),
     lambda session: native_calls.make_mapping(session.choices),
 )

@@ -1,5 +1,8 @@
 """Small changes to well-formed data. They get past the first check, as random bytes seldom do."""
 
+import msgspec
+
+_DEEPLY_NESTED = msgspec.Raw(b"\x91" * 4000 + b"\0")
 STRANGERS = (None, True, 0, 0.5, float("nan"), float("inf"), "", "OK", "\n\x1b", "é" * 9000, b"", (), {})
 
 
@@ -12,6 +15,9 @@ def spoil(choices, value):
             return not value
         case int():
             return choices.near(value)
+        case bytes() if len(value) >= 4 and choices.one_in(2):  # as a list of block ids
+            at = 4 * choices.below(len(value) // 4)
+            return value[:at] + choices.below(16).to_bytes(4, "little") + value[at + 4 :]
         case bytes():
             return spoil_bytes(choices, value)
         case list() | tuple() if value:
@@ -36,6 +42,8 @@ def spoil_bytes(choices, data):
 def _spoil_items(choices, items):
     at = choices.below(len(items))
     match choices.below(12):
+        case 9:
+            items.append(choices.pick((_DEEPLY_NESTED, *STRANGERS)))
         case 10:
             del items[at]
         case 11:

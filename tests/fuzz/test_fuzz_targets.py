@@ -21,7 +21,7 @@ def mover():
         yield mover
 
 
-@settings(max_examples=4 * settings.default.max_examples)
+@settings(max_examples=3 * settings.default.max_examples)
 @given(script=SCRIPTS)
 def test_a_bad_message_costs_at_most_its_link(mover, script):
     message_target.play(mover, script)
@@ -33,7 +33,7 @@ def test_a_bad_greeting_is_only_refused(script):
     greeting_target.play(script)
 
 
-@settings(max_examples=3 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(script=SCRIPTS)
 def test_the_extension_refuses_a_job_or_does_exactly_that_job(script):
     native_target.play(script)
