@@ -50,6 +50,7 @@ class Read(Effect, frozen=True):
     """Copy from a peer's caches. Like `Send` and `CopyLocally`, it is answered by one `JobEnded`."""
 
     job: int
+    operation: int
     link: int
     sources: tuple[Walk, ...]
     targets: tuple[Walk, ...]
@@ -57,6 +58,7 @@ class Read(Effect, frozen=True):
 
 class Send(Effect, frozen=True):
     job: int
+    operation: int
     link: int
     tag: int
     sources: tuple[Walk, ...]
@@ -64,6 +66,7 @@ class Send(Effect, frozen=True):
 
 class CopyLocally(Effect, frozen=True):
     job: int
+    operation: int
     sources: tuple[Walk, ...]
     targets: tuple[Walk, ...]
 

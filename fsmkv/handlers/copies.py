@@ -24,7 +24,7 @@ def on_copy_called(turn: Turn, call: CopyCalled) -> None:
         turn.advance(copy, CopyTrigger.COPY)
         copy.job = core.new_number()
         core.jobs[copy.job] = copy
-        turn.emit(CopyLocally(copy.job, *zip(*walks, strict=True)))
+        turn.emit(CopyLocally(copy.job, copy.id, *zip(*walks, strict=True)))
     else:
         _end(turn, copy, CopyTrigger.NOTHING_TO_COPY)
 

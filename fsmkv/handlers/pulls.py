@@ -182,7 +182,7 @@ def _copy(turn: Turn, pull: Pull, link: Link, batch: list[tuple[int, plan.Slice]
         Portion(position, part.layers, part.head, part.heads, part.start, part.end, read.grain, read.axes)
         for (position, part), (read, _) in zip(batch, walks, strict=True)
     )
-    turn.emit(Read(pull.job, link.id, *zip(*walks, strict=True)))
+    turn.emit(Read(pull.job, pull.id, link.id, *zip(*walks, strict=True)))
 
 
 def _awaited(pull: Pull) -> str:

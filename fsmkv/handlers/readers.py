@@ -82,7 +82,7 @@ def on_fetch(turn: Turn, link: Link, fetch: Fetch) -> None:
         turn.core.jobs[job] = offer
         offer.sends[job] = reader
         reader.sends.append(job)
-        turn.emit(Send(job, link.id, fetch.tag, walks))
+        turn.emit(Send(job, offer.operation, link.id, fetch.tag, walks))
 
 
 def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:

@@ -1,6 +1,6 @@
 """One event's passage through the core."""
 
-from enum import Enum
+from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
 from fsmkv.entities.core import Core
@@ -17,9 +17,9 @@ class Step(NamedTuple):
 
     machine: str
     entity: int
-    source: Enum
-    trigger: Enum
-    destination: Enum
+    source: StrEnum
+    trigger: StrEnum
+    destination: StrEnum
 
 
 class Stateful(Protocol[State, Trigger]):
@@ -58,7 +58,7 @@ class Turn:
         if (record.state, trigger) not in record.table.rows:
             raise ProtocolError(f"{trigger.name} to a {record.table.name} in state {record.state.name}")
 
-    def late(self, table: Table[Any, Trigger], final_state: Enum, trigger: Trigger, entity: int) -> None:
+    def late(self, table: Table[Any, Trigger], final_state: StrEnum, trigger: Trigger, entity: int) -> None:
         """Take the row for an event whose record has ended and been dropped."""
         destination = table.next(final_state, trigger, entity)
         self.steps.append(Step(table.name, entity, final_state, trigger, destination))

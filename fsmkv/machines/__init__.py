@@ -1,1 +1,12 @@
 """One file a machine: its states, its triggers and its transition table."""
+
+from typing import Any
+
+from fsmkv.machines.copy import COPY
+from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
+from fsmkv.machines.link_request import LINK_REQUEST
+from fsmkv.machines.offer import OFFER
+from fsmkv.machines.pull import PULL
+from fsmkv.machines.table import Table
+
+TABLES: tuple[Table[Any, Any], ...] = (LINK_REQUEST, CLIENT_LINK, SERVER_LINK, OFFER, PULL, COPY)

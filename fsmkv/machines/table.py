@@ -1,13 +1,13 @@
 """A `transitions` machine, and the lookup read off it for the hot path."""
 
 from collections.abc import Sequence
-from enum import Enum
+from enum import StrEnum
 from typing import Generic, TypeVar
 
 from transitions import Machine
 
-State = TypeVar("State", bound=Enum)
-Trigger = TypeVar("Trigger", bound=Enum)
+State = TypeVar("State", bound=StrEnum)
+Trigger = TypeVar("Trigger", bound=StrEnum)
 
 STAY = "="  # how `transitions` spells a row that leads back to its source
 

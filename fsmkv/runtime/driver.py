@@ -18,6 +18,7 @@ from fsmkv.handlers.dispatch import step
 from fsmkv.runtime.inbox import Inbox
 from fsmkv.runtime.meeting import Identity
 from fsmkv.runtime.network import Network
+from fsmkv.trace.recorder import Recorder
 
 Result = TypeVar("Result")
 log = logging.getLogger("fsmkv")
@@ -36,6 +37,7 @@ class Driver:
         listener: socket.socket,
         identity: Identity,
         new_number: Callable[[], int],
+        recorder: Recorder | None,
     ) -> None:
         self.drained = threading.Event()
         self._stopped = threading.Event()
@@ -43,6 +45,7 @@ class Driver:
         self.fault: str | None = None
         self._core = core
         self._inbox = inbox
+        self._recorder = recorder
         self._host = identity.host
         self._loop = asyncio.get_running_loop()
         self._core_lock = threading.RLock()
@@ -52,7 +55,7 @@ class Driver:
         self._accepting = True
         self._timer: asyncio.TimerHandle | None = None
         self._network = Network(listener, identity, new_number, self.submit)
-        self._loop.add_reader(self._host.workers.fileno(), self._on_workers_news)
+        self._loop.add_reader(self._host.fileno(), self._on_workers_news)
         self._performers: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: self._network.dial(dial.link, dial.address),
             effects.Tell: self._tell,
@@ -63,7 +66,7 @@ class Driver:
             effects.Read: self._start_job,
             effects.Send: self._start_job,
             effects.CopyLocally: lambda copy: self._host.copy(copy.job, copy.sources, copy.targets),
-            effects.Stop: lambda stop: self._host.workers.stop(stop.job),
+            effects.Stop: lambda stop: self._host.stop(stop.job),
             effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
             effects.Report: lambda report: self._inbox.deliver(report.operation, report.outcome),
             effects.Drained: lambda _: self.drained.set(),
@@ -80,7 +83,10 @@ class Driver:
                     raise RuntimeError("a call from a signal handler")
                 try:
                     self._stepper = threading.get_ident()
-                    self._effects.extend(step(self._core, time.monotonic(), event).effects)
+                    turn = step(self._core, time.monotonic(), event)
+                    self._effects.extend(turn.effects)
+                    if self._recorder:
+                        self._recorder.record(event, turn)
                 finally:
                     self._stepper = 0
             self._perform()
@@ -124,11 +130,14 @@ class Driver:
     async def wind_up(self) -> None:
         """Once this returns, no thread touches a cache and no peer can confirm a read."""
         self._performing.acquire()  # for good
-        self._loop.remove_reader(self._host.workers.fileno())
+        self._loop.remove_reader(self._host.fileno())
         try:
             await self._network.close()
         finally:
             self._host.close()
+            self._inbox.close(self.fault)
+            if self._recorder:
+                self._recorder.close(self.fault or "the engine was closed")
             self.drained.set()
             self._stopped.set()
 
@@ -170,7 +179,7 @@ class Driver:
             self.submit(events.SendNeeded(effect.job))
 
     def _on_workers_news(self) -> None:
-        for number, error in self._host.workers.finished():
+        for number, error in self._host.finished():
             owner = self._core.jobs.get(number)
             if owner is None:
                 self._network.on_path_broke(number, error)

@@ -1,12 +1,11 @@
 """The public face of one rank. Each call checks its arguments, and becomes one event."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 from fsmkv.entities import events, limits
-from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.outcome import Kind, Outcome
-from fsmkv.errors import Error
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import whole
@@ -14,9 +13,11 @@ from fsmkv.runtime import arguments, door, options, views
 from fsmkv.runtime.arguments import CacheArgument
 from fsmkv.runtime.cache import Cache, cache_argument
 from fsmkv.runtime.inbox import Slot
+from fsmkv.runtime.live import LiveService
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import Service
-from fsmkv.transports import memory
+from fsmkv.trace.recorder import MAX_TRACE_BYTES
+from fsmkv.transports.memory import Memory
 
 Caches = Cache | Sequence[Cache]
 Addresses = str | Iterable[str]
@@ -37,26 +38,21 @@ class Engine:
         lease: float = 30.0,
         timeout: float = 60.0,
         secret: str | bytes | Literal[False] | None = None,
-        record: object = None,
+        record: str | os.PathLike[str] | None = None,
+        record_limit: int = MAX_TRACE_BYTES,
         max_links: int = limits.MAX_LINKS,
     ) -> None:
-        if record is not None:
-            raise Error("record is not available: this version does not write traces")
-        self._transports = options.transports(transport)
-        self._settings = Settings(
-            lease=arguments.seconds("lease", lease, limits.MIN_LEASE_SECONDS),
-            timeout=arguments.deadline("timeout", timeout),
-            max_links=whole("max_links", max_links, 1, limits.MAX_BATCH_ADDRESSES),
-        )
+        transports, settings = options.transports(transport), options.settings(lease, timeout, max_links)
         key, advertised = options.secret(secret), options.advertised(advertise)
+        trace = options.trace(record, record_limit)
         listener = door.listen(listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised))
-        self._address = options.own_address(listener, advertised)
-        self._service = Service(listener, self._address, self._settings, self._transports, key)
+        address = options.own_address(listener, advertised)
+        self._service: Service = LiveService(settings, listener, address, transports, key, trace)
 
     @property
     def address(self) -> str:
         """The `"host:port"` by which peers reach this engine."""
-        return self._address
+        return self._service.address
 
     def allocate(self, layout: Layout, blocks: int, *, order: str = "HND", device: str = "cpu") -> Cache:
         """A zeroed cache. Unless the transport is `tcp` it lies in shared memory, for local peers to map."""
@@ -64,14 +60,13 @@ class Engine:
         options.require_layout(layout)
         options.require_host_device(device)
         count = whole("blocks", blocks, 1, MAX_AXIS)
-        allocated = memory.allocate(layout, count, options.order(order), shared="shm" in self._transports)
-        return Cache(self._service, layout, allocated)
+        return Cache(self._service, layout, self._service.allocate(layout, count, options.order(order)))
 
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
         """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides."""
         self._service.require_open()
         options.require_layout(layout)
-        return Cache(self._service, layout, memory.Memory(views.as_views(layout, layers)))
+        return Cache(self._service, layout, Memory(views.as_views(layout, layers)))
 
     def offer(
         self,
@@ -197,7 +192,7 @@ class Engine:
         With `force` they end now, and their transfers with `PEER_LOST`.
         """
         listed, force = arguments.address_list("addresses", addresses), arguments.flag("force", force)
-        timeout = arguments.optional_deadline("timeout", timeout) or self._settings.timeout
+        timeout = arguments.optional_deadline("timeout", timeout) or self._service.settings.timeout
         slot = self._slot("unlink")
         return self._start(slot, events.UnlinkCalled(slot.number, slot.key, listed, force, timeout))
 
@@ -209,7 +204,7 @@ class Engine:
         if at_most is not None:
             at_most = whole("at_most", at_most, 0, MAX_AXIS)
             wanted = min(wanted, at_most)
-        return self._service.inbox.poll(arguments.wait("timeout", timeout), wanted, at_most)
+        return self._service.poll(arguments.wait("timeout", timeout), wanted, at_most)
 
     def fileno(self) -> int:
         """A descriptor that is readable just while `poll` has outcomes to give."""
@@ -217,7 +212,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """Plain data: what is open, the live links, and counts, bytes and timings in all and by link."""
-        return self._service.inbox.summary() | self._service.driver.look(_link_statistics)
+        return self._service.statistics()
 
     def close(self, timeout: float | None = 0) -> None:
         """Refuse new work, give the old `timeout` to finish, and cancel the rest. `poll` still works."""
@@ -230,7 +225,7 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<fsmkv.Engine at {self._address}>"
+        return f"<fsmkv.Engine at {self._service.address}>"
 
     def _send(
         self,
@@ -286,8 +281,3 @@ class Engine:
     def _start(self, slot: Slot, call: events.Event, unready: CacheArgument | None = None) -> Operation:
         self._service.start(slot, call)
         return Operation(self._service, slot, unready)
-
-
-def _link_statistics(core: Core) -> dict[str, Any]:
-    links = [link for links in core.peers.values() for link in links]
-    return {"links": len(core.peers), "transports": {k.address: k.peer.transport for k in links if k.peer}}

@@ -47,6 +47,10 @@ class Inbox:
         self._closed = False
         descriptors.on_fork(self, Inbox._close_eventfd)
 
+    @property
+    def open_caches(self) -> int:
+        return len(self._users)
+
     def add_cache(self, cache: int) -> None:
         with self._changed:
             self._users[cache] = 0
@@ -107,6 +111,17 @@ class Inbox:
             if slots:
                 self._note_taken()
             return [slot.outcome for slot in slots if slot.outcome]
+
+    def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
+        arrival = threading.Lock()
+        arrival.acquire()
+        self.claim(slot, arrival.release)
+        try:
+            arrival.acquire(timeout=-1 if timeout is None else timeout)
+        except BaseException:
+            self.release(slot, arrival.release, collect=False)
+            raise
+        return self.release(slot, arrival.release, collect=True)
 
     def claim(self, slot: Slot, wake: Callable[[], object]) -> None:
         """Have `wake` called when the outcome is there, which may be now. `release` must follow."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -35,7 +34,7 @@ class Operation:
     @property
     def state(self) -> str:
         """The name of its machine's state, for display."""
-        record = self._service.driver.look(lambda core: core.operations.get(self._slot.number))
+        record = self._service.look(lambda core: core.operations.get(self._slot.number))
         return "ENDED" if record is None or self._slot.outcome else record.state.name
 
     @property
@@ -45,7 +44,7 @@ class Operation:
 
     def cancel(self) -> None:
         """Ask for an early end. The blocks are the caller's again only when the outcome has come."""
-        self._service.driver.submit(CancelCalled(self._slot.number))
+        self._service.feed(CancelCalled(self._slot.number))
 
     def ready(
         self,
@@ -64,8 +63,7 @@ class Operation:
         may be written, up to token `end` (by default, as far as is known). A call with neither is the last,
         as is one with `last=True`, whose `end` is then the operation's.
         """
-        driver = self._service.driver
-        if self._slot.outcome:
+        if self.state == "ENDED":
             return
         if self._unready is None:
             raise Error(
@@ -76,23 +74,13 @@ class Operation:
         arguments.no_event(after)
         final = arguments.flag("last", last) or (layers is None and end is None)
         progress = self._unready.progress(blocks, start, layers, end)
-        driver.submit(
+        self._service.feed(
             ReadyCalled(self._slot.number, progress, final, None if aux is None else arguments.aux(aux))
         )
 
     def wait(self, timeout: float | None = None) -> Outcome | None:
         """The outcome, which `poll` will then not repeat; or None if it does not come in time."""
-        timeout = arguments.wait("timeout", timeout)
-        inbox = self._service.inbox
-        arrival = threading.Lock()
-        arrival.acquire()
-        inbox.claim(self._slot, arrival.release)
-        try:
-            arrival.acquire(timeout=-1 if timeout is None else timeout)
-        except BaseException:
-            inbox.release(self._slot, arrival.release, collect=False)
-            raise
-        return inbox.release(self._slot, arrival.release, collect=True)
+        return self._service.wait(self._slot, arguments.wait("timeout", timeout))
 
     def __await__(self) -> Generator[Any, None, Outcome]:
         """As `wait`. Cancelling the task that awaits does not cancel the operation, or lose its outcome."""

@@ -1,11 +1,18 @@
 """Checks on the options with which an engine or a cache is made."""
 
+import os
 import socket
+import sys
+from pathlib import Path
 from typing import Any
 
+from fsmkv.entities import limits
+from fsmkv.entities.core import Settings
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime import addresses
+from fsmkv.layout.numbers import whole
+from fsmkv.runtime import addresses, arguments
+from fsmkv.trace.recorder import MIN_TRACE_BYTES
 from fsmkv.transports import TRANSPORTS
 from fsmkv.transports.memory import Order
 
@@ -14,6 +21,23 @@ def transports(value: Any) -> tuple[str, ...]:
     if not isinstance(value, str) or value not in ("auto", *TRANSPORTS):
         raise Error(f"transport must be auto, {' or '.join(TRANSPORTS)}, not {value!r:.60}")
     return tuple(TRANSPORTS) if value == "auto" else (str(value),)
+
+
+def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:
+    return Settings(
+        lease=arguments.seconds("lease", lease, limits.MIN_LEASE_SECONDS),
+        timeout=arguments.deadline("timeout", timeout),
+        max_links=whole("max_links", max_links, 1, limits.MAX_BATCH_ADDRESSES),
+    )
+
+
+def trace(path: Any, limit: Any) -> tuple[Path, int] | None:
+    size = whole("record_limit", limit, MIN_TRACE_BYTES, sys.maxsize)
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"record must be the path of a file, not {path!r:.60}")
+    return Path(os.fsdecode(path)).absolute(), size  # the process may change folder before a rotation
 
 
 def secret(value: Any) -> bytes:

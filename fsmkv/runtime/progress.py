@@ -8,13 +8,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from fsmkv.runtime.driver import Driver
-from fsmkv.runtime.inbox import Inbox
 from fsmkv.transports import descriptors
 
 
 class ProgressThread:
-    def __init__(self, make_driver: Callable[[], Driver], inbox: Inbox) -> None:
-        self._inbox = inbox
+    def __init__(self, make_driver: Callable[[], Driver]) -> None:
         started: Future[Driver] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(make_driver, started), name="fsmkv", daemon=True
@@ -56,7 +54,4 @@ class ProgressThread:
         asyncio.get_running_loop().set_exception_handler(on_stray_exception)
         started.set_result(driver)
         await driver.halted.wait()
-        try:
-            await driver.wind_up()
-        finally:
-            self._inbox.close(driver.fault)
+        await driver.wind_up()

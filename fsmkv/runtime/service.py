@@ -1,120 +1,101 @@
-"""A running engine's parts, assembled. `Engine`, `Cache` and `Operation` are its faces."""
+"""What lies behind `Engine`, `Cache` and `Operation`: a core with some driver, live or simulated."""
 
-import atexit
 import itertools
-import secrets
-import socket
-from contextlib import ExitStack
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fsmkv.entities import events
 from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.limits import MAX_OPEN_CACHES
+from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
-from fsmkv.runtime.driver import Driver
-from fsmkv.runtime.handshake import Hello
+from fsmkv.layout.layout import Layout
 from fsmkv.runtime.inbox import Inbox, Slot
-from fsmkv.runtime.meeting import Identity
-from fsmkv.runtime.progress import ProgressThread
-from fsmkv.transports import descriptors
-from fsmkv.transports.host import Host
-from fsmkv.transports.memory import Memory
+from fsmkv.transports.memory import Memory, Order
+
+Result = TypeVar("Result")
 
 
-class Service:
-    def __init__(
-        self,
-        listener: socket.socket,
-        address: str,
-        settings: Settings,
-        transports: tuple[str, ...],
-        secret: bytes,
-    ) -> None:
+class Service(ABC):
+    address: str
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.new_number = itertools.count(2, 2).__next__
-        self._forked = self._closing = False
+        self.closing = False
         self._inbox = Inbox()
-        with ExitStack() as on_failure:
-            on_failure.enter_context(listener)
-            try:
-                self._host = Host()
-                on_failure.callback(self._host.close)
-                identity = Identity(
-                    Hello(secrets.token_hex(8), address, settings.lease, transports), secret, self._host
-                )
-                self._progress = ProgressThread(
-                    lambda: Driver(Core(settings), self._inbox, listener, identity, self.new_number),
-                    self._inbox,
-                )
-            except (OSError, RuntimeError) as problem:
-                raise Error(f"the engine cannot start: {problem}") from None
-            on_failure.pop_all()
-        descriptors.on_fork(self, Service._note_fork)
-        atexit.register(self.close, 0.0)
 
-    @property
-    def driver(self) -> Driver:
-        self._require_own_process()
-        return self._progress.driver
+    @abstractmethod
+    def feed(self, event: events.Event) -> bool:
+        """Give the core an event; False if the engine has stopped. A caller's mistake raises `Error`."""
+
+    @abstractmethod
+    def look(self, question: Callable[[Core], Result]) -> Result: ...
+
+    @abstractmethod
+    def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory: ...
+
+    @abstractmethod
+    def hold_memory(self, cache: int, memory: Memory) -> None: ...
+
+    @abstractmethod
+    def drop_memory(self, cache: int) -> None: ...
+
+    @abstractmethod
+    def close(self, timeout: float | None) -> None: ...
 
     @property
     def inbox(self) -> Inbox:
-        self._require_own_process()
         return self._inbox
 
+    @property
+    def fault(self) -> str | None:
+        """Why the engine stopped by itself."""
+        return None
+
+    def poll(self, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
+        return self.inbox.poll(timeout, at_least, at_most)
+
+    def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
+        return self.inbox.wait(slot, timeout)
+
+    def statistics(self) -> dict[str, Any]:
+        return self.inbox.summary() | self.look(_link_statistics)
+
     def require_open(self) -> None:
-        if self.driver.fault or self._closing:
-            raise Error(self.driver.fault or "the engine is closed")
+        if self.fault or self.closing:
+            raise Error(self.fault or "the engine is closed")
 
     def submit(self, event: events.Event) -> None:
-        if not self.driver.submit(event):
-            raise Error(self.driver.fault or "the engine is closed")
+        if not self.feed(event):
+            raise Error(self.fault or "the engine is closed")
 
     def start(self, slot: Slot, event: events.Event) -> None:
         self.require_open()
-        self._inbox.open(slot)
+        self.inbox.open(slot)
         try:
             self.submit(event)
         except Error:
-            self._inbox.abandon(slot)
+            self.inbox.abandon(slot)
             raise
 
     def add_cache(self, memory: Memory) -> int:
-        if len(self._host.memories) >= MAX_OPEN_CACHES:
+        if self.inbox.open_caches >= MAX_OPEN_CACHES:
             memory.close()
             raise Error(f"the limit of {MAX_OPEN_CACHES:,} open caches is reached")
         number = self.new_number()
-        self._host.add(number, memory)
-        self._inbox.add_cache(number)
+        self.hold_memory(number, memory)
+        self.inbox.add_cache(number)
         return number
 
     def close_cache(self, number: int) -> None:
         if self.inbox.remove_cache(number):
-            self.driver.submit(events.CacheClosed(number))
-            self._host.remove(number)
+            self.feed(events.CacheClosed(number))
+            self.drop_memory(number)
 
-    def close(self, timeout: float | None) -> None:
-        if self._forked:
-            return
-        self._closing = True
-        if self._progress.is_current or self.driver.is_interrupted:
-            # Waiting here would be waiting for ourselves, so the progress thread finishes alone.
-            self.driver.halt()
-            return
-        try:
-            if timeout != 0 and self.driver.submit(events.DrainCalled()):
-                self.driver.drained.wait(timeout)
-        finally:
-            self._shut_down()
 
-    def _shut_down(self) -> None:
-        try:
-            self.driver.shut_down()
-        finally:
-            self._progress.stop()
-            atexit.unregister(self.close)
-
-    def _require_own_process(self) -> None:
-        if self._forked:
-            raise Error("an engine cannot be used after a fork: make a new one in this process")
-
-    def _note_fork(self) -> None:
-        self._forked = True
+def _link_statistics(core: Core) -> dict[str, Any]:
+    links = [link for links in core.peers.values() for link in links]
+    transports = {link.address: link.peer.transport for link in links if link.peer}
+    return {"links": len(core.peers), "transports": transports}

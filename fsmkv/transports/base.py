@@ -27,7 +27,8 @@ class Meeting(Protocol):
 class Path(Protocol):
     """One link's way for bytes. No call blocks, and calls never overlap.
 
-    Each job is reported once by the host's workers, which can also stop it without the peer's help.
+    Each job is reported once by `Host.finished`, and `Host.stop` ends it with no help from the peer. The
+    host's workers see to both. A transport that moves bytes in some other way uses `Host.run_elsewhere`.
     """
 
     def expose(self, cache: int) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fsmkv import native
@@ -22,6 +23,8 @@ class Host:
         self.memories: dict[int, Memory] = {}
         self.pools: dict[int, native.Pool] = {}
         self.workers = native.Workers(min(len(os.sched_getaffinity(0)), MAX_WORKER_THREADS))
+        self._stops: dict[int, Callable[[], object]] = {}
+        self._reports: deque[tuple[int, int]] = deque()
         descriptors.on_fork(self, Host.close)
 
     def add(self, cache: int, memory: Memory) -> None:
@@ -37,6 +40,33 @@ class Host:
 
     def copy(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> None:
         self.workers.copy(job, self.route(sources), self.route(targets))
+
+    def run_elsewhere(self, job: int, stop: Callable[[], object]) -> None:
+        """For a job that runs without the workers. `stop` must not block, and must lead to `report`."""
+        self._stops[job] = stop
+
+    def report(self, number: int, error: int = 0) -> None:
+        """From any thread: such a job will touch no more memory, or the link of that number has broken."""
+        self._stops.pop(number, None)
+        self._reports.append((number, error))
+        os.eventfd_write(self.fileno(), 1)
+
+    def stop(self, job: int) -> None:
+        if stop := self._stops.pop(job, None):
+            stop()
+        else:
+            self.workers.stop(job)
+
+    def fileno(self) -> int:
+        """Readable while `finished` has something to say."""
+        return self.workers.fileno()
+
+    def finished(self) -> list[tuple[int, int]]:
+        """The number and errno (or 0) of each job that has ended, and of each link whose path has broken."""
+        news = self.workers.finished()
+        while self._reports:
+            news.append(self._reports.popleft())
+        return news
 
     def close(self) -> None:
         """No thread touches any cache once this returns."""

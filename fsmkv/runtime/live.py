@@ -1,0 +1,127 @@
+"""A real engine's parts, assembled: sockets, threads, memory and the clock."""
+
+import atexit
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from fsmkv.entities import events
+from fsmkv.entities.core import Core, Settings
+from fsmkv.errors import Error
+from fsmkv.layout.layout import Layout
+from fsmkv.runtime.driver import Driver
+from fsmkv.runtime.handshake import Hello
+from fsmkv.runtime.inbox import Inbox
+from fsmkv.runtime.meeting import Identity
+from fsmkv.runtime.progress import ProgressThread
+from fsmkv.runtime.service import Result, Service
+from fsmkv.trace.recorder import Recorder
+from fsmkv.trace.writer import Writer
+from fsmkv.transports import descriptors
+from fsmkv.transports.host import Host
+from fsmkv.transports.memory import Memory, Order, allocate
+
+
+class LiveService(Service):
+    def __init__(
+        self,
+        settings: Settings,
+        listener: socket.socket,
+        address: str,
+        transports: tuple[str, ...],
+        secret: bytes,
+        trace: tuple[Path, int] | None,
+    ) -> None:
+        super().__init__(settings)
+        self.address = address
+        self._shares_memory = "shm" in transports
+        self._forked = False
+        self._recorder: Recorder | None = None
+        core, hello = Core(settings), Hello(secrets.token_hex(8), address, settings.lease, transports)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(listener)
+            try:
+                self._host = Host()
+                on_failure.callback(self._host.close)
+                if trace:
+                    self._recorder = Recorder(*trace)
+                    on_failure.callback(self._recorder.close, "the engine did not start")
+                    descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
+                    self._recorder.begin(core, hello.incarnation, address, time.monotonic(), time.time())
+                identity = Identity(hello, secret, self._host)
+                self._progress = ProgressThread(
+                    lambda: Driver(core, self._inbox, listener, identity, self.new_number, self._recorder)
+                )
+            except (OSError, RuntimeError) as problem:
+                raise Error(f"the engine cannot start: {problem}") from None
+            on_failure.pop_all()
+        descriptors.on_fork(self, LiveService._note_fork)
+        atexit.register(self.close, 0.0)
+
+    def feed(self, event: events.Event) -> bool:
+        return self.driver.submit(event)
+
+    def look(self, question: Callable[[Core], Result]) -> Result:
+        return self.driver.look(question)
+
+    def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
+        return allocate(layout, blocks, order, shared=self._shares_memory)
+
+    def hold_memory(self, cache: int, memory: Memory) -> None:
+        self._host.add(cache, memory)
+
+    def drop_memory(self, cache: int) -> None:
+        self._host.remove(cache)
+
+    @property
+    def inbox(self) -> Inbox:
+        self._require_own_process()
+        return self._inbox
+
+    @property
+    def fault(self) -> str | None:
+        return self.driver.fault
+
+    def statistics(self) -> dict[str, Any]:
+        statistics = super().statistics()
+        if self._recorder:
+            fault = self._recorder.writer.fault
+            statistics["trace"] = f"stopped, as {fault}" if fault else "recording"
+        return statistics
+
+    def close(self, timeout: float | None) -> None:
+        if self._forked:
+            return
+        self.closing = True
+        if self._progress.is_current or self.driver.is_interrupted:
+            # Waiting here would be waiting for ourselves, so the progress thread finishes alone.
+            self.driver.halt()
+            return
+        try:
+            if timeout != 0 and self.feed(events.DrainCalled()):
+                self.driver.drained.wait(timeout)
+        finally:
+            self._shut_down()
+
+    @property
+    def driver(self) -> Driver:
+        self._require_own_process()
+        return self._progress.driver
+
+    def _shut_down(self) -> None:
+        try:
+            self.driver.shut_down()
+        finally:
+            self._progress.stop()
+            atexit.unregister(self.close)
+
+    def _require_own_process(self) -> None:
+        if self._forked:
+            raise Error("an engine cannot be used after a fork: make a new one in this process")
+
+    def _note_fork(self) -> None:
+        self._forked = True

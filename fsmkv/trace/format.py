@@ -1,0 +1,123 @@
+"""The lines of a trace. `specs/trace.md` describes them."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import msgspec
+
+from fsmkv.entities import effects, events
+from fsmkv.entities.core import Settings
+from fsmkv.entities.messages import Grant
+from fsmkv.machines import TABLES
+
+FORMAT_VERSION = 1
+
+# Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
+HANDLERS_REVISION = 1
+
+_HASH_DIGITS = 16
+_DIGEST = re.compile(rb'\{\s*"length":\s*(\d+),\s*"sha256":\s*"([0-9a-f]+)"\s*\}')
+
+Step = tuple[str, int, str, str, str]  # machine, entity, source, trigger, destination
+
+
+class OpenOperation(msgspec.Struct, frozen=True):
+    operation: int
+    entity: int  # the number under which its steps appear
+    kind: str
+    key: str
+    state: str
+    began_at: float
+    link: int | None = None
+    peer: str = ""
+
+
+class OpenLink(msgspec.Struct, frozen=True):
+    link: int
+    machine: str
+    state: str
+    address: str
+    peer: events.Peer | None = None
+    readers: dict[int, str] = {}  # the key of each of the peer's pulls
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """A file's first line. One that continues another also says how things stood when it began."""
+
+    fsmkv_trace: int = FORMAT_VERSION
+    core: str
+    incarnation: str
+    address: str
+    settings: Settings
+    time: float  # on the engine's clock
+    wall_time: float  # the same moment in seconds since 1970, for display only
+    first: int = 0  # the number of its first event
+    operations: tuple[OpenOperation, ...] = ()
+    links: tuple[OpenLink, ...] = ()
+    snapshot: Any = None
+
+
+class Entry(NamedTuple):
+    """An event and what it caused, whether recorded, replayed or simulated. An `aux` is only a digest."""
+
+    number: int
+    time: float
+    event: events.Event
+    steps: Sequence[Step]
+    effects: Sequence[effects.Effect]
+
+
+class Digest(msgspec.Struct, frozen=True):
+    length: int
+    sha256: str
+
+
+encode = msgspec.json.Encoder().encode
+
+
+def core_version() -> str:
+    """Equal for two builds whose cores give the same answers."""
+    rows = sorted((table.name, *row, to) for table in TABLES for row, to in table.rows.items())
+    return f"{HANDLERS_REVISION}.{hashlib.sha256(encode(rows)).hexdigest()[:8]}"
+
+
+def header_line(header: Header) -> bytes:
+    return encode(header) + b"\n"
+
+
+def entry_line(entry: Entry) -> bytes:
+    number, time, event, steps, caused = entry
+    caused = [_redacted(effect) for effect in caused]
+    return (
+        encode({"n": number, "t": time, "event": _redacted(event), "steps": steps, "effects": caused}) + b"\n"
+    )
+
+
+def last_line(ending: str) -> bytes:
+    return encode({"end": ending}) + b"\n"
+
+
+def digest(aux: bytes) -> Digest | bytes:
+    return Digest(len(aux), hashlib.sha256(aux).hexdigest()[:_HASH_DIGITS]) if aux else b""
+
+
+def with_stand_ins(line: bytes) -> bytes:
+    """The core never looks inside `aux`, so on replay the bytes `length:hash` can travel in its place."""
+    return _DIGEST.sub(lambda found: b'"%s"' % base64.b64encode(b"%s:%s" % found.groups()), line)
+
+
+def _redacted(item: Any) -> Any:
+    kind = type(item)
+    if kind is events.Received or kind is effects.Tell:
+        if type(item.message) is Grant and item.message.aux:
+            return msgspec.structs.replace(item, message=_redacted(item.message))
+    elif kind is effects.Report:
+        if item.outcome.aux:
+            return effects.Report(item.operation, attrs.evolve(item.outcome, aux=digest(item.outcome.aux)))
+    elif getattr(item, "aux", None):
+        return msgspec.structs.replace(item, aux=digest(item.aux))
+    return item

@@ -1,0 +1,117 @@
+"""A core as plain data, so that a trace can begin in the middle of a run.
+
+Records point at each other, so they are listed once and referred to by their place in that list. The rest
+follows from the records' own annotations, and a new field needs no change here.
+"""
+
+import typing
+from types import NoneType, UnionType
+from typing import Any
+
+import msgspec
+
+from fsmkv.entities import records
+from fsmkv.entities.core import Core
+from fsmkv.entities.timers import Timers
+from fsmkv.machines import TABLES
+from fsmkv.machines.table import Table
+from fsmkv.trace.format import OpenLink, OpenOperation, digest
+
+_MUTABLE: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (Core, Timers, records.Reader, *typing.get_args(records.Operation | records.Timed))
+}
+_KINDS = frozenset(_MUTABLE.values())
+_HINTS = {kind: typing.get_type_hints(kind) for kind in _KINDS}
+
+
+def take(core: Core) -> list[tuple[str, dict[str, Any]]]:
+    found: list[Any] = [core]
+    places = {id(core): 0}
+
+    def flatten(value: Any) -> Any:
+        kind = type(value)
+        if kind in _KINDS:
+            if id(value) not in places:
+                places[id(value)] = len(found)
+                found.append(value)
+            return places[id(value)]
+        if kind is dict:
+            return [(flatten(key), flatten(item)) for key, item in value.items()]
+        if kind in (list, set, tuple):
+            return [flatten(item) for item in value]
+        if kind is bytes:  # a record holds no bytes of its own but aux
+            return digest(value)
+        return value.name if kind is Table else value
+
+    # `found` grows as it is read.
+    return [
+        (type(record).__name__, {name: flatten(getattr(record, name)) for name in _HINTS[type(record)]})
+        for record in found
+    ]
+
+
+def restore(snapshot: Any) -> Core:
+    """Raises ValueError if the snapshot is not one of this core's."""
+    try:
+        found: list[Any] = [object.__new__(_MUTABLE[name]) for name, _ in snapshot]
+        for record, (_, fields) in zip(found, snapshot, strict=True):
+            for name, hint in _HINTS[type(record)].items():
+                setattr(record, name, _rebuild(fields[name], hint, found))
+        if not isinstance(found[0], Core):
+            raise TypeError("it does not start with a core")
+    except (LookupError, TypeError) as problem:
+        raise ValueError(repr(problem)) from None
+    return found[0]
+
+
+def open_operations(core: Core) -> tuple[OpenOperation, ...]:
+    """What explains a trace must not depend on the shape of this core's records, so it is told apart."""
+    return tuple(
+        OpenOperation(
+            number,
+            record.id,
+            getattr(record, "kind", "copy"),
+            record.key,
+            record.state,
+            record.began_at,
+            link.id
+            if (link := getattr(record, "link", None) or getattr(record, "destination", None))
+            else None,
+            getattr(record, "peer", ""),
+        )
+        for number, record in core.operations.items()
+    )
+
+
+def open_links(core: Core) -> tuple[OpenLink, ...]:
+    return tuple(
+        OpenLink(
+            link.id,
+            link.table.name,
+            link.state,
+            link.address,
+            link.peer,
+            {pull: reader.offer.key for pull, reader in link.readers.items()},
+        )
+        for link in core.links.values()
+    )
+
+
+def _rebuild(value: Any, hint: Any, found: list[Any]) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if value is None and (hint is float or NoneType in arguments):
+        return records.NEVER if hint is float else None  # JSON has no infinity
+    if hint in _KINDS or (origin is UnionType and arguments[0] in _KINDS):
+        return found[value]
+    if origin is dict:
+        return {
+            _rebuild(key, arguments[0], found): _rebuild(item, arguments[1], found) for key, item in value
+        }
+    if origin in (list, set):
+        return origin(_rebuild(item, arguments[0], found) for item in value)
+    if origin is tuple and ... not in arguments:
+        return tuple(_rebuild(item, part, found) for item, part in zip(value, arguments, strict=True))
+    if origin is Table:
+        return {table.name: table for table in TABLES}[value]
+    return msgspec.convert(value, hint)

@@ -1,0 +1,137 @@
+"""A trace's file, written on a thread of its own so that no transfer waits for a disk."""
+
+import contextlib
+import fcntl
+import io
+import logging
+import os
+import stat
+import threading
+from collections import deque
+from pathlib import Path
+
+from fsmkv.errors import Error
+from fsmkv.trace.format import last_line
+
+MAX_UNWRITTEN_BYTES = 64 << 20
+GATHER_SECONDS = 0.01  # how much of its trace a killed process loses
+FLUSH_AT_CLOSE_SECONDS = 5.0
+
+_NEW_FILE = b""
+_TRACE_PREFIX = b'{"fsmkv_trace":'
+log = logging.getLogger("fsmkv")
+
+
+def earlier_part(path: Path) -> Path:
+    return path.with_name(f"{path.name}.1")
+
+
+class Writer:
+    """The calls that add to the trace come one at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.fault: str | None = None  # why the trace stopped early
+        self._path = path
+        try:
+            self._file = _open_afresh(path)
+        except (OSError, ValueError) as problem:
+            raise Error(f"record={str(path)!r} cannot be written: {problem}") from None
+        self.can_rotate = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self._lines: deque[bytes] = deque()
+        self._added = self._written = 0
+        self._waiting = threading.Event()
+        self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="fsmkv-trace", daemon=True)
+        self._thread.start()
+
+    def add(self, line: bytes) -> None:
+        if self._finished.is_set():
+            return
+        if self._added - self._written > MAX_UNWRITTEN_BYTES:
+            self._stop(f"its file fell over {MAX_UNWRITTEN_BYTES >> 20} MiB behind")
+            return
+        self._added += len(line)
+        self._lines.append(line)
+        if not self._waiting.is_set():
+            self._waiting.set()
+
+    def rotate(self) -> None:
+        """What has been added becomes the earlier part, in place of any before it."""
+        self.add(_NEW_FILE)
+
+    def close(self, ending: str) -> None:
+        self._finish(ending)
+        self._thread.join(FLUSH_AT_CLOSE_SECONDS)
+
+    def close_descriptor(self) -> None:
+        self._file.close()
+
+    def _finish(self, ending: str) -> None:
+        if not self._finished.is_set():
+            self._lines.append(last_line(ending))
+            self._finished.set()
+            self._waiting.set()
+
+    def _stop(self, cause: str) -> None:
+        self.fault = self.fault or cause
+        self._finish(f"the trace stopped early, as {cause}")
+
+    def _run(self) -> None:
+        try:
+            while not (self._finished.is_set() and not self._lines):
+                self._waiting.wait()
+                self._finished.wait(GATHER_SECONDS)
+                self._waiting.clear()
+                self._write_lines()
+        except OSError as problem:
+            self._stop(f"its file cannot be written ({problem.strerror or problem})")
+            self._lines.clear()
+        finally:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        if self.fault:
+            log.warning("The trace %r has stopped, as %s. Transfers go on.", str(self._path), self.fault)
+
+    def _write_lines(self) -> None:
+        batch = bytearray()
+        for _ in range(len(self._lines)):
+            line = self._lines.popleft()
+            batch += line
+            if line == _NEW_FILE:
+                self._write(batch)
+                self._file.close()
+                self._file = _open_afresh(self._path)
+        self._write(batch)
+
+    def _write(self, batch: bytearray) -> None:
+        while batch:
+            count = os.write(self._file.fileno(), batch)
+            self._written += count
+            del batch[:count]
+
+
+def _open_afresh(path: Path) -> io.FileIO:
+    """A trace that is there already is moved aside, as it may be all that is left of a crash."""
+    file = _open_locked(path)
+    if os.fstat(file.fileno()).st_size == 0:
+        return file
+    with file, path.open("rb") as existing:
+        if not _TRACE_PREFIX.startswith(existing.read(len(_TRACE_PREFIX))):
+            raise FileExistsError("it holds something other than a trace")
+        path.replace(earlier_part(path))
+    return _open_locked(path)
+
+
+def _open_locked(path: Path) -> io.FileIO:
+    # Without O_NONBLOCK, opening a pipe that nobody reads would wait for ever.
+    file = io.FileIO(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_CLOEXEC, 0o666), "w")
+    os.set_blocking(file.fileno(), True)
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise FileExistsError("another engine is recording there") from None
+        except OSError:
+            pass  # some file systems have no locks
+    return file
