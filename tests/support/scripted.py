@@ -1,0 +1,129 @@
+"""A peer that speaks the wire protocol step by step, so that a test can make it say anything."""
+
+import contextlib
+import hmac
+import os
+import socket
+import struct
+
+import msgspec
+
+from fsmkv.entities import messages
+from fsmkv.runtime.handshake import MAGIC, PROTOCOL_VERSION, Hello, Join
+from fsmkv.transports.stream import LANES
+from support.contents import PATIENCE
+
+LENGTH = struct.Struct("<I")
+FRAME_HEADER = struct.Struct("<QQQ")  # tag, offset, length
+_NONCE_BYTES = _PROOF_BYTES = 32
+
+
+def preamble(version=PROTOCOL_VERSION):
+    return MAGIC + struct.pack("<H", version) + os.urandom(_NONCE_BYTES)
+
+
+def framed(message):
+    payload = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(payload)) + payload
+
+
+class Wire:
+    def __init__(self, connection):
+        connection.settimeout(PATIENCE)
+        self.socket = connection
+
+    @classmethod
+    def to(cls, address):
+        host, port = address.rsplit(":", 1)
+        return cls(socket.create_connection((host, int(port)), PATIENCE))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def write(self, data):
+        with contextlib.suppress(ConnectionError):  # the engine need not hear bad input to its end
+            self.socket.sendall(data)
+
+    def read(self, size):
+        data = b""
+        while len(data) < size:
+            more = self.socket.recv(size - len(data))
+            assert more, "the engine closed the connection"
+            data += more
+        return data
+
+    def read_frame(self):
+        return self.read(*LENGTH.unpack(self.read(LENGTH.size)))
+
+    def last_words(self):
+        """All that comes until the engine closes the connection."""
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            while more := self.socket.recv(1 << 16):
+                data += more
+        return data
+
+    def prove(self, secret=b""):
+        """Whether the engine admits it."""
+        ours = preamble()
+        self.write(ours)
+        theirs = self.read(len(ours))
+        self.write(hmac.digest(secret, b"dialer" + ours + theirs, "sha256"))
+        admitted = self.read(1) == b"\1"
+        if admitted:
+            assert self.read(_PROOF_BYTES) == hmac.digest(secret, b"listener" + ours + theirs, "sha256")
+        return admitted
+
+
+class ScriptedPeer(contextlib.ExitStack):
+    """It dials the engine, which then knows it by `address`. It shares no memory, so bytes go as frames."""
+
+    def __init__(self, node, address, secret=b""):
+        super().__init__()
+        self.address = address
+        self.lanes = []
+        self._node, self._secret = node, secret
+        self.control = self.proved_connection()
+
+    def proved_connection(self):
+        wire = self.enter_context(Wire.to(self._node.address))
+        assert wire.prove(self._secret)
+        return wire
+
+    def greet(self):
+        self.control.write(framed(Hello(os.urandom(8).hex(), self.address, 600.0, (self._node.route[:3],))))
+        self.ticket = msgspec.msgpack.decode(self.control.read_frame(), type=Hello).ticket
+        return self
+
+    def join(self):
+        if self._node.route == "tcp":
+            self.lanes = [self.proved_connection() for _ in range(LANES)]
+            for lane in self.lanes:
+                lane.write(framed(Join(self.ticket)))
+        else:
+            self.hand_over_unix_sockets(self.control.read_frame())
+        self.hear(messages.Welcome)
+        return self
+
+    def say(self, *said):
+        self.control.write(b"".join(map(framed, said)))
+
+    def hear(self, kind):
+        """The next message of this kind."""
+        while not isinstance(message := messages.decode(self.control.read_frame()), kind):
+            assert not isinstance(message, messages.Goodbye), message
+        return message
+
+    def hand_over_unix_sockets(self, invitation):
+        side = self.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        side.connect(b"\0fsmkv-" + invitation[:16].hex().encode())
+        pairs = [socket.socketpair() for _ in range(LANES)]
+        socket.send_fds(side, [invitation[16:]], [theirs.fileno() for _, theirs in pairs])
+        for ours, theirs in pairs:
+            theirs.close()
+            self.lanes.append(self.enter_context(Wire(ours)))
+        self.control.write(framed(b"y"))
+        assert self.control.read_frame() == b"y"
