@@ -1,0 +1,1 @@
+"""Simulated engines, and the conformance tests that run on them."""
