@@ -137,7 +137,7 @@ class Driver:
             self._host.close()
             self._inbox.close(self.fault)
             if self._recorder:
-                self._recorder.close(self.fault or "the engine was closed")
+                self._recorder.close(self.fault)
             self.drained.set()
             self._stopped.set()
 

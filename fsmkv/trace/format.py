@@ -19,6 +19,9 @@ FORMAT_VERSION = 1
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
 HANDLERS_REVISION = 1
 
+FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
+CLOSED = "the engine was closed"
+
 _HASH_DIGITS = 16
 _DIGEST = re.compile(rb'\{\s*"length":\s*(\d+),\s*"sha256":\s*"([0-9a-f]+)"\s*\}')
 
@@ -34,6 +37,7 @@ class OpenOperation(msgspec.Struct, frozen=True):
     began_at: float
     link: int | None = None
     peer: str = ""
+    lacks_ready: bool = False  # a pull whose own last ready() has not come
 
 
 class OpenLink(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from fsmkv.entities.core import Core
 from fsmkv.entities.events import Event
 from fsmkv.handlers.turn import Turn
 from fsmkv.trace import snapshot
-from fsmkv.trace.format import Entry, Header, core_version, entry_line, header_line
+from fsmkv.trace.format import CLOSED, Entry, Header, core_version, entry_line, header_line
 from fsmkv.trace.writer import Writer
 
 MAX_TRACE_BYTES = 1 << 30
@@ -38,8 +38,8 @@ class Recorder:
             self.writer.rotate()
             self._add_header(turn.core, turn.now)
 
-    def close(self, ending: str = "the engine was closed") -> None:
-        self.writer.close(ending)
+    def close(self, fault: str | None = None) -> None:
+        self.writer.close(fault or CLOSED)
 
     def _add_header(self, core: Core, now: float) -> None:
         incarnation, address = self._identity

@@ -13,7 +13,7 @@ from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
 from fsmkv.handlers.dispatch import step
 from fsmkv.trace import snapshot
-from fsmkv.trace.format import Entry, Step, core_version, encode
+from fsmkv.trace.format import CLOSED, Entry, Step, core_version, encode
 from fsmkv.trace.reader import Damage, Line, Part, Trace
 
 _SHOWN_CHARACTERS = 400
@@ -55,6 +55,11 @@ class Rerun:
         self.ending: str | None = None  # None if the process was killed, or still runs
         self.notes: list[str] = []
         self._core: Core | None = None
+
+    @property
+    def was_closed(self) -> bool:
+        """Whether the trace shows all that the engine went on to do."""
+        return self.ending == CLOSED
 
     def __iter__(self) -> Iterator[Entry]:
         next_number = self.trace.header.first

@@ -79,6 +79,7 @@ def open_operations(core: Core) -> tuple[OpenOperation, ...]:
             if (link := getattr(record, "link", None) or getattr(record, "destination", None))
             else None,
             getattr(record, "peer", ""),
+            isinstance(record, records.Pull) and not record.targets[0].final,
         )
         for number, record in core.operations.items()
     )

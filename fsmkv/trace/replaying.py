@@ -1,0 +1,174 @@
+"""Replays several traces together: reruns each, checks the promises across them, and sums up."""
+
+import heapq
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import attrs
+
+from fsmkv.trace.checker import Checker
+from fsmkv.trace.reader import Trace, find_traces
+from fsmkv.trace.rerun import Divergence, Rerun
+from fsmkv.trace.stories import Story, Storyteller
+from fsmkv.trace.watch import Breach
+
+MAX_LISTED_STORIES = 100
+SLOWEST_LISTED = 5
+ENTRIES_A_TURN = 256
+
+Row = tuple[str, str, str]  # machine, state, trigger
+PathLike = str | os.PathLike[str]
+
+
+@attrs.frozen
+class Process:
+    """One engine's trace."""
+
+    name: str
+    address: str
+    incarnation: str
+    files: tuple[Path, ...]
+    events: int  # that were replayed
+    dropped: int  # before those, to keep within the size limit
+    ending: str | None  # None if the process was killed, or still runs
+    clock_offset: float  # added to its times, gives seconds since 1970 on an axis that all processes share
+
+
+@attrs.define
+class Replay:
+    """What some traces show. A transfer that failed is no fault of theirs, so it leaves `ok` true."""
+
+    processes: list[Process] = attrs.Factory(list)
+    divergence: Divergence | None = None
+    breaches: list[Breach] = attrs.Factory(list)
+    notes: list[str] = attrs.Factory(list)
+    paired: int = 0  # transfers that were seen from both sides
+    statuses: Counter[str] = attrs.Factory(Counter)  # with OPEN for those that have no outcome yet
+    failed: list[Story] = attrs.Factory(list)  # the first hundred
+    open: list[Story] = attrs.Factory(list)  # the hundred that have waited longest
+    slowest: list[Story] = attrs.Factory(list)  # of the pulls and expects that succeeded; else of the offers
+    stories: list[Story] = attrs.Factory(list)  # of the key that was asked for
+    rows: Counter[Row] = attrs.Factory(Counter)
+
+    @property
+    def ok(self) -> bool:
+        return self.divergence is None and not self.breaches
+
+
+def replay(
+    traces: PathLike | Iterable[PathLike],
+    *,
+    key: str | None = None,
+    on_story: Callable[[Story], object] | None = None,
+) -> Replay:
+    """Replay files or folders, up to the first divergence. Raises `NotATraceError` for unusable input.
+
+    It streams: memory follows the open operations, and `on_story` is given each one as it ends.
+    """
+    found = find_traces([traces] if isinstance(traces, str | os.PathLike) else traces)
+    result, checker = Replay(), Checker()
+    summary = _Summary(result, key, on_story)
+    runs = [_Run(trace, name, checker, summary) for trace, name in zip(found, _names(found), strict=True)]
+    going = list(runs)
+    while going and result.divergence is None:
+        # The trace that the others are waiting for goes next, so few attempts are held unpaired.
+        run = min(going, key=lambda run: (run.watch.side.lead, run.rerun.count))
+        if not run.advance(result.rows):
+            going.remove(run)
+            result.divergence = run.rerun.divergence
+    result.breaches, result.paired = checker.finish(), checker.join.paired
+    offsets = checker.join.clock_offsets()
+    for run in runs:
+        if result.divergence is None:  # else what looks open may only be unread
+            run.storyteller.finish()
+        result.notes += run.rerun.notes
+        result.processes.append(run.process(offsets))
+    summary.finish(offsets)
+    return result
+
+
+class _Run:
+    def __init__(self, trace: Trace, name: str, checker: Checker, summary: "_Summary") -> None:
+        self.name = name
+        self.rerun = Rerun(trace)
+        self.watch = checker.watch(trace.header, name)
+        self.storyteller = Storyteller(trace.header, name, summary.add)
+        self._entries = iter(self.rerun)
+
+    def advance(self, rows: Counter[Row]) -> bool:
+        """False once the trace has ended."""
+        count = 0
+        taken: list[Row] = []
+        for entry in itertools.islice(self._entries, ENTRIES_A_TURN):
+            count += 1
+            self.watch.see(entry)
+            self.storyteller.see(entry)
+            taken += [(step[0], step[2], step[3]) for step in entry.steps]
+        rows.update(taken)
+        if count < ENTRIES_A_TURN:
+            self.watch.side.finish(is_closed=self.rerun.was_closed)
+        return count == ENTRIES_A_TURN
+
+    def process(self, offsets: dict[str, float]) -> Process:
+        trace = self.rerun.trace
+        return Process(
+            name=self.name,
+            address=trace.header.address,
+            incarnation=trace.header.incarnation,
+            files=tuple(part.path for part in trace.parts),
+            events=self.rerun.count,
+            dropped=trace.header.first,
+            ending=self.rerun.ending,
+            clock_offset=offsets[trace.header.incarnation],
+        )
+
+
+class _Longest:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._heap: list[tuple[float, int, Story]] = []
+        self._arrivals = itertools.count()
+
+    def add(self, story: Story) -> None:
+        push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
+        push(self._heap, (story.seconds, -next(self._arrivals), story))
+
+    def stories(self) -> list[Story]:
+        return [story for _, _, story in sorted(self._heap, reverse=True)]
+
+
+class _Summary:
+    def __init__(self, result: Replay, key: str | None, on_story: Callable[[Story], object] | None) -> None:
+        self._result, self._key, self._on_story = result, key, on_story
+        self._open = _Longest(MAX_LISTED_STORIES)
+        self._received, self._sent = _Longest(SLOWEST_LISTED), _Longest(SLOWEST_LISTED)
+
+    def add(self, story: Story) -> None:
+        result, status = self._result, story.status
+        if status != "NONE":
+            result.statuses[status] += 1
+        if status == "OPEN":
+            self._open.add(story)
+        elif status == "OK":
+            if story.kind in ("pull", "expect", "offer", "push"):
+                (self._received if story.kind in ("pull", "expect") else self._sent).add(story)
+        elif story.outcome and len(result.failed) < MAX_LISTED_STORIES:
+            result.failed.append(story)
+        if story.key == self._key:
+            result.stories.append(story)
+        if self._on_story:
+            self._on_story(story)
+
+    def finish(self, offsets: dict[str, float]) -> None:
+        result = self._result
+        result.open, result.slowest = self._open.stories(), self._received.stories() or self._sent.stories()
+        for stories in (result.failed, result.stories):
+            stories.sort(key=lambda story: story.began_at + offsets[story.incarnation])
+
+
+def _names(traces: list[Trace]) -> list[str]:
+    counts = Counter(trace.name for trace in traces)
+    return [t.name if counts[t.name] == 1 else f"{t.name} ({t.header.incarnation[:6]})" for t in traces]

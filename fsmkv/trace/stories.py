@@ -1,0 +1,203 @@
+"""What became of each operation on one engine: its states, the time in each, and how it ended or waits."""
+
+from collections.abc import Callable
+
+import attrs
+
+from fsmkv.entities import effects, events, messages
+from fsmkv.entities.outcome import Outcome
+from fsmkv.trace.format import Entry, Header
+from fsmkv.trace.join import AttemptName
+
+MAX_ATTEMPTS_IN_A_STORY = 64
+MAX_STAGES_IN_A_STORY = 1024
+
+_AWAITED = {
+    "expecting": "a push of this key",
+    "copying": "its copy to finish",
+    "confirming": "the source to confirm the copy",
+    "draining": "its copy to stop",
+    "awaited": "this engine's caller to offer the key, which a reader has asked for",
+    "declined": "an offer of the key, which a reader has already declined",
+    "writing": "its caller's last ready()",
+    "offered": "a reader to pull it",
+    "serving": "its reader to confirm",
+    "stopping": "its sends to stop",
+}
+
+
+@attrs.define
+class Stage:
+    state: str
+    trigger: str  # what led to it
+    began_at: float
+    seconds: float = 0.0
+
+
+@attrs.define(eq=False)
+class Story:
+    """Times are on its engine's clock.
+
+    Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
+    "unoffered" for a key that peers asked for or declined and this engine never offered.
+    """
+
+    process: str
+    incarnation: str
+    kind: str
+    key: str
+    began_at: float
+    peer: str = ""
+    stages: list[Stage] = attrs.Factory(list)
+    attempts: list[AttemptName] = attrs.Factory(list)  # shared with the other side's story
+    ended_at: float = 0.0  # or the end of the trace, if it is open
+    outcome: Outcome | None = None
+    waits_for: str | None = None  # set if it was open at the end of the trace
+    lacks_ready: bool = False
+    has_asked: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.ended_at - self.began_at
+
+    @property
+    def status(self) -> str:
+        """The outcome's status; OPEN; or NONE for the kinds that have no outcome."""
+        return self.outcome.status.name if self.outcome else "OPEN" if self.waits_for else "NONE"
+
+    def enter(self, state: str, trigger: str, time: float) -> None:
+        self.stop_clock(time)
+        if len(self.stages) == MAX_STAGES_IN_A_STORY:  # a kept offer can change state for ever
+            self.stages[-2].seconds += self.stages.pop().seconds
+        self.stages.append(Stage(state, trigger, time))
+
+    def stop_clock(self, time: float) -> None:
+        self.ended_at = time
+        if self.stages:
+            self.stages[-1].seconds = time - self.stages[-1].began_at
+
+
+class Storyteller:
+    """Hands each story on as it ends, and so holds only those that are open."""
+
+    def __init__(self, header: Header, process: str, on_story: Callable[[Story], None]) -> None:
+        self._process, self._incarnation = process, header.incarnation
+        self._on_story = on_story
+        self._now = header.time
+        self._peers = {each.link: each.peer for each in header.links if each.peer}
+        self._stories: dict[int, Story] = {}  # by entity
+        self._entities: dict[int, int] = {}  # by operation
+        for each in header.operations:
+            story = self._begin(each.entity, each.kind, each.key, each.peer)
+            story.began_at, story.has_asked = each.began_at, each.state != "expecting"
+            story.lacks_ready = each.lacks_ready
+            story.enter(each.state, "earlier events", each.began_at)
+            self._entities[each.operation] = each.entity
+            if each.kind in ("pull", "expect"):
+                story.attempts.append((self._incarnation, each.operation))
+
+    def see(self, entry: Entry) -> None:
+        self._now = entry.time
+        self._on_event(entry)
+        for machine, entity, source, trigger, destination in entry.steps:
+            if source != destination and (story := self._stories.get(entity)):
+                if destination in ("ended", "forgotten", "remembered"):
+                    if machine == "offer" and story.kind == "unoffered":
+                        self._end(entity)
+                else:
+                    story.enter(destination, trigger, entry.time)
+        for effect in entry.effects:
+            if type(effect) is effects.Report and effect.operation in self._entities:
+                self._end(self._entities.pop(effect.operation), effect.outcome)
+            elif type(effect) is effects.Tell and type(effect.message) is messages.Want:
+                if story := self._stories.get(effect.message.pull):
+                    story.has_asked = True
+                    story.peer = story.peer or self._address(effect.link)
+            elif type(effect) is effects.Disconnect:
+                self._peers.pop(effect.link, None)
+
+    def finish(self) -> None:
+        for entity, story in list(self._stories.items()):
+            story.waits_for = _awaited(story)
+            self._end(entity)
+
+    def _on_event(self, entry: Entry) -> None:
+        match entry.event:
+            case events.Received(link, message):
+                if type(message) is messages.Want or type(message) is messages.Decline:
+                    self._on_reader(entry, link, message)
+            case events.PullCalled() as call:
+                kind = "expect" if call.source is None else "pull"
+                story = self._open(call.operation, call.operation, kind, call.key, call.source)
+                story.lacks_ready = not call.extents[0].final
+                story.attempts.append((self._incarnation, call.operation))
+            case events.OfferCalled() as call:
+                kind = "offer" if call.destination is None else "push"
+                self._open(call.operation, _offer_entity(entry), kind, call.key, call.destination)
+            case events.CopyCalled() as call:
+                self._open(call.operation, call.operation, "copy", call.key, None)
+            case events.LinkCalled() | events.UnlinkCalled() as call:
+                kind = "link" if isinstance(call, events.LinkCalled) else "unlink"
+                story = self._open(
+                    call.operation, call.operation, kind, call.key, ", ".join(call.addresses[:3])
+                )
+                story.enter("pending", kind, self._now)
+            case events.ReadyCalled(operation, _, final):
+                if final and (readied := self._stories.get(operation)):
+                    readied.lacks_ready = False
+            case events.DeclineCalled(source, key):
+                self._begin(0, "decline", key, source)
+                self._end(0)
+            case events.RefuseCalled(key):
+                self._begin(0, "refuse", key, "")
+                self._end(0)
+            case events.Connected(link, peer) | events.Accepted(link, peer):
+                self._peers[link] = peer
+
+    def _on_reader(self, entry: Entry, link: int, message: messages.Want | messages.Decline) -> None:
+        entity = _offer_entity(entry)
+        story = self._stories.get(entity)
+        if story is None and any(
+            step[1] == entity and step[4] in ("awaited", "declined") for step in entry.steps
+        ):
+            story = self._begin(entity, "unoffered", message.key, "")
+        if story and link in self._peers:
+            story.peer = story.peer or self._address(link)
+            if isinstance(message, messages.Want) and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
+                story.attempts.append((self._peers[link].incarnation, message.pull))
+
+    def _address(self, link: int) -> str:
+        return self._peers[link].address if link in self._peers else ""
+
+    def _open(self, operation: int, entity: int, kind: str, key: str, peer: str | None) -> Story:
+        """An offer takes over the story of the readers that came before it."""
+        story = self._stories.get(entity) or self._begin(entity, kind, key, "")
+        story.kind, story.peer = kind, peer or story.peer
+        self._entities[operation] = entity
+        return story
+
+    def _begin(self, entity: int, kind: str, key: str, peer: str) -> Story:
+        story = self._stories[entity] = Story(self._process, self._incarnation, kind, key, self._now, peer)
+        return story
+
+    def _end(self, entity: int, outcome: Outcome | None = None) -> None:
+        if story := self._stories.pop(entity, None):
+            story.stop_clock(self._now)
+            story.outcome = outcome
+            story.peer = story.peer or (outcome.peer if outcome else "")
+            self._on_story(story)
+
+
+def _offer_entity(entry: Entry) -> int:
+    return next((step[1] for step in entry.steps if step[0] == "offer"), 0)
+
+
+def _awaited(story: Story) -> str:
+    state = story.stages[-1].state if story.stages else ""
+    if state == "asking":
+        return "the source to offer this key" if story.has_asked else "a link to the source"
+    if state == "matched":
+        return "its caller's ready()" if story.lacks_ready else "the source's last ready()"
+    if state == "pending":
+        return "its peers to answer" if story.kind == "link" else "the link's transfers to end"
+    return _AWAITED.get(state, f"something that ends the state {state!r}")
