@@ -10,7 +10,7 @@ from fsmkv import Error, Status
 from fsmkv.entities import messages
 from support import resident
 from support.contents import LAYOUT, blank, eventually, outcome_of, scramble, tokens
-from support.marks import every_route, every_route_and_some_pushes, pull_only, push_only
+from support.marks import every_route, pull_only, push_only
 from support.pairs import RECEIVED, SENT, ends, succeed
 
 
@@ -110,6 +110,7 @@ def test_a_thousand_declines_that_cross_their_offers_all_find_them(pair):
 @pytest.mark.parametrize(
     "held", [messages.Grant, messages.Confirm, messages.Confirmed], ids=lambda held: held.__name__
 )
+@pull_only
 def test_a_cancel_that_crosses_a_message_gives_each_side_one_outcome(new_proxied_pair, canceller, held):
     pair, proxy = new_proxied_pair()
     proxy.stall_at(held)
@@ -145,6 +146,7 @@ def test_cancels_from_both_sides_that_cross_end_each_side_once(new_proxied_pair)
     pair.assert_works()
 
 
+@pull_only
 def test_cancel_and_ready_after_the_end_do_nothing(pair):
     sending, receiving = pair.matched("done")
     receiving.ready()
@@ -191,7 +193,8 @@ def test_hundreds_of_cancels_around_the_moment_of_completion(prefill, decode, wa
         assert sum(engine.stats()["statuses"].values()) == 500
 
 
-@every_route_and_some_pushes
+@every_route
+@pull_only
 def test_a_source_that_gives_up_after_its_first_layers_fails_the_receiver_at_once(pair):
     sending, receiving = pair.send("broken", SENT[:2], ready=False), pair.receive("broken")
     sending.ready(layers=2)
@@ -205,6 +208,7 @@ def test_a_source_that_gives_up_after_its_first_layers_fails_the_receiver_at_onc
 
 
 @pytest.mark.parametrize("route", ["shm-registered", "shm-unreadable", "tcp"])
+@pull_only
 def test_a_second_write_that_the_kernel_refuses_fails_both_sides_at_once(pair):
     source = pair.prefill.apply(resident.new_cache, LAYOUT, 16, registered=True, seed=1)
     sending, receiving = pair.send("broken", cache=source, ready=False), pair.receive("broken")

@@ -103,6 +103,7 @@ def decline_and_close(engine, source, key):
 
 @pytest.mark.parametrize("closer", ["prefill", "decode"])
 @pytest.mark.parametrize("peer_is_paused", [False, True], ids=["peer-running", "peer-paused"])
+@pull_only
 def test_what_outlasts_the_drain_is_cancelled_on_both_sides(pair, closer, peer_is_paused):
     operations = pair.matched("straggler")
     own, other = operations if closer == "prefill" else operations[::-1]

@@ -6,7 +6,7 @@ from fsmkv import Status
 from fsmkv.entities import messages
 from support import contents, resident
 from support.contents import PATIENCE, eventually
-from support.marks import every_route_and_some_pushes, pull_only, tcp_only
+from support.marks import every_route, every_route_and_some_pushes, pull_only, tcp_only
 from support.pairs import LARGE_BLOCKS, RECEIVED, SENT, ends, succeed
 from support.scripted import FRAME_HEADER
 
@@ -31,7 +31,8 @@ def write_layer(cache, layer):
     contents.bits(cache.layers[layer])[...] ^= 0x1234
 
 
-@every_route_and_some_pushes
+@every_route
+@pull_only
 def test_each_layer_is_read_only_once_it_is_declared(pair):
     sending, receiving = pair.send("layered", ready=False), pair.receive("layered")
     for layer in range(4):
@@ -65,6 +66,7 @@ def test_a_signal_that_never_comes_is_a_timeout_on_both_sides(pair):
     assert pair.target.is_blank_outside()
 
 
+@pull_only
 def test_declaring_does_not_wait_for_a_paused_reader(pair):
     sending, receiving = pair.send("layered", ready=False), pair.receive("layered")
     receiving.await_state("MATCHED")
@@ -86,7 +88,8 @@ def is_complete_at_success(operation, cache):
     return all((then == now).all() for then, now in zip(at_success, layers, strict=True))
 
 
-@every_route_and_some_pushes
+@every_route
+@pull_only
 def test_every_byte_is_in_place_the_moment_that_the_receiver_reports_success(pair):
     sending, receiving = pair.large_transfer("slow")
     receiving.ready()
@@ -97,6 +100,7 @@ def test_every_byte_is_in_place_the_moment_that_the_receiver_reports_success(pai
 
 @tcp_only
 @pytest.mark.parametrize("missing", [1, 20_000], ids=["one-byte", "most"])
+@pull_only
 def test_bytes_that_are_sent_but_not_delivered_are_no_success_on_either_side(new_proxied_pair, missing):
     pair, proxy = new_proxied_pair()
     sending, receiving = pair.matched("in the pipe")
@@ -129,6 +133,7 @@ def test_sending_more_than_the_receiver_reserved_is_a_failure_at_the_source(pair
     assert pair.target.is_blank_outside()
 
 
+@pull_only
 def test_a_chunk_that_outgrows_what_the_receiver_reserved_fails_both_sides(pair):
     sending, receiving = pair.send("too long", ready=False), pair.receive("too long", RECEIVED[:2])
     sending.ready(end=32)

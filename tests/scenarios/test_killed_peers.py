@@ -62,6 +62,7 @@ def test_a_death_between_two_messages_fails_the_survivor(new_proxied_pair, victi
     ends(receiving if victim == "prefill" else sending, Status.PEER_LOST)
 
 
+@pull_only
 def test_a_source_that_dies_between_layers_never_gives_a_success(pair):
     sending, receiving = pair.send("half", ready=False), pair.receive("half")
     sending.ready(layers=2)

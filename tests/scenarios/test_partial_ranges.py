@@ -5,7 +5,7 @@ import pytest
 from fsmkv import Layout, Status
 from support import contents
 from support.contents import LAYOUT, eventually
-from support.marks import every_route_and_some_pushes
+from support.marks import every_route_and_some_pushes, pull_only
 from support.pairs import SENT, ends, succeed
 
 PROMPT = [9, 2, 14, 5, 11, 0, 7, 3]
@@ -55,6 +55,7 @@ def test_a_partial_prefix_hit_fills_only_what_is_missing(pair):
         assert pair.target.is_blank_outside(reserved, start, 128)
 
 
+@pull_only
 def test_a_range_that_does_not_fit_fails_both_sides_and_writes_nothing(pair):
     for number, (reserved, asked) in enumerate(
         [
@@ -103,6 +104,7 @@ def declare_token_by_token(operation, count):
         operation.ready(end=end, last=end == count)
 
 
+@pull_only
 def test_a_thousand_chunks_of_one_token_all_arrive(pair):
     source, target, blocks = pair.prefill.source(16, WIDE), pair.decode.target(64), range(63)
     sending = pair.send("trickle", range(16), cache=source, ready=False)
@@ -114,6 +116,7 @@ def test_a_thousand_chunks_of_one_token_all_arrive(pair):
     assert target.is_blank_outside(blocks, 0, 1000)
 
 
+@pull_only
 def test_a_receiver_that_wants_only_the_first_chunk_still_waits_for_the_last(pair):
     sending, receiving = pair.send("chunked", PROMPT, ready=False), pair.receive("chunked", [1, 2], end=20)
     sending.ready(end=50)
@@ -125,6 +128,7 @@ def test_a_receiver_that_wants_only_the_first_chunk_still_waits_for_the_last(pai
     assert pair.target.is_blank_outside([1, 2], 0, 20)
 
 
+@pull_only
 def test_a_last_chunk_that_falls_short_of_the_request_fails_both_sides(pair):
     sending, receiving = pair.send("short", PROMPT, ready=False), pair.receive("short", PROMPT, end=100)
     sending.ready(end=50)

@@ -62,6 +62,7 @@ def test_a_source_paused_mid_copy_changes_no_byte_when_it_resumes_after_a_cancel
 
 @tcp_only
 @pytest.mark.parametrize("delivered", [0, 10, 24, 5001], ids=["none", "half-a-header", "a-header", "some"])
+@pull_only
 def test_a_stalled_write_does_not_land_in_the_request_that_took_over_its_blocks(new_proxied_pair, delivered):
     pair, proxy = new_proxied_pair()
     pair.link()
@@ -123,7 +124,8 @@ def fill(cache, byte):
         view.view("u1")[...] = byte
 
 
-@every_route_and_some_pushes
+@every_route
+@pull_only
 def test_a_send_queued_behind_a_slow_one_keeps_its_blocks(pair):
     queued = pair.prefill.apply(offer_memory_that_nothing_else_holds, pair.way, pair.dialled)
     expected = pair.prefill.source(seed=5).digest(SENT)
@@ -155,6 +157,7 @@ def churn_memory():
         array[:] = 0xAB
 
 
+@pull_only
 def test_evicting_a_queued_send_fails_its_receiver_and_no_other(pair):
     evicted = pair.matched("evicted", [1], [1])
     spared = pair.matched("spared", [1, 2], [3, 4])

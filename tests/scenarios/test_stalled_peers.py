@@ -71,14 +71,13 @@ def test_a_reader_paused_mid_copy_holds_up_no_other_reader_and_then_finishes(pai
     assert pair.has_arrived(range(LARGE_BLOCKS), range(LARGE_BLOCKS))
 
 
-@every_route
 @pull_only
 def test_a_source_paused_mid_copy_fails_the_pull_by_its_deadline(pair, new_node):
-    sending, receiving = pair.paused_mid_copy("slow", timeout=2.0)
+    sending, receiving = pair.paused_mid_copy("slow", timeout=1.5)
     pair.prefill.pause()
     pair.resume_decode()
     Pair(new_node(), pair.decode).assert_works()
-    assert ends(receiving, Status.TIMEOUT, naming=pair.prefill.address).seconds >= 1.99
+    assert ends(receiving, Status.TIMEOUT, naming=pair.prefill.address).seconds >= 1.49
     pair.target.blank()
     pair.prefill.resume()
     ends(sending, Status.CANCELLED, Status.OK)

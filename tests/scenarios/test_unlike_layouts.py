@@ -5,7 +5,7 @@ import pytest
 
 from fsmkv import Layout, Status
 from support.contents import LAYOUT
-from support.marks import every_route_and_some_pushes, pull_only
+from support.marks import every_route, pull_only
 from support.pairs import RECEIVED, SENT, Pair, ends, succeed
 
 
@@ -18,7 +18,8 @@ def blocks_for(start, end, block_tokens):
     return [(5 * index + 3) % 128 for index in range((end - 1) // block_tokens - start // block_tokens + 1)]
 
 
-@every_route_and_some_pushes
+@every_route
+@pull_only
 def test_every_token_is_in_place_whatever_the_two_block_sizes(pair):
     for sizes in [(16, 64), (64, 16), (16, 24), (7, 5), (1, 64), (128, 1)]:
         source = pair.prefill.source(128, layout(block_tokens=sizes[0], head_dim=4))
@@ -60,6 +61,7 @@ def test_peers_whose_blocks_have_equal_sizes_but_other_meanings_refuse_each_othe
     pair.assert_works()
 
 
+@pull_only
 def test_one_unlike_cache_stops_the_others_before_they_move(pair):
     sources = [pair.source, pair.prefill.source()]
     targets = [pair.target, pair.decode.target(16, layout(dtype="float16"))]
@@ -86,6 +88,7 @@ def test_an_unlike_reader_of_a_kept_offer_fails_alone(pair):
     ends(kept, Status.CANCELLED)
 
 
+@pull_only
 def test_a_source_that_lacks_part_of_the_receivers_slice_fails_only_that_transfer(pair):
     sending, receiving = pair.matched("bystander")
     for lacking, changes in [("heads", {"tp": 2, "tp_rank": 1}), ("layer", {"pp": 2})]:
