@@ -69,7 +69,7 @@ class Pair:
     def begin_transfer(self, source):
         key, target = self.choices.pick(KEYS[:-1]), 1 - source
         count = 2 if key == "pair" else 1
-        offered = _extents(source, count, [5, 1, 7, 4], 1, 10, final=key != "layered")
+        offered = _extents(source, count, [5, 1, 7, 4], 1, 12, final=key != "layered")
         wanted = _extents(target, count, [6, 0, 3, 2], 2, None, final=key != "queued")
         destination = _address(target) if key == "pushed" else None
         calls = [
@@ -86,6 +86,14 @@ class Pair:
     def deliver_spoiled(self, end):
         if message := self._next_for(end):
             self._hear(end, self._spoiled(message))
+
+    def stretch(self, end):
+        """Make a grant end one token later, which for end 1 is one past its blocks."""
+        if message := self._next_for(end):
+            if isinstance(message, messages.Grant):
+                sources = [msgspec.structs.replace(s, end=s.end and s.end + 1) for s in message.sources]
+                message = msgspec.structs.replace(message, sources=sources)
+            self._hear(end, messages.encode(message))
 
     def lose(self, end):
         self._next_for(end)
@@ -117,7 +125,7 @@ class Pair:
         records = [*filter(None, (core.offers.get("layered"), core.pulls.get("queued")))]
         if numbers := [number for number, record in core.operations.items() if record in records]:
             last = self.choices.one_in(3)
-            marks = Progress(layers=self.choices.between(1, 2), end=self.choices.between(2, 10))
+            marks = Progress(layers=self.choices.between(1, 2), end=self.choices.between(2, 12))
             with contextlib.suppress(Error):  # the caller's mistake, such as a call after the last
                 call = events.ReadyCalled(self.choices.pick(numbers), (Progress() if last else marks,), last)
                 self.ends[end].submit(call)
@@ -229,7 +237,7 @@ class Pair:
         cache = CACHES[1 - end][0]
         final = not self.choices.one_in(2)
         # At their extremes, these ranges go just past what is allowed.
-        blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 11, 13))
+        blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 12, 13))
         source = messages.Source(cache.id, blocks, 1, None, () if final else (tokens, 3))
         portion = messages.Portion(0, (0, 1), 0, 2, 2 - self.choices.below(3), tokens, 3, (0, 1, 2, 3))
         return (
@@ -246,7 +254,7 @@ class Pair:
 
 
 def _extents(end, count, blocks, start, stop, *, final):
-    listed = zip(CACHES[end], (blocks, range(9, 0, -1)), strict=True)
+    listed = zip(CACHES[end], (blocks, range(CACHES[end][1].blocks - 1, 0, -1)), strict=True)
     return tuple(Extent(cache, _packed(ids), start, stop, final) for cache, ids in listed)[:count]
 
 
@@ -264,6 +272,6 @@ def _peer(end):
 
 STEPS = (
     *(Pair.deliver, Pair.deliver_spoiled, Pair.take_turns, Pair.forge, Pair.declare_more) * 2,
-    *(Pair.lose, Pair.repeat, Pair.redescribe, Pair.babble, Pair.end_job),
+    *(Pair.stretch, Pair.lose, Pair.repeat, Pair.redescribe, Pair.babble, Pair.end_job),
     *(Pair.begin_transfer, Pair.back_out, Pair.pass_time),
 )
