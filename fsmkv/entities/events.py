@@ -125,6 +125,7 @@ class Received(Event, frozen=True):
 class LinkBroke(Event, frozen=True):
     link: int
     cause: str
+    is_violation: bool = False  # the peer sent something that is not a message
 
 
 # From transports and the clock.

@@ -57,8 +57,7 @@ def _on_received(turn: Turn, event: events.Received) -> None:
             turn.advance_for_peer(link, LinkTrigger.MESSAGE)
         _ON_MESSAGE[kind](turn, link, event.message)
     except messages.ProtocolError as violation:
-        cause = f"the protocol was broken: the peer sent {violation}"
-        unlinking.close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, cause))
+        unlinking.on_violation(turn, link, str(violation))
 
 
 def _on_ready_called(turn: Turn, call: events.ReadyCalled) -> None:

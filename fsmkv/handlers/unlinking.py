@@ -59,11 +59,19 @@ def on_goodbye(turn: Turn, link: Link, goodbye: Goodbye) -> None:
 
 
 def on_link_broke(turn: Turn, event: LinkBroke) -> None:
-    if link := turn.core.links.get(event.link):
+    link = turn.core.links.get(event.link)
+    if link is None:
+        turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.LOST, event.link)
+    elif event.is_violation:
+        on_violation(turn, link, event.cause)
+    else:
         cause = f"the link was lost: {reasons.quoted(event.cause)}"
         close(turn, link, LinkTrigger.LOST, Verdict(Status.PEER_LOST, cause))
-    else:
-        turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.LOST, event.link)
+
+
+def on_violation(turn: Turn, link: Link, offence: str) -> None:
+    cause = f"the protocol was broken: the peer sent {reasons.quoted(offence)}"
+    close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, cause))
 
 
 def on_link_due(turn: Turn, link: Link) -> None:

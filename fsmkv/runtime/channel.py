@@ -58,10 +58,10 @@ class Channel:
             if not (self._reading and self._read()):
                 return
 
-    def break_off(self, cause: str) -> None:
+    def break_off(self, cause: str, *, is_violation: bool = False) -> None:
         if self._reading:
             self._stop_reading()
-            self._submit(LinkBroke(self._link, cause))
+            self._submit(LinkBroke(self._link, cause, is_violation))
 
     async def close(self) -> None:
         """Closing with unread input resets the connection, which would drop what is not yet delivered."""
@@ -93,7 +93,7 @@ class Channel:
         except OSError as problem:
             self.break_off(f"the peer's process has ended, or its connection failed ({problem.strerror})")
         except messages.ProtocolError as violation:
-            self.break_off(f"the peer sent {violation}")
+            self.break_off(str(violation), is_violation=True)
         return True
 
     def _parse(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import secrets
 import socket
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from fsmkv.transports.stream import LANES
 
 MAX_UNPROVED_CONNECTIONS = 1024
 MAX_MEETINGS = 1024
-ACCEPTS_A_TURN = 64
+ACCEPTS_A_TURN = 16
 PAUSE_SECONDS = 0.1
 SECONDS_BETWEEN_WARNINGS = 1.0
 
@@ -94,7 +95,7 @@ class Door:
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(PAUSE_SECONDS, self._resume)
                 return
-            if len(self._unproved) >= MAX_UNPROVED_CONNECTIONS:
+            if len(self._unproved) >= _room_for_strangers():
                 self._evict_oldest()  # refusing the newest would let stalled connections lock peers out
             visit = self._unproved[connection] = self._loop.create_task(self._visit(connection))
             self._visits.add(visit)
@@ -155,3 +156,8 @@ class Door:
         log.log(logging.WARNING if now >= self._quiet_until else logging.DEBUG, "%s", warning)
         if now >= self._quiet_until:
             self._quiet_until = now + SECONDS_BETWEEN_WARNINGS
+
+
+def _room_for_strangers() -> int:
+    """They must not be able to use up the descriptors of the process that the engine lives in."""
+    return min(MAX_UNPROVED_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)

@@ -101,8 +101,8 @@ def entry_line(entry: Entry) -> bytes:
     )
 
 
-def last_line(ending: str) -> bytes:
-    return encode({"end": ending}) + b"\n"
+def last_line(number: int, ending: str) -> bytes:
+    return encode({"n": number, "end": ending}) + b"\n"
 
 
 def digest(aux: bytes) -> Digest | bytes:

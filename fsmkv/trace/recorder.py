@@ -6,11 +6,13 @@ from fsmkv.entities.core import Core
 from fsmkv.entities.events import Event
 from fsmkv.handlers.turn import Turn
 from fsmkv.trace import snapshot
-from fsmkv.trace.format import CLOSED, Entry, Header, core_version, entry_line, header_line
+from fsmkv.trace.format import CLOSED, Entry, Header, core_version, entry_line, header_line, last_line
 from fsmkv.trace.writer import Writer
 
 MAX_TRACE_BYTES = 1 << 30
 MIN_TRACE_BYTES = 64 << 10
+
+_BEHIND = "its file fell too far behind"
 
 
 class Recorder:
@@ -30,6 +32,10 @@ class Recorder:
         """Call it before the core's next event."""
         if self.writer.fault:
             return
+        if self.writer.is_too_far_behind:
+            self.writer.add(last_line(self._count, f"the trace stopped early, as {_BEHIND}"))
+            self.writer.stop(_BEHIND)
+            return
         line = entry_line(Entry(self._count, turn.now, event, turn.steps, turn.effects))
         self._count += 1
         self.writer.add(line)
@@ -39,7 +45,8 @@ class Recorder:
             self._add_header(turn.core, turn.now)
 
     def close(self, fault: str | None = None) -> None:
-        self.writer.close(fault or CLOSED)
+        self.writer.add(last_line(self._count, fault or CLOSED))
+        self.writer.close()
 
     def _add_header(self, core: Core, now: float) -> None:
         incarnation, address = self._identity

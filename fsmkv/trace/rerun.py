@@ -73,6 +73,7 @@ class Rerun:
                     if isinstance(line, Damage):
                         self._note_damage(part, line_number, line)
                     elif line.end is not None:
+                        _require_number(next_number, line.n)
                         self.ending = line.end
                     else:
                         _require_number(next_number, line.n)

@@ -11,7 +11,6 @@ from collections import deque
 from pathlib import Path
 
 from fsmkv.errors import Error
-from fsmkv.trace.format import last_line
 
 MAX_UNWRITTEN_BYTES = 64 << 20
 GATHER_SECONDS = 0.01  # how much of its trace a killed process loses
@@ -44,11 +43,12 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="fsmkv-trace", daemon=True)
         self._thread.start()
 
+    @property
+    def is_too_far_behind(self) -> bool:
+        return self._added - self._written > MAX_UNWRITTEN_BYTES
+
     def add(self, line: bytes) -> None:
         if self._finished.is_set():
-            return
-        if self._added - self._written > MAX_UNWRITTEN_BYTES:
-            self._stop(f"its file fell over {MAX_UNWRITTEN_BYTES >> 20} MiB behind")
             return
         self._added += len(line)
         self._lines.append(line)
@@ -59,22 +59,22 @@ class Writer:
         """What has been added becomes the earlier part, in place of any before it."""
         self.add(_NEW_FILE)
 
-    def close(self, ending: str) -> None:
-        self._finish(ending)
+    def close(self) -> None:
+        self._finish()
         self._thread.join(FLUSH_AT_CLOSE_SECONDS)
 
     def close_descriptor(self) -> None:
         self._file.close()
 
-    def _finish(self, ending: str) -> None:
-        if not self._finished.is_set():
-            self._lines.append(last_line(ending))
-            self._finished.set()
-            self._waiting.set()
+    def stop(self, cause: str) -> None:
+        self._finish()
+        if not self.fault:
+            self.fault = cause
+            log.warning("The trace %r has stopped, as %s. Transfers go on.", str(self._path), cause)
 
-    def _stop(self, cause: str) -> None:
-        self.fault = self.fault or cause
-        self._finish(f"the trace stopped early, as {cause}")
+    def _finish(self) -> None:
+        self._finished.set()
+        self._waiting.set()
 
     def _run(self) -> None:
         try:
@@ -84,13 +84,11 @@ class Writer:
                 self._waiting.clear()
                 self._write_lines()
         except OSError as problem:
-            self._stop(f"its file cannot be written ({problem.strerror or problem})")
+            self.stop(f"its file cannot be written ({problem.strerror or problem})")
             self._lines.clear()
         finally:
             with contextlib.suppress(OSError):
                 self._file.close()
-        if self.fault:
-            log.warning("The trace %r has stopped, as %s. Transfers go on.", str(self._path), self.fault)
 
     def _write_lines(self) -> None:
         batch = bytearray()

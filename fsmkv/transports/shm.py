@@ -6,6 +6,7 @@ travel on a socket of their own, whose existence is also the proof that the two 
 """
 
 import contextlib
+import errno
 import hmac
 import io
 import os
@@ -136,16 +137,18 @@ async def _answer(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
 def _accept_caller(listener: socket.socket, token: bytes) -> list[socket.socket]:
     """Any local process can see the name and connect, but only the peer was told the token."""
     for _ in range(_BACKLOG + 1):
-        with contextlib.suppress(OSError), ExitStack() as on_failure, descriptors.no_fork:
+        nothing_there = contextlib.suppress(BlockingIOError, ConnectionError)
+        with nothing_there, ExitStack() as on_failure, descriptors.no_fork:
             side = on_failure.enter_context(descriptors.accept(listener))
-            if _is_same_user(side):
-                shown, numbers = _receive(side, LANES)
-                lanes = [
-                    on_failure.enter_context(descriptors.adopt(socket.socket(fileno=n))) for n in numbers
-                ]
-                if hmac.compare_digest(shown, token) and len(lanes) == LANES:
-                    on_failure.pop_all()
-                    return [side, *lanes]
+            if not _is_same_user(side):
+                continue
+            shown, numbers = _receive(side, LANES)
+            lanes = [on_failure.enter_context(descriptors.adopt(socket.socket(fileno=n))) for n in numbers]
+            if hmac.compare_digest(shown, token):
+                if len(lanes) < LANES:  # the kernel drops those that it has no room for
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                on_failure.pop_all()
+                return [side, *lanes]
     return []
 
 

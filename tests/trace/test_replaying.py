@@ -1,0 +1,242 @@
+"""Replay of whole, damaged, edited and old traces."""
+
+import codecs
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from fsmkv.entities.effects import Report
+from fsmkv.handlers import dispatch, pulls
+from fsmkv.handlers.turn import Turn
+from fsmkv.trace import NotATraceError, replay
+from fsmkv.trace import format as trace_format
+from support.traces import read_lines, record_varied_run, write_lines
+
+VERSION_1 = Path(__file__).parent / "version-1"
+STATUSES = {"OK": 11, "DECLINED": 2, "TIMEOUT": 1, "PEER_LOST": 2}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return record_varied_run(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return Path(shutil.copytree(original, tmp_path / "traces"))
+
+
+@pytest.fixture
+def trace(folder):
+    return folder / "decode.jsonl"
+
+
+def index_of(lines, text):
+    return next(index for index, line in enumerate(lines) if text in str(line))
+
+
+def test_failed_transfers_are_listed_and_are_no_divergence(folder):
+    result = replay(folder)
+    assert (result.ok, result.notes, result.open, result.statuses) == (True, [], [], STATUSES)
+    assert {(story.process, story.key) for story in result.failed} == {
+        *(("decode", key) for key in ("left open", "refused", "never offered")),
+        *(("prefill", key) for key in ("left open", "declined")),
+    }
+    assert [story.seconds for story in result.slowest] == sorted(
+        (s.seconds for s in result.slowest), reverse=True
+    )
+    assert result.paired == 7
+    assert result.rows["pull", "confirming", "confirmed"] == 4
+
+
+def test_a_story_has_each_state_on_each_side(folder):
+    offer, pull = replay(folder, key="plain 1").stories
+    assert [stage.state for stage in offer.stages] == ["writing", "offered", "serving", "stopping"]
+    assert [stage.state for stage in pull.stages] == ["asking", "matched", "copying", "matched", "confirming"]
+    assert offer.attempts == pull.attempts
+    assert sum(stage.seconds for stage in pull.stages) == pytest.approx(pull.outcome.seconds)
+
+
+def test_the_source_shows_that_a_key_was_asked_for_and_never_offered(folder):
+    (story,) = replay(folder / "prefill.jsonl", key="never offered").stories
+    assert (story.kind, [stage.state for stage in story.stages]) == ("unoffered", ["awaited"])
+
+
+def test_what_is_open_at_the_end_says_what_it_waits_for(trace):
+    lines = read_lines(trace)
+    write_lines(trace, lines[: index_of(lines, "never offered") + 1])
+    waits = {story.key: story.waits_for for story in replay(trace).open}
+    assert waits["left open"] == "the source's last ready()"
+    assert waits["never offered"] == "the source to offer this key"
+
+
+def test_the_sides_are_placed_by_their_messages_and_not_by_their_clocks(folder, trace):
+    lines = read_lines(trace)
+    lines[0]["wall_time"] += 86_400
+    write_lines(trace, lines)
+    result = replay(folder, key="plain 1")
+    decode, prefill = (process.clock_offset for process in result.processes)
+    assert decode == pytest.approx(prefill, abs=0.05, rel=0), "in truth they share a clock"
+    assert result.paired == 7
+
+
+RESAVES = {
+    "BOM": lambda text: codecs.BOM_UTF8 + text,
+    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
+    "UTF-16": lambda text: text.decode().encode("utf-16"),
+    "blank lines": lambda text: b"\n" + text.replace(b"\n", b"\n \n"),
+    "no last newline": lambda text: text.rstrip(),
+}
+
+
+@pytest.mark.parametrize("resave", RESAVES.values(), ids=RESAVES)
+def test_a_trace_that_an_editor_saved_again_replays(folder, trace, resave):
+    trace.write_bytes(resave(trace.read_bytes()))
+    result = replay(folder)
+    assert (result.ok, result.notes, result.statuses) == (True, [], STATUSES)
+
+
+def test_another_json_writers_spelling_replays(folder, trace):
+    write_lines(trace, [dict(sorted(line.items())) for line in read_lines(trace)])
+    assert replay(folder).ok
+
+
+def test_a_trace_cut_at_any_byte_replays_with_a_note(folder, trace):
+    whole = trace.read_bytes()
+    for size in range(whole.index(b"\n") + 1, len(whole), 97):
+        trace.write_bytes(whole[:size])
+        result = replay(folder)
+        assert result.ok, size
+        assert bool(result.notes) == (b"\n" not in whole[size - 1 : size + 1]), size
+
+
+def test_an_edited_step_diverges_at_its_line(trace):
+    lines = read_lines(trace)
+    index = index_of(lines, "'copied', 'matched'")
+    entity = lines[index]["steps"][0][1]
+    lines[index]["steps"][0][4] = "ended"
+    write_lines(trace, lines)
+    result = replay(trace)
+    assert not result.ok
+    assert str(result.divergence) == (
+        f"{trace}, line {index + 1}, pull {entity}: expected pull {entity} COPYING -> MATCHED on COPIED, "
+        f"found pull {entity} COPYING -> ENDED on COPIED"
+    )
+
+
+def test_an_edited_effect_diverges_at_the_field(trace):
+    lines = read_lines(trace)
+    index = index_of(lines, "'TIMEOUT', 'waiting'")
+    next(e for e in lines[index]["effects"] if e["type"] == "Report")["outcome"]["status"] = "OK"
+    write_lines(trace, lines)
+    divergence = replay(trace).divergence
+    assert (divergence.line, divergence.expected) == (index + 1, 'Report.outcome.status = "TIMEOUT"')
+
+
+EDITS = {
+    "lines are missing": lambda lines: lines[:5] + lines[6:],
+    "repeated": lambda lines: lines[:5] + lines[4:],
+    "something else": lambda lines: [*lines[:5], "not a line", *lines[5:]],
+    "KeyError": lambda lines: [*lines[:5], lines[5] | {"event": {"type": "JobEnded", "job": 99}}, *lines[6:]],
+    "Unheard": lambda lines: [*lines[:5], lines[5] | {"event": {"type": "Unheard"}}, *lines[6:]],
+}
+
+
+@pytest.mark.parametrize("words", EDITS)
+def test_missing_moved_and_damaged_lines_diverge(trace, words):
+    write_lines(trace, EDITS[words](read_lines(trace)))
+    divergence = replay(trace).divergence
+    assert divergence.line == 6
+    assert words in divergence.found
+
+
+def test_lines_missing_just_before_the_last_diverge(trace):
+    lines = read_lines(trace)
+    write_lines(trace, lines[:-2] + lines[-1:])
+    assert "lines are missing" in replay(trace).divergence.found
+
+
+def test_a_success_that_the_source_never_confirmed_is_a_breach(folder, trace):
+    """Each trace replays by itself, so only the join can tell."""
+    trace.write_text(trace.read_text().replace("plain 1", "plain X"))
+    assert replay(trace).ok
+    result = replay(folder)
+    assert result.divergence is None
+    assert "never said" in str(*result.breaches)
+
+
+def test_the_checker_catches_a_core_that_agrees_with_its_own_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr(pulls, "_copy", lambda turn, pull, link, batch: pulls._proceed(turn, pull))
+    result = replay(record_varied_run(tmp_path))
+    assert result.divergence is None
+    assert {breach.invariant for breach in result.breaches} == {"Success means the right bytes"}
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "not an fsmkv trace"),
+        (b"hello\n", "not an fsmkv trace"),
+        (bytes(range(256)), "not an fsmkv trace"),
+        (b'{"n": 0}\n', "not an fsmkv trace"),
+        (b'{"fsmkv_trace":1,"core', "not a whole header"),
+        (b'{"fsmkv_trace":1}\n', "not a whole header"),
+        (b'{"fsmkv_trace":2}\n', "format version 2, not 1: upgrade"),
+    ],
+)
+def test_what_is_not_a_trace_of_this_version_is_refused(tmp_path, content, words):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(NotATraceError, match=words):
+        replay(tmp_path / "file")
+
+
+def test_missing_files_and_folders_without_traces_are_refused(tmp_path):
+    with pytest.raises(NotATraceError, match="cannot be read"):
+        replay(tmp_path / "absent")
+    (tmp_path / "report.html").write_text("<p>")
+    with pytest.raises(NotATraceError, match="holds no trace"):
+        replay(tmp_path)
+
+
+def test_a_file_given_twice_counts_once(folder, trace):
+    assert replay([folder, trace, trace]).statuses == STATUSES
+
+
+def test_version_1_opens_for_ever():
+    """If this diverges, raise `HANDLERS_REVISION`. These files are never to be recorded again."""
+    result = replay(VERSION_1, key="left open")
+    assert (result.divergence, result.breaches) == (None, [])
+    assert (result.statuses["TIMEOUT"], result.statuses["PEER_LOST"], len(result.stories)) == (1, 2, 2)
+    assert [len(process.files) for process in result.processes] == [2, 2]
+
+
+@pytest.mark.parametrize("change", ["a handler", "the records"])
+def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, change):
+    before = replay(VERSION_1, key="layered")
+    monkeypatch.setattr(trace_format, "HANDLERS_REVISION", trace_format.HANDLERS_REVISION + 1)
+    if change == "a handler":
+        monkeypatch.setattr(Turn, "report", lambda turn, number, outcome: turn.emit(Report(0, outcome)))
+    else:
+        monkeypatch.setattr("fsmkv.trace.snapshot._MUTABLE", {})
+        monkeypatch.setattr(dispatch, "_ON_EVENT", {})
+    after = replay(VERSION_1, key="layered")
+    assert after.ok
+    assert ["explained as recorded" in note for note in after.notes] == [True, True]
+    assert (after.statuses, after.rows, after.paired) == (before.statuses, before.rows, before.paired)
+    assert [(s.stages, s.outcome) for s in after.stories] == [(s.stages, s.outcome) for s in before.stories]
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    def peak(transfers):
+        (folder := tmp_path / str(transfers)).mkdir()
+        record_varied_run(folder, transfers=transfers)
+        tracemalloc.start()
+        try:
+            assert replay(folder).paired > transfers
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(2500) < 1.5 * peak(250)
