@@ -1,1 +1,7 @@
-"""Simulated engines, and the conformance tests that run on them."""
+"""Simulated engines, and the conformance tests that run on them. Importing it needs no extra."""
+
+from fsmkv.testing.faults import Faults
+from fsmkv.testing.judge import BreachError
+from fsmkv.testing.simulation import SimulatedEngine, Simulation
+
+__all__ = ["BreachError", "Faults", "SimulatedEngine", "Simulation"]

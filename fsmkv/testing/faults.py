@@ -1,0 +1,78 @@
+"""What can go wrong in a simulation, and the seeded draws that decide when it does."""
+
+import random
+from typing import Any, Literal
+
+import attrs
+
+from fsmkv.errors import Error
+
+Blow = Literal["cut", "pause", "crash", "failed_copy", "cancel"]
+
+USUAL_SECONDS = 1e-4  # for a message to arrive, or a job to move a few pieces
+LONGEST_JOB_LAG_SECONDS = 0.25
+MAX_CLOCK_DRIFT = 0.05
+
+_BLOWS: tuple[Blow, ...] = ("cut", "pause", "crash", "failed_copy", "cancel")
+
+
+def _within(least: float, most: float) -> Any:
+    def check(_: object, field: "attrs.Attribute[float]", value: object) -> None:
+        if not isinstance(value, int | float) or not least <= value <= most:
+            raise Error(f"{field.name} must be a number from {least:g} to {most:g}, not {value!r:.60}")
+
+    return check
+
+
+@attrs.frozen(kw_only=True)
+class Faults:
+    """The chance of each fault at each step of an engine's work. A transfer takes about eight steps.
+
+    Heartbeats are not steps, so an idle engine is left in peace.
+    """
+
+    delay: float = attrs.field(default=0.0, validator=_within(0, 1))  # of a message
+    slow_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
+    cut: float = attrs.field(default=0.0, validator=_within(0, 1))
+    pause: float = attrs.field(default=0.0, validator=_within(0, 1))
+    crash: float = attrs.field(default=0.0, validator=_within(0, 1))
+    failed_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
+    cancel: float = attrs.field(default=0.0, validator=_within(0, 1))
+    longest_delay: float = attrs.field(default=1.0, validator=_within(0, 1e6))
+    longest_pause: float = attrs.field(default=60.0, validator=_within(0, 1e6))
+
+
+class Luck(random.Random):
+    """Every choice that a simulation makes."""
+
+    def __init__(self, seed: int, faults: Faults) -> None:
+        super().__init__(seed)
+        self.adopt(faults)
+
+    def adopt(self, faults: Faults) -> None:
+        self.faults = faults
+        self._weights = [getattr(faults, blow) for blow in _BLOWS]
+        self._chance_of_a_blow = sum(self._weights)
+
+    def blow(self) -> Blow | None:
+        if self.random() >= self._chance_of_a_blow:
+            return None
+        return self.choices(_BLOWS, self._weights)[0]
+
+    def latency(self) -> float:
+        return self._duration(self.faults.delay, self.faults.longest_delay)
+
+    def job_lag(self) -> float:
+        """Bounded, as a hung local device is the one thing that may delay an outcome."""
+        return self._duration(self.faults.slow_copy, min(self.faults.longest_delay, LONGEST_JOB_LAG_SECONDS))
+
+    def length_of_a_pause(self) -> float:
+        return self._up_to(self.faults.longest_pause)
+
+    def _duration(self, chance_of_delay: float, longest: float) -> float:
+        usual = USUAL_SECONDS * (0.1 + 1.8 * self.random())
+        return usual + self._up_to(longest) if self.random() < chance_of_delay else usual
+
+    def _up_to(self, longest: float) -> float:
+        """Mostly short, yet often enough near the longest."""
+        return longest * self.random() ** 3

@@ -1,0 +1,221 @@
+"""Seeded calls and faults, over the whole API.
+
+Rare states are reached only by doing a few things often, so each seed has a bent of its own: a few habits
+and faults at one pace, sometimes all about one key between two engines.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import attrs
+
+from fsmkv.entities import limits, messages
+from fsmkv.entities.events import Received
+from fsmkv.entities.outcome import Status
+from fsmkv.testing.callers import Call, Caller
+from fsmkv.testing.faults import Faults
+from fsmkv.testing.fleet import ADDRESSES, LEASE, NOBODY, STRANGER, Fleet
+from fsmkv.testing.judge import Row
+from fsmkv.testing.pools import LAYERS, SHARES, TOKENS
+from fsmkv.testing.simulation import Simulation
+
+Option = TypeVar("Option")
+Habit = Callable[[Caller], object]
+
+ACTS = 400
+SILENCE = LEASE + limits.SILENCE_BEYOND_A_LEASE_SECONDS
+
+_RANKS = [["whole"]] * 6 + [["first head", "second head"], ["first layer", "second layer"]]
+_ILLEGAL = (messages.Forget(1), messages.TurnAway(Status.LIMIT, ""), messages.Goodbye(""))
+
+
+@attrs.define
+class Coverage:
+    """What some runs did."""
+
+    runs: int = 0
+    outcomes: Counter[str] = attrs.Factory(Counter)  # by role and status
+    rows: set[Row] = attrs.Factory(set)
+
+    @property
+    def transfers(self) -> int:
+        """Counted once each, at the side that is written."""
+        return sum(count for name, count in self.outcomes.items() if name.startswith(("receive", "copy")))
+
+    @property
+    def successes(self) -> int:
+        return self.outcomes["receive OK"] + self.outcomes["copy OK"]
+
+    def add(self, other: "Coverage") -> None:
+        self.runs += other.runs
+        self.outcomes += other.outcomes
+        self.rows |= other.rows
+
+
+def run_seed(seed: int) -> Coverage:
+    """Raises `BreachError`, with a note of the seed and the traces, if a promise is broken."""
+    with Simulation(seed) as simulation:
+        workload = Workload(simulation)
+        workload.run()
+    return Coverage(1, workload.fleet.tally, simulation._world.judge.rows())
+
+
+class Workload:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._chance = random.Random(f"workload {simulation.seed}")
+        choose = self._choose
+        self.fleet = Fleet(simulation, choose(["shm", "tcp"]), max_links=choose([1, 2, 3, 3, 3, 3, 3, 3]))
+        self._is_crowded = choose([False, True])
+        self._pace = choose([2e-4, 2e-4, 2e-3, 2e-2, 0.1])
+        self._acts_left, self._lull = ACTS, 0.0
+        self._habits = self._choose_habits()
+        simulation.faults = self._choose_faults()
+
+    def run(self) -> None:
+        self._act()
+        while self._acts_left:
+            self.fleet.agenda.run(LEASE, until=lambda: not self._acts_left)
+        self.fleet.recover()
+
+    def _choose(self, options: Sequence[Option]) -> Option:
+        return options[int(self._chance.random() * len(options))]
+
+    def _choose_habits(self) -> list[Habit]:
+        halves: list[Habit] = [self._send, self._receive, self._declare]
+        others: list[Habit] = [self._cancel, self._back_out, self._copy, self._link, self._unlink]
+        others += [self._garble, self._fall_silent, self._close, self._close_caches]
+        usual: list[Habit] = halves * 4 if self._is_crowded else [self._request] * 12 + halves
+        return usual + self._choose(
+            [others, self._chance.sample(others, 3), self._chance.sample(others, 2) * 2]
+        )
+
+    def _choose_faults(self) -> Faults:
+        blows = {name: self._choose([0, 0, 0.002, 0.02]) for name in ("cut", "failed_copy", "cancel")}
+        return Faults(
+            delay=self._choose([0.01, 0.01, 0.1, 0.5]),
+            slow_copy=self._choose([0.05, 0.5, 1]),
+            longest_delay=self._pace * self._choose([3, 20, 100]),
+            pause=self._choose([0, 0.002, 0.01]),
+            longest_pause=self._choose([20 * self._pace, 2 * SILENCE]),
+            crash=self._choose([0, 0, 0.003]),
+            **blows,
+        )
+
+    def _act(self) -> None:
+        """The next act is scheduled first, so that the others carry on while one waits in `close`."""
+        callers = self.fleet.callers[:2] if self._is_crowded else self.fleet.callers
+        caller = self._choose(callers)
+        self._acts_left -= 1
+        if self._acts_left:
+            gap = self._pace * self._chance.expovariate(1)
+            is_stalled = not all(other.takes_work for other in callers) and self._chance.random() < 0.1
+            self.fleet.agenda.after(gap + (self._lull or is_stalled * LEASE), self._act)
+            self._lull = 0.0
+        if caller.takes_work:
+            self._choose(self._habits)(caller)
+        elif not caller.service.process.is_alive and self._choose([False, True]):
+            self.fleet.restart(caller)
+
+    def _key(self) -> str:
+        return "x" if self._is_crowded else self._choose("xy")
+
+    def _address(self, caller: Caller) -> str:
+        if self._is_crowded:
+            return ADDRESSES[caller.engine.address == ADDRESSES[0]]
+        return self._choose([*ADDRESSES, *ADDRESSES, NOBODY, STRANGER])
+
+    def _request(self, source: Caller) -> None:
+        """Both sides of one transfer, under a new key, as a router would arrange it."""
+        key, caches, shares = f"request {self._acts_left}", self._choose([1] * 7 + [2]), self._choose(_RANKS)
+        others = [caller for caller in self.fleet.callers if caller is not source]
+        targets = self._chance.sample(others, len(shares))
+        is_pushed = len(shares) == 1 and self._choose([False, False, True])
+        destination = targets[0].engine.address if is_pushed else None
+        ready = self._choose([True] * 5 + [False])
+        self._finish_later(source, source.send(key, destination, caches=caches, ready=ready))
+        for target, share in zip(targets, shares, strict=True):
+            if target.takes_work:
+                address = None if is_pushed else source.engine.address
+                start, ready = self._choose([0, 0, 1, 4, TOKENS]), self._choose([True] * 7 + [False])
+                call = target.receive(key, address, share=share, caches=caches, start=start, ready=ready)
+                self._finish_later(target, call)
+
+    def _finish_later(self, caller: Caller, call: Call | None) -> None:
+        if call and not call.is_ready:
+            caller.service.process.after(4 * self._pace, lambda: caller.declare_all(call))
+
+    def _send(self, caller: Caller) -> None:
+        caller.send(
+            self._key(),
+            self._choose([None, None, self._address(caller)]),
+            start=self._choose([0] * 7 + [1]),
+            ready=self._choose([True, False]),
+            keep=self._choose([False, False, False, True]),
+            timeout=self._choose([None, None, 10 * self._pace, 1.0]),
+        )
+
+    def _receive(self, caller: Caller) -> None:
+        caller.receive(
+            self._key(),
+            self._choose([None] + [self._address(caller)] * 4),
+            share=self._choose(["whole"] * 10 + [*SHARES]),
+            start=self._choose([0, 0, 0, 1, 1, TOKENS, TOKENS + 3]),
+            end=self._choose([None, None, TOKENS - 1]),
+            ready=self._choose([True, True, False]),
+            timeout=self._choose([None, None, 5 * self._pace, 1.0]),
+        )
+
+    def _declare(self, caller: Caller) -> None:
+        if calls := [call for call in _recent(caller) if call.operation._unready]:
+            if self._choose([True, False]):
+                caller.declare_all(self._choose(calls))
+            else:
+                caller.declare(self._choose(calls), self._choose([1, LAYERS]), self._choose([2, 3, TOKENS]))
+
+    def _cancel(self, caller: Caller) -> None:
+        if calls := _recent(caller):
+            caller.cancel(self._choose(calls))
+
+    def _back_out(self, caller: Caller) -> None:
+        if self._choose([True, False]):
+            caller.engine.refuse(self._key())
+        else:
+            caller.decline(self._address(caller), self._key())
+
+    def _copy(self, caller: Caller) -> None:
+        share = self._choose(["whole", "whole", "second head", "foreign"])
+        caller.copy(self._key(), share=share, start=self._choose([0, 1, TOKENS]))
+
+    def _link(self, caller: Caller) -> None:
+        caller.link([self._address(caller), self._address(caller)], self._choose([self._pace, 1.0, 15.0]))
+
+    def _unlink(self, caller: Caller) -> None:
+        addresses = [self._address(caller), self._address(caller)]
+        caller.unlink(addresses, self._choose([1.0, 3.0, 15.0]), force=self._choose([False, False, True]))
+
+    def _garble(self, caller: Caller) -> None:
+        """A peer breaks the protocol, or leaves abruptly."""
+        if ends := [end for end in caller.service.station.ends.values() if not end.is_broken]:
+            end = self._choose(ends)
+            end.expect(Received(end.link, self._choose(_ILLEGAL)))
+
+    def _fall_silent(self, caller: Caller) -> None:
+        """The others carry on once a notice has gone unanswered, or just before or after they give up."""
+        if self._choose([True, False, False, False]):
+            self._lull = self._choose([1.2 * limits.NOTICE_ANSWER_SECONDS, SILENCE - 0.5, 1.5 * SILENCE])
+            self._simulation.pause(caller.engine, self._lull + self._choose([10 * self._pace, LEASE]))
+
+    def _close(self, caller: Caller) -> None:
+        if self._choose([True, False, False]):
+            caller.engine.close(self._choose([0, 10 * self._pace]))
+
+    def _close_caches(self, caller: Caller) -> None:
+        caller.close_caches()
+
+
+def _recent(caller: Caller) -> list[Call]:
+    """The open calls, and one that has ended, as a caller may not yet know that it has."""
+    return [*caller.open.values(), *([caller.latest] if caller.latest else [])]
