@@ -11,8 +11,9 @@ FUZZ_EXTENSION := $(FUZZ_DIR)/_native.abi3.so
 FUZZ_RUNS := fuzz-messages fuzz-native
 FUZZ_SEARCH = -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 $(FUZZ_DIR)/$*-corpus
 # Python never frees all that it has, so leak reports are off; the targets check for leaked pools themselves.
+# The default quarantine fills with atheris's tiny allocations, and then takes over a gigabyte.
 FUZZ_ENVIRONMENT := PYTHONPATH=.:tests OPENBLAS_NUM_THREADS=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8:quarantine_size_mb=32
 
 LIST_DEPENDENCIES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
