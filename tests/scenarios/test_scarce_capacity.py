@@ -42,7 +42,7 @@ def test_a_request_that_could_never_fit_is_refused_at_once_and_the_queue_goes_on
     oversized = pair.send("oversized", range(16), ready=False)
     with pytest.raises(Error, match="out of range"):
         pair.receive("oversized", range(16), cache=pool)
-    ends(pair.receive("oversized", range(4), cache=pool, end=256, timeout=5.0), Status.INVALID)
+    ends(pair.receive("oversized", range(4), cache=pool, end=256), Status.INVALID)
     ends(oversized, Status.INVALID)
     receiving.ready()
     succeed(sending, receiving)

@@ -259,7 +259,9 @@ def test_any_other_address_is_refused_without_a_decision_on_the_secret(transport
 def test_nothing_that_handles_a_peers_bytes_can_unpickle_or_evaluate_them():
     package = Path(fsmkv.__file__).parent
     names = set()
-    for path in set(package.rglob("*.py")) - set(package.glob("cli/**/*.py")):
+    for path in package.rglob("*.py"):
+        if path.relative_to(package).parts[0] in ("cli", "testing"):  # the engine cannot import these
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names |= {getattr(node, "module", None), *(alias.name for alias in node.names)}
