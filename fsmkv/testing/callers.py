@@ -45,7 +45,7 @@ class Caller:
         self.block_tokens = block_tokens
         self.service = engine._service
         self.open: dict[tuple[str, str], Call] = {}
-        self.latest: Call | None = None  # to have ended
+        self._latest: Call | None = None  # to have ended
         self.pools: dict[tuple[str, int], Pool] = {}
         self._uncollected: dict[int, Outcome] = {}
         self._tally = tally
@@ -53,6 +53,14 @@ class Caller:
     @property
     def takes_work(self) -> bool:
         return self.service.process.is_running and not self.service.closing
+
+    def recent(self) -> list[Call]:
+        """The open calls, and one that has ended, as a caller may not yet know that it has."""
+        return [*self.open.values(), *([self._latest] if self._latest else [])]
+
+    def unready(self) -> list[Call]:
+        """Those of them that were made with `ready=False`."""
+        return [call for call in self.recent() if call.operation._unready]
 
     def send(
         self,
@@ -209,7 +217,7 @@ class Caller:
         outcome = call.operation.outcome
         if outcome is None:
             raise BreachError(f"{call.operation!r} was reported with no outcome")
-        self.latest = self.open.pop((call.role, outcome.key))
+        self._latest = self.open.pop((call.role, outcome.key))
         self._uncollected[id(outcome)] = outcome
         self._tally[f"{call.role} {outcome.status}"] += 1
         if not self.engine.crashed:

@@ -7,11 +7,13 @@ from collections import Counter
 from fsmkv.entities import limits
 from fsmkv.entities.outcome import Status
 from fsmkv.testing.callers import GRACE_SECONDS, Call, Caller
+from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.judge import BreachError
 from fsmkv.testing.simulation import Simulation
 
 LEASE = 2.0
 TIMEOUT = 8.0
+SILENCE = LEASE + limits.SILENCE_BEYOND_A_LEASE_SECONDS  # after which a peer is taken for dead
 LONGEST_TIMEOUT = limits.LEASES_IN_A_TIMEOUT * LEASE
 
 ADDRESSES = ("a:1", "b:1", "c:1")
@@ -25,20 +27,23 @@ class Fleet:
     def __init__(self, simulation: Simulation, transport: str, max_links: int) -> None:
         self.simulation = simulation
         self.agenda = simulation._world.agenda
-        self.tally: Counter[str] = Counter()  # outcomes, by role and status
+        self._tally: Counter[str] = Counter()  # outcomes, by role and status
         self.callers: list[Caller] = []
         self._max_links = max_links
         for address, block_tokens in zip(ADDRESSES, (3, 4, 6), strict=True):
             engine = simulation.engine(
                 listen=address, transport=transport, lease=LEASE, timeout=TIMEOUT, max_links=max_links
             )
-            self.callers.append(Caller(engine, block_tokens, self.tally))
+            self.callers.append(Caller(engine, block_tokens, self._tally))
         simulation.engine(listen=STRANGER, secret="another")
 
     def restart(self, caller: Caller) -> None:
         if caller in self.callers:
-            successor = Caller(self.simulation.restart(caller.engine), caller.block_tokens, self.tally)
+            successor = Caller(self.simulation.restart(caller.engine), caller.block_tokens, self._tally)
             self.callers[self.callers.index(caller)] = successor
+
+    def coverage(self) -> Coverage:
+        return Coverage(1, self._tally, self.simulation._world.judge.rows())
 
     def recover(self) -> None:
         """With no more faults, all that is open ends, nothing stays held, and new transfers succeed."""

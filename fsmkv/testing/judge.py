@@ -1,15 +1,13 @@
 """Keeps every step of a simulation, and has the checker of recorded runs judge them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from fsmkv.entities.events import Event
 from fsmkv.handlers.turn import Turn
-from fsmkv.machines import TABLES
+from fsmkv.testing.coverage import Row
 from fsmkv.trace.checker import Checker
 from fsmkv.trace.format import Entry, Header, entry_line, header_line
-
-Row = tuple[str, str, str]  # machine, state, trigger
 
 _BREACHES_SHOWN = 5
 
@@ -51,13 +49,3 @@ class Judge:
         for path, (header, entries) in zip(paths, self._traces, strict=True):
             path.write_bytes(b"".join([header_line(header), *map(entry_line, entries)]))
         return paths
-
-
-def rows_never_reached(reached: Iterable[Row]) -> list[str]:
-    taken = set(reached)
-    return [
-        f"{table.name}: {trigger.name} in {state.name}"
-        for table in TABLES
-        for state, trigger in table.rows
-        if (table.name, state, trigger) not in taken
-    ]

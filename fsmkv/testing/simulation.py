@@ -14,6 +14,7 @@ from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments, options
 from fsmkv.runtime.engine import Engine
 from fsmkv.testing.faults import Faults, Luck
+from fsmkv.testing.judge import BreachError
 from fsmkv.testing.network import Identity
 from fsmkv.testing.service import CRASHED, SimulatedService, World
 
@@ -119,6 +120,10 @@ class Simulation:
             service.workers.copies_to_fail = 0
             service.process.resume()
 
+    def check(self) -> None:
+        """Judge the finished run by the invariants, as leaving a `with` block does. Raises `BreachError`."""
+        self._world.judge.finish()
+
     def write_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
         """One file for each engine that has run, for `fsmkv replay`."""
         return self._world.judge.write_traces(Path(folder))
@@ -131,8 +136,8 @@ class Simulation:
             self.explain(failure)
         elif failure is None:
             try:
-                self._world.judge.finish()
-            except AssertionError as breach:
+                self.check()
+            except BreachError as breach:
                 self.explain(breach)
                 raise
 

@@ -5,19 +5,17 @@ and faults at one pace, sometimes all about one key between two engines.
 """
 
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import attrs
-
-from fsmkv.entities import limits, messages
+from fsmkv.entities import limits
 from fsmkv.entities.events import Received
+from fsmkv.entities.messages import AnyMessage, Forget, Goodbye, TurnAway
 from fsmkv.entities.outcome import Status
 from fsmkv.testing.callers import Call, Caller
+from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.faults import Faults
-from fsmkv.testing.fleet import ADDRESSES, LEASE, NOBODY, STRANGER, Fleet
-from fsmkv.testing.judge import Row
+from fsmkv.testing.fleet import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Fleet
 from fsmkv.testing.pools import LAYERS, SHARES, TOKENS
 from fsmkv.testing.simulation import Simulation
 
@@ -25,33 +23,9 @@ Option = TypeVar("Option")
 Habit = Callable[[Caller], object]
 
 ACTS = 400
-SILENCE = LEASE + limits.SILENCE_BEYOND_A_LEASE_SECONDS
 
 _RANKS = [["whole"]] * 6 + [["first head", "second head"], ["first layer", "second layer"]]
-_ILLEGAL = (messages.Forget(1), messages.TurnAway(Status.LIMIT, ""), messages.Goodbye(""))
-
-
-@attrs.define
-class Coverage:
-    """What some runs did."""
-
-    runs: int = 0
-    outcomes: Counter[str] = attrs.Factory(Counter)  # by role and status
-    rows: set[Row] = attrs.Factory(set)
-
-    @property
-    def transfers(self) -> int:
-        """Counted once each, at the side that is written."""
-        return sum(count for name, count in self.outcomes.items() if name.startswith(("receive", "copy")))
-
-    @property
-    def successes(self) -> int:
-        return self.outcomes["receive OK"] + self.outcomes["copy OK"]
-
-    def add(self, other: "Coverage") -> None:
-        self.runs += other.runs
-        self.outcomes += other.outcomes
-        self.rows |= other.rows
+_ILLEGAL: list[AnyMessage] = [Forget(1), TurnAway(Status.LIMIT, ""), Goodbye("")]
 
 
 def run_seed(seed: int) -> Coverage:
@@ -59,7 +33,7 @@ def run_seed(seed: int) -> Coverage:
     with Simulation(seed) as simulation:
         workload = Workload(simulation)
         workload.run()
-    return Coverage(1, workload.fleet.tally, simulation._world.judge.rows())
+    return workload.fleet.coverage()
 
 
 class Workload:
@@ -169,14 +143,14 @@ class Workload:
         )
 
     def _declare(self, caller: Caller) -> None:
-        if calls := [call for call in _recent(caller) if call.operation._unready]:
+        if calls := caller.unready():
             if self._choose([True, False]):
                 caller.declare_all(self._choose(calls))
             else:
                 caller.declare(self._choose(calls), self._choose([1, LAYERS]), self._choose([2, 3, TOKENS]))
 
     def _cancel(self, caller: Caller) -> None:
-        if calls := _recent(caller):
+        if calls := caller.recent():
             caller.cancel(self._choose(calls))
 
     def _back_out(self, caller: Caller) -> None:
@@ -214,8 +188,3 @@ class Workload:
 
     def _close_caches(self, caller: Caller) -> None:
         caller.close_caches()
-
-
-def _recent(caller: Caller) -> list[Call]:
-    """The open calls, and one that has ended, as a caller may not yet know that it has."""
-    return [*caller.open.values(), *([caller.latest] if caller.latest else [])]

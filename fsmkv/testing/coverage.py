@@ -1,0 +1,44 @@
+"""What some runs did, and which rows of the tables they never took."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import attrs
+
+from fsmkv.machines import TABLES
+
+Row = tuple[str, str, str]  # machine, state, trigger
+
+
+@attrs.define
+class Coverage:
+    runs: int = 0
+    outcomes: Counter[str] = attrs.Factory(Counter)  # by role and status
+    rows: set[Row] = attrs.Factory(set)
+
+    @property
+    def transfers(self) -> int:
+        """Counted once each, at the side that is written."""
+        return sum(count for name, count in self.outcomes.items() if name.startswith(("receive", "copy")))
+
+    @property
+    def successes(self) -> int:
+        return self.outcomes["receive OK"] + self.outcomes["copy OK"]
+
+    def add(self, other: "Coverage") -> None:
+        self.runs += other.runs
+        self.outcomes += other.outcomes
+        self.rows |= other.rows
+
+    def __str__(self) -> str:
+        return f"{self.transfers:,} transfers ({self.successes:,} succeeded) from {self.runs:,} runs"
+
+
+def rows_never_reached(reached: Iterable[Row]) -> list[str]:
+    taken = set(reached)
+    return [
+        f"{table.name}: {trigger.name} in {state.name}"
+        for table in TABLES
+        for state, trigger in table.rows
+        if (table.name, state, trigger) not in taken
+    ]
