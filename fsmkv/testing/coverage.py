@@ -7,7 +7,7 @@ import attrs
 
 from fsmkv.machines import TABLES
 
-Row = tuple[str, str, str]  # machine, state, trigger
+Row = tuple[str, str, str]  # the names of a machine, a state and a trigger
 
 
 @attrs.define
@@ -15,6 +15,13 @@ class Coverage:
     runs: int = 0
     outcomes: Counter[str] = attrs.Factory(Counter)  # by role and status
     rows: set[Row] = attrs.Factory(set)
+
+    @classmethod
+    def sum(cls, parts: Iterable["Coverage"]) -> "Coverage":
+        total = cls()
+        for part in parts:
+            total.add(part)
+        return total
 
     @property
     def transfers(self) -> int:
@@ -40,5 +47,5 @@ def rows_never_reached(reached: Iterable[Row]) -> list[str]:
         f"{table.name}: {trigger.name} in {state.name}"
         for table in TABLES
         for state, trigger in table.rows
-        if (table.name, state, trigger) not in taken
+        if (table.name, state.name, trigger.name) not in taken
     ]

@@ -41,7 +41,8 @@ class Judge:
 
     def rows(self) -> set[Row]:
         steps = (step for _, entries in self._traces for entry in entries for step in entry.steps)
-        return {(machine, source, trigger) for machine, _, source, trigger, _ in steps}
+        taken = {(machine, source, trigger) for machine, _, source, trigger, _ in steps}
+        return {(machine, source.upper(), trigger.upper()) for machine, source, trigger in taken}
 
     def write_traces(self, folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)

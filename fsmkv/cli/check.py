@@ -1,0 +1,52 @@
+"""`fsmkv check`: the conformance tests, run from the installed package."""
+
+import importlib.util
+import json
+import textwrap
+from typing import Annotated
+
+import typer
+
+_EXTRA = ("hypothesis", "pytest")
+_MAX_SEED = 1 << 62
+
+
+def check(
+    seed: Annotated[int, typer.Option(min=0, max=_MAX_SEED, help="The first seed of the random checks.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Run the conformance tests, and list the table rows that none of them reached.
+
+    They are a seeded simulation, Hypothesis state machines, scenario stories, a small exhaustive search,
+    and the transport contract on shm and tcp. The same seed gives the same runs.
+    """
+    _require_the_extra()
+    # Imported here, so that the other commands neither need the extra nor wait for it to load.
+    from fsmkv.testing.conformance import CHECKS, run_check
+    from fsmkv.testing.coverage import rows_never_reached
+
+    results = []
+    for name in CHECKS:
+        results.append(result := run_check(name, seed))
+        if not as_json:
+            detail = result.detail if result.ok else "\n" + textwrap.indent(result.detail, "    ")
+            typer.echo(f"{name:<16}{'ok' if result.ok else 'FAILED':<8}{result.seconds:5.1f} s  {detail}")
+    ok = all(result.ok for result in results)
+    missed = rows_never_reached(row for result in results for row in result.rows)
+    if as_json:
+        checks = [{"name": r.name, "ok": r.ok, "detail": r.detail, "seconds": r.seconds} for r in results]
+        typer.echo(json.dumps({"ok": ok, "seed": seed, "checks": checks, "rows_never_reached": missed}))
+    elif not ok:
+        typer.echo(f"A check failed. To run it again: fsmkv check --seed {seed}")
+    elif missed:
+        typer.echo("\n  ".join(["All checks passed. These table rows were never reached:", *missed]))
+    else:
+        typer.echo("All checks passed, and every row of every table was reached.")
+    raise typer.Exit(0 if ok else 1)
+
+
+def _require_the_extra() -> None:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        remedy = "Install the testing extra: pip install 'fsmkv[testing]'"
+        typer.echo(f"Error: fsmkv check needs {' and '.join(missing)}. {remedy}", err=True)
+        raise typer.Exit(2)

@@ -1,0 +1,80 @@
+"""The checks that `fsmkv check` runs, each sized to take seconds. This module needs the `testing` extra."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterable
+
+import attrs
+
+from fsmkv.testing.coverage import Coverage, Row
+from fsmkv.testing.drills import run_drills
+from fsmkv.testing.search import search
+from fsmkv.testing.state_machines import MACHINES, run_machine
+from fsmkv.testing.stories import run_stories
+from fsmkv.testing.workload import run_seed
+
+SEEDS = 60
+EXAMPLES = 40
+
+Finding = tuple[str, Iterable[Row]]  # what was covered, in words and in rows
+
+
+class CheckFailedError(Exception):
+    """Its text is the whole report."""
+
+
+@attrs.frozen
+class Result:
+    name: str
+    ok: bool
+    detail: str
+    seconds: float
+    rows: frozenset[Row]
+
+
+def run_check(name: str, seed: int) -> Result:
+    began_at = time.monotonic()
+    try:
+        detail, rows = CHECKS[name](seed)
+    except CheckFailedError as failure:
+        return Result(name, False, str(failure), time.monotonic() - began_at, frozenset())
+    except Exception as failure:
+        report = "".join(traceback.format_exception_only(failure)).rstrip()
+        return Result(name, False, report, time.monotonic() - began_at, frozenset())
+    return Result(name, True, detail, time.monotonic() - began_at, frozenset(rows))
+
+
+def _simulation(seed: int) -> Finding:
+    coverage = Coverage.sum(run_seed(each) for each in range(seed, seed + SEEDS))
+    coverage.add(run_drills())
+    return str(coverage), coverage.rows
+
+
+def _state_machines(seed: int) -> Finding:
+    coverage = Coverage.sum(run_machine(machine, seed=seed, examples=EXAMPLES) for machine in MACHINES)
+    return str(coverage), coverage.rows
+
+
+def _stories(_: int) -> Finding:
+    tellings = run_stories()
+    if not tellings:
+        raise CheckFailedError("this installation has no story files")
+    if problems := [telling.problem for telling in tellings if telling.problem]:
+        raise CheckFailedError("\n".join(problems))
+    return f"{len(tellings)} races", [row for telling in tellings for row in telling.rows]
+
+
+def _search(_: int) -> Finding:
+    explorations = search()
+    if violations := [str(exploration) for exploration in explorations if not exploration.ok]:
+        raise CheckFailedError(violations[0])
+    states = sum(exploration.states for exploration in explorations)
+    return f"{states:,} states", [row for exploration in explorations for row in exploration.rows]
+
+
+CHECKS: dict[str, Callable[[int], Finding]] = {
+    "simulation": _simulation,
+    "state machines": _state_machines,
+    "stories": _stories,
+    "search": _search,
+}

@@ -1,0 +1,71 @@
+"""Plants each mutation in a scratch copy of the package, and says which checks catch it.
+
+Arguments choose mutations by a word of their names. The exit status is 1 if one survives.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from mutations import MUTATIONS, plant
+
+PACKAGE = Path(__file__).resolve().parents[2] / "fsmkv"
+LIMIT_SECONDS = 600
+
+# Any exit but a clean one is the hunt's own failure, so a mutant that cannot be imported is not "caught".
+RUN_THE_CHECKS = """
+import pathlib
+from fsmkv.testing import conformance
+
+if pathlib.Path.cwd() not in pathlib.Path(conformance.__file__).parents:
+    raise SystemExit("the checks did not come from the scratch copy")
+for name in ("simulation", "search", "stories"):
+    if not conformance.run_check(name, seed=0).ok:
+        print(name)
+"""
+
+
+def checks_that_fail(mutation: str | None) -> list[str]:
+    with tempfile.TemporaryDirectory(prefix="fsmkv-mutant-") as scratch:
+        copy = shutil.copytree(PACKAGE, Path(scratch, "fsmkv"), ignore=shutil.ignore_patterns("__pycache__"))
+        for path, text in plant(mutation, copy).items() if mutation else ():
+            path.write_text(text)
+        finished = subprocess.run(
+            [sys.executable, "-c", RUN_THE_CHECKS],
+            cwd=scratch,
+            env=os.environ | {"PYTHONPATH": scratch, "TMPDIR": scratch},  # so that traces go with the copy
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=LIMIT_SECONDS,
+            check=True,
+        )
+    return finished.stdout.split()
+
+
+def main(words: list[str]) -> int:
+    names = [name for name in MUTATIONS if not words or any(word in name for word in words)]
+    if not names:
+        print(f"No mutation's name has {' or '.join(words)}.")
+        return 2
+    for name in names:
+        plant(name, PACKAGE)  # a stale one raises before the long part
+    survivors = []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = pool.map(checks_that_fail, [None, *names])
+        if failing := next(results):
+            pool.shutdown(cancel_futures=True)
+            print(f"These checks fail with nothing planted: {', '.join(failing)}.")
+            return 1
+        for name, catchers in zip(names, results, strict=True):
+            print(f"{name:<50}{', '.join(catchers) or 'SURVIVED'}", flush=True)
+            survivors += [] if catchers else [name]
+    print(f"{len(names) - len(survivors)} of {len(names)} mutants were caught.")
+    return 1 if survivors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

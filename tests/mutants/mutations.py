@@ -1,0 +1,162 @@
+"""Bugs to plant, as edits to the source. Each edit's old text must occur exactly once in its file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Edit(NamedTuple):
+    file: str  # within the package
+    old: str
+    new: str
+
+
+class StaleMutationError(Exception):
+    pass
+
+
+def plant(name: str, package: Path) -> dict[Path, str]:
+    """The new text of each file that the mutation changes. Nothing is written."""
+    texts = {}
+    for edit in MUTATIONS[name]:
+        path = package / edit.file
+        text = texts.get(path) or path.read_text()
+        if (count := text.count(edit.old)) != 1:
+            raise StaleMutationError(
+                f"{name!r} no longer applies: {edit.file} has {edit.old!r} {count} times"
+            )
+        texts[path] = text.replace(edit.old, edit.new)
+        compile(texts[path], edit.file, "exec")
+    return texts
+
+
+def _change(file, old, new):
+    return [Edit(f"{file}.py", old, new)]
+
+
+def _remove(file, statement):
+    return _change(file, statement, "pass")
+
+
+_CONFIRMING = "turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(pull.sources, pull.targets)))"
+_DISMISSING = "turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))"
+
+# Without any one of these, the promises break on some transport.
+NECESSARY_RULES = {
+    "no confirming after the copy": _change(
+        "handlers/pulls",
+        _CONFIRMING,
+        f"{_CONFIRMING}; on_confirmed(turn, pull.link, Confirmed(pull.id))",
+    ),
+    "an ended offer still confirms": [
+        *_remove("handlers/endings", _DISMISSING),
+        *_change(
+            "handlers/readers",
+            "    if reader := _sender(turn, link, confirm.pull",
+            "    if confirm.pull not in link.readers:\n"
+            "        turn.tell(link, Confirmed(confirm.pull))\n"
+            "    if reader := _sender(turn, link, confirm.pull",
+        ),
+    ],
+    "the source does not stop its sends": _remove("handlers/endings", "turn.emit(Stop(job))"),
+    "the receiver does not stop alone": _remove("handlers/pulls", "turn.emit(Stop(pull.job))"),
+    "readers renew the deadline": _change(
+        "handlers/offers",
+        "offer.lease_ends_at = max((offer.lease_ends_at, *renewals))",
+        "offer.lease_ends_at = max((offer.lease_ends_at, *renewals))\n"
+        "        offer.deadline = max(offer.deadline, offer.lease_ends_at)",
+    ),
+}
+
+TABLES = {
+    "a cancelled pull ends before its copy": _change(
+        "machines/pull", "(T.CANCEL, [S.COPYING], S.DRAINING)", "(T.CANCEL, [S.COPYING], S.ENDED)"
+    ),
+    "a pull that lost its link ends before its copy": _change(
+        "machines/pull", "(T.LINK_LOST, [S.COPYING], S.DRAINING)", "(T.LINK_LOST, [S.COPYING], S.ENDED)"
+    ),
+    "a drained pull carries on": _change(
+        "machines/pull", "(T.COPIED, [S.DRAINING], S.ENDED)", "(T.COPIED, [S.DRAINING], S.MATCHED)"
+    ),
+    "no row for a late Confirmed": _change("machines/pull", "(T.CONFIRMED, [S.ENDED], STAY),", ""),
+    "no row for a send that ends while stopping": _change(
+        "machines/offer", "(T.SENT, [*OPEN, S.STOPPING], STAY)", "(T.SENT, OPEN, STAY)"
+    ),
+    "no row for a fetch during prefill": _change(
+        "machines/offer", "(T.FETCH, [S.WRITING, S.SERVING], STAY)", "(T.FETCH, [S.SERVING], STAY)"
+    ),
+    "an offer whose lease ran out goes on": _change(
+        "machines/offer",
+        "(T.LEASE_OUT, [S.OFFERED, S.SERVING], S.STOPPING)",
+        "(T.LEASE_OUT, [S.OFFERED, S.SERVING], STAY)",
+    ),
+    "no row for a connection after its link closed": _change(
+        "machines/link", "(T.CONNECTED, (S.CLOSED,), STAY),", ""
+    ),
+}
+
+HANDLERS = {
+    "an offer ends before its sends": _change(
+        "handlers/endings", "OfferState.STOPPING or offer.sends:", "OfferState.STOPPING:"
+    ),
+    "a failed copy counts as done": _change(
+        "handlers/pulls", "if event.failure is not None and pull.state", "if False and pull.state"
+    ),
+    "a failed local copy succeeds": _remove(
+        "handlers/copies", "copy.verdict = Verdict(Status.FAILED, event.failure)"
+    ),
+    "a cancelled local copy succeeds": _remove(
+        "handlers/copies", "copy.verdict = verdict\n        turn.emit(Stop(copy.job))"
+    ),
+    "a pull confirms before the last ready()": _change(
+        "handlers/pulls", "return pull.sources[0].final and all(", "return all("
+    ),
+    "a pull confirms when one layer is copied": _change(
+        "handlers/pulls", "min(pull.copied[position]) >= end", "max(pull.copied[position]) >= end"
+    ),
+    "a pull reads what is not yet written": _change(
+        "layout/plan", "min(written[layer], room)", "min(source.stop, source.capacity, room)"
+    ),
+    "a pull writes past its range": _change("layout/plan", "min(written[layer], room)", "written[layer]"),
+    "a walk starts in the wrong block": _change(
+        "layout/plan", "origin = extent.start // layout.block_tokens", "origin = 0"
+    ),
+    "every rank reads the first heads": _change(
+        "layout/plan", "head=part.head - layout.own_heads[0]", "head=0"
+    ),
+    "a grant repeats known blocks": _change("handlers/readers", "extent.blocks[offset:]", "extent.blocks"),
+    "the last ready() loses its aux": _change("handlers/offers", "if call.aux is not None:", "if False:"),
+    "layouts are not compared": _change(
+        "handlers/extents", "if cause := disagreement(", "if cause := None and disagreement("
+    ),
+    "the first rank releases the offer": _change(
+        "handlers/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
+    ),
+    "a withdrawing pull tells nobody": _remove(
+        "handlers/pulls", "turn.tell(pull.link, Withdraw(pull.id, verdict.status, verdict.cause))"
+    ),
+    "waiting readers do not renew the lease": _change(
+        "handlers/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"
+    ),
+    "a lease never runs out": _remove(
+        "handlers/offers", "offer.lease_ends_at = turn.now + turn.core.settings.lease"
+    ),
+    "a pull's ready() starts no timeout": _remove(
+        "handlers/pulls", "turn.core.timers.set(pull, turn.now + pull.timeout)"
+    ),
+    "nothing wakes the core": _remove("handlers/dispatch", "turn.emit(Wake(due))"),
+    "a failure is remembered for ever": _remove(
+        "handlers/endings", "turn.core.timers.set(offer, turn.now + duration)"
+    ),
+    "a lost link leaves its readers": _remove("handlers/unlinking", "readers.fail(turn, reader, verdict)"),
+    "a lost link leaves its invitations": _remove("handlers/unlinking", "invitations.drop(turn, invitation)"),
+    "a closed link keeps its route": _remove("handlers/unlinking", "del core.routes[link.address]"),
+    "a silent peer is never given up": _remove(
+        "handlers/heartbeats", "link.silent_for += _interval(turn, link)"
+    ),
+    "a cache is not exposed to its reader": _remove(
+        "handlers/caches", "turn.emit(Expose(link.id, cache.id))"
+    ),
+    "close() cancels nothing": _remove("handlers/dispatch", "_cancel(turn, operation, reasons.SHUT_DOWN)"),
+}
+
+MUTATIONS = NECESSARY_RULES | TABLES | HANDLERS
