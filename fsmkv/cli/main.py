@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fsmkv.cli.bench.command import bench
+from fsmkv.cli.replay.command import replay
 from fsmkv.cli.run.command import run
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command()(run)
+app.command()(replay)
 app.command()(bench)
 
 
