@@ -15,7 +15,7 @@ enum { LINE = 64, PREFETCH_BYTES = 2048, STREAMED_PIECE_BYTES = 2048 };
 __attribute__((target("avx2"))) static inline void stream_piece(char *target, const char *source,
                                                                 uint64_t bytes, const char *next_source) {
     uint64_t done = -(uintptr_t)target % LINE;
-    if (done) memcpy(target, source, done);
+    if (done) memmove(target, source, done);
     for (; done + LINE <= bytes; done += LINE) {
         uint64_t ahead = done + PREFETCH_BYTES;
         uintptr_t wanted = ahead < bytes ? (uintptr_t)source + ahead : (uintptr_t)next_source + ahead - bytes;
@@ -25,7 +25,7 @@ __attribute__((target("avx2"))) static inline void stream_piece(char *target, co
         _mm256_stream_si256((__m256i *)(target + done), low);
         _mm256_stream_si256((__m256i *)(target + done + LINE / 2), high);
     }
-    if (done < bytes) memcpy(target + done, source + done, bytes - done);
+    if (done < bytes) memmove(target + done, source + done, bytes - done);
 }
 
 static inline void copy_piece(char *target, const char *source, uint64_t bytes, const char *next_source,
