@@ -81,6 +81,6 @@ def _sentence(pair: Pair, edge: Edge | None) -> str:
     results = [
         *(f"{s.machine} {s.destination.name}" for s in output.steps if s.source is not s.destination),
         *(f"tells {moves.name_of(payload)}" for payload in output.messages if payload != HANG_UP),
-        *(f"reports {outcome.status}, and the blocks are reused" for outcome in output.outcomes),
+        *(f"reports {outcome.status}; reuses the blocks" for outcome in output.outcomes),
     ]
     return f"{name} {moves.describe(position.side, edge.move)}{': ' if results else ''}{'; '.join(results)}."

@@ -1,0 +1,181 @@
+"""Two hosts in one process, joined by the transport under test and with no engine above them."""
+
+import asyncio
+import contextlib
+import os
+import select
+import socket
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from fsmkv.layout import plan
+from fsmkv.layout.extent import Extent, Geometry
+from fsmkv.layout.layout import Layout
+from fsmkv.runtime.views import physical_order
+from fsmkv.testing.contract.specimens import Specimen
+from fsmkv.transports import descriptors, memory
+from fsmkv.transports.base import Path, Transport
+from fsmkv.transports.host import Host
+
+LINK = 0
+
+
+class BreachError(AssertionError):
+    """A transport has broken the contract."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    __tracebackhide__ = True
+    if not condition:
+        raise BreachError(otherwise)
+
+
+@attrs.frozen
+class Read:
+    """A job of the receiver's, and what its peer would need in order to answer it."""
+
+    job: int
+    sources: Sequence[plan.Walk]
+    needs_send: bool
+
+
+class End:
+    """One host, and its end of the path."""
+
+    path: Path
+    peer: "End"
+
+    def __init__(self, *, shared_memory: bool, patience: float) -> None:
+        self.host = Host()
+        self.ended: dict[int, int] = {}  # each job's errno, in the order of the reports
+        self._shared_memory = shared_memory
+        self._patience = patience
+        self._last_number = LINK
+        self._is_closed = False
+
+    def cache(self, layout: Layout, blocks: int, order: memory.Order = "HND") -> Specimen:
+        """A blank cache, which the peer does not know of."""
+        return self._allocate(layout, blocks, order, shared=False).blank()
+
+    def exposed_cache(self, layout: Layout, blocks: int, order: memory.Order = "HND") -> Specimen:
+        """A cache of random bytes, which the peer may read."""
+        cache = self._allocate(layout, blocks, order, shared=self._shared_memory).scramble()
+        self.path.expose(cache.geometry.id)
+        self.peer.path.attach(cache.geometry)
+        return cache
+
+    def ask(self, *moves: tuple[Extent, Extent]) -> Read:
+        """Start one job that fills each target from its source, and leave the peer idle."""
+        walks = [plan.walks(source, target, _whole(target)) for source, target in moves]
+        job, sources = self._new_number(), [read for read, _ in walks]
+        return Read(job, sources, self.path.read(job, sources, [write for _, write in walks]))
+
+    def send(self, read: Read) -> int:
+        job = self._new_number()
+        self.path.send(job, read.job, read.sources)
+        return job
+
+    def answer(self, read: Read) -> None:
+        if read.needs_send:
+            self.send(read)
+
+    def read(self, *moves: tuple[Extent, Extent]) -> Read:
+        read = self.ask(*moves)
+        self.peer.answer(read)
+        return read
+
+    def end_of(self, job: int) -> int:
+        """Wait for a job's report, and return its errno."""
+        while job not in self.ended:
+            has_news = select.select([self.host.fileno()], [], [], self._patience)[0]
+            require(has_news, f"a job was not reported within {self._patience:g} s")
+            self.collect()
+        return self.ended[job]
+
+    def complete(self, read: Read) -> None:
+        error = self.end_of(read.job)
+        require(not error, f"a read that nothing disturbed failed: {os.strerror(error)}")
+
+    def collect(self) -> None:
+        for number, error in self.host.finished():
+            require(number == LINK or number not in self.ended, "a job was reported twice")
+            require(number <= self._last_number, f"job {number} was reported, and never started")
+            self.ended[number] = error
+
+    def close_path(self) -> None:
+        """An engine closes a path only once."""
+        if not self._is_closed:
+            self._is_closed = True
+            self.path.close()
+
+    def _allocate(self, layout: Layout, blocks: int, order: memory.Order, *, shared: bool) -> Specimen:
+        allocated = memory.allocate(layout, blocks, order, shared=shared)
+        geometry = Geometry(self._new_number(), layout, blocks, physical_order(allocated.views[0]))
+        self.host.add(geometry.id, allocated)
+        return Specimen(geometry, allocated.views)
+
+    def _new_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
+
+
+@attrs.define
+class _Meeting:
+    dialing: bool
+    heard: asyncio.Queue[bytes]
+    said: asyncio.Queue[bytes]
+    connections: asyncio.Queue[socket.socket]
+    link: int = LINK
+    is_local: bool = True
+
+    async def say(self, words: bytes) -> None:
+        self.said.put_nowait(words)
+
+    async def hear(self) -> bytes:
+        return await self.heard.get()
+
+    async def another_connection(self) -> socket.socket:
+        if not self.dialing:
+            return await self.connections.get()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            near = descriptors.adopt(socket.create_connection(listener.getsockname()))
+            far = descriptors.accept(listener)
+        for connection in near, far:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connections.put_nowait(far)
+        return near
+
+
+@contextlib.contextmanager
+def joined(open_path: Transport, *, shared_memory: bool, patience: float) -> Iterator[tuple[End, End]]:
+    """The dialer's end and the listener's."""
+    with contextlib.ExitStack() as cleanup:
+        dialer, listener = (End(shared_memory=shared_memory, patience=patience) for _ in range(2))
+        dialer.peer, listener.peer = listener, dialer
+        for end in dialer, listener:
+            cleanup.callback(end.host.close)
+        paths = asyncio.run(asyncio.wait_for(_meet(open_path, dialer.host, listener.host), patience))
+        for end, path in zip((dialer, listener), paths, strict=True):
+            if path is not None:
+                end.path = path
+                cleanup.callback(end.close_path)
+        require(None not in paths, "the transport gave no path between two hosts of one process")
+        yield dialer, listener
+        for end in dialer, listener:
+            end.collect()
+
+
+async def _meet(open_path: Transport, dialer: Host, listener: Host) -> Sequence[Path | None]:
+    forth, back = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
+    connections = asyncio.Queue[socket.socket]()
+    return await asyncio.gather(
+        open_path(_Meeting(True, back, forth, connections), dialer),
+        open_path(_Meeting(False, forth, back, connections), listener),
+    )
+
+
+def _whole(target: Extent) -> plan.Slice:
+    layout = target.cache.layout
+    heads = layout.own_heads
+    return plan.Slice(tuple(layout.own_layers), heads[0], len(heads), target.start, target.stop)

@@ -1,0 +1,190 @@
+"""The search passes the real handlers, and fails them without any one of the rules that they rest on."""
+
+import pytest
+
+from fsmkv.entities.effects import Stop
+from fsmkv.entities.messages import Confirm, Confirmed
+from fsmkv.handlers import dispatch, endings, heartbeats, pulls, readers, reasons
+from fsmkv.handlers.turn import Turn
+from fsmkv.layout import plan
+from fsmkv.machines.offer import OPEN
+from fsmkv.machines.pull import PULL, PullState, PullTrigger
+from fsmkv.testing.search import QUICK, Configuration, explore, explorer, search
+from fsmkv.testing.search import __main__ as command
+
+IN_PLACE, STREAMED = Configuration(), Configuration(streamed=True)
+each_way = pytest.mark.parametrize("way", [IN_PLACE, STREAMED], ids=lambda way: way.name)
+
+
+def violation(configuration):
+    exploration = explore(configuration)
+    assert not exploration.ok
+    return exploration.violation
+
+
+def lose_stops(monkeypatch, owner):
+    def emit(turn, effect):
+        if not (isinstance(effect, Stop) and type(turn.core.jobs[effect.job]).__name__ == owner):
+            turn.effects.append(effect)
+
+    monkeypatch.setattr(Turn, "emit", emit)
+
+
+def skip_confirmation(monkeypatch):
+    proceed = pulls._proceed
+
+    def succeed_unasked(turn, pull):
+        proceed(turn, pull)
+        if pull.state is PullState.CONFIRMING:
+            pulls.on_confirmed(turn, pull.link, Confirmed(pull.id))
+
+    monkeypatch.setattr(pulls, "_proceed", succeed_unasked)
+
+
+def test_the_quick_search_finds_nothing_and_reaches_the_races():
+    explorations = search()
+    assert [str(exploration) for exploration in explorations if not exploration.ok] == []
+    assert len(explorations) == len(QUICK)
+    assert all(exploration.states > 5000 for exploration in explorations)
+    assert frozenset().union(*(exploration.rows for exploration in explorations)) >= {
+        ("pull", "CONFIRMING", "CONFIRMED"),
+        ("pull", "CONFIRMING", "OFFER_ENDED"),
+        ("pull", "COPYING", "DEADLINE"),
+        ("pull", "COPYING", "COPY_FAILED"),
+        ("pull", "DRAINING", "LINK_LOST"),
+        ("offer", "SERVING", "LEASE_OUT"),
+        ("offer", "SERVING", "DEADLINE"),
+        ("offer", "FORGOTTEN", "CONFIRM"),
+        ("offer", "STOPPING", "SENT"),
+        ("offer", "WRITING", "FETCH"),
+        ("server link", "LINKED", "SILENCE"),
+        ("client link", "LINKED", "VIOLATION"),
+    }
+
+
+@pytest.mark.parametrize("options", [{"push": True}, {"receiver_waits": True}, {"pulls": 2}], ids=str)
+def test_other_callers_break_nothing(options):
+    exploration = explore(Configuration(faults=0, **options))
+    assert exploration.ok, str(exploration)
+
+
+@each_way
+def test_it_needs_confirmation_after_the_copy(monkeypatch, way):
+    skip_confirmation(monkeypatch)
+    assert violation(way).startswith("invariant 2: the pull succeeded with")
+
+
+@each_way
+def test_it_needs_an_ended_offer_to_refuse(monkeypatch, way):
+    def confirm_anything(turn, link, confirm):
+        if confirm.pull not in link.readers:
+            turn.tell(link, Confirmed(confirm.pull))
+        readers.on_confirm(turn, link, confirm)
+
+    monkeypatch.setattr(endings, "dismiss", lambda turn, reader, verdict: endings.drop(turn, reader))
+    monkeypatch.setitem(dispatch._ON_MESSAGE, Confirm, confirm_anything)
+    assert violation(way).startswith("invariant 2")
+
+
+def test_it_needs_the_source_to_stop_its_sends(monkeypatch):
+    lose_stops(monkeypatch, "Offer")
+    assert violation(STREAMED).startswith("invariant 4")
+
+
+def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
+    finish = endings._finish_if_stopped
+
+    def finish_at_once(turn, offer):
+        if offer.state not in OPEN:
+            offer.sends.clear()
+        finish(turn, offer)
+
+    monkeypatch.setattr(endings, "_finish_if_stopped", finish_at_once)
+    assert violation(STREAMED).startswith("invariant 3")
+
+
+@each_way
+def test_it_needs_the_receiver_to_stop_alone(monkeypatch, way):
+    lose_stops(monkeypatch, "Pull")
+    assert violation(way).startswith("invariant 4")
+
+
+def test_it_needs_the_receiver_to_drain(monkeypatch):
+    monkeypatch.setitem(PULL.rows, (PullState.COPYING, PullTrigger.CANCEL), PullState.ENDED)
+    assert violation(IN_PLACE).startswith("invariant 3")
+
+
+@pytest.mark.parametrize("side", ["offer", "pull"])
+def test_it_needs_deadlines_that_nothing_renews(monkeypatch, side):
+    heard = heartbeats.heard
+
+    def renew_deadlines(turn, link):
+        heard(turn, link)
+        if side == "pull":
+            for pull in link.pulls.values():
+                turn.core.timers.set(pull, turn.now + pull.timeout)
+        else:
+            for reader in link.readers.values():
+                reader.offer.deadline = turn.now + turn.core.settings.timeout
+
+    monkeypatch.setattr(heartbeats, "heard", renew_deadlines)
+    assert violation(IN_PLACE).startswith("invariant 1: if its peer sent only beats")
+
+
+def test_it_sees_a_read_of_what_is_not_written(monkeypatch):
+    monkeypatch.setattr(plan, "frontier", lambda source, target: target.usable())
+    assert violation(Configuration(source_waits=True)).startswith("invariant 5")
+
+
+def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
+    def jump(turn, record, trigger):
+        record.state = record.table.next(record.state, trigger, record.id)
+
+    monkeypatch.setattr(Turn, "advance_for_peer", jump)
+    assert violation(Configuration(faults=0)).startswith("invariant 6")
+
+
+def test_it_sees_a_reader_that_is_never_let_go(monkeypatch):
+    monkeypatch.setattr(pulls, "_KNOWN_AT_THE_SOURCE", tuple(PullTrigger))
+    assert violation(IN_PLACE) == "invariant 7: all is over, and P holds an offer"
+
+
+def test_it_sees_a_reason_without_the_key(monkeypatch):
+    monkeypatch.setattr(reasons, "sentence", lambda *_: "It failed.")
+    assert violation(IN_PLACE).startswith("invariant 8")
+
+
+def test_it_sees_a_missing_row(monkeypatch):
+    monkeypatch.delitem(PULL.rows, (PullState.DRAINING, PullTrigger.OFFER_ENDED))
+    assert "no row for OFFER_ENDED in state DRAINING" in violation(IN_PLACE)
+
+
+def test_a_violation_is_told_by_its_shortest_story(monkeypatch):
+    skip_confirmation(monkeypatch)
+    headline, *story = str(explore(Configuration(faults=0))).splitlines()
+    assert headline.startswith("in place, no faults: invariant 2")
+    assert story == [
+        "  1. P offers: offer WRITING; offer OFFERED.",
+        "  2. D pulls: pull ASKING; tells Want.",
+        "  3. P receives Want: offer SERVING; tells Describe; tells Grant.",
+        "  4. P cancels: offer STOPPING; offer REMEMBERED; tells Ended; reports CANCELLED; reuses the blocks.",
+        "  5. D receives Describe.",
+        "  6. D receives Grant: pull MATCHED; pull COPYING.",
+        "  7. D takes in another request's bytes.",
+        "  8. D takes in another request's bytes.",
+        "  9. D sees its job finish: pull MATCHED; pull CONFIRMING; pull ENDED; tells Confirm; reports OK; "
+        "reuses the blocks.",
+    ]
+
+
+def test_a_search_that_outgrows_its_limit_does_not_pass(monkeypatch):
+    monkeypatch.setattr(explorer, "MAX_STATES", 100)
+    assert violation(IN_PLACE) == "the search did not end within 100 states"
+
+
+def test_the_command_counts_states_and_fails_on_a_violation(monkeypatch, capsys):
+    monkeypatch.setattr(command, "FULL", [Configuration(faults=0)])
+    assert command.main() == 0
+    assert capsys.readouterr().out.endswith(" states in all\n")
+    skip_confirmation(monkeypatch)
+    assert command.main() == 1
