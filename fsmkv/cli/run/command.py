@@ -2,6 +2,7 @@
 
 import enum
 import math
+import os
 import signal
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated, NoReturn
 import msgspec
 import typer
 
-from fsmkv.cli.run import display, memory
+from fsmkv.cli.run import display, memory, recording
 from fsmkv.cli.run.plan import MAX_IN_FLIGHT, Options, Plan, PlanError, make_plan
 from fsmkv.cli.run.presets import PRESETS
 from fsmkv.cli.run.ranks import RankLostError, start_ranks
@@ -105,6 +106,9 @@ def run(
         int,
         typer.Option(metavar="N", min=0, max=2**32 - 1, help="Decides generated requests and block order."),
     ] = 0,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each process's trace there, for fsmkv replay.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Serve a workload with real prefill and decode processes, and check every byte.
@@ -126,6 +130,7 @@ def run(
         layerwise=layerwise,
         chunk_tokens=chunk_tokens,
         layer_seconds=layer_ms / 1000,
+        record=None if record is None else os.fsencode(record),
     )
     for signal_number in signal.SIGINT, signal.SIGTERM:
         signal.signal(signal_number, _unwind)
@@ -138,7 +143,8 @@ def run(
             source = f"from {workload}"
             load = read_workload(workload, requests)
         plan = make_plan(options, load, memory.free_memory(), memory.free_shared_memory())
-        display.show_plan(plan, source, len(load))
+        earlier_traces = None if record is None else recording.prepare(record)
+        display.show_plan(plan, source, len(load), earlier_traces)
         summary = _serve(plan, load)
     except WorkloadError as error:
         _fail(f"{workload}: {error}", ExitStatus.UNUSABLE)
@@ -159,6 +165,7 @@ def _serve(plan: Plan, requests: Sequence[Request]) -> Summary:
     tally = Tally(plan, requests)
     try:
         with display.show_progress(tally, len(requests)) as update, start_ranks(plan) as ranks:
+            tally.transport = next((rank.transport for rank in ranks if rank.transport), plan.transport)
             tally.start_clock()
             for served in Router(plan, ranks, requests).serve():
                 tally.add(served)

@@ -1,8 +1,10 @@
 """What a person sees of a run: the plan and the progress on standard error, the result on standard output."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import msgspec
 from rich import progress
@@ -10,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fsmkv.cli.printable import printable
 from fsmkv.cli.run import units
 from fsmkv.cli.run.plan import Options, Plan
 from fsmkv.cli.run.tally import Percentiles, Summary, Tally
@@ -18,10 +21,10 @@ LOG_INTERVAL_SECONDS = 5.0
 
 
 def show_error(message: str) -> None:
-    _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), _printable(message)), soft_wrap=True)
+    _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
 
 
-def show_plan(plan: Plan, source: str, requests: int) -> None:
+def show_plan(plan: Plan, source: str, requests: int, earlier_traces: Path | None) -> None:
     options = plan.options
     pace = "as fast as they are served" if options.speed is None else f"at {options.speed:g}x their own pace"
     transport = plan.transport
@@ -34,6 +37,9 @@ def show_plan(plan: Plan, source: str, requests: int) -> None:
         "Pools": f"{pools}, up to {units.count(options.in_flight, 'request')} in flight",
         "Transfer": f"{_manner(options)}, transport {transport}",
     }
+    if options.record is not None:
+        moved = f" (the last run's are now in {earlier_traces})" if earlier_traces else ""
+        rows["Traces"] = f"in {os.fsdecode(options.record)}{moved}"
     _show_rows(_console(stderr=True), rows)
 
 
@@ -71,7 +77,7 @@ def show_progress(tally: Tally, total: int) -> Iterator[Callable[[], None]]:
 def show_summary(summary: Summary) -> None:
     console = _console(stderr=False)
     hits = f"{summary.hit_tokens:,} ({summary.hit_tokens / summary.prompt_tokens:.0%})"
-    rate = f"{summary.bytes_per_second / 1e9:.3g} GB/s"
+    rate = f"{summary.bytes_per_second / 1e9:.3g} GB/s by {summary.transport}"
     rows = {
         "Requests": f"{summary.ok:,} ok, {summary.failed:,} failed, in {summary.seconds:.1f} s",
         "Tokens": f"{summary.prompt_tokens:,} in prompts, of which {hits} were prefix hits",
@@ -83,7 +89,7 @@ def show_summary(summary: Summary) -> None:
         console.print(_latency_table({"Transfer": summary.latency_ms, "End to end": summary.end_to_end_ms}))
     console.print()
     for failure in summary.failures:
-        console.print(_printable(failure), soft_wrap=True)
+        console.print(printable(failure), soft_wrap=True)
     if not summary.failed:
         console.print("Every byte was checked, and every byte was right.", style="bold green")
 
@@ -101,7 +107,7 @@ def _manner(options: Options) -> str:
 
 def _show_rows(console: Console, rows: dict[str, str]) -> None:
     for label, text in rows.items():
-        console.print(Text.assemble((f"{label:<12}", "bold"), _printable(text)), soft_wrap=True)
+        console.print(Text.assemble((f"{label:<12}", "bold"), printable(text)), soft_wrap=True)
 
 
 def _latency_table(rows: dict[str, Percentiles]) -> Table:
@@ -115,8 +121,3 @@ def _latency_table(rows: dict[str, Percentiles]) -> Table:
 
 def _console(*, stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-
-
-def _printable(text: str) -> str:
-    """The text with control characters spelled out, so that a file's name cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

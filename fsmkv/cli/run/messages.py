@@ -41,6 +41,9 @@ class Meet(Message, frozen=True):
 class Ready(Message, frozen=True):
     """A rank's answer to `Meet`."""
 
+    transport: str | None
+    """The one that its link took, if it has a link yet."""
+
 
 class Serve(Message, frozen=True):
     """To every rank, in the same order: a request."""

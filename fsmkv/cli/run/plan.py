@@ -40,6 +40,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     layerwise: bool = False
     chunk_tokens: int | None = None
     layer_seconds: float = 0.0
+    record: bytes | None = None
+    """The folder for traces, as the file system spells it."""
 
     @property
     def layout(self) -> fsmkv.Layout:

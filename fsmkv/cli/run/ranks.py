@@ -36,6 +36,7 @@ class Rank:
 
     def __init__(self, role: Role) -> None:
         self.role = role
+        self.transport: str | None = None
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
         with theirs:
@@ -95,7 +96,7 @@ def start_ranks(plan: Plan) -> Iterator[list[Rank]]:
         for rank, peer in zip(ranks, reversed(addresses), strict=True):
             rank.send(Meet(peer))
         for rank in ranks:
-            narrow(_answer(rank, plan), Ready)
+            rank.transport = narrow(_answer(rank, plan), Ready).transport
         yield ranks
     finally:
         for rank in ranks:

@@ -51,6 +51,7 @@ class Tally:
 
     def __init__(self, plan: Plan, requests: Sequence[Request]) -> None:
         self.served = self.failed = self.nbytes = 0
+        self.transport = plan.transport  # until the engines have chosen
         self._plan = plan
         self._requests = requests
         self._hit_tokens = self._peak_in_flight = 0
@@ -92,7 +93,7 @@ class Tally:
             hit_tokens=self._hit_tokens,
             bytes=self.nbytes,
             model=self._plan.options.model,
-            transport=self._plan.transport,
+            transport=self.transport,
             token_bytes=self._plan.options.layout.token_bytes,
             pool_tokens=self._plan.pool_tokens,
             peak_in_flight=self._peak_in_flight,

@@ -4,15 +4,18 @@ It lives as long as its channel to the router, so it ends however the router doe
 """
 
 import contextlib
+import os
 import selectors
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 import numpy as np
 
 import fsmkv
+from fsmkv.cli.run import recording
 from fsmkv.cli.run.decode import Decode
 from fsmkv.cli.run.messages import (
     Channel,
@@ -64,7 +67,11 @@ def main(descriptor: int) -> None:
 def _work(channel: Channel) -> NoReturn:
     start = narrow(channel.receive(), Start)
     plan = start.plan
-    with fsmkv.Engine(transport=plan.transport, lease=plan.patience, timeout=plan.patience) as engine:
+    folder = plan.options.record
+    trace = None if folder is None else recording.trace_path(Path(os.fsdecode(folder)), start.role)
+    with fsmkv.Engine(
+        transport=plan.transport, lease=plan.patience, timeout=plan.patience, record=trace
+    ) as engine:
         cache = engine.allocate(plan.options.layout, plan.pool_blocks)
         channel.send(Listening(engine.address))
         peer = narrow(channel.receive(), Meet).peer
@@ -72,7 +79,7 @@ def _work(channel: Channel) -> NoReturn:
         if start.role is Role.DECODE:
             # Only to spare the first requests the handshake. If it fails, their outcomes will say why.
             engine.link([peer]).wait()
-        channel.send(Ready())
+        channel.send(Ready(engine.stats()["transports"].get(peer)))
         _serve(channel, engine, scheduler)
 
 

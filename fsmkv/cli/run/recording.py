@@ -1,0 +1,65 @@
+"""The folder that `--record` names."""
+
+import fcntl
+import itertools
+import os
+from pathlib import Path
+
+from fsmkv.cli.run.messages import Role
+from fsmkv.cli.run.plan import PlanError
+from fsmkv.trace import NotATraceError
+from fsmkv.trace.reader import read_part
+from fsmkv.trace.writer import earlier_part
+
+
+def trace_path(folder: Path, role: Role) -> Path:
+    return folder / f"{role}.jsonl"
+
+
+def prepare(folder: Path) -> Path | None:
+    """Make the folder ready for a run's traces. Raises `PlanError`.
+
+    A replay of the folder would mix an earlier run's requests with this one's, under the same keys. So its
+    traces move to a new subfolder, which is returned.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise _unusable(folder, "it is not writable")
+        paths = [trace_path(folder, role) for role in Role]
+        earlier = [path for path in (*paths, *map(earlier_part, paths)) if path.exists()]
+        for path in earlier:
+            _require_finished_trace(folder, path)
+        return _set_aside(folder, earlier) if earlier else None
+    except FileExistsError:
+        raise _unusable(folder, "it is not a folder") from None
+    except OSError as problem:
+        raise _unusable(folder, problem.strerror) from None
+
+
+def _require_finished_trace(folder: Path, path: Path) -> None:
+    try:
+        if not path.is_file() or path.stat().st_size:
+            read_part(path)
+    except NotATraceError as problem:
+        raise _unusable(folder, str(problem)) from None
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _unusable(folder, "another run is recording there") from None
+        except OSError:
+            pass  # some file systems have no locks
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> Path:
+    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+    subfolder = next(candidate for candidate in candidates if not os.path.lexists(candidate))
+    subfolder.mkdir()
+    for path in paths:
+        path.rename(subfolder / path.name)
+    return subfolder
+
+
+def _unusable(folder: Path, cause: str | None) -> PlanError:
+    return PlanError(f"--record {str(folder)!r} cannot be used: {cause}")
