@@ -122,6 +122,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         "rounds": {"A": 3},
         "layerwise": [],
         "scale": [],
+        "replay": [],
         "skipped": [],
         "failed": [],
     }

@@ -71,12 +71,12 @@ def _memcpy(threads: int) -> Contender:
     return Contender(name=f"memcpy-{threads}", medium="shm", sender=memcpy.Sender, receiver=receiver)
 
 
-def _fsmkv(name: str, medium: Medium, *, registered: bool = False) -> Contender:
+def _fsmkv(name: str, medium: Medium, *, registered: bool = False, recorded: bool = False) -> Contender:
     return Contender(
         name=name,
         medium=medium,
-        sender=partial(engine.Sender, transport=medium, registered=registered),
-        receiver=partial(engine.Receiver, transport=medium, registered=registered),
+        sender=partial(engine.Sender, transport=medium, registered=registered, recorded=recorded),
+        receiver=partial(engine.Receiver, transport=medium, registered=registered, recorded=recorded),
         uses_dev_shm=medium == "shm" and not registered,
     )
 
@@ -93,6 +93,7 @@ def _nixl(medium: Medium, **environment: str) -> Contender:
 
 
 FSMKV_SHM = _fsmkv("fsmkv-shm", "shm")
+FSMKV_RECORDED = _fsmkv("fsmkv-recorded", "shm", recorded=True)
 FSMKV_TCP = _fsmkv("fsmkv-tcp", "tcp")
 
 CONTENDERS = (
@@ -100,6 +101,7 @@ CONTENDERS = (
     _memcpy(threads=2),
     FSMKV_SHM,
     _fsmkv("fsmkv-registered", "shm", registered=True),
+    FSMKV_RECORDED,
     _nixl("shm"),
     FSMKV_TCP,
     _nixl("tcp", UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"),

@@ -64,6 +64,23 @@ class Scale(Struct, frozen=True, kw_only=True):
     met: bool
 
 
+class Replaying(Struct, frozen=True, kw_only=True):
+    """How long traces take to replay, against the time in which they were recorded. The times are medians."""
+
+    contender: str
+    transfers: int
+    in_flight: int
+    events: int
+    trace_bytes: int
+    recording_seconds: float
+    replay_seconds: float
+    idle_memory_bytes: int  # Resident in the replaying process before it began.
+    peak_memory_bytes: int
+    ratio: float
+    goal: float  # A ceiling.
+    met: bool
+
+
 class Absence(Struct, frozen=True, kw_only=True):
     """Why a contender has no figures for a workload."""
 
@@ -79,7 +96,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     python: str
 
 
-Figures = Speed | Layerwise | Scale
+Figures = Speed | Layerwise | Scale | Replaying
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -91,5 +108,6 @@ class Report(Struct, frozen=True, kw_only=True):
     ratios: list[Ratio]
     layerwise: list[Layerwise]
     scale: list[Scale]
+    replay: list[Replaying]
     skipped: list[Absence]
     failed: list[Absence]

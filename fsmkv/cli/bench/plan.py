@@ -7,10 +7,19 @@ from typing import Any, get_args
 import attrs
 
 from fsmkv.cli.bench import workloads
-from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, Contender, Medium, family_of
+from fsmkv.cli.bench.contenders import (
+    CONTENDERS,
+    FSMKV_RECORDED,
+    FSMKV_SHM,
+    FSMKV_TCP,
+    Contender,
+    Medium,
+    family_of,
+)
 from fsmkv.cli.bench.errors import UnusableError
 from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.layerwise import LayerwiseTrial
+from fsmkv.cli.bench.replaying import ReplayTrial
 from fsmkv.cli.bench.scale import ScaleTrial
 from fsmkv.cli.bench.speed import SpeedTrial
 from fsmkv.cli.bench.trial import Trial
@@ -29,6 +38,7 @@ MEASUREMENTS = {
     "C": Measurement(partial(SpeedTrial, workload=workloads.C), CONTENDERS),
     "layerwise": Measurement(LayerwiseTrial, (FSMKV_SHM, FSMKV_TCP)),
     "scale": Measurement(ScaleTrial, (FSMKV_SHM, FSMKV_TCP), rounds=1),  # A turn is thousands of operations.
+    "replay": Measurement(ReplayTrial, (FSMKV_RECORDED,), rounds=1),
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fsmkv.cli.bench.contenders import family_of
+from fsmkv.cli.bench.contenders import FSMKV_RECORDED, FSMKV_SHM, family_of
 from fsmkv.cli.bench.figures import Ratio, Speed
 
 # By workload, contender and the peer's family.
@@ -13,6 +13,7 @@ GOALS = {
     ("B", "fsmkv-shm", "nixl"): 1.0,
     ("A", "fsmkv-tcp", "nixl"): 1.0,
     ("B", "fsmkv-tcp", "nixl"): 1.0,
+    ("B", "fsmkv-recorded", "fsmkv"): 0.953,  # Under 5% more time.
 }
 
 
@@ -38,6 +39,13 @@ def _best_peers(own: Speed, speeds: list[Speed]) -> dict[str, Speed]:
     best: dict[str, Speed] = {}
     for peer in speeds:
         family = family_of(peer.contender)
-        if family != "fsmkv" and (peer.workload, peer.medium) == (own.workload, own.medium):
+        if _is_peer(own, peer) and (peer.workload, peer.medium) == (own.workload, own.medium):
             best[family] = min(best.get(family, peer), peer, key=lambda speed: speed.median_seconds)
     return best
+
+
+def _is_peer(own: Speed, other: Speed) -> bool:
+    """What matters of recording is its cost, so it is set against the same engine without it."""
+    if own.contender == FSMKV_RECORDED.name:
+        return other.contender == FSMKV_SHM.name
+    return family_of(other.contender) != "fsmkv"

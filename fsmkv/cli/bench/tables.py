@@ -7,7 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from fsmkv.cli.bench.figures import Absence, Cost, Layerwise, Ratio, Report, Scale, Speed
+from fsmkv.cli.bench.figures import Absence, Cost, Layerwise, Ratio, Replaying, Report, Scale, Speed
+from fsmkv.cli.run import units
 
 
 def show(report: Report, console: Console) -> None:
@@ -22,6 +23,7 @@ def show(report: Report, console: Console) -> None:
         _ratios(report.ratios),
         _layerwise(report.layerwise),
         _scale(report.scale),
+        _replay(report.replay),
     ):
         if table.rows:
             console.line()
@@ -68,6 +70,17 @@ def _scale(results: list[Scale]) -> Table:
     for each in results:
         table.add_row(each.contender, *cells(each.small))
         table.add_row("", *cells(each.large), f"{each.growth:.2f}", _goal(f"{each.goal}", each.met))
+    return table
+
+
+def _replay(results: list[Replaying]) -> Table:
+    numbers = ["transfers", "traces", "peak memory", "recorded", "replayed", "ratio", "goal"]
+    table = _table("Replay of small transfers at full load", [], numbers)
+    for each in results:
+        sizes = map(units.size, (each.trace_bytes, each.peak_memory_bytes))
+        times = (f"{seconds:.2f} s" for seconds in (each.recording_seconds, each.replay_seconds))
+        goal = _goal(f"{each.goal}", each.met)
+        table.add_row(f"{each.transfers:,}", *sizes, *times, f"{each.ratio:.2f}", goal)
     return table
 
 

@@ -1,7 +1,10 @@
 """fsmkv itself, through the public API and with default settings."""
 
+import contextlib
+import tempfile
 from collections.abc import Iterable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 
@@ -52,19 +55,32 @@ def require_success(outcomes: Iterable[fsmkv.Outcome | None]) -> None:
             raise TrialError(f"{outcome.status.name}: {outcome.reason}")
 
 
+def require_recording(engine: fsmkv.Engine) -> None:
+    """A trace that has stopped costs nothing, and would flatter the figures."""
+    if (state := engine.stats()["trace"]) != "recording":
+        raise TrialError(f"the trace has {state}")
+
+
 class _Side:
-    def __init__(self, workload: Workload, *, transport: str, registered: bool = False) -> None:
-        self.engine = fsmkv.Engine(transport=transport)
+    def __init__(
+        self, workload: Workload, *, transport: str, registered: bool = False, recorded: bool = False
+    ) -> None:
+        self._resources = contextlib.ExitStack()
+        self._trace = None
+        if recorded:
+            folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="fsmkv-bench-"))
+            self._trace = Path(folder, "trace.jsonl")
+        self.engine = self._resources.enter_context(fsmkv.Engine(transport=transport, record=self._trace))
         self.cache = (register if registered else allocate)(self.engine, workload)
         self.pool = pool_of(self.cache)
 
     def close(self) -> None:
-        self.engine.close()
+        self._resources.close()
 
 
 class Sender(_Side, base.Sender):
-    def __init__(self, workload: Workload, *, transport: str, registered: bool = False) -> None:
-        super().__init__(workload, transport=transport, registered=registered)
+    def __init__(self, workload: Workload, *, transport: str, **manner: bool) -> None:
+        super().__init__(workload, transport=transport, **manner)
         self.contact = self.engine.address
         self._offers: list[fsmkv.Operation] = []
 
@@ -74,11 +90,13 @@ class Sender(_Side, base.Sender):
     def serve(self, decode: Connection) -> None:
         decode.poll(None)  # The engine's own threads do the serving.
         require_success(offer.wait() for offer in self._offers)
+        if self._trace:
+            require_recording(self.engine)
 
 
 class Receiver(_Side, base.Receiver):
-    def __init__(self, workload: Workload, contact: str, *, transport: str, registered: bool = False) -> None:
-        super().__init__(workload, transport=transport, registered=registered)
+    def __init__(self, workload: Workload, contact: str, *, transport: str, **manner: bool) -> None:
+        super().__init__(workload, transport=transport, **manner)
         self._source = contact
 
     def start(self, transfer: Transfer) -> fsmkv.Operation:
