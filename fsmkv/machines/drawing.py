@@ -44,8 +44,8 @@ def draw(table: Table[Any, Any]) -> str:
         graph_engine="mermaid",
         title=f"title: {table.name}",
     )
-    source: str = machine.get_combined_graph().draw(None)
-    lines = [line for line in source.splitlines() if line.strip() and not line.strip().startswith(_STYLING)]
+    drawing: str = machine.get_combined_graph().draw(None)
+    lines = [line for line in drawing.splitlines() if line.strip() and not line.strip().startswith(_STYLING)]
     return "\n".join(lines) + "\n"
 
 
@@ -54,4 +54,4 @@ def _box(state: str, stays_on: list[str]) -> str:
 
 
 def _listed(triggers: Iterable[str]) -> str:
-    return "<br>".join(textwrap.wrap(", ".join(triggers), _LABEL_WIDTH))
+    return "<br>".join(textwrap.wrap(", ".join(sorted(triggers)), _LABEL_WIDTH))

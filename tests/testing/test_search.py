@@ -167,7 +167,8 @@ def test_a_violation_is_told_by_its_shortest_story(monkeypatch):
         "  1. P offers: offer WRITING; offer OFFERED.",
         "  2. D pulls: pull ASKING; tells Want.",
         "  3. P receives Want: offer SERVING; tells Describe; tells Grant.",
-        "  4. P cancels: offer STOPPING; offer REMEMBERED; tells Ended; reports CANCELLED; reuses the blocks.",
+        "  4. P cancels: offer STOPPING; offer REMEMBERED; tells Ended; reports CANCELLED; "
+        "reuses the blocks.",
         "  5. D receives Describe.",
         "  6. D receives Grant: pull MATCHED; pull COPYING.",
         "  7. D takes in another request's bytes.",
