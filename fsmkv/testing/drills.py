@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Callable
 
-from fsmkv.entities.events import Received
 from fsmkv.entities.limits import NOTICE_ANSWER_SECONDS
-from fsmkv.entities.messages import AnyMessage, Forget, Goodbye
+from fsmkv.entities.messages import AnyMessage, Goodbye
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.fleet import ADDRESSES, LONGEST_TIMEOUT, SILENCE, Fleet
+from fsmkv.testing.judge import ILLEGAL_MESSAGES
 from fsmkv.testing.simulation import Simulation
 
 _MOMENT = 0.01  # ample for an exchange of messages
@@ -68,14 +68,14 @@ class Drill:
         self._hear(Goodbye("it has had enough"))
 
     def violation(self) -> None:
-        self._hear(Forget(cache=1))
+        self._hear(ILLEGAL_MESSAGES[0])
 
     def _pause_the_peer(self) -> None:
         self.simulation.pause(self.peer.engine)
 
     def _hear(self, message: AnyMessage) -> None:
         for end in self.subject.service.station.ends.values():
-            end.expect(Received(end.link, message))
+            end.forge(message)
 
 
 Move = Callable[[Drill], None]

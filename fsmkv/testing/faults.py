@@ -11,7 +11,7 @@ Blow = Literal["cut", "pause", "crash", "failed_copy", "cancel"]
 
 USUAL_SECONDS = 1e-4  # for a message to arrive, or a job to move a few pieces
 LONGEST_JOB_LAG_SECONDS = 0.25
-MAX_CLOCK_DRIFT = 0.05
+WORST_CLOCK_DRIFT = 0.05
 
 _BLOWS: tuple[Blow, ...] = ("cut", "pause", "crash", "failed_copy", "cancel")
 

@@ -45,6 +45,10 @@ class End:
         self.arriving.append(event)
         self.station.process.after(self.station.luck.latency(), self._deliver)
 
+    def forge(self, message: messages.AnyMessage) -> None:
+        """Have this end hear something that the other did not say."""
+        self.expect(Received(self.link, message))
+
     def hang_up(self) -> None:
         """What has been said still arrives, even here: a driver may have read it already."""
         if not self.is_broken:

@@ -19,7 +19,7 @@ from fsmkv.layout.layout import Layout, view_dtype, view_shape
 from fsmkv.runtime.inbox import Slot
 from fsmkv.runtime.service import Result, Service
 from fsmkv.testing.agenda import Agenda, Process
-from fsmkv.testing.faults import MAX_CLOCK_DRIFT, USUAL_SECONDS, Blow, Luck
+from fsmkv.testing.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Blow, Luck
 from fsmkv.testing.judge import BreachError, Judge
 from fsmkv.testing.network import Identity, Station
 from fsmkv.testing.workers import Job, Workers, pieces
@@ -50,7 +50,7 @@ class SimulatedService(Service):
         self.address = identity.address
         self.core = Core(settings)
         self.memories: dict[int, Memory] = {}
-        drift = luck.uniform(-MAX_CLOCK_DRIFT, MAX_CLOCK_DRIFT)
+        drift = luck.uniform(-WORST_CLOCK_DRIFT, WORST_CLOCK_DRIFT)
         self.process = Process(world.agenda, clock_offset=luck.uniform(0, 1e4), clock_rate=1 + drift)
         self.workers = Workers(self.process, luck, self.feed)
         self.station = world.directory[self.address] = Station(

@@ -18,7 +18,7 @@ from fsmkv.testing.judge import BreachError
 from fsmkv.testing.network import Identity
 from fsmkv.testing.service import CRASHED, SimulatedService, World
 
-MAX_SEED = (1 << 63) - 1
+_LAST_SEED = (1 << 63) - 1
 _FIRST_PORT = 7000
 
 
@@ -44,7 +44,7 @@ class Simulation:
     """
 
     def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
-        self.seed = whole("seed", seed, 0, MAX_SEED)
+        self.seed = whole("seed", seed, 0, _LAST_SEED)
         self._world = World(Luck(self.seed, Faults()))
         self._services: list[SimulatedService] = []
         self.faults = Faults() if faults is None else faults

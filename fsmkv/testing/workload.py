@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from fsmkv.entities import limits
-from fsmkv.entities.events import Received
-from fsmkv.entities.messages import AnyMessage, Forget, Goodbye, TurnAway
-from fsmkv.entities.outcome import Status
+from fsmkv.entities.messages import AnyMessage, Goodbye
 from fsmkv.testing.callers import Call, Caller
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.faults import Faults
 from fsmkv.testing.fleet import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Fleet
+from fsmkv.testing.judge import ILLEGAL_MESSAGES
 from fsmkv.testing.pools import LAYERS, SHARES, TOKENS
 from fsmkv.testing.simulation import Simulation
 
@@ -25,7 +24,7 @@ Habit = Callable[[Caller], object]
 ACTS = 400
 
 _RANKS = [["whole"]] * 6 + [["first head", "second head"], ["first layer", "second layer"]]
-_ILLEGAL: list[AnyMessage] = [Forget(1), TurnAway(Status.LIMIT, ""), Goodbye("")]
+_FORGERIES: list[AnyMessage] = [*ILLEGAL_MESSAGES, Goodbye("")]
 
 
 def run_seed(seed: int) -> Coverage:
@@ -173,8 +172,7 @@ class Workload:
     def _garble(self, caller: Caller) -> None:
         """A peer breaks the protocol, or leaves abruptly."""
         if ends := [end for end in caller.service.station.ends.values() if not end.is_broken]:
-            end = self._choose(ends)
-            end.expect(Received(end.link, self._choose(_ILLEGAL)))
+            self._choose(ends).forge(self._choose(_FORGERIES))
 
     def _fall_silent(self, caller: Caller) -> None:
         """The others carry on once a notice has gone unanswered, or just before or after they give up."""

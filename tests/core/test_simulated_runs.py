@@ -1,0 +1,114 @@
+"""The cores under seeded and Hypothesis-made calls and faults. `fsmkv.testing` holds the checks."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from fsmkv.entities.effects import Wake
+from fsmkv.entities.messages import Confirm, Confirmed
+from fsmkv.handlers import dispatch, endings
+from fsmkv.handlers.turn import Turn
+from fsmkv.layout.extent import Extent
+from fsmkv.machines.pull import PULL, PullState, PullTrigger
+from fsmkv.testing import BreachError, Simulation
+from fsmkv.testing.coverage import Coverage, rows_never_reached
+from fsmkv.testing.drills import run_drills
+from fsmkv.testing.state_machines import MACHINES, Calls, run_machine
+from fsmkv.testing.stories import run_stories
+from fsmkv.testing.workload import Workload, run_seed
+from fsmkv.trace.reader import find_traces
+from fsmkv.trace.rerun import Rerun
+
+SEEDS = range(100, 160)  # not those of `fsmkv check`, which has a test of its own
+
+
+@pytest.fixture
+def traces(monkeypatch, tmp_path):
+    """Where the failures that a test provokes leave their traces."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path
+
+
+def test_the_promises_hold_and_every_row_is_taken():
+    coverage = Coverage.sum([run_drills(), *map(run_seed, SEEDS)])
+    told = {row for telling in run_stories() for row in telling.rows}
+    assert rows_never_reached(coverage.rows | told) == []
+    assert coverage.successes > 3000
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_promises_hold_in_any_order_of_calls(machine):
+    assert run_machine(machine).successes > 100
+
+
+def test_a_seed_gives_the_same_run_in_any_process(tmp_path):
+    program = (
+        "import sys; from fsmkv.testing.workload import Simulation, Workload\n"
+        "simulation = Simulation(int(sys.argv[1])); Workload(simulation).run()\n"
+        "simulation.write_traces(sys.argv[2])"
+    )
+
+    def traces_of(seed, hash_seed):
+        folder, environment = tmp_path / hash_seed, os.environ | {"PYTHONHASHSEED": hash_seed}
+        subprocess.run([sys.executable, "-c", program, seed, folder], env=environment, check=True)
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    assert traces_of("5", hash_seed="1") == traces_of("5", hash_seed="2") != traces_of("6", hash_seed="3")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_simulated_run_replays(seed, tmp_path):
+    simulation = Simulation(seed)
+    Workload(simulation).run()
+    paths = simulation.write_traces(tmp_path)
+    reruns = [Rerun(trace) for trace in find_traces(paths)]
+    assert sum(len(list(rerun)) for rerun in reruns) == sum(
+        path.read_text().count("\n") - 1 for path in paths
+    )
+    assert [(rerun.divergence, rerun.notes) for rerun in reruns] == [(None, [])] * len(paths)
+
+
+def _without(effect_type):
+    emit = Turn.emit
+    return lambda turn, effect: None if isinstance(effect, effect_type) else emit(turn, effect)
+
+
+def _confirm_anything(turn, link, confirm):
+    turn.tell(link, Confirmed(confirm.pull))
+
+
+def _end_before_the_copy(patch):
+    patch.setitem(PULL.rows, (PullState.COPYING, PullTrigger.CANCEL), PullState.ENDED)
+
+
+# A quick sample. `make mutants` plants many more.
+BROKEN_RULES = {
+    "an ended offer still confirms": lambda patch: (
+        patch.setattr(endings, "dismiss", lambda turn, reader, verdict: endings.drop(turn, reader)),
+        patch.setitem(dispatch._ON_MESSAGE, Confirm, _confirm_anything),
+    ),
+    "a pull ends before its copy has stopped": _end_before_the_copy,
+    "a pull ignores what is written": lambda patch: patch.setattr(
+        Extent, "usable", lambda extent: (extent.stop,) * len(extent.cache.layout.own_layers)
+    ),
+    "nothing wakes the core": lambda patch: patch.setattr(Turn, "emit", _without(Wake)),
+}
+
+
+@pytest.mark.parametrize("break_rule", BROKEN_RULES.values(), ids=BROKEN_RULES)
+def test_a_broken_rule_is_reported_with_its_seed_and_traces(monkeypatch, traces, break_rule):
+    break_rule(monkeypatch)
+    with pytest.raises(BreachError, match=rf"seed was \d+. Its traces are in {traces}"):
+        Coverage.sum(map(run_seed, SEEDS))
+    assert len(list(traces.glob("*/*.jsonl"))) >= 3
+
+
+def test_hypothesis_reports_a_broken_rule_in_a_few_calls(monkeypatch, traces):
+    _end_before_the_copy(monkeypatch)
+    with pytest.raises(BreachError, match="outlived") as failure:
+        run_machine(Calls, seed=0)
+    assert 0 < "\n".join(failure.value.__notes__).count("state.transfer(") < 4
+    assert len(list(traces.iterdir())) == 1
