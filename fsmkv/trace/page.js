@@ -14,7 +14,9 @@ const ORDERS = {
 function described(request) {
   const operations = request.attempts.flatMap((attempt) => attempt.sides);
   const statuses = [...new Set(operations.map((each) => each.status))];
-  const lanes = new Map([...new Set(operations.map((each) => each.process))].sort().map((name) => [name, []]));
+  const lanes = new Map(
+    [...new Set(operations.map((each) => each.process))].sort().map((name) => [name, []]),
+  );
   for (const operation of operations) lanes.get(operation.process).push(operation);
   const { start, end } = spanOf(operations);
   const [status] = statuses.sort((a, b) => urgencyOf(a) - urgencyOf(b));
@@ -30,12 +32,21 @@ function described(request) {
 }
 
 function showHeader({ faults, notes, processes, origin }) {
-  const events = counted(processes.reduce((sum, process) => sum + process.events, 0), "event");
-  const verdict = faults.length ? "These traces break the rules." : `Replayed ${events}; every invariant held.`;
+  const events = counted(
+    processes.reduce((sum, process) => sum + process.events, 0),
+    "event",
+  );
+  const verdict = faults.length
+    ? "These traces break the rules."
+    : `Replayed ${events}; every invariant held.`;
   fill(byId("verdict"), [verdict]).className = faults.length ? "failed" : "ok";
   if (origin) byId("verdict").after(element("p.quiet", `Times count from ${origin}`));
   const summaries = processes.map(({ name, address, events, fate }) => {
-    return element("li", element("b", name), element("span.quiet", ` ${address} · ${counted(events, "event")} · ${fate}`));
+    return element(
+      "li",
+      element("b", name),
+      element("span.quiet", ` ${address} · ${counted(events, "event")} · ${fate}`),
+    );
   });
   fill(byId("processes"), summaries);
   fill(byId("notices"), [
@@ -59,7 +70,10 @@ function main() {
   const requests = data.requests.map(described);
   showHeader(data);
   offerStatuses(requests);
-  fill(byId("legend"), Object.keys(PHASES).map((phase) => element("span", swatch(phase), phase)));
+  fill(
+    byId("legend"),
+    Object.keys(PHASES).map((phase) => element("span", swatch(phase), phase)),
+  );
   byId("machines").append(...data.machines.map(machineCard));
 
   const timeline = new Timeline(requests, showStory);

@@ -20,13 +20,18 @@ function machineCard({ name, states, rows: listed }) {
     "article.card.machine",
     element("h3", name, element("span.quiet", `${taken} of ${rows.length} rows taken`)),
     diagram(name, used, rows),
-    element("dl", byState.flatMap(([state, leaving]) => [element("dt", state), element("dd", leaving.map(rule))])),
+    element(
+      "dl",
+      byState.flatMap(([state, leaving]) => [element("dt", state), element("dd", leaving.map(rule))]),
+    ),
   );
 }
 
 function rule({ from, trigger, to, count }) {
   const text = `${trigger} ${from === to ? "↺" : `→ ${to}`}`;
-  return count ? element("span.rule.taken", text, element("b", ` ×${grouped(count)}`)) : element("span.rule", text);
+  return count
+    ? element("span.rule.taken", text, element("b", ` ×${grouped(count)}`))
+    : element("span.rule", text);
 }
 
 function diagram(name, states, rows) {
@@ -39,17 +44,31 @@ function diagram(name, states, rows) {
     )
     .filter(({ start, end, between }) => start !== end && between.length)
     .map((each) => ({ ...each, direction: Math.sign(each.end - each.start) }))
-    .map((each) => ({ ...each, left: Math.min(each.start, each.end), right: Math.max(each.start, each.end) }));
+    .map((each) => ({
+      ...each,
+      left: Math.min(each.start, each.end),
+      right: Math.max(each.start, each.end),
+    }));
   stack(arcs);
   arcs.sort((a, b) => a.count - b.count); // the busiest are drawn on top
-  const tallest = (direction) => Math.max(0, ...arcs.map((each) => (each.direction === direction) * each.height));
+  const tallest = (direction) =>
+    Math.max(0, ...arcs.map((each) => (each.direction === direction) * each.height));
   const room = (direction) => STATE.height / 2 + tallest(direction) + ARC.margin;
   const [width, height] = [states.length * STATE.pitch, room(1) + room(-1)];
   const boxes = states.map((state, index) => {
-    return stateBox(state, index, rows.some((row) => row.count && (row.from === state || row.to === state)));
+    return stateBox(
+      state,
+      index,
+      rows.some((row) => row.count && (row.from === state || row.to === state)),
+    );
   });
   const frame = { width, height, viewBox: `0 ${-room(1)} ${width} ${height}` };
-  return drawn("svg", { ...frame, role: "img", "aria-label": `The ${name} machine` }, ...arcs.map(arc), ...boxes);
+  return drawn(
+    "svg",
+    { ...frame, role: "img", "aria-label": `The ${name} machine` },
+    ...arcs.map(arc),
+    ...boxes,
+  );
 }
 
 const centreOf = (index) => (index + 0.5) * STATE.pitch;
@@ -58,8 +77,15 @@ const centreOf = (index) => (index + 0.5) * STATE.pitch;
 function stack(arcs) {
   arcs.sort((a, b) => a.right - a.left - (b.right - b.left));
   arcs.forEach((upper, index) => {
-    const isUnder = (each) => each.direction === upper.direction && each.left < upper.right && upper.left < each.right;
-    upper.height = Math.max(ARC.least, ...arcs.slice(0, index).filter(isUnder).map((each) => each.height + ARC.rise));
+    const isUnder = (each) =>
+      each.direction === upper.direction && each.left < upper.right && upper.left < each.right;
+    upper.height = Math.max(
+      ARC.least,
+      ...arcs
+        .slice(0, index)
+        .filter(isUnder)
+        .map((each) => each.height + ARC.rise),
+    );
   });
 }
 

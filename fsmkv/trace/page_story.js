@@ -11,10 +11,12 @@ function showStory(request) {
   }
   const all = request.attempts.length;
   const skipped = Math.max(0, all - MAX_SHOWN_ATTEMPTS);
-  const attempts = request.attempts.slice(skipped).flatMap(({ moment, sides }, index) => [
-    element("h3", `Attempt ${skipped + index + 1} of ${all}, at ${moment}`),
-    ...sides.map(side),
-  ]);
+  const attempts = request.attempts
+    .slice(skipped)
+    .flatMap(({ moment, sides }, index) => [
+      element("h3", `Attempt ${skipped + index + 1} of ${all}, at ${moment}`),
+      ...sides.map(side),
+    ]);
   const remarks = skipped ? [`fsmkv replay --key has the ${grouped(skipped)} earlier attempts too.`] : [];
   fill(panel, [
     element("h2.key", request.key),
@@ -37,6 +39,8 @@ function side(operation) {
     `article.${toneOf(operation.status)}`,
     element("h4", element("b", operation.process), " ", operation.action),
     element("table", stages),
-    operation.status === "NONE" ? [] : [element("p", badge(operation.status), when), element("p", operation.why)],
+    operation.status === "NONE"
+      ? []
+      : [element("p", badge(operation.status), when), element("p", operation.why)],
   );
 }

@@ -40,7 +40,9 @@ class Timeline {
   onKey(event) {
     const all = this.requests.length;
     const page = Math.floor(this.box.clientHeight / this.rowPixels);
-    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: all, Home: -all }[event.key];
+    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: all, Home: -all }[
+      event.key
+    ];
     if (!step) return;
     event.preventDefault();
     const index = this.requests.indexOf(this.chosen) + step;
@@ -71,8 +73,14 @@ class Timeline {
       element("span.key", request.key),
       badge(request.status),
       element("span.number", duration(request.seconds)),
-      element("div.names", lanes.map(([process]) => element("span", process))),
-      element("div", lanes.map(([, operations]) => element("div.lane", bars(operations)))),
+      element(
+        "div.names",
+        lanes.map(([process]) => element("span", process)),
+      ),
+      element(
+        "div",
+        lanes.map(([, operations]) => element("div.lane", bars(operations))),
+      ),
     );
     Object.assign(row.style, { top: `${index * this.rowPixels}px`, height: `${this.rowPixels}px` });
     Object.assign(row, { id: `row-${index}`, role: "option", ariaSelected: request === this.chosen });
@@ -114,7 +122,10 @@ function ticks(start, seconds, pixels) {
   const step = power * [1, 2, 5, 10].find((factor) => factor * power * 1.001 >= seconds / room);
   const [unit, size] = start + seconds < 1 ? ["ms", 1e-3] : ["s", 1];
   const digits = Math.max(0, -Math.floor(Math.log10(step / size) + 1e-9));
-  const times = Array.from({ length: Math.ceil(room) }, (_, index) => (Math.ceil(start / step) + index) * step);
+  const times = Array.from(
+    { length: Math.ceil(room) },
+    (_, index) => (Math.ceil(start / step) + index) * step,
+  );
   return times
     .filter((time) => (time - start) / seconds <= 1 - 0.5 / room)
     .map((time) => {

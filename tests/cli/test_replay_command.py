@@ -75,7 +75,9 @@ def test_each_attempt_is_told_with_both_of_its_sides(traces):
 
 
 def test_a_decline_belongs_to_the_attempt_that_it_ended(traces):
-    assert_in_order(replay(traces, "--key", "declined"), "attempt 1 of 1", "DECLINED", "decode.*: decline to")
+    story = replay(traces, "--key", "declined")
+    assert_in_order(story, "attempt 1 of 1", "prefill.*: offer to", "DECLINED after")
+    assert_in_order(story, "attempt 1 of 1", "decode.*: decline to")
 
 
 def test_a_missing_side_is_named(traces):
