@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from fsmkv.cli.bench.command import bench
+from fsmkv.cli.check import check
+from fsmkv.cli.diagram import diagram
 from fsmkv.cli.replay.command import replay
 from fsmkv.cli.run.command import run
 
@@ -19,6 +21,8 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(replay)
+app.command()(check)
+app.command()(diagram)
 app.command()(bench)
 
 
