@@ -44,7 +44,7 @@ def draw(table: Table[Any, Any]) -> str:
         graph_engine="mermaid",
         title=f"title: {table.name}",
     )
-    drawing: str = machine.get_combined_graph().draw(None)
+    drawing = str(machine.get_combined_graph().draw(None))
     lines = [line for line in drawing.splitlines() if line.strip() and not line.strip().startswith(_STYLING)]
     return "\n".join(lines) + "\n"
 

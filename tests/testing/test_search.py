@@ -62,7 +62,9 @@ def test_the_quick_search_finds_nothing_and_reaches_the_races():
     }
 
 
-@pytest.mark.parametrize("options", [{"push": True}, {"receiver_waits": True}, {"pulls": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"push": True}, {"receiver_waits": True}, {"pulls": 2}, {"keep": True}], ids=str
+)
 def test_other_callers_break_nothing(options):
     exploration = explore(Configuration(faults=0, **options))
     assert exploration.ok, str(exploration)

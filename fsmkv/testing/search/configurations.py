@@ -7,6 +7,7 @@ import attrs
 class Configuration:
     streamed: bool = False  # else the receiver reads the source's memory in place
     push: bool = False
+    keep: bool = False
     source_waits: bool = False  # it offers with ready=False, and declares a token at a time
     receiver_waits: bool = False
     backing_out: bool = False  # decline() and refuse(), at any time
@@ -19,6 +20,7 @@ class Configuration:
         traits = {
             "streamed" if self.streamed else "in place": True,
             "push": self.push,
+            "kept": self.keep,
             "source not ready": self.source_waits,
             "receiver not ready": self.receiver_waits,
             "decline and refuse": self.backing_out,
@@ -42,5 +44,6 @@ FULL = _both_ways(
     Configuration(source_waits=True),
     Configuration(receiver_waits=True),
     Configuration(backing_out=True, faults=0),
+    Configuration(keep=True, pulls=2, faults=0),
     Configuration(offers=2, pulls=2, faults=0),
 )

@@ -6,13 +6,14 @@ from itertools import pairwise
 
 import attrs
 
+from fsmkv.testing.coverage import Row
 from fsmkv.testing.search import moves
 from fsmkv.testing.search.configurations import Configuration
 from fsmkv.testing.search.pair import Pair, leak, successors
-from fsmkv.testing.search.positions import Atlas, Edge, Row
+from fsmkv.testing.search.positions import Atlas, Edge
 from fsmkv.testing.search.side import HANG_UP
 
-MAX_STATES = 4_000_000  # about a gigabyte
+MAX_STATES = 2_500_000  # about a gigabyte
 
 
 @attrs.frozen

@@ -71,7 +71,8 @@ def offer(side: Side) -> None:
     _write(side)
     destination = side.peer_address if side.configuration.push else None
     extents = (memory.extent(side.blocks, final=not waits),)
-    side.submit(events.OfferCalled(operation, KEY, extents, AUX, timeout=TIMEOUT, destination=destination))
+    keep = side.configuration.keep
+    side.submit(events.OfferCalled(operation, KEY, extents, AUX, keep, TIMEOUT, destination))
 
 
 def pull(side: Side) -> None:

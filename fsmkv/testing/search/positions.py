@@ -13,6 +13,7 @@ import msgspec
 
 from fsmkv.machines import TABLES
 from fsmkv.machines.table import Table
+from fsmkv.testing.coverage import Row
 from fsmkv.testing.search import moves, settling
 from fsmkv.testing.search.memory import Frame
 from fsmkv.testing.search.moves import Move
@@ -22,8 +23,6 @@ from fsmkv.trace import snapshot
 # No decision depends on these: they are an outcome's timings, and an index of the timers.
 _INCIDENTAL = ("began_at", "phase_began_at", "copying", "confirming", "_heap")
 _OWN_FIELDS = [field.name for field in attrs.fields(Side) if field.name not in ("core", "output")]
-
-Row = tuple[str, str, str]  # the names of a machine, a state and a trigger
 
 
 class Edge(NamedTuple):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import attrs
 
+from fsmkv.testing.coverage import Row
 from fsmkv.testing.stories import commands, script
-from fsmkv.testing.stories.stage import Row, Stage, StoryError
+from fsmkv.testing.stories.stage import Stage, StoryError
 
 FOLDER = Path(__file__).parent / "scripts"
 

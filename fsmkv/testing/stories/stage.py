@@ -12,13 +12,12 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.records import NEVER
 from fsmkv.errors import Error
 from fsmkv.handlers import dispatch
+from fsmkv.testing.coverage import Row
 from fsmkv.testing.stories import narration
 
 LEASE, TIMEOUT = 30.0, 60.0
 MAX_STEPS = 100_000  # in one story, so that a core that never rests fails its story
 HANG_UP = "hang-up"  # follows a connection's last message
-
-Row = tuple[str, str, str]  # the names of a machine, a state and a trigger
 
 
 class StoryError(Exception):
