@@ -248,6 +248,7 @@ def _judge_transfer(call: Call, outcome: Outcome) -> None:
         if (outcome.ranges, outcome.aux) != (ranges, aux):
             raise BreachError(f"{outcome} with aux {outcome.aux!r} should have {ranges} and {aux!r}")
     for target in call.targets:
+        _require(not target.pool.is_foreign, f"{outcome.reason} But the two sides hold different models.")
         target.require_filled(call.end, outcome.reason)
 
 

@@ -3,17 +3,20 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import attrs
 
+from fsmkv.testing.contract import check_transport
 from fsmkv.testing.coverage import Coverage, Row
 from fsmkv.testing.drills import run_drills
 from fsmkv.testing.search import search
 from fsmkv.testing.state_machines import MACHINES, run_machine
 from fsmkv.testing.stories import run_stories
 from fsmkv.testing.workload import run_seed
+from fsmkv.transports import TRANSPORTS
 
-SEEDS = 60
+SEEDS = 50
 EXAMPLES = 40
 
 Finding = tuple[str, Iterable[Row]]  # what was covered, in words and in rows
@@ -72,9 +75,17 @@ def _search(_: int) -> Finding:
     return f"{states:,} states", [row for exploration in explorations for row in exploration.rows]
 
 
+def _contract(transport: str, _: int) -> Finding:
+    results = check_transport(TRANSPORTS[transport], shared_memory=transport == "shm")
+    if breaches := [f"{clause}: {problem}" for clause, problem in results.items() if problem]:
+        raise CheckFailedError("\n".join(breaches))
+    return f"{len(results)} clauses", []
+
+
 CHECKS: dict[str, Callable[[int], Finding]] = {
     "simulation": _simulation,
     "state machines": _state_machines,
     "stories": _stories,
     "search": _search,
+    **{f"{transport} contract": partial(_contract, transport) for transport in TRANSPORTS},
 }

@@ -1,20 +1,24 @@
-"""Every way for a busy link to end, in every state and at either end. Chance alone takes too long."""
+"""Each blow to a link or a transfer, in each of its states. Chance alone takes long to pair some."""
 
 import itertools
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from fsmkv.entities.limits import NOTICE_ANSWER_SECONDS
 from fsmkv.entities.messages import AnyMessage, Goodbye
 from fsmkv.testing.coverage import Coverage
+from fsmkv.testing.faults import Faults
 from fsmkv.testing.fleet import ADDRESSES, LONGEST_TIMEOUT, SILENCE, Fleet
-from fsmkv.testing.judge import ILLEGAL_MESSAGES
+from fsmkv.testing.judge import ILLEGAL_MESSAGES, BreachError
+from fsmkv.testing.pools import TOKENS
 from fsmkv.testing.simulation import Simulation
 
 _MOMENT = 0.01  # ample for an exchange of messages
 
 
-class Drill:
-    """The peer is paused throughout, so the link stays as the approach left it until the ending."""
+class LinkDrill:
+    """A busy link, seen from one end. Its peer is paused, so that it stays in a state until the blow."""
 
     def __init__(self, simulation: Simulation, *, as_client: bool) -> None:
         self.simulation = simulation
@@ -51,6 +55,8 @@ class Drill:
 
     def silence(self) -> None:
         self.simulation.run(2 * SILENCE)
+        if self.subject.service.core.links:
+            raise BreachError("a link outlasted its peer's silence")
 
     def late_answer(self) -> None:
         self.simulation.resume(self.peer.engine)
@@ -78,29 +84,98 @@ class Drill:
             end.forge(message)
 
 
-Move = Callable[[Drill], None]
+class TransferDrill:
+    """A push to one engine, which another pulls while prefill still runs. Each stage leads to the next."""
 
-_APPROACHES = (Drill.greeting, Drill.linked, Drill.notified, Drill.leaving, Drill.draining)
-_ENDINGS = (
-    Drill.silence,
-    Drill.late_answer,
-    Drill.cut,
-    Drill.unlink,
-    Drill.force,
-    Drill.goodbye,
-    Drill.violation,
-)
+    def __init__(self, simulation: Simulation, transport: str) -> None:
+        self.simulation = simulation
+        self.fleet = Fleet(simulation, transport, max_links=len(ADDRESSES))
+        self.source, self.reader, self.destination = self.fleet.callers
+        simulation.faults = Faults(slow_copy=1, longest_delay=10 * _MOMENT)
+
+    def awaited(self) -> None:
+        self.reader.receive("x", self.source.engine.address, ready=False)
+        self.make_room()
+        self.simulation.run(_MOMENT)
+
+    def writing(self) -> None:
+        self.awaited()
+        if push := self.source.send("x", self.destination.engine.address, ready=False):
+            self.source.declare(push, layers=1, end=TOKENS // 2)
+        self.simulation.run(_MOMENT / 10)
+
+    def written(self) -> None:
+        self.writing()
+        for push in self.source.unready():
+            self.source.declare_all(push)
+
+    def confirming(self) -> None:
+        self.written()
+        (pull,) = self.reader.recent()
+        self.fleet.agenda.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
+
+    def make_room(self) -> None:
+        for pull in self.reader.unready():
+            self.reader.declare_all(pull)
+
+    def cancel_the_pull(self) -> None:
+        for pull in self.reader.recent():
+            self.reader.cancel(pull)
+
+    def cancel_the_push(self) -> None:
+        for push in self.source.recent():
+            self.source.cancel(push)
+
+    def decline(self) -> None:
+        self.destination.decline(self.source.engine.address, "x")
+
+    def refuse(self) -> None:
+        self.source.engine.refuse("x")
+
+    def pull_from_elsewhere(self) -> None:
+        self.destination.receive("x", self.source.engine.address)
+
+    def cut_off_the_destination(self) -> None:
+        self.simulation.cut(self.destination.engine)
+
+    def crash_the_source(self) -> None:
+        self.simulation.crash(self.source.engine)
+
+
+Drill = TypeVar("Drill", LinkDrill, TransferDrill)
 
 
 def run_drills() -> Coverage:
-    return Coverage.sum(itertools.starmap(_run, itertools.product((True, False), _APPROACHES, _ENDINGS)))
+    link, transfer = LinkDrill, TransferDrill
+    link_drills = itertools.product(
+        [partial(link, as_client=True), partial(link, as_client=False)],
+        [link.greeting, link.linked, link.notified, link.leaving, link.draining],
+        [link.silence, link.late_answer, link.cut, link.unlink, link.force, link.goodbye, link.violation],
+    )
+    transfer_drills = itertools.product(
+        [partial(transfer, transport="shm"), partial(transfer, transport="tcp")],
+        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming],
+        [
+            transfer.make_room,
+            transfer.cancel_the_pull,
+            transfer.cancel_the_push,
+            transfer.decline,
+            transfer.refuse,
+            transfer.pull_from_elsewhere,
+            transfer.cut_off_the_destination,
+            transfer.crash_the_source,
+        ],
+    )
+    return Coverage.sum([*(_run(*each) for each in link_drills), *(_run(*each) for each in transfer_drills)])
 
 
-def _run(as_client: bool, approach: Move, ending: Move) -> Coverage:
+def _run(
+    set_up: Callable[[Simulation], Drill], approach: Callable[[Drill], None], blow: Callable[[Drill], None]
+) -> Coverage:
     with Simulation() as simulation:
-        drill = Drill(simulation, as_client=as_client)
+        drill = set_up(simulation)
         approach(drill)
-        ending(drill)
+        blow(drill)
         simulation.run(_MOMENT)
         drill.fleet.recover()
     return drill.fleet.coverage()

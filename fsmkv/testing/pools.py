@@ -39,7 +39,7 @@ class Pool:
         else:
             shape = (len(layout.own_layers), *view_shape(layout, BLOCKS))
             self.cache = engine.register(layout, np.empty(shape, np.int64))
-        self.block_tokens = block_tokens
+        self.block_tokens, self.is_foreign = block_tokens, share == "foreign"
         self.free = list(range(BLOCKS))
         self.layers = [view[:, 0, :, :, 0].swapaxes(1, 2) for view in self.cache.layers]  # block, token, head
         self.places = _PLACES[list(layout.own_layers)][:, :, layout.own_heads]

@@ -2,17 +2,14 @@ import json
 import sys
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from fsmkv.cli import check as command
+from fsmkv.cli.main import app
 from fsmkv.testing import BreachError, conformance
 
 
 def check(*arguments):
-    app = typer.Typer()
-    app.command()(command.check)
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return CliRunner().invoke(app, ["check", *arguments], catch_exceptions=False)
 
 
 def breach(seed):
