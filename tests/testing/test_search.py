@@ -181,7 +181,7 @@ def test_a_violation_is_told_by_its_shortest_story(monkeypatch):
 
 
 def test_a_search_that_outgrows_its_limit_does_not_pass(monkeypatch):
-    monkeypatch.setattr(explorer, "MAX_STATES", 100)
+    monkeypatch.setattr(explorer, "_MOST_STATES", 100)
     assert violation(IN_PLACE) == "the search did not end within 100 states"
 
 

@@ -88,7 +88,7 @@ def test_a_story_that_cannot_be_played_says_where_and_why(story, commands, compl
 
 
 def test_engines_that_never_rest_fail_their_story(story, monkeypatch):
-    monkeypatch.setattr(stage, "MAX_STEPS", 100)
+    monkeypatch.setattr(stage, "_MOST_EVENTS", 100)
     assert "still busy" in run_story(story("D link P\nsettle\nwait inf\n")).problem
 
 

@@ -13,7 +13,7 @@ from fsmkv.testing.search.pair import Pair, leak, successors
 from fsmkv.testing.search.positions import Atlas, Edge
 from fsmkv.testing.search.side import HANG_UP
 
-MAX_STATES = 2_500_000  # about a gigabyte
+_MOST_STATES = 2_500_000  # about a gigabyte
 
 
 @attrs.frozen
@@ -56,8 +56,8 @@ def explore(configuration: Configuration) -> Exploration:
             if following not in parents:
                 parents[following] = pair
                 frontier.append(following)
-        if len(parents) > MAX_STATES:
-            return result(f"the search did not end within {MAX_STATES:,} states")
+        if len(parents) > _MOST_STATES:
+            return result(f"the search did not end within {_MOST_STATES:,} states")
     return result()
 
 

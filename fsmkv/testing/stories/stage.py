@@ -16,7 +16,7 @@ from fsmkv.testing.coverage import Row
 from fsmkv.testing.stories import narration
 
 LEASE, TIMEOUT = 30.0, 60.0
-MAX_STEPS = 100_000  # in one story, so that a core that never rests fails its story
+_MOST_EVENTS = 100_000  # in one story, so that a core that never rests fails its story
 HANG_UP = "hang-up"  # follows a connection's last message
 
 
@@ -85,9 +85,9 @@ class Actor:
         self.paused = False
 
     def submit(self, event: events.Event) -> None:
-        self.stage.steps += 1
-        if self.stage.steps > MAX_STEPS:
-            raise StoryError(f"the engines were still busy after {MAX_STEPS:,} events")
+        self.stage.events_taken += 1
+        if self.stage.events_taken > _MOST_EVENTS:
+            raise StoryError(f"the engines were still busy after {_MOST_EVENTS:,} events")
         names = narration.names_in(self.core)
         try:
             turn = dispatch.step(self.core, self.stage.now, event)
@@ -158,7 +158,7 @@ class Stage:
     def __init__(self) -> None:
         self.now = 0.0
         self.streamed = False
-        self.steps = 0
+        self.events_taken = 0
         self.actors: dict[str, Actor] = {}
         self.said: list[str] = []
         self.rows: set[Row] = set()
