@@ -34,6 +34,7 @@ class Verdict:
 
     status: Status
     cause: str = attrs.field(converter=_short_enough_to_send)
+    reader: str = ""  # the address of the reader that brought it on an offer, if one did
 
 
 SUCCESS = Verdict(Status.OK, "")

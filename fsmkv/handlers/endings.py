@@ -43,6 +43,8 @@ def back_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) 
 
 
 def dismiss(turn: Turn, reader: Reader, verdict: Verdict) -> None:
+    if verdict.reader:
+        verdict = Verdict(verdict.status, f"the reader at {verdict.reader} ended the offer ({verdict.cause})")
     turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))
     drop(turn, reader)
 

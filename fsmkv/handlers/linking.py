@@ -48,7 +48,7 @@ def on_connected(turn: Turn, event: Connected) -> None:
         turn.emit(Disconnect(event.link))
         return
     turn.advance(link, LinkTrigger.CONNECTED)
-    link.peer, link.dial_failure = event.peer, None
+    link.peer, link.dial_failure, link.heard_at = event.peer, None, turn.now
     turn.core.timers.set(link, turn.now + limits.HANDSHAKE_SECONDS)
 
 

@@ -1,5 +1,7 @@
 """The sending side as its caller sees it: offer, declare written, end. `readers` has the peers' part."""
 
+import attrs
+
 from fsmkv.entities import limits
 from fsmkv.entities.events import OfferCalled, ReadyCalled, RefuseCalled
 from fsmkv.entities.messages import Decline, Invite
@@ -65,7 +67,7 @@ def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
 
 
 def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
-    verdict = Verdict(decline.status, f"at the receiver, {reasons.quoted(decline.cause)}")
+    verdict = Verdict(decline.status, f"at the receiver, {reasons.quoted(decline.cause)}", link.address)
     offer = turn.core.offers.get(decline.key)
     if offer and offer.keep:
         for reader in [reader for reader in offer.readers if reader.link is link]:
@@ -83,7 +85,7 @@ def on_destination_lost(turn: Turn, offer: Offer, verdict: Verdict) -> None:
     if offer.keep and offer.granted_at != NEVER:
         endings.leave_destination(turn, offer)  # it has become a shared prefix like any other
     else:
-        endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
+        endings.end(turn, offer, OfferTrigger.LINK_LOST, attrs.evolve(verdict, reader=offer.peer))
 
 
 def on_due(turn: Turn, offer: Offer) -> None:

@@ -1,5 +1,7 @@
 """The sending side as its peers see it: pulls arrive, are granted, fetch, and confirm or withdraw."""
 
+import attrs
+
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Send
 from fsmkv.entities.messages import (
@@ -113,7 +115,7 @@ def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:
     if offer.state in OPEN and not offer.keep:
         offer.peer = reader.link.address
         endings.drop(turn, reader)
-        endings.end(turn, offer, OfferTrigger.READER_FAILED, verdict)
+        endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(verdict, reader=offer.peer))
     else:
         _leave(turn, reader)
 

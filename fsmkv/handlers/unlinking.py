@@ -78,8 +78,7 @@ def on_link_due(turn: Turn, link: Link) -> None:
     if link.state is LinkState.RESTING:
         routes.dial(turn, link)
     elif link.state is LinkState.GREETING or heartbeats.has_fallen_silent(turn, link):
-        silence = limits.HANDSHAKE_SECONDS if link.state is LinkState.GREETING else link.silent_for
-        cause = f"the peer was silent for {reasons.seconds(silence)}"
+        cause = f"the peer was silent for {reasons.seconds(turn.now - link.heard_at)}"
         close(turn, link, LinkTrigger.SILENCE, Verdict(Status.PEER_LOST, cause))
     else:
         if turn.now >= link.answer_due_at:

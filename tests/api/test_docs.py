@@ -12,7 +12,9 @@ from fsmkv.entities.messages import AnyMessage
 
 ROOT = Path(__file__).parents[2]
 ENGINE_SOURCES = [
-    path for path in (ROOT / "fsmkv").rglob("*.py") if "cli" not in path.relative_to(ROOT).parts
+    path
+    for path in (ROOT / "fsmkv").rglob("*.py")
+    if not {"cli", "testing"} & set(path.relative_to(ROOT).parts)
 ]
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20}
 
