@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-_EXTRA = ("hypothesis", "pytest")
 _MAX_SEED = 1 << 62
 
 
@@ -46,7 +45,7 @@ def check(
 
 
 def _require_the_extra() -> None:
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+    if importlib.util.find_spec("hypothesis") is None:
         remedy = "Install the testing extra: pip install 'fsmkv[testing]'"
-        typer.echo(f"Error: fsmkv check needs {' and '.join(missing)}. {remedy}", err=True)
+        typer.echo(f"Error: fsmkv check needs hypothesis. {remedy}", err=True)
         raise typer.Exit(2)

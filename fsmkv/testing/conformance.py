@@ -1,11 +1,13 @@
 """The checks that `fsmkv check` runs, each sized to take seconds. This module needs the `testing` extra."""
 
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 
 import attrs
+from hypothesis.configuration import set_hypothesis_home_dir
 
 from fsmkv.testing.contract import check_transport
 from fsmkv.testing.coverage import Coverage, Row
@@ -54,7 +56,12 @@ def _simulation(seed: int) -> Finding:
 
 
 def _state_machines(seed: int) -> Finding:
-    coverage = Coverage.sum(run_machine(machine, seed=seed, examples=EXAMPLES) for machine in MACHINES)
+    with tempfile.TemporaryDirectory() as home:
+        set_hypothesis_home_dir(home)  # else it leaves a folder wherever the command was run
+        try:
+            coverage = Coverage.sum(run_machine(each, seed=seed, examples=EXAMPLES) for each in MACHINES)
+        finally:
+            set_hypothesis_home_dir(None)
     return str(coverage), coverage.rows
 
 

@@ -163,6 +163,8 @@ class SimulatedService(Service):
             raise Error(f"this wait has no timeout, and has lasted {limit:.0f} simulated seconds")
 
     def _suffer(self, blow: Blow) -> None:
+        if not getattr(self._luck.faults, blow):
+            return  # it waited out a pause, during which the faults were stopped
         match blow:
             case "cut" if self.station.ends:
                 self._luck.choice(list(self.station.ends.values())).cut()

@@ -18,8 +18,10 @@ def breach(seed):
     raise failure
 
 
-def test_every_check_passes_and_every_row_is_reached():
+def test_every_check_passes_and_every_row_is_reached(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     result = check("--json")
+    assert list(tmp_path.iterdir()) == []
     report = json.loads(result.stdout)
     assert [each["detail"] for each in report["checks"] if not each["ok"]] == []
     assert [each["name"] for each in report["checks"]] == list(conformance.CHECKS)

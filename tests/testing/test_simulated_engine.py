@@ -159,6 +159,7 @@ def test_one_copy_can_be_made_to_fail(simulation, pair):
 def test_healing_stops_every_fault(simulation, pair):
     simulation.faults = Faults(crash=1)
     simulation.pause(pair.prefill)
+    pair.prefill.refuse("another")  # draws a crash, which waits for the pause to end
     simulation.fail_copy(pair.decode)
     simulation.heal()
     assert pair.start()[1].wait().ok
