@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from mutations import MUTATIONS, plant
@@ -29,9 +30,13 @@ for name in ("simulation", "search", "stories"):
 """
 
 
-def checks_that_fail(mutation: str | None) -> list[str]:
+def copy_of(package: Path, folder: str) -> Path:
+    return shutil.copytree(package, Path(folder, "fsmkv"), ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def checks_that_fail(package: Path, mutation: str | None) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="fsmkv-mutant-") as scratch:
-        copy = shutil.copytree(PACKAGE, Path(scratch, "fsmkv"), ignore=shutil.ignore_patterns("__pycache__"))
+        copy = copy_of(package, scratch)
         for path, text in plant(mutation, copy).items() if mutation else ():
             path.write_text(text)
         finished = subprocess.run(
@@ -51,11 +56,16 @@ def main(words: list[str]) -> int:
     if not names:
         print(f"No mutation's name has {' or '.join(words)}.")
         return 2
+    with tempfile.TemporaryDirectory(prefix="fsmkv-mutants-") as folder:
+        return hunt(copy_of(PACKAGE, folder), names)  # so that the source may be edited meanwhile
+
+
+def hunt(package: Path, names: list[str]) -> int:
     for name in names:
-        plant(name, PACKAGE)  # a stale one raises before the long part
+        plant(name, package)  # a stale one raises before the long part
     survivors = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = pool.map(checks_that_fail, [None, *names])
+        results = pool.map(partial(checks_that_fail, package), [None, *names])
         if failing := next(results):
             pool.shutdown(cancel_futures=True)
             print(f"These checks fail with nothing planted: {', '.join(failing)}.")
