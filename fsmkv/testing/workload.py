@@ -136,7 +136,7 @@ class Workload:
             self._choose([None] + [self._address(caller)] * 4),
             share=self._choose(["whole"] * 10 + [*SHARES]),
             start=self._choose([0, 0, 0, 1, 1, TOKENS, TOKENS + 3]),
-            end=self._choose([None, None, TOKENS - 1]),
+            end=self._choose([None] * 8 + [TOKENS - 1] * 3 + [2 * TOKENS]),
             ready=self._choose([True, True, False]),
             timeout=self._choose([None, None, 5 * self._pace, 1.0]),
         )
