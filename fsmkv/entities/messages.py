@@ -77,11 +77,12 @@ class Revoke(Message, frozen=True):
 
 
 class Decline(Message, frozen=True):
-    """The sender will not pull this key: by its caller's choice, or because it cannot take the push."""
+    """The sender will not pull this key: it chose not to, cannot take the push, or gave up while linking."""
 
     key: Key
     status: Status
     cause: Cause
+    ago: Annotated[float, Meta(ge=0)] = 0.0  # seconds since a failure, which must not touch a later offer
 
 
 class Want(Message, frozen=True):

@@ -31,8 +31,7 @@ class Link:
     peer: Peer | None = None
 
     # Until it is up.
-    unsent: list[AnyMessage] = attrs.Factory(list)
-    unsent_since: float = NEVER
+    unsent: dict[int, tuple[float, AnyMessage]] = attrs.Factory(dict)  # by operation, with when it was said
     dial_failure: str | None = None
     unlink_when_up: bool = False
 

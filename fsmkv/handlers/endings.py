@@ -20,9 +20,11 @@ def end(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> No
     turn.core.timers.clear(offer)
     for reader in list(offer.readers):
         dismiss(turn, reader, verdict)
-    if offer.destination:
+    if offer.destination and offer.destination.dial_failure:
+        offer.destination.unsent.pop(offer.operation, None)  # nobody is there, and a newcomer need not know
+    elif offer.destination:
         turn.tell(offer.destination, Revoke(offer.key, failed=verdict.status is not Status.OK))
-        leave_destination(turn, offer)
+    leave_destination(turn, offer)
     _finish_if_stopped(turn, offer)
 
 
@@ -59,7 +61,7 @@ def drop(turn: Turn, reader: Reader) -> None:
 
 def leave_destination(turn: Turn, offer: Offer) -> None:
     if offer.destination:
-        del offer.destination.pushes[offer.id]
+        del offer.destination.pushes[offer.operation]
         turn.release(offer.destination)
         offer.destination = None
 

@@ -20,6 +20,7 @@ def on_pull_called(turn: Turn, call: PullCalled) -> None:
         drop(turn, invitation)
     else:
         turn.advance(pull, PullTrigger.EXPECT)
+    pulls.require_room(turn, pull)
 
 
 def on_decline_called(turn: Turn, call: DeclineCalled) -> None:

@@ -1,14 +1,17 @@
 """How a link comes up, at either end."""
 
+import msgspec
+
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Disconnect, Tell
 from fsmkv.entities.events import Accepted, Connected, DialFailed, LinkCalled, Peer
-from fsmkv.entities.messages import TurnAway, Welcome
+from fsmkv.entities.messages import Decline, TurnAway, Welcome
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
-from fsmkv.entities.records import NEVER, Link
-from fsmkv.handlers import heartbeats, reasons, requests, routes, unlinking
+from fsmkv.entities.records import Link
+from fsmkv.handlers import heartbeats, offers, pulls, reasons, requests, routes, unlinking
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, SERVER_LINK, LinkState, LinkTrigger
+from fsmkv.machines.pull import PullTrigger
 
 
 def on_link_called(turn: Turn, call: LinkCalled) -> None:
@@ -34,11 +37,7 @@ def on_dial_failed(turn: Turn, event: DialFailed) -> None:
     turn.advance(link, LinkTrigger.DIAL_FAILED)
     link.dial_failure = reasons.quoted(event.cause)
     turn.core.timers.set(link, turn.now + limits.REDIAL_PAUSE_SECONDS)
-    # A link() goes on to its own deadline, but transfers do not wait long for a peer that is not there.
-    if turn.now - link.unsent_since >= limits.TRANSFER_REDIAL_SECONDS:
-        unlinking.fail_transfers(turn, link, verdict)
-        link.unsent, link.unsent_since = [], NEVER
-        turn.release(link)
+    _give_up_on_unsent(turn, link, verdict)
 
 
 def on_connected(turn: Turn, event: Connected) -> None:
@@ -56,9 +55,10 @@ def on_welcome(turn: Turn, link: Link, _: Welcome) -> None:
     turn.advance_for_peer(link, LinkTrigger.WELCOME)
     turn.core.links_coming_up -= 1
     _come_up(turn, link)
-    for message in link.unsent:
-        turn.tell(link, message)
-    link.unsent, link.unsent_since = [], NEVER
+    for said_at, message in link.unsent.values():
+        is_failure = isinstance(message, Decline) and message.status is not Status.DECLINED
+        turn.tell(link, msgspec.structs.replace(message, ago=turn.now - said_at) if is_failure else message)
+    link.unsent.clear()
     for request in [request for request in link.requests.values() if request.kind == "link"]:
         requests.settle(turn, request, link, SUCCESS)
     if link.unlink_when_up:
@@ -87,6 +87,24 @@ def on_accepted(turn: Turn, event: Accepted) -> None:
         core.routes[link.address] = link
     _come_up(turn, link)
     turn.tell(link, Welcome())
+
+
+def _give_up_on_unsent(turn: Turn, link: Link, verdict: Verdict) -> None:
+    """A link() goes on to its own deadline, but transfers do not wait long for a peer that is not there.
+
+    News of transfers that have ended is dropped at once: whoever comes to that address was no part of them.
+    """
+    for number, (said_at, message) in list(link.unsent.items()):
+        is_choice = isinstance(message, Decline) and message.status is Status.DECLINED
+        matters = is_choice or number in link.pulls or number in link.pushes
+        if matters and turn.now - said_at < limits.TRANSFER_REDIAL_SECONDS:
+            continue
+        del link.unsent[number]
+        if number in link.pulls:
+            pulls.fail(turn, link.pulls[number], PullTrigger.LINK_LOST, verdict)
+        elif number in link.pushes:
+            offers.on_destination_lost(turn, link.pushes[number], verdict)
+    turn.release(link)
 
 
 def _objection(turn: Turn, peer: Peer) -> str | None:

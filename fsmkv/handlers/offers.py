@@ -67,18 +67,17 @@ def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
 
 
 def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
-    verdict = Verdict(decline.status, f"at the receiver, {reasons.quoted(decline.cause)}", link.address)
+    verdict = attrs.evolve(readers.verdict_from(decline), reader=link.address)
     offer = turn.core.offers.get(decline.key)
-    if offer and offer.keep:
+    if decline.status is not Status.DECLINED and not (offer and _is_concerned(turn, offer, decline)):
+        return
+    offer = readers.record_of(turn, decline.key)
+    if offer.keep:
         for reader in [reader for reader in offer.readers if reader.link is link]:
             readers.turn_away(turn, reader, verdict)
-    elif offer and offer.operation:
+    else:
         offer.peer = link.address
-        endings.end(turn, offer, OfferTrigger.DECLINE, verdict)
-    elif decline.status is Status.DECLINED:
-        offer = readers.record_of(turn, decline.key)
-        offer.peer = link.address
-        endings.back_out(turn, offer, OfferTrigger.DECLINE, verdict)
+        (endings.end if offer.operation else endings.back_out)(turn, offer, OfferTrigger.DECLINE, verdict)
 
 
 def on_destination_lost(turn: Turn, offer: Offer, verdict: Verdict) -> None:
@@ -108,6 +107,13 @@ def on_due(turn: Turn, offer: Offer) -> None:
         turn.core.timers.set(offer, min(offer.deadline, offer.lease_ends_at))
 
 
+def _is_concerned(turn: Turn, offer: Offer, failure: Decline) -> bool:
+    """A choice names the key. A failure touches only an offer that it could have been a reader of."""
+    has_all_its_readers = 0 < offer.ranks == len(offer.claimed)
+    was_open = bool(offer.operation) and offer.began_at <= turn.now - failure.ago
+    return was_open and not (offer.keep or has_all_its_readers)
+
+
 def _timeout(turn: Turn, call: OfferCalled) -> float:
     if call.timeout is not None:
         return call.timeout
@@ -130,8 +136,8 @@ def _invite(turn: Turn, offer: Offer, address: str) -> None:
         endings.end(turn, offer, OfferTrigger.LINK_LOST, link)
         return
     offer.destination = link
-    link.pushes[offer.id] = offer
-    turn.tell(link, Invite(offer.key))
+    link.pushes[offer.operation] = offer
+    turn.tell(link, Invite(offer.key), offer.operation)
 
 
 def _time_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Read, Stop
 from fsmkv.entities.events import JobEnded, PullCalled, ReadyCalled, SendNeeded
-from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Grant, Portion, Want, Withdraw
+from fsmkv.entities.messages import Confirm, Confirmed, Decline, Ended, Fetch, Grant, Portion, Want, Withdraw
 from fsmkv.entities.outcome import SUCCESS, Outcome, Status, Verdict
 from fsmkv.entities.records import Link, Pull
 from fsmkv.errors import Error
@@ -44,7 +44,15 @@ def ask(turn: Turn, pull: Pull, link: Link) -> None:
     link.pulls[pull.id] = pull
     layout = pull.targets[0].cache.layout
     rank = layout.pp_rank * layout.tp + layout.tp_rank
-    turn.tell(link, Want(pull.id, pull.key, rank, layout.tp * layout.pp))
+    turn.tell(link, Want(pull.id, pull.key, rank, layout.tp * layout.pp), pull.id)
+
+
+def require_room(turn: Turn, pull: Pull) -> None:
+    """A pull that could never fit does not wait for its offer."""
+    if pull.state in (PullState.EXPECTING, PullState.ASKING):
+        causes = (plan.shortfall(target, target.end or 0) for target in pull.targets)
+        if cause := next(filter(None, causes), None):
+            fail(turn, pull, PullTrigger.MISMATCH, Verdict(Status.INVALID, cause))
 
 
 def on_ready(turn: Turn, pull: Pull, call: ReadyCalled) -> None:
@@ -55,6 +63,7 @@ def on_ready(turn: Turn, pull: Pull, call: ReadyCalled) -> None:
             turn.core.timers.set(pull, turn.now + pull.timeout)
         pull.targets = targets
     turn.advance(pull, PullTrigger.READY)
+    require_room(turn, pull)
     _proceed(turn, pull)
 
 
@@ -67,7 +76,7 @@ def on_grant(turn: Turn, link: Link, grant: Grant) -> None:
 
 
 def on_send_needed(turn: Turn, event: SendNeeded) -> None:
-    pull = turn.core.jobs[event.job]
+    pull = turn.core.jobs.get(event.job)  # on a broken path it may have ended already
     if isinstance(pull, Pull) and pull.link and pull.state is PullState.COPYING:
         turn.tell(pull.link, Fetch(pull.id, event.job, pull.portions))
 
@@ -119,12 +128,21 @@ def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict) -> None
         pull.confirming = turn.now - pull.phase_began_at
     pull.verdict = verdict
     if pull.link and trigger not in _KNOWN_AT_THE_SOURCE:
-        turn.tell(pull.link, Withdraw(pull.id, verdict.status, verdict.cause))
+        _withdraw(turn, pull, pull.link)
     if pull.state is PullState.DRAINING:
         turn.core.timers.clear(pull)
         turn.emit(Stop(pull.job))
     else:
         _end(turn, pull)
+
+
+def _withdraw(turn: Turn, pull: Pull, link: Link) -> None:
+    status, cause = pull.verdict.status, pull.verdict.cause
+    if pull.id not in link.unsent:
+        turn.tell(link, Withdraw(pull.id, status, cause))
+    elif not link.dial_failure:
+        # Its Want is taken back, since by the time that the link is up it could match a later offer.
+        turn.tell(link, Decline(pull.key, status, cause))
 
 
 def _addressee(turn: Turn, link: Link, number: int, trigger: PullTrigger) -> Pull | None:
@@ -208,6 +226,7 @@ def _end(turn: Turn, pull: Pull) -> None:
     turn.core.timers.clear(pull)
     if pull.link:
         del pull.link.pulls[pull.id]
+        pull.link.unsent.pop(pull.id, None)
         turn.release(pull.link)
     ok = pull.verdict.status is Status.OK
     outcome = Outcome(

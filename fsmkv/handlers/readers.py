@@ -7,6 +7,7 @@ from fsmkv.entities.effects import Send
 from fsmkv.entities.messages import (
     Confirm,
     Confirmed,
+    Decline,
     Ended,
     Fetch,
     Grant,
@@ -104,9 +105,13 @@ def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
 
 def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
     if reader := _sender(turn, link, withdraw.pull, OfferTrigger.READER_LEFT):
-        # To the source, a reader that ran out of time is one that gave up.
-        status = Status.CANCELLED if withdraw.status is Status.TIMEOUT else withdraw.status
-        fail(turn, reader, Verdict(status, f"at the receiver, {reasons.quoted(withdraw.cause)}"))
+        fail(turn, reader, verdict_from(withdraw))
+
+
+def verdict_from(message: Withdraw | Decline) -> Verdict:
+    """To the source, a reader that ran out of time is one that gave up."""
+    status = Status.CANCELLED if message.status is Status.TIMEOUT else message.status
+    return Verdict(status, f"at the receiver, {reasons.quoted(message.cause)}")
 
 
 def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:

@@ -66,11 +66,10 @@ class Turn:
     def emit(self, effect: Effect) -> None:
         self.effects.append(effect)
 
-    def tell(self, link: Link, message: AnyMessage) -> None:
-        """Send a message, as soon as the link is up."""
+    def tell(self, link: Link, message: AnyMessage, operation: int = 0) -> None:
+        """Send a message, as soon as the link is up. Until then, its operation can take it back."""
         if link.state in COMING_UP:
-            link.unsent.append(message)
-            link.unsent_since = min(link.unsent_since, self.now)
+            link.unsent[operation or self.core.new_number()] = self.now, message
         elif link.state is not LinkState.CLOSED:
             self.effects.append(Tell(link.id, message))
 

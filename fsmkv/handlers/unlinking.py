@@ -121,12 +121,12 @@ def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict) -> Non
     if (was in UP or was is LinkState.GREETING) and trigger not in _PEER_IS_GONE:
         turn.emit(Tell(link.id, Goodbye(verdict.cause)))
     turn.emit(Disconnect(link.id, f"{link.address}: {verdict.cause}" if trigger in _FAULTS else None))
-    fail_transfers(turn, link, verdict)
+    _fail_transfers(turn, link, verdict)
     for request in list(link.requests.values()):
         requests.settle(turn, request, link, verdict if request.kind == "link" else SUCCESS)
 
 
-def fail_transfers(turn: Turn, link: Link, verdict: Verdict) -> None:
+def _fail_transfers(turn: Turn, link: Link, verdict: Verdict) -> None:
     for pull in list(link.pulls.values()):
         pulls.fail(turn, pull, PullTrigger.LINK_LOST, verdict)
     # Ending one offer can drop others of these, so each is looked up afresh.

@@ -52,13 +52,13 @@ def misfit(source: Extent, target: Extent) -> str | None:
     if held.own_layers != needed.own_layers and (absent := set(needed.own_layers) - set(held.own_layers)):
         return f"the source does not hold layer {min(absent)}"
     if not (source.begun and target.begun):
-        return _shortfall(target, target.end or 0)
+        return shortfall(target, target.end or 0)
     end = agreed_end(source, target)
     if source.final and max(target.start, end or 0) > source.stop:
         return f"the range reaches token {max(target.start, end or 0)}, but the source ends at {source.stop}"
     if target.start < source.start and end != target.start:
         return f"the range starts at token {target.start}, but the source starts at {source.start}"
-    return _shortfall(target, max(source.usable()) if end is None else end)
+    return shortfall(target, max(source.usable()) if end is None else end)
 
 
 def frontier(source: Extent, target: Extent) -> tuple[int, ...]:
@@ -123,7 +123,7 @@ def walks(source: Extent, target: Extent, part: Slice) -> tuple[Walk, Walk]:
     )
 
 
-def _shortfall(target: Extent, end: int) -> str | None:
+def shortfall(target: Extent, end: int) -> str | None:
     if target.final and end > target.capacity:
         return f"too few blocks: {target.block_count} reach token {target.capacity}, but {end} is needed"
     return None

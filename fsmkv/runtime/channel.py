@@ -7,6 +7,7 @@ import socket
 import struct
 import termios
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from fsmkv.entities import messages
@@ -14,6 +15,8 @@ from fsmkv.entities.events import Event, LinkBroke, Received
 from fsmkv.entities.limits import MAX_MESSAGE_BYTES, MIB
 
 MAX_BACKLOG_BYTES = 256 * MIB
+MAX_BACKLOG_MESSAGES = 1 << 20
+STALL_SECONDS = 1.0
 LINGER_SECONDS = 1.0
 READ_BYTES = 64 << 10
 READS_TO_CATCH_UP = 256
@@ -31,26 +34,28 @@ class Channel:
         self._submit = submit
         self._loop = asyncio.get_running_loop()
         self._unparsed = bytearray()
-        self._backlog = bytearray()
+        # Messages are encoded as their turn comes. Until then a grant shares its offer's blocks and aux.
+        self._backlog: deque[messages.AnyMessage] = deque()
+        self._backlog_bytes = 0
+        self._encoded = bytearray()
+        self._has_had_room = False
+        self._watchdog: asyncio.TimerHandle | None = None
         self._backlog_lock = threading.Lock()
         self._reading = self._sending = True
         self._loop.add_reader(connection, self._read)
 
     def send(self, message: messages.AnyMessage) -> None:
         """Never blocks: what the kernel will not take now waits in the backlog."""
-        payload = messages.encode(message)
         with self._backlog_lock:
             if not self._sending:
                 return
-            was_clear = not self._backlog
-            self._backlog += _LENGTH.pack(len(payload))
-            self._backlog += payload
+            was_clear = not self._encoded
+            self._backlog.append(message)
+            self._backlog_bytes += _rough_size(message)
             if was_clear and not self._flush():
                 self._loop.call_soon_threadsafe(self._await_room)
-            elif len(self._backlog) > MAX_BACKLOG_BYTES:
-                self._give_up_sending()
-                cause = f"the peer has left over {MAX_BACKLOG_BYTES // MIB} MiB of messages unread"
-                self._loop.call_soon_threadsafe(self.break_off, cause)
+            elif len(self._backlog) > MAX_BACKLOG_MESSAGES:
+                self._cut_off_for_not_reading()
 
     def catch_up(self) -> None:
         """Hear all that has arrived, which may explain a failure that came by another way."""
@@ -69,7 +74,7 @@ class Channel:
         try:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(LINGER_SECONDS):
-                    while self._backlog:
+                    while self._encoded:
                         await self._linger()
                     self._socket.shutdown(socket.SHUT_WR)
                     while self._undelivered_bytes():
@@ -114,28 +119,55 @@ class Channel:
             self._reading = False
             self._loop.remove_reader(self._socket)
 
+    def _cut_off_for_not_reading(self) -> None:
+        cause = f"the peer has left {len(self._backlog):,} messages unread"
+        self._give_up_sending()
+        self._loop.call_soon_threadsafe(self.break_off, cause)
+
     def _flush(self) -> bool:
-        """Needs the lock. Says whether the backlog is now clear."""
+        """Needs the lock. Says whether all has been sent; if not, some of the rest is encoded."""
+        self._encode_some()
         try:
-            del self._backlog[: self._socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+            del self._encoded[: self._socket.send(self._encoded, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
         except OSError:
             self._give_up_sending()  # the reader finds the same fault, after the peer's last words
-        return not self._backlog
+        self._encode_some()
+        return not self._encoded
+
+    def _encode_some(self) -> None:
+        while self._backlog and len(self._encoded) < READ_BYTES:
+            message = self._backlog.popleft()
+            self._backlog_bytes -= _rough_size(message)
+            payload = messages.encode(message)
+            self._encoded += _LENGTH.pack(len(payload))
+            self._encoded += payload
 
     def _give_up_sending(self) -> None:
         self._sending = False
         self._backlog.clear()
+        self._encoded.clear()
 
     def _await_room(self) -> None:
         if self._sending:
             self._loop.add_writer(self._socket, self._use_room)
+            self._watchdog = self._watchdog or self._loop.call_later(STALL_SECONDS, self._check_for_a_stall)
 
     def _use_room(self) -> None:
+        self._has_had_room = True
         with self._backlog_lock:
-            if not self._backlog or self._flush():
+            if not self._encoded or self._flush():
                 self._loop.remove_writer(self._socket)
+
+    def _check_for_a_stall(self) -> None:
+        """A burst may be of any size, so long as the peer keeps reading."""
+        with self._backlog_lock:
+            if self._backlog_bytes > MAX_BACKLOG_BYTES and self._sending and not self._has_had_room:
+                self._cut_off_for_not_reading()
+            self._has_had_room, self._watchdog = False, None
+            if self._encoded:
+                self._watchdog = self._loop.call_later(STALL_SECONDS, self._check_for_a_stall)
 
     async def _linger(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -146,3 +178,9 @@ class Channel:
     def _undelivered_bytes(self) -> int:
         (count,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
         return int(count) - 1 if count else 0  # the end of the stream counts as one
+
+
+def _rough_size(message: messages.AnyMessage) -> int:
+    if type(message) is messages.Grant:
+        return len(message.aux) + sum(len(source.blocks) for source in message.sources)
+    return len(getattr(message, "key", "")) + len(getattr(message, "cause", ""))

@@ -23,6 +23,12 @@ from fsmkv.trace.recorder import Recorder
 Result = TypeVar("Result")
 log = logging.getLogger("fsmkv")
 
+_CAN_BE_POSTPONED = (events.CancelCalled, events.CacheClosed, events.DeclineCalled, events.RefuseCalled)
+
+
+class _InterruptingError(Error):
+    pass
+
 
 class Driver:
     """The core runs under one lock, on whichever thread brings the event. Effects run in order outside it.
@@ -49,9 +55,9 @@ class Driver:
         self._host = identity.host
         self._loop = asyncio.get_running_loop()
         self._core_lock = threading.RLock()
-        self._stepper = self._performer = 0  # the threads that are at work
+        self._events: deque[events.Event] = deque()  # the one being stepped, and any that interrupted it
+        self._performer = 0  # the thread that is carrying out effects
         self._effects: deque[effects.Effect] = deque()
-        self._performing = threading.Lock()
         self._accepting = True
         self._timer: asyncio.TimerHandle | None = None
         self._network = Network(listener, identity, new_number, self.submit)
@@ -75,33 +81,36 @@ class Driver:
 
     def submit(self, event: events.Event) -> bool:
         """False if the engine has stopped. Raises `Error` for a caller's mistake."""
+        mistake: Error | None = None
+        began = performs = False
         try:
             with self._core_lock:
                 if not self._accepting:
                     return False
-                if self._stepper:
-                    raise RuntimeError("a call from a signal handler")
-                try:
-                    self._stepper = threading.get_ident()
-                    turn = step(self._core, time.monotonic(), event)
-                    self._effects.extend(turn.effects)
-                    if self._recorder:
-                        self._recorder.record(event, turn)
-                finally:
-                    self._stepper = 0
-            self._perform()
-        except Error:
-            raise
+                if self._events:
+                    self._postpone(event)
+                    return True
+                began = True
+                mistake = self._step(event)
+                if self._effects and not self._performer:
+                    performs, self._performer = True, threading.get_ident()
+            if performs:
+                self._perform()
         except BaseException as fault:
-            self.abort(fault)
-            if not isinstance(fault, Exception):
-                raise
+            if began:
+                self.abort(fault)
+            if performs and self._performer == threading.get_ident():
+                self._performer = 0
+            raise
+        if mistake:
+            raise mistake
         return True
 
     @property
     def is_interrupted(self) -> bool:
-        """Whether this thread, now in a signal or log handler, is also in the middle of an event."""
-        return threading.get_ident() in (self._stepper, self._performer)
+        """Whether this thread, now in a signal handler or a finaliser, is also amid engine work."""
+        locks: Any = self._core_lock, self._inbox.lock
+        return self._performer == threading.get_ident() or any(lock._is_owned() for lock in locks)
 
     def look(self, question: Callable[[Core], Result]) -> Result:
         with self._core_lock:
@@ -129,7 +138,8 @@ class Driver:
 
     async def wind_up(self) -> None:
         """Once this returns, no thread touches a cache and no peer can confirm a read."""
-        self._performing.acquire()  # for good
+        while self._performer:
+            await asyncio.sleep(0.001)
         self._loop.remove_reader(self._host.fileno())
         try:
             await self._network.close()
@@ -141,17 +151,40 @@ class Driver:
             self.drained.set()
             self._stopped.set()
 
-    def _perform(self) -> None:
-        # Whoever is performing takes the others' effects too, and looks again after letting go.
-        while self._effects and self._accepting and self._performing.acquire(blocking=False):
+    def _postpone(self, event: events.Event) -> None:
+        """This thread is in mid-step further up its stack, and has run a signal handler or a finaliser."""
+        if not isinstance(event, _CAN_BE_POSTPONED):
+            raise _InterruptingError("this call cannot be made from a signal handler or a finaliser")
+        self._events.append(event)
+
+    def _step(self, event: events.Event) -> Error | None:
+        """Returns the caller's mistake, if the event was one. Those postponed have nobody to tell."""
+        mistake = None
+        self._events.append(event)
+        while self._events:
             try:
-                self._performer = threading.get_ident()
-                while self._effects and self._accepting:
-                    effect = self._effects.popleft()
-                    self._performers[type(effect)](effect)
-            finally:
-                self._performer = 0
-                self._performing.release()
+                turn = step(self._core, time.monotonic(), self._events[0])
+            except _InterruptingError:
+                raise  # out of the handler, and into the middle of this step
+            except Error as problem:
+                mistake = problem if self._events[0] is event else mistake
+            else:
+                self._effects.extend(turn.effects)
+                if self._recorder:
+                    self._recorder.record(self._events[0], turn)
+            self._events.popleft()
+        return mistake
+
+    def _perform(self) -> None:
+        """One thread at a time does so, and takes on the effects that others add meanwhile."""
+        while True:
+            while self._effects and self._accepting:
+                effect = self._effects.popleft()
+                self._performers[type(effect)](effect)
+            with self._core_lock:
+                if not (self._effects and self._accepting):
+                    self._performer = 0
+                    return
 
     def _tell(self, tell: effects.Tell) -> None:
         self._network.connections[tell.link].channel.send(tell.message)

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import os
 import threading
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
+from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, MAX_SECONDS, UNLINKS_PAST_THE_LIMIT
 from fsmkv.entities.outcome import Kind, Outcome, Status, Verdict
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
@@ -38,7 +39,9 @@ class Slot:
 
 class Inbox:
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.RLock())
+        # Not a Condition, which takes its lock in Python: an interrupt there would leave it held for good.
+        self.lock = threading.RLock()
+        self._pollers: dict[Callable[[], object], int] = {}  # how to wake each, and how many it waits for
         self._open: dict[int, Slot] = {}
         self._fresh: OrderedDict[int, Slot] = OrderedDict()
         self._users: Counter[int] = Counter()  # for each open cache, the operations that use it
@@ -52,20 +55,18 @@ class Inbox:
         return len(self._users)
 
     def add_cache(self, cache: int) -> None:
-        with self._changed:
+        with self.lock:
             self._users[cache] = 0
 
     def remove_cache(self, cache: int) -> bool:
         """False if it was closed already."""
-        with self._changed:
+        with self.lock:
             if self._users[cache]:
-                raise Error(
-                    f"the cache is in use by {self._users[cache]:,} operations that have no outcome yet"
-                )
+                raise Error(f"the cache is in use by {self._users[cache]:,} operation(s) with no outcome yet")
             return self._users.pop(cache, None) is not None
 
     def open(self, slot: Slot) -> None:
-        with self._changed:
+        with self.lock:
             if self._closed:
                 raise Error("the engine is closed")
             if not all(cache in self._users for cache in slot.caches):
@@ -83,7 +84,7 @@ class Inbox:
 
     def abandon(self, slot: Slot) -> None:
         """The operation did not start after all."""
-        with self._changed:
+        with self.lock:
             if slot.number in self._open:
                 self._vacate(slot.number)
 
@@ -91,7 +92,9 @@ class Inbox:
         if not outcome.ok:
             level = logging.DEBUG if outcome.status in _BY_SOMEONES_CHOICE else logging.WARNING
             log.log(level, "%s: %s", outcome.status.name, outcome.reason)
-        with self._changed:
+        with self.lock:
+            if number not in self._open:  # its call was interrupted, and never returned it
+                return
             slot = self._vacate(number)
             slot.outcome = outcome
             self._statistics.add(outcome)
@@ -101,9 +104,9 @@ class Inbox:
                 self._add_fresh(slot)
 
     def poll(self, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
-        with self._changed:
-            if timeout != 0:
-                self._changed.wait_for(lambda: len(self._fresh) >= at_least or self._closed, timeout)
+        if timeout != 0:
+            self._await_fresh(at_least, time.monotonic() + (MAX_SECONDS if timeout is None else timeout))
+        with self.lock:
             count = len(self._fresh) if at_most is None else min(at_most, len(self._fresh))
             slots = [self._fresh.popitem(last=False)[1] for _ in range(count)]
             for slot in slots:
@@ -113,10 +116,9 @@ class Inbox:
             return [slot.outcome for slot in slots if slot.outcome]
 
     def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
-        arrival = threading.Lock()
-        arrival.acquire()
-        self.claim(slot, arrival.release)
+        arrival = _unreleased_lock()
         try:
+            self.claim(slot, arrival.release)
             arrival.acquire(timeout=-1 if timeout is None else timeout)
         except BaseException:
             self.release(slot, arrival.release, collect=False)
@@ -125,15 +127,15 @@ class Inbox:
 
     def claim(self, slot: Slot, wake: Callable[[], object]) -> None:
         """Have `wake` called when the outcome is there, which may be now. `release` must follow."""
-        with self._changed:
+        with self.lock:
             slot.claims.append(wake)
             if slot.outcome:
                 wake()
 
     def release(self, slot: Slot, wake: Callable[[], object], *, collect: bool) -> Outcome | None:
         """A waiter that gives up, or is cancelled, leaves the outcome to `poll`."""
-        with self._changed:
-            slot.claims.remove(wake)
+        with self.lock:
+            slot.claims = [claim for claim in slot.claims if claim != wake]
             if slot.outcome and collect:
                 slot.collected = True
                 if self._fresh.pop(slot.number, None):
@@ -143,7 +145,7 @@ class Inbox:
             return slot.outcome
 
     def fileno(self) -> int:
-        with self._changed:
+        with self.lock:
             if self._closed:
                 raise Error("the engine is closed")
             if self._eventfd is None:
@@ -151,13 +153,13 @@ class Inbox:
             return self._eventfd
 
     def summary(self) -> dict[str, Any]:
-        with self._changed:
+        with self.lock:
             return {"open": len(self._open), "uncollected": len(self._fresh)} | self._statistics.summary()
 
     def close(self, fault: str | None) -> None:
         """Only an engine that stopped on a fault has operations left, and they end here."""
         verdict = Verdict(Status.FAILED, fault) if fault else reasons.SHUT_DOWN
-        with self._changed:
+        with self.lock:
             self._closed = True
             for slot in list(self._open.values()):
                 reason = reasons.sentence(slot.kind, slot.key, "", verdict)
@@ -165,7 +167,26 @@ class Inbox:
                     slot.number, Outcome(key=slot.key, kind=slot.kind, status=verdict.status, reason=reason)
                 )
             self._close_eventfd()
-            self._changed.notify_all()
+            self._wake_pollers()
+
+    def _await_fresh(self, count: int, deadline: float) -> None:
+        while (seconds_left := deadline - time.monotonic()) > 0:
+            arrival = _unreleased_lock()
+            try:
+                with self.lock:
+                    if len(self._fresh) >= count or self._closed:
+                        return
+                    self._pollers[arrival.release] = count
+                arrival.acquire(timeout=seconds_left)
+            finally:
+                with self.lock:
+                    self._pollers.pop(arrival.release, None)
+
+    def _wake_pollers(self) -> None:
+        for wake, count in list(self._pollers.items()):
+            if len(self._fresh) >= count or self._closed:
+                del self._pollers[wake]
+                wake()
 
     def _vacate(self, number: int) -> Slot:
         slot = self._open.pop(number)
@@ -177,7 +198,7 @@ class Inbox:
         if not self._fresh and self._eventfd is not None:
             os.eventfd_write(self._eventfd, 1)
         self._fresh[slot.number] = slot
-        self._changed.notify_all()
+        self._wake_pollers()
 
     def _note_taken(self) -> None:
         if not self._fresh and self._eventfd is not None:
@@ -188,3 +209,9 @@ class Inbox:
         eventfd, self._eventfd = self._eventfd, None
         if eventfd is not None:
             os.close(eventfd)
+
+
+def _unreleased_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock

@@ -3,6 +3,7 @@
 import atexit
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,6 +25,8 @@ from fsmkv.trace.writer import Writer
 from fsmkv.transports import descriptors
 from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Memory, Order, allocate
+
+LAST_DIAL_SECONDS = 0.5
 
 
 class LiveService(Service):
@@ -98,8 +101,8 @@ class LiveService(Service):
             return
         self.closing = True
         if self._progress.is_current or self.driver.is_interrupted:
-            # Waiting here would be waiting for ourselves, so the progress thread finishes alone.
-            self.driver.halt()
+            # Waiting here would be waiting for ourselves.
+            threading.Thread(target=self.close, args=(timeout,), name="fsmkv-close", daemon=True).start()
             return
         try:
             if timeout != 0 and self.feed(events.DrainCalled()):
@@ -114,6 +117,10 @@ class LiveService(Service):
 
     def _shut_down(self) -> None:
         try:
+            # A decline made just before closing should still free the source's blocks.
+            deadline = time.monotonic() + LAST_DIAL_SECONDS
+            while not self.fault and self.look(_has_unsent_messages) and time.monotonic() < deadline:
+                time.sleep(0.001)
             self.driver.shut_down()
         finally:
             self._progress.stop()
@@ -125,3 +132,7 @@ class LiveService(Service):
 
     def _note_fork(self) -> None:
         self._forked = True
+
+
+def _has_unsent_messages(core: Core) -> bool:
+    return any(link.unsent and not link.dial_failure for link in core.links.values())

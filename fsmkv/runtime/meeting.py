@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
+import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
@@ -120,8 +122,23 @@ async def _resolve(address: str) -> list[tuple[int, Any]]:
     if addresses.as_ip(host):
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     else:
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found = await asyncio.wrap_future(_look_up(host, port))
     return [(family, endpoint) for family, _, _, _, endpoint in found]
+
+
+def _look_up(host: str, port: int) -> Future[Any]:
+    """Not on asyncio's executor, which stops with the main thread and holds up the interpreter's exit."""
+    found: Future[Any] = Future()
+    found.set_running_or_notify_cancel()
+
+    def look_up() -> None:
+        try:
+            found.set_result(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        except (OSError, UnicodeError) as problem:
+            found.set_exception(problem)
+
+    threading.Thread(target=look_up, name="fsmkv-resolve", daemon=True).start()
+    return found
 
 
 async def _open_line(identity: Identity, endpoints: list[tuple[int, Any]]) -> Line:

@@ -94,6 +94,8 @@ class Network:
             event = DialFailed(link, refusal.status, str(refusal))
         except (OSError, UnicodeError) as problem:
             event = DialFailed(link, Status.PEER_LOST, _describe(problem))
+        except Exception as problem:  # such as having no thread to look a name up on
+            event = DialFailed(link, Status.FAILED, repr(problem))
         else:
             self._keep(link, met)
             event = Connected(link, met.peer)

@@ -73,11 +73,12 @@ class Service(ABC):
 
     def start(self, slot: Slot, event: events.Event) -> None:
         self.require_open()
-        self.inbox.open(slot)
         try:
+            self.inbox.open(slot)
             self.submit(event)
-        except Error:
-            self.inbox.abandon(slot)
+        except BaseException:  # a mistake, or an interrupt at any point
+            if not self.look(lambda core: slot.number in core.operations):
+                self.inbox.abandon(slot)
             raise
 
     def add_cache(self, memory: Memory) -> int:

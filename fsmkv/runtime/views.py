@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,27 @@ def _as_array(tensor: Any) -> tuple[NDArray[Any], str]:
         # NumPy lacks some of PyTorch's types, but has an integer of every size.
         integer = getattr(torch, f"int{8 * tensor.element_size()}")
         return tensor.detach().view(integer).numpy(), str(tensor.dtype).removeprefix("torch.")
-    array = np.asarray(tensor) if isinstance(tensor, np.ndarray) else np.from_dlpack(tensor)
+    array = np.asarray(tensor) if isinstance(tensor, np.ndarray) else _from_dlpack(tensor)
     return array, array.dtype.name if array.dtype.isnative else array.dtype.str
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    """DLPack before 1.0 cannot mark memory read-only, and NumPy takes all such memory to be so."""
+    array = np.from_dlpack(tensor)
+    if array.flags.writeable or _has_versioned_dlpack(tensor):
+        return array
+    interface = array.__array_interface__
+    writable = SimpleNamespace(
+        owner=array, __array_interface__=interface | {"data": (interface["data"][0], False)}
+    )
+    return np.asarray(writable)
+
+
+def _has_versioned_dlpack(tensor: Any) -> bool:
+    try:
+        return "dltensor_versioned" in repr(tensor.__dlpack__(max_version=(1, 0)))
+    except TypeError:
+        return False
 
 
 def _may_stand_for(actual: str, declared: str) -> bool:

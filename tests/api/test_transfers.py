@@ -82,7 +82,7 @@ def test_a_full_prefix_hit_releases_the_source_and_delivers_aux(prefill, decode,
 @pytest.mark.parametrize(
     ("blocks", "options", "cause"),
     [
-        ([0, 1, 2], {"start": 16, "end": 65}, "source ends at 64"),
+        ([0, 1, 2, 3], {"start": 16, "end": 65}, "source ends at 64"),
         ([0], {"start": 65}, "source ends at 64"),
         ([0, 1, 2, 3], {"start": 15}, "source starts at 16"),
         ([0, 1], {"start": 16}, "too few blocks"),
@@ -121,7 +121,14 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+class OldForeign(Foreign):
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__ = lambda stream=None: array.__dlpack__()
+
+
 MEMORIES = {
+    "dlpack before 1.0": lambda: [OldForeign(layer) for layer in numpy_layers((0, 1, 3, 2, 4))],
     "kv outermost": lambda: numpy_layers((1, 0, 3, 2, 4)),
     "kv fused per token": lambda: numpy_layers((0, 2, 3, 1, 4)),
     "blocks innermost": lambda: numpy_layers((4, 3, 2, 1, 0)),
@@ -255,3 +262,23 @@ def test_a_million_token_prompt_and_the_largest_aux_fit(prefill, decode):
     prefill.offer("k", source, np.arange(count), aux=aux)
     assert outcome_of(decode.pull(prefill.address, "k", target, np.arange(count)[::-1])).aux == aux
     assert np.array_equal(target.layers[0], source.layers[0][::-1])
+
+
+def test_a_burst_of_large_aux_keeps_its_link(prefill, decode):
+    source, target, aux = prefill.allocate(LAYOUT, 1), decode.allocate(LAYOUT, 1), bytes(8 << 20)
+    for key in range(40):
+        prefill.offer(str(key), source, [0], aux=aux)
+    pulls = [decode.pull(prefill.address, str(key), target, [], start=16) for key in range(40)]
+    assert all(outcome_of(pulls.pop()).aux == aux for _ in range(40))
+
+
+def test_a_request_that_could_never_fit_does_not_wait_for_its_offer(prefill, decode):
+    target = decode.allocate(LAYOUT, 1)
+    queued = decode.pull(prefill.address, "queued", target, [], ready=False)
+    queued.ready(blocks=[0], end=17, last=True)
+    for operation in (
+        queued,
+        decode.pull(prefill.address, "k", target, [0], end=17),
+        decode.expect("k", target, [0], end=17),
+    ):
+        assert outcome_of(operation).status is Status.INVALID
