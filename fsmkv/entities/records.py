@@ -36,6 +36,7 @@ class Link:
     unlink_when_up: bool = False
 
     heard_at: float = 0.0
+    is_suspect: bool = False  # it let a transfer time out unanswered, and has said nothing since
     answer_due_at: float = NEVER  # to our notice
     silent_for: float = 0.0  # counted in beats, so that a pause of this process is not held against the peer
     described: set[int] = attrs.Factory(set)  # our caches that the peer knows

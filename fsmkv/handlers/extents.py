@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import attrs
+import msgspec
+
 from fsmkv.entities.events import ReadyCalled
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.errors import Error
@@ -21,6 +24,15 @@ def advanced(extents: Sequence[Extent], call: ReadyCalled) -> tuple[Extent, ...]
     if sum(extent.block_count for extent in grown) > MAX_LISTED_BLOCKS:
         raise Error(f"blocks would grow past the limit of {MAX_LISTED_BLOCKS:,} for one operation")
     return grown
+
+
+def within(targets: Sequence[Extent], call: ReadyCalled) -> ReadyCalled:
+    """Room that a receiver makes beyond its `end` does not move that end."""
+    progress = tuple(
+        each if each.end is None or target.end is None else attrs.evolve(each, end=min(each.end, target.end))
+        for target, each in zip(targets, call.progress, strict=True)
+    )
+    return msgspec.structs.replace(call, progress=progress)
 
 
 def repeats_the_last(extents: Sequence[Extent], call: ReadyCalled) -> bool:

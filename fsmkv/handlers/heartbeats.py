@@ -11,7 +11,7 @@ def schedule(turn: Turn, link: Link) -> None:
 
 
 def heard(turn: Turn, link: Link) -> None:
-    link.heard_at, link.silent_for = turn.now, 0.0
+    link.heard_at, link.silent_for, link.is_suspect = turn.now, 0.0, False
 
 
 def beat(turn: Turn, link: Link) -> None:

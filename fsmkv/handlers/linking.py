@@ -62,7 +62,7 @@ def on_welcome(turn: Turn, link: Link, _: Welcome) -> None:
     for request in [request for request in link.requests.values() if request.kind == "link"]:
         requests.settle(turn, request, link, SUCCESS)
     if link.unlink_when_up:
-        unlinking.leave(turn, link)
+        routes.leave(turn, link)
 
 
 def on_turn_away(turn: Turn, link: Link, message: TurnAway) -> None:
@@ -74,10 +74,11 @@ def on_turn_away(turn: Turn, link: Link, message: TurnAway) -> None:
 def on_accepted(turn: Turn, event: Accepted) -> None:
     core = turn.core
     link = Link(event.link, SERVER_LINK, event.peer.address, peer=event.peer)
-    if cause := _objection(turn, event.peer):
+    if objection := _objection(turn, event.peer):
         turn.advance(link, LinkTrigger.TURN_AWAY)
-        turn.emit(Tell(link.id, TurnAway(Status.LIMIT, cause)))
-        turn.emit(Disconnect(link.id, f"{link.address} was refused a link: {cause}"))
+        turn.emit(Tell(link.id, TurnAway(objection.status, objection.cause)))
+        warning = f"{link.address} was refused a link: {objection.cause}"
+        turn.emit(Disconnect(link.id, None if core.shut_down else warning))
         return
     turn.advance(link, LinkTrigger.ADMIT)
     core.links[link.id] = link
@@ -107,14 +108,16 @@ def _give_up_on_unsent(turn: Turn, link: Link, verdict: Verdict) -> None:
     turn.release(link)
 
 
-def _objection(turn: Turn, peer: Peer) -> str | None:
+def _objection(turn: Turn, peer: Peer) -> Verdict | None:
     core = turn.core
+    if core.shut_down:
+        return Verdict(Status.PEER_LOST, "the engine was closed")
     if siblings := core.peers.get(peer.incarnation):
         crowded = len(siblings) >= limits.MAX_LINKS_TO_ONE_PEER
-        return f"the two engines already have {len(siblings)} links" if crowded else None
+        return Verdict(Status.LIMIT, f"the two already have {len(siblings)} links") if crowded else None
     crossing = peer.address in core.routes and core.routes[peer.address].state in COMING_UP
     if routes.is_full(core) and not crossing:
-        return f"the engine has its limit of {core.settings.max_links} links"
+        return Verdict(Status.LIMIT, f"the engine has its limit of {core.settings.max_links} links")
     return None
 
 

@@ -14,6 +14,7 @@ from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 
+_OWED_AN_ANSWER = (PullState.COPYING, PullState.CONFIRMING)
 _KNOWN_AT_THE_SOURCE = (PullTrigger.OFFER_ENDED, PullTrigger.LINK_LOST)
 
 
@@ -48,8 +49,8 @@ def ask(turn: Turn, pull: Pull, link: Link) -> None:
 
 
 def require_room(turn: Turn, pull: Pull) -> None:
-    """A pull that could never fit does not wait for its offer."""
-    if pull.state in (PullState.EXPECTING, PullState.ASKING):
+    """A pull that could never fit does not wait for its offer. An expect does, so that the push is told."""
+    if pull.state is PullState.ASKING:
         causes = (plan.shortfall(target, target.end or 0) for target in pull.targets)
         if cause := next(filter(None, causes), None):
             fail(turn, pull, PullTrigger.MISMATCH, Verdict(Status.INVALID, cause))
@@ -58,7 +59,7 @@ def require_room(turn: Turn, pull: Pull) -> None:
 def on_ready(turn: Turn, pull: Pull, call: ReadyCalled) -> None:
     settled = pull.state in (PullState.CONFIRMING, PullState.DRAINING)
     if not settled and not extents.repeats_the_last(pull.targets, call):
-        targets = extents.advanced(pull.targets, call)
+        targets = extents.advanced(pull.targets, call if call.final else extents.within(pull.targets, call))
         if not pull.targets[0].begun:
             turn.core.timers.set(pull, turn.now + pull.timeout)
         pull.targets = targets
@@ -110,6 +111,8 @@ def on_ended(turn: Turn, link: Link, message: Ended) -> None:
 
 
 def on_due(turn: Turn, pull: Pull) -> None:
+    if pull.link and pull.state in _OWED_AN_ANSWER and pull.link.heard_at <= pull.phase_began_at:
+        pull.link.is_suspect = True
     within = f"within its timeout of {reasons.seconds(pull.timeout)}"
     if pull.link and pull.link.dial_failure:
         verdict = Verdict(Status.PEER_LOST, f"no link was made {within}: {pull.link.dial_failure}")

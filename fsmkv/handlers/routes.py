@@ -1,10 +1,12 @@
-"""Finding the link to an address, or starting one."""
+"""Finding the link to an address, starting one, or ceasing to use one."""
 
 from fsmkv.entities import limits
 from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Dial
+from fsmkv.entities.messages import Notice
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import Link
+from fsmkv.handlers import heartbeats
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, LinkState, LinkTrigger
 
@@ -13,6 +15,8 @@ def reach(turn: Turn, address: str) -> Link | Verdict:
     """A link on which new work may start, though it may not be up yet; or why there can be none."""
     core = turn.core
     link = core.routes.get(address)
+    if link is not None and link.is_suspect and not is_full(core):
+        leave(turn, link)  # the peer may have lost its end, which the heartbeat is slow to show
     if link is not None and takes_work(link):
         if len(link.unsent) >= limits.MAX_UNSENT_MESSAGES:
             return Verdict(Status.LIMIT, f"{len(link.unsent):,} messages already wait for the link")
@@ -29,6 +33,18 @@ def reach(turn: Turn, address: str) -> Link | Verdict:
 def dial(turn: Turn, link: Link) -> None:
     turn.advance(link, LinkTrigger.DIAL)
     turn.emit(Dial(link.id, link.address))
+
+
+def leave(turn: Turn, link: Link) -> None:
+    was = link.state
+    turn.advance(link, LinkTrigger.UNLINK)
+    if was in COMING_UP:
+        link.unlink_when_up = True
+    elif was is LinkState.LINKED:
+        turn.tell(link, Notice())
+        link.answer_due_at = turn.now + limits.NOTICE_ANSWER_SECONDS
+        heartbeats.schedule(turn, link)
+    turn.release(link)
 
 
 def takes_work(link: Link) -> bool:

@@ -1,6 +1,5 @@
 """How a link ends: in good order, by force, or by the loss of its peer."""
 
-from fsmkv.entities import limits
 from fsmkv.entities.effects import Disconnect, Tell
 from fsmkv.entities.events import LinkBroke, UnlinkCalled
 from fsmkv.entities.messages import Goodbye, Notice
@@ -30,19 +29,7 @@ def on_unlink_called(turn: Turn, call: UnlinkCalled) -> None:
         elif link.state in COMING_UP and not link.unsent:
             close(turn, link, LinkTrigger.IDLE, _UNLINKED)
         else:
-            leave(turn, link)
-
-
-def leave(turn: Turn, link: Link) -> None:
-    was = link.state
-    turn.advance(link, LinkTrigger.UNLINK)
-    if was in COMING_UP:
-        link.unlink_when_up = True
-    elif was is LinkState.LINKED:
-        turn.tell(link, Notice())
-        link.answer_due_at = turn.now + limits.NOTICE_ANSWER_SECONDS
-        heartbeats.schedule(turn, link)
-    turn.release(link)
+            routes.leave(turn, link)
 
 
 def on_notice(turn: Turn, link: Link, _: Notice) -> None:

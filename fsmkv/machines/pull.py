@@ -55,7 +55,7 @@ PULL = Table(
         (T.CONFIRM, [S.MATCHED], S.CONFIRMING),
         (T.CONFIRMED, [S.CONFIRMING], S.ENDED),
         # Failures with no copy running end at once.
-        (T.MISMATCH, [S.EXPECTING, S.ASKING, S.MATCHED], S.ENDED),
+        (T.MISMATCH, [S.ASKING, S.MATCHED], S.ENDED),
         (T.CANCEL, [S.EXPECTING, *_AT_REST], S.ENDED),
         (T.DEADLINE, [S.EXPECTING, *_AT_REST], S.ENDED),
         (T.OFFER_ENDED, _AT_REST, S.ENDED),

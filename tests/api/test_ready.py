@@ -110,6 +110,14 @@ def test_a_receiver_can_make_room_chunk_by_chunk(prefill, decode, source, target
     assert arrived(source, target, [0, 1, 2]) == [40] * 4
 
 
+def test_room_beyond_a_pulls_end_does_not_move_that_end(prefill, decode, source, target):
+    prefill.offer("k", source, [0, 1])
+    pull = decode.pull(prefill.address, "k", target, [0, 1], end=20, ready=False)
+    pull.ready(end=32)
+    assert (outcome_of(pull).ok, pull.outcome.end) == (True, 20)
+    assert is_blank_outside(target, [0, 1], 0, 20)
+
+
 def test_a_source_that_outgrows_the_receivers_blocks_is_invalid(prefill, decode, source, target):
     offer = prefill.offer("k", source, [0], ready=False)
     pull = decode.pull(prefill.address, "k", target, [0])

@@ -276,9 +276,11 @@ def test_a_request_that_could_never_fit_does_not_wait_for_its_offer(prefill, dec
     target = decode.allocate(LAYOUT, 1)
     queued = decode.pull(prefill.address, "queued", target, [], ready=False)
     queued.ready(blocks=[0], end=17, last=True)
-    for operation in (
-        queued,
-        decode.pull(prefill.address, "k", target, [0], end=17),
-        decode.expect("k", target, [0], end=17),
-    ):
+    for operation in queued, decode.pull(prefill.address, "k", target, [0], end=17):
         assert outcome_of(operation).status is Status.INVALID
+
+
+def test_an_expect_that_could_never_fit_fails_its_push_too(prefill, decode):
+    expect = decode.expect("k", decode.allocate(LAYOUT, 1), [0], end=17)
+    push = prefill.push(decode.address, "k", prefill.allocate(LAYOUT, 2), [0, 1])
+    assert outcome_of(expect).status is outcome_of(push).status is Status.INVALID
