@@ -8,7 +8,7 @@ import numpy as np
 
 from fsmkv.errors import Error
 from fsmkv.layout.dtypes import VIEW_DTYPES
-from fsmkv.layout.numbers import whole
+from fsmkv.layout.numbers import is_listing, whole
 
 MAX_LAYERS = 1024
 MAX_RANKS = 1 << 16
@@ -125,7 +125,7 @@ def _own_layers(listed: Iterable[int] | None, layers: int, pp: int, pp_rank: int
             raise Error(f"own_layers is needed: layers={layers} does not split evenly over pp={pp}")
         share = layers // pp
         return tuple(range(pp_rank * share, (pp_rank + 1) * share))
-    if not isinstance(listed, Iterable):
+    if not is_listing(listed):
         raise Error(f"own_layers must be a list of layer numbers, not {listed!r:.60}")
     own = tuple(whole("each of own_layers", layer, 0, layers - 1) for layer in listed)
     if not own or len(set(own)) != len(own):

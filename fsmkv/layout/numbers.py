@@ -27,6 +27,13 @@ def whole(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def is_listing(value: Any) -> bool:
+    """Text, and arrays of no dimensions, only claim to be iterable."""
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+    )
+
+
 def pack_blocks(name: str, blocks: Any, pool_size: int) -> bytes:
     """A caller's block list as an immutable array, every id of which is in the pool."""
     ids = _as_array(name, blocks)
@@ -54,7 +61,7 @@ def require_distinct(name: str, packed: bytes) -> None:
 
 
 def _as_array(name: str, blocks: Any) -> NDArray[Any]:
-    if isinstance(blocks, str | bytes | Set | Mapping) or not isinstance(blocks, Iterable):
+    if isinstance(blocks, Set | Mapping) or not is_listing(blocks):
         raise Error(f"{name} must be a sequence of block numbers, not {type(blocks).__name__}")
     if not hasattr(blocks, "__array__"):
         blocks = list(blocks)

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
 from fsmkv.layout.numbers import (
     BLOCK_ID,
     MAX_LISTED_BLOCKS,
+    is_listing,
     pack_blocks,
     require_distinct,
-    unpack_blocks,
     whole,
 )
 from fsmkv.runtime import addresses
@@ -42,7 +42,7 @@ def aux(value: Any) -> bytes:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, Iterable) and value in (True, False):
+    if not is_listing(value) and value in (True, False):
         return bool(value)
     raise Error(f"{name} must be True or False, not {value!r:.60}")
 
@@ -80,7 +80,7 @@ def no_event(after: Any) -> None:
 
 
 def address_list(name: str, value: Any) -> tuple[str, ...]:
-    listed = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+    listed = tuple(value) if is_listing(value) else (value,)
     if len(listed) > limits.MAX_BATCH_ADDRESSES:
         raise Error(f"{name} lists {len(listed):,} addresses; the limit is {limits.MAX_BATCH_ADDRESSES:,}")
     for address in listed:
@@ -149,9 +149,9 @@ class CacheArgument:
         )
 
     def _blocks(self, name: str, blocks: Any) -> list[bytes]:
-        if self._is_list and not (
-            isinstance(blocks, Iterable) and all(isinstance(b, Iterable) for b in blocks)
-        ):
+        if self._is_list and is_listing(blocks):
+            blocks = list(blocks)
+        if self._is_list and not (is_listing(blocks) and all(map(is_listing, blocks))):
             raise Error(f"{name} must hold a list of blocks for each cache, as cache is a list")
         packed = [
             pack_blocks(name, listed, cache.blocks)
@@ -170,7 +170,7 @@ class CacheArgument:
         ]
 
     def _each(self, name: str, value: Any) -> list[Any]:
-        if not (self._is_list and isinstance(value, Iterable)):
+        if not (self._is_list and is_listing(value)):
             return [value] * len(self.geometries)
         listed = list(value)
         if len(listed) != len(self.geometries):

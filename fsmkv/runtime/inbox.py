@@ -149,7 +149,10 @@ class Inbox:
             if self._closed:
                 raise Error("the engine is closed")
             if self._eventfd is None:
-                self._eventfd = os.eventfd(int(bool(self._fresh)), os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                try:
+                    self._eventfd = os.eventfd(int(bool(self._fresh)), os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                except OSError as problem:
+                    raise Error(f"fileno() needs a new descriptor: {problem.strerror}") from None
             return self._eventfd
 
     def summary(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import selectors
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -30,9 +31,12 @@ class ProgressThread:
 
     def _run(self, make_driver: Callable[[], Driver], started: Future[Driver]) -> None:
         try:
-            # A forked child closes only the selector: closing the loop would edit the parent's epoll set.
+            # A forked child closes the loop's descriptors, as closing the loop would edit the parent's.
             selector = descriptors.on_fork(selectors.EpollSelector(), selectors.EpollSelector.close)
             loop = asyncio.SelectorEventLoop(selector)
+            for waker in vars(loop).values():
+                if isinstance(waker, socket.socket):
+                    descriptors.adopt(waker)
         except OSError as problem:
             started.set_exception(problem)
             return

@@ -1,7 +1,6 @@
 """A caller's tensors as NumPy views of the same memory, and what their strides say."""
 
 import sys
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,10 +11,11 @@ from fsmkv.errors import Error
 from fsmkv.layout.dtypes import VIEW_DTYPES
 from fsmkv.layout.extent import Axes
 from fsmkv.layout.layout import MAX_AXIS, Layout, view_dtype, view_shape
+from fsmkv.layout.numbers import is_listing
 
 
 def as_views(layout: Layout, layers: Any) -> tuple[NDArray[Any], ...]:
-    if not isinstance(layers, Iterable) or isinstance(layers, str | bytes | dict):
+    if not is_listing(layers) or isinstance(layers, dict):
         raise Error(f"layers must be a list with a tensor for each layer, not {type(layers).__name__}")
     tensors = list(layers)
     if len(tensors) != len(layout.own_layers):

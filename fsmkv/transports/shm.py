@@ -112,6 +112,7 @@ async def _call(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
     reached = side.connect_ex(_NAME_PREFIX + invitation[:_NAME_BYTES].hex().encode()) == 0
     if not (reached and _is_same_user(side)):
         await meeting.say(_NO)
+        await meeting.hear()  # raises if the name has gone only because the peer has
         return []
     with ExitStack() as given_away:
         pairs = [descriptors.socket_pair() for _ in range(LANES)]
@@ -127,9 +128,8 @@ async def _answer(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
         listener.bind(_NAME_PREFIX + name.hex().encode())
         listener.listen(_BACKLOG)
         await meeting.say(name + token)
-        if await meeting.hear() != _YES:
-            return []
-        sockets = [owner.enter_context(opened) for opened in _accept_caller(listener, token)]
+        called = _accept_caller(listener, token) if await meeting.hear() == _YES else []
+        sockets = [owner.enter_context(opened) for opened in called]
     await meeting.say(_YES if sockets else _NO)
     return sockets
 

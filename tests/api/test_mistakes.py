@@ -34,6 +34,7 @@ def engine(make_engine):
         ({"blocks": np.zeros((1, 1), int)}, "blocks must be a flat sequence of integers"),
         ({"blocks": [[0]]}, "each of blocks must be an integer"),
         ({"blocks": {0, 1}}, "blocks must be a sequence"),
+        ({"blocks": np.array(3)}, "blocks must be a sequence"),
         ({"blocks": 3}, "blocks must be a sequence"),
         ({"key": 7}, "key must be a string"),
         ({"key": "é" * 3000}, "key has 6,000 bytes; the limit is 4,096"),
@@ -83,7 +84,7 @@ def test_lists_that_go_with_several_caches(engine):
 
 
 @pytest.mark.parametrize(
-    "address", ["host", "host:", ":1", "host:0", "host:65536", "a b:1", "::1:5", 5, None, []]
+    "address", ["host", "host:", ":1", "host:0", "host:65536", "a b:1", "::1:5", 5, None, [], np.array(1)]
 )
 def test_addresses(engine, address):
     with pytest.raises(Error, match="source"):

@@ -43,5 +43,5 @@ def read_lines(path: Path) -> Generator[Line, None, None]:
                     raise WorkloadError("it holds NUL bytes, so this is not a text file", number)
                 if len(text) > MAX_LINE_CHARACTERS:
                     raise WorkloadError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters", number)
-                # Files that were joined keep a BOM at each seam.
-                yield Line(number, text.lstrip("\ufeff"))
+                # Files that were joined keep a BOM at each seam, and DOS ends one with Ctrl-Z.
+                yield Line(number, text.lstrip("\ufeff").rstrip("\x1a"))

@@ -16,13 +16,17 @@ HOUR = 3600
 DAY = 24 * HOUR
 
 _SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2099, counted as spreadsheets do.
-_CLOCK = r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(:(?P<second>[0-5]\d([.,]\d+)?))?"
-_TIME = rf"{_CLOCK} ?(?P<half>[ap]m)? ?(z|utc|gmt)? ?((?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?"
+_CLOCK = r"(?P<hour>\d\d?)(:|\.(?=\d\d\.\d\d\b))(?P<minute>[0-5]\d)([:.](?P<second>[0-5]\d([.,]\d+)?))?"
+_ZONES = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "bst": 1, "jst": 9}
+_ZONES |= {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_ZONE = rf"(?P<zone>{'|'.join(_ZONES)})? ?((?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?"
+_TIME = rf"{_CLOCK} ?((?P<half>[ap])\.?m\.?)? ?{_ZONE}"
 _TIME_OF_DAY = re.compile(_TIME, re.IGNORECASE)
-_DATE_AND_TIME = re.compile(rf"(?P<date>.{{6,40}}?)[ ,t_]+{_TIME}", re.IGNORECASE)
+_DATE_AND_TIME = re.compile(rf"(?P<date>.{{6,40}}?)( at)?[ ,t_]+{_TIME}(?P<year> \d{{4}})?", re.IGNORECASE)
 _MINUTES_AND_SECONDS = re.compile(r"([0-5]?\d):([0-5]\d[.,]\d+)")
 
-_PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
+_PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*", re.IGNORECASE)
 _DAY_FIRST = (*_PLAIN_DATES, "%d %m %Y", "%d %m %y")
 _MONTH_FIRST = (*_PLAIN_DATES, "%m %d %Y", "%m %d %y")
 
@@ -101,14 +105,14 @@ def _date_and_time(text: str, formats: tuple[str, ...]) -> float | None:
         moment = datetime.fromisoformat(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     match = _DATE_AND_TIME.fullmatch(text)
-    midnight = _midnight(match["date"] if match else text, formats)
+    midnight = _midnight(match["date"] + (match["year"] or "") if match else text, formats)
     seconds = _since_midnight(match) if match else 0.0
     return None if midnight is None or seconds is None else midnight + seconds
 
 
 @functools.lru_cache(maxsize=256)
 def _midnight(date: str, formats: tuple[str, ...]) -> float | None:
-    words = " ".join(re.findall(r"[^\W_]+", date))
+    words = " ".join(re.findall(r"[^\W_]+", _WEEKDAY.sub("", date)))
     for form in formats:
         with contextlib.suppress(ValueError):
             return datetime.strptime(words, form).replace(tzinfo=UTC).timestamp()
@@ -120,7 +124,8 @@ def _since_midnight(time: re.Match[str]) -> float | None:
     if hour > (12 if time["half"] else 23):
         return None
     if time["half"]:
-        hour = hour % 12 + (12 if time["half"].lower() == "pm" else 0)
+        hour = hour % 12 + (12 if time["half"].lower() == "p" else 0)
     seconds = hour * HOUR + int(time["minute"]) * 60 + float((time["second"] or "0").replace(",", "."))
+    seconds -= _ZONES[(time["zone"] or "z").lower()] * HOUR
     offset = int(time["hours"] or 0) * HOUR + int(time["minutes"] or 0) * 60
     return seconds + offset if time["sign"] == "-" else seconds - offset
