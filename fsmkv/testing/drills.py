@@ -85,7 +85,7 @@ class LinkDrill:
 
 
 class TransferDrill:
-    """A push to one engine, which another pulls while prefill still runs. Each stage leads to the next."""
+    """A push to one engine, which another pulls a part at a time."""
 
     def __init__(self, simulation: Simulation, transport: str) -> None:
         self.simulation = simulation
@@ -113,6 +113,13 @@ class TransferDrill:
         self.written()
         (pull,) = self.reader.recent()
         self.fleet.agenda.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
+
+    def cramped(self) -> None:
+        """All is written, but the reader has room for only one layer."""
+        if pull := self.reader.receive("x", self.source.engine.address, ready=False):
+            self.reader.declare(pull, layers=1, end=TOKENS)
+        self.source.send("x", self.destination.engine.address)
+        self.simulation.run(100 * _MOMENT)
 
     def make_room(self) -> None:
         for pull in self.reader.unready():
@@ -154,7 +161,7 @@ def run_drills() -> Coverage:
     )
     transfer_drills = itertools.product(
         [partial(transfer, transport="shm"), partial(transfer, transport="tcp")],
-        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming],
+        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming, transfer.cramped],
         [
             transfer.make_room,
             transfer.cancel_the_pull,
