@@ -16,6 +16,7 @@ from fsmkv.layout.numbers import (
     is_listing,
     pack_blocks,
     require_distinct,
+    unpack_blocks,
     whole,
 )
 from fsmkv.runtime import addresses

@@ -54,6 +54,10 @@ class Inbox:
     def open_caches(self) -> int:
         return len(self._users)
 
+    @property
+    def uncollected(self) -> int:
+        return len(self._fresh)
+
     def add_cache(self, cache: int) -> None:
         with self.lock:
             self._users[cache] = 0

@@ -119,7 +119,7 @@ class SimulatedService(Service):
         return self._fault
 
     def poll(self, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
-        self._block(timeout, lambda: len(self._inbox._fresh) >= at_least)
+        self._block(timeout, lambda: self._inbox.uncollected >= at_least)
         return super().poll(0, at_least, at_most)
 
     def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
