@@ -9,7 +9,7 @@ class Mapping:
     """Memory that is mapped for as long as this object or a view of it lives. It holds no descriptor."""
 
     def __new__(cls, descriptor: int, size: int, writable: bool, /) -> Mapping:
-        """A descriptor of -1 gives private memory. Writable memory is made resident at once."""
+        """A descriptor of -1 gives private memory. Writable memory is made resident, and its file grown."""
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final

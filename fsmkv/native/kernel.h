@@ -8,18 +8,19 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-enum { LINE = 64, PREFETCH_BYTES = 2048, STREAMED_PIECE_BYTES = 2048 };
+enum { LINE = 64, PREFETCH_BYTES = 4096, STREAMED_PIECE_BYTES = 2048 };
 
 /* The processor's own prefetcher stops at each page and cannot guess the next piece, so this one runs
  * ahead into it. Streaming stores spare the read of each line that is about to be overwritten. */
 __attribute__((target("avx2"))) static inline void stream_piece(char *target, const char *source,
                                                                 uint64_t bytes, const char *next_source) {
     uint64_t done = -(uintptr_t)target % LINE;
+    uint64_t lead = bytes < PREFETCH_BYTES ? bytes : PREFETCH_BYTES;
     if (done) memmove(target, source, done);
     for (; done + LINE <= bytes; done += LINE) {
-        uint64_t ahead = done + PREFETCH_BYTES;
+        uint64_t ahead = done + lead;
         uintptr_t wanted = ahead < bytes ? (uintptr_t)source + ahead : (uintptr_t)next_source + ahead - bytes;
-        _mm_prefetch((const char *)wanted, _MM_HINT_T1);
+        _mm_prefetch((const char *)wanted, _MM_HINT_T0);
         __m256i low = _mm256_loadu_si256((const __m256i *)(source + done));
         __m256i high = _mm256_loadu_si256((const __m256i *)(source + done + LINE / 2));
         _mm256_stream_si256((__m256i *)(target + done), low);

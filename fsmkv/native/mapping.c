@@ -1,13 +1,18 @@
 /* Python's own mmap keeps a descriptor for each mapping, and refuses to let go while a view lives. */
 #include "jobs.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
 
-enum { SLOW_TO_UNMAP_BYTES = 64 << 20 };
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+enum { HUGE_PAGE_BYTES = 2 << 20, SLOW_TO_UNMAP_BYTES = 64 << 20 };
 
 typedef struct {
     void *address;
@@ -20,18 +25,45 @@ typedef struct {
     bool writable;
 } Mapping;
 
-/* Pays for the pages now, so that no transfer does. A kernel too old for this pays on first use. */
-static int make_resident(Region region) {
+/* Scattered pieces miss the TLB at every small page. Shared memory is seldom given huge ones unasked, but
+ * a stretch that has one small page can be collapsed into one. Any refusal just leaves the pages small. */
+static void ask_for_huge_pages(Region region, int descriptor) {
     madvise(region.address, region.size, MADV_HUGEPAGE);
+    for (size_t at = 0; descriptor >= 0 && at + HUGE_PAGE_BYTES <= region.size; at += HUGE_PAGE_BYTES)
+        if (fallocate(descriptor, 0, (off_t)at, 1) ||
+            madvise((char *)region.address + at, HUGE_PAGE_BYTES, MADV_COLLAPSE))
+            return;
+}
+
+/* Pays for the pages now, so that no transfer does, and a full folder is an error and not a SIGBUS. */
+static int make_resident(Region region, int descriptor) {
+    if (descriptor >= 0 && fallocate(descriptor, 0, (off_t)region.size - 1, 1) && errno != EINTR) return errno;
+    ask_for_huge_pages(region, descriptor);
+    int error = 0;
+    while (descriptor >= 0 && (error = posix_fallocate(descriptor, 0, (off_t)region.size)) == EINTR) {}
+    if (error) return error;
+    /* A kernel too old for this pays on first use. */
     return madvise(region.address, region.size, MADV_POPULATE_WRITE) && errno != EINVAL ? errno : 0;
 }
 
+/* A huge page can be mapped only at a multiple of its size. */
+static char *reserve_aligned(size_t size) {
+    size_t page = (size_t)getpagesize(), pages = (size + page - 1) / page * page;
+    char *room = mmap(NULL, pages + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return NULL;
+    size_t slack = -(uintptr_t)room % HUGE_PAGE_BYTES;
+    if (slack) munmap(room, slack);
+    munmap(room + slack + pages, HUGE_PAGE_BYTES - slack);
+    return room + slack;
+}
+
 static int map_region(Region *region, int descriptor, bool writable) {
-    int sharing = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
-    void *address = mmap(NULL, region->size, PROT_READ | (writable ? PROT_WRITE : 0), sharing, descriptor, 0);
-    if (address == MAP_FAILED) return errno;
-    region->address = address;
-    return writable ? make_resident(*region) : 0;
+    int flags = MAP_FIXED | (descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
+    int access = PROT_READ | (writable ? PROT_WRITE : 0);
+    if (!(region->address = reserve_aligned(region->size)) ||
+        mmap(region->address, region->size, access, flags, descriptor, 0) == MAP_FAILED)
+        return errno;
+    return writable ? make_resident(*region, descriptor) : 0;
 }
 
 static PyObject *mapping_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {

@@ -7,13 +7,15 @@ import logging
 import os
 import stat
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
 from fsmkv.errors import Error
 
 MAX_UNWRITTEN_BYTES = 64 << 20
-GATHER_SECONDS = 0.01  # how much of its trace a killed process loses
+GATHER_SECONDS = 0.02  # how much of its trace a killed process loses
+BUSY_SECONDS = 0.5
 FLUSH_AT_CLOSE_SECONDS = 5.0
 
 _NEW_FILE = b""
@@ -38,7 +40,7 @@ class Writer:
         self.can_rotate = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         self._lines: deque[bytes] = deque()
         self._added = self._written = 0
-        self._waiting = threading.Event()
+        self._busy = threading.Event()
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name="fsmkv-trace", daemon=True)
         self._thread.start()
@@ -52,8 +54,8 @@ class Writer:
             return
         self._added += len(line)
         self._lines.append(line)
-        if not self._waiting.is_set():
-            self._waiting.set()
+        if not self._busy.is_set():
+            self._busy.set()
 
     def rotate(self) -> None:
         """What has been added becomes the earlier part, in place of any before it."""
@@ -74,21 +76,35 @@ class Writer:
 
     def _finish(self) -> None:
         self._finished.set()
-        self._waiting.set()
+        self._busy.set()
 
     def _run(self) -> None:
         try:
-            while not (self._finished.is_set() and not self._lines):
-                self._waiting.wait()
-                self._finished.wait(GATHER_SECONDS)
-                self._waiting.clear()
-                self._write_lines()
+            while self._lines or not self._finished.is_set():
+                self._busy.wait()
+                self._write_while_busy()
         except OSError as problem:
             self.stop(f"its file cannot be written ({problem.strerror or problem})")
             self._lines.clear()
         finally:
             with contextlib.suppress(OSError):
                 self._file.close()
+
+    def _write_while_busy(self) -> None:
+        """Waking this thread would cost a transfer more than its lines do, so it keeps its own time."""
+        rest_at = time.monotonic() + BUSY_SECONDS
+        while True:
+            if self._lines:
+                self._write_lines()
+                rest_at = time.monotonic() + BUSY_SECONDS
+            if self._finished.wait(GATHER_SECONDS):
+                self._write_lines()
+                return
+            if time.monotonic() > rest_at:
+                self._busy.clear()
+                if not self._lines and not self._finished.is_set():
+                    return
+                self._busy.set()
 
     def _write_lines(self) -> None:
         batch = bytearray()

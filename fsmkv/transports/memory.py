@@ -1,7 +1,6 @@
 """The host memory behind a cache, and how the engine's own allocations are laid out."""
 
 import io
-import os
 import secrets
 from pathlib import Path
 from typing import Any, Literal
@@ -64,7 +63,6 @@ def _new_segment(size: int) -> tuple[native.Mapping, io.FileIO]:
             created.unlink()
     with writable:
         try:
-            os.posix_fallocate(writable.fileno(), 0, size)  # else a full folder is a SIGBUS on first use
             return native.Mapping(writable.fileno(), size, True), readable
         except BaseException:
             readable.close()
