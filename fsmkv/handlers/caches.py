@@ -7,7 +7,7 @@ from fsmkv.entities.messages import Describe, Forget, Grant, ProtocolError, Sour
 from fsmkv.entities.records import Link
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout.extent import Extent, Geometry
-from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS, unpack_blocks
+from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS, highest_block
 from fsmkv.machines.pull import PullState
 
 
@@ -65,7 +65,7 @@ def _granted_extent(link: Link, known_blocks: bytes, source: Source, final: bool
         raise ProtocolError(f"a grant from cache {source.cache}, which it never described")
     if len(source.blocks) % BLOCK_ID.itemsize:
         raise ProtocolError("a list of blocks that ends part-way through one")
-    if source.blocks and unpack_blocks(source.blocks).max() >= cache.blocks:
+    if highest_block(source.blocks) >= cache.blocks:
         raise ProtocolError(f"a block outside its cache of {cache.blocks:,}")
     extent = Extent(cache, known_blocks + source.blocks, source.start, source.end, final, source.marks)
     usable = extent.usable()

@@ -1,5 +1,6 @@
 """What a model's KV cache holds, and which part of it one rank has."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,8 @@ MAX_AXIS = (1 << 31) - 1
 MAX_MODEL_CHARACTERS = 1024
 
 _SHARED_WITH_PEERS = ("model", "dtype", "layers", "kv_heads", "head_dim", "kv")
+_shared = operator.attrgetter(*_SHARED_WITH_PEERS)
+_DTYPES = {name: np.dtype(view) for name, view in VIEW_DTYPES.items()}
 
 
 @attrs.frozen(init=False)
@@ -101,7 +104,7 @@ class Layout:
 
 
 def view_dtype(layout: Layout) -> np.dtype[Any]:
-    return np.dtype(VIEW_DTYPES[layout.dtype])
+    return _DTYPES[layout.dtype]
 
 
 def view_shape(layout: Layout, blocks: int) -> tuple[int, int, int, int, int]:
@@ -111,12 +114,14 @@ def view_shape(layout: Layout, blocks: int) -> tuple[int, int, int, int, int]:
 
 def disagreement(source: Layout, target: Layout) -> str | None:
     """The arguments that peers must share and these two do not."""
+    if _shared(source) == _shared(target):
+        return None
     differences = [
         f"{name} is {getattr(source, name)!r} at the source and {getattr(target, name)!r} at the receiver"
         for name in _SHARED_WITH_PEERS
         if getattr(source, name) != getattr(target, name)
     ]
-    return "; ".join(differences) or None
+    return "; ".join(differences)
 
 
 def _own_layers(listed: Iterable[int] | None, layers: int, pp: int, pp_rank: int) -> tuple[int, ...]:

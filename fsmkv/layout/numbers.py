@@ -12,6 +12,8 @@ from fsmkv.errors import Error
 MAX_LISTED_BLOCKS = 1 << 21
 BLOCK_ID = np.dtype("<u4")
 
+_SHORT_LIST = 200
+
 
 def whole(name: str, value: Any, least: int, most: int) -> int:
     """`value` as an int. NumPy's and PyTorch's integers count; floats and booleans do not."""
@@ -51,6 +53,12 @@ def pack_blocks(name: str, blocks: Any, pool_size: int) -> bytes:
 
 def unpack_blocks(packed: bytes) -> NDArray[np.uint32]:
     return np.frombuffer(packed, BLOCK_ID)
+
+
+def highest_block(packed: bytes) -> int:
+    """NumPy takes microseconds to get going, which a short list does not repay."""
+    ids = unpack_blocks(packed)
+    return max(ids.tolist(), default=0) if len(ids) < _SHORT_LIST else int(ids.max())
 
 
 def require_distinct(name: str, packed: bytes) -> None:

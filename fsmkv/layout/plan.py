@@ -47,8 +47,9 @@ def agreed_end(source: Extent, target: Extent) -> int | None:
 def misfit(source: Extent, target: Extent) -> str | None:
     """Why the source cannot fill the target, as far as both have been declared."""
     held, needed = source.cache.layout, target.cache.layout
-    if needed.own_heads[0] not in held.own_heads or needed.own_heads[-1] not in held.own_heads:
-        return f"the source holds heads {_span(held.own_heads)}, not all of {_span(needed.own_heads)}"
+    has, needs = held.own_heads, needed.own_heads
+    if needs[0] not in has or needs[-1] not in has:
+        return f"the source holds heads {_span(has)}, not all of {_span(needs)}"
     if held.own_layers != needed.own_layers and (absent := set(needed.own_layers) - set(held.own_layers)):
         return f"the source does not hold layer {min(absent)}"
     if not (source.begun and target.begun):
@@ -63,6 +64,8 @@ def misfit(source: Extent, target: Extent) -> str | None:
 
 def frontier(source: Extent, target: Extent) -> tuple[int, ...]:
     """For each of the target's views, the token up to which both sides allow copying now."""
+    if source.final and target.final:
+        return (max(target.start, min(source.stop, target.stop)),) * len(target.cache.layout.own_layers)
     written = dict(zip(source.cache.layout.own_layers, source.usable(), strict=True))
     return tuple(
         max(target.start, min(written[layer], room))
@@ -72,12 +75,16 @@ def frontier(source: Extent, target: Extent) -> tuple[int, ...]:
 
 def slices_between(target: Extent, copied: tuple[int, ...], goal: tuple[int, ...]) -> list[Slice]:
     """What lies between two frontiers. Layers that need the same tokens share a slice."""
+    if copied == goal:
+        return []
     layout = target.cache.layout
+    heads = layout.own_heads
+    if copied.count(copied[0]) == goal.count(goal[0]) == len(goal) and copied[0] < goal[0]:
+        return [Slice(layout.own_layers, heads[0], len(heads), copied[0], goal[0])]
     layers_by_range: dict[tuple[int, int], list[int]] = {}
     for layer, start, end in zip(layout.own_layers, copied, goal, strict=True):
         if start < end:
             layers_by_range.setdefault((start, end), []).append(layer)
-    heads = layout.own_heads
     return [Slice(tuple(layers), heads[0], len(heads), *span) for span, layers in layers_by_range.items()]
 
 
@@ -97,13 +104,12 @@ def covers(source: Extent, part: Slice) -> bool:
 
 def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> Walk:
     layout = extent.cache.layout
-    view_of = {layer: view for view, layer in enumerate(layout.own_layers)}
     origin = extent.start // layout.block_tokens
     first = part.start // layout.block_tokens - origin
     last = (part.end - 1) // layout.block_tokens - origin
     return Walk(
         cache=extent.cache.id,
-        views=tuple([view_of[layer] for layer in part.layers]),
+        views=_views(layout.own_layers, part.layers),
         blocks=extent.blocks[first * BLOCK_ID.itemsize : (last + 1) * BLOCK_ID.itemsize],
         head=part.head - layout.own_heads[0],
         heads=part.heads,
@@ -127,6 +133,13 @@ def shortfall(target: Extent, end: int) -> str | None:
     if target.final and end > target.capacity:
         return f"too few blocks: {target.block_count} reach token {target.capacity}, but {end} is needed"
     return None
+
+
+def _views(own_layers: tuple[int, ...], layers: tuple[int, ...]) -> tuple[int, ...]:
+    if layers == own_layers:
+        return tuple(range(len(layers)))
+    view_of = {layer: view for view, layer in enumerate(own_layers)}
+    return tuple(view_of[layer] for layer in layers)
 
 
 def _span(heads: range) -> str:

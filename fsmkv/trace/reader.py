@@ -1,6 +1,7 @@
 """Finds traces, and reads their lines one at a time."""
 
 import codecs
+import functools
 import io
 import os
 from collections.abc import Iterable, Iterator
@@ -152,6 +153,6 @@ def _texts(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, as UTF-8, however an editor has saved them."""
     with path.open("rb") as file:
         text = io.TextIOWrapper(file, _encoding(file.peek(2)), errors="replace")
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
+        for number, line in enumerate(iter(functools.partial(text.readline, MAX_LINE_BYTES), ""), 1):
             if not line.isspace():
                 yield number, line.encode()

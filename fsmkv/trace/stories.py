@@ -98,7 +98,11 @@ class Storyteller:
 
     def see(self, entry: Entry) -> None:
         self._now = entry.time
-        self._on_event(entry)
+        event = entry.event
+        if type(event) is not events.Received:
+            self._on_event(entry)
+        elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
+            self._on_reader(entry, event.link, event.message)
         for machine, entity, source, trigger, destination in entry.steps:
             if source != destination and (story := self._stories.get(entity)):
                 if destination in ("ended", "forgotten", "remembered"):
@@ -123,9 +127,8 @@ class Storyteller:
 
     def _on_event(self, entry: Entry) -> None:
         match entry.event:
-            case events.Received(link, message):
-                if type(message) is messages.Want or type(message) is messages.Decline:
-                    self._on_reader(entry, link, message)
+            case events.JobEnded() | events.Tick():
+                pass
             case events.PullCalled() as call:
                 kind = "expect" if call.source is None else "pull"
                 story = self._open(call.operation, call.operation, kind, call.key, call.source)
