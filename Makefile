@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools
 
-.PHONY: demo test search lint
+.PHONY: demo test properties lint
 
 demo: $(INSTALLED)
 	$(BIN)/fsmkv run
@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 test: $(TEST_TOOLS)
 	$(BIN)/pytest
 
-search: $(TEST_TOOLS)
+properties: $(TEST_TOOLS)
 	$(BIN)/pytest tests/core tests/fuzz --hypothesis-profile=long --timeout=0
 
 lint: $(TEST_TOOLS)

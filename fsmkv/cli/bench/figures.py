@@ -73,7 +73,8 @@ class Replaying(Struct, frozen=True, kw_only=True):
     events: int
     trace_bytes: int
     recording_seconds: float
-    replay_seconds: float
+    replay_seconds: float  # Of the slower trace.
+    joined_seconds: float  # Of both, one core doing the work of two.
     idle_memory_bytes: int  # Resident in the replaying process before it began.
     peak_memory_bytes: int
     ratio: float

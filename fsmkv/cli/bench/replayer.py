@@ -7,11 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from fsmkv.trace import replay
+from fsmkv.trace import Replay, replay
 
 
 class Replayed(msgspec.Struct, frozen=True):
     seconds: float
+    alone_seconds: float  # For the slowest trace by itself.
     events: int
     paired: int
     idle_memory_bytes: int
@@ -19,15 +20,20 @@ class Replayed(msgspec.Struct, frozen=True):
 
 
 def main(folder: str) -> None:
-    idle, started = _peak_memory(), time.perf_counter()
-    result = replay(folder)
-    seconds = time.perf_counter() - started
+    idle = _peak_memory()
+    seconds, result = _timed(Path(folder))
+    alone = max(_timed(trace)[0] for trace in Path(folder).glob("*.jsonl"))
+    events = sum(process.events for process in result.processes)
+    replayed = Replayed(seconds, alone, events, result.paired, idle, _peak_memory())
+    sys.stdout.buffer.write(msgspec.json.encode(replayed))
+
+
+def _timed(path: Path) -> tuple[float, Replay]:
+    started = time.perf_counter()
+    result = replay(path)
     if not result.ok:
         sys.exit(str(result.divergence or result.breaches[0]))
-    events = sum(process.events for process in result.processes)
-    sys.stdout.buffer.write(
-        msgspec.json.encode(Replayed(seconds, events, result.paired, idle, _peak_memory()))
-    )
+    return time.perf_counter() - started, result
 
 
 def _peak_memory() -> int:

@@ -54,7 +54,7 @@ class ReplayTrial:
             yield self._take_turn(prefill, self.transfers)
 
     def summarise(self, samples: list[Turn]) -> figures.Replaying:
-        ratio = median(turn.replayed.seconds / turn.recording_seconds for turn in samples)
+        ratio = median(turn.replayed.alone_seconds / turn.recording_seconds for turn in samples)
         return figures.Replaying(
             contender=self.contender.name,
             transfers=self.transfers,
@@ -62,7 +62,8 @@ class ReplayTrial:
             events=max(turn.replayed.events for turn in samples),
             trace_bytes=max(turn.trace_bytes for turn in samples),
             recording_seconds=median(turn.recording_seconds for turn in samples),
-            replay_seconds=median(turn.replayed.seconds for turn in samples),
+            replay_seconds=median(turn.replayed.alone_seconds for turn in samples),
+            joined_seconds=median(turn.replayed.seconds for turn in samples),
             idle_memory_bytes=max(turn.replayed.idle_memory_bytes for turn in samples),
             peak_memory_bytes=max(turn.replayed.peak_memory_bytes for turn in samples),
             ratio=ratio,

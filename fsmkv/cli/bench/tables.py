@@ -74,11 +74,12 @@ def _scale(results: list[Scale]) -> Table:
 
 
 def _replay(results: list[Replaying]) -> Table:
-    numbers = ["transfers", "traces", "peak memory", "recorded", "replayed", "ratio", "goal"]
+    numbers = ["transfers", "traces", "memory", "recorded", "both", "one", "ratio", "goal"]
     table = _table("Replay of small transfers at full load", [], numbers)
     for each in results:
         sizes = map(units.size, (each.trace_bytes, each.peak_memory_bytes))
-        times = (f"{seconds:.2f} s" for seconds in (each.recording_seconds, each.replay_seconds))
+        durations = each.recording_seconds, each.joined_seconds, each.replay_seconds
+        times = (f"{seconds:.2f} s" for seconds in durations)
         goal = _goal(f"{each.goal}", each.met)
         table.add_row(f"{each.transfers:,}", *sizes, *times, f"{each.ratio:.2f}", goal)
     return table
