@@ -16,6 +16,7 @@ MAX_ADDRESS_CHARACTERS = 300
 MAX_REASON_CHARACTERS = 8192
 MAX_MESSAGE_BYTES = 24 * MIB
 MAX_SLICES_A_FETCH = 1024
+MAX_JOBS_A_PULL = 2  # so that the next layer is asked for while this one moves
 
 MAX_READERS = 1 << 17  # peers' pulls that wait for an offer or read one
 MAX_SENDS_A_READER = 16

@@ -137,9 +137,8 @@ class Pull:
     peer: str = ""
     sources: tuple[Extent, ...] = ()
     aux: bytes = b""
-    copied: dict[int, tuple[int, ...]] = attrs.Factory(dict)  # each cache's frontier, with the running job
-    job: int = 0
-    portions: tuple[Portion, ...] = ()  # of the running job
+    copied: dict[int, tuple[int, ...]] = attrs.Factory(dict)  # each cache's frontier, with running jobs
+    jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
     phase_began_at: float = 0.0
     copying: float = 0.0
     confirming: float = 0.0

@@ -79,17 +79,17 @@ def on_grant(turn: Turn, link: Link, grant: Grant) -> None:
 def on_send_needed(turn: Turn, event: SendNeeded) -> None:
     pull = turn.core.jobs.get(event.job)  # on a broken path it may have ended already
     if isinstance(pull, Pull) and pull.link and pull.state is PullState.COPYING:
-        turn.tell(pull.link, Fetch(pull.id, event.job, pull.portions))
+        turn.tell(pull.link, Fetch(pull.id, event.job, pull.jobs[event.job]))
 
 
 def on_job_ended(turn: Turn, pull: Pull, event: JobEnded) -> None:
-    pull.copying += turn.now - pull.phase_began_at
+    del pull.jobs[event.job]
     if event.failure is not None and pull.state is PullState.COPYING:
-        fail(
-            turn, pull, PullTrigger.COPY_FAILED, Verdict(Status.PEER_LOST, f"the copy broke: {event.failure}")
-        )
-        return
-    turn.advance(pull, PullTrigger.COPIED)
+        verdict = Verdict(Status.PEER_LOST, f"the copy broke: {event.failure}")
+        fail(turn, pull, PullTrigger.COPY_FAILED, verdict)
+    turn.advance(pull, PullTrigger.PART_COPIED if pull.jobs else PullTrigger.COPIED)
+    if not pull.jobs:
+        pull.copying += turn.now - pull.phase_began_at
     if pull.state is PullState.ENDED:
         _end(turn, pull)
     else:
@@ -134,7 +134,8 @@ def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict) -> None
         _withdraw(turn, pull, pull.link)
     if pull.state is PullState.DRAINING:
         turn.core.timers.clear(pull)
-        turn.emit(Stop(pull.job))
+        for job in pull.jobs:
+            turn.emit(Stop(job))
     else:
         _end(turn, pull)
 
@@ -157,15 +158,17 @@ def _addressee(turn: Turn, link: Link, number: int, trigger: PullTrigger) -> Pul
 
 def _proceed(turn: Turn, pull: Pull) -> None:
     """Do whatever the two sides' declarations now allow."""
-    if pull.state is not PullState.MATCHED or pull.link is None:
+    can_copy = pull.state in (PullState.MATCHED, PullState.COPYING)
+    if not (can_copy and pull.link) or len(pull.jobs) >= limits.MAX_JOBS_A_PULL:
         return
     if verdict := extents.mismatch(pull.sources, pull.targets):
-        fail(turn, pull, PullTrigger.MISMATCH, verdict)
+        if not pull.jobs:  # else it is found again when they have ended
+            fail(turn, pull, PullTrigger.MISMATCH, verdict)
     elif not (pull.sources[0].begun and pull.targets[0].begun):
         return
     elif batch := _next_batch(pull):
         _copy(turn, pull, pull.link, batch)
-    elif _is_complete(pull):
+    elif not pull.jobs and _is_complete(pull):
         # The offer may have ended, and its blocks been reused, at any time during the copy.
         turn.advance(pull, PullTrigger.CONFIRM)
         pull.phase_began_at = turn.now
@@ -195,15 +198,16 @@ def _is_complete(pull: Pull) -> bool:
 
 def _copy(turn: Turn, pull: Pull, link: Link, batch: list[tuple[int, plan.Slice]]) -> None:
     turn.advance(pull, PullTrigger.COPY)
-    pull.job = turn.core.new_number()
-    pull.phase_began_at = turn.now
-    turn.core.jobs[pull.job] = pull
+    if not pull.jobs:
+        pull.phase_began_at = turn.now
+    job = turn.core.new_number()
+    turn.core.jobs[job] = pull
     walks = [plan.walks(pull.sources[position], pull.targets[position], part) for position, part in batch]
-    pull.portions = tuple(
+    pull.jobs[job] = tuple(
         Portion(position, part.layers, part.head, part.heads, part.start, part.end, read.grain, read.axes)
         for (position, part), (read, _) in zip(batch, walks, strict=True)
     )
-    turn.emit(Read(pull.job, pull.id, link.id, *zip(*walks, strict=True)))
+    turn.emit(Read(job, pull.id, link.id, *zip(*walks, strict=True)))
 
 
 def _awaited(pull: Pull) -> str:

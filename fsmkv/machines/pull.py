@@ -26,6 +26,7 @@ class PullTrigger(StrEnum):
     READY = auto()
     GRANT = auto()
     COPY = auto()
+    PART_COPIED = auto()  # a job has ended, and another still runs
     COPIED = auto()
     COPY_FAILED = auto()
     CONFIRM = auto()
@@ -51,6 +52,8 @@ PULL = Table(
         (T.GRANT, [S.MATCHED, S.COPYING], STAY),
         (T.READY, [S.EXPECTING, S.COPYING, *_AT_REST], STAY),
         (T.COPY, [S.MATCHED], S.COPYING),
+        (T.COPY, [S.COPYING], STAY),
+        (T.PART_COPIED, [S.COPYING, S.DRAINING], STAY),
         (T.COPIED, [S.COPYING], S.MATCHED),
         (T.CONFIRM, [S.MATCHED], S.CONFIRMING),
         (T.CONFIRMED, [S.CONFIRMING], S.ENDED),
@@ -65,8 +68,8 @@ PULL = Table(
         (T.DEADLINE, [S.COPYING], S.DRAINING),
         (T.OFFER_ENDED, [S.COPYING], S.DRAINING),
         (T.LINK_LOST, [S.COPYING], S.DRAINING),
+        (T.COPY_FAILED, [S.COPYING], S.DRAINING),
         (T.COPIED, [S.DRAINING], S.ENDED),
-        (T.COPY_FAILED, [S.COPYING], S.ENDED),
         # Late and repeated events.
         (T.READY, [S.DRAINING], STAY),
         (T.CANCEL, [S.DRAINING], STAY),

@@ -57,7 +57,7 @@ def test_only_the_end_of_its_copy_ends_a_copying_pull():
     enders = {
         trigger for (state, trigger), to in PULL.rows.items() if state in busy and to is PullState.ENDED
     }
-    assert enders == {PullTrigger.COPIED, PullTrigger.COPY_FAILED}
+    assert enders == {PullTrigger.COPIED}
 
 
 def test_only_a_fully_written_offer_with_a_reader_confirms():

@@ -58,7 +58,7 @@ NECESSARY_RULES = {
         ),
     ],
     "the source does not stop its sends": _remove("handlers/endings", "turn.emit(Stop(job))"),
-    "the receiver does not stop alone": _remove("handlers/pulls", "turn.emit(Stop(pull.job))"),
+    "the receiver does not stop alone": _remove("handlers/pulls", "turn.emit(Stop(job))"),
     "readers renew the deadline": _change(
         "handlers/offers",
         "offer.lease_ends_at = max((offer.lease_ends_at, *renewals))",
