@@ -46,6 +46,6 @@ def check(
 
 def _require_the_extra() -> None:
     if importlib.util.find_spec("hypothesis") is None:
-        remedy = "Install the testing extra: pip install 'fsmkv[testing]'"
+        remedy = "Install the testing extra, fsmkv[testing]. In a clone: pip install '.[testing]'"
         typer.echo(f"Error: fsmkv check needs hypothesis. {remedy}", err=True)
         raise typer.Exit(2)

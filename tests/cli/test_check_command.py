@@ -50,7 +50,7 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     result = check()
     assert (result.exit_code, result.stdout) == (2, "")
     assert "needs hypothesis" in result.stderr
-    assert "pip install 'fsmkv[testing]'" in result.stderr
+    assert "pip install '.[testing]'" in result.stderr
 
 
 @pytest.mark.parametrize("seed", ["-1", "many", str(1 << 64)])

@@ -1,0 +1,42 @@
+"""A core restored from a snapshot, taken at any moment, must go on exactly as the original does."""
+
+import random
+
+import msgspec
+
+from fsmkv.handlers.dispatch import step
+from fsmkv.testing.workload import run_seed
+from fsmkv.trace import snapshot
+from fsmkv.trace.format import encode, with_stand_ins
+
+
+def test_a_restored_core_gives_the_same_answers(monkeypatch):
+    chance, compared = random.Random(0), []
+
+    def step_twins(core, now, event):
+        if chance.random() > 0.1:
+            return step(core, now, event)
+        twin = snapshot.restore(msgspec.json.decode(with_stand_ins(encode(snapshot.take(core)))))
+        turn, twins_turn = step(core, now, event), step(twin, now, event)
+        assert twins_turn.steps == turn.steps
+        assert without_aux(twins_turn.effects) == without_aux(turn.effects)
+        assert without_aux(snapshot.take(twin)) == without_aux(snapshot.take(core))
+        compared.append(type(event))
+        return turn
+
+    monkeypatch.setattr("fsmkv.testing.service.step", step_twins)
+    for seed in range(12):
+        run_seed(seed)
+    assert len(set(compared)) > 15
+
+
+def without_aux(value):
+    """The twin holds a stand-in for each aux."""
+    match value:
+        case ["Grant", *fields]:
+            return fields[:-1]
+        case list() | tuple():
+            return [without_aux(item) for item in msgspec.json.decode(encode(value))]
+        case dict():
+            return {name: without_aux(item) for name, item in value.items() if name != "aux"}
+    return value
