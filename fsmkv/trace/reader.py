@@ -3,6 +3,7 @@
 import codecs
 import functools
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -68,6 +69,7 @@ class Trace:
     """What is kept of one engine's run: its files, in order."""
 
     parts: tuple[Part, ...]
+    copies: tuple[Part, ...] = ()  # other files that begin where one of the parts does
 
     @property
     def header(self) -> Header:
@@ -87,13 +89,13 @@ _decode_line = msgspec.json.Decoder(Line).decode
 
 def find_traces(paths: Iterable[str | os.PathLike[str]]) -> list[Trace]:
     """A folder stands for the traces in it, and a file brings its own earlier part along."""
-    parts: dict[str, dict[int, Part]] = {}
+    runs: dict[str, dict[Path, Part]] = {}
     for path in map(Path, paths):
         for part in _parts_in_folder(path) if path.is_dir() else _parts_of_file(path):
-            parts.setdefault(part.header.incarnation, {}).setdefault(part.header.first, part)
-    if not parts:
+            runs.setdefault(part.header.incarnation, {}).setdefault(part.path.resolve(), part)
+    if not runs:
         raise NotATraceError("no trace was given")
-    return [Trace(tuple(by_first[first] for first in sorted(by_first))) for by_first in parts.values()]
+    return [_assemble(parts.values()) for parts in runs.values()]
 
 
 def read_part(path: Path) -> Part:
@@ -115,8 +117,18 @@ def read_part(path: Path) -> Part:
         ) from None
 
 
+def _assemble(found: Iterable[Part]) -> Trace:
+    """Of several copies of one part, the longest has the most to tell."""
+    ordered = sorted(found, key=lambda part: (part.header.first, -part.path.stat().st_size))
+    groups = [list(group) for _, group in itertools.groupby(ordered, lambda part: part.header.first)]
+    return Trace(tuple(group[0] for group in groups), tuple(copy for group in groups for copy in group[1:]))
+
+
 def _parts_of_file(path: Path) -> list[Part]:
-    part, earlier = read_part(path), earlier_part(path)
+    earlier = earlier_part(path)
+    if earlier.is_file() and not (path.exists() and path.stat().st_size):
+        return [read_part(earlier)]  # its engine was killed while it changed files
+    part = read_part(path)
     try:
         before = read_part(earlier)
     except NotATraceError:

@@ -27,6 +27,7 @@ class Recorder:
         self._identity = incarnation, address
         self._wall_offset = wall_time - now
         self._add_header(core, now)
+        self.writer.flush()  # so that even a process that is killed at once leaves a trace
 
     def record(self, event: Event, turn: Turn) -> None:
         """Call it before the core's next event."""

@@ -3,14 +3,14 @@
 import heapq
 import itertools
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import attrs
 
 from fsmkv.trace.checker import Checker
-from fsmkv.trace.reader import Trace, find_traces
+from fsmkv.trace.reader import Part, Trace, find_traces
 from fsmkv.trace.rerun import Divergence, Rerun
 from fsmkv.trace.stories import Story, Storyteller
 from fsmkv.trace.watch import Breach
@@ -87,7 +87,20 @@ def replay(
         result.notes += run.rerun.notes
         result.processes.append(run.process(offsets))
     summary.finish(offsets)
+    for trace in found:
+        for copy in trace.copies:
+            _check_copy(result, copy)
     return result
+
+
+def _check_copy(result: Replay, copy: Part) -> None:
+    """Its events are counted already, but a file that was named is never vouched for unread."""
+    rerun = Rerun(Trace((copy,)))
+    deque(rerun, maxlen=0)
+    result.divergence = result.divergence or rerun.divergence
+    result.notes.append(
+        f"{copy.path} covers the same events as another file, and was only compared with the core."
+    )
 
 
 class _Run:

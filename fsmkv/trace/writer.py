@@ -16,7 +16,7 @@ from fsmkv.errors import Error
 MAX_UNWRITTEN_BYTES = 64 << 20
 GATHER_SECONDS = 0.02  # how much of its trace a killed process loses
 BUSY_SECONDS = 0.5
-FLUSH_AT_CLOSE_SECONDS = 5.0
+FLUSH_SECONDS = 5.0
 
 _NEW_FILE = b""
 _TRACE_PREFIX = b'{"fsmkv_trace":'
@@ -61,9 +61,15 @@ class Writer:
         """What has been added becomes the earlier part, in place of any before it."""
         self.add(_NEW_FILE)
 
+    def flush(self) -> None:
+        """Wait, though not for long, until what has been added is in the file."""
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while self._written < self._added and not self.fault and time.monotonic() < deadline:
+            time.sleep(0.001)
+
     def close(self) -> None:
         self._finish()
-        self._thread.join(FLUSH_AT_CLOSE_SECONDS)
+        self._thread.join(FLUSH_SECONDS)
 
     def close_descriptor(self) -> None:
         self._file.close()

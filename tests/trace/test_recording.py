@@ -90,7 +90,7 @@ def test_a_full_disk_stops_the_trace_and_says_so(make_engine, caplog):
 
 def test_a_disk_that_hangs_holds_nothing_up(make_engine, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(writer, "MAX_UNWRITTEN_BYTES", 100_000)
-    monkeypatch.setattr(writer, "FLUSH_AT_CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 0.1)
     os.mkfifo(pipe := tmp_path / "pipe")
     unread = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -101,6 +101,11 @@ def test_a_disk_that_hangs_holds_nothing_up(make_engine, tmp_path, monkeypatch, 
         prefill.close()
     finally:
         os.close(unread)
+
+
+def test_a_trace_replays_from_the_moment_that_its_engine_exists(make_engine, tmp_path):
+    engine = make_engine(record=tmp_path / "p.jsonl")
+    assert [process.address for process in replay(tmp_path).processes] == [engine.address]
 
 
 def test_a_restart_keeps_the_trace_of_the_run_before(make_engine, tmp_path):

@@ -204,6 +204,23 @@ def test_a_file_given_twice_counts_once(folder, trace):
     assert replay([folder, trace, trace]).statuses == STATUSES
 
 
+def test_an_edited_copy_beside_the_original_diverges(folder, trace):
+    (folder / "edited.jsonl").write_text(trace.read_text().replace('"status":"TIMEOUT"', '"status":"OK"'))
+    assert replay(folder).divergence.path.name == "edited.jsonl"
+
+
+def test_an_early_backup_does_not_hide_the_whole_trace(folder, trace):
+    write_lines(folder / "backup.jsonl", read_lines(trace)[:5])
+    result = replay(folder)
+    assert (result.ok, result.statuses, len(result.notes)) == (True, STATUSES, 1)
+
+
+def test_a_kill_between_two_files_leaves_the_earlier_one(trace):
+    trace.rename(trace.with_name("decode.jsonl.1"))
+    trace.touch()
+    assert replay(trace).statuses["TIMEOUT"] == 1
+
+
 def test_version_1_opens_for_ever():
     """If this diverges, raise `HANDLERS_REVISION`. These files are never to be recorded again."""
     result = replay(VERSION_1, key="left open")
