@@ -11,4 +11,4 @@ from fsmkv.runtime.operation import Operation
 
 __all__ = ["Cache", "Engine", "Error", "Layout", "Operation", "Outcome", "Status"]
 
-logging.getLogger(__name__).addHandler(logging.NullHandler())
+logging.getLogger("fsmkv.runtime").addHandler(logging.NullHandler())

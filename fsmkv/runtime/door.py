@@ -25,7 +25,7 @@ PAUSE_SECONDS = 0.1
 SECONDS_BETWEEN_WARNINGS = 1.0
 
 _GREETING = msgspec.msgpack.Decoder(Hello | Join)
-log = logging.getLogger("fsmkv")
+log = logging.getLogger("fsmkv.runtime")
 
 
 def listen(address: str, *, has_chosen_a_secret: bool, advertises: bool) -> socket.socket:

@@ -21,7 +21,7 @@ from fsmkv.runtime.network import Network
 from fsmkv.trace.recorder import Recorder
 
 Result = TypeVar("Result")
-log = logging.getLogger("fsmkv")
+log = logging.getLogger("fsmkv.runtime")
 
 _CAN_BE_POSTPONED = (events.CancelCalled, events.CacheClosed, events.DeclineCalled, events.RefuseCalled)
 

@@ -18,7 +18,7 @@ from fsmkv.handlers import reasons
 from fsmkv.runtime.statistics import Statistics
 from fsmkv.transports import descriptors
 
-log = logging.getLogger("fsmkv")
+log = logging.getLogger("fsmkv.runtime")
 
 _BY_SOMEONES_CHOICE = (Status.CANCELLED, Status.DECLINED)
 

@@ -23,7 +23,7 @@ FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
 CLOSED = "the engine was closed"
 
 _HASH_DIGITS = 16
-_DIGEST = re.compile(rb'\{\s*"length":\s*(\d+),\s*"sha256":\s*"([0-9a-f]+)"\s*\}')
+_DIGEST = re.compile(rb'\{(?:\s*(?:"length"\s*:\s*(\d+)|"sha256"\s*:\s*"([0-9a-f]+)")\s*,?){2}\}')
 
 Step = tuple[str, int, str, str, str]  # machine, entity, source, trigger, destination
 
@@ -111,7 +111,7 @@ def digest(aux: bytes) -> Digest | bytes:
 
 def with_stand_ins(line: bytes) -> bytes:
     """The core never looks inside `aux`, so on replay the bytes `length:hash` can travel in its place."""
-    return _DIGEST.sub(lambda found: b'"%s"' % base64.b64encode(b"%s:%s" % found.groups()), line)
+    return _DIGEST.sub(lambda found: b'"%s"' % base64.b64encode(b"%s:%s" % found.groups(b"")), line)
 
 
 def _redacted(item: Any) -> Any:

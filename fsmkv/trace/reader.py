@@ -5,6 +5,8 @@ import functools
 import io
 import itertools
 import os
+import stat
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -43,22 +45,33 @@ class Damage:
     is_cut: bool
 
 
+class HeldFile:
+    """A running engine renames and replaces its files, so each is found again by descriptor, not by name."""
+
+    def __init__(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_PATH)
+        weakref.finalize(self, os.close, descriptor)
+        self.path = Path(f"/proc/self/fd/{descriptor}")
+        self.status = os.fstat(descriptor)
+
+
 @attrs.frozen
 class Part:
     """One file."""
 
     path: Path
     header: Header
+    file: HeldFile
 
     def lines(self) -> Iterator[tuple[int, Line | Damage]]:
         """The lines after the header, with their numbers in the file."""
-        texts = _texts(self.path)
+        texts = _texts(self.file.path)
         next(texts, None)
         for number, text in texts:
             try:
                 yield number, _decode_line(with_stand_ins(text) if b'"sha256"' in text else text)
             except _MALFORMED as problem:
-                is_last = next(texts, None) is None
+                is_last = not text.endswith(b"\n") or next(texts, None) is None
                 is_whole = isinstance(problem, msgspec.ValidationError) and text.rstrip().endswith(b"}")
                 yield number, Damage(str(problem), is_cut=is_last and not is_whole)
                 return
@@ -89,10 +102,11 @@ _decode_line = msgspec.json.Decoder(Line).decode
 
 def find_traces(paths: Iterable[str | os.PathLike[str]]) -> list[Trace]:
     """A folder stands for the traces in it, and a file brings its own earlier part along."""
-    runs: dict[str, dict[Path, Part]] = {}
+    runs: dict[str, dict[tuple[int, int], Part]] = {}
     for path in map(Path, paths):
         for part in _parts_in_folder(path) if path.is_dir() else _parts_of_file(path):
-            runs.setdefault(part.header.incarnation, {}).setdefault(part.path.resolve(), part)
+            inode = part.file.status.st_dev, part.file.status.st_ino
+            runs.setdefault(part.header.incarnation, {}).setdefault(inode, part)
     if not runs:
         raise NotATraceError("no trace was given")
     return [_assemble(parts.values()) for parts in runs.values()]
@@ -101,14 +115,17 @@ def find_traces(paths: Iterable[str | os.PathLike[str]]) -> list[Trace]:
 def read_part(path: Path) -> Part:
     name = repr(str(path))
     try:
-        if not _starts_like_a_trace(path):
+        file = HeldFile(path)
+        if not stat.S_ISREG(file.status.st_mode):
+            raise NotATraceError(f"{name} is not a regular file, and a trace is read more than once")
+        if not _starts_like_a_trace(file.path):
             raise NotATraceError(f"{name} is not an fsmkv trace: it does not start with a trace's header")
-        _, text = next(_texts(path))
+        _, text = next(_texts(file.path))
         version = msgspec.json.decode(text, type=_Version).fsmkv_trace
         if version != FORMAT_VERSION:
             remedy = "upgrade fsmkv to read it" if version > FORMAT_VERSION else "there never was one"
             raise NotATraceError(f"{name} has format version {version}, not {FORMAT_VERSION}: {remedy}")
-        return Part(path, msgspec.json.decode(with_stand_ins(text), type=Header))
+        return Part(path, msgspec.json.decode(with_stand_ins(text), type=Header), file)
     except OSError as problem:
         raise NotATraceError(f"{name} cannot be read: {problem.strerror}") from None
     except _MALFORMED as problem:
@@ -119,7 +136,7 @@ def read_part(path: Path) -> Part:
 
 def _assemble(found: Iterable[Part]) -> Trace:
     """Of several copies of one part, the longest has the most to tell."""
-    ordered = sorted(found, key=lambda part: (part.header.first, -part.path.stat().st_size))
+    ordered = sorted(found, key=lambda part: (part.header.first, -part.file.status.st_size))
     groups = [list(group) for _, group in itertools.groupby(ordered, lambda part: part.header.first)]
     return Trace(tuple(group[0] for group in groups), tuple(copy for group in groups for copy in group[1:]))
 
@@ -149,8 +166,6 @@ def _parts_in_folder(folder: Path) -> list[Part]:
 
 
 def _starts_like_a_trace(path: Path) -> bool:
-    if path.exists() and not path.is_file():
-        raise NotATraceError(f"{str(path)!r} is not a regular file, and a trace is read more than once")
     with path.open("rb") as file:
         start = file.read(_SNIFF_BYTES)
     first_line = start.decode(_encoding(start), errors="ignore").lstrip().partition("\n")[0]

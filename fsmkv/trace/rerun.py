@@ -1,6 +1,7 @@
 """Feeds a trace's events to the production core, and compares its answers with the recorded ones."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Union
@@ -55,6 +56,7 @@ class Rerun:
         self.ending: str | None = None  # None if the process was killed, or still runs
         self.notes: list[str] = []
         self._core: Core | None = None
+        self._time = -math.inf
 
     @property
     def was_closed(self) -> bool:
@@ -72,6 +74,8 @@ class Rerun:
                 for line_number, line in part.lines():
                     if isinstance(line, Damage):
                         self._note_damage(part, line_number, line)
+                    elif self.ending is not None:
+                        raise _DivergedError("the order of events", "nothing after the last line", "more")
                     elif line.end is not None:
                         _require_number(next_number, line.n)
                         self.ending = line.end
@@ -91,6 +95,9 @@ class Rerun:
             self._part_ways(part, 1, _DivergedError("the header", "a snapshot of the core", str(problem)))
 
     def _entry(self, part: Part, line_number: int, line: Line) -> Entry:
+        if line.t < self._time:
+            raise _DivergedError("the clock", f"a time of {self._time} or later", f"{line.t}")
+        self._time = line.t
         event = _decoded(_decode_event, line.event, "an event")
         if self._core is not None:
             try:

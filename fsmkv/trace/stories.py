@@ -18,7 +18,8 @@ _AWAITED = {
     "confirming": "the source to confirm the copy",
     "draining": "its copy to stop",
     "awaited": "this engine's caller to offer the key, which a reader has asked for",
-    "declined": "an offer of the key, which a reader has already declined",
+    "declined": None,  # only a memory
+    "invited": "this engine's caller to expect the key, which a peer is pushing",
     "writing": "its caller's last ready()",
     "offered": "a reader to pull it",
     "serving": "its reader to confirm",
@@ -39,7 +40,8 @@ class Story:
     """Times are on its engine's clock.
 
     Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
-    "unoffered" for a key that peers asked for or declined and this engine never offered.
+    "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected"
+    for a push that it never expected.
     """
 
     process: str
@@ -87,6 +89,7 @@ class Storyteller:
         self._peers = {each.link: each.peer for each in header.links if each.peer}
         self._stories: dict[int, Story] = {}  # by entity
         self._entities: dict[int, int] = {}  # by operation
+        self._invitations: dict[int, dict[str, Story]] = {}  # by link and key
         for each in header.operations:
             story = self._begin(each.entity, each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
@@ -103,6 +106,10 @@ class Storyteller:
             self._on_event(entry)
         elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
             self._on_reader(entry, event.link, event.message)
+        elif type(event.message) is messages.Invite:
+            self._begin_invitation(event.link, event.message.key)
+        elif type(event.message) is messages.Revoke:
+            self._end_invitation(event.link, event.message.key)
         for machine, entity, source, trigger, destination in entry.steps:
             if source != destination and (story := self._stories.get(entity)):
                 if destination in ("ended", "forgotten", "remembered"):
@@ -114,16 +121,34 @@ class Storyteller:
             if type(effect) is effects.Report and effect.operation in self._entities:
                 self._end(self._entities.pop(effect.operation), effect.outcome)
             elif type(effect) is effects.Tell and type(effect.message) is messages.Want:
+                self._invitations.get(effect.link, {}).pop(effect.message.key, None)
                 if story := self._stories.get(effect.message.pull):
                     story.has_asked = True
                     story.peer = story.peer or self._address(effect.link)
             elif type(effect) is effects.Disconnect:
                 self._peers.pop(effect.link, None)
+                for key in list(self._invitations.get(effect.link, ())):
+                    self._end_invitation(effect.link, key)
+                self._invitations.pop(effect.link, None)
 
     def finish(self) -> None:
         for entity, story in list(self._stories.items()):
             story.waits_for = _awaited(story)
             self._end(entity)
+        for link, stories in self._invitations.items():
+            for story in list(stories.values()):
+                story.waits_for = _awaited(story)
+                self._end_invitation(link, story.key)
+
+    def _begin_invitation(self, link: int, key: str) -> None:
+        story = Story(self._process, self._incarnation, "unexpected", key, self._now, self._address(link))
+        story.enter("invited", "invite", self._now)
+        self._invitations.setdefault(link, {})[key] = story
+
+    def _end_invitation(self, link: int, key: str) -> None:
+        if story := self._invitations.get(link, {}).pop(key, None):
+            story.stop_clock(self._now)
+            self._on_story(story)
 
     def _on_event(self, entry: Entry) -> None:
         match entry.event:
@@ -195,7 +220,7 @@ def _offer_entity(entry: Entry) -> int:
     return next((step[1] for step in entry.steps if step[0] == "offer"), 0)
 
 
-def _awaited(story: Story) -> str:
+def _awaited(story: Story) -> str | None:
     state = story.stages[-1].state if story.stages else ""
     if state == "asking":
         return "the source to offer this key" if story.has_asked else "a link to the source"

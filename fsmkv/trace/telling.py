@@ -23,6 +23,8 @@ def action(story: Story) -> str:
     """Such as "pull from 10.0.0.1:7000"."""
     if story.kind == "unoffered":
         return f"never offered, though {story.peer or 'a peer'} named it"
+    if story.kind == "unexpected":
+        return f"never expected, though {story.peer or 'a peer'} pushed it"
     if story.peer and story.kind in _PREPOSITIONS:
         return f"{story.kind} {_PREPOSITIONS[story.kind]} {story.peer}"
     return story.kind

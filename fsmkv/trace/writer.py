@@ -20,7 +20,8 @@ FLUSH_SECONDS = 5.0
 
 _NEW_FILE = b""
 _TRACE_PREFIX = b'{"fsmkv_trace":'
-log = logging.getLogger("fsmkv")
+# With no NullHandler: a trace was asked for, so its loss is told even to a program that set up no logging.
+log = logging.getLogger("fsmkv.trace")
 
 
 def earlier_part(path: Path) -> Path:

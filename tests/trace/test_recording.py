@@ -184,3 +184,50 @@ def test_a_real_run_with_kills_replays_exactly(make_engine, tmp_path, transport)
     assert [story.waits_for for story in result.open if story.key == "unfinished"] == [
         "its caller's last ready()"
     ] * 3
+
+
+def test_a_trace_replays_while_its_engine_goes_on_rotating(make_engine, tmp_path):
+    prefill, decode = make_engine(), make_engine(record=tmp_path / "d.jsonl", record_limit=1 << 16)
+    transfer(prefill, decode, 30)
+    decode._service._recorder.writer.flush()
+    rotations = [lambda: (transfer(prefill, decode, 100), decode.close())]
+    result = replay(tmp_path, on_story=lambda _: rotations and rotations.pop()())
+    assert (result.ok, rotations) == (True, [])
+
+
+def test_a_push_that_nobody_expected_shows_at_the_receiver_and_a_decline_is_not_open(make_engine, tmp_path):
+    prefill, decode = (make_engine(record=tmp_path / f"{name}.jsonl") for name in "pd")
+    assert outcome_of(decode.link(prefill.address)).ok
+    decode.decline(prefill.address, "early")
+    outcome_of(prefill.push(decode.address, "lonely", prefill.allocate(LAYOUT, 1), [0], timeout=0.05))
+    transfer(prefill, decode)
+    prefill.close(), decode.close()
+    result = replay(tmp_path, key="lonely")
+    assert {(story.kind, story.status) for story in result.stories} == {
+        ("push", "TIMEOUT"),
+        ("unexpected", "NONE"),
+    }
+    assert result.open == []
+
+
+def test_a_full_disk_is_told_even_where_no_logging_is_set_up(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "fsmkv",
+        "run",
+        "--model",
+        "tiny",
+        "--requests",
+        "100",
+        "--record",
+        tmp_path,
+    ]
+    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)); "
+    launch = [sys.executable, "-c", limit + "os.execv(sys.argv[1], sys.argv[1:])"]
+    result = subprocess.run(
+        [*launch, *command, "--transport", "tcp"], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0
+    assert result.stderr.count("has stopped, as its file cannot be written") == 2
+    assert replay(tmp_path).ok

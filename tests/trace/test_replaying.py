@@ -1,6 +1,7 @@
 """Replay of whole, damaged, edited and old traces."""
 
 import codecs
+import re
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -100,6 +101,7 @@ def test_a_trace_that_an_editor_saved_again_replays(folder, trace, resave):
 
 def test_another_json_writers_spelling_replays(folder, trace):
     write_lines(trace, [dict(sorted(line.items())) for line in read_lines(trace)])
+    trace.write_text(re.sub(r'("length": \d+), ("sha256": "\w+")', r"\2, \1", trace.read_text()))
     assert replay(folder).ok
 
 
@@ -140,6 +142,8 @@ EDITS = {
     "repeated": lambda lines: lines[:5] + lines[4:],
     "something else": lambda lines: [*lines[:5], "not a line", *lines[5:]],
     "KeyError": lambda lines: [*lines[:5], lines[5] | {"event": {"type": "JobEnded", "job": 99}}, *lines[6:]],
+    "-1.0": lambda lines: [*lines[:5], lines[5] | {"t": -1.0}, *lines[6:]],
+    "more": lambda lines: [*lines[:4], {"n": 3, "end": "closed"}, *lines[4:]],
     "Unheard": lambda lines: [*lines[:5], lines[5] | {"event": {"type": "Unheard"}}, *lines[6:]],
 }
 
