@@ -55,13 +55,14 @@ def _end(turn: Turn, copy: Copy, trigger: CopyTrigger) -> None:
     turn.advance(copy, trigger)
     del turn.core.copies[copy.key]
     ok = copy.verdict.status is Status.OK
+    ranges = extents.moved(copy.sources, copy.targets) if ok else extents.asked(copy.targets)
     outcome = Outcome(
         key=copy.key,
         kind="copy",
         status=copy.verdict.status,
         reason=reasons.sentence("copy", copy.key, "", copy.verdict),
-        ranges=extents.moved(copy.sources, copy.targets) if ok else extents.asked(copy.targets),
-        nbytes=extents.payload_bytes(copy.sources, copy.targets) if ok else 0,
+        ranges=ranges,
+        nbytes=extents.payload_bytes(ranges, copy.targets) if ok else 0,
         copying=turn.now - copy.began_at,
     )
     turn.report(copy.id, outcome)

@@ -66,8 +66,8 @@ def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
     return tuple((target.start, target.start if target.end is None else target.end) for target in targets)
 
 
-def payload_bytes(sources: Sequence[Extent], targets: Sequence[Extent]) -> int:
+def payload_bytes(ranges: Sequence[tuple[int, int]], targets: Sequence[Extent]) -> int:
     return sum(
         (end - start) * target.cache.layout.token_bytes
-        for (start, end), target in zip(moved(sources, targets), targets, strict=True)
+        for (start, end), target in zip(ranges, targets, strict=True)
     )

@@ -30,12 +30,12 @@ def on_dial_failed(turn: Turn, event: DialFailed) -> None:
     if link is None:
         turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.DIAL_FAILED, event.link)
         return
-    verdict = Verdict(event.status, f"no link could be made: {reasons.quoted(event.cause)}")
+    verdict = Verdict(event.status, f"no link could be made: {reasons.printable(event.cause)}")
     if event.status is not Status.PEER_LOST:
         unlinking.close(turn, link, LinkTrigger.TURN_AWAY, verdict)
         return
     turn.advance(link, LinkTrigger.DIAL_FAILED)
-    link.dial_failure = reasons.quoted(event.cause)
+    link.dial_failure = reasons.printable(event.cause)
     turn.core.timers.set(link, turn.now + limits.REDIAL_PAUSE_SECONDS)
     _give_up_on_unsent(turn, link, verdict)
 
@@ -66,7 +66,7 @@ def on_welcome(turn: Turn, link: Link, _: Welcome) -> None:
 
 
 def on_turn_away(turn: Turn, link: Link, message: TurnAway) -> None:
-    verdict = Verdict(message.status, f"the peer refused the link: {reasons.quoted(message.cause)}")
+    verdict = Verdict(message.status, f"the peer refused the link: {reasons.printable(message.cause)}")
     turn.require_row(link, LinkTrigger.TURN_AWAY)
     unlinking.close(turn, link, LinkTrigger.TURN_AWAY, verdict)
 

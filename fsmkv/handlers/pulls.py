@@ -106,7 +106,7 @@ def on_confirmed(turn: Turn, link: Link, message: Confirmed) -> None:
 
 def on_ended(turn: Turn, link: Link, message: Ended) -> None:
     if pull := _addressee(turn, link, message.pull, PullTrigger.OFFER_ENDED):
-        verdict = Verdict(message.status, f"at the source, {reasons.quoted(message.cause)}")
+        verdict = Verdict(message.status, f"at the source, {reasons.printable(message.cause)}")
         fail(turn, pull, PullTrigger.OFFER_ENDED, verdict)
 
 
@@ -172,7 +172,8 @@ def _proceed(turn: Turn, pull: Pull) -> None:
         # The offer may have ended, and its blocks been reused, at any time during the copy.
         turn.advance(pull, PullTrigger.CONFIRM)
         pull.phase_began_at = turn.now
-        turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(pull.sources, pull.targets)))
+        ranges = extents.moved(pull.sources, pull.targets)
+        turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(ranges, pull.targets)))
 
 
 def _next_batch(pull: Pull) -> list[tuple[int, plan.Slice]]:
@@ -236,6 +237,7 @@ def _end(turn: Turn, pull: Pull) -> None:
         pull.link.unsent.pop(pull.id, None)
         turn.release(pull.link)
     ok = pull.verdict.status is Status.OK
+    ranges = extents.moved(pull.sources, pull.targets) if ok else extents.asked(pull.targets)
     outcome = Outcome(
         key=pull.key,
         kind=pull.kind,
@@ -243,8 +245,8 @@ def _end(turn: Turn, pull: Pull) -> None:
         reason=reasons.sentence(pull.kind, pull.key, pull.peer, pull.verdict),
         peer=pull.peer,
         aux=pull.aux if ok else b"",
-        ranges=extents.moved(pull.sources, pull.targets) if ok else extents.asked(pull.targets),
-        nbytes=extents.payload_bytes(pull.sources, pull.targets) if ok else 0,
+        ranges=ranges,
+        nbytes=extents.payload_bytes(ranges, pull.targets) if ok else 0,
         waiting=max(0.0, turn.now - pull.began_at - pull.copying - pull.confirming),
         copying=pull.copying,
         confirming=pull.confirming,

@@ -111,7 +111,7 @@ def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
 def verdict_from(message: Withdraw | Decline) -> Verdict:
     """To the source, a reader that ran out of time is one that gave up."""
     status = Status.CANCELLED if message.status is Status.TIMEOUT else message.status
-    return Verdict(status, f"at the receiver, {reasons.quoted(message.cause)}")
+    return Verdict(status, f"at the receiver, {reasons.printable(message.cause)}")
 
 
 def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:

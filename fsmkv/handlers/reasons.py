@@ -13,11 +13,11 @@ def sentence(kind: Kind, key: str, peer: str, verdict: Verdict) -> str:
     return f"{subject} succeeded." if verdict.status is Status.OK else f"{subject} failed: {verdict.cause}."
 
 
-def quoted(cause: str) -> str:
-    """A peer's words, made safe for a terminal or a log line."""
-    if cause.isprintable():
-        return cause
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in cause)
+def printable(text: str) -> str:
+    """Other people's words with control characters spelled out, safe for a terminal or a log line."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def seconds(duration: float) -> str:

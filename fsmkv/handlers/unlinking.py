@@ -41,7 +41,9 @@ def on_notice(turn: Turn, link: Link, _: Notice) -> None:
 
 
 def on_goodbye(turn: Turn, link: Link, goodbye: Goodbye) -> None:
-    verdict = Verdict(Status.PEER_LOST, f"the peer closed the link, saying: {reasons.quoted(goodbye.cause)}")
+    verdict = Verdict(
+        Status.PEER_LOST, f"the peer closed the link, saying: {reasons.printable(goodbye.cause)}"
+    )
     close(turn, link, LinkTrigger.GOODBYE, verdict)
 
 
@@ -52,12 +54,12 @@ def on_link_broke(turn: Turn, event: LinkBroke) -> None:
     elif event.is_violation:
         on_violation(turn, link, event.cause)
     else:
-        cause = f"the link was lost: {reasons.quoted(event.cause)}"
+        cause = f"the link was lost: {reasons.printable(event.cause)}"
         close(turn, link, LinkTrigger.LOST, Verdict(Status.PEER_LOST, cause))
 
 
 def on_violation(turn: Turn, link: Link, offence: str) -> None:
-    cause = f"the protocol was broken: the peer sent {reasons.quoted(offence)}"
+    cause = f"the protocol was broken: the peer sent {reasons.printable(offence)}"
     close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, cause))
 
 

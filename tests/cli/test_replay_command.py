@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import fsmkv
 from fsmkv.cli.main import app
-from fsmkv.cli.printable import printable
+from fsmkv.handlers.reasons import printable
 from support import night
 
 

@@ -37,7 +37,7 @@ def _remove(file, statement):
     return _change(file, statement, "pass")
 
 
-_CONFIRMING = "turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(pull.sources, pull.targets)))"
+_CONFIRMING = "turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(ranges, pull.targets)))"
 _DISMISSING = "turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))"
 
 # Without any one of these, the promises break on some transport.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import typer
 
-from fsmkv.cli.printable import printable
+from fsmkv.handlers.reasons import printable
 
 MAX_PADDED_CHARACTERS = 48  # one long key does not push every other row aside
 

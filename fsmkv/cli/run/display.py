@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fsmkv.cli.printable import printable
 from fsmkv.cli.run import units
 from fsmkv.cli.run.plan import Options, Plan
 from fsmkv.cli.run.tally import Percentiles, Summary, Tally
+from fsmkv.handlers.reasons import printable
 
 LOG_INTERVAL_SECONDS = 5.0
 
