@@ -1,0 +1,1 @@
+"""One host's shared-memory protocols. `Engine` does not need them."""
