@@ -2,7 +2,6 @@
 
 import io
 import secrets
-from pathlib import Path
 from typing import Any, Literal
 
 import attrs
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from fsmkv import native
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
-from fsmkv.transports import descriptors
+from fsmkv.transports import descriptors, room
 
 Order = Literal["HND", "NHD"]  # of head, token (N) and dim within a block
 
@@ -33,8 +32,8 @@ class Memory:
 def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memory:
     size = blocks * layout.block_bytes
     need = f"blocks={blocks:,} needs {_in_mib(size)}"
-    if size > (available := _available_bytes()):
-        raise Error(f"{need}, and only {_in_mib(available)} of memory is available")
+    if size > (free := room.free_memory()).size:
+        raise Error(f"{need}, and only {_in_mib(free.size)} of memory is {free.source}")
     try:
         mapping, segment = _new_segment(size) if shared else (native.Mapping(-1, size, True), None)
     except (OSError, MemoryError, ValueError, posix_ipc.Error) as problem:
@@ -67,14 +66,6 @@ def _new_segment(size: int) -> tuple[native.Mapping, io.FileIO]:
         except BaseException:
             readable.close()
             raise
-
-
-def _available_bytes() -> float:
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        return int(fields["MemAvailable"].split()[0]) << 10
-    except (OSError, KeyError):
-        return float("inf")
 
 
 def _in_mib(size: float) -> str:

@@ -19,7 +19,7 @@ from fsmkv.cli.bench.contenders import CONTENDERS, Package
 from fsmkv.cli.bench.speed import SpeedTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
 from fsmkv.cli.main import app
-from fsmkv.cli.run import memory
+from fsmkv.transports import room
 
 SMALL = Workload(name="A", layers=4, blocks=8, piece_bytes=4 * KIB, pool_bytes=MIB)
 BY_NAME = {contender.name: contender for contender in CONTENDERS}
@@ -82,8 +82,8 @@ def test_unusable_options_are_refused(arguments, message):
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_with_the_sizes(monkeypatch, short_of, message):
-    monkeypatch.setattr(memory, "free_memory", lambda: memory.Room(1 << 40, "left"))
-    monkeypatch.setattr(memory, short_of, lambda: memory.Room(64 * MIB, "left"))
+    monkeypatch.setattr(room, "free_memory", lambda: room.Room(1 << 40, "left"))
+    monkeypatch.setattr(room, short_of, lambda: room.Room(64 * MIB, "left"))
     result = bench("-c", "memcpy-1,fsmkv-shm")
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr

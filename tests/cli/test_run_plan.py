@@ -2,10 +2,10 @@
 
 import pytest
 
-from fsmkv.cli.run.memory import Room, free_memory
 from fsmkv.cli.run.plan import Options, PlanError, make_plan
 from fsmkv.cli.run.presets import PRESETS
 from fsmkv.cli.workload import Request
+from fsmkv.transports.room import Room
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -53,37 +53,3 @@ def test_a_chosen_pool_is_used_or_refused_but_never_changed():
 
 def test_deadlines_allow_for_simulated_compute():
     assert plan_for([1000], chunk_tokens=10, layer_seconds=1.0).patience > 100 * 32
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        pytest.param({}, 8 * GIB, id="no cgroups"),
-        pytest.param(
-            {
-                "proc/self/cgroup": "0::/pod/app\n",
-                "sys/fs/cgroup/pod/app/memory.max": "max\n",
-                "sys/fs/cgroup/pod/memory.max": "1000\n",
-                "sys/fs/cgroup/pod/memory.current": "700\n",
-                "sys/fs/cgroup/pod/memory.stat": "anon 500\ninactive_file 200\n",
-            },
-            500,
-            id="version 2, limited by a parent",
-        ),
-        pytest.param(
-            {
-                "proc/self/cgroup": "3:cpu:/docker/abc\n2:memory:/docker/abc\n",
-                "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
-                "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
-                "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 100\n",
-            },
-            400,
-            id="version 1, seen from inside a container",
-        ),
-    ],
-)
-def test_free_memory_heeds_the_tightest_limit(tmp_path, files, expected):
-    for name, text in {"proc/meminfo": "MemFree: 1 kB\nMemAvailable: 8388608 kB\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert free_memory(tmp_path).size == expected

@@ -8,7 +8,8 @@ from fsmkv.cli.bench.errors import UnusableError
 from fsmkv.cli.bench.figures import Machine
 from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.workloads import MIB
-from fsmkv.cli.run import memory, units
+from fsmkv.cli.run import units
+from fsmkv.transports import room
 
 _PAIR_BYTES = 384 * MIB  # What two interpreters and a library take beyond the pools.
 
@@ -29,10 +30,10 @@ def require_room(heat: Heat) -> None:
     in_dev_shm = {
         trial.contender.name: trial.pool_bytes for trial in heat.trials if trial.contender.uses_dev_shm
     }
-    for needs, room in (in_memory, memory.free_memory()), (in_dev_shm, memory.free_shared_memory()):
-        if (total := sum(needs.values())) > room.size:
+    for needs, free in (in_memory, room.free_memory()), (in_dev_shm, room.free_shared_memory()):
+        if (total := sum(needs.values())) > free.size:
             shares = ", ".join(f"{units.size(size)} for {name}" for name, size in needs.items())
             raise UnusableError(
-                f"workload {heat.workload} needs {units.size(total)} ({shares}), but {units.size(room.size)} "
-                f"is {room.source}; make room, or leave some out with --contenders"
+                f"workload {heat.workload} needs {units.size(total)} ({shares}), but {units.size(free.size)} "
+                f"is {free.source}; make room, or leave some out with --contenders"
             )

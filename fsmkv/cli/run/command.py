@@ -11,13 +11,14 @@ from typing import Annotated, NoReturn
 import msgspec
 import typer
 
-from fsmkv.cli.run import display, memory, recording
+from fsmkv.cli.run import display, recording
 from fsmkv.cli.run.plan import MAX_IN_FLIGHT, Options, Plan, PlanError, make_plan
 from fsmkv.cli.run.presets import PRESETS
 from fsmkv.cli.run.ranks import RankLostError, start_ranks
 from fsmkv.cli.run.router import Router
 from fsmkv.cli.run.tally import Summary, Tally
 from fsmkv.cli.workload import MAX_REQUESTS, Request, WorkloadError, generate_workload, read_workload
+from fsmkv.transports import room
 
 GENERATED_REQUESTS = 200
 MAX_LAYER_MS = 10_000
@@ -142,7 +143,7 @@ def run(
         else:
             source = f"from {workload}"
             load = read_workload(workload, requests)
-        plan = make_plan(options, load, memory.free_memory(), memory.free_shared_memory())
+        plan = make_plan(options, load, room.free_memory(), room.free_shared_memory())
         earlier_traces = None if record is None else recording.prepare(record)
         display.show_plan(plan, source, len(load), earlier_traces)
         summary = _serve(plan, load)

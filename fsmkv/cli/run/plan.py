@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import msgspec
 
 import fsmkv
-from fsmkv.cli.run import memory, units
+from fsmkv.cli.run import units
 from fsmkv.cli.run.presets import PRESETS, blocks_for
 from fsmkv.cli.workload import Request
+from fsmkv.transports.room import Room
 
 MAX_IN_FLIGHT = 128
 """Few enough that a rank's unread reports fit its socket, so it and the router never block on each other."""
@@ -71,7 +72,7 @@ class Plan(msgspec.Struct, frozen=True):
         return self.pool_blocks * self.options.layout.block_bytes
 
 
-def make_plan(options: Options, requests: Sequence[Request], ram: memory.Room, shm: memory.Room) -> Plan:
+def make_plan(options: Options, requests: Sequence[Request], ram: Room, shm: Room) -> Plan:
     """Size the pools for the workload, within the free `ram` and `shm`. Raises `PlanError`."""
     layout = options.layout
     longest = max(request.tokens for request in requests)
@@ -106,7 +107,7 @@ def _patience(options: Options, longest: int) -> float:
     return BASE_PATIENCE_SECONDS + options.in_flight * (computing + moving)
 
 
-def _too_large(options: Options, longest: int, needed: int, room: memory.Room, remedy: str = "") -> PlanError:
+def _too_large(options: Options, longest: int, needed: int, room: Room, remedy: str = "") -> PlanError:
     tokens = options.pool_tokens or longest
     token_bytes = options.layout.token_bytes
     return PlanError(

@@ -1,7 +1,8 @@
-"""How much memory a run may take on this host."""
+"""How much memory this process may still take."""
 
 import contextlib
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,7 +33,10 @@ _CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "inactive_file")
 
 def free_memory(root: Path = Path("/")) -> Room:
     """The least of what the host has available and what each enclosing cgroup still allows."""
-    available = _read_counters(root / "proc/meminfo")["MemAvailable:"] << 10
+    try:
+        available = _read_counters(root / "proc/meminfo")["MemAvailable:"] << 10
+    except (OSError, KeyError):
+        available = sys.maxsize  # some sandboxes do not say
     rooms = [Room(available, "available on this host"), *_cgroup_rooms(root)]
     return min(rooms, key=lambda room: room.size)
 
