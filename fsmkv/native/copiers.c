@@ -9,10 +9,10 @@ enum {
 };
 
 static void copy_here(const Job *job, uint64_t offset, uint64_t length) {
-    bool uncached = job->bytes >= UNCACHED_JOB_BYTES;
+    bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES;
     Cursor from, to;
-    cursor_seek(&from, &job->source, offset);
-    cursor_seek(&to, &job->target, offset);
+    cursor_seek(&from, &job->source, job->source_start + offset);
+    cursor_seek(&to, &job->target, job->target_start + offset);
     while (length) {
         uint64_t piece = least(length, least(from.left, to.left));
         const char *source = from.at;
@@ -30,8 +30,8 @@ static int copy_from_process(const Job *job, pid_t pid, uint64_t offset, uint64_
     while (length) {
         Cursor from, to;
         size_t source_count = IOV_MAX, target_count = IOV_MAX;
-        cursor_seek(&from, &job->source, offset);
-        cursor_seek(&to, &job->target, offset);
+        cursor_seek(&from, &job->source, job->source_start + offset);
+        cursor_seek(&to, &job->target, job->target_start + offset);
         uint64_t listed = cursor_list(&to, length, targets, &target_count);
         cursor_list(&from, listed, sources, &source_count);
         ssize_t copied = process_vm_readv(pid, targets, target_count, sources, source_count, 0);

@@ -16,6 +16,7 @@ typedef struct Job {
     uint64_t tag; /* a send's frames carry it */
     Route source, target;
     struct Stream *stream; /* a send has no target, and a receive no source */
+    uint64_t source_start, target_start; /* a copy may move only a window of the longer route */
     uint64_t bytes, claimed, moved;
     int busy;
     int error; /* not 0 once it is halted */

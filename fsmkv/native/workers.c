@@ -27,9 +27,19 @@ static void free_job(Job *job) {
     free(job);
 }
 
-static const char *unsafe_use(const Job *job) {
+/* The shorter route is moved whole, and meets the longer one at `offset`. */
+static const char *open_window(Job *job, uint64_t offset) {
+    bool packs = job->source.bytes > job->target.bytes;
+    job->bytes = least(job->source.bytes, job->target.bytes);
+    *(packs ? &job->source_start : &job->target_start) = offset;
+    uint64_t slack = (packs ? job->source.bytes : job->target.bytes) - job->bytes;
+    return offset > slack ? "the window is outside the walks" : NULL;
+}
+
+static const char *unsafe_use(const Job *job, bool windowed) {
     bool is_copy = job->source.count && job->target.count;
-    if (is_copy && job->source.bytes != job->target.bytes) return "the sources and targets differ in length";
+    if (is_copy && !windowed && job->source.bytes != job->target.bytes)
+        return "the sources and targets differ in length";
     for (size_t index = 0; index < job->target.count; index++)
         if (!job->target.walks[index].pool->writable) return "a target is read-only";
     for (size_t index = 0; index < job->source.count; index++)
@@ -38,7 +48,7 @@ static const char *unsafe_use(const Job *job) {
     return NULL;
 }
 
-static Job *new_job(uint64_t number, PyObject *sources, PyObject *targets) {
+static Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64_t *window) {
     Job *job = calloc(1, sizeof(Job));
     if (!job) return (Job *)PyErr_NoMemory();
     job->number = number;
@@ -46,7 +56,8 @@ static Job *new_job(uint64_t number, PyObject *sources, PyObject *targets) {
     list_init(&job->in_stream);
     if ((!sources || route_parse(&job->source, sources)) && (!targets || route_parse(&job->target, targets))) {
         job->bytes = sources ? job->source.bytes : job->target.bytes;
-        const char *problem = unsafe_use(job);
+        const char *problem = unsafe_use(job, window);
+        if (!problem && window) problem = open_window(job, *window);
         if (!problem) return job;
         raise_value(problem);
     }
@@ -81,7 +92,14 @@ static PyObject *workers_copy(PyObject *self, PyObject *arguments) {
     unsigned long long number;
     PyObject *sources, *targets;
     if (!PyArg_ParseTuple(arguments, "KOO", &number, &sources, &targets)) return NULL;
-    return submit((Workers *)self, new_job(number, sources, targets), NULL);
+    return submit((Workers *)self, new_job(number, sources, targets, NULL), NULL);
+}
+
+static PyObject *workers_copy_window(PyObject *self, PyObject *arguments) {
+    unsigned long long number, offset;
+    PyObject *sources, *targets;
+    if (!PyArg_ParseTuple(arguments, "KOOK", &number, &sources, &targets, &offset)) return NULL;
+    return submit((Workers *)self, new_job(number, sources, targets, &(uint64_t){offset}), NULL);
 }
 
 static PyObject *workers_send(PyObject *self, PyObject *arguments) {
@@ -89,7 +107,7 @@ static PyObject *workers_send(PyObject *self, PyObject *arguments) {
     int stream;
     PyObject *sources;
     if (!PyArg_ParseTuple(arguments, "KiKO", &number, &stream, &tag, &sources)) return NULL;
-    Job *job = new_job(number, sources, NULL);
+    Job *job = new_job(number, sources, NULL, NULL);
     if (job) job->tag = tag;
     return submit((Workers *)self, job, &stream);
 }
@@ -99,7 +117,7 @@ static PyObject *workers_receive(PyObject *self, PyObject *arguments) {
     int stream;
     PyObject *targets;
     if (!PyArg_ParseTuple(arguments, "KiO", &number, &stream, &targets)) return NULL;
-    return submit((Workers *)self, new_job(number, NULL, targets), &stream);
+    return submit((Workers *)self, new_job(number, NULL, targets, NULL), &stream);
 }
 
 static PyObject *workers_stop(PyObject *self, PyObject *arguments) {
@@ -244,6 +262,7 @@ static void workers_dealloc(PyObject *self) {
 
 static PyMethodDef workers_methods[] = {
     {"copy", workers_copy, METH_VARARGS, NULL},
+    {"copy_window", workers_copy_window, METH_VARARGS, NULL},
     {"send", workers_send, METH_VARARGS, NULL},
     {"receive", workers_receive, METH_VARARGS, NULL},
     {"stop", workers_stop, METH_VARARGS, NULL},
