@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from fsmkv.machines import ALL_TABLES
+
 _MAX_SEED = 1 << 62
 
 
@@ -31,7 +33,7 @@ def check(
             detail = result.detail if result.ok else "\n" + textwrap.indent(result.detail, "    ")
             typer.echo(f"{name:<16}{'ok' if result.ok else 'FAILED':<8}{result.seconds:5.1f} s  {detail}")
     ok = all(result.ok for result in results)
-    missed = rows_never_reached(row for result in results for row in result.rows)
+    missed = rows_never_reached((row for result in results for row in result.rows), ALL_TABLES)
     if as_json:
         checks = [{"name": r.name, "ok": r.ok, "detail": r.detail, "seconds": r.seconds} for r in results]
         typer.echo(json.dumps({"ok": ok, "seed": seed, "checks": checks, "rows_never_reached": missed}))

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from fsmkv.machines import TABLES
+from fsmkv.machines import ALL_TABLES
 
-_TABLES = {table.name.replace(" ", "-"): table for table in TABLES}
+_TABLES = {table.name.replace(" ", "-"): table for table in ALL_TABLES}
 
 
 def diagram(

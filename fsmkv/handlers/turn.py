@@ -1,53 +1,21 @@
-"""One event's passage through the core."""
-
-from enum import StrEnum
-from typing import Any, NamedTuple, Protocol
+"""One event's passage through an engine's core."""
 
 from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Effect, Report, Tell
 from fsmkv.entities.messages import AnyMessage, ProtocolError
 from fsmkv.entities.outcome import Outcome
 from fsmkv.entities.records import Link
+from fsmkv.handlers.stepping import BaseTurn, Stateful
 from fsmkv.machines.link import COMING_UP, LinkState
-from fsmkv.machines.table import State, Table, Trigger
+from fsmkv.machines.table import State, Trigger
 
 
-class Step(NamedTuple):
-    """A row that was taken."""
-
-    machine: str
-    entity: int
-    source: StrEnum
-    trigger: StrEnum
-    destination: StrEnum
-
-
-class Stateful(Protocol[State, Trigger]):
-    id: int
-    state: State
-
-    @property
-    def table(self) -> Table[State, Trigger]: ...
-
-
-class Turn:
-    """Collects the steps and effects that one event causes."""
-
-    __slots__ = ("core", "effects", "maybe_idle", "now", "steps")
+class Turn(BaseTurn[Core, Effect]):
+    __slots__ = ("maybe_idle",)
 
     def __init__(self, core: Core, now: float) -> None:
-        self.core = core
-        self.now = now
-        self.effects: list[Effect] = []
-        self.steps: list[Step] = []
+        super().__init__(core, now)
         self.maybe_idle: dict[int, Link] = {}
-
-    def advance(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
-        """The only place where a state changes."""
-        table = record.table
-        destination = table.next(record.state, trigger, record.id)
-        self.steps.append(Step(table.name, record.id, record.state, trigger, destination))
-        record.state = destination
 
     def advance_for_peer(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
         self.require_row(record, trigger)
@@ -57,14 +25,6 @@ class Turn:
         """For a trigger that a peer chose, a missing row is the peer's fault and not a bug."""
         if (record.state, trigger) not in record.table.rows:
             raise ProtocolError(f"{trigger.name} to a {record.table.name} in state {record.state.name}")
-
-    def late(self, table: Table[Any, Trigger], final_state: StrEnum, trigger: Trigger, entity: int) -> None:
-        """Take the row for an event whose record has ended and been dropped."""
-        destination = table.next(final_state, trigger, entity)
-        self.steps.append(Step(table.name, entity, final_state, trigger, destination))
-
-    def emit(self, effect: Effect) -> None:
-        self.effects.append(effect)
 
     def tell(self, link: Link, message: AnyMessage, operation: int = 0) -> None:
         """Send a message, as soon as the link is up. Until then, its operation can take it back."""

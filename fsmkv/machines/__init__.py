@@ -9,4 +9,10 @@ from fsmkv.machines.offer import OFFER
 from fsmkv.machines.pull import PULL
 from fsmkv.machines.table import Table
 
+# An engine's.
 TABLES: tuple[Table[Any, Any], ...] = (LINK_REQUEST, CLIENT_LINK, SERVER_LINK, OFFER, PULL, COPY)
+
+# Those of one host's shared-memory protocols, which have cores of their own.
+NODE_TABLES: tuple[Table[Any, Any], ...] = ()
+
+ALL_TABLES = TABLES + NODE_TABLES

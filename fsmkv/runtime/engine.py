@@ -16,7 +16,7 @@ from fsmkv.runtime.inbox import Slot
 from fsmkv.runtime.live import LiveService
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import Service
-from fsmkv.trace.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.recorder import MAX_TRACE_BYTES, checked_options
 from fsmkv.transports.memory import Memory
 
 Caches = Cache | Sequence[Cache]
@@ -44,7 +44,7 @@ class Engine:
     ) -> None:
         transports, settings = options.transports(transport), options.settings(lease, timeout, max_links)
         key, advertised = options.secret(secret), options.advertised(advertise)
-        trace = options.trace(record, record_limit)
+        trace = checked_options(record, record_limit)
         listener = door.listen(listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised))
         address = options.own_address(listener, advertised)
         self._service: Service = LiveService(settings, listener, address, transports, key, trace)

@@ -1,9 +1,6 @@
 """Checks on the options with which an engine or a cache is made."""
 
-import os
 import socket
-import sys
-from pathlib import Path
 from typing import Any
 
 from fsmkv.entities import limits
@@ -12,7 +9,6 @@ from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
-from fsmkv.trace.recorder import MIN_TRACE_BYTES
 from fsmkv.transports import TRANSPORTS
 from fsmkv.transports.memory import Order
 
@@ -29,15 +25,6 @@ def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:
         timeout=arguments.deadline("timeout", timeout),
         max_links=whole("max_links", max_links, 1, limits.MAX_BATCH_ADDRESSES),
     )
-
-
-def trace(path: Any, limit: Any) -> tuple[Path, int] | None:
-    size = whole("record_limit", limit, MIN_TRACE_BYTES, sys.maxsize)
-    if path is None:
-        return None
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"record must be the path of a file, not {path!r:.60}")
-    return Path(os.fsdecode(path)).absolute(), size  # the process may change folder before a rotation
 
 
 def secret(value: Any) -> bytes:

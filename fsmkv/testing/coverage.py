@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 
 from fsmkv.machines import TABLES
+from fsmkv.machines.table import Table
 
 Row = tuple[str, str, str]  # the names of a machine, a state and a trigger
 
@@ -41,11 +43,16 @@ class Coverage:
         return f"{self.transfers:,} transfers ({self.successes:,} succeeded) from {self.runs:,} runs"
 
 
-def rows_never_reached(reached: Iterable[Row]) -> list[str]:
+def rows_taken(steps: Iterable[tuple[str, int, str, str, str]]) -> set[Row]:
+    taken = {(machine, source, trigger) for machine, _, source, trigger, _ in steps}
+    return {(machine, source.upper(), trigger.upper()) for machine, source, trigger in taken}
+
+
+def rows_never_reached(reached: Iterable[Row], tables: Iterable[Table[Any, Any]] = TABLES) -> list[str]:
     taken = set(reached)
     return [
         f"{table.name}: {trigger.name} in {state.name}"
-        for table in TABLES
+        for table in tables
         for state, trigger in table.rows
         if (table.name, state.name, trigger.name) not in taken
     ]

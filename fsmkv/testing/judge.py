@@ -9,7 +9,7 @@ from fsmkv.entities.outcome import Status
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines import TABLES
 from fsmkv.machines.link import LinkTrigger
-from fsmkv.testing.coverage import Row
+from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.trace.checker import Checker
 from fsmkv.trace.format import FINAL_STATES, Entry, Header, entry_line, header_line
 
@@ -51,9 +51,7 @@ class Judge:
             _require_no_false_accusation(header, entries)
 
     def rows(self) -> set[Row]:
-        steps = (step for _, entries in self._traces for entry in entries for step in entry.steps)
-        taken = {(machine, source, trigger) for machine, _, source, trigger, _ in steps}
-        return {(machine, source.upper(), trigger.upper()) for machine, source, trigger in taken}
+        return rows_taken(step for _, entries in self._traces for entry in entries for step in entry.steps)
 
     def write_traces(self, folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)

@@ -23,14 +23,15 @@ from fsmkv.testing.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Blow, Luck
 from fsmkv.testing.judge import BreachError, Judge
 from fsmkv.testing.network import Identity, Station
 from fsmkv.testing.workers import Job, Workers, pieces
-from fsmkv.trace.format import Header, core_version
+from fsmkv.trace.format import Header
+from fsmkv.trace.kind import ENGINE
 from fsmkv.transports.memory import Memory, Order
 
 LONGEST_WAIT_SECONDS = 3600.0  # for a wait with no timeout, which would otherwise hang the test
 
 CRASHED = "its process crashed"
 
-_CORE_VERSION = core_version()
+_CORE_VERSION = ENGINE.version
 
 
 @attrs.frozen

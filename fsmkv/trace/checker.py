@@ -18,12 +18,12 @@ class Checker:
 
     def watch(self, header: Header, name: str = "") -> Watch:
         """Start on one engine. Do so for all before they talk to each other."""
-        return Watch(header, name or header.address, self.join, self._note)
+        return Watch(header, name or header.address, self.join, self.note)
 
     def finish(self) -> list[Breach]:
         self.join.finish()
         return self.breaches
 
-    def _note(self, breach: Breach) -> None:
+    def note(self, breach: Breach) -> None:
         if len(self.breaches) < MAX_BREACHES:
             self.breaches.append(breach)

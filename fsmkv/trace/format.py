@@ -10,9 +10,7 @@ import attrs
 import msgspec
 
 from fsmkv.entities import effects, events
-from fsmkv.entities.core import Settings
 from fsmkv.entities.messages import Grant
-from fsmkv.machines import TABLES
 
 FORMAT_VERSION = 1
 
@@ -20,7 +18,6 @@ FORMAT_VERSION = 1
 HANDLERS_REVISION = 1
 
 FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
-CLOSED = "the engine was closed"
 
 _HASH_DIGITS = 16
 _DIGEST = re.compile(rb'\{(?:\s*(?:"length"\s*:\s*(\d+)|"sha256"\s*:\s*"([0-9a-f]+)")\s*,?){2}\}')
@@ -53,11 +50,12 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     """A file's first line. One that continues another also says how things stood when it began."""
 
     fsmkv_trace: int = FORMAT_VERSION
+    kind: str = "engine"
     core: str
     incarnation: str
     address: str
-    settings: Settings
-    time: float  # on the engine's clock
+    settings: Any  # of its kind
+    time: float  # on its process's clock
     wall_time: float  # the same moment in seconds since 1970, for display only
     first: int = 0  # the number of its first event
     operations: tuple[OpenOperation, ...] = ()
@@ -70,9 +68,9 @@ class Entry(NamedTuple):
 
     number: int
     time: float
-    event: events.Event
+    event: Any
     steps: Sequence[Step]
-    effects: Sequence[effects.Effect]
+    effects: Sequence[Any]
 
 
 class Digest(msgspec.Struct, frozen=True):
@@ -83,10 +81,9 @@ class Digest(msgspec.Struct, frozen=True):
 encode = msgspec.json.Encoder().encode
 
 
-def core_version() -> str:
-    """Equal for two builds whose cores give the same answers."""
-    rows = sorted((table.name, *row, to) for table in TABLES for row, to in table.rows.items())
-    return f"{HANDLERS_REVISION}.{hashlib.sha256(encode(rows)).hexdigest()[:8]}"
+def closed(kind: str) -> str:
+    """How a trace ends that shows all that its core went on to do."""
+    return f"the {kind} was closed"
 
 
 def header_line(header: Header) -> bytes:

@@ -13,10 +13,10 @@ from importlib import resources
 from string import Template
 from typing import Any, BinaryIO
 
-from fsmkv.machines import TABLES
 from fsmkv.machines.offer import OFFER
 from fsmkv.machines.pull import PULL
 from fsmkv.trace import telling
+from fsmkv.trace.kinds import KINDS
 from fsmkv.trace.replaying import Replay
 from fsmkv.trace.stories import Story
 
@@ -147,6 +147,8 @@ def _operation(story: Story, start: float) -> Json:
 
 
 def _machines(result: Replay) -> list[Json]:
+    present = {process.kind for process in result.processes}
+    tables = {table: None for kind in KINDS.values() if kind.name in present for table in kind.tables}
     return [
         {
             "name": table.name,
@@ -156,7 +158,7 @@ def _machines(result: Replay) -> list[Json]:
                 for (state, trigger), destination in table.rows.items()
             ],
         }
-        for table in sorted(TABLES, key=lambda table: table not in (PULL, OFFER))
+        for table in sorted(tables, key=lambda table: table not in (PULL, OFFER))
     ]
 
 

@@ -15,6 +15,8 @@ import msgspec
 
 from fsmkv.errors import Error
 from fsmkv.trace.format import FORMAT_VERSION, Header, with_stand_ins
+from fsmkv.trace.kind import Kind
+from fsmkv.trace.kinds import KINDS
 from fsmkv.trace.writer import earlier_part
 
 MAX_LINE_BYTES = 1 << 30
@@ -79,7 +81,7 @@ class Part:
 
 @attrs.frozen
 class Trace:
-    """What is kept of one engine's run: its files, in order."""
+    """What is kept of one core's run: its files, in order."""
 
     parts: tuple[Part, ...]
     copies: tuple[Part, ...] = ()  # other files that begin where one of the parts does
@@ -87,6 +89,10 @@ class Trace:
     @property
     def header(self) -> Header:
         return self.parts[0].header
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.header.kind]
 
     @property
     def name(self) -> str:
@@ -125,7 +131,11 @@ def read_part(path: Path) -> Part:
         if version != FORMAT_VERSION:
             remedy = "upgrade fsmkv to read it" if version > FORMAT_VERSION else "there never was one"
             raise NotATraceError(f"{name} has format version {version}, not {FORMAT_VERSION}: {remedy}")
-        return Part(path, msgspec.json.decode(with_stand_ins(text), type=Header), file)
+        header = msgspec.json.decode(with_stand_ins(text), type=Header)
+        if header.kind not in KINDS:
+            raise NotATraceError(f"{name} is of a core called {header.kind!r:.60}: upgrade fsmkv to read it")
+        settings: object = msgspec.convert(header.settings, KINDS[header.kind].settings)
+        return Part(path, msgspec.structs.replace(header, settings=settings), file)
     except OSError as problem:
         raise NotATraceError(f"{name} cannot be read: {problem.strerror}") from None
     except _MALFORMED as problem:

@@ -10,10 +10,11 @@ from pathlib import Path
 import attrs
 
 from fsmkv.trace.checker import Checker
+from fsmkv.trace.follower import Follower
 from fsmkv.trace.reader import Part, Trace, find_traces
 from fsmkv.trace.rerun import Divergence, Rerun
 from fsmkv.trace.stories import Story, Storyteller
-from fsmkv.trace.watch import Breach
+from fsmkv.trace.watch import Breach, Watch
 
 MAX_LISTED_STORIES = 100
 SLOWEST_LISTED = 5
@@ -25,7 +26,7 @@ PathLike = str | os.PathLike[str]
 
 @attrs.frozen
 class Process:
-    """One engine's trace."""
+    """One core's trace."""
 
     name: str
     address: str
@@ -35,6 +36,7 @@ class Process:
     dropped: int  # before those, to keep within the size limit
     ending: str | None  # None if the process was killed, or still runs
     clock_offset: float  # added to its times, gives seconds since 1970 on an axis that all processes share
+    kind: str = "engine"
 
 
 @attrs.define
@@ -75,12 +77,13 @@ def replay(
     going = list(runs)
     while going and result.divergence is None:
         # The trace that the others are waiting for goes next, so few attempts are held unpaired.
-        run = min(going, key=lambda run: (run.watch.side.lead, run.rerun.count))
+        run = min(going, key=lambda run: (run.lead, run.rerun.count))
         if not run.advance(result.rows):
             going.remove(run)
             result.divergence = run.rerun.divergence
     result.breaches, result.paired = checker.finish(), checker.join.paired
-    offsets = checker.join.clock_offsets()
+    offsets = {t.header.incarnation: t.header.wall_time - t.header.time for t in found}
+    offsets |= checker.join.clock_offsets()
     for run in runs:
         if result.divergence is None:  # else what looks open may only be unread
             run.storyteller.finish()
@@ -107,9 +110,18 @@ class _Run:
     def __init__(self, trace: Trace, name: str, checker: Checker, summary: "_Summary") -> None:
         self.name = name
         self.rerun = Rerun(trace)
-        self.watch = checker.watch(trace.header, name)
-        self.storyteller = Storyteller(trace.header, name, summary.add)
         self._entries = iter(self.rerun)
+        self._watch: Watch | None = None
+        self.storyteller: Storyteller | Follower
+        if follower := trace.kind.follower:
+            self.storyteller = follower(trace.header, trace.kind.tables, name, summary.add, checker.note)
+        else:
+            self._watch = checker.watch(trace.header, name)
+            self.storyteller = Storyteller(trace.header, name, summary.add)
+
+    @property
+    def lead(self) -> int:
+        return self._watch.side.lead if self._watch else 0
 
     def advance(self, rows: Counter[Row]) -> bool:
         """False once the trace has ended."""
@@ -117,12 +129,13 @@ class _Run:
         taken: list[Row] = []
         for entry in itertools.islice(self._entries, ENTRIES_A_TURN):
             count += 1
-            self.watch.see(entry)
+            if self._watch:
+                self._watch.see(entry)
             self.storyteller.see(entry)
             taken += [(step[0], step[2], step[3]) for step in entry.steps]
         rows.update(taken)
-        if count < ENTRIES_A_TURN:
-            self.watch.side.finish(is_closed=self.rerun.was_closed)
+        if count < ENTRIES_A_TURN and self._watch:
+            self._watch.side.finish(is_closed=self.rerun.was_closed)
         return count == ENTRIES_A_TURN
 
     def process(self, offsets: dict[str, float]) -> Process:
@@ -136,6 +149,7 @@ class _Run:
             dropped=trace.header.first,
             ending=self.rerun.ending,
             clock_offset=offsets[trace.header.incarnation],
+            kind=trace.header.kind,
         )
 
 

@@ -1,26 +1,22 @@
 """Feeds a trace's events to the production core, and compares its answers with the recorded ones."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, Union
 
 import attrs
 import msgspec
 
-from fsmkv.entities.core import Core
-from fsmkv.entities.effects import Effect
-from fsmkv.entities.events import Event
-from fsmkv.handlers.dispatch import step
-from fsmkv.trace import snapshot
-from fsmkv.trace.format import CLOSED, Entry, Step, core_version, encode
+from fsmkv.trace.format import Entry, Step, closed, encode
+from fsmkv.trace.kind import Kind
 from fsmkv.trace.reader import Damage, Line, Part, Trace
 
 _SHOWN_CHARACTERS = 400
 
-_decode_event = msgspec.json.Decoder(Union[tuple(Event.__subclasses__())]).decode  # noqa: UP007
-_decode_effects = msgspec.json.Decoder(list[Union[tuple(Effect.__subclasses__())]]).decode  # type: ignore[misc] # noqa: UP007
 _decode_steps = msgspec.json.Decoder(list[Step]).decode
 
 
@@ -55,13 +51,15 @@ class Rerun:
         self.divergence: Divergence | None = None
         self.ending: str | None = None  # None if the process was killed, or still runs
         self.notes: list[str] = []
-        self._core: Core | None = None
+        self._kind = trace.kind
+        self._decode_event, self._decode_effects = _decoders(self._kind)
+        self._core: Any = None
         self._time = -math.inf
 
     @property
     def was_closed(self) -> bool:
-        """Whether the trace shows all that the engine went on to do."""
-        return self.ending == CLOSED
+        """Whether the trace shows all that the core went on to do."""
+        return self.ending == closed(self._kind.name)
 
     def __iter__(self) -> Iterator[Entry]:
         next_number = self.trace.header.first
@@ -88,9 +86,9 @@ class Rerun:
             self.divergence = Divergence(part.path, line_number, *problem.args)
 
     def _start(self, part: Part) -> None:
-        header = part.header
+        header, kind = part.header, self._kind
         try:
-            self._core = Core(header.settings) if header.first == 0 else snapshot.restore(header.snapshot)
+            self._core = kind.core(header.settings) if header.first == 0 else kind.restore(header.snapshot)
         except ValueError as problem:
             self._part_ways(part, 1, _DivergedError("the header", "a snapshot of the core", str(problem)))
 
@@ -98,23 +96,23 @@ class Rerun:
         if line.t < self._time:
             raise _DivergedError("the clock", f"a time of {self._time} or later", f"{line.t}")
         self._time = line.t
-        event = _decoded(_decode_event, line.event, "an event")
+        event = _decoded(self._decode_event, line.event, "an event")
         if self._core is not None:
             try:
-                return _compared(self._core, line, event)
+                return _compared(self._kind, self._core, line, event)
             except _DivergedError as problem:
                 self._part_ways(part, line_number, problem)
         steps = _decoded(_decode_steps, line.steps, "a list of steps")
         return Entry(
-            line.n, line.t, event, steps, _decoded(_decode_effects, line.effects, "a list of effects")
+            line.n, line.t, event, steps, _decoded(self._decode_effects, line.effects, "a list of effects")
         )
 
     def _part_ways(self, part: Part, line_number: int, problem: _DivergedError) -> None:
-        if part.header.core == core_version():
+        if part.header.core == self._kind.version:
             raise problem
         self._core = None
         self.notes.append(
-            f"{part.path} was recorded by core {part.header.core!r}, and this is {core_version()!r}. "
+            f"{part.path} was recorded by core {part.header.core!r}, and this is {self._kind.version!r}. "
             f"They differ at line {line_number} ({problem.args[0]}); the rest is explained as recorded."
         )
 
@@ -122,6 +120,13 @@ class Rerun:
         if not damage.is_cut:
             raise _DivergedError("the line itself", "a line of a trace", f"something else ({damage.cause})")
         self.notes.append(f"{part.path} is cut off in line {line_number}. What comes before it was replayed.")
+
+
+@functools.cache
+def _decoders(kind: Kind) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """For one of its events, and for a list of its effects."""
+    event, effect = (Union[tuple(base.__subclasses__())] for base in (kind.event, kind.effect))  # noqa: UP007
+    return msgspec.json.Decoder(event).decode, msgspec.json.Decoder(GenericAlias(list, effect)).decode
 
 
 def _require_number(expected: int, found: int) -> None:
@@ -137,9 +142,9 @@ def _decoded(decode: Any, raw: msgspec.Raw, expected: str) -> Any:
         raise _DivergedError("the line itself", expected, f"something else ({problem})") from None
 
 
-def _compared(core: Core, line: Line, event: Event) -> Entry:
+def _compared(kind: Kind, core: Any, line: Line, event: Any) -> Entry:
     try:
-        turn = step(core, line.t, event)
+        turn = kind.step(core, line.t, event)
     except Exception as problem:  # an edited event can break any assumption that the core makes
         raise _DivergedError(_subject(event), "an event that the core can take", repr(problem)) from None
     for produced, recorded in ((turn.steps, line.steps), (turn.effects, line.effects)):
@@ -148,7 +153,7 @@ def _compared(core: Core, line: Line, event: Event) -> Entry:
     return Entry(line.n, line.t, event, turn.steps, turn.effects)
 
 
-def _require_same_meaning(event: Event, produced: bytes, recorded: msgspec.Raw) -> None:
+def _require_same_meaning(event: Any, produced: bytes, recorded: msgspec.Raw) -> None:
     """Another JSON writer may have spelt the same thing differently."""
     found_items = _decoded(msgspec.json.Decoder(list).decode, recorded, "a list")
     for expected, found in itertools.zip_longest(msgspec.json.decode(produced), found_items):
@@ -178,8 +183,8 @@ def _shown(item: Any) -> str:
     return repr(text[:_SHOWN_CHARACTERS])[1:-1]
 
 
-def _subject(event: Event) -> str:
+def _subject(event: Any) -> str:
     for field in ("operation", "job", "link"):
         if hasattr(event, field):
             return f"{field} {getattr(event, field)}"
-    return f"the engine's {type(event).__name__}"
+    return f"the event {type(event).__name__}"

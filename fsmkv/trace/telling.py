@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from fsmkv.trace.format import CLOSED
+from fsmkv.trace.format import closed
 from fsmkv.trace.join import AttemptName
 from fsmkv.trace.replaying import Process
 from fsmkv.trace.stories import Story
@@ -38,7 +38,8 @@ def explanation(story: Story) -> str:
 
 
 def fate(process: Process) -> str:
-    ending = "closed" if process.ending == CLOSED else process.ending or "killed, or still running"
+    was_closed = process.ending == closed(process.kind)
+    ending = "closed" if was_closed else process.ending or "killed, or still running"
     return (
         f"{ending}; rotated, so its first {process.dropped:,} events are gone" if process.dropped else ending
     )
@@ -80,6 +81,8 @@ def attempts(stories: Iterable[Story]) -> list[list[Story]]:
 
 def silences(stories: Sequence[Story], processes: Sequence[Process]) -> Iterator[str]:
     """A sentence for each side that is missing from one key's stories."""
+    processes = [process for process in processes if process.kind == "engine"]  # only they have sides
+    stories = [story for story in stories if any(story.incarnation == each.incarnation for each in processes)]
     tellers = {story.incarnation for story in stories}
     peers = {story.peer for story in stories if story.peer}
     is_one_sided = len(tellers) == 1

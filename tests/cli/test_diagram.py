@@ -9,12 +9,12 @@ import typer
 from typer.testing import CliRunner
 
 from fsmkv.cli.diagram import diagram
-from fsmkv.machines import TABLES
+from fsmkv.machines import ALL_TABLES
 from fsmkv.machines.drawing import draw
 
 PAGE = Path(__file__).parents[2] / "docs" / "machines.md"
 FENCED = re.compile(r"```mermaid\n(.*?)```", re.DOTALL)
-each_table = pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
+each_table = pytest.mark.parametrize("table", ALL_TABLES, ids=lambda table: table.name)
 
 app = typer.Typer(rich_markup_mode=None)
 app.command()(diagram)
@@ -41,13 +41,13 @@ def test_a_drawing_shows_each_row_once_and_nothing_else(table):
 
 
 def test_the_manual_shows_the_machines_as_they_are():
-    assert sorted(FENCED.findall(PAGE.read_text())) == sorted(map(draw, TABLES)), "see `fsmkv diagram`"
+    assert sorted(FENCED.findall(PAGE.read_text())) == sorted(map(draw, ALL_TABLES)), "see `fsmkv diagram`"
 
 
 def test_with_no_argument_it_prints_them_all_as_markdown():
     result = run()
     assert result.exit_code == 0
-    assert FENCED.findall(result.stdout) == [draw(table) for table in TABLES]
+    assert FENCED.findall(result.stdout) == [draw(table) for table in ALL_TABLES]
 
 
 @each_table
@@ -58,7 +58,7 @@ def test_one_machine_is_printed_bare(table, space):
 
 def test_json_is_one_object():
     machines = json.loads(run("--json").stdout)["machines"]
-    for table, machine in zip(TABLES, machines.values(), strict=True):
+    for table, machine in zip(ALL_TABLES, machines.values(), strict=True):
         assert machine["mermaid"] == draw(table)
         assert sorted(tuple(row.values()) for row in machine["rows"]) == rows_of(table)
     assert json.loads(run("pull", "--json").stdout) == {"machines": {"pull": machines["pull"]}}

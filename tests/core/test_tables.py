@@ -1,14 +1,11 @@
 import pytest
 
-from fsmkv.machines.copy import COPY
-from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
-from fsmkv.machines.link_request import LINK_REQUEST
+from fsmkv.machines import ALL_TABLES, TABLES
 from fsmkv.machines.offer import OFFER, OfferState, OfferTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.machines.table import MissingRowError
 
-TABLES = (CLIENT_LINK, SERVER_LINK, LINK_REQUEST, OFFER, PULL, COPY)
-each_table = pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
+each_table = pytest.mark.parametrize("table", ALL_TABLES, ids=lambda table: table.name)
 
 
 def reachable(table, state):
@@ -40,7 +37,7 @@ def test_no_row_has_a_guard_or_a_callback(table):
     assert not any(row.conditions or row.before or row.after for row in table.machine.get_transitions())
 
 
-@each_table
+@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
 def test_every_state_can_reach_the_end(table):
     final = list(type(table.initial))[-1]
     assert all(final in reachable(table, state) for state in reachable(table, table.initial))

@@ -12,7 +12,7 @@ from fsmkv.entities.effects import Report
 from fsmkv.handlers import dispatch, pulls
 from fsmkv.handlers.turn import Turn
 from fsmkv.trace import NotATraceError, replay
-from fsmkv.trace import format as trace_format
+from fsmkv.trace.kind import ENGINE
 from support.traces import read_lines, record_varied_run, write_lines
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -236,7 +236,7 @@ def test_version_1_opens_for_ever():
 @pytest.mark.parametrize("change", ["a handler", "the records"])
 def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, change):
     before = replay(VERSION_1, key="layered")
-    monkeypatch.setattr(trace_format, "HANDLERS_REVISION", trace_format.HANDLERS_REVISION + 1)
+    monkeypatch.setattr(ENGINE, "revision", ENGINE.revision + 1)
     if change == "a handler":
         monkeypatch.setattr(Turn, "report", lambda turn, number, outcome: turn.emit(Report(0, outcome)))
     else:

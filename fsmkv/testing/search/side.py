@@ -9,7 +9,7 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.entities.records import NEVER, Link, Offer, Pull
 from fsmkv.handlers import dispatch
-from fsmkv.handlers.turn import Step
+from fsmkv.handlers.stepping import Step
 from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.testing.search import memory
 from fsmkv.testing.search.configurations import Configuration

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fsmkv.entities import effects, messages
 from fsmkv.entities.core import Core
-from fsmkv.handlers.turn import Step
+from fsmkv.handlers.stepping import Step
 from fsmkv.machines.link import LinkState, LinkTrigger
 
 Names = Mapping[tuple[str, int], str]

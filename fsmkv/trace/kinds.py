@@ -1,0 +1,9 @@
+"""The kinds of core that a trace can be of, by the name in its header."""
+
+from fsmkv.trace.kind import ENGINE, Kind
+
+_ALL = [
+    ENGINE,
+]
+
+KINDS: dict[str, Kind] = {kind.name: kind for kind in _ALL}

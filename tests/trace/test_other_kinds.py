@@ -1,0 +1,147 @@
+"""A core that is not an engine's is recorded, rotated, replayed and told by the same code."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import attrs
+import msgspec
+import pytest
+from typer.testing import CliRunner
+
+from fsmkv.cli.main import app
+from fsmkv.handlers.stepping import BaseTurn
+from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
+from fsmkv.trace import NotATraceError, replay
+from fsmkv.trace.follower import Follower
+from fsmkv.trace.kind import Kind
+from fsmkv.trace.kinds import KINDS
+from fsmkv.trace.recorder import MIN_TRACE_BYTES, start_recording
+
+VERSION_1 = Path(__file__).parent / "version-1"
+
+
+@attrs.frozen
+class Settings:
+    unlucky: int
+
+
+@attrs.define
+class Job:
+    id: int
+    state: CopyState = CopyState.NEW
+    table = COPY
+
+
+@attrs.define
+class Core:
+    settings: Settings
+    jobs: dict[int, Job] = attrs.Factory(dict)
+
+
+class Event(msgspec.Struct, tag=True):
+    job: int
+
+
+class Begun(Event):
+    pass
+
+
+class Finished(Event):
+    pass
+
+
+class Effect(msgspec.Struct, tag=True):
+    pass
+
+
+class Count(Effect):
+    left: int
+
+
+def step(core, now, event):
+    turn = BaseTurn(core, now)
+    if isinstance(event, Begun):
+        turn.advance(core.jobs.setdefault(event.job, Job(event.job)), CopyTrigger.COPY)
+    else:
+        turn.advance(core.jobs.pop(event.job), CopyTrigger.COPIED)
+        turn.emit(Count(len(core.jobs)))
+    return turn
+
+
+class Superstitious(Follower):
+    def judge(self, entry):
+        if entry.event == Begun(self.header.settings.unlucky):
+            self.breach("No unlucky job", "one began")
+
+
+TOY = Kind(
+    name="toy",
+    revision=1,
+    tables=(COPY,),
+    core=Core,
+    settings=Settings,
+    event=Event,
+    effect=Effect,
+    step=step,
+    follower=Superstitious,
+)
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setitem(KINDS, TOY.name, TOY)
+
+
+def record(folder, jobs, unlucky=-1):
+    core = Core(Settings(unlucky))
+    recorder = start_recording(TOY, core, "a toy", folder / "toy.jsonl", MIN_TRACE_BYTES)
+    for event in [Begun(0), *(each for job in range(jobs) for each in (Begun(job + 1), Finished(job)))]:
+        recorder.record(event, step(core, time.monotonic(), event))
+    recorder.close()
+    return folder / "toy.jsonl"
+
+
+def test_a_rotated_trace_replays_from_its_snapshot(tmp_path):
+    result = replay(record(tmp_path, 1000), key="copy 998")
+    (process,) = result.processes
+    assert (result.ok, result.notes, process.kind, process.ending) == (True, [], "toy", "the toy was closed")
+    assert process.dropped > 0
+    assert [[stage.state for stage in story.stages] for story in result.stories] == [["copying"]]
+
+
+def test_an_edit_diverges_and_its_own_invariants_are_checked(tmp_path):
+    trace = record(tmp_path, 5, unlucky=3)
+    assert [breach.invariant for breach in replay(trace).breaches] == ["No unlucky job"]
+    trace.write_text(trace.read_text().replace('"left":1', '"left":2'))
+    assert replay(trace).divergence.expected == "Count.left = 1"
+
+
+def test_the_command_takes_a_folder_of_mixed_kinds(tmp_path):
+    folder = Path(shutil.copytree(VERSION_1, tmp_path / "traces"))
+    record(folder, 5)
+    exports = ["--html", str(tmp_path / "page.html"), "--perfetto", str(tmp_path / "timeline.json")]
+    result = CliRunner().invoke(app, ["replay", str(folder), "--json", "--key", "copy 2", *exports])
+    document = json.loads(result.stdout)
+    assert [process["kind"] for process in document["processes"]] == ["engine", "engine", "toy"]
+    assert (document["ok"], document["paired"]) == (True, replay(VERSION_1).paired)
+    assert [[side["process"] for side in attempt] for attempt in document["attempts"]] == [["toy"]]
+    assert all("copy 2" in Path(path).read_text() for path in exports[1::2])
+    told = CliRunner().invoke(app, ["replay", str(folder), "--key", "copy 2"]).stdout
+    assert "COPYING" in told
+    assert "nothing on this key" not in told
+
+
+def test_an_unknown_kind_is_refused_by_name(tmp_path, monkeypatch):
+    trace = record(tmp_path, 1)
+    monkeypatch.delitem(KINDS, TOY.name)
+    with pytest.raises(NotATraceError, match="called 'toy': upgrade"):
+        replay(trace)
+
+
+def test_importing_the_package_loads_no_replay():
+    check = "import fsmkv, sys; assert not {'fsmkv.trace.reader', 'fsmkv.trace.watch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
