@@ -2,11 +2,8 @@
 
 import asyncio
 import socket
-import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import attrs
 import msgspec
@@ -15,8 +12,9 @@ from fsmkv.entities.events import Peer
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
 from fsmkv.runtime import addresses
+from fsmkv.runtime.dialing import Endpoint, connect, resolve
 from fsmkv.runtime.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
-from fsmkv.transports import TRANSPORTS, descriptors
+from fsmkv.transports import TRANSPORTS
 from fsmkv.transports.base import Path
 from fsmkv.transports.host import Host
 
@@ -77,7 +75,7 @@ class Meeting:
 
 
 async def dial(identity: Identity, link: int, address: str) -> Met:
-    line = await _open_line(identity, await _resolve(address))
+    line = await _open_line(identity, await resolve(address))
     with ExitStack() as on_failure:
         on_failure.enter_context(line.socket)
         await line.greet(identity.hello)
@@ -117,44 +115,10 @@ async def answer(
     return await meeting.conclude(identity, theirs, address)
 
 
-async def _resolve(address: str) -> list[tuple[int, Any]]:
-    host, port = addresses.split("address", address)
-    if addresses.as_ip(host):
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    else:
-        found = await asyncio.wrap_future(_look_up(host, port))
-    return [(family, endpoint) for family, _, _, _, endpoint in found]
-
-
-def _look_up(host: str, port: int) -> Future[Any]:
-    """Not on asyncio's executor, which stops with the main thread and holds up the interpreter's exit."""
-    found: Future[Any] = Future()
-    found.set_running_or_notify_cancel()
-
-    def look_up() -> None:
-        try:
-            found.set_result(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        except (OSError, UnicodeError) as problem:
-            found.set_exception(problem)
-
-    threading.Thread(target=look_up, name="fsmkv-resolve", daemon=True).start()
-    return found
-
-
-async def _open_line(identity: Identity, endpoints: list[tuple[int, Any]]) -> Line:
+async def _open_line(identity: Identity, endpoints: Sequence[Endpoint]) -> Line:
     """A proved connection to the first endpoint that takes one."""
-    (family, endpoint), *others = endpoints
     with ExitStack() as on_failure:
-        try:
-            connection = on_failure.enter_context(descriptors.new_socket(family))
-            await asyncio.get_running_loop().sock_connect(connection, endpoint)
-            if connection.getsockname() == connection.getpeername():
-                raise ConnectionRefusedError("nobody listens there")  # TCP can connect a port to itself
-        except OSError:
-            if not others:
-                raise
-            return await _open_line(identity, others)
-        line = Line(connection)
+        line = Line(on_failure.enter_context(await connect(endpoints)))
         await prove_as_dialer(line, identity.secret)
         on_failure.pop_all()
         return line
