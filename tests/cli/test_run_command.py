@@ -108,7 +108,9 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
         "    write(self, prompt, blocks, layers, tokens[:-1] if prompt.tokens == 99 else tokens))\n"
     )
     trace = write_trace(tmp_path, (0, 10, []), (0, 99, []), (0, 10, []))
-    done = run(trace, *TINY, "--json", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    done = run(
+        trace, *TINY, "--json", env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    )
     result = json.loads(done.stdout)
     assert (done.returncode, result["ok"], result["failed"]) == (1, 2, 1)
     assert "1 of 3 requests failed" in done.stderr
@@ -123,8 +125,15 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
         ("trace.jsonl", "trace.jsonl: line 2: input_length is '\\x1b[2J'"),
         ("trace.jsonl --requests 1", "a pool of 119,209.3 TiB for the longest prompt"),
         ("--requests 0", "--requests"),
-        ("--model huge", "'huge' is not one of tiny, llama3-8b"),
+        ("--model huge", "'huge' is not one of tiny, gpt2, llama3-8b"),
         ("--transport pigeon", "'pigeon' is not one of auto, shm, tcp"),
+        ("--prefill 4", "'4' is not of the form tp=N"),
+        ("--prefill tp=2,tp=2", "tp is given twice"),
+        ("--decode tp=0", "makes 0 ranks"),
+        ("--decode tp=3", "--decode tp=3,pp=1 does not fit: tp must divide the 8 KV heads of llama3-8b"),
+        ("--prefill pp=5 --model tiny", "pp cannot exceed the 4 layers of tiny"),
+        ("--side decode", "--listen on one and --peer on the other"),
+        ("--side decode --peer localhost", "--peer must be an address"),
         ("--layer-ms nan", "--layer-ms"),
         ("--pool-tokens 5", "cannot hold the longest prompt"),
     ],

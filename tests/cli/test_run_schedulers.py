@@ -22,8 +22,8 @@ class Pair:
         self.sender, self.receiver = sender, receiver
         self.source = sender.allocate(options.layout, POOL_BLOCKS)
         self.target = receiver.allocate(options.layout, POOL_BLOCKS)
-        self.prefill = Prefill(sender, self.source, options, receiver.address)
-        self.decode = Decode(receiver, self.target, options, sender.address)
+        self.prefill = Prefill(sender, self.source, options, [receiver.address])
+        self.decode = Decode(receiver, self.target, options, [sender.address])
         self.added = 0
 
     def add(self, *requests, to_prefill=True):

@@ -2,28 +2,28 @@
 
 import enum
 import math
-import os
 import signal
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import msgspec
 import typer
 
-from fsmkv.cli.run import display, recording
-from fsmkv.cli.run.plan import MAX_IN_FLIGHT, Options, Plan, PlanError, make_plan
+from fsmkv import transports
+from fsmkv.cli.run import display, mpi_job, one_host, two_hosts
+from fsmkv.cli.run.plan import MAX_IN_FLIGHT, Options, PlanError
 from fsmkv.cli.run.presets import PRESETS
-from fsmkv.cli.run.ranks import RankLostError, start_ranks
-from fsmkv.cli.run.router import Router
-from fsmkv.cli.run.tally import Summary, Tally
-from fsmkv.cli.workload import MAX_REQUESTS, Request, WorkloadError, generate_workload, read_workload
-from fsmkv.transports import room
+from fsmkv.cli.run.serving import GENERATED_REQUESTS, Invocation
+from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.summary import Summary
+from fsmkv.cli.workload import MAX_REQUESTS
+from fsmkv.errors import Error
+from fsmkv.runtime import addresses
 
-GENERATED_REQUESTS = 200
 MAX_LAYER_MS = 10_000
 MAX_OPTION_TOKENS = 10**9
-TRANSPORTS = ("auto", "shm", "tcp")
+TRANSPORTS = ("auto", *transports.TRANSPORTS)
 
 
 class ExitStatus(enum.IntEnum):
@@ -46,6 +46,13 @@ def _finite(value: float | None) -> float | None:
     return value
 
 
+def _parallelism(text: str) -> Parallelism:
+    try:
+        return Parallelism.parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}.") from None
+
+
 def run(
     workload: Annotated[
         Path | None,
@@ -64,8 +71,17 @@ def run(
         ),
     ] = None,
     model: Annotated[
-        str, typer.Option(metavar="|".join(PRESETS), callback=_one_of(PRESETS), help="The cache's shape.")
+        str, typer.Option(metavar="PRESET", callback=_one_of(PRESETS), help=f"One of {', '.join(PRESETS)}.")
     ] = "llama3-8b",
+    prefill: Annotated[
+        Parallelism | None,
+        typer.Option(
+            metavar="tp=N,pp=N", parser=_parallelism, help="Prefill's ranks. Each size defaults to 1."
+        ),
+    ] = None,
+    decode: Annotated[
+        Parallelism | None, typer.Option(metavar="tp=N,pp=N", parser=_parallelism, help="Decode's ranks.")
+    ] = None,
     transport: Annotated[
         str, typer.Option(metavar="|".join(TRANSPORTS), callback=_one_of(TRANSPORTS), help="How bytes move.")
     ] = "auto",
@@ -110,6 +126,20 @@ def run(
     record: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each process's trace there, for fsmkv replay.")
     ] = None,
+    side: Annotated[
+        Role | None,
+        typer.Option(case_sensitive=False, help="Play this side alone, while another host plays the other."),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help=f"With --side, wait here for the other host. Both need ${two_hosts.SECRET_VARIABLE}.",
+        ),
+    ] = None,
+    peer: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="With --side, call the host that listens there.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Serve a workload with real prefill and decode processes, and check every byte.
@@ -119,9 +149,15 @@ def run(
       fsmkv run
       fsmkv run trace.jsonl --model tiny --transport tcp --json
       fsmkv run --push --layerwise --chunk-tokens 512 --layer-ms 2
+      fsmkv run --prefill tp=4 --decode tp=2,pp=2
+      fsmkv run --side prefill --listen 10.0.0.1:7000    # on one host
+      fsmkv run --side decode --peer 10.0.0.1:7000       # and on another
+      mpiexec -n 3 fsmkv run --prefill tp=2 --transport mpi
     """
     options = Options(
         model=model,
+        prefill=prefill or Parallelism(),
+        decode=decode or Parallelism(),
         transport=transport,
         seed=seed,
         in_flight=in_flight,
@@ -130,28 +166,41 @@ def run(
         push=push,
         layerwise=layerwise,
         chunk_tokens=chunk_tokens,
-        layer_seconds=layer_ms / 1000,
-        record=None if record is None else os.fsencode(record),
+        layer_ms=layer_ms,
     )
     for signal_number in signal.SIGINT, signal.SIGTERM:
         signal.signal(signal_number, _unwind)
 
     try:
-        if workload is None:
-            source = f"from seed {seed}"
-            load = generate_workload(requests or GENERATED_REQUESTS, seed)
-        else:
-            source = f"from {workload}"
-            load = read_workload(workload, requests)
-        plan = make_plan(options, load, room.free_memory(), room.free_shared_memory())
-        earlier_traces = None if record is None else recording.prepare(record)
-        display.show_plan(plan, source, len(load), earlier_traces)
-        summary = _serve(plan, load)
-    except WorkloadError as error:
-        _fail(f"{workload}: {error}", ExitStatus.UNUSABLE)
-    except PlanError as error:
+        options.require_fit()
+        summary = _launch(Invocation(options, workload, requests, record), side, listen, peer)
+    except (PlanError, Error) as error:
         _fail(str(error), ExitStatus.UNUSABLE)
+    if summary is not None:
+        _report(summary, as_json=as_json)
 
+
+def _launch(
+    invocation: Invocation, side: Role | None, listen: str | None, peer: str | None
+) -> Summary | None:
+    mpi_size, by_mpi = mpi_job.launched_size(), invocation.options.transport == "mpi"
+    if (side, listen, peer) == (None, None, None):
+        if by_mpi and not mpi_size:
+            mpi_job.start_again_under_mpiexec(invocation.options)
+        # Batch systems start even a lone command as a job of one.
+        return mpi_job.run(invocation) if by_mpi or mpi_size > 1 else one_host.run(invocation)
+    if by_mpi or mpi_size > 1:
+        raise PlanError("--side, --listen and --peer do not go with MPI, where mpiexec chooses the hosts")
+    if side and listen is not None and peer is None:
+        addresses.split("--listen", listen, any_port=True)
+        return two_hosts.listen(invocation, side, listen)
+    if side and peer is not None and listen is None:
+        addresses.split("--peer", peer)
+        return two_hosts.call(invocation, side, peer)
+    raise PlanError("a run on two hosts needs --side on both, with --listen on one and --peer on the other")
+
+
+def _report(summary: Summary, *, as_json: bool) -> None:
     if as_json:
         typer.echo(msgspec.json.encode(summary).decode())
     else:
@@ -160,20 +209,6 @@ def run(
         _fail(summary.error, ExitStatus.FAILED)
     if summary.failed:
         _fail(f"{summary.failed:,} of {summary.requests:,} requests failed", ExitStatus.FAILED)
-
-
-def _serve(plan: Plan, requests: Sequence[Request]) -> Summary:
-    tally = Tally(plan, requests)
-    try:
-        with display.show_progress(tally, len(requests)) as update, start_ranks(plan) as ranks:
-            tally.transport = next((rank.transport for rank in ranks if rank.transport), plan.transport)
-            tally.start_clock()
-            for served in Router(plan, ranks, requests).serve():
-                tally.add(served)
-                update()
-    except RankLostError as error:
-        return tally.summary(str(error))
-    return tally.summary()
 
 
 def _unwind(signal_number: int, _frame: object) -> NoReturn:

@@ -60,6 +60,7 @@ class Contents:
 
     def __init__(self, cache: fsmkv.Cache) -> None:
         self._layers: list[Words] = [layer.view(np.uint64) for layer in cache.layers]
+        self._layout = cache.layout
         self._block_tokens = cache.layout.block_tokens
         lanes = _lanes(cache.layout, words=self._layers[0].shape[-1])
         offsets = np.arange(self._block_tokens, dtype=np.uint64)[:, None] * _TAG_STEP
@@ -91,9 +92,14 @@ class Contents:
                     row, kv, head, offset, _ = np.argwhere(wrong)[0]
                     index = batch.start + row
                     token = index * self._block_tokens + offsets.start + offset
-                    place = f"layer {layer}, {'KV'[kv]} head {head}, token {token} (block {ids[index]})"
-                    return f"wrong bytes in {place}"
+                    return f"wrong bytes in {self._name(layer, kv, head)}, token {token} (block {ids[index]})"
         return None
+
+    def _name(self, layer: int, kv: int, head: int) -> str:
+        """By the whole model's numbers, which mean the same on every rank."""
+        layout = self._layout
+        part = f"{'KV'[kv]} head {layout.own_heads[head]}" if layout.kv == 2 else "the latent vector"
+        return f"layer {layout.own_layers[layer]}, {part}"
 
     def _expected(self, prompt: Prompt, layer: int, batch: slice, offsets: slice) -> Words:
         tags = prompt.block_tags[batch, None, None, None, None]

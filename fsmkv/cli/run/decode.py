@@ -12,6 +12,7 @@ from fsmkv.cli.run.contents import Contents, Prompt
 from fsmkv.cli.run.messages import Received, Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.pool import BlockPool, Claim
+from fsmkv.cli.run.sides import Mover
 
 
 @attrs.define(eq=False)
@@ -34,16 +35,15 @@ class Decode:
     """Requests are admitted and retired in order of arrival.
 
     One may therefore count on a prefix that an earlier one is still fetching: that has landed, or is known
-    to have failed, by the time the later one is checked.
+    to have failed, by the time the later one is checked. And all ranks find the same hits, with no word
+    to each other.
     """
 
-    def __init__(
-        self, engine: fsmkv.Engine, cache: fsmkv.Cache, options: Options, prefill_address: str
-    ) -> None:
-        self._engine = engine
+    def __init__(self, mover: Mover, cache: fsmkv.Cache, options: Options, sources: list[str]) -> None:
+        self._mover = mover
         self._cache = cache
         self._options = options
-        self._prefill_address = prefill_address
+        self._sources = sources
         self._contents = Contents(cache)
         self._contents.wipe()
         self._pool = BlockPool(cache.blocks, f"decode {options.seed}")
@@ -60,7 +60,7 @@ class Decode:
 
     def step(self) -> Iterator[Received]:
         """Check one request at most, so that the next transfers start without delay."""
-        for outcome in self._engine.poll():
+        for outcome in self._mover.poll():
             self._landings[outcome.key] = _Landing(outcome, time.monotonic())
         self._admit()
         if self._oldest_has_ended():
@@ -93,10 +93,11 @@ class Decode:
     def _open(self, job: _Job, blocks: Sequence[int], *, ready: bool) -> None:
         key, start = job.order.key, job.hit_tokens
         if self._options.push:
-            job.operation = self._engine.expect(key, self._cache, blocks, start=start, ready=ready)
+            job.operation = self._mover.expect(key, self._cache, blocks, start=start, ready=ready)
         else:
-            source = self._prefill_address
-            job.operation = self._engine.pull(source, key, self._cache, blocks, start=start, ready=ready)
+            job.operation = self._mover.pull(
+                self._sources, key, self._cache, blocks, start=start, ready=ready
+            )
         job.opened_at = time.monotonic()
 
     def _retire(self, job: _Job, claim: Claim) -> Received:

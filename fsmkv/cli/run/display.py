@@ -1,7 +1,6 @@
 """What a person sees of a run: the plan and the progress on standard error, the result on standard output."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +13,9 @@ from rich.text import Text
 
 from fsmkv.cli.run import units
 from fsmkv.cli.run.plan import Options, Plan
-from fsmkv.cli.run.tally import Percentiles, Summary, Tally
+from fsmkv.cli.run.sides import Role
+from fsmkv.cli.run.summary import Percentiles, Summary
+from fsmkv.cli.run.tally import Tally
 from fsmkv.handlers.reasons import printable
 
 LOG_INTERVAL_SECONDS = 5.0
@@ -24,7 +25,13 @@ def show_error(message: str) -> None:
     _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
 
 
-def show_plan(plan: Plan, source: str, requests: int, earlier_traces: Path | None) -> None:
+def show_note(message: str) -> None:
+    _console(stderr=True).print(printable(message), soft_wrap=True)
+
+
+def show_plan(
+    plan: Plan, source: str, requests: int, record: Path | None, earlier_traces: Path | None
+) -> None:
     options = plan.options
     pace = "as fast as they are served" if options.speed is None else f"at {options.speed:g}x their own pace"
     transport = plan.transport
@@ -34,12 +41,13 @@ def show_plan(plan: Plan, source: str, requests: int, earlier_traces: Path | Non
     rows = {
         "Workload": f"{units.count(requests, 'request')} {source}, {pace}",
         "Model": f"{options.model}, {units.size(options.layout.token_bytes)} a token",
+        "Ranks": "; ".join(_side(options, role) for role in Role),
         "Pools": f"{pools}, up to {units.count(options.in_flight, 'request')} in flight",
         "Transfer": f"{_manner(options)}, transport {transport}",
     }
-    if options.record is not None:
+    if record is not None:
         moved = f" (the last run's are now in {earlier_traces})" if earlier_traces else ""
-        rows["Traces"] = f"in {os.fsdecode(options.record)}{moved}"
+        rows["Traces"] = f"in {record}{moved}"
     _show_rows(_console(stderr=True), rows)
 
 
@@ -94,14 +102,20 @@ def show_summary(summary: Summary) -> None:
         console.print("Every byte was checked, and every byte was right.", style="bold green")
 
 
+def _side(options: Options, role: Role) -> str:
+    side = options.side(role)
+    replicas = side.replicas(options.layout)
+    return f"{role} {side}" + (f" (each head on {replicas} ranks)" if replicas > 1 else "")
+
+
 def _manner(options: Options) -> str:
     parts = ["push" if options.push else "pull"]
     if options.layerwise:
         parts.append("layer by layer")
     if options.chunk_tokens:
         parts.append(f"in chunks of {units.count(options.chunk_tokens, 'token')}")
-    if options.layer_seconds:
-        parts.append(f"{options.layer_seconds * 1000:g} ms of compute a layer")
+    if options.layer_ms:
+        parts.append(f"{options.layer_ms:g} ms of compute a layer")
     return ", ".join(parts)
 
 

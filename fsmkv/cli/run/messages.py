@@ -1,28 +1,60 @@
-"""What the router and its ranks tell each other. Times are `time.monotonic()`, which one host shares."""
+"""What a run's processes tell each other. Times are the sender's `time.monotonic()`."""
 
-import enum
-from multiprocessing.connection import Connection
 from typing import TypeVar
 
 import msgspec
 
 from fsmkv.cli.run.plan import Plan
+from fsmkv.cli.run.sides import Place, Role
+from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import Request
 
 
-class Role(enum.StrEnum):
-    PREFILL = "prefill"
-    DECODE = "decode"
+class Site(msgspec.Struct, frozen=True):
+    """The options of a rank's engine that are its own host's business."""
+
+    listen: str
+    advertise: str | None
+    secret: bytes
+    record: bytes | None
+    """The folder for traces, as the file system spells it."""
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class Posting(Message, frozen=True):
+    """To a rank, from its parent."""
+
+    place: Place
+    site: Site
+
+
+class Joining(Message, frozen=True):
+    """To the router, from a process of an MPI job."""
+
+    number: int
+
+
+class Proposal(Message, frozen=True):
+    """To the router, from the other host. The answer is `Start`, with the plan that fits both."""
+
+    role: Role
+    plan: Plan
+    workload: bytes
+    """A digest of its requests."""
+
+
+class Finished(Message, frozen=True):
+    """To the other host, last."""
+
+    summary: Summary
+
+
 class Start(Message, frozen=True):
     """To a rank, first: make an engine and a pool."""
 
-    role: Role
     plan: Plan
 
 
@@ -32,17 +64,24 @@ class Listening(Message, frozen=True):
     address: str
 
 
-class Meet(Message, frozen=True):
-    """To a rank, second: where the other side is."""
+class Clock(Message, frozen=True):
+    """To a rank, which answers in kind."""
 
-    peer: str
+    now: float
+
+
+class Meet(Message, frozen=True):
+    """To every rank: where all of them are."""
+
+    prefill: list[str]
+    decode: list[str]
 
 
 class Ready(Message, frozen=True):
     """A rank's answer to `Meet`."""
 
-    transport: str | None
-    """The one that its link took, if it has a link yet."""
+    transports: set[str]
+    """Those that its links to prefill took."""
 
 
 class Serve(Message, frozen=True):
@@ -79,43 +118,17 @@ class Received(Message, frozen=True):
 
 
 class Stopped(Message, frozen=True):
-    """A rank cannot go on."""
+    """The sender cannot go on."""
 
     cause: str
 
 
-AnyMessage = Start | Listening | Meet | Ready | Serve | Sent | Received | Stopped
+AnyMessage = (
+    (Posting | Joining | Proposal | Finished)
+    | (Start | Listening | Clock | Meet | Ready)
+    | (Serve | Sent | Received | Stopped)
+)
 Expected = TypeVar("Expected", bound=Message)
-
-_DECODER: msgspec.msgpack.Decoder[AnyMessage] = msgspec.msgpack.Decoder(AnyMessage)
-
-
-class Channel:
-    """One end of the socket between the router and a rank. Raises `EOFError` once the other end has gone."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._connection = Connection(descriptor)
-
-    def fileno(self) -> int:
-        return self._connection.fileno()
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def has_message(self) -> bool:
-        return self._connection.poll()
-
-    def send(self, message: Message) -> None:
-        try:
-            self._connection.send_bytes(msgspec.msgpack.encode(message))
-        except OSError as error:
-            raise EOFError from error
-
-    def receive(self) -> AnyMessage:
-        try:
-            return _DECODER.decode(self._connection.recv_bytes())
-        except OSError as error:
-            raise EOFError from error
 
 
 def narrow(message: Message, kind: type[Expected]) -> Expected:

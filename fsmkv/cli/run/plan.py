@@ -7,6 +7,7 @@ import msgspec
 import fsmkv
 from fsmkv.cli.run import units
 from fsmkv.cli.run.presets import PRESETS, blocks_for
+from fsmkv.cli.run.sides import Parallelism, Place, Role
 from fsmkv.cli.workload import Request
 from fsmkv.transports.room import Room
 
@@ -18,7 +19,6 @@ DEFAULT_POOL_TOKENS = 1 << 19
 PROCESS_BYTES = 128 << 20
 """What a rank needs beside its pool: Python, NumPy and the engine."""
 
-POOLS = 2
 BASE_PATIENCE_SECONDS = 60.0
 SLOWEST_BYTES_A_SECOND = 50e6
 
@@ -28,9 +28,11 @@ class PlanError(Exception):
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """What the user asked for."""
+    """What the user asked for, by the names of the options."""
 
     model: str
+    prefill: Parallelism = Parallelism()
+    decode: Parallelism = Parallelism()
     transport: str = "auto"
     seed: int = 0
     in_flight: int = 16
@@ -40,18 +42,33 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     push: bool = False
     layerwise: bool = False
     chunk_tokens: int | None = None
-    layer_seconds: float = 0.0
-    record: bytes | None = None
-    """The folder for traces, as the file system spells it."""
+    layer_ms: float = 0.0
 
     @property
     def layout(self) -> fsmkv.Layout:
+        """The whole model's."""
         return PRESETS[self.model]
+
+    @property
+    def layer_seconds(self) -> float:
+        return self.layer_ms / 1000
 
     @property
     def streamed(self) -> bool:
         """Whether bytes move while prefill is still running."""
         return self.layerwise or self.chunk_tokens is not None
+
+    def side(self, role: Role) -> Parallelism:
+        return self.prefill if role is Role.PREFILL else self.decode
+
+    def places(self, *roles: Role) -> list[Place]:
+        return [Place(role, n, self.side(role)) for role in roles for n in range(self.side(role).ranks)]
+
+    def require_fit(self) -> None:
+        """Raises `PlanError`."""
+        for role in Role:
+            if misfit := self.side(role).misfit(self.layout):
+                raise PlanError(f"--{role} {self.side(role)} does not fit: {misfit}")
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -69,51 +86,67 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def pool_bytes(self) -> int:
+        """Of a side's ranks together, if they repeat no head."""
         return self.pool_blocks * self.options.layout.block_bytes
 
 
-def make_plan(options: Options, requests: Sequence[Request], ram: Room, shm: Room) -> Plan:
-    """Size the pools for the workload, within the free `ram` and `shm`. Raises `PlanError`."""
+def make_plan(
+    options: Options, here: Sequence[Place], requests: Sequence[Request], ram: Room, shm: Room
+) -> Plan:
+    """Size the pools for the workload, within `ram` and `shm` for those `here`. Raises `PlanError`."""
     layout = options.layout
     longest = max(request.tokens for request in requests)
     if options.pool_tokens is not None and options.pool_tokens < longest:
         raise PlanError(f"--pool-tokens {options.pool_tokens} cannot hold the longest prompt, of {longest}")
     least = blocks_for(options.pool_tokens or longest, layout)
-    needed = POOLS * least * layout.block_bytes
+    block_bytes = sum(place.part_of(layout).block_bytes for place in here)
+    needed, overhead = least * block_bytes, len(here) * PROCESS_BYTES
 
-    if needed + POOLS * PROCESS_BYTES > ram.size:
-        raise _too_large(options, longest, needed + POOLS * PROCESS_BYTES, ram)
+    if needed + overhead > ram.size:
+        raise _too_large(options, longest, needed + overhead, ram)
     transport = options.transport
     if needed > shm.size and transport == "shm":
         raise _too_large(options, longest, needed, shm, "--transport tcp, ")
-    if needed > shm.size:
+    if needed > shm.size and transport == "auto":
         transport = "tcp"
 
     blocks = least
     if options.pool_tokens is None:
-        room = ram.size - POOLS * PROCESS_BYTES
-        room = room if transport == "tcp" else min(room, shm.size)
+        room = min(ram.size - overhead, shm.size) if transport in ("auto", "shm") else ram.size - overhead
         # More than the longest prompt is a luxury, which leaves half of the room to others.
-        affordable = min(DEFAULT_POOL_BYTES, room // 2 // POOLS) // layout.block_bytes
+        affordable = min(
+            DEFAULT_POOL_BYTES // _larger_side(options, layout.block_bytes), room // 2 // block_bytes
+        )
         useful = sum(blocks_for(request.tokens, layout) for request in requests)
         blocks = max(least, min(affordable, useful, blocks_for(DEFAULT_POOL_TOKENS, layout)))
     return Plan(options, transport, blocks, _patience(options, longest))
 
 
+def _larger_side(options: Options, size: int) -> int:
+    """What this much of the model takes on the side that repeats its heads most."""
+    return size * max(options.side(role).replicas(options.layout) for role in Role)
+
+
 def _patience(options: Options, longest: int) -> float:
     passes = -(-longest // (options.chunk_tokens or longest))
     computing = passes * options.layout.layers * options.layer_seconds
-    moving = longest * options.layout.token_bytes / SLOWEST_BYTES_A_SECOND
+    moving = _larger_side(options, longest * options.layout.token_bytes) / SLOWEST_BYTES_A_SECOND
     return BASE_PATIENCE_SECONDS + options.in_flight * (computing + moving)
 
 
 def _too_large(options: Options, longest: int, needed: int, room: Room, remedy: str = "") -> PlanError:
     tokens = options.pool_tokens or longest
     token_bytes = options.layout.token_bytes
+    ranks = ""
+    if len(options.places(*Role)) > len(Role):
+        ranks = (
+            f" Each rank takes {units.size(PROCESS_BYTES)} more, and its own copy of any head that it shares."
+        )
+        remedy += "fewer ranks, "
     return PlanError(
         f"not enough memory: this run needs {units.size(needed)}, but only {units.size(room.size)} is "
         f"{room.source}. Prefill and decode each need a pool of {units.size(tokens * token_bytes)} for "
         f"{'--pool-tokens' if options.pool_tokens else 'the longest prompt'} "
-        f"({tokens:,} tokens at {units.size(token_bytes)} a token). "
+        f"({tokens:,} tokens at {units.size(token_bytes)} a token).{ranks} "
         f"Try {remedy}a smaller --model, or {'a smaller pool' if options.pool_tokens else 'shorter prompts'}."
     )

@@ -12,6 +12,7 @@ from fsmkv.cli.run.messages import Sent, Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.pool import BlockPool, Claim
 from fsmkv.cli.run.presets import blocks_for
+from fsmkv.cli.run.sides import Mover
 
 
 @attrs.define(eq=False)
@@ -33,13 +34,11 @@ class _Computation:
 class Prefill:
     """Admitted requests compute side by side, as in one batch, each on its own simulated clock."""
 
-    def __init__(
-        self, engine: fsmkv.Engine, cache: fsmkv.Cache, options: Options, decode_address: str
-    ) -> None:
-        self._engine = engine
+    def __init__(self, mover: Mover, cache: fsmkv.Cache, options: Options, destinations: list[str]) -> None:
+        self._mover = mover
         self._cache = cache
         self._options = options
-        self._decode_address = decode_address
+        self._destinations = destinations
         self._contents = Contents(cache)
         self._contents.wipe()
         self._pool = BlockPool(cache.blocks, f"prefill {options.seed}")
@@ -55,7 +54,7 @@ class Prefill:
         return None if due is None else max(0.0, due - time.monotonic())
 
     def step(self) -> Iterator[Sent]:
-        yield from map(self._retire, self._engine.poll())
+        yield from map(self._retire, self._mover.poll())
         self._admit()
         self._compute()
 
@@ -89,10 +88,13 @@ class Prefill:
 
     def _prefill(self, job: _Job) -> Iterator[float]:
         """One request's prefill, which yields the seconds that a model would take before each write."""
-        prompt = Prompt.of(job.order.request, job.order.number, self._cache.layout.block_tokens)
-        layers = len(self._cache.layers)
+        layout = self._cache.layout
+        prompt = Prompt.of(job.order.request, job.order.number, layout.block_tokens)
+        layers = len(layout.own_layers)
         stream = self._send(job, ready=False) if self._options.streamed else None
 
+        if layout.pp_rank:
+            yield layout.own_layers[0] * self._options.layer_seconds  # Earlier stages have the prompt first.
         for chunk in _split(prompt.tokens, self._options.chunk_tokens):
             for stage in _split(layers, 1 if self._options.layerwise else None):
                 yield len(stage) * self._options.layer_seconds
@@ -102,17 +104,19 @@ class Prefill:
                 if stream is not None and (chunk.stop, stage.stop) != (prompt.tokens, layers):
                     stream.ready(layers=stage.stop, end=chunk.stop)
 
+        aux = prompt.first_token() if layout.pp_rank == layout.pp - 1 else b""  # Only the last stage samples.
         if stream is not None:
-            stream.ready(aux=prompt.first_token())
+            stream.ready(aux=aux)
         else:
-            self._send(job, ready=True, aux=prompt.first_token())
+            self._send(job, ready=True, aux=aux)
 
     def _send(self, job: _Job, *, ready: bool, aux: bytes = b"") -> fsmkv.Operation:
         key, blocks, end = job.order.key, job.claim.blocks, job.order.request.tokens
         if self._options.push:
-            destination = self._decode_address
-            return self._engine.push(destination, key, self._cache, blocks, end=end, aux=aux, ready=ready)
-        return self._engine.offer(key, self._cache, blocks, end=end, aux=aux, ready=ready)
+            return self._mover.push(
+                self._destinations, key, self._cache, blocks, end=end, aux=aux, ready=ready
+            )
+        return self._mover.offer(key, self._cache, blocks, end=end, aux=aux, ready=ready)
 
 
 def _split(total: int, size: int | None) -> Iterator[range]:

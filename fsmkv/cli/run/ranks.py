@@ -1,127 +1,112 @@
-"""Starts a run's processes, talks to them, and sees that none outlives it."""
+"""The router's handles on the ranks, wherever they are, and how it makes them ready to serve."""
 
 import contextlib
-import os
-import select
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 
+import attrs
+
+from fsmkv.cli.run import channel, processes
+from fsmkv.cli.run.channel import Channel, wait_for_any
 from fsmkv.cli.run.messages import (
     AnyMessage,
-    Channel,
+    Clock,
+    Expected,
     Listening,
     Meet,
     Message,
     Ready,
-    Role,
+    Site,
     Start,
     Stopped,
     narrow,
 )
 from fsmkv.cli.run.plan import Plan, PlanError
+from fsmkv.cli.run.processes import Process
+from fsmkv.cli.run.sides import Place, Role
 
-EXIT_GRACE_SECONDS = 3.0
+CLOCK_READINGS = 8
 
 
 class RankLostError(Exception):
     """A rank died, gave up or stopped answering."""
 
 
+@attrs.define(eq=False)
 class Rank:
-    """The router's handle on one worker process."""
-
-    def __init__(self, role: Role) -> None:
-        self.role = role
-        self.transport: str | None = None
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(ours.detach())
-        with theirs:
-            # The role is there for whoever reads `ps`. Our own import path makes it run this very fsmkv.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fsmkv.cli.run.worker", role, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C reaches the router alone, which then stops the ranks in good order.
-            )
+    place: Place
+    channel: Channel
+    home: Process | str
+    """Its process, if that is a child of this one, or else where it is."""
+    clock_ahead: float = 0.0
 
     def __str__(self) -> str:
-        return f"the {self.role} process (pid {self._process.pid})"
+        return f"the {self.place} process ({self.home})" if isinstance(self.home, str) else str(self.home)
 
     def fileno(self) -> int:
-        return self._channel.fileno()
-
-    def send(self, message: Message) -> None:
-        # If it has gone, `receive` will say so, after whatever it said last.
-        with contextlib.suppress(EOFError):
-            self._channel.send(message)
+        return self.channel.fileno()
 
     def receive(self) -> AnyMessage:
         try:
-            return self._channel.receive()
+            return self.channel.receive()
         except EOFError:
-            status = self.reap(time.monotonic() + EXIT_GRACE_SECONDS)
-            raise RankLostError(f"{self} {_describe_exit(status)}") from None
+            if isinstance(self.home, str):
+                raise RankLostError(f"{self} has ended, or can no longer be reached") from None
+            raise RankLostError(self.home.obituary()) from None
 
-    def dismiss(self) -> None:
-        self._channel.close()
-
-    def reap(self, deadline: float) -> int:
-        """Wait for the process to end, killing it at the deadline or if the wait is interrupted."""
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0.0, deadline - time.monotonic()))
-        finally:
-            self._process.kill()
-        return self._process.wait()
+    def compare_clocks(self) -> None:
+        """As NTP does, by the quickest of a few round trips. Each host's clock starts at its own boot."""
+        trips = []
+        for _ in range(CLOCK_READINGS):
+            asked_at = time.monotonic()
+            self.channel.send(Clock(asked_at))
+            theirs = narrow(self.receive(), Clock).now
+            answered_at = time.monotonic()
+            if asked_at <= theirs <= answered_at:
+                return  # It is the same clock.
+            trips.append((answered_at - asked_at, theirs - (asked_at + answered_at) / 2))
+        self.clock_ahead = min(trips)[1]
 
 
 @contextlib.contextmanager
-def start_ranks(plan: Plan) -> Iterator[list[Rank]]:
-    """Prefill and decode, linked and ready to serve. Raises `PlanError` if either cannot set itself up."""
-    ranks: list[Rank] = []
-    try:
-        for role in Role:
-            try:
-                ranks.append(Rank(role))
-            except OSError as error:
-                raise PlanError(f"the {role} process could not start: {error.strerror}") from None
-            ranks[-1].send(Start(role, plan))
-        addresses = [narrow(_answer(rank, plan), Listening).address for rank in ranks]
-        for rank, peer in zip(ranks, reversed(addresses), strict=True):
-            rank.send(Meet(peer))
-        for rank in ranks:
-            rank.transport = narrow(_answer(rank, plan), Ready).transport
-        yield ranks
-    finally:
-        for rank in ranks:
-            rank.dismiss()
-        deadline = time.monotonic() + EXIT_GRACE_SECONDS
-        for rank in ranks:
-            rank.reap(deadline)
+def start_here(places: Sequence[Place], site: Site) -> Iterator[list[Rank]]:
+    """Ranks in child processes. Raises `PlanError`."""
+    with contextlib.ExitStack() as stack:
+        ours, theirs = {}, {}
+        for place in places:
+            ours[place], theirs[place] = map(stack.enter_context, channel.pair())
+        children = stack.enter_context(processes.start(theirs, site))
+        yield [Rank(child.place, ours[child.place], child) for child in children]
 
 
-def wait_for_any(ranks: Sequence[Rank], seconds: float) -> list[Rank]:
-    """The ranks that have something to say, or have gone, within that time."""
-    return select.select(ranks, [], [], seconds)[0]
+def make_ready(plan: Plan, ranks: Sequence[Rank]) -> set[str]:
+    """Have the ranks make their pools and link, and give the transports that they chose.
+
+    Raises `PlanError` if one of them cannot.
+    """
+    for rank in ranks:
+        rank.channel.socket.settimeout(plan.patience)  # so that a paused rank cannot block the router
+    listening = _ask_all(plan, ranks, Start(plan), Listening)
+    for rank in ranks:
+        rank.compare_clocks()
+    address_of = {rank.place: answer.address for rank, answer in listening.items()}
+    sides = {role: [address_of[place] for place in plan.options.places(role)] for role in Role}
+    ready = _ask_all(plan, ranks, Meet(sides[Role.PREFILL], sides[Role.DECODE]), Ready)
+    return {transport for answer in ready.values() for transport in answer.transports}
 
 
-def _answer(rank: Rank, plan: Plan) -> AnyMessage:
-    if not wait_for_any([rank], plan.patience):
-        raise RankLostError(f"{rank} did not start within {plan.patience:.0f} s")
-    message = rank.receive()
-    if isinstance(message, Stopped):
-        raise PlanError(f"the {rank.role} process could not start: {message.cause}")
-    return message
-
-
-def _describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited unexpectedly, with status {status}"
-    hint = "; the kernel does that when memory runs out" if -status == signal.SIGKILL else ""
-    return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
+def _ask_all(plan: Plan, ranks: Sequence[Rank], order: Message, kind: type[Expected]) -> dict[Rank, Expected]:
+    for rank in ranks:
+        rank.channel.send(order)
+    answers: dict[Rank, Expected] = {}
+    while silent := [rank for rank in ranks if rank not in answers]:
+        # Those that have answered are watched too, as the rest may be waiting for one that has died.
+        speakers = wait_for_any(ranks, plan.patience)
+        if not speakers:
+            raise RankLostError(f"{silent[0]} did not start within {plan.patience:.0f} s")
+        for rank in speakers:
+            answer = rank.receive()
+            if isinstance(answer, Stopped):
+                raise PlanError(f"the {rank.place} process could not start: {answer.cause}")
+            answers[rank] = narrow(answer, kind)
+    return answers

@@ -1,23 +1,28 @@
 """The folder that `--record` names."""
 
+import contextlib
 import fcntl
 import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from fsmkv.cli.run.messages import Role
 from fsmkv.cli.run.plan import PlanError
+from fsmkv.cli.run.sides import MAX_RANKS_A_SIDE, Place, Role
 from fsmkv.trace import NotATraceError
 from fsmkv.trace.reader import read_part
 from fsmkv.trace.writer import earlier_part
 
 
-def trace_path(folder: Path, role: Role) -> Path:
-    return folder / f"{role}.jsonl"
+def trace_path(folder: Path, place: Place) -> Path:
+    # An MPI rank may be on another host than the one that prepared the folder. Its engine reports a failure.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{place}.jsonl"
 
 
-def prepare(folder: Path) -> Path | None:
-    """Make the folder ready for a run's traces. Raises `PlanError`.
+def prepare(folder: Path, roles: Iterable[Role]) -> Path | None:
+    """Make the folder ready for the traces of these sides. Raises `PlanError`.
 
     A replay of the folder would mix an earlier run's requests with this one's, under the same keys. So its
     traces move to a new subfolder, which is returned.
@@ -26,7 +31,8 @@ def prepare(folder: Path) -> Path | None:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK | os.X_OK):
             raise _unusable(folder, "it is not writable")
-        paths = [trace_path(folder, role) for role in Role]
+        endings = ["", *(f"-{number}" for number in range(MAX_RANKS_A_SIDE))]
+        paths = [folder / f"{role}{ending}.jsonl" for role in roles for ending in endings]
         earlier = [path for path in (*paths, *map(earlier_part, paths)) if path.exists()]
         for path in earlier:
             _require_finished_trace(folder, path)

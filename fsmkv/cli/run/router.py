@@ -3,13 +3,14 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
+from fsmkv.cli.run.channel import wait_for_any
 from fsmkv.cli.run.messages import Received, Sent, Serve, Stopped, narrow
 from fsmkv.cli.run.plan import Plan
-from fsmkv.cli.run.ranks import Rank, RankLostError, wait_for_any
+from fsmkv.cli.run.ranks import Rank, RankLostError
 from fsmkv.cli.workload import Request
 
 MAX_SLEEP_SECONDS = 3600.0
@@ -17,7 +18,7 @@ MAX_SLEEP_SECONDS = 3600.0
 
 @attrs.frozen
 class Served:
-    """A request that is over on both sides."""
+    """A request that is over on every rank, with each side's reports as one, on the router's clock."""
 
     request: Request
     arrived_at: float
@@ -32,12 +33,12 @@ class _Flight:
     request: Request
     arrived_at: float
     in_flight: int
-    sent: Sent | None = None
-    received: Received | None = None
+    sent: dict[Rank, Sent] = attrs.Factory(dict)
+    received: dict[Rank, Received] = attrs.Factory(dict)
 
 
 class Router:
-    """Sends each request to prefill and decode at once, so that bytes can move while prefill runs."""
+    """Sends each request to all ranks at once, so that bytes can move while prefill runs."""
 
     def __init__(self, plan: Plan, ranks: Sequence[Rank], requests: Sequence[Request]) -> None:
         self._plan = plan
@@ -75,7 +76,7 @@ class Router:
         arrived_at = self._arrival_of(request, time.monotonic())
         self._flights[number] = _Flight(request, arrived_at, len(self._flights) + 1)
         for rank in self._ranks:
-            rank.send(Serve(number, request))
+            rank.channel.send(Serve(number, request))
 
     def _hear(self, rank: Rank) -> Served | None:
         report = rank.receive()
@@ -83,17 +84,46 @@ class Router:
             raise RankLostError(f"{rank} gave up: {report.cause}")
         if isinstance(report, Sent):
             flight = self._flights[report.number]
-            flight.sent = report
+            flight.sent[rank] = report
         else:
             report = narrow(report, Received)
             flight = self._flights[report.number]
-            flight.received = report
-        if flight.sent is None or flight.received is None:
+            flight.received[rank] = report
+        if len(flight.sent) + len(flight.received) < len(self._ranks):
             return None
         del self._flights[report.number]
-        return Served(flight.request, flight.arrived_at, flight.in_flight, flight.sent, flight.received)
+        sent, received = all_sent(flight.sent), all_received(flight.received)
+        return Served(flight.request, flight.arrived_at, flight.in_flight, sent, received)
 
     def _laggard(self) -> Rank:
-        prefill, decode = self._ranks
         oldest = next(iter(self._flights.values()))
-        return prefill if oldest.sent is None else decode
+        return next(rank for rank in self._ranks if rank not in oldest.sent and rank not in oldest.received)
+
+
+def all_sent(reports: Mapping[Rank, Sent]) -> Sent:
+    return Sent(
+        number=next(iter(reports.values())).number,
+        failure=_first_failure(reports),
+        first_written_at=min(it.first_written_at - rank.clock_ahead for rank, it in reports.items()),
+        last_written_at=max(it.last_written_at - rank.clock_ahead for rank, it in reports.items()),
+    )
+
+
+def all_received(reports: Mapping[Rank, Received]) -> Received:
+    return Received(
+        number=next(iter(reports.values())).number,
+        failure=_first_failure(reports),
+        hit_tokens=min(it.hit_tokens for it in reports.values()),
+        nbytes=sum(it.nbytes for it in reports.values()),
+        asked_at=min(it.asked_at - rank.clock_ahead for rank, it in reports.items()),
+        landed_at=max(it.landed_at - rank.clock_ahead for rank, it in reports.items()),
+        # The ranks may have taken turns. Where they overlapped, the tally's other bound is the tighter.
+        busy_seconds=sum(it.busy_seconds for it in reports.values()),
+    )
+
+
+def _first_failure(reports: Mapping[Rank, Sent | Received]) -> str | None:
+    for rank, report in reports.items():
+        if report.failure:
+            return report.failure if len(reports) == 1 else f"{report.failure} [{rank.place}]"
+    return None

@@ -4,46 +4,14 @@ import time
 from array import array
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
 from fsmkv.cli.run.plan import Plan
 from fsmkv.cli.run.router import Served
+from fsmkv.cli.run.summary import Percentiles, Summary
 from fsmkv.cli.workload import Request
 
 MAX_LISTED_FAILURES = 10
-
-
-class Percentiles(msgspec.Struct, frozen=True):
-    """Milliseconds."""
-
-    p50: float
-    p90: float
-    p99: float
-    max: float
-
-
-class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """A run's result. These are the fields of `--json`, which `docs/run.md` explains."""
-
-    requests: int
-    ok: int
-    failed: int
-    prompt_tokens: int
-    hit_tokens: int
-    bytes: int
-    model: str
-    transport: str
-    token_bytes: int
-    pool_tokens: int
-    peak_in_flight: int
-    seconds: float
-    transfer_seconds: float
-    bytes_per_second: float
-    latency_ms: Percentiles | None
-    end_to_end_ms: Percentiles | None
-    failures: list[str]
-    error: str | None
 
 
 class Tally:
@@ -82,7 +50,7 @@ class Tally:
 
     def summary(self, error: str | None = None) -> Summary:
         """The figures so far. A request that was never served counts as failed."""
-        ok = self.served - self.failed
+        options, ok = self._plan.options, self.served - self.failed
         # Both overstate the time that bytes were moving: one by the pauses in a stream, one by overlaps.
         transfer_seconds = min(covered_seconds(self._begun, self._landed), self._busy_seconds)
         return Summary(
@@ -92,9 +60,12 @@ class Tally:
             prompt_tokens=sum(request.tokens for request in self._requests),
             hit_tokens=self._hit_tokens,
             bytes=self.nbytes,
-            model=self._plan.options.model,
+            model=options.model,
+            prefill=options.prefill,
+            decode=options.decode,
             transport=self.transport,
-            token_bytes=self._plan.options.layout.token_bytes,
+            token_bytes=options.layout.token_bytes,
+            replicas=options.decode.replicas(options.layout),
             pool_tokens=self._plan.pool_tokens,
             peak_in_flight=self._peak_in_flight,
             seconds=round(self._ended_at - self._started_at, 6),
@@ -112,11 +83,11 @@ def covered_seconds(starts: Sequence[float], ends: Sequence[float]) -> float:
     # Sorting each end apart pairs them differently, but covers the same time.
     opened, closed = np.sort(starts), np.sort(ends)
     opened[1:] = np.maximum(opened[1:], closed[:-1])
-    return float(np.sum(closed - opened))
+    return float(np.sum((closed - opened).clip(0)))
 
 
 def _percentiles(starts: Sequence[float], ends: Sequence[float]) -> Percentiles | None:
     if not starts:
         return None
-    milliseconds = np.subtract(ends, starts) * 1000
+    milliseconds = np.subtract(ends, starts).clip(0) * 1000  # Two hosts' clocks are not matched exactly.
     return Percentiles(*(round(float(it), 3) for it in np.percentile(milliseconds, [50, 90, 99, 100])))

@@ -1,14 +1,17 @@
-"""One rank's process: an engine, a pool, and a loop that sleeps until there is something to do.
+"""One rank: an engine, a pool, and a loop that sleeps until there is something to do.
 
-It lives as long as its channel to the router, so it ends however the router does, even by SIGKILL.
+It lives as long as its channels to the router and to its parent, so it ends however they do, even by SIGKILL.
 """
 
 import contextlib
 import os
 import selectors
 import signal
+import socket
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn, Protocol
 
@@ -16,21 +19,24 @@ import numpy as np
 
 import fsmkv
 from fsmkv.cli.run import recording
+from fsmkv.cli.run.channel import Channel
 from fsmkv.cli.run.decode import Decode
 from fsmkv.cli.run.messages import (
-    Channel,
+    Clock,
     Listening,
     Meet,
     Message,
+    Posting,
     Ready,
-    Role,
     Serve,
+    Site,
     Start,
     Stopped,
     narrow,
 )
-from fsmkv.cli.run.plan import Options
+from fsmkv.cli.run.plan import Plan
 from fsmkv.cli.run.prefill import Prefill
+from fsmkv.cli.run.sides import Mover, Place, Role
 
 
 class Scheduler(Protocol):
@@ -46,53 +52,92 @@ class Scheduler(Protocol):
         """Collect outcomes, do a bounded amount of work, and report the requests that are over."""
 
 
-SCHEDULERS: dict[Role, Callable[[fsmkv.Engine, fsmkv.Cache, Options, str], Scheduler]] = {
-    Role.PREFILL: Prefill,
-    Role.DECODE: Decode,
-}
-
-
 def main(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The router decides what an interrupt means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
+    router, parent = Channel(socket.socket(fileno=descriptor)), Channel(socket.socket(fileno=os.dup(0)))
+
+    def leave_with_the_parent() -> None:
+        with contextlib.suppress(EOFError):
+            parent.receive()
+        router.hang_up()
+
+    with contextlib.suppress(EOFError):
+        posting = narrow(parent.receive(), Posting)
+        threading.Thread(target=leave_with_the_parent, daemon=True).start()
+        work(router, posting.place, posting.site)
+
+
+def work(router: Channel, place: Place, site: Site) -> None:
+    """Serve until the router hangs up."""
     # NumPy copies rows that are shorter than its buffer, which slows writing and checking by a third.
     np.setbufsize(512)
-    channel = Channel(descriptor)
-    with contextlib.suppress(EOFError):
+    with router, contextlib.suppress(EOFError):
         try:
-            _work(channel)
+            plan = narrow(router.receive(), Start).plan
+            with _new_engine(plan, place, site) as engine:
+                _serve(router, *_set_up(router, engine, plan, place))
         except (fsmkv.Error, MemoryError) as error:
-            channel.send(Stopped(str(error) or "out of memory"))
+            router.send(Stopped(str(error) or "out of memory"))
+            # Closing with orders unread would reset the connection, and might lose the cause.
+            while True:
+                router.receive()
 
 
-def _work(channel: Channel) -> NoReturn:
-    start = narrow(channel.receive(), Start)
-    plan = start.plan
-    folder = plan.options.record
-    trace = None if folder is None else recording.trace_path(Path(os.fsdecode(folder)), start.role)
-    with fsmkv.Engine(
-        transport=plan.transport, lease=plan.patience, timeout=plan.patience, record=trace
-    ) as engine:
-        cache = engine.allocate(plan.options.layout, plan.pool_blocks)
-        channel.send(Listening(engine.address))
-        peer = narrow(channel.receive(), Meet).peer
-        scheduler = SCHEDULERS[start.role](engine, cache, plan.options, peer)
-        if start.role is Role.DECODE:
-            # Only to spare the first requests the handshake. If it fails, their outcomes will say why.
-            engine.link([peer]).wait()
-        channel.send(Ready(engine.stats()["transports"].get(peer)))
-        _serve(channel, engine, scheduler)
+def _new_engine(plan: Plan, place: Place, site: Site) -> fsmkv.Engine:
+    folder = site.record
+    return fsmkv.Engine(
+        listen=site.listen,
+        advertise=site.advertise,
+        secret=site.secret or None,
+        transport=plan.transport,
+        lease=plan.patience,
+        timeout=plan.patience,
+        record=None if folder is None else recording.trace_path(Path(os.fsdecode(folder)), place),
+    )
 
 
-def _serve(channel: Channel, engine: fsmkv.Engine, scheduler: Scheduler) -> NoReturn:
+def _set_up(router: Channel, engine: fsmkv.Engine, plan: Plan, place: Place) -> tuple[Mover, Scheduler]:
+    cache = engine.allocate(place.part_of(plan.options.layout), plan.pool_blocks)
+    router.send(Listening(engine.address))
+    while isinstance(message := router.receive(), Clock):
+        router.send(Clock(time.monotonic()))
+    meet = narrow(message, Meet)
+
+    scheduler: Scheduler
+    if place.role is Role.PREFILL:
+        mover = _act_as_one(engine, meet.prefill)
+        scheduler = Prefill(mover, cache, plan.options, meet.decode)
+        transports = set()
+    else:
+        mover = _act_as_one(engine, meet.decode)
+        scheduler = Decode(mover, cache, plan.options, meet.prefill)
+        transports = _link(engine, meet.prefill, plan.patience / 2)
+    router.send(Ready(transports))
+    return mover, scheduler
+
+
+def _act_as_one(engine: fsmkv.Engine, ranks: list[str]) -> Mover:
+    return engine
+
+
+def _link(engine: fsmkv.Engine, peers: list[str], timeout: float) -> set[str]:
+    """This spares the first requests the handshakes, and refuses a run in which all of them would fail."""
+    outcome = engine.link(peers, timeout=timeout).wait()
+    if outcome and not outcome.ok:
+        raise fsmkv.Error(outcome.reason)
+    return {name for peer, name in engine.stats()["transports"].items() if peer in peers}
+
+
+def _serve(router: Channel, mover: Mover, scheduler: Scheduler) -> NoReturn:
     with selectors.DefaultSelector() as selector:
-        selector.register(channel, selectors.EVENT_READ)
-        selector.register(engine, selectors.EVENT_READ)
+        selector.register(router, selectors.EVENT_READ)
+        selector.register(mover, selectors.EVENT_READ)
         while True:
             selector.select(scheduler.idle_seconds())
-            while channel.has_message():
-                scheduler.add(narrow(channel.receive(), Serve))
+            while router.has_message():
+                scheduler.add(narrow(router.receive(), Serve))
             for report in scheduler.step():
-                channel.send(report)
+                router.send(report)
 
 
 if __name__ == "__main__":

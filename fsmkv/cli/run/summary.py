@@ -1,0 +1,40 @@
+"""A run's result."""
+
+import msgspec
+
+from fsmkv.cli.run.sides import Parallelism
+
+
+class Percentiles(msgspec.Struct, frozen=True):
+    """Milliseconds."""
+
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's result. These are the fields of `--json`, which `docs/run.md` explains."""
+
+    requests: int
+    ok: int
+    failed: int
+    prompt_tokens: int
+    hit_tokens: int
+    bytes: int
+    model: str
+    prefill: Parallelism
+    decode: Parallelism
+    transport: str
+    token_bytes: int
+    replicas: int
+    pool_tokens: int
+    peak_in_flight: int
+    seconds: float
+    transfer_seconds: float
+    bytes_per_second: float
+    latency_ms: Percentiles | None
+    end_to_end_ms: Percentiles | None
+    failures: list[str]
+    error: str | None
