@@ -1,9 +1,11 @@
+import contextlib
 import logging
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fsmkv
+from support.hosts import Host
 
 # Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
 _UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
@@ -41,3 +43,10 @@ def prefill(make_engine, transport):
 @pytest.fixture
 def decode(make_engine, transport):
     return make_engine(transport=transport)
+
+
+@pytest.fixture
+def two_hosts(tmp_path):
+    """With nothing between them yet."""
+    with contextlib.closing(Host(1, tmp_path)) as one, contextlib.closing(Host(2, tmp_path)) as other:
+        yield one, other

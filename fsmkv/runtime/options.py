@@ -49,7 +49,8 @@ def advertised(value: Any) -> tuple[str, int] | None:
 
 def own_address(listener: socket.socket, advertise: tuple[str, int] | None) -> str:
     bound = listener.getsockname()
-    host, port = advertise or bound[:2]
+    # Unlike `bound[0]`, this keeps a link-local address's scope.
+    host, port = advertise or (socket.getnameinfo(bound, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0], 0)
     return addresses.join(host, port or bound[1])
 
 

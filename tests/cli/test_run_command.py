@@ -7,35 +7,23 @@ import pty
 import re
 import signal
 import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
 
-COMMAND = [sys.executable, "-m", "fsmkv", "run"]
-TINY = ["--model", "tiny"]
-
-
-def run(*arguments, **options):
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
-
-
-def result_of(*arguments):
-    done = run(*arguments, "--json")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
-    result = json.loads(done.stdout)
-    assert (result["ok"], result["failed"]) == (result["requests"], 0)
-    assert result["bytes"] == (result["prompt_tokens"] - result["hit_tokens"]) * result["token_bytes"]
-    return result
-
-
-def write_trace(folder, *rows):
-    names = "timestamp", "input_length", "hash_ids"
-    path = folder / "trace.jsonl"
-    path.write_text("".join(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows))
-    return path
+from support.runs import (
+    COMMAND,
+    ENDLESS,
+    TINY,
+    is_running,
+    ranks_of,
+    read_proc,
+    result_of,
+    run,
+    started,
+    wait_until,
+    with_startup_code,
+    write_trace,
+)
 
 
 @pytest.mark.parametrize(
@@ -101,16 +89,15 @@ def test_a_terminal_shows_the_result_and_a_files_name_as_plain_text(tmp_path):
 
 
 def test_a_wrong_byte_gives_exit_status_1(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
+    environment = with_startup_code(
+        tmp_path,
         "from fsmkv.cli.run.contents import Contents\n"
         "write = Contents.write\n"
         "Contents.write = lambda self, prompt, blocks, layers, tokens: (\n"
-        "    write(self, prompt, blocks, layers, tokens[:-1] if prompt.tokens == 99 else tokens))\n"
+        "    write(self, prompt, blocks, layers, tokens[:-1] if prompt.tokens == 99 else tokens))\n",
     )
     trace = write_trace(tmp_path, (0, 10, []), (0, 99, []), (0, 10, []))
-    done = run(
-        trace, *TINY, "--json", env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    )
+    done = run(trace, *TINY, "--json", env=environment)
     result = json.loads(done.stdout)
     assert (done.returncode, result["ok"], result["failed"]) == (1, 2, 1)
     assert "1 of 3 requests failed" in done.stderr
@@ -146,23 +133,6 @@ def test_unusable_input_gives_exit_status_2_and_the_cause(tmp_path, arguments, m
     assert "Traceback" not in done.stderr
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def read_proc(pid, name):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/{name}").read_text()
-    return ""
-
-
-def is_running(pid):
-    return re.search(r"State:\s+[^ZX\s]", read_proc(pid, "status")) is not None
-
-
 class BusyRun:
     """A run with minutes of work ahead of it, caught once bytes are moving."""
 
@@ -174,11 +144,7 @@ class BusyRun:
 
     def is_serving(self):
         assert self.process.poll() is None, self.process.communicate()
-        for status in Path("/proc").glob("[0-9]*/status"):
-            pid = int(status.parent.name)
-            if f"PPid:\t{self.process.pid}\n" in read_proc(pid, "status"):
-                roles = {"prefill", "decode"} & set(read_proc(pid, "cmdline").split("\0"))
-                self.ranks.update(dict.fromkeys(roles, pid))
+        self.ranks = ranks_of(self.process)
         # Decode maps prefill's pool beside its own when the first transfer starts.
         self.segments = set(re.findall(r"/dev/shm/\S+", read_proc(self.ranks.get("decode"), "maps")))
         return len(self.segments) > 1
@@ -193,13 +159,8 @@ class BusyRun:
 
 @pytest.fixture
 def busy_run():
-    arguments = [*TINY, "--requests=20000", "--pool-tokens=8192", "--layerwise", "--layer-ms=100", "--json"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *arguments], start_new_session=True, **pipes) as process:
-        try:
-            yield BusyRun(process)
-        finally:
-            process.kill()
+    with started(*ENDLESS) as process:
+        yield BusyRun(process)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@ import socket
 
 import pytest
 
+from support import hosts
 from support.nodes import Node
 from support.nursery import Nursery
 from support.pairs import Pair
 from support.proxy import Proxy
 from support.scripted import ScriptedPeer
+from support.wire import Wire
 
 
 @pytest.fixture(scope="session")
@@ -101,3 +103,24 @@ def _reserve(cleanup):
     placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     placeholder.bind(("127.0.0.1", 0))
     return f"127.0.0.1:{placeholder.getsockname()[1]}"
+
+
+@pytest.fixture
+def wire(nursery, two_hosts, cleanup):
+    started = Wire(nursery, *two_hosts)
+    cleanup.callback(started.dispose)
+    return started
+
+
+@pytest.fixture
+def new_node_on(new_process):
+    """Makes a node on a host. Unless told otherwise it has a secret, and chooses its own transport."""
+
+    def make(host, **options):
+        node = new_process()
+        node.run(hosts.enter, host.pid)
+        return node.start(
+            **{"listen": f"{host.ipv4}:0", "secret": hosts.SECRET, "transport": "auto"} | options
+        )
+
+    return make

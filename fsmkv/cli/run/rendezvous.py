@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from fsmkv.cli.run import display
 from fsmkv.cli.run.channel import Channel, wait_for_any
@@ -30,7 +31,8 @@ class Reception:
         except Error as error:
             raise PlanError(str(error)) from None
         self._secret = secret
-        self.host, self.port = self._listener.getsockname()[:2]
+        bound = self._listener.getsockname()
+        self.host, self.port = _host_of(bound), bound[1]
 
     def close(self) -> None:
         self._listener.close()
@@ -70,7 +72,16 @@ def call(address: str, secret: bytes) -> Channel:
 
 def near_host(channel: Channel) -> str:
     """This host's address, on the network that the other end is known to reach."""
-    return str(addresses.as_ip(channel.socket.getsockname()[0]))
+    return _host_of(channel.socket.getsockname())
+
+
+def far_host(channel: Channel) -> str:
+    return _host_of(channel.socket.getpeername())
+
+
+def _host_of(endpoint: Any) -> str:
+    host, _ = socket.getnameinfo(endpoint, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
+    return str(addresses.as_ip(host))
 
 
 def _proved(

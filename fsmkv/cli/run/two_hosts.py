@@ -57,7 +57,8 @@ def call(invocation: Invocation, role: Role, address: str) -> Summary:
     display.show_note(f"Calling the other side at {address}")
     with ExitStack() as stack:
         router = stack.enter_context(rendezvous.call(address, secret))
-        site, endpoint = _site(invocation, router, secret), addresses.join(*router.socket.getpeername()[:2])
+        site = _site(invocation, router, secret)
+        endpoint = addresses.join(rendezvous.far_host(router), router.socket.getpeername()[1])
         router.send(_proposal(role, plan, requests))
         try:
             plan = narrow(_hear(router), Start).plan
@@ -78,7 +79,7 @@ def _welcome(
 ) -> tuple[Plan, list[Rank]]:
     """Agree on a plan, and admit the caller's ranks, which come in order."""
     try:
-        home = f"on {addresses.as_ip(caller.socket.getpeername()[0])}"
+        home = f"on {rendezvous.far_host(caller)}"
         caller.socket.settimeout(RENDEZVOUS_SECONDS)
         theirs = narrow(caller.receive(), Proposal)
     except (EOFError, OSError):
