@@ -82,6 +82,7 @@ def test_any_address_but_loopback_needs_a_secret(two_hosts, play):
     assert "set FSMKV_SECRET" in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["a rank", "the caller", "the network"])
 def test_a_loss_ends_the_run_on_both_hosts(two_hosts, wire, play, tmp_path, loss):
     one, other = two_hosts

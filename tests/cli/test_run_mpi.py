@@ -1,0 +1,87 @@
+"""`fsmkv run` as an MPI job."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sysconfig
+from importlib.util import find_spec
+
+import pytest
+
+from fsmkv.cli.run import mpi_job
+from fsmkv.cli.run.plan import Options, PlanError
+from fsmkv.trace import replay
+from support import hosts, runs
+from support.runs import COMMAND, ENDLESS, PIPES, TINY, finish, result_of, run, success
+
+MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
+needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="the mpi extra is not installed")
+
+
+def job_of(size):
+    return [MPIEXEC, "-n", str(size)]
+
+
+@needs_mpi
+def test_each_process_of_a_job_takes_one_rank(tmp_path):
+    result = result_of(*TINY, "--requests=20", "--decode=tp=2", "--record", tmp_path, under=job_of(3))
+    assert (result["requests"], result["transport"]) == (20, "shm")
+    assert sorted(os.listdir(tmp_path)) == ["decode-0.jsonl", "decode-1.jsonl", "prefill.jsonl"]
+    assert replay(tmp_path).ok
+
+
+@needs_mpi
+def test_a_job_of_the_wrong_size_is_refused_once():
+    done = run(*TINY, "--prefill=tp=2", "--json", under=job_of(2))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.splitlines() == [
+        "Error: this MPI job has 2 ranks, but --prefill tp=2,pp=1 and --decode tp=1,pp=1 need 2 and 1: "
+        "use mpiexec -n 3"
+    ]
+
+
+def test_with_no_mpiexec_the_error_says_how_to_get_one(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    with pytest.raises(PlanError, match=r"pip install '\.\[mpi\]'"):
+        mpi_job.start_again_under_mpiexec(Options(model="tiny"))
+
+
+@needs_mpi
+@pytest.mark.long
+def test_a_job_spans_hosts(two_hosts):
+    hosts.join_by_veth(*two_hosts)
+    names = dict(zip(["one.test", "other.test"], two_hosts, strict=True))
+    command = [MPIEXEC]
+    for host in two_hosts:
+        # As on Debian, a host's own name stands for loopback there.
+        host.know_names({known: ["127.0.1.1" if it is host else it.ipv4] for known, it in names.items()})
+    for name in "one.test", "one.test", "other.test":
+        renamed = ["unshare", "--uts", "sh", "-c", f'hostname {name} && exec "$@"', "sh"]
+        command += [
+            "-n",
+            "1",
+            *names[name].command(*renamed),
+            *COMMAND,
+            *TINY,
+            "--decode=tp=2",
+            "--json",
+            ":",
+        ]
+    assert success(subprocess.run(command[:-1], **PIPES))["transport"] == "shm+tcp"
+
+
+@needs_mpi
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("victim", "signal_number"), [("a rank", signal.SIGKILL), ("mpiexec", signal.SIGINT)]
+)
+def test_a_signal_ends_the_whole_job(tmp_path, victim, signal_number):
+    with runs.started(*ENDLESS, "--record", tmp_path, under=job_of(2)) as mpiexec:
+        runs.await_serving(mpiexec, tmp_path / "decode.jsonl")
+        (proxy,) = runs.children_of(mpiexec.pid)
+        ranks = runs.children_of(proxy)
+        assert len(ranks) == 2
+        os.kill(mpiexec.pid if victim == "mpiexec" else ranks[1], signal_number)
+        assert finish(mpiexec).returncode != 0
+    runs.wait_until(lambda: not any(map(runs.is_running, ranks)))
