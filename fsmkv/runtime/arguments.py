@@ -1,13 +1,14 @@
 """Checks on what callers pass. Each error names the argument and says what is wrong with it."""
 
 import itertools
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fsmkv.entities import limits
+from fsmkv.entities.checks import flag as flag
+from fsmkv.entities.checks import seconds as seconds
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
 from fsmkv.layout.numbers import (
@@ -40,22 +41,6 @@ def aux(value: Any) -> bytes:
     if (size := memoryview(value).nbytes) > limits.MAX_AUX_BYTES:
         raise Error(f"aux has {size:,} bytes; the limit is {limits.MAX_AUX_BYTES:,}")
     return bytes(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not is_listing(value) and value in (True, False):
-        return bool(value)
-    raise Error(f"{name} must be True or False, not {value!r:.60}")
-
-
-def seconds(name: str, value: Any, least: float = 0.0) -> float:
-    """Any longer time than `MAX_SECONDS`, infinity included, is taken as that."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise Error(f"{name} must be a number of seconds, not {value!r:.60}")
-    duration = limits.MAX_SECONDS if value >= limits.MAX_SECONDS else float(value)  # type: ignore[operator]
-    if not least <= duration:
-        raise Error(f"{name} must be at least {least:g} seconds, not {value!r}")
-    return duration
 
 
 def wait(name: str, value: Any) -> float | None:

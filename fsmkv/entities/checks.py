@@ -1,0 +1,24 @@
+"""Checks on flags and times, for every public call. Those on whole numbers are in `layout`."""
+
+import numbers
+from typing import Any
+
+from fsmkv.entities import limits
+from fsmkv.errors import Error
+from fsmkv.layout.numbers import is_listing
+
+
+def flag(name: str, value: Any) -> bool:
+    if not is_listing(value) and value in (True, False):
+        return bool(value)
+    raise Error(f"{name} must be True or False, not {value!r:.60}")
+
+
+def seconds(name: str, value: Any, least: float = 0.0) -> float:
+    """Any longer time than `MAX_SECONDS`, infinity included, is taken as that."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise Error(f"{name} must be a number of seconds, not {value!r:.60}")
+    duration = limits.MAX_SECONDS if value >= limits.MAX_SECONDS else float(value)  # type: ignore[operator]
+    if not least <= duration:
+        raise Error(f"{name} must be at least {least:g} seconds, not {value!r}")
+    return duration
