@@ -23,6 +23,9 @@ class Pool:
 def remote_pool(pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /) -> Pool:
     """A pool in another process. Raises OSError if this one may not read there."""
 
+def list_pieces(walks: list[_Walk], offset: int, length: int, most: int, /) -> bytes | None:
+    """The address and length of each piece of a window, as native words; None if there are too many."""
+
 @final
 class Workers:
     """Runs jobs. Each is reported by `finished` exactly once, when no thread will touch its memory again.

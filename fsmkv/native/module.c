@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "route.h"
 
 PyTypeObject *pool_type;
 
@@ -8,7 +8,11 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
-static PyMethodDef functions[] = {{"remote_pool", remote_pool, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"list_pieces", list_pieces, METH_VARARGS, NULL},
+    {"remote_pool", remote_pool, METH_VARARGS, NULL},
+    {0},
+};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 

@@ -2,6 +2,7 @@
 #include "route.h"
 
 #include <endian.h>
+#include <limits.h>
 
 static bool parse_views(Walk *walk, PyObject *views) {
     walk->view_count = (uint64_t)PyTuple_Size(views);
@@ -101,4 +102,24 @@ void route_release(Route *route) {
         free(route->walks[index].blocks);
     }
     free(route->walks);
+}
+
+static PyObject *list_window(const Route *route, uint64_t offset, uint64_t length, size_t count) {
+    struct iovec pieces[IOV_MAX];
+    Cursor cursor;
+    if (!length || offset > route->bytes || length > route->bytes - offset)
+        return raise_value("the window is outside the walks");
+    cursor_seek(&cursor, route, offset);
+    if (cursor_list(&cursor, length, pieces, &count) < length) return Py_NewRef(Py_None);
+    return PyBytes_FromStringAndSize((char *)pieces, (Py_ssize_t)(count * sizeof(struct iovec)));
+}
+
+PyObject *list_pieces(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *walks;
+    unsigned long long offset, length, most;
+    if (!PyArg_ParseTuple(arguments, "OKKK", &walks, &offset, &length, &most)) return NULL;
+    Route route = {0};
+    PyObject *listed = route_parse(&route, walks) ? list_window(&route, offset, length, least(most, IOV_MAX)) : NULL;
+    route_release(&route);
+    return listed;
 }

@@ -39,6 +39,8 @@ typedef struct {
 bool route_parse(Route *route, PyObject *walks);
 void route_release(Route *route);
 
+PyObject *list_pieces(PyObject *module, PyObject *arguments);
+
 /* `offset` is less than the route's length. */
 void cursor_seek(Cursor *cursor, const Route *route, uint64_t offset);
 void cursor_next_run(Cursor *cursor);

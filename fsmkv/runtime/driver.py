@@ -143,6 +143,8 @@ class Driver:
         self._loop.remove_reader(self._host.fileno())
         try:
             await self._network.close()
+            if self._host.depot:
+                await self._host.depot.close()
         finally:
             self._host.close()
             self._inbox.close(self.fault)

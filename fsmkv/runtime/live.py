@@ -14,6 +14,7 @@ from fsmkv.entities import events
 from fsmkv.entities.core import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
+from fsmkv.runtime import addresses
 from fsmkv.runtime.driver import Driver
 from fsmkv.runtime.handshake import Hello
 from fsmkv.runtime.inbox import Inbox
@@ -22,9 +23,10 @@ from fsmkv.runtime.progress import ProgressThread
 from fsmkv.runtime.service import Result, Service
 from fsmkv.trace.recorder import Recorder
 from fsmkv.trace.writer import Writer
-from fsmkv.transports import descriptors
+from fsmkv.transports import LIBRARIES, descriptors
 from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Memory, Order, allocate
+from fsmkv.transports.staging.depot import Depot
 
 LAST_DIAL_SECONDS = 0.5
 
@@ -44,12 +46,17 @@ class LiveService(Service):
         self._shares_memory = "shm" in transports
         self._forked = False
         self._recorder: Recorder | None = None
-        core, hello = Core(settings), Hello(secrets.token_hex(8), address, settings.lease, transports)
+        library = LIBRARIES.get(transports[0])
+        names = (library.name,) if library else transports
+        core, hello = Core(settings), Hello(secrets.token_hex(8), address, settings.lease, names)
         with ExitStack() as on_failure:
             on_failure.enter_context(listener)
             try:
                 self._host = Host()
                 on_failure.callback(self._host.close)
+                if library:
+                    on_loopback = addresses.is_loopback(listener.getsockname()[0])
+                    self._host.depot = Depot(library, self._host, on_loopback=on_loopback)
                 if trace:
                     self._recorder = Recorder(*trace)
                     on_failure.callback(self._recorder.close, "the engine did not start")
@@ -91,6 +98,8 @@ class LiveService(Service):
 
     def statistics(self) -> dict[str, Any]:
         statistics = super().statistics()
+        if depot := self._host.depot:
+            statistics["staging"] = depot.statistics()
         if self._recorder:
             fault = self._recorder.writer.fault
             statistics["trace"] = f"stopped, as {fault}" if fault else "recording"

@@ -15,7 +15,7 @@ from fsmkv.runtime import addresses
 from fsmkv.runtime.dialing import Endpoint, connect, resolve
 from fsmkv.runtime.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
 from fsmkv.transports import TRANSPORTS
-from fsmkv.transports.base import Path
+from fsmkv.transports.base import Path, UnreachableError
 from fsmkv.transports.host import Host
 
 _HELLO = msgspec.msgpack.Decoder(Hello)
@@ -64,13 +64,17 @@ class Meeting:
         ours = identity.hello
         first, second = (ours, theirs) if self.dialing else (theirs, ours)
         common = [name for name in dict.fromkeys(first.transports) if name in second.transports]
+        obstacle = "shm needs both on one host, in one network namespace and under one user"
         for name in common:
-            if path := await TRANSPORTS[name](self, identity.host):
-                return Met(self._line.socket, path, Peer(theirs.incarnation, address, theirs.lease, name))
+            try:
+                if path := await TRANSPORTS[name](self, identity.host):
+                    return Met(self._line.socket, path, Peer(theirs.incarnation, address, theirs.lease, name))
+            except UnreachableError as problem:
+                obstacle = str(problem)
         here, there = "/".join(ours.transports), "/".join(theirs.transports)
         cause = f"this engine has transport {here} and the peer has {there}"
         if common:
-            cause += ", but shm needs both on one host, in one network namespace and under one user"
+            cause += f", but {obstacle}"
         raise RefusedError(Status.INCOMPATIBLE, cause)
 
 

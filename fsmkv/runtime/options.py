@@ -9,14 +9,14 @@ from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
-from fsmkv.transports import TRANSPORTS
+from fsmkv.transports import AUTO, choices
 from fsmkv.transports.memory import Order
 
 
 def transports(value: Any) -> tuple[str, ...]:
-    if not isinstance(value, str) or value not in ("auto", *TRANSPORTS):
-        raise Error(f"transport must be auto, {' or '.join(TRANSPORTS)}, not {value!r:.60}")
-    return tuple(TRANSPORTS) if value == "auto" else (str(value),)
+    if not isinstance(value, str) or value not in choices():
+        raise Error(f"transport must be one of {', '.join(choices())}; not {value!r:.60}")
+    return AUTO if value == "auto" else (str(value),)
 
 
 def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:

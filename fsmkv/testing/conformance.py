@@ -16,7 +16,7 @@ from fsmkv.testing.search import search
 from fsmkv.testing.state_machines import MACHINES, run_machine
 from fsmkv.testing.stories import run_stories
 from fsmkv.testing.workload import run_seed
-from fsmkv.transports import TRANSPORTS
+from fsmkv.transports import AUTO, TRANSPORTS
 
 SEEDS = 50
 EXAMPLES = 40
@@ -94,5 +94,5 @@ CHECKS: dict[str, Callable[[int], Finding]] = {
     "state machines": _state_machines,
     "stories": _stories,
     "search": _search,
-    **{f"{transport} contract": partial(_contract, transport) for transport in TRANSPORTS},
+    **{f"{transport} contract": partial(_contract, transport) for transport in AUTO},
 }

@@ -9,6 +9,10 @@ from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
 
 
+class UnreachableError(Exception):
+    """Both ends of a meeting raise it, to say why they can have no path."""
+
+
 class Meeting(Protocol):
     """Two engines that have proved the secret to each other, and are looking for a transport."""
 

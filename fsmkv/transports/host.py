@@ -17,6 +17,7 @@ from fsmkv.transports.memory import Memory
 
 if TYPE_CHECKING:
     from fsmkv.native._native import _Walk
+    from fsmkv.transports.staging.depot import Depot
 
 MAX_WORKER_THREADS = 4
 _FIRST_WINDOW = 1 << 62  # beyond the numbers of the engine's jobs and links
@@ -30,6 +31,7 @@ class Host:
         self.memories: dict[int, Memory] = {}
         self.pools: dict[int, native.Pool] = {}
         self.workers = native.Workers(min(len(os.sched_getaffinity(0)), MAX_WORKER_THREADS))
+        self.depot: Depot | None = None  # for a transport that stages its bytes
         self._stops: dict[int, Callable[[], object]] = {}
         self._reports: deque[tuple[int, int]] = deque()
         self._windows: dict[int, Done] = {}
@@ -38,8 +40,12 @@ class Host:
 
     def add(self, cache: int, memory: Memory) -> None:
         self.memories[cache], self.pools[cache] = memory, native.Pool(memory.views)
+        if self.depot:
+            self.depot.library.add(cache)
 
     def remove(self, cache: int) -> None:
+        if self.depot:
+            self.depot.library.remove(cache)
         self.pools.pop(cache, None)
         if memory := self.memories.pop(cache, None):
             memory.close()
@@ -95,6 +101,7 @@ class Host:
 
     def close(self) -> None:
         """No thread touches any cache once this returns."""
+        self.depot = None
         self.workers.close()
         for cache in list(self.memories):
             self.remove(cache)

@@ -1,6 +1,7 @@
 """The contract, for each way in which our transports read, and what they promise beyond it."""
 
 import errno
+import functools
 import os
 
 import pytest
@@ -9,7 +10,9 @@ from fsmkv import native
 from fsmkv.testing.contract import TransportContract
 from fsmkv.testing.contract.rig import LINK
 from fsmkv.testing.contract.suite import SMALL, laps, large_caches
-from fsmkv.transports import shm, tcp
+from fsmkv.transports import mpi, nixl, shm, tcp, ucx
+from fsmkv.transports.staging import path
+from support.libraries import needs
 
 
 class OurContract(TransportContract):
@@ -81,3 +84,33 @@ class TestForbiddenMemory(OurContract):
 
 class TestTcp(OurContract):
     open_path, reads_in_place = tcp.open_path, False
+
+
+class StagedContract(OurContract):
+    reads_in_place = False
+
+    @pytest.fixture(autouse=True, scope="class")
+    @classmethod
+    def _let_the_library_open_what_it_keeps(cls):
+        with cls().ends():
+            pass
+
+
+@needs("ucx")
+class TestUcx(StagedContract):
+    open_path = staticmethod(ucx.open_path)
+
+
+@needs("nixl")
+class TestNixl(StagedContract):
+    open_path = staticmethod(nixl.open_path)
+
+
+@needs("nixl")
+class TestDirectNixl(StagedContract):
+    open_path = staticmethod(functools.partial(path.open_path, nixl.DirectNixl))
+
+
+@needs("mpi")
+class TestMpi(StagedContract):
+    open_path = staticmethod(mpi.open_path)

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
-import select
+import queue
 import socket
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import Any, TypeVar
 
 import attrs
 
@@ -19,6 +21,8 @@ from fsmkv.transports.base import Path, Transport
 from fsmkv.transports.host import Host
 
 LINK = 0
+
+Result = TypeVar("Result")
 
 
 class BreachError(AssertionError):
@@ -53,6 +57,7 @@ class End:
         self._patience = patience
         self._last_number = LINK
         self._is_closed = False
+        self._news: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
 
     def cache(self, layout: Layout, blocks: int, order: memory.Order = "HND") -> Specimen:
         """A blank cache, which the peer does not know of."""
@@ -88,9 +93,10 @@ class End:
     def end_of(self, job: int) -> int:
         """Wait for a job's report, and return its errno."""
         while job not in self.ended:
-            has_news = select.select([self.host.fileno()], [], [], self._patience)[0]
-            require(has_news, f"a job was not reported within {self._patience:g} s")
-            self.collect()
+            try:
+                self._note(*self._news.get(timeout=self._patience))
+            except queue.Empty:
+                raise BreachError(f"a job was not reported within {self._patience:g} s") from None
         return self.ended[job]
 
     def complete(self, read: Read) -> None:
@@ -98,16 +104,24 @@ class End:
         require(not error, f"a read that nothing disturbed failed: {os.strerror(error)}")
 
     def collect(self) -> None:
-        for number, error in self.host.finished():
-            require(number == LINK or number not in self.ended, "a job was reported twice")
-            require(number <= self._last_number, f"job {number} was reported, and never started")
-            self.ended[number] = error
+        while not self._news.empty():
+            self._note(*self._news.get())
+
+    def listen(self) -> None:
+        """On the progress thread, as in an engine."""
+        for report in self.host.finished():
+            self._news.put(report)
 
     def close_path(self) -> None:
         """An engine closes a path only once."""
         if not self._is_closed:
             self._is_closed = True
             self.path.close()
+
+    def _note(self, number: int, error: int) -> None:
+        require(number == LINK or number not in self.ended, "a job was reported twice")
+        require(number <= self._last_number, f"job {number} was reported, and never started")
+        self.ended[number] = error
 
     def _allocate(self, layout: Layout, blocks: int, order: memory.Order, *, shared: bool) -> Specimen:
         allocated = memory.allocate(layout, blocks, order, shared=shared)
@@ -147,6 +161,38 @@ class _Meeting:
         return near
 
 
+class _Progress:
+    """The progress thread of both ends."""
+
+    def __init__(self, *ends: End) -> None:
+        self.faults: list[object] = []
+        self._ends = ends
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(lambda _, context: self.faults.append(context.get("exception")))
+        for end in ends:
+            self._loop.add_reader(end.host.fileno(), end.listen)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="fsmkv-contract", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def catch_up(self) -> None:
+        for end in self._ends:
+            end.listen()
+
+    def close(self) -> None:
+        try:
+            self.run(self._wind_up())
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _wind_up(self) -> None:
+        await asyncio.gather(*(end.host.depot.close() for end in self._ends if end.host.depot))
+
+
 @contextlib.contextmanager
 def joined(open_path: Transport, *, shared_memory: bool, patience: float) -> Iterator[tuple[End, End]]:
     """The dialer's end and the listener's."""
@@ -155,13 +201,16 @@ def joined(open_path: Transport, *, shared_memory: bool, patience: float) -> Ite
         dialer.peer, listener.peer = listener, dialer
         for end in dialer, listener:
             cleanup.callback(end.host.close)
-        paths = asyncio.run(asyncio.wait_for(_meet(open_path, dialer.host, listener.host), patience))
+        progress = cleanup.enter_context(contextlib.closing(_Progress(dialer, listener)))
+        paths = progress.run(asyncio.wait_for(_meet(open_path, dialer.host, listener.host), patience))
         for end, path in zip((dialer, listener), paths, strict=True):
             if path is not None:
                 end.path = path
                 cleanup.callback(end.close_path)
         require(None not in paths, "the transport gave no path between two hosts of one process")
         yield dialer, listener
+        progress.run(progress.catch_up())
+        require(not progress.faults, f"the progress thread raised {progress.faults}")
         for end in dialer, listener:
             end.collect()
 

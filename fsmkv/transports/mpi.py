@@ -1,0 +1,167 @@
+"""MPI, through mpi4py: each parcel is a message between two ranks of one job.
+
+A link has a communicator of its own, so that the application's wildcard receives never take a parcel. Only
+the two ranks take part in making it.
+"""
+
+import asyncio
+import functools
+import itertools
+import os
+import secrets
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from fsmkv.errors import Error
+from fsmkv.transports.base import UnreachableError
+from fsmkv.transports.host import Host
+from fsmkv.transports.staging import path
+from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load
+from fsmkv.transports.staging.pool import Pool
+
+_LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
+# How many ranks are on this host and in all, as the launchers of MPICH and Open MPI say.
+_COUNTS = ("MPI_LOCALNRANKS", "PMI_SIZE"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")
+_JOB_NAMES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID"
+
+_tags = itertools.count()
+
+
+class Card(msgspec.Struct, frozen=True, array_like=True):
+    job: str
+    process: str
+    is_published: bool
+    rank: int
+    ranks: int
+    tag: int
+
+
+class World:
+    """This process's place in its job."""
+
+    def __init__(self, mpi: Any) -> None:
+        self.pid = os.getpid()
+        self.rank, self.ranks = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+        self.everyone = mpi.COMM_WORLD.Get_group()
+        self.within = mpi.COMM_SELF.Dup()  # for engines that share this process
+        self.process = f"fsmkv-{secrets.token_hex(12)}"
+        # MPI gives a job no name. Most launchers do; under MPICH's, only a job's own ranks see what one of
+        # them publishes. That is not tried under others, as some never answer.
+        self.job = " ".join(os.environ.get(name, "") for name in _JOB_NAMES)
+        self.is_published = "MPI_LOCALNRANKS" in os.environ and self.ranks > 1
+        if self.is_published:
+            mpi.Publish_name(self.process, self.process)
+
+
+_world_of = functools.cache(World)
+_starting = threading.Lock()
+
+
+class Mpi(Library):
+    name = "mpi"
+
+    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
+        # Importing starts MPI for the whole process, which needs the network if its job spans hosts.
+        with _starting, default_variables(**(_LOOPBACK if on_loopback and _is_all_here() else {})):
+            self._mpi = mpi = load(self.name, "mpi4py.MPI")
+            if not mpi.Is_initialized() or mpi.Is_finalized() or mpi.Query_thread() < mpi.THREAD_MULTIPLE:
+                raise Error('transport="mpi" needs MPI to be running, with the thread level "multiple"')
+            self._world = _world_of(mpi)
+        if self._world.pid != os.getpid():
+            raise Error('transport="mpi" cannot be used in a process that was forked after MPI started')
+
+    def new_card(self) -> bytes:
+        world, tag = self._world, next(_tags) % self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
+        card = Card(world.job, world.process, world.is_published, world.rank, world.ranks, tag)
+        return msgspec.msgpack.encode(card)
+
+    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
+        we, they = (msgspec.msgpack.decode(card, type=Card) for card in (ours, theirs))
+        if they.process == we.process:
+            return MpiWire(self._mpi, self._world.within, we.tag, they.tag)
+        if not self._is_in_our_job(we, they):
+            places = f"rank {we.rank} of {we.ranks} and rank {they.rank} of {they.ranks}"
+            raise UnreachableError(f"the two are {places} in different MPI jobs: start both with one mpiexec")
+        return MpiWire(self._mpi, await self._pair(we, they), we.tag, they.tag)
+
+    def progress(self) -> None:
+        """Testing a request does that."""
+
+    def close(self) -> None:
+        """MPI belongs to the process."""
+
+    def _is_in_our_job(self, we: Card, they: Card) -> bool:
+        if (they.job, they.ranks, they.is_published) != (
+            we.job,
+            we.ranks,
+            we.is_published,
+        ) or they.rank == we.rank:
+            return False
+        try:
+            return not they.is_published or bool(self._mpi.Lookup_name(they.process))
+        except self._mpi.Exception:
+            return False
+
+    def _pair(self, *cards: Card) -> asyncio.Future[Any]:
+        """On a thread of its own, as MPI waits for the peer."""
+        first, second = sorted(cards, key=lambda card: card.rank)
+        made: Future[Any] = Future()
+        made.set_running_or_notify_cancel()
+
+        def make() -> None:
+            try:
+                two = self._world.everyone.Incl([first.rank, second.rank])
+                communicator = self._mpi.COMM_WORLD.Create_group(two, first.tag)
+                two.Free()
+                made.set_result(communicator)
+            except self._mpi.Exception as problem:
+                made.set_exception(problem)
+
+        threading.Thread(target=make, name="fsmkv-mpi", daemon=True).start()
+        return asyncio.wrap_future(made)
+
+
+class MpiWire(Wire):
+    def __init__(self, mpi: Any, communicator: Any, our_tag: int, their_tag: int) -> None:
+        self._mpi, self._communicator = mpi, communicator
+        self._peer = communicator.size - 1 - communicator.rank
+        self._our_tag, self._their_tag = our_tag, their_tag
+        self._receives: list[Any] = []
+
+    def lend(self, parcel: memoryview) -> Request:
+        self._require_mpi()
+        return functools.partial(self._test, self._communicator.Isend(parcel, self._peer, self._their_tag))
+
+    def fetch(self, place: int, parcel: memoryview) -> Request:
+        self._require_mpi()
+        receive = self._communicator.Irecv(parcel, self._peer, self._our_tag)
+        self._receives = [*filter(None, self._receives), receive]  # one that has ended is false
+        return functools.partial(self._test, receive)
+
+    def close(self) -> None:
+        if not self._mpi.Is_finalized():
+            for receive in filter(None, self._receives):
+                receive.Cancel()
+            if self._communicator.size > 1:
+                self._communicator.Free()
+
+    def _test(self, request: Any) -> bool:
+        self._require_mpi()
+        return bool(request.Test())
+
+    def _require_mpi(self) -> None:
+        """Any other call would abort the process."""
+        if self._mpi.Is_finalized():
+            raise RuntimeError("MPI was finalized before the engine was closed")
+
+
+def _is_all_here() -> bool:
+    is_under_slurm = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+    counts = [(os.environ.get(here), os.environ.get(everywhere)) for here, everywhere in _COUNTS]
+    return not is_under_slurm and all(here is None or here == everywhere for here, everywhere in counts)
+
+
+open_path = functools.partial(path.open_path, Mpi)

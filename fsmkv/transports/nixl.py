@@ -1,0 +1,157 @@
+"""NIXL, on its UCX back end: the receiver READs each parcel from the source's pool."""
+
+import contextlib
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsmkv import native
+from fsmkv.layout.plan import Walk
+from fsmkv.transports.host import Host
+from fsmkv.transports.staging import path
+from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load, ucx_settings
+from fsmkv.transports.staging.pool import Pool
+
+# A parcel in more pieces than this is staged, since each costs NIXL about as much as copying 16 KiB.
+MAX_DIRECT_PIECES = 512
+
+_ADDRESS_BYTES = 8
+_HOST_MEMORY = "DRAM"
+
+
+class Nixl(Library):
+    name = "nixl"
+
+    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
+        self.host = host
+        self.registered: dict[int, object] = {}  # the caches that are read into directly
+        raises = logging.raiseExceptions
+        with default_variables(NIXL_LOG_LEVEL="ERROR"):  # or it chatters on standard output
+            nixl = load(self.name, "nixl_cu12", "nixl_cu13")
+            logging.raiseExceptions = raises  # which its import clears
+            # Its own progress thread would spin for as long as the engine is idle.
+            strict = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+            config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[], sync_mode=strict)
+            self.agent = nixl.nixl_agent(f"fsmkv-{secrets.token_hex(8)}", config)
+        # The wires and reads that need each peer. NIXL cannot remove an agent from itself.
+        self._users: Counter[bytes] = Counter([self.agent.name])
+        settings = ",".join(map("=".join, ucx_settings(on_loopback=on_loopback).items()))
+        self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
+        self.agent.register_memory([(pool.address, pool.nbytes, 0, "")], _HOST_MEMORY)
+        # Taken now, so that no peer ever learns the keys to a cache.
+        self._card: bytes = pool.address.to_bytes(_ADDRESS_BYTES, "little") + self.agent.get_agent_metadata()
+
+    def new_card(self) -> bytes:
+        return self._card
+
+    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
+        peer = self.agent.name if theirs == ours else self.agent.add_remote_agent(theirs[_ADDRESS_BYTES:])
+        self._users[peer] += 1
+        return NixlWire(self, peer, int.from_bytes(theirs[:_ADDRESS_BYTES], "little"))
+
+    def read(self, peer: bytes, here: NDArray[np.uint64], there: NDArray[np.uint64]) -> Request:
+        sides = (self.agent.get_xfer_descs(side, _HOST_MEMORY) for side in (here, there))
+        read = self.agent.initialize_xfer("READ", *sides, peer)
+        self.agent.transfer(read)
+        self._users[peer] += 1
+
+        def has_ended() -> bool:
+            state = "ERR"
+            try:
+                state = self.agent.check_xfer_state(read)
+            finally:
+                if state != "PROC":
+                    read.release()
+                    self.release(peer)
+            if state == "ERR":
+                raise ConnectionError("a READ failed")
+            return bool(state == "DONE")
+
+        return has_ended
+
+    def release(self, peer: bytes) -> None:
+        """Once a peer is removed, NIXL no longer says whether a read from it is still writing."""
+        self._users[peer] -= 1
+        if not self._users[peer]:
+            del self._users[peer]
+            with contextlib.suppress(Exception):  # NIXL drops a failed peer by itself
+                self.agent.remove_remote_agent(peer)
+
+    def progress(self) -> None:
+        """Without RDMA hardware, this is also what serves the peers' reads."""
+        self.agent.get_new_notifs()
+
+    def close(self) -> None:
+        self.registered.clear()
+        self.agent = None
+
+
+class DirectNixl(Nixl):
+    """Reads straight into the cache. NIXL cannot abort that, so an outcome waits for it."""
+
+    def add(self, cache: int) -> None:
+        if cache in self.host.pools:
+            spans = sorted({_span(view) for view in self.host.memories[cache].views})
+            regions = [(start, end - start, 0, "") for start, end in _merged(spans)]
+            self.registered[cache] = self.agent.register_memory(regions, _HOST_MEMORY)
+
+    def remove(self, cache: int) -> None:
+        if regions := self.registered.pop(cache, None):
+            self.agent.deregister_memory(regions)
+
+
+class NixlWire(Wire):
+    is_one_sided = True
+
+    def __init__(self, nixl: Nixl, peer: bytes, their_pool: int) -> None:
+        self._nixl, self._peer, self._their_pool = nixl, peer, their_pool
+
+    def lend(self, parcel: memoryview) -> Request:
+        return lambda: True
+
+    def fetch(self, place: int, parcel: memoryview) -> Request:
+        address = np.frombuffer(parcel, np.uint8).ctypes.data
+        return self._read(place, np.array([[address, parcel.nbytes]], np.uint64))
+
+    def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
+        if not all(walk.cache in self._nixl.registered for walk in targets):
+            return None
+        listed = native.list_pieces(self._nixl.host.route(targets), offset, length, MAX_DIRECT_PIECES)
+        return self._read(place, np.frombuffer(listed, np.uint64).reshape(-1, 2)) if listed else None
+
+    def close(self) -> None:
+        self._nixl.release(self._peer)
+
+    def _read(self, place: int, pieces: NDArray[np.uint64]) -> Request:
+        """Fill pieces, each an address and a length, from consecutive bytes of the peer's pool."""
+        lengths = pieces[:, 1]
+        here, there = np.zeros((2, len(pieces), 3), np.uint64)  # the third column is the device
+        here[:, :2] = pieces
+        there[:, 0], there[:, 1] = lengths.cumsum() - lengths + np.uint64(self._their_pool + place), lengths
+        return self._nixl.read(self._peer, here, there)
+
+
+def _span(view: NDArray[Any]) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    start = view.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + view.itemsize
+
+
+def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """A piece may run from one layer into the next, and NIXL wants it inside one region."""
+    merged = spans[:1]
+    for start, end in spans[1:]:
+        if start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
+
+
+open_path = partial(path.open_path, Nixl)

@@ -1,0 +1,106 @@
+"""One engine's pool and library, and the polling that the library needs while parcels are on their way."""
+
+import asyncio
+import ctypes
+import os
+import time
+from collections.abc import Callable
+
+from fsmkv.errors import Error
+from fsmkv.transports import descriptors
+from fsmkv.transports.host import Host
+from fsmkv.transports.staging.library import Library, Request
+from fsmkv.transports.staging.pool import MAX_SLOTS, Pool
+
+# After something has moved, polling is unbroken for this long. Then it slows with the length of the stall.
+SPIN_SECONDS = 0.002
+LONGEST_NAP_SECONDS = 0.02
+CLOSING_SECONDS = 0.25
+
+# Hears how a request ended: with the library's complaint, or None.
+Ending = Callable[[Exception | None], object]
+
+
+class Depot:
+    """Made on any thread, and then used on the progress thread."""
+
+    def __init__(self, library: type[Library], host: Host, *, on_loopback: bool) -> None:
+        self.pool = Pool()
+        try:
+            self.library = library(host, self.pool, on_loopback=on_loopback)
+        except Error:
+            raise
+        except Exception as problem:
+            raise Error(f'transport="{library.name}" cannot start: {problem}') from problem
+        self.paths: dict[Callable[[], object], None] = {}  # how to finish each that is open or lingering
+        self.quarantined = 0
+        self._requests: dict[Request, Ending] = {}
+        self._has_abandoned = False
+        self._moved_at = 0.0
+        self._next_poll: asyncio.Handle | None = None
+        # In a forked child, the library's destructors would tear down the parent's connections.
+        descriptors.on_fork(self, _keep_for_ever)
+
+    def watch(self, request: Request, ending: Ending) -> None:
+        self._requests[request] = ending
+        self.hurry()
+
+    def abandon(self, request: Request) -> None:
+        """The library may read this one's slot at any later time, so the pool must stay mapped."""
+        self._has_abandoned = True
+        self._requests.pop(request, None)
+
+    def hurry(self) -> None:
+        self._moved_at = time.monotonic()
+        if isinstance(self._next_poll, asyncio.TimerHandle):
+            self._next_poll.cancel()
+            self._next_poll = None
+        self._next_poll = self._next_poll or asyncio.get_running_loop().call_soon(self._keep_polling)
+
+    def poll(self) -> None:
+        self.library.progress()
+        for request in list(self._requests):
+            problem = None
+            try:
+                if request not in self._requests or not request():
+                    continue
+            except Exception as complaint:
+                problem = complaint
+            self._moved_at = time.monotonic()
+            self._requests.pop(request)(problem)
+
+    def statistics(self) -> dict[str, int]:
+        return {"slots": 2 * MAX_SLOTS, "in_use": self.pool.in_use(), "quarantined": self.quarantined}
+
+    async def close(self) -> None:
+        """Call it once every path is closed. Parcels on their way get a moment to arrive."""
+        deadline = time.monotonic() + CLOSING_SECONDS
+        while self.paths and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+        for finish in list(self.paths):
+            finish()
+        self.poll()
+        if self._requests or self._has_abandoned:
+            _keep_for_ever(self.pool)
+        if self._next_poll:
+            self._next_poll.cancel()
+        self._requests.clear()
+        self.library.close()
+        self.pool.drop_pages()
+
+    def _keep_polling(self) -> None:
+        self.poll()
+        self._next_poll = None
+        if not self._requests:
+            return
+        loop, stall = asyncio.get_running_loop(), time.monotonic() - self._moved_at
+        if stall < SPIN_SECONDS:
+            os.sched_yield()  # to the threads that pack, or to the peer
+            self._next_poll = loop.call_soon(self._keep_polling)
+        else:
+            self._next_poll = loop.call_later(min(stall / 8, LONGEST_NAP_SECONDS), self._keep_polling)
+
+
+def _keep_for_ever(thing: object) -> None:
+    """Past even the interpreter's last collection."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

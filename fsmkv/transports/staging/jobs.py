@@ -1,0 +1,58 @@
+"""A path's jobs. Each is reported once, when nothing will touch its blocks again."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from fsmkv.layout.plan import Walk
+from fsmkv.transports.host import Host
+
+
+@attrs.define(eq=False)
+class Job:
+    number: int
+    walks: Sequence[Walk]
+    tag: int | None = None  # only a send has one
+    nbytes: int = 0
+    claimed: int = 0
+    moved: int = 0
+    error: int = 0
+    busy: dict[object, int | None] = attrs.field(factory=dict)  # who is in its blocks, and the copy's number
+
+
+class Jobs:
+    def __init__(self, host: Host) -> None:
+        self.running: dict[int, Job] = {}
+        self._host = host
+
+    def add(self, job: Job) -> None:
+        job.nbytes = sum(map(self._measure, job.walks))
+        self.running[job.number] = job
+
+    def leave(self, job: Job, user: object, moved: int, error: int) -> None:
+        del job.busy[user]
+        job.moved += moved
+        if error:
+            self.halt(job.number, error)
+        self._report_if_done(job)
+
+    def halt(self, number: int, error: int) -> None:
+        if (job := self.running.get(number)) and not job.error:
+            job.error = error
+            for copy in filter(None, job.busy.values()):
+                self._host.stop(copy)
+            self._report_if_done(job)
+
+    def halt_all(self, error: int) -> None:
+        for number in list(self.running):
+            self.halt(number, error)
+
+    def _report_if_done(self, job: Job) -> None:
+        if not job.busy and (job.error or job.moved >= job.nbytes) and job.number in self.running:
+            del self.running[job.number]
+            self._host.report(job.number, job.error)
+
+    def _measure(self, walk: Walk) -> int:
+        view = self._host.memories[walk.cache].views[0]
+        _, kv, _, _, dim = view.shape
+        return int(len(walk.views) * kv * walk.heads * (walk.end - walk.start) * dim * view.itemsize)

@@ -1,0 +1,109 @@
+"""What staging asks of a communication library. No call waits for the peer."""
+
+import contextlib
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from fsmkv.errors import Error
+from fsmkv.layout.plan import Walk
+from fsmkv.transports.host import Host
+from fsmkv.transports.staging.pool import Pool
+
+# Whether the library has finished with a buffer. If it has failed it raises, and has finished too.
+Request = Callable[[], bool]
+
+# Standard output is the application's.
+_QUIET_UCX = {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+
+
+class Wire(ABC):
+    """One link's connection. A parcel that is lent at one end is fetched at the other, in the same order."""
+
+    is_one_sided: ClassVar[bool] = False  # if so, a parcel that nobody wants need not be fetched
+
+    @abstractmethod
+    def lend(self, parcel: memoryview) -> Request: ...
+
+    @abstractmethod
+    def fetch(self, place: int, parcel: memoryview) -> Request:
+        """`place` is where the parcel lies in the peer's pool."""
+
+    def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
+        """Fetch into the cache itself, or return None to have the parcel staged."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Abort whatever can be aborted."""
+
+
+class Library(ABC):
+    """One engine's instance. With `on_loopback` it opens no other interface."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None: ...
+
+    @abstractmethod
+    def new_card(self) -> bytes:
+        """What one peer needs in order to connect."""
+
+    @abstractmethod
+    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
+        """Both ends call it at once, with the two cards."""
+
+    @abstractmethod
+    def progress(self) -> None:
+        """Let the library work. It is called only while parcels are on their way."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def add(self, cache: int) -> None:
+        """From any thread: the host has a new cache."""
+        return
+
+    def remove(self, cache: int) -> None:
+        return
+
+
+def load(transport: str, *modules: str) -> Any:
+    """The first of the modules that is installed."""
+    install = f"pip install '.[{transport}]'"
+    for module in modules:
+        try:
+            with default_variables(**_QUIET_UCX):
+                return importlib.import_module(module)
+        except (ImportError, OSError, RuntimeError) as problem:
+            if not (isinstance(problem, ModuleNotFoundError) and f"{module}.".startswith(f"{problem.name}.")):
+                cause = f"{module} does not load ({' '.join(str(problem).split())})"
+                raise Error(f'transport="{transport}" cannot start: {cause}. Try: {install}') from None
+    raise Error(f'transport="{transport}" needs an extra that is not installed. Get it with: {install}')
+
+
+def ucx_settings(*, on_loopback: bool) -> dict[str, str]:
+    """All three libraries may run on UCX. These give way to the user's own `UCX_` variables."""
+    settings = {
+        "MM_ERROR_HANDLING": "y",  # or UCX picks TCP even within one host
+        "TCP_TX_SEG_SIZE": "256k",
+        "TCP_RX_SEG_SIZE": "256k",
+    }
+    if on_loopback:
+        settings["NET_DEVICES"] = "lo"
+    return {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
+
+
+@contextlib.contextmanager
+def default_variables(**variables: str) -> Iterator[None]:
+    """For a library that reads its settings only from the environment, and only as it starts."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

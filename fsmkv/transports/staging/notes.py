@@ -1,0 +1,65 @@
+"""A link's notes about parcels, on a TCP connection of their own.
+
+They wake the other end, so an idle engine need not poll its library, and they pace the source.
+"""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+_NOTE = struct.Struct("<QQQQ")
+_READ_BYTES = 64 * _NOTE.size
+
+
+class Note(NamedTuple):
+    """The slot at `place` holds part of the job `tag`. With no length: that slot has been taken."""
+
+    place: int
+    tag: int = 0
+    offset: int = 0
+    length: int = 0
+
+
+# No more parcels will be lent, though those of the peer will still be taken.
+GOODBYE = Note(2**64 - 1)
+
+
+class Notes:
+    def __init__(
+        self, connection: socket.socket, on_note: Callable[[Note], object], on_end: Callable[[int], object]
+    ) -> None:
+        self._socket = connection
+        self._on_note, self._on_end = on_note, on_end
+        self._loop = asyncio.get_running_loop()
+        self._unparsed = b""
+        self._loop.add_reader(connection, self._read)
+
+    def send(self, note: Note) -> None:
+        """So few are ever unanswered that they fit in any socket's buffer. The reader reports a failure."""
+        with contextlib.suppress(OSError):
+            self._socket.send(_NOTE.pack(*note), socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket)
+        self._socket.close()
+
+    def _read(self) -> None:
+        try:
+            data, error = self._socket.recv(_READ_BYTES), errno.ECONNRESET
+        except BlockingIOError:
+            return
+        except OSError as problem:
+            data, error = b"", problem.errno or errno.EIO
+        if not data:
+            self._loop.remove_reader(self._socket)
+            self._on_end(error)
+            return
+        data = self._unparsed + data
+        whole = len(data) - len(data) % _NOTE.size
+        self._unparsed = data[whole:]
+        for fields in _NOTE.iter_unpack(data[:whole]):
+            self._on_note(Note(*fields))

@@ -1,0 +1,100 @@
+"""The source's side of a path: pack a parcel, lend it, and have the slot back once it is taken."""
+
+from collections import deque
+from functools import partial
+
+import attrs
+
+from fsmkv.transports.staging.flow import Parts
+from fsmkv.transports.staging.jobs import Job
+from fsmkv.transports.staging.library import Request
+from fsmkv.transports.staging.notes import Note
+from fsmkv.transports.staging.pool import SLOT_BYTES, Slot
+
+
+@attrs.define(eq=False)
+class Loan:
+    """A parcel is back when the peer has taken it and the library has finished with it."""
+
+    slot: Slot
+    is_sent: Request
+    is_taken: bool = False
+
+    def is_back(self) -> bool:
+        return self.is_sent() and self.is_taken
+
+
+class Outflow:
+    def __init__(self, parts: Parts) -> None:
+        self._held = 0
+        self._parts = parts
+        self._shelf = parts.depot.pool.outgoing
+        self._queue: deque[Job] = deque()
+        self._loans: dict[int, Loan] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._loans
+
+    def add(self, job: Job) -> None:
+        self._queue.append(job)
+        self._advance()
+
+    def on_taken(self, place: int) -> None:
+        if loan := self._loans.get(place):
+            loan.is_taken = True
+            self._parts.depot.hurry()
+
+    def finish(self) -> None:
+        """The link has gone, so nothing that the peer still reads from a slot can be confirmed."""
+        self._queue.clear()
+        for loan in list(self._loans.values()):
+            self._parts.depot.abandon(loan.is_back)
+            self._give_back(loan.slot)
+
+    def _advance(self) -> None:
+        """Jobs take turns, a parcel at a time."""
+        while self._queue:
+            if self._queue[0].error:
+                self._queue.popleft()
+            elif slot := self._shelf.take(self._held, self._advance):
+                self._pack(self._queue.popleft(), slot)
+            else:
+                return
+
+    def _pack(self, job: Job, slot: Slot) -> None:
+        note = Note(slot.place, job.tag or 0, job.claimed, min(SLOT_BYTES, job.nbytes - job.claimed))
+        self._held += 1
+        job.claimed += note.length
+        if job.claimed < job.nbytes:
+            self._queue.append(job)
+        done = partial(self._on_packed, job, slot, note)
+        job.busy[slot] = self._parts.host.pack(job.walks, note.offset, slot.memory[: note.length], done)
+
+    def _on_packed(self, job: Job, slot: Slot, note: Note, error: int) -> None:
+        if error or job.error or not self._lend(slot, note):
+            self._give_back(slot)
+        self._parts.jobs.leave(job, slot, note.length, error)
+
+    def _lend(self, slot: Slot, note: Note) -> bool:
+        try:
+            loan = Loan(slot, self._parts.wire.lend(slot.memory[: note.length]))
+        except Exception as problem:
+            self._parts.break_off(problem)
+            return False
+        self._loans[slot.place] = loan
+        self._parts.notes.send(note)
+        self._parts.depot.watch(loan.is_back, partial(self._on_back, loan))
+        return True
+
+    def _on_back(self, loan: Loan, problem: Exception | None) -> None:
+        if problem:
+            self._parts.break_off(problem)
+        self._give_back(loan.slot)
+
+    def _give_back(self, slot: Slot) -> None:
+        self._loans.pop(slot.place, None)
+        self._held -= 1
+        self._shelf.give_back(slot)
+        self._advance()
+        self._parts.on_idle()

@@ -1,0 +1,67 @@
+"""UCX, through UCXX: each parcel is a tagged message, on whichever fabric UCX picks."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+from fsmkv.transports.host import Host
+from fsmkv.transports.staging import path
+from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
+from fsmkv.transports.staging.pool import Pool
+
+_TAG_BYTES = 8
+
+
+class Ucx(Library):
+    name = "ucx"
+
+    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
+        # This is the layer under UCXX's asyncio interface, which has one worker for the whole process.
+        self._ucxx = ucxx = load(self.name, "ucxx._lib.libucxx")
+        self._array = load(self.name, "ucxx._lib.arr").Array
+        context = ucxx.UCXContext(ucx_settings(on_loopback=on_loopback), (ucxx.Feature.TAG,))
+        self._worker = ucxx.UCXWorker(context)
+        self._address = bytes(self._worker.address.tobytes())
+        self._tags = itertools.count()
+
+    def new_card(self) -> bytes:
+        """Each link has a tag of its own, so that nothing left from one can reach another."""
+        return next(self._tags).to_bytes(_TAG_BYTES, "little") + self._address
+
+    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
+        address = self._ucxx.UCXAddress.create_from_buffer(theirs[_TAG_BYTES:])
+        endpoint = self._worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
+        tags = (self._ucxx.UCXXTag(int.from_bytes(card[:_TAG_BYTES], "little")) for card in (ours, theirs))
+        return UcxWire(endpoint, self._array, *tags)
+
+    def progress(self) -> None:
+        self._worker.progress()
+
+    def close(self) -> None:
+        self._worker = None
+
+
+class UcxWire(Wire):
+    def __init__(self, endpoint: Any, array: Any, our_tag: object, their_tag: object) -> None:
+        self._endpoint, self._array = endpoint, array
+        self._our_tag, self._their_tag = our_tag, their_tag
+
+    def lend(self, parcel: memoryview) -> Request:
+        return partial(_has_ended, self._endpoint.tag_send(self._array(parcel), self._their_tag))
+
+    def fetch(self, place: int, parcel: memoryview) -> Request:
+        return partial(_has_ended, self._endpoint.tag_recv(self._array(parcel), self._our_tag))
+
+    def close(self) -> None:
+        self._endpoint.close_blocking()
+        self._endpoint = None
+
+
+def _has_ended(request: Any) -> bool:
+    if not request.completed:
+        return False
+    request.check_error()
+    return True
+
+
+open_path = partial(path.open_path, Ucx)
