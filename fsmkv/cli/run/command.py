@@ -116,7 +116,7 @@ def run(
     pool_tokens: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=1, max=MAX_OPTION_TOKENS, help="Each side's pool, in place of a fitted one."
+            metavar="N", min=1, max=MAX_OPTION_TOKENS, help="Each rank's pool, in place of a fitted one."
         ),
     ] = None,
     seed: Annotated[

@@ -73,8 +73,11 @@ def start_here(places: Sequence[Place], site: Site) -> Iterator[list[Rank]]:
     """Ranks in child processes. Raises `PlanError`."""
     with contextlib.ExitStack() as stack:
         ours, theirs = {}, {}
-        for place in places:
-            ours[place], theirs[place] = map(stack.enter_context, channel.pair())
+        try:
+            for place in places:
+                ours[place], theirs[place] = map(stack.enter_context, channel.pair())
+        except OSError as error:
+            raise PlanError(f"the {place} process could not start: {error.strerror}") from None
         children = stack.enter_context(processes.start(theirs, site))
         yield [Rank(child.place, ours[child.place], child) for child in children]
 
