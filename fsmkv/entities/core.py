@@ -3,7 +3,7 @@
 import attrs
 
 from fsmkv.entities import limits
-from fsmkv.entities.records import NEVER, Copy, Invitation, Link, Offer, Operation, Pull
+from fsmkv.entities.records import NEVER, Copy, Feed, Invitation, Link, Offer, Operation, Pull
 from fsmkv.entities.timers import Timers
 
 
@@ -21,13 +21,14 @@ class Core:
     shut_down: bool = False
 
     operations: dict[int, Operation] = attrs.Factory(dict)
-    jobs: dict[int, Offer | Pull | Copy] = attrs.Factory(dict)
+    jobs: dict[int, Offer | Feed | Copy] = attrs.Factory(dict)
+    gates: dict[int, Offer | Pull | Copy] = attrs.Factory(dict)
 
     # By key. Sending, receiving and copying each have their own keys, so an engine can pull from itself.
     offers: dict[str, Offer] = attrs.Factory(dict)
     pulls: dict[str, Pull] = attrs.Factory(dict)
     copies: dict[str, Copy] = attrs.Factory(dict)
-    invitations: dict[str, Invitation] = attrs.Factory(dict)
+    invitations: dict[str, dict[int, Invitation]] = attrs.Factory(dict)  # then by rank
     remembered: dict[str, Offer] = attrs.Factory(dict)  # the offers that are only a memory, oldest first
 
     links: dict[int, Link] = attrs.Factory(dict)
@@ -35,6 +36,7 @@ class Core:
     peers: dict[str, list[Link]] = attrs.Factory(dict)  # the links that are up, by incarnation
     links_coming_up: int = 0
     readers: int = 0
+    invited: int = 0
 
     timers: Timers = attrs.Factory(Timers)
     wake_at: float = NEVER

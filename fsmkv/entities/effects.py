@@ -72,7 +72,7 @@ class CopyLocally(Effect, frozen=True):
 
 
 class Stop(Effect, frozen=True):
-    """End a job early, with no help from the peer."""
+    """End a job early, with no help from the peer; or cease to watch the gate of that number."""
 
     job: int
 
@@ -86,6 +86,7 @@ class Wake(Effect, frozen=True):
 class Report(Effect, frozen=True):
     operation: int
     outcome: Outcome
+    peer_bytes: dict[str, int] = {}  # how `nbytes` divides, if among several
 
 
 class Drained(Effect, frozen=True):

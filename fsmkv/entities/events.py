@@ -1,6 +1,7 @@
 """Everything that can happen to the core. Events are plain data, so a run can be recorded and replayed.
 
 Operations and accepted links are numbered by the driver, with even numbers. The core's own are odd.
+A call's `gate` numbers the GPU event that it must wait for, and is 0 if there is none.
 """
 
 import msgspec
@@ -33,15 +34,17 @@ class OfferCalled(Event, frozen=True):
     aux: bytes = b""
     keep: bool = False
     timeout: float | None = None
-    destination: str | None = None  # makes it a push
+    destinations: tuple[str, ...] = ()  # make it a push
+    gate: int = 0
 
 
 class PullCalled(Event, frozen=True):
     operation: int
     key: str
     extents: tuple[Extent, ...]
-    source: str | None  # None expects a push
+    sources: tuple[str, ...]  # none expects a push
     timeout: float | None = None
+    gate: int = 0
 
 
 class CopyCalled(Event, frozen=True):
@@ -49,6 +52,7 @@ class CopyCalled(Event, frozen=True):
     key: str
     sources: tuple[Extent, ...]
     targets: tuple[Extent, ...]
+    gate: int = 0
 
 
 class LinkCalled(Event, frozen=True):
@@ -71,6 +75,7 @@ class ReadyCalled(Event, frozen=True):
     progress: tuple[Progress, ...]
     final: bool
     aux: bytes | None = None
+    gate: int = 0
 
 
 class CancelCalled(Event, frozen=True):
@@ -141,6 +146,14 @@ class JobEnded(Event, frozen=True):
     """A job will touch no more memory. It has moved every byte unless it failed or was stopped."""
 
     job: int
+    failure: str | None = None
+    is_local: bool = False  # the failure is this host's, and not the peer's or the network's
+
+
+class GatePassed(Event, frozen=True):
+    """The GPU has done the work before a caller's event, unless it has failed."""
+
+    gate: int
     failure: str | None = None
 
 

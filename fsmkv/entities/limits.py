@@ -9,6 +9,7 @@ MAX_LINKS_TO_ONE_PEER = 8  # crossing dials and aliases of one address
 MAX_BATCH_ADDRESSES = 1 << 16
 MAX_CACHES_AN_OPERATION = 256
 MAX_OPEN_CACHES = 4096
+MAX_HELD_READIES = 1 << 14  # of one operation, behind GPU events that have not passed
 
 MAX_KEY_BYTES = 4096
 MAX_AUX_BYTES = 8 * MIB
@@ -16,7 +17,7 @@ MAX_ADDRESS_CHARACTERS = 300
 MAX_REASON_CHARACTERS = 8192
 MAX_MESSAGE_BYTES = 24 * MIB
 MAX_SLICES_A_FETCH = 1024
-MAX_JOBS_A_PULL = 2  # so that the next layer is asked for while this one moves
+MAX_JOBS_A_SOURCE = 2  # so that the next layer is asked for while this one moves
 
 MAX_READERS = 1 << 17  # peers' pulls that wait for an offer or read one
 MAX_SENDS_A_READER = 16

@@ -21,6 +21,7 @@ Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 Size = Annotated[int, Meta(ge=1, le=MAX_AXIS)]
 Key = Annotated[str, Meta(max_length=limits.MAX_KEY_BYTES)]
+Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Cause = Annotated[str, Meta(max_length=limits.MAX_REASON_CHARACTERS)]
 
 
@@ -64,9 +65,11 @@ class Forget(Message, frozen=True):
 
 
 class Invite(Message, frozen=True):
-    """A push: the sender asks to be pulled from."""
+    """A push: the sender, which is one of so many ranks, asks to be pulled from."""
 
     key: Key
+    rank: Number = 0
+    ranks: Ranks = 1
 
 
 class Revoke(Message, frozen=True):
@@ -89,7 +92,14 @@ class Want(Message, frozen=True):
     pull: Number
     key: Key
     rank: Number
-    ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+    ranks: Ranks
+    follows: bool = True  # else it gets only the first grant and the last
+
+
+class Follow(Message, frozen=True):
+    """The receiver will read from this source, and wants every grant."""
+
+    pull: Number
 
 
 class Source(msgspec.Struct, frozen=True, array_like=True):
@@ -162,7 +172,7 @@ class Withdraw(Message, frozen=True):
 AnyMessage = (
     (Welcome | TurnAway | Beat | Notice | Goodbye)
     | (Describe | Forget | Invite | Revoke | Decline)
-    | (Want | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
+    | (Want | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
 )
 
 encode = msgspec.msgpack.Encoder().encode
@@ -181,7 +191,7 @@ def decode(payload: bytes | bytearray | memoryview) -> AnyMessage:
         case Fetch():
             for portion in message.portions:
                 _check_axes(portion.axes)
-        case Want() if message.rank >= message.ranks:
+        case Want() | Invite() if message.rank >= message.ranks:
             raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
         case TurnAway() | Decline() | Ended() | Withdraw() if message.status is Status.OK:
             raise ProtocolError("a failure whose status is OK")

@@ -11,6 +11,7 @@ from fsmkv.entities.events import Peer
 from fsmkv.entities.messages import AnyMessage, Portion
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.layout.extent import Extent, Geometry
+from fsmkv.layout.shares import Share
 from fsmkv.machines.copy import COPY, CopyState
 from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.machines.link_request import LINK_REQUEST, RequestState
@@ -43,7 +44,7 @@ class Link:
     caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
 
     # What depends on it.
-    pulls: dict[int, Pull] = attrs.Factory(dict)
+    feeds: dict[int, Feed] = attrs.Factory(dict)  # by pull
     readers: dict[int, Reader] = attrs.Factory(dict)
     pushes: dict[int, Offer] = attrs.Factory(dict)
     invitations: dict[str, Invitation] = attrs.Factory(dict)
@@ -73,7 +74,17 @@ class Reader:
     rank: int
     ranks: int
     offer: Offer
+    follows: bool
+    known: tuple[int, ...] = ()  # how much of each cache's list of blocks it has been sent
     sends: list[int] = attrs.Factory(list)
+
+
+@attrs.define(eq=False)
+class Declaration:
+    """How things will stand once a gate, and those before it, have been passed."""
+
+    gate: int  # 0 once it has
+    extents: tuple[Extent, ...]
 
 
 @attrs.define(eq=False)
@@ -90,9 +101,10 @@ class Offer:
     operation: int = 0
     kind: Literal["offer", "push"] = "offer"
     extents: tuple[Extent, ...] = ()
+    held: list[Declaration] = attrs.Factory(list)
     aux: bytes = b""
     keep: bool = False
-    destination: Link | None = None
+    destinations: dict[Link, None] = attrs.Factory(dict)
     peer: str = ""
     began_at: float = 0.0
     granted_at: float = NEVER
@@ -103,6 +115,7 @@ class Offer:
     released: int = 0
     sends: dict[int, Reader] = attrs.Factory(dict)
     nbytes: int = 0
+    peer_bytes: dict[str, int] = attrs.Factory(dict)
 
     def reset(self) -> None:
         """Let go of an attempt that has ended, and keep what is known of the key."""
@@ -118,7 +131,32 @@ class Invitation:
     id: int
     key: str
     link: Link
+    rank: int
+    ranks: int
     revoked: bool = False
+
+
+@attrs.define(eq=False)
+class Claim:
+    """What a pull reads of one cache from one source."""
+
+    position: int
+    share: Share
+    copied: tuple[int, ...] = ()  # the frontier in each of its layers, with running jobs
+
+
+@attrs.define(eq=False)
+class Feed:
+    """One of a pull's sources. It is on its link's list until it has confirmed."""
+
+    pull: Pull
+    link: Link
+    follows: bool
+    extents: tuple[Extent, ...] = ()
+    aux: bytes = b""
+    claims: list[Claim] = attrs.Factory(list)
+    jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
+    is_copied: bool = False
 
 
 @attrs.define(eq=False)
@@ -128,17 +166,20 @@ class Pull:
     id: int
     key: str
     kind: Literal["pull", "expect"]
-    targets: tuple[Extent, ...]
+    extents: tuple[Extent, ...]
     began_at: float
     timeout: float
     state: PullState = PULL.initial
     verdict: Verdict = UNDECIDED
-    link: Link | None = None
-    peer: str = ""
-    sources: tuple[Extent, ...] = ()
-    aux: bytes = b""
-    copied: dict[int, tuple[int, ...]] = attrs.Factory(dict)  # each cache's frontier, with running jobs
-    jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
+    held: list[Declaration] = attrs.Factory(list)
+    deadline: float = NEVER
+    peer: str = ""  # the first source, or the one that failed
+    sources: int = 0  # how many there are; an expect learns it from the first push
+    feeds: dict[int, Feed] = attrs.Factory(dict)  # by place in the caller's list, or by the pusher's rank
+    gaps: list[list[Share]] = attrs.Factory(list)  # what no source has been chosen for, in each cache
+    granted: int = 0
+    confirmed: int = 0
+    jobs: int = 0
     phase_began_at: float = 0.0
     copying: float = 0.0
     confirming: float = 0.0
@@ -155,6 +196,7 @@ class Copy:
     began_at: float
     state: CopyState = COPY.initial
     verdict: Verdict = SUCCESS
+    gate: int = 0
     job: int = 0
 
 

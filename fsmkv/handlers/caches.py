@@ -35,8 +35,8 @@ def on_describe(turn: Turn, link: Link, message: Describe) -> None:
 
 
 def on_forget(turn: Turn, link: Link, message: Forget) -> None:
-    reading = (pull for pull in link.pulls.values() if pull.state is not PullState.DRAINING)
-    if any(source.cache.id == message.cache for pull in reading for source in pull.sources):
+    reading = (feed for feed in link.feeds.values() if feed.pull.state is not PullState.DRAINING)
+    if any(source.cache.id == message.cache for feed in reading for source in feed.extents):
         raise ProtocolError(f"the end of cache {message.cache}, which a pull still reads")
     if link.caches.pop(message.cache, None) is None:
         raise ProtocolError(f"the end of cache {message.cache}, which it never described")

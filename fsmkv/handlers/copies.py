@@ -7,7 +7,7 @@ from fsmkv.entities.records import Copy
 from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons
 from fsmkv.handlers.turn import Turn
-from fsmkv.layout import plan
+from fsmkv.layout import plan, shares
 from fsmkv.machines.copy import CopyState, CopyTrigger
 
 
@@ -17,19 +17,33 @@ def on_copy_called(turn: Turn, call: CopyCalled) -> None:
         raise Error(f"key {call.key!r} is still open: its copy has no outcome yet")
     copy = Copy(call.operation, call.key, call.sources, call.targets, turn.now)
     core.operations[copy.id] = core.copies[copy.key] = copy
-    if verdict := extents.mismatch(copy.sources, copy.targets):
+    if verdict := _mismatch(copy):
         copy.verdict = verdict
         _end(turn, copy, CopyTrigger.MISMATCH)
-    elif walks := _walks(copy):
-        turn.advance(copy, CopyTrigger.COPY)
-        copy.job = core.new_number()
-        core.jobs[copy.job] = copy
-        turn.emit(CopyLocally(copy.job, copy.id, *zip(*walks, strict=True)))
-    else:
+    elif all(first == end for first, end in _ranges(copy)):
         _end(turn, copy, CopyTrigger.NOTHING_TO_COPY)
+    elif call.gate:
+        turn.advance(copy, CopyTrigger.WAIT)
+        copy.gate = call.gate
+        core.gates[copy.gate] = copy
+    else:
+        start(turn, copy)
+
+
+def start(turn: Turn, copy: Copy) -> None:
+    turn.advance(copy, CopyTrigger.COPY)
+    copy.job = turn.core.new_number()
+    turn.core.jobs[copy.job] = copy
+    turn.emit(CopyLocally(copy.job, copy.id, *zip(*_walks(copy), strict=True)))
 
 
 def cancel(turn: Turn, copy: Copy, verdict: Verdict) -> None:
+    if copy.state is CopyState.WAITING:
+        copy.verdict = verdict
+        if turn.core.gates.pop(copy.gate, None):
+            turn.emit(Stop(copy.gate))
+        _end(turn, copy, CopyTrigger.CANCEL)
+        return
     if copy.state is CopyState.COPYING:
         copy.verdict = verdict
         turn.emit(Stop(copy.job))
@@ -42,11 +56,28 @@ def on_job_ended(turn: Turn, copy: Copy, event: JobEnded) -> None:
     _end(turn, copy, CopyTrigger.COPIED)
 
 
+def _mismatch(copy: Copy) -> Verdict | None:
+    if verdict := extents.disagreement(copy.sources, copy.targets):
+        return verdict
+    for position, (source, target) in enumerate(zip(copy.sources, copy.targets, strict=True)):
+        if gaps := shares.divide([shares.all_of(target.cache.layout)], source.cache.layout)[1]:
+            return extents.uncovered(copy.targets, position, gaps[0])
+    return extents.misfit(copy.sources, copy.targets, range(len(copy.targets)))
+
+
+def _ranges(copy: Copy) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (target.start, plan.agreed_end(source, target) or 0)
+        for source, target in zip(copy.sources, copy.targets, strict=True)
+    )
+
+
 def _walks(copy: Copy) -> list[tuple[plan.Walk, plan.Walk]]:
     walks = []
     for source, target in zip(copy.sources, copy.targets, strict=True):
-        goal = plan.frontier(source, target)
-        for part in plan.slices_between(target, (target.start,) * len(goal), goal):
+        share = shares.all_of(target.cache.layout)
+        goal = plan.frontier(source, target, share)
+        for part in plan.slices_between(share, (target.start,) * len(goal), goal):
             walks.append(plan.walks(source, target, part))
     return walks
 
@@ -55,7 +86,7 @@ def _end(turn: Turn, copy: Copy, trigger: CopyTrigger) -> None:
     turn.advance(copy, trigger)
     del turn.core.copies[copy.key]
     ok = copy.verdict.status is Status.OK
-    ranges = extents.moved(copy.sources, copy.targets) if ok else extents.asked(copy.targets)
+    ranges = _ranges(copy) if ok else extents.asked(copy.targets)
     outcome = Outcome(
         key=copy.key,
         kind="copy",

@@ -7,12 +7,14 @@ from fsmkv.entities import events, messages
 from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Drained, Stopped, Wake
 from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import NEVER, Copy, Invitation, Link, LinkRequest, Offer, Operation, Pull
+from fsmkv.entities.records import NEVER, Copy, Feed, Invitation, Link, LinkRequest, Offer, Operation, Pull
 from fsmkv.errors import Error
 from fsmkv.handlers import (
     caches,
     copies,
     endings,
+    failures,
+    gates,
     heartbeats,
     invitations,
     linking,
@@ -78,7 +80,7 @@ def _cancel(turn: Turn, operation: Operation, verdict: Verdict) -> None:
         case Offer():
             endings.end(turn, operation, OfferTrigger.CANCEL, verdict)
         case Pull():
-            pulls.fail(turn, operation, PullTrigger.CANCEL, verdict)
+            failures.fail(turn, operation, PullTrigger.CANCEL, verdict)
         case Copy():
             copies.cancel(turn, operation, verdict)
         case LinkRequest():
@@ -87,12 +89,24 @@ def _cancel(turn: Turn, operation: Operation, verdict: Verdict) -> None:
 
 def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
     match turn.core.jobs.pop(event.job):
-        case Pull() as pull:
-            pulls.on_job_ended(turn, pull, event)
+        case Feed() as feed:
+            pulls.on_job_ended(turn, feed, event)
         case Offer() as offer:
-            endings.on_send_ended(turn, offer, event.job)
+            endings.on_send_ended(turn, offer, event)
         case Copy() as copy:
             copies.on_job_ended(turn, copy, event)
+
+
+def _on_gate_passed(turn: Turn, event: events.GatePassed) -> None:
+    match turn.core.gates.pop(event.gate, None):
+        case Offer() | Pull() | Copy() as record if event.failure is not None:
+            _cancel(turn, record, Verdict(Status.FAILED, f"its event failed: {event.failure}"))
+        case Offer() as offer if gates.pass_through(offer, event.gate):
+            offers.on_declared(turn, offer)
+        case Pull() as pull if gates.pass_through(pull, event.gate):
+            pulls.on_declared(turn, pull)
+        case Copy() as copy:
+            copies.start(turn, copy)
 
 
 def _on_tick(turn: Turn, _: events.Tick) -> None:
@@ -108,9 +122,10 @@ def _on_drain_called(turn: Turn, _: events.DrainCalled) -> None:
     for offer in [offer for offer in core.offers.values() if not offer.operation]:
         for reader in list(offer.readers):
             readers.turn_away(turn, reader, readers.CLOSING)
-    for invitation in list(core.invitations.values()):
-        if not invitation.revoked and invitation.key not in core.pulls:
-            invitations.turn_down(turn, invitation.link, invitation.key)
+    for key, held in core.invitations.items():
+        for invitation in held.values():
+            if not invitation.revoked and key not in core.pulls:
+                invitations.turn_down(turn, invitation.link, key)
 
 
 def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
@@ -146,6 +161,7 @@ _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.LinkBroke: unlinking.on_link_broke,
     events.SendNeeded: pulls.on_send_needed,
     events.JobEnded: _on_job_ended,
+    events.GatePassed: _on_gate_passed,
     events.Tick: _on_tick,
 }
 
@@ -161,6 +177,7 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
     messages.Revoke: invitations.on_revoke,
     messages.Decline: offers.on_decline,
     messages.Want: readers.on_want,
+    messages.Follow: readers.on_follow,
     messages.Grant: pulls.on_grant,
     messages.Fetch: readers.on_fetch,
     messages.Confirm: readers.on_confirm,
@@ -173,6 +190,6 @@ _ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
     Link: unlinking.on_link_due,
     LinkRequest: unlinking.on_request_due,
     Offer: offers.on_due,
-    Pull: pulls.on_due,
+    Pull: failures.on_due,
     Invitation: invitations.drop,
 }

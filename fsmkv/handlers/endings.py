@@ -2,12 +2,13 @@
 
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Stop
+from fsmkv.entities.events import JobEnded
 from fsmkv.entities.messages import Ended, Revoke
 from fsmkv.entities.outcome import Outcome, Status, Verdict
-from fsmkv.entities.records import Offer, Reader
-from fsmkv.handlers import reasons
+from fsmkv.entities.records import Link, Offer, Reader
+from fsmkv.handlers import gates, reasons
 from fsmkv.handlers.turn import Turn
-from fsmkv.machines.offer import OfferState, OfferTrigger
+from fsmkv.machines.offer import OPEN, OfferState, OfferTrigger
 
 
 def end(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
@@ -18,21 +19,22 @@ def end(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> No
         return
     offer.verdict = verdict
     turn.core.timers.clear(offer)
+    gates.abandon(turn, offer)
     for reader in list(offer.readers):
         dismiss(turn, reader, verdict)
-    if offer.destination and offer.destination.dial_failure:
-        offer.destination.unsent.pop(offer.operation, None)  # nobody is there, and a newcomer need not know
-    elif offer.destination:
-        turn.tell(offer.destination, Revoke(offer.key, failed=verdict.status is not Status.OK))
-    leave_destination(turn, offer)
+    for link in list(offer.destinations):
+        revoke(turn, offer, link, failed=verdict.status is not Status.OK)
     _finish_if_stopped(turn, offer)
 
 
-def on_send_ended(turn: Turn, offer: Offer, job: int) -> None:
-    """A send that failed has broken its link, whose loss reaches the reader on its own."""
+def on_send_ended(turn: Turn, offer: Offer, event: JobEnded) -> None:
+    """A send that failed, unless through this host, has broken its link, and the reader will see that."""
     turn.advance(offer, OfferTrigger.SENT)
-    offer.sends.pop(job).sends.remove(job)
-    _finish_if_stopped(turn, offer)
+    offer.sends.pop(event.job).sends.remove(event.job)
+    if event.is_local and offer.state in OPEN:
+        end(turn, offer, OfferTrigger.CANCEL, Verdict(Status.FAILED, f"the copy broke: {event.failure}"))
+    else:
+        _finish_if_stopped(turn, offer)
 
 
 def back_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
@@ -59,11 +61,17 @@ def drop(turn: Turn, reader: Reader) -> None:
         turn.emit(Stop(job))
 
 
-def leave_destination(turn: Turn, offer: Offer) -> None:
-    if offer.destination:
-        del offer.destination.pushes[offer.operation]
-        turn.release(offer.destination)
-        offer.destination = None
+def revoke(turn: Turn, offer: Offer, destination: Link, *, failed: bool) -> None:
+    if destination.dial_failure:
+        destination.unsent.pop(offer.operation, None)  # nobody is there, and a newcomer need not know
+    else:
+        turn.tell(destination, Revoke(offer.key, failed))
+    leave_destination(turn, offer, destination)
+
+
+def leave_destination(turn: Turn, offer: Offer, destination: Link) -> None:
+    del destination.pushes[offer.operation], offer.destinations[destination]
+    turn.release(destination)
 
 
 def forget(turn: Turn, offer: Offer, trigger: OfferTrigger) -> None:
@@ -76,7 +84,7 @@ def forget(turn: Turn, offer: Offer, trigger: OfferTrigger) -> None:
 def _finish_if_stopped(turn: Turn, offer: Offer) -> None:
     if offer.state is not OfferState.STOPPING or offer.sends:
         return
-    turn.report(offer.operation, _outcome(turn, offer))
+    turn.report(offer.operation, _outcome(turn, offer), offer.peer_bytes)
     if offer.verdict.status is not Status.OK:
         turn.advance(offer, OfferTrigger.FAILED)
         offer.reset()
@@ -99,14 +107,15 @@ def _remember(turn: Turn, offer: Offer, duration: float) -> None:
 
 def _outcome(turn: Turn, offer: Offer) -> Outcome:
     granted_at = min(offer.granted_at, turn.now)
+    readers = len(offer.peer_bytes) if offer.verdict.status is Status.OK else 1
     return Outcome(
         key=offer.key,
         kind=offer.kind,
         status=offer.verdict.status,
-        reason=reasons.sentence(offer.kind, offer.key, offer.peer, offer.verdict),
+        reason=reasons.sentence(offer.kind, offer.key, offer.peer, offer.verdict, readers),
         peer=offer.peer,
         aux=offer.aux,
-        ranges=tuple((extent.start, extent.stop) for extent in offer.extents),
+        ranges=tuple((extent.start, extent.stop) for extent in gates.declared(offer)),
         nbytes=offer.nbytes,
         waiting=granted_at - offer.began_at,
         copying=turn.now - granted_at,

@@ -1,6 +1,6 @@
 """What offers, pulls and copies all do with their extents, one for each cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import msgspec
@@ -8,10 +8,10 @@ import msgspec
 from fsmkv.entities.events import ReadyCalled
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.errors import Error
+from fsmkv.layout import layout, plan
 from fsmkv.layout.extent import Extent
-from fsmkv.layout.layout import disagreement
 from fsmkv.layout.numbers import MAX_LISTED_BLOCKS
-from fsmkv.layout.plan import agreed_end, misfit
+from fsmkv.layout.shares import Share
 
 
 def advanced(extents: Sequence[Extent], call: ReadyCalled) -> tuple[Extent, ...]:
@@ -37,28 +37,29 @@ def within(targets: Sequence[Extent], call: ReadyCalled) -> ReadyCalled:
 
 def repeats_the_last(extents: Sequence[Extent], call: ReadyCalled) -> bool:
     """Whether this is a bare `ready()` after the last one, which is harmless."""
-    return extents[0].final and call.final and call.aux is None and all(p.is_empty for p in call.progress)
+    is_bare = call.final and call.aux is None and not call.gate and all(p.is_empty for p in call.progress)
+    return extents[0].final and is_bare
 
 
-def mismatch(sources: Sequence[Extent], targets: Sequence[Extent]) -> Verdict | None:
+def disagreement(sources: Sequence[Extent], targets: Sequence[Extent]) -> Verdict | None:
     if len(sources) != len(targets):
         counts = f"the source lists {len(sources)} caches and the receiver {len(targets)}"
         return Verdict(Status.INCOMPATIBLE, counts)
     for position, (source, target) in enumerate(zip(sources, targets, strict=True)):
-        which = f"in cache {position}, " if len(targets) > 1 else ""
-        if cause := disagreement(source.cache.layout, target.cache.layout):
-            return Verdict(Status.INCOMPATIBLE, which + cause)
-        if cause := misfit(source, target):
-            return Verdict(Status.INVALID, which + cause)
+        if cause := layout.disagreement(source.cache.layout, target.cache.layout):
+            return Verdict(Status.INCOMPATIBLE, _which(targets, position) + cause)
     return None
 
 
-def moved(sources: Sequence[Extent], targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
-    """The range of each cache in a transfer that is complete."""
-    return tuple(
-        (target.start, agreed_end(source, target) or 0)
-        for source, target in zip(sources, targets, strict=True)
-    )
+def uncovered(targets: Sequence[Extent], position: int, gap: Share) -> Verdict:
+    return Verdict(Status.INVALID, f"{_which(targets, position)}no source holds {gap}")
+
+
+def misfit(sources: Sequence[Extent], targets: Sequence[Extent], positions: Iterable[int]) -> Verdict | None:
+    for position in positions:
+        if cause := plan.misfit(sources[position], targets[position]):
+            return Verdict(Status.INVALID, _which(targets, position) + cause)
+    return None
 
 
 def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
@@ -71,3 +72,7 @@ def payload_bytes(ranges: Sequence[tuple[int, int]], targets: Sequence[Extent]) 
         (end - start) * target.cache.layout.token_bytes
         for (start, end), target in zip(ranges, targets, strict=True)
     )
+
+
+def _which(targets: Sequence[Extent], position: int) -> str:
+    return f"in cache {position}, " if len(targets) > 1 else ""

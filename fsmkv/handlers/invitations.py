@@ -1,10 +1,10 @@
-"""How a pull finds its source: from its caller, or from the invitation that a push sends."""
+"""How a pull finds its sources: from its caller, or from the invitation that each rank's push sends."""
 
 from fsmkv.entities import limits
 from fsmkv.entities.events import DeclineCalled, PullCalled
 from fsmkv.entities.messages import Decline, Invite, Revoke
 from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import Invitation, Link
+from fsmkv.entities.records import Invitation, Link, Pull
 from fsmkv.errors import Error
 from fsmkv.handlers import pulls, routes
 from fsmkv.handlers.turn import Turn
@@ -13,11 +13,13 @@ from fsmkv.machines.pull import PullState, PullTrigger
 
 def on_pull_called(turn: Turn, call: PullCalled) -> None:
     pull = pulls.open_pull(turn, call)
-    if call.source is not None:
-        pulls.ask_address(turn, pull, call.source)
-    elif invitation := turn.core.invitations.get(call.key):
-        pulls.ask(turn, pull, invitation.link)
-        drop(turn, invitation)
+    if call.sources:
+        pulls.ask_addresses(turn, pull, call.sources)
+    elif invitations := turn.core.invitations.get(call.key):
+        for invitation in list(invitations.values()):
+            pull.sources = invitation.ranks
+            pulls.ask(turn, pull, invitation.rank, invitation.link)
+            drop(turn, invitation)
     else:
         turn.advance(pull, PullTrigger.EXPECT)
     pulls.require_room(turn, pull)
@@ -32,27 +34,27 @@ def on_decline_called(turn: Turn, call: DeclineCalled) -> None:
 
 def on_invite(turn: Turn, link: Link, invite: Invite) -> None:
     core = turn.core
-    if earlier := core.invitations.get(invite.key):
-        drop(turn, earlier)
+    _drop_those_superseded(turn, link, invite)
     pull = core.pulls.get(invite.key)
-    if pull and pull.state is PullState.EXPECTING:
-        pulls.ask(turn, pull, link)
+    if pull and _has_a_place_for(pull, link, invite):
+        pull.sources = invite.ranks
+        pulls.ask(turn, pull, invite.rank, link)
     elif core.closing and not pull:
         turn_down(turn, link, invite.key)
-    elif len(core.invitations) >= limits.MAX_INVITATIONS:
+    elif core.invited >= limits.MAX_INVITATIONS:
         cause = f"{limits.MAX_INVITATIONS:,} pushes already wait to be expected"
         turn.tell(link, Decline(invite.key, Status.LIMIT, cause))
     else:
-        core.invitations[invite.key] = link.invitations[invite.key] = Invitation(
-            core.new_number(), invite.key, link
-        )
+        invitation = Invitation(core.new_number(), invite.key, link, invite.rank, invite.ranks)
+        core.invitations.setdefault(invite.key, {})[invite.rank] = link.invitations[invite.key] = invitation
+        core.invited += 1
 
 
 def on_revoke(turn: Turn, link: Link, revoke: Revoke) -> None:
     invitation = link.invitations.get(revoke.key)
     if invitation is None:
         return
-    if revoke.failed and len(turn.core.invitations) <= limits.MAX_REMEMBERED_KEYS:
+    if revoke.failed and turn.core.invited <= limits.MAX_REMEMBERED_KEYS:
         # A late expect will still ask the source, and so learn at once why the push failed.
         invitation.revoked = True
         turn.core.timers.set(invitation, turn.now + limits.MEMORY_OF_A_FAILURE_SECONDS)
@@ -66,6 +68,23 @@ def turn_down(turn: Turn, link: Link, key: str) -> None:
 
 
 def drop(turn: Turn, invitation: Invitation) -> None:
-    del turn.core.invitations[invitation.key], invitation.link.invitations[invitation.key]
+    siblings = turn.core.invitations[invitation.key]
+    del siblings[invitation.rank], invitation.link.invitations[invitation.key]
+    if not siblings:
+        del turn.core.invitations[invitation.key]
+    turn.core.invited -= 1
     turn.core.timers.clear(invitation)
     turn.release(invitation.link)
+
+
+def _drop_those_superseded(turn: Turn, link: Link, invite: Invite) -> None:
+    """What is held for a key is from one server, and one invitation from each of its ranks."""
+    for earlier in list(turn.core.invitations.get(invite.key, {}).values()):
+        if earlier.link is link or earlier.rank == invite.rank or earlier.ranks != invite.ranks:
+            drop(turn, earlier)
+
+
+def _has_a_place_for(pull: Pull, link: Link, invite: Invite) -> bool:
+    if pull.kind != "expect" or pull.state in (PullState.CONFIRMING, PullState.DRAINING):
+        return False
+    return pull.sources in (0, invite.ranks) and invite.rank not in pull.feeds and pull.id not in link.feeds

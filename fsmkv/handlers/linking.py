@@ -8,7 +8,7 @@ from fsmkv.entities.events import Accepted, Connected, DialFailed, LinkCalled, P
 from fsmkv.entities.messages import Decline, TurnAway, Welcome
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import Link
-from fsmkv.handlers import heartbeats, offers, pulls, reasons, requests, routes, unlinking
+from fsmkv.handlers import failures, heartbeats, offers, reasons, requests, routes, unlinking
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, SERVER_LINK, LinkState, LinkTrigger
 from fsmkv.machines.pull import PullTrigger
@@ -97,14 +97,14 @@ def _give_up_on_unsent(turn: Turn, link: Link, verdict: Verdict) -> None:
     """
     for number, (said_at, message) in list(link.unsent.items()):
         is_choice = isinstance(message, Decline) and message.status is Status.DECLINED
-        matters = is_choice or number in link.pulls or number in link.pushes
+        matters = is_choice or number in link.feeds or number in link.pushes
         if matters and turn.now - said_at < limits.TRANSFER_REDIAL_SECONDS:
             continue
         del link.unsent[number]
-        if number in link.pulls:
-            pulls.fail(turn, link.pulls[number], PullTrigger.LINK_LOST, verdict)
+        if feed := link.feeds.get(number):
+            failures.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
         elif number in link.pushes:
-            offers.on_destination_lost(turn, link.pushes[number], verdict)
+            offers.on_destination_lost(turn, link.pushes[number], link, verdict)
     turn.release(link)
 
 

@@ -8,8 +8,9 @@ from fsmkv.entities.messages import Decline, Invite
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import NEVER, Link, Offer
 from fsmkv.errors import Error
-from fsmkv.handlers import endings, extents, readers, reasons, routes
+from fsmkv.handlers import endings, extents, gates, readers, reasons, routes
 from fsmkv.handlers.turn import Turn
+from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.offer import OPEN, OfferState, OfferTrigger
 
 _REFUSED = Verdict(Status.DECLINED, "its caller refused it")
@@ -26,34 +27,42 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
     core.operations[call.operation] = offer
     offer.operation, offer.began_at = call.operation, turn.now
     offer.extents, offer.aux, offer.keep = call.extents, call.aux, call.keep
-    if call.destination is not None:
-        offer.kind, offer.peer = "push", call.destination
+    if call.destinations:
+        offer.kind, offer.peer = "push", call.destinations[0]
     if declined:
         endings.end(turn, offer, OfferTrigger.DECLINE, offer.verdict)
         return
+    gates.begin(turn, offer, call.extents, call.gate)
     offer.deadline = turn.now + _timeout(turn, call)
     _note_progress(turn, offer)
     readers.admit_waiting(turn, offer)
-    if call.destination is not None:
-        _invite(turn, offer, call.destination)
+    _invite(turn, offer, call.destinations)
 
 
 def on_ready(turn: Turn, offer: Offer, call: ReadyCalled) -> None:
-    if offer.state not in OPEN or extents.repeats_the_last(offer.extents, call):
+    before = gates.declared(offer)
+    if offer.state not in OPEN or extents.repeats_the_last(before, call):
         turn.advance(offer, OfferTrigger.READY)
         return
-    before, after = offer.extents, extents.advanced(offer.extents, call)
+    gates.require_room(offer)
+    after = extents.advanced(before, call)
     if call.final:
         for extent in after:
             extent.require_room_for(extent.stop)
-    turn.advance(offer, OfferTrigger.READY)
-    offer.extents = after
     if call.aux is not None:
-        offer.aux = call.aux
-    if call.final:
+        offer.aux = call.aux  # which goes only with the last grant
+    if gates.declare(turn, offer, after, call.gate):
+        on_declared(turn, offer)
+
+
+def on_declared(turn: Turn, offer: Offer) -> None:
+    turn.advance(offer, OfferTrigger.READY)
+    final = offer.extents[0].final
+    if final:
         _note_progress(turn, offer)
     for reader in offer.readers:
-        readers.grant(turn, reader, before)
+        if final or reader.follows:
+            readers.grant(turn, reader)
 
 
 def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
@@ -80,10 +89,11 @@ def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
         (endings.end if offer.operation else endings.back_out)(turn, offer, OfferTrigger.DECLINE, verdict)
 
 
-def on_destination_lost(turn: Turn, offer: Offer, verdict: Verdict) -> None:
+def on_destination_lost(turn: Turn, offer: Offer, link: Link, verdict: Verdict) -> None:
     if offer.keep and offer.granted_at != NEVER:
-        endings.leave_destination(turn, offer)  # it has become a shared prefix like any other
+        endings.leave_destination(turn, offer, link)  # it has become a shared prefix like any other
     else:
+        offer.peer = link.address
         endings.end(turn, offer, OfferTrigger.LINK_LOST, attrs.evolve(verdict, reader=offer.peer))
 
 
@@ -130,25 +140,34 @@ def _note_progress(turn: Turn, offer: Offer) -> None:
     turn.core.timers.set(offer, min(offer.deadline, offer.lease_ends_at))
 
 
-def _invite(turn: Turn, offer: Offer, address: str) -> None:
-    link = routes.reach(turn, address)
-    if isinstance(link, Verdict):
-        endings.end(turn, offer, OfferTrigger.LINK_LOST, link)
-        return
-    offer.destination = link
-    link.pushes[offer.operation] = offer
-    turn.tell(link, Invite(offer.key), offer.operation)
+def _invite(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
+    """If one cannot be reached the others are still invited, so that they hear of the failure."""
+    unreached = None
+    for address in addresses:
+        link = routes.reach(turn, address)
+        if isinstance(link, Verdict):
+            unreached = address, link
+        else:
+            offer.destinations[link] = None
+            link.pushes[offer.operation] = offer
+            turn.tell(
+                link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation
+            )
+    if unreached:
+        offer.peer, verdict = unreached
+        endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
 
 
 def _time_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
-    if offer.destination and offer.destination.dial_failure:
-        verdict = Verdict(Status.PEER_LOST, f"no link was made in time: {offer.destination.dial_failure}")
+    if link := next((link for link in offer.destinations if link.dial_failure), None):
+        offer.peer = link.address
+        verdict = Verdict(Status.PEER_LOST, f"no link was made in time: {link.dial_failure}")
     endings.end(turn, offer, trigger, verdict)
 
 
 def _awaited(offer: Offer) -> str:
     if offer.state is OfferState.WRITING:
-        return "its last ready() did not come"
+        return "its event did not pass" if offer.held else "its last ready() did not come"
     if offer.keep:
         return "it was not cancelled"
     if offer.readers:

@@ -10,6 +10,7 @@ from fsmkv.entities.messages import (
     Decline,
     Ended,
     Fetch,
+    Follow,
     Grant,
     Portion,
     ProtocolError,
@@ -22,7 +23,6 @@ from fsmkv.entities.records import NEVER, Link, Offer, Reader
 from fsmkv.handlers import caches, endings, reasons
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
-from fsmkv.layout.extent import Extent
 from fsmkv.machines.offer import OFFER, OPEN, OfferState, OfferTrigger
 
 CLOSING = Verdict(Status.PEER_LOST, "the engine is closing, and will not offer that key")
@@ -45,7 +45,7 @@ def on_want(turn: Turn, link: Link, want: Want) -> None:
         return
     offer = record_of(turn, want.key)
     turn.advance(offer, OfferTrigger.WANT)
-    reader = Reader(link, want.pull, want.rank, want.ranks, offer)
+    reader = Reader(link, want.pull, want.rank, want.ranks, offer, want.follows)
     link.readers[reader.pull] = reader
     offer.readers[reader] = None
     core.readers += 1
@@ -62,16 +62,26 @@ def admit_waiting(turn: Turn, offer: Offer) -> None:
         _admit(turn, reader)
 
 
-def grant(turn: Turn, reader: Reader, known: tuple[Extent, ...] = ()) -> None:
+def grant(turn: Turn, reader: Reader) -> None:
     """Tell a reader how the offer stands, leaving out the blocks that it knows."""
     offer = reader.offer
-    sent = [len(extent.blocks) for extent in known] or [0] * len(offer.extents)
+    sent = reader.known or (0,) * len(offer.extents)
+    reader.known = tuple(len(extent.blocks) for extent in offer.extents)
     sources = tuple(
         Source(extent.cache.id, extent.blocks[offset:], extent.start, extent.end, extent.marks)
         for extent, offset in zip(offer.extents, sent, strict=True)
     )
     final = offer.extents[0].final
     turn.tell(reader.link, Grant(reader.pull, sources, final, offer.aux if final else b""))
+
+
+def on_follow(turn: Turn, link: Link, follow: Follow) -> None:
+    if reader := _sender(turn, link, follow.pull, OfferTrigger.FOLLOW):
+        offer = reader.offer
+        turn.advance_for_peer(offer, OfferTrigger.FOLLOW)
+        if not reader.follows and offer.extents[0].marks:
+            grant(turn, reader)
+        reader.follows = True
 
 
 def on_fetch(turn: Turn, link: Link, fetch: Fetch) -> None:
@@ -96,6 +106,10 @@ def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
         turn.tell(link, Confirmed(reader.pull))
         offer.nbytes += confirm.nbytes
         offer.released += 1
+        if not offer.keep:
+            offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + confirm.nbytes
+            if link in offer.destinations:
+                endings.revoke(turn, offer, link, failed=False)  # it needs nothing more, and may close
         if offer.released == offer.ranks:
             endings.drop(turn, reader)
             endings.end(turn, offer, OfferTrigger.RELEASED, SUCCESS)

@@ -6,10 +6,12 @@ CANCELLED = Verdict(Status.CANCELLED, "its caller cancelled it")
 SHUT_DOWN = Verdict(Status.CANCELLED, "its engine was closed")
 
 
-def sentence(kind: Kind, key: str, peer: str, verdict: Verdict) -> str:
+def sentence(kind: Kind, key: str, peer: str, verdict: Verdict, peers: int = 1) -> str:
     subject = f"The {kind} of {key!r}"
     if peer:
         subject += f" {'to' if kind in ('offer', 'push') else 'from'} {peer}"
+    if peers > 1:
+        subject += f" and {peers - 1} more"
     return f"{subject} succeeded." if verdict.status is Status.OK else f"{subject} failed: {verdict.cause}."
 
 

@@ -38,6 +38,8 @@ class Turn(BaseTurn[Core, Effect]):
         if link.state is not LinkState.LINKED:
             self.maybe_idle[link.id] = link
 
-    def report(self, operation: int, outcome: Outcome) -> None:
+    def report(self, operation: int, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
         del self.core.operations[operation]
-        self.effects.append(Report(operation, outcome))
+        self.effects.append(
+            Report(operation, outcome, peer_bytes if peer_bytes and len(peer_bytes) > 1 else {})
+        )

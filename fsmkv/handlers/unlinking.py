@@ -5,7 +5,7 @@ from fsmkv.entities.events import LinkBroke, UnlinkCalled
 from fsmkv.entities.messages import Goodbye, Notice
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import NEVER, Link, LinkRequest
-from fsmkv.handlers import heartbeats, invitations, offers, pulls, readers, reasons, requests, routes
+from fsmkv.handlers import failures, heartbeats, invitations, offers, readers, reasons, requests, routes
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, UP, LinkState, LinkTrigger
 from fsmkv.machines.link_request import RequestTrigger
@@ -116,20 +116,20 @@ def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict) -> Non
 
 
 def _fail_transfers(turn: Turn, link: Link, verdict: Verdict) -> None:
-    for pull in list(link.pulls.values()):
-        pulls.fail(turn, pull, PullTrigger.LINK_LOST, verdict)
+    for feed in list(link.feeds.values()):
+        failures.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
     # Ending one offer can drop others of these, so each is looked up afresh.
     for number in list(link.readers):
         if reader := link.readers.get(number):
             readers.fail(turn, reader, verdict)
     for offer in list(link.pushes.values()):
-        offers.on_destination_lost(turn, offer, verdict)
+        offers.on_destination_lost(turn, offer, link, verdict)
     for invitation in list(link.invitations.values()):
         invitations.drop(turn, invitation)
 
 
 def _is_busy(link: Link) -> bool:
-    return bool(link.pulls or link.readers or link.pushes) or any(
+    return bool(link.feeds or link.readers or link.pushes) or any(
         not invitation.revoked for invitation in link.invitations.values()
     )
 

@@ -9,6 +9,7 @@ import attrs
 
 from fsmkv.layout.extent import Axes, Extent
 from fsmkv.layout.numbers import BLOCK_ID
+from fsmkv.layout.shares import Share
 
 
 @attrs.frozen
@@ -45,13 +46,7 @@ def agreed_end(source: Extent, target: Extent) -> int | None:
 
 
 def misfit(source: Extent, target: Extent) -> str | None:
-    """Why the source cannot fill the target, as far as both have been declared."""
-    held, needed = source.cache.layout, target.cache.layout
-    has, needs = held.own_heads, needed.own_heads
-    if needs[0] not in has or needs[-1] not in has:
-        return f"the source holds heads {_span(has)}, not all of {_span(needs)}"
-    if held.own_layers != needed.own_layers and (absent := set(needed.own_layers) - set(held.own_layers)):
-        return f"the source does not hold layer {min(absent)}"
+    """Why the source's tokens cannot fill the target, as far as both have been declared."""
     if not (source.begun and target.begun):
         return shortfall(target, target.end or 0)
     end = agreed_end(source, target)
@@ -62,36 +57,30 @@ def misfit(source: Extent, target: Extent) -> str | None:
     return shortfall(target, max(source.usable()) if end is None else end)
 
 
-def frontier(source: Extent, target: Extent) -> tuple[int, ...]:
-    """For each of the target's views, the token up to which both sides allow copying now."""
+def frontier(source: Extent, target: Extent, share: Share) -> tuple[int, ...]:
+    """For each of the share's layers, the token up to which both sides allow copying now."""
     if source.final and target.final:
-        return (max(target.start, min(source.stop, target.stop)),) * len(target.cache.layout.own_layers)
-    written = dict(zip(source.cache.layout.own_layers, source.usable(), strict=True))
-    return tuple(
-        max(target.start, min(written[layer], room))
-        for layer, room in zip(target.cache.layout.own_layers, target.usable(), strict=True)
-    )
+        return (max(target.start, min(source.stop, target.stop)),) * len(share.layers)
+    written, room = _usable_by_layer(source), _usable_by_layer(target)
+    return tuple(max(target.start, min(written[layer], room[layer])) for layer in share.layers)
 
 
-def slices_between(target: Extent, copied: tuple[int, ...], goal: tuple[int, ...]) -> list[Slice]:
+def slices_between(share: Share, copied: tuple[int, ...], goal: tuple[int, ...]) -> list[Slice]:
     """What lies between two frontiers. Layers that need the same tokens share a slice."""
     if copied == goal:
         return []
-    layout = target.cache.layout
-    heads = layout.own_heads
     if copied.count(copied[0]) == goal.count(goal[0]) == len(goal) and copied[0] < goal[0]:
-        return [Slice(layout.own_layers, heads[0], len(heads), copied[0], goal[0])]
+        return [Slice(share.layers, share.head, share.heads, copied[0], goal[0])]
     layers_by_range: dict[tuple[int, int], list[int]] = {}
-    for layer, start, end in zip(layout.own_layers, copied, goal, strict=True):
+    for layer, start, end in zip(share.layers, copied, goal, strict=True):
         if start < end:
             layers_by_range.setdefault((start, end), []).append(layer)
-    return [Slice(tuple(layers), heads[0], len(heads), *span) for span, layers in layers_by_range.items()]
+    return [Slice(tuple(layers), share.head, share.heads, *span) for span, layers in layers_by_range.items()]
 
 
 def covers(source: Extent, part: Slice) -> bool:
     """Whether all of a slice is in the source, and written."""
-    layout = source.cache.layout
-    written = dict(zip(layout.own_layers, source.usable(), strict=True))
+    layout, written = source.cache.layout, _usable_by_layer(source)
     return (
         part.heads > 0
         and part.head in layout.own_heads
@@ -142,5 +131,5 @@ def _views(own_layers: tuple[int, ...], layers: tuple[int, ...]) -> tuple[int, .
     return tuple(view_of[layer] for layer in layers)
 
 
-def _span(heads: range) -> str:
-    return f"{heads[0]} to {heads[-1]}"
+def _usable_by_layer(extent: Extent) -> dict[int, int]:
+    return dict(zip(extent.cache.layout.own_layers, extent.usable(), strict=True))

@@ -7,12 +7,14 @@ from fsmkv.machines.table import STAY, Table
 
 class CopyState(StrEnum):
     NEW = auto()
+    WAITING = auto()  # for its caller's GPU event
     COPYING = auto()
     DRAINING = auto()  # cancelled, but the copy may still be writing
     ENDED = auto()
 
 
 class CopyTrigger(StrEnum):
+    WAIT = auto()
     COPY = auto()
     NOTHING_TO_COPY = auto()
     MISMATCH = auto()
@@ -26,10 +28,12 @@ COPY = Table(
     "copy",
     S.NEW,
     [
-        (T.COPY, [S.NEW], S.COPYING),
+        (T.WAIT, [S.NEW], S.WAITING),
+        (T.COPY, [S.NEW, S.WAITING], S.COPYING),
         (T.NOTHING_TO_COPY, [S.NEW], S.ENDED),
         (T.MISMATCH, [S.NEW], S.ENDED),
         (T.COPIED, [S.COPYING, S.DRAINING], S.ENDED),
+        (T.CANCEL, [S.WAITING], S.ENDED),
         (T.CANCEL, [S.COPYING], S.DRAINING),
         (T.CANCEL, [S.DRAINING], STAY),
     ],

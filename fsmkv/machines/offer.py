@@ -26,6 +26,7 @@ class OfferTrigger(StrEnum):
     READY = auto()
     WRITTEN = auto()
     WANT = auto()
+    FOLLOW = auto()
     FETCH = auto()
     CONFIRM = auto()
     READER_LEFT = auto()
@@ -60,6 +61,7 @@ OFFER = Table(
         (T.WANT, [S.NEW], S.AWAITED),
         (T.WANT, [S.OFFERED], S.SERVING),
         (T.WANT, [S.AWAITED, S.DECLINED, S.WRITING, S.SERVING, S.STOPPING, S.REMEMBERED], STAY),
+        (T.FOLLOW, [S.WRITING, S.SERVING], STAY),
         (T.FETCH, [S.WRITING, S.SERVING], STAY),
         (T.SENT, [*OPEN, S.STOPPING], STAY),
         (T.CONFIRM, [S.SERVING], STAY),
@@ -88,6 +90,7 @@ OFFER = Table(
         (T.CANCEL, [S.STOPPING], STAY),
         (T.DECLINE, [S.STOPPING], STAY),
         (T.REFUSE, [S.STOPPING], STAY),
+        (T.FOLLOW, [S.FORGOTTEN], STAY),
         (T.FETCH, [S.FORGOTTEN], STAY),
         (T.CONFIRM, [S.FORGOTTEN], STAY),
         (T.READER_LEFT, [S.FORGOTTEN], STAY),

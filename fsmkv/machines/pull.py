@@ -1,4 +1,4 @@
-"""The receiving side of a transfer.
+"""The receiving side of a transfer, from one source or from many.
 
 Two rules shape the table. Success is reached only through CONFIRMING, which follows the copy. And no
 row leads from COPYING to ENDED until the copy has stopped, so an outcome hands the blocks back.
@@ -12,10 +12,10 @@ from fsmkv.machines.table import STAY, Table
 class PullState(StrEnum):
     NEW = auto()
     EXPECTING = auto()  # for a push to name its source
-    ASKING = auto()  # for the offer
-    MATCHED = auto()  # until either side declares more
+    ASKING = auto()  # for the first offer
+    MATCHED = auto()  # until more is offered or declared
     COPYING = auto()
-    CONFIRMING = auto()  # that the offer outlasted the copy
+    CONFIRMING = auto()  # that every offer outlasted the copy
     DRAINING = auto()  # failed, but a copy may still be writing
     ENDED = auto()
 
@@ -30,6 +30,7 @@ class PullTrigger(StrEnum):
     COPIED = auto()
     COPY_FAILED = auto()
     CONFIRM = auto()
+    PART_CONFIRMED = auto()  # by one source, and another has yet to
     CONFIRMED = auto()
     MISMATCH = auto()
     CANCEL = auto()
@@ -48,6 +49,7 @@ PULL = Table(
     [
         (T.EXPECT, [S.NEW], S.EXPECTING),
         (T.ASK, [S.NEW, S.EXPECTING], S.ASKING),
+        (T.ASK, [S.ASKING, S.MATCHED, S.COPYING], STAY),
         (T.GRANT, [S.ASKING], S.MATCHED),
         (T.GRANT, [S.MATCHED, S.COPYING], STAY),
         (T.READY, [S.EXPECTING, S.COPYING, *_AT_REST], STAY),
@@ -56,6 +58,7 @@ PULL = Table(
         (T.PART_COPIED, [S.COPYING, S.DRAINING], STAY),
         (T.COPIED, [S.COPYING], S.MATCHED),
         (T.CONFIRM, [S.MATCHED], S.CONFIRMING),
+        (T.PART_CONFIRMED, [S.CONFIRMING], STAY),
         (T.CONFIRMED, [S.CONFIRMING], S.ENDED),
         # Failures with no copy running end at once.
         (T.MISMATCH, [S.ASKING, S.MATCHED], S.ENDED),
@@ -64,6 +67,7 @@ PULL = Table(
         (T.OFFER_ENDED, _AT_REST, S.ENDED),
         (T.LINK_LOST, [S.NEW, *_AT_REST], S.ENDED),
         # Otherwise the copy is stopped first.
+        (T.MISMATCH, [S.COPYING], S.DRAINING),
         (T.CANCEL, [S.COPYING], S.DRAINING),
         (T.DEADLINE, [S.COPYING], S.DRAINING),
         (T.OFFER_ENDED, [S.COPYING], S.DRAINING),

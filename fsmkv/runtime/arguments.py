@@ -60,11 +60,6 @@ def optional_deadline(name: str, value: Any) -> float | None:
     return None if value is None else deadline(name, value)
 
 
-def no_event(after: Any) -> None:
-    if after is not None:
-        raise Error("after takes a GPU event, and this version has no GPU path; use ready=False and ready()")
-
-
 def address_list(name: str, value: Any) -> tuple[str, ...]:
     listed = tuple(value) if is_listing(value) else (value,)
     if len(listed) > limits.MAX_BATCH_ADDRESSES:
@@ -74,11 +69,11 @@ def address_list(name: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, listed)))
 
 
-def one_address(name: str, value: Any) -> str:
+def some_addresses(name: str, value: Any) -> tuple[str, ...]:
     listed = address_list(name, value)
-    if len(listed) != 1:
-        raise Error(f"{name} lists {len(listed)} addresses, and this version takes exactly one")
-    return listed[0]
+    if not listed:
+        raise Error(f"{name} lists no address")
+    return listed
 
 
 def require_covered(sources: Sequence[Extent]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core
-from fsmkv.entities.records import Pull
+from fsmkv.entities.records import Feed
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
 from fsmkv.runtime.inbox import Inbox
@@ -74,7 +74,9 @@ class Driver:
             effects.CopyLocally: lambda copy: self._host.copy(copy.job, copy.sources, copy.targets),
             effects.Stop: lambda stop: self._host.stop(stop.job),
             effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
-            effects.Report: lambda report: self._inbox.deliver(report.operation, report.outcome),
+            effects.Report: lambda report: self._inbox.deliver(
+                report.operation, report.outcome, report.peer_bytes
+            ),
             effects.Drained: lambda _: self.drained.set(),
             effects.Stopped: lambda _: self._stopped.set(),
         }
@@ -215,13 +217,15 @@ class Driver:
 
     def _on_workers_news(self) -> None:
         for number, error in self._host.finished():
-            owner = self._core.jobs.get(number)
-            if owner is None:
-                self._network.on_path_broke(number, error)
-                continue
-            if error and isinstance(owner, Pull) and owner.link:
-                self._network.catch_up(owner.link.id)  # the source may have said why
-            self.submit(events.JobEnded(number, os.strerror(error).lower() if error else None))
+            failure = error if isinstance(error, str) else os.strerror(error).lower() if error else None
+            if owner := self._core.jobs.get(number):
+                if error and isinstance(owner, Feed):
+                    self._network.catch_up(owner.link.id)  # the source may have said why
+                self.submit(events.JobEnded(number, failure, is_local=isinstance(error, str)))
+            elif number in self._core.gates:
+                self.submit(events.GatePassed(number, failure))
+            elif failure:
+                self._network.on_path_broke(number, failure)
 
     def _set_timer(self, at: float) -> None:
         if self._timer:

@@ -92,7 +92,7 @@ class Inbox:
             if slot.number in self._open:
                 self._vacate(slot.number)
 
-    def deliver(self, number: int, outcome: Outcome) -> None:
+    def deliver(self, number: int, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
         if not outcome.ok:
             level = logging.DEBUG if outcome.status in _BY_SOMEONES_CHOICE else logging.WARNING
             log.log(level, "%s: %s", outcome.status.name, outcome.reason)
@@ -101,7 +101,7 @@ class Inbox:
                 return
             slot = self._vacate(number)
             slot.outcome = outcome
-            self._statistics.add(outcome)
+            self._statistics.add(outcome, peer_bytes)
             for wake in slot.claims:
                 wake()
             if not slot.claims:

@@ -20,7 +20,7 @@ from fsmkv.runtime.handshake import Hello
 from fsmkv.runtime.inbox import Inbox
 from fsmkv.runtime.meeting import Identity
 from fsmkv.runtime.progress import ProgressThread
-from fsmkv.runtime.service import Result, Service
+from fsmkv.runtime.service import Gate, Result, Service
 from fsmkv.trace.recorder import Recorder
 from fsmkv.trace.writer import Writer
 from fsmkv.transports import LIBRARIES, descriptors
@@ -86,6 +86,12 @@ class LiveService(Service):
 
     def drop_memory(self, cache: int) -> None:
         self._host.remove(cache)
+
+    def as_event(self, after: object) -> Any:
+        raise Error(f"after must be a CuPy or PyTorch event, not {type(after).__name__}")
+
+    def watch_event(self, gate: Gate) -> None:
+        self._host.report(gate.number)
 
     @property
     def inbox(self) -> Inbox:

@@ -56,9 +56,9 @@ class Network:
         else:
             self._loop.call_soon_threadsafe(self._cancel_dial, link)
 
-    def on_path_broke(self, link: int, error: int) -> None:
+    def on_path_broke(self, link: int, failure: str) -> None:
         if connection := self.connections.get(link):
-            cause = f"a data connection failed: {os.strerror(error)}"
+            cause = f"a data connection failed: {failure}"
             self._loop.call_later(LAST_WORDS_SECONDS, connection.channel.break_off, cause)
 
     def catch_up(self, link: int) -> None:

@@ -61,7 +61,8 @@ class Operation:
 
         `blocks` appends. The first `layers` layers (by default, all) are written, or on the receiving side
         may be written, up to token `end` (by default, as far as is known). A call with neither is the last,
-        as is one with `last=True`, whose `end` is then the operation's.
+        as is one with `last=True`, whose `end` is then the operation's. With `after`, a GPU event, the
+        declaration holds once that has passed; later ones wait behind it.
         """
         if self.state == "ENDED":
             return
@@ -71,12 +72,12 @@ class Operation:
             )
         if aux is not None and self._slot.kind in ("pull", "expect"):
             raise Error("aux is the sender's to give")
-        arguments.no_event(after)
+        gate = self._service.new_gate(after)
         final = arguments.flag("last", last) or (layers is None and end is None)
         progress = self._unready.progress(blocks, start, layers, end)
-        self._service.feed(
-            ReadyCalled(self._slot.number, progress, final, None if aux is None else arguments.aux(aux))
-        )
+        aux = None if aux is None else arguments.aux(aux)
+        if self._service.feed(ReadyCalled(self._slot.number, progress, final, aux, gate.number)):
+            self._service.watch(gate)
 
     def wait(self, timeout: float | None = None) -> Outcome | None:
         """The outcome, which `poll` will then not repeat; or None if it does not come in time."""

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fsmkv.entities import events
 from fsmkv.entities.core import Core, Settings
@@ -15,6 +15,16 @@ from fsmkv.runtime.inbox import Inbox, Slot
 from fsmkv.transports.memory import Memory, Order
 
 Result = TypeVar("Result")
+
+
+class Gate(NamedTuple):
+    """A caller's `after`, and the number by which the core knows it."""
+
+    number: int
+    event: Any
+
+
+NO_GATE = Gate(0, None)
 
 
 class Service(ABC):
@@ -41,6 +51,14 @@ class Service(ABC):
 
     @abstractmethod
     def drop_memory(self, cache: int) -> None: ...
+
+    @abstractmethod
+    def as_event(self, after: object) -> Any:
+        """Raises `Error` for what is not a GPU event."""
+
+    @abstractmethod
+    def watch_event(self, gate: Gate) -> None:
+        """Feed `GatePassed` when it has."""
 
     @abstractmethod
     def close(self, timeout: float | None) -> None: ...
@@ -80,6 +98,13 @@ class Service(ABC):
             if not self.look(lambda core: slot.number in core.operations):
                 self.inbox.abandon(slot)
             raise
+
+    def new_gate(self, after: object) -> Gate:
+        return NO_GATE if after is None else Gate(self.new_number(), self.as_event(after))
+
+    def watch(self, gate: Gate) -> None:
+        if gate.number:
+            self.watch_event(gate)
 
     def add_cache(self, memory: Memory) -> int:
         if self.inbox.open_caches >= MAX_OPEN_CACHES:

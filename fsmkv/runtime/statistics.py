@@ -51,10 +51,10 @@ class Tally:
         self._bytes = dict.fromkeys(_DIRECTIONS.values(), 0)
         self._phases = {phase: Histogram() for phase in ("waiting", "copying", "confirming")}
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, nbytes: int) -> None:
         self._statuses[outcome.status] += 1
         if direction := _DIRECTIONS.get(outcome.kind):
-            self._bytes[direction] += outcome.nbytes
+            self._bytes[direction] += nbytes
             if outcome.status is Status.OK:
                 self._phases["waiting"].add(outcome.waiting)
                 self._phases["copying"].add(outcome.copying)
@@ -74,12 +74,12 @@ class Statistics:
         self._all = Tally()
         self._by_peer: dict[str, Tally] = {}  # least recently used first
 
-    def add(self, outcome: Outcome) -> None:
-        self._all.add(outcome)
-        if outcome.peer:
-            tally = self._by_peer.pop(outcome.peer) if outcome.peer in self._by_peer else Tally()
-            self._by_peer[outcome.peer] = tally
-            tally.add(outcome)
+    def add(self, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
+        self._all.add(outcome, outcome.nbytes)
+        for peer, nbytes in (peer_bytes or ({outcome.peer: outcome.nbytes} if outcome.peer else {})).items():
+            tally = self._by_peer.pop(peer) if peer in self._by_peer else Tally()
+            self._by_peer[peer] = tally
+            tally.add(outcome, nbytes)
             if len(self._by_peer) > MAX_PEERS_IN_STATISTICS:
                 del self._by_peer[next(iter(self._by_peer))]
 

@@ -12,13 +12,17 @@ from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.errors import Error
 from fsmkv.runtime.operation import Operation
+from fsmkv.runtime.transfers import Addresses
+from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import LONGEST_JOB_LAG_SECONDS
 from fsmkv.testing.judge import BreachError
-from fsmkv.testing.pools import TOKENS, Holding, Pool
+from fsmkv.testing.pools import LAYERS, TOKENS, Holding, Pool
 from fsmkv.testing.simulation import SimulatedEngine
 
 # For an engine's own jobs to notice a stop and be reported. No peer has any part in it.
 GRACE_SECONDS = 3 * LONGEST_JOB_LAG_SECONDS
+
+_GPU_FAULT = "a simulated fault of the GPU"
 
 
 @attrs.define(eq=False)
@@ -32,6 +36,7 @@ class Call:
     end: int = TOKENS
     addresses: Sequence[str] = ()
     is_ready: bool = True
+    is_released: bool = False
     withheld: list[list[int]] | None = None  # blocks that the first ready() will append
     due: float = math.inf  # in the process's uptime, so that its own pauses are not held against it
     operation: Operation = attrs.field(init=False)
@@ -49,6 +54,8 @@ class Caller:
         self.pools: dict[tuple[str, int], Pool] = {}
         self._uncollected: dict[int, Outcome] = {}
         self._tally = tally
+        # How long the next piece of GPU work takes: None if there is none, and negative if it fails.
+        self.gpu_lag: Callable[[], float | None] = lambda: None
 
     @property
     def takes_work(self) -> bool:
@@ -65,29 +72,31 @@ class Caller:
     def send(
         self,
         key: str,
-        destination: str | None = None,
+        destination: Addresses | None = None,
         *,
+        share: str = "whole",
         caches: int = 1,
         start: int = 0,
         ready: bool = True,
         keep: bool = False,
         timeout: float | None = None,
     ) -> Call | None:
-        if not (held := self._take(key, "whole", caches, start)):
+        if not (held := self._take(key, share, caches, start)):
             return None
         by_default = math.inf if keep else LEASES_IN_A_TIMEOUT * self.service.settings.lease
         call = Call("send", timeout or by_default, sources=held, is_ready=ready)
-        for holding in held if ready else ():
-            holding.write()
+        after = self._write(call, LAYERS, TOKENS) if ready else None
         offer = self.engine.offer if destination is None else partial(self.engine.push, destination)
         options: dict[str, Any] = {"start": start, "end": TOKENS, "keep": keep, "timeout": timeout}
         aux = key.encode() if ready else b""
-        return self._start(call, key, lambda: offer(key, *_listed(call), aux=aux, ready=ready, **options))
+        return self._start(
+            call, key, lambda: offer(key, *_listed(call), aux=aux, ready=ready, after=after, **options)
+        )
 
     def receive(
         self,
         key: str,
-        source: str | None = None,
+        source: Addresses | None = None,
         *,
         share: str = "whole",
         caches: int = 1,
@@ -103,17 +112,18 @@ class Caller:
         call.end = TOKENS if end is None else end
         pull = self.engine.expect if source is None else partial(self.engine.pull, source)
         options: dict[str, Any] = {"start": start, "end": end, "ready": ready, "timeout": timeout}
-        return self._start(call, key, lambda: pull(key, *_listed(call), **options))
+        return self._start(call, key, lambda: pull(key, *_listed(call), after=self._clear(call), **options))
 
     def copy(self, key: str, *, share: str = "whole", start: int = 0) -> Call | None:
         origin, goal = self._pool("whole", 0), self._pool(share, 1)
         if not (origin.has_room and goal.has_room):
             return None
         source, target = origin.take(key, start), goal.take(key, start)
-        source.write()
         copy = partial(self.engine.copy, key, origin.cache, source.blocks, goal.cache, target.blocks)
         call = Call("copy", math.inf, [source], [target])
-        return self._start(call, key, lambda: copy(start=start, end=TOKENS))
+        return self._start(
+            call, key, lambda: copy(start=start, end=TOKENS, after=self._write(call, LAYERS, TOKENS))
+        )
 
     def link(self, addresses: Sequence[str], timeout: float) -> Call | None:
         call = Call("link", timeout, addresses=addresses)
@@ -135,19 +145,17 @@ class Caller:
         if not call.is_ready and not call.operation.outcome:
             held = (call.sources or call.targets)[0]
             end = max(held.start, min(end, call.end))
-            for source in call.sources:
-                source.write(layers, end)
-            self._ready(call, layers=min(layers, len(held.pool.layers)), end=end)
+            after = self._write(call, layers, end)
+            self._ready(call, layers=min(layers, len(held.pool.layers)), end=end, after=after)
 
     def declare_all(self, call: Call) -> None:
         """The last `ready()`, which is harmless if it is repeated or late."""
         if call.is_ready or call.operation.outcome:
             call.operation.ready()
             return
-        for source in call.sources:
-            source.write()
         call.is_ready = True
-        self._ready(call, aux=call.operation.key.encode() if call.sources else None)
+        aux = call.operation.key.encode() if call.sources else None
+        self._ready(call, aux=aux, after=self._write(call, LAYERS, TOKENS))
 
     def cancel(self, call: Call) -> None:
         self._expect_within(call, 0)
@@ -176,6 +184,39 @@ class Caller:
     def require_all_collected(self) -> None:
         self.poll()
         _require(not self._uncollected, f"poll() never gave {list(self._uncollected.values())}")
+
+    def _write(self, call: Call, layers: int, end: int) -> SimulatedEvent | None:
+        """Fill the sources now, or on a GPU that will have done so when the returned event passes."""
+
+        def write() -> None:
+            for source in call.sources:
+                source.write(layers, end)
+
+        if not (after := self._on_the_gpu(call, write)):
+            write()
+        return after
+
+    def _clear(self, call: Call) -> SimulatedEvent | None:
+        """The GPU may still be using the targets, which then must not change."""
+
+        def check() -> None:
+            for target in call.targets:
+                target.require_untouched_outside(0, "A pull did not wait for its event.")
+
+        return self._on_the_gpu(call, check)
+
+    def _on_the_gpu(self, call: Call, work: Callable[[], None]) -> SimulatedEvent | None:
+        if (lag := self.gpu_lag()) is None:
+            return None
+        event, failure = SimulatedEvent(), _GPU_FAULT if lag < 0 else None
+
+        def run() -> None:
+            if not (call.is_released or failure):
+                work()
+            event.complete(failure)
+
+        self.service.process.after(abs(lag), run)
+        return event
 
     def _pool(self, share: str, position: int) -> Pool:
         if (share, position) not in self.pools:
@@ -238,7 +279,8 @@ def _listed(call: Call) -> tuple[Any, Any]:
 def _judge_transfer(call: Call, outcome: Outcome) -> None:
     if not outcome.ok:
         _require(repr(outcome.key) in outcome.reason, f"this does not name its key: {outcome.reason}")
-        _require(call.role == "copy" or outcome.status is not Status.FAILED, outcome.reason)
+        may_fail = call.role == "copy" or _GPU_FAULT in outcome.reason
+        _require(may_fail or outcome.status is not Status.FAILED, outcome.reason)
         for target in call.targets:
             target.require_untouched_outside(call.end, outcome.reason)
         return
@@ -259,6 +301,7 @@ def _judge_batch(call: Call, outcome: Outcome) -> None:
 
 
 def _release(call: Call) -> None:
+    call.is_released = True
     for holding in (*call.sources, *call.targets):
         holding.release()
 

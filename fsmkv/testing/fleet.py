@@ -19,8 +19,8 @@ LONGEST_TIMEOUT = limits.LEASES_IN_A_TIMEOUT * LEASE
 ADDRESSES = ("a:1", "b:1", "c:1")
 NOBODY, STRANGER = "nobody:1", "stranger:1"  # where nothing listens, and an engine with another secret
 
-_RECORDS = ("operations", "jobs", "offers", "pulls", "copies", "invitations", "remembered")
-_COUNTS = ("readers", "links_coming_up")
+_RECORDS = ("operations", "jobs", "gates", "offers", "pulls", "copies", "invitations", "remembered")
+_COUNTS = ("readers", "invited", "links_coming_up")
 
 
 class Fleet:
@@ -48,6 +48,8 @@ class Fleet:
     def recover(self) -> None:
         """With no more faults, all that is open ends, nothing stays held, and new transfers succeed."""
         self.simulation.heal()
+        for caller in self.callers:
+            caller.gpu_lag = lambda: None
         self._let_operations_end()
         for caller in list(self.callers):
             caller.require_all_collected()

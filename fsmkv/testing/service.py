@@ -17,8 +17,9 @@ from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
 from fsmkv.runtime.inbox import Slot
-from fsmkv.runtime.service import Result, Service
+from fsmkv.runtime.service import Gate, Result, Service
 from fsmkv.testing.agenda import Agenda, Process
+from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Blow, Luck
 from fsmkv.testing.judge import BreachError, Judge
 from fsmkv.testing.network import Identity, Station
@@ -74,7 +75,7 @@ class SimulatedService(Service):
             effects.Read: self._read,
             effects.Send: self._send,
             effects.CopyLocally: self._copy,
-            effects.Stop: lambda stop: self.workers.stop(stop.job),
+            effects.Stop: self._stop,
             effects.Wake: self._set_timer,
             effects.Report: self._report,
             effects.Drained: self._note_idle,
@@ -114,6 +115,17 @@ class SimulatedService(Service):
 
     def drop_memory(self, cache: int) -> None:
         self.memories.pop(cache, None)
+
+    def as_event(self, after: object) -> SimulatedEvent:
+        if not isinstance(after, SimulatedEvent):
+            raise Error(f"after must be an event from Simulation.event(), not {type(after).__name__}")
+        return after
+
+    def watch_event(self, gate: Gate) -> None:
+        def report(failure: str | None) -> None:
+            self.process.after(USUAL_SECONDS, partial(self.feed, events.GatePassed(gate.number, failure)))
+
+        gate.event._when_passed(report)
 
     @property
     def fault(self) -> str | None:
@@ -211,6 +223,10 @@ class SimulatedService(Service):
         sources, targets = pieces(self.memories, copy.sources), pieces(self.memories, copy.targets)
         self.workers.start(Job(copy.job, copy.operation, sources, targets))
 
+    def _stop(self, stop: effects.Stop) -> None:
+        if stop.job % 2:  # a gate's number is even, and the core ignores its passing
+            self.workers.stop(stop.job)
+
     def _set_timer(self, wake: effects.Wake) -> None:
         self._wake = wake
         self.process.after(self.process.seconds_until(wake.at) + USUAL_SECONDS, partial(self._tick, wake))
@@ -222,7 +238,7 @@ class SimulatedService(Service):
     def _report(self, report: effects.Report) -> None:
         if any(job.operation == report.operation for job in self.workers.jobs.values()):
             raise BreachError(f"a job of {self.address} outlived this outcome: {report.outcome.reason}")
-        self._inbox.deliver(report.operation, report.outcome)
+        self._inbox.deliver(report.operation, report.outcome, report.peer_bytes)
         if watcher := self._watchers.pop(report.operation, None):
             watcher()
 

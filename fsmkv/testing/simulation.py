@@ -13,6 +13,7 @@ from fsmkv.errors import Error
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments, options
 from fsmkv.runtime.engine import Engine
+from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import Faults, Luck
 from fsmkv.testing.judge import BreachError
 from fsmkv.testing.network import Identity
@@ -79,6 +80,10 @@ class Simulation:
         address = addresses.join(host, port or _FIRST_PORT + len(self._services))
         settings = options.settings(lease, timeout, max_links)
         return self._start(settings, address, options.transports(transport), options.secret(secret))
+
+    def event(self) -> SimulatedEvent:
+        """A stand-in for a GPU event, for any engine's `after`."""
+        return SimulatedEvent()
 
     def run(self, seconds: float) -> None:
         """Let virtual time pass."""

@@ -6,6 +6,7 @@ and faults at one pace, sometimes all about one key between two engines.
 
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from fsmkv.entities import limits
@@ -43,6 +44,7 @@ class Workload:
         self.fleet = Fleet(simulation, choose(["shm", "tcp"]), max_links=choose([1, 2, 3, 3, 3, 3, 3, 3]))
         self._is_crowded = choose([False, True])
         self._pace = choose([2e-4, 2e-4, 2e-3, 2e-2, 0.1])
+        self._chance_of_an_event = choose([0, 0, 0.1, 0.5])
         self._acts_left, self._lull = ACTS, 0.0
         self._habits = self._choose_habits()
         simulation.faults = self._choose_faults()
@@ -88,9 +90,15 @@ class Workload:
             self.fleet.agenda.after(gap + (self._lull or is_stalled * LEASE), self._act)
             self._lull = 0.0
         if caller.takes_work:
+            caller.gpu_lag = self._gpu_lag
             self._choose(self._habits)(caller)
         elif not caller.service.process.is_alive and self._choose([False, True]):
             self.fleet.restart(caller)
+
+    def _gpu_lag(self) -> float | None:
+        if self._chance.random() >= self._chance_of_an_event:
+            return None
+        return self._pace * self._choose([0.1, 1, 1, 5, 5, 20, -1])
 
     def _key(self) -> str:
         return "x" if self._is_crowded else self._choose("xy")
@@ -100,24 +108,35 @@ class Workload:
             return ADDRESSES[caller.engine.address == ADDRESSES[0]]
         return self._choose([*ADDRESSES, *ADDRESSES, NOBODY, STRANGER])
 
-    def _request(self, source: Caller) -> None:
+    def _request(self, first: Caller) -> None:
         """Both sides of one transfer, under a new key, as a router would arrange it."""
-        key, caches, shares = f"request {self._acts_left}", self._choose([1] * 7 + [2]), self._choose(_RANKS)
-        others = [caller for caller in self.fleet.callers if caller is not source]
-        targets = self._chance.sample(others, len(shares))
-        is_pushed = len(shares) == 1 and self._choose([False, False, True])
-        destination = targets[0].engine.address if is_pushed else None
-        ready = self._choose([True] * 5 + [False])
-        self._finish_later(source, source.send(key, destination, caches=caches, ready=ready))
-        for target, share in zip(targets, shares, strict=True):
+        key, caches = f"request {self._acts_left}", self._choose([1] * 7 + [2])
+        held, needed = self._choose(_RANKS), self._choose(_RANKS)
+        others = self._chance.sample([caller for caller in self.fleet.callers if caller is not first], 2)
+        sources, targets = [first, others[1]][: len(held)], others[: len(needed)]
+        is_pushed = self._choose([False, False, True])
+        origin = None if is_pushed else [source.engine.address for source in sources]
+        destination = [target.engine.address for target in targets] if is_pushed else None
+
+        def send(source: Caller, share: str) -> None:
+            if source.takes_work:
+                ready = self._choose([True] * 5 + [False] * len(held) ** 2)
+                self._finish_later(
+                    source, source.send(key, destination, share=share, caches=caches, ready=ready)
+                )
+
+        send(first, held[0])
+        for source, share in zip(sources[1:], held[1:], strict=True):
+            source.service.process.after(self._choose([0, 4e-4, self._pace]), partial(send, source, share))
+        for target, share in zip(targets, needed, strict=True):
             if target.takes_work:
-                address = None if is_pushed else source.engine.address
                 start, ready = self._choose([0, 0, 1, 4, TOKENS]), self._choose([True] * 7 + [False])
-                call = target.receive(key, address, share=share, caches=caches, start=start, ready=ready)
+                call = target.receive(key, origin, share=share, caches=caches, start=start, ready=ready)
                 self._finish_later(target, call)
 
     def _finish_later(self, caller: Caller, call: Call | None) -> None:
         if call and not call.is_ready:
+            caller.service.process.after(2 * self._pace, lambda: caller.declare(call, 1, TOKENS // 2))
             caller.service.process.after(4 * self._pace, lambda: caller.declare_all(call))
 
     def _send(self, caller: Caller) -> None:

@@ -15,7 +15,7 @@ from fsmkv.entities.messages import Grant
 FORMAT_VERSION = 1
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
-HANDLERS_REVISION = 1
+HANDLERS_REVISION = 2
 
 FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
 
@@ -32,7 +32,6 @@ class OpenOperation(msgspec.Struct, frozen=True):
     key: str
     state: str
     began_at: float
-    link: int | None = None
     peer: str = ""
     lacks_ready: bool = False  # a pull whose own last ready() has not come
 

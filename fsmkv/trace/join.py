@@ -1,6 +1,7 @@
 """Pairs the two sides of each transfer by their messages, and checks that each heard what the other said.
 
-An attempt is named by its receiver's incarnation and pull number, so no clock is needed to pair them.
+An attempt is named by its receiver's incarnation and pull number, so no clock is needed to pair them. One
+with several sources has two halves for each.
 """
 
 import math
@@ -10,14 +11,15 @@ from collections.abc import Callable
 import attrs
 
 from fsmkv.entities import effects, events
-from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Grant, Want, Withdraw
+from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Want, Withdraw
 from fsmkv.trace.format import Entry, Header
 
 MAX_UNPAIRED_ATTEMPTS = 1 << 16
 
 AttemptName = tuple[str, int]
+_PairName = tuple[str, int, str]  # and the source's incarnation
 
-_FROM_THE_RECEIVER = {Want, Fetch, Confirm, Withdraw}
+_FROM_THE_RECEIVER = {Want, Follow, Fetch, Confirm, Withdraw}
 _ABOUT_A_PULL = _FROM_THE_RECEIVER | {Grant, Confirmed, Ended}
 _LAST_WORDS = {Withdraw, Confirmed, Ended}
 
@@ -28,7 +30,7 @@ class Half:
 
     side: "Side"
     peer: "Side"
-    name: AttemptName
+    name: _PairName
     key: str
     is_receiver: bool
     said: list[tuple[int, float]] = attrs.Factory(list)
@@ -81,7 +83,8 @@ class Side:
         is_receiver, pull = said == (kind in _FROM_THE_RECEIVER), message.pull  # type: ignore[attr-defined]
         halves = self._open.setdefault(link, {})
         if isinstance(message, Want) and (is_receiver, pull) not in halves:
-            name = (self if is_receiver else peer).header.incarnation, pull
+            receiver, source = (self, peer) if is_receiver else (peer, self)
+            name = receiver.header.incarnation, pull, source.header.incarnation
             halves[is_receiver, pull] = Half(self, peer, name, message.key, is_receiver)
             self.first_pulls.setdefault((peer.header.incarnation, is_receiver), pull)
         if half := halves.get((is_receiver, pull)):
@@ -95,7 +98,7 @@ class Join:
     def __init__(self) -> None:
         self.sides: dict[str, Side] = {}
         self.paired = 0
-        self._unpaired: OrderedDict[AttemptName, Half] = OrderedDict()
+        self._unpaired: OrderedDict[_PairName, Half] = OrderedDict()
         self._least_delays: dict[tuple[str, str], float] = {}  # from one clock to another
 
     def add_side(self, header: Header, complain: Callable[[str], None]) -> Side:

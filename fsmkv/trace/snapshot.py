@@ -8,6 +8,7 @@ import typing
 from types import NoneType, UnionType
 from typing import Any
 
+import attrs
 import msgspec
 
 from fsmkv.entities import records
@@ -19,7 +20,10 @@ from fsmkv.trace.format import OpenLink, OpenOperation, digest
 
 _MUTABLE: dict[str, type] = {
     kind.__name__: kind
-    for kind in (Core, Timers, records.Reader, *typing.get_args(records.Operation | records.Timed))
+    for kind in (Core, Timers, *vars(records).values())
+    if isinstance(kind, type)
+    and attrs.has(kind)
+    and kind.__module__ in (Core.__module__, Timers.__module__, records.__name__)
 }
 _KINDS = frozenset(_MUTABLE.values())
 _HINTS = {kind: typing.get_type_hints(kind) for kind in _KINDS}
@@ -75,11 +79,8 @@ def open_operations(core: Core) -> tuple[OpenOperation, ...]:
             record.key,
             record.state,
             record.began_at,
-            link.id
-            if (link := getattr(record, "link", None) or getattr(record, "destination", None))
-            else None,
             getattr(record, "peer", ""),
-            isinstance(record, records.Pull) and not record.targets[0].final,
+            isinstance(record, records.Pull) and not record.extents[0].final,
         )
         for number, record in core.operations.items()
     )

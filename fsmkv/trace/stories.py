@@ -12,8 +12,10 @@ from fsmkv.trace.join import AttemptName
 MAX_ATTEMPTS_IN_A_STORY = 64
 MAX_STAGES_IN_A_STORY = 1024
 
+_ADDRESSES_NAMED = 3
 _AWAITED = {
     "expecting": "a push of this key",
+    "waiting": "its caller's GPU event",
     "copying": "its copy to finish",
     "confirming": "the source to confirm the copy",
     "draining": "its copy to stop",
@@ -155,20 +157,18 @@ class Storyteller:
             case events.JobEnded() | events.Tick():
                 pass
             case events.PullCalled() as call:
-                kind = "expect" if call.source is None else "pull"
-                story = self._open(call.operation, call.operation, kind, call.key, call.source)
+                kind = "pull" if call.sources else "expect"
+                story = self._open(call.operation, call.operation, kind, call.key, _some(call.sources))
                 story.lacks_ready = not call.extents[0].final
                 story.attempts.append((self._incarnation, call.operation))
             case events.OfferCalled() as call:
-                kind = "offer" if call.destination is None else "push"
-                self._open(call.operation, _offer_entity(entry), kind, call.key, call.destination)
+                kind = "push" if call.destinations else "offer"
+                self._open(call.operation, _offer_entity(entry), kind, call.key, _some(call.destinations))
             case events.CopyCalled() as call:
                 self._open(call.operation, call.operation, "copy", call.key, None)
             case events.LinkCalled() | events.UnlinkCalled() as call:
                 kind = "link" if isinstance(call, events.LinkCalled) else "unlink"
-                story = self._open(
-                    call.operation, call.operation, kind, call.key, ", ".join(call.addresses[:3])
-                )
+                story = self._open(call.operation, call.operation, kind, call.key, _some(call.addresses))
                 story.enter("pending", kind, self._now)
             case events.ReadyCalled(operation, _, final):
                 if final and (readied := self._stories.get(operation)):
@@ -214,6 +214,11 @@ class Storyteller:
             story.outcome = outcome
             story.peer = story.peer or (outcome.peer if outcome else "")
             self._on_story(story)
+
+
+def _some(addresses: tuple[str, ...]) -> str:
+    more = len(addresses) - _ADDRESSES_NAMED
+    return ", ".join(addresses[:_ADDRESSES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _offer_entity(entry: Entry) -> int:

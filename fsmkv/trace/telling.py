@@ -84,7 +84,7 @@ def silences(stories: Sequence[Story], processes: Sequence[Process]) -> Iterator
     processes = [process for process in processes if process.kind == "engine"]  # only they have sides
     stories = [story for story in stories if any(story.incarnation == each.incarnation for each in processes)]
     tellers = {story.incarnation for story in stories}
-    peers = {story.peer for story in stories if story.peer}
+    peers = {peer.partition(" and ")[0] for story in stories if story.peer for peer in story.peer.split(", ")}
     is_one_sided = len(tellers) == 1
     if all(story.kind in ("copy", "link", "unlink") for story in stories):
         return

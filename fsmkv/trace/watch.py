@@ -43,10 +43,12 @@ class Account:
     final: bool = True  # its caller has declared all
     doomed: bool = False  # cancelled or out of time
     jobs: dict[int, bool] = attrs.Factory(dict)  # whether each has been told to stop
-    grant: messages.Grant | None = None  # the latest
-    cells: int = 0  # layers times tokens, of the reads begun
+    gates: set[int] = attrs.Factory(set)  # that have not been passed
+    grants: dict[int, messages.Grant] = attrs.Factory(dict)  # the latest on each link
+    cells: int = 0  # layers times heads times tokens, of the reads begun
     spoilt: bool = False  # a read did not finish
-    has_confirmed: bool = False
+    confirmations: dict[int, bool] = attrs.Factory(dict)  # whether each link that was asked has answered
+    sources: int = 0  # that were asked
 
 
 class Watch:
@@ -58,7 +60,7 @@ class Watch:
         self._earliest_deadline = math.inf
         self._accounts = {each.operation: Account(each.key) for each in header.operations}
         self._offers = {e.key: e.operation for e in header.operations if e.kind in ("offer", "push")}
-        self._owners: dict[int, int] = {}  # of jobs
+        self._owners: dict[int, int] = {}  # of jobs and gates
         self._wants: dict[int, dict[int, str]] = {each.link: dict(each.readers) for each in header.links}
         self._granted: dict[tuple[int, int], int] = {}  # the operation that each link's pull is reading
         self._states: dict[int, str] = {}
@@ -100,6 +102,7 @@ class Watch:
 
     def _on_call(self, call: Any) -> None:
         account = self._accounts[call.operation] = Account(call.key, call)
+        self._note_gate(account, call)
         if isinstance(call, events.OfferCalled):
             self._offers[call.key] = call.operation
             account.final = call.extents[0].final
@@ -123,8 +126,19 @@ class Watch:
     def _on_ready(self, call: events.ReadyCalled) -> None:
         if account := self._accounts.get(call.operation):
             account.final |= call.final
+            self._note_gate(account, call)
             if isinstance(account.call, events.PullCalled) and account.deadline == math.inf:
                 self._start_pull(account)
+
+    def _note_gate(self, account: Account, call: Any) -> None:
+        if gate := getattr(call, "gate", 0):
+            account.gates.add(gate)
+            self._owners[gate] = call.operation
+
+    def _on_gate_passed(self, event: events.GatePassed) -> None:
+        account = self._accounts.get(self._owners.pop(event.gate, 0))
+        if account and event.failure is None:
+            account.gates.discard(event.gate)
 
     def _doom(self, operations: Iterable[int]) -> list[int]:
         doomed = [operation for operation in operations if operation in self._accounts]
@@ -153,7 +167,11 @@ class Watch:
                 self._wants[event.link].setdefault(message.pull, message.key)
         elif type(message) is messages.Grant:
             if account := self._accounts.get(message.pull):
-                account.grant = message
+                account.grants[event.link] = message
+        elif type(message) is messages.Confirmed:
+            account = self._accounts.get(message.pull)
+            if account and event.link in account.confirmations:
+                account.confirmations[event.link] = True
         elif type(message) is messages.Withdraw:
             self._forget_reader(event.link, message.pull)
 
@@ -169,17 +187,22 @@ class Watch:
             return
         self._owners[job.job] = job.operation
         account.jobs[job.job] = False
-        if type(job) is effects.CopyLocally or account.call is None:
+        if account.call and account.call.gate in account.gates:
+            self._breach(WRITTEN_FIRST, f"job {job.job} began before the event of {account.key!r} had passed")
+        if isinstance(job, effects.CopyLocally) or account.call is None:
             return
-        if not all(_is_written(walk, account.grant) for walk in job.sources):
+        if not all(_is_written(walk, account.grants.get(job.link)) for walk in job.sources):
             self._breach(WRITTEN_FIRST, f"job {job.job} reads more of {account.key!r} than was granted")
         if type(job) is effects.Read:
-            account.cells += sum(len(walk.views) * (walk.end - walk.start) for walk in job.targets)
-            if account.has_confirmed:
+            account.cells += sum(
+                len(walk.views) * walk.heads * (walk.end - walk.start) for walk in job.targets
+            )
+            if account.confirmations:
                 self._breach(RIGHT_BYTES, f"{account.key!r} was read after it was confirmed")
 
     def _on_stop(self, stop: effects.Stop) -> None:
-        if account := self._accounts.get(self._owners.get(stop.job, 0)):
+        account = self._accounts.get(self._owners.get(stop.job, 0))
+        if account and stop.job in account.jobs:
             account.jobs[stop.job] = True
 
     def _on_tell(self, tell: effects.Tell) -> None:
@@ -188,7 +211,10 @@ class Watch:
             if account := self._accounts.get(message.pull):
                 if account.jobs or account.spoilt:
                     self._breach(RIGHT_BYTES, f"{account.key!r} was confirmed before its copy was complete")
-                account.has_confirmed = True
+                account.confirmations[tell.link] = False
+        elif type(message) is messages.Want:
+            if account := self._accounts.get(message.pull):
+                account.sources += 1
         elif type(message) is messages.Grant:
             self._on_granting(tell.link, message)
         elif type(message) is messages.Confirmed:
@@ -203,8 +229,8 @@ class Watch:
         if account is None or self._granted.setdefault((link, grant.pull), operation) != operation:
             self._breach(RIGHT_BYTES, f"pull {grant.pull} was granted an offer that it had not asked for")
             return
-        account.grant = grant
-        if grant.final and not account.final:
+        account.grants[link] = grant
+        if grant.final and (account.gates or not account.final):
             self._breach(WRITTEN_FIRST, f"{key!r} was granted in full before its last ready()")
 
     def _on_confirming(self, link: int, pull: int) -> None:
@@ -232,6 +258,8 @@ class Watch:
             return
         if outcome.kind in ("offer", "push"):
             self._offers.pop(account.key, None)
+        for gate in account.gates:
+            self._owners.pop(gate, None)
         if account.jobs:
             self._breach(
                 BLOCKS_BACK, f"{account.key!r} was reported while job {min(account.jobs)} was running"
@@ -243,17 +271,18 @@ class Watch:
         ):
             self._breach(NAMES_THE_KEY, f"{account.key!r} failed with the reason {outcome.reason!r}")
         if outcome.ok and isinstance(account.call, events.PullCalled):
-            self._require_earned(report.operation, account, outcome)
+            self._require_earned(account, outcome)
 
-    def _require_earned(self, operation: int, account: Account, outcome: Outcome) -> None:
-        event, grant = self._entry.event, account.grant
-        layers = [len(extent.cache.layout.own_layers) for extent in account.call.extents]
+    def _require_earned(self, account: Account, outcome: Outcome) -> None:
+        layouts = [extent.cache.layout for extent in account.call.extents]
         cells = sum(
-            count * (end - start) for count, (start, end) in zip(layers, outcome.ranges, strict=False)
+            len(layout.own_layers) * len(layout.own_heads) * (end - start)
+            for layout, (start, end) in zip(layouts, outcome.ranges, strict=False)
         )
-        if not (account.has_confirmed and getattr(event, "message", None) == messages.Confirmed(operation)):
+        grants = account.grants.values()
+        if sum(account.confirmations.values()) < max(1, account.sources, len(account.call.sources)):
             self._breach(RIGHT_BYTES, f"{account.key!r} succeeded without the source's confirmation")
-        elif not (grant and grant.final and grant.aux == outcome.aux):
+        elif not (all(grant.final for grant in grants) and any(grant.aux == outcome.aux for grant in grants)):
             self._breach(
                 RIGHT_BYTES, f"{account.key!r} succeeded without the source's last grant and its aux"
             )
@@ -290,6 +319,7 @@ _ON_EVENT: dict[type, Callable[[Watch, Any], list[int] | None]] = {
     events.CancelCalled: lambda watch, call: watch._doom([call.operation]),
     events.ShutdownCalled: lambda watch, _: watch._doom(watch._accounts),
     events.Tick: Watch._on_tick,
+    events.GatePassed: Watch._on_gate_passed,
     events.JobEnded: Watch._on_job_ended,
     events.Received: Watch._on_received,
     events.Connected: Watch._on_link,

@@ -49,7 +49,7 @@ def engine(make_engine):
         ({"timeout": float("nan")}, "timeout must be at least 0"),
         ({"timeout": "3"}, "timeout must be a number"),
         ({"ready": "no"}, "ready must be True or False"),
-        ({"after": object()}, "after takes a GPU event"),
+        ({"after": object()}, "after must be a CuPy or PyTorch event"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

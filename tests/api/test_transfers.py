@@ -224,7 +224,7 @@ def test_a_source_that_lacks_some_of_the_heads_is_invalid(prefill, decode):
     prefill.offer("k", prefill.allocate(attrs.evolve(LAYOUT, tp=2), 1), [0])
     outcome = outcome_of(decode.pull(prefill.address, "k", decode.allocate(LAYOUT, 1), [0]))
     assert outcome.status is Status.INVALID
-    assert "heads 0 to 1" in outcome.reason
+    assert "no source holds heads 2 to 3" in outcome.reason
 
 
 def test_a_second_reader_of_one_offer_fails_alone(make_engine, prefill, decode, transport):

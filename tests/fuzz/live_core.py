@@ -109,7 +109,7 @@ class LiveCore:
                 self.outcomes[effect.operation] = effect.outcome
 
     def _read(self, read):
-        _require_within(read.targets, self.core.jobs[read.job].targets)
+        _require_within(read.targets, self.core.jobs[read.job].pull.extents)
         self.jobs.append(read.job)
         mapped, targets = self._peer_pools.get(read.link, {}), route(self._pools, read.targets)
         if all(walk.cache in mapped for walk in read.sources):

@@ -71,10 +71,10 @@ class Pair:
         count = 2 if key == "pair" else 1
         offered = _extents(source, count, [5, 1, 7, 4], 1, 12, final=key != "layered")
         wanted = _extents(target, count, [6, 0, 3, 2], 2, None, final=key != "queued")
-        destination = _address(target) if key == "pushed" else None
+        destination = (_address(target),) if key == "pushed" else ()
         calls = [
             (source, events.OfferCalled, key, offered, b"aux", key == "kept", None, destination),
-            (target, events.PullCalled, key, wanted, None if destination else _address(source)),
+            (target, events.PullCalled, key, wanted, () if destination else (_address(source),)),
         ]
         for call in self.choices.sample(calls, self.choices.pick((2, 2, 2, 1))):
             self._call(*call)
@@ -245,10 +245,11 @@ class Pair:
             *(messages.TurnAway(status, "why\n"), messages.Describe(cache), messages.Forget(cache.id)),
             *(messages.Invite(key), messages.Revoke(key, final), messages.Decline(key, status, "why\n")),
             messages.Want(pull, key, self.choices.below(2), 2),
-            messages.Want(pull, key, 0, 1),
+            messages.Want(pull, key, 0, 1, final),
+            messages.Invite(key, self.choices.below(2), 2),
             messages.Grant(pull, (source,), final, b""),
             messages.Fetch(pull, 1, (portion,)),
-            *(messages.Confirm(pull, 0), messages.Confirmed(pull)),
+            *(messages.Follow(pull), messages.Confirm(pull, 0), messages.Confirmed(pull)),
             *(messages.Ended(pull, status, "why\n"), messages.Withdraw(pull, status, "why\n")),
         )
 

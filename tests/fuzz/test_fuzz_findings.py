@@ -38,7 +38,7 @@ def grant(blocks, *, final):
 @pytest.mark.parametrize("granted_again", [False, True])
 def test_a_granted_cache_cannot_be_swapped_for_a_smaller_one(receiver, granted_again):
     target = Extent(OURS, LAST_BLOCK, 0, None, final=False)
-    receiver.submit(events.PullCalled(PULL, "key", (target,), "source:1"))
+    receiver.submit(events.PullCalled(PULL, "key", (target,), ("source:1",)))
     hear(receiver, messages.Describe(THEIRS), grant(LAST_BLOCK, final=not granted_again))
     hear(receiver, messages.Forget(THEIRS.id), messages.Describe(attrs.evolve(THEIRS, blocks=1)))
     if granted_again:

@@ -37,7 +37,7 @@ def _remove(file, statement):
     return _change(file, statement, "pass")
 
 
-_CONFIRMING = "turn.tell(pull.link, Confirm(pull.id, extents.payload_bytes(ranges, pull.targets)))"
+_CONFIRMING = "turn.tell(feed.link, Confirm(pull.id, feeds.payload_bytes(feed)))"
 _DISMISSING = "turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))"
 
 # Without any one of these, the promises break on some transport.
@@ -45,7 +45,7 @@ NECESSARY_RULES = {
     "no confirming after the copy": _change(
         "handlers/pulls",
         _CONFIRMING,
-        f"{_CONFIRMING}; on_confirmed(turn, pull.link, Confirmed(pull.id))",
+        f"{_CONFIRMING}; on_confirmed(turn, feed.link, Confirmed(pull.id))",
     ),
     "an ended offer still confirms": [
         *_remove("handlers/endings", _DISMISSING),
@@ -58,7 +58,7 @@ NECESSARY_RULES = {
         ),
     ],
     "the source does not stop its sends": _remove("handlers/endings", "turn.emit(Stop(job))"),
-    "the receiver does not stop alone": _remove("handlers/pulls", "turn.emit(Stop(job))"),
+    "the receiver does not stop alone": _remove("handlers/failures", "turn.emit(Stop(job))"),
     "readers renew the deadline": _change(
         "handlers/offers",
         "offer.lease_ends_at = max((offer.lease_ends_at, *renewals))",
@@ -108,15 +108,17 @@ HANDLERS = {
         "handlers/copies", "copy.verdict = verdict\n        turn.emit(Stop(copy.job))"
     ),
     "a pull confirms before the last ready()": _change(
-        "handlers/pulls", "return pull.sources[0].final and all(", "return all("
+        "handlers/feeds", "return feed.extents[0].final and all(", "return all("
     ),
     "a pull confirms when one layer is copied": _change(
-        "handlers/pulls", "min(pull.copied[position]) >= end", "max(pull.copied[position]) >= end"
+        "handlers/feeds", "min(claim.copied) >=", "max(claim.copied) >="
     ),
     "a pull reads what is not yet written": _change(
-        "layout/plan", "min(written[layer], room)", "min(source.stop, source.capacity, room)"
+        "layout/plan", "min(written[layer], room[layer])", "min(source.stop, source.capacity, room[layer])"
     ),
-    "a pull writes past its range": _change("layout/plan", "min(written[layer], room)", "written[layer]"),
+    "a pull writes past its range": _change(
+        "layout/plan", "min(written[layer], room[layer])", "written[layer]"
+    ),
     "a walk starts in the wrong block": _change(
         "layout/plan", "origin = extent.start // layout.block_tokens", "origin = 0"
     ),
@@ -126,13 +128,13 @@ HANDLERS = {
     "a grant repeats known blocks": _change("handlers/readers", "extent.blocks[offset:]", "extent.blocks"),
     "the last ready() loses its aux": _change("handlers/offers", "if call.aux is not None:", "if False:"),
     "layouts are not compared": _change(
-        "handlers/extents", "if cause := disagreement(", "if cause := None and disagreement("
+        "handlers/extents", "if cause := layout.disagreement(", "if cause := None and layout.disagreement("
     ),
     "the first rank releases the offer": _change(
         "handlers/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
     ),
     "a withdrawing pull tells nobody": _remove(
-        "handlers/pulls", "turn.tell(link, Withdraw(pull.id, status, cause))"
+        "handlers/failures", "turn.tell(link, Withdraw(pull.id, status, cause))"
     ),
     "waiting readers do not renew the lease": _change(
         "handlers/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"
@@ -140,9 +142,7 @@ HANDLERS = {
     "a lease never runs out": _remove(
         "handlers/offers", "offer.lease_ends_at = turn.now + turn.core.settings.lease"
     ),
-    "a pull's ready() starts no timeout": _remove(
-        "handlers/pulls", "turn.core.timers.set(pull, turn.now + pull.timeout)"
-    ),
+    "a pull's ready() starts no timeout": _change("handlers/pulls", "if not before[0].begun:", "if False:"),
     "nothing wakes the core": _remove("handlers/dispatch", "turn.emit(Wake(due))"),
     "a failure is remembered for ever": _remove(
         "handlers/endings", "turn.core.timers.set(offer, turn.now + duration)"
@@ -155,6 +155,19 @@ HANDLERS = {
     ),
     "a cache is not exposed to its reader": _remove(
         "handlers/caches", "turn.emit(Expose(link.id, cache.id))"
+    ),
+    "one source's confirmation is enough": _change(
+        "handlers/pulls", "is_last = pull.confirmed + 1 == pull.sources", "is_last = True"
+    ),
+    "a pull confirms before every source has granted": _change(
+        "handlers/pulls",
+        "if pull.jobs or pull.held or pull.granted < pull.sources:",
+        "if pull.jobs or pull.held:",
+    ),
+    "a chosen source is not followed": _remove("handlers/pulls", "turn.tell(feed.link, Follow(pull.id))"),
+    "an event holds nothing back": _change("handlers/gates", "if not (gate or record.held):", "if True:"),
+    "a later event opens an earlier one": _change(
+        "handlers/gates", "while record.held and not record.held[0].gate:", "while record.held:"
     ),
     "close() cancels nothing": _remove("handlers/dispatch", "_cancel(turn, operation, reasons.SHUT_DOWN)"),
 }

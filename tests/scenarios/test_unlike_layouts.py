@@ -91,10 +91,13 @@ def test_an_unlike_reader_of_a_kept_offer_fails_alone(pair):
 @pull_only
 def test_a_source_that_lacks_part_of_the_receivers_slice_fails_only_that_transfer(pair):
     sending, receiving = pair.matched("bystander")
-    for lacking, changes in [("heads", {"tp": 2, "tp_rank": 1}), ("layer", {"pp": 2})]:
+    for lacking, changes in [
+        ("0 to 1 of layer 0", {"tp": 2, "tp_rank": 1}),
+        ("0 to 3 of layer 2", {"pp": 2}),
+    ]:
         source, target = pair.prefill.source(16, layout(**changes)), pair.decode.target()
         for operation in pair.send(lacking, cache=source), pair.receive(lacking, cache=target):
-            ends(operation, Status.INVALID, naming=f"hold{'s' if lacking == 'heads' else ''} {lacking}")
+            ends(operation, Status.INVALID, naming=f"no source holds heads {lacking}")
         assert target.is_blank_outside()
     receiving.ready()
     succeed(sending, receiving)

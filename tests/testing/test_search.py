@@ -36,7 +36,7 @@ def skip_confirmation(monkeypatch):
     def succeed_unasked(turn, pull):
         proceed(turn, pull)
         if pull.state is PullState.CONFIRMING:
-            pulls.on_confirmed(turn, pull.link, Confirmed(pull.id))
+            pulls.on_confirmed(turn, pull.feeds[0].link, Confirmed(pull.id))
 
     monkeypatch.setattr(pulls, "_proceed", succeed_unasked)
 

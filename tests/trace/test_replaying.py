@@ -172,7 +172,7 @@ def test_a_success_that_the_source_never_confirmed_is_a_breach(folder, trace):
 
 
 def test_the_checker_catches_a_core_that_agrees_with_its_own_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulls, "_copy", lambda turn, pull, link, batch: pulls._proceed(turn, pull))
+    monkeypatch.setattr(pulls, "_copy", lambda turn, feed, batch: None)
     result = replay(record_varied_run(tmp_path))
     assert result.divergence is None
     assert {breach.invariant for breach in result.breaches} == {"Success means the right bytes"}

@@ -69,10 +69,10 @@ def offer(side: Side) -> None:
     operation = _begin(side, readies=len(memory.TOKENS) if waits else 0)
     side.deadline = side.now + TIMEOUT
     _write(side)
-    destination = side.peer_address if side.configuration.push else None
+    destinations = (side.peer_address,) if side.configuration.push else ()
     extents = (memory.extent(side.blocks, final=not waits),)
     keep = side.configuration.keep
-    side.submit(events.OfferCalled(operation, KEY, extents, AUX, keep, TIMEOUT, destination))
+    side.submit(events.OfferCalled(operation, KEY, extents, AUX, keep, TIMEOUT, destinations))
 
 
 def pull(side: Side) -> None:
@@ -80,8 +80,8 @@ def pull(side: Side) -> None:
     operation = _begin(side, readies=int(waits))
     if not waits:
         side.deadline = side.now + TIMEOUT
-    source = None if side.configuration.push else side.peer_address
-    side.submit(events.PullCalled(operation, KEY, (memory.extent(side.blocks, final=not waits),), source))
+    sources = () if side.configuration.push else (side.peer_address,)
+    side.submit(events.PullCalled(operation, KEY, (memory.extent(side.blocks, final=not waits),), sources))
 
 
 def ready(side: Side) -> None:

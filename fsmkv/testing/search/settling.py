@@ -24,13 +24,13 @@ def check(copy: Callable[[], Side]) -> None:
 def leftovers(core: Core) -> list[str]:
     """What a core holds beyond its links, their timers, and memories that will lapse."""
     offers = [offer for offer in core.offers.values() if offer.state not in _MEMORIES]
-    invitations = [invitation for invitation in core.invitations.values() if not invitation.revoked]
-    memories = len(core.offers) - len(offers) + len(core.invitations) - len(invitations)
+    invitations = [each for held in core.invitations.values() for each in held.values() if not each.revoked]
+    memories = len(core.offers) - len(offers) + core.invited - len(invitations)
     held = {
         "an operation": core.operations,
         "a job": core.jobs,
         "an offer": offers,
-        "a pull": core.pulls or any(link.pulls for link in core.links.values()),
+        "a pull": core.pulls or any(link.feeds for link in core.links.values()),
         "a push": any(link.pushes for link in core.links.values()),
         "a reader": core.readers or any(link.readers for link in core.links.values()),
         "an invitation": invitations,

@@ -66,14 +66,17 @@ def offer(
     ready: bool = True,
     keep: bool = False,
     timeout: float | None = None,
+    **layout: Any,
 ) -> None:
-    extents = (_extent(final=ready),)
-    _begin(actor, events.OfferCalled(actor.new_number(), key, extents, b"", keep, timeout, destination))
+    extents = (_extent(ready, **layout),)
+    _begin(
+        actor, events.OfferCalled(actor.new_number(), key, extents, b"", keep, timeout, _listed(destination))
+    )
 
 
 @_engine_command
-def push(actor: Actor, key: str, destination: str, *, ready: bool = True, keep: bool = False) -> None:
-    offer(actor, key, destination, ready=ready, keep=keep)
+def push(actor: Actor, key: str, destination: str, **options: Any) -> None:
+    offer(actor, key, destination, **options)
 
 
 @_engine_command
@@ -86,7 +89,10 @@ def pull(
     timeout: float | None = None,
     **layout: Any,
 ) -> None:
-    _begin(actor, events.PullCalled(actor.new_number(), key, (_extent(ready, **layout),), source, timeout))
+    _begin(
+        actor,
+        events.PullCalled(actor.new_number(), key, (_extent(ready, **layout),), _listed(source), timeout),
+    )
 
 
 @_engine_command
@@ -272,3 +278,7 @@ def _dial(actor: Actor, peer: str) -> effects.Dial:
         if dial.address == peer:
             return dial
     raise StoryError(f"{actor.name} is not dialling {peer}")
+
+
+def _listed(addresses: str | None) -> tuple[str, ...]:
+    return tuple(addresses.split(",")) if addresses else ()

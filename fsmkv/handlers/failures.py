@@ -1,0 +1,120 @@
+"""How a pull fails: its sources are told and its copies stopped. And how any pull is reported."""
+
+from fsmkv.entities.effects import Stop
+from fsmkv.entities.messages import Decline, Withdraw
+from fsmkv.entities.outcome import Outcome, Status, Verdict
+from fsmkv.entities.records import Feed, Pull
+from fsmkv.handlers import extents, feeds, gates, reasons
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.pull import PullState, PullTrigger
+
+_KNOWN_AT_THE_SOURCE = (PullTrigger.OFFER_ENDED, PullTrigger.LINK_LOST)
+
+
+def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict, culprit: Feed | None = None) -> None:
+    """The first failure is the one reported, once no copy is running."""
+    was = pull.state
+    turn.advance(pull, trigger)
+    if was is PullState.DRAINING:
+        return
+    if was is PullState.CONFIRMING:
+        pull.confirming = turn.now - pull.phase_began_at
+    pull.verdict = verdict
+    pull.peer = culprit.link.address if culprit else pull.peer
+    gates.abandon(turn, pull)
+    for feed in _unconfirmed(pull):
+        if feed is not culprit or trigger not in _KNOWN_AT_THE_SOURCE:
+            _withdraw(turn, feed, culprit)
+    if pull.state is PullState.DRAINING:
+        turn.core.timers.clear(pull)
+        for feed in pull.feeds.values():
+            for job in feed.jobs:
+                turn.emit(Stop(job))
+    else:
+        finish(turn, pull)
+
+
+def on_due(turn: Turn, pull: Pull) -> None:
+    unconfirmed = _unconfirmed(pull)
+    for feed in unconfirmed:
+        is_owed = feed.jobs or pull.state is PullState.CONFIRMING
+        if is_owed and feed.link.heard_at <= pull.phase_began_at:
+            feed.link.is_suspect = True
+    laggard = max(unconfirmed, key=_lag, default=None)
+    within = f"within its timeout of {reasons.seconds(pull.timeout)}"
+    if laggard and laggard.link.dial_failure:
+        verdict = Verdict(Status.PEER_LOST, f"no link was made {within}: {laggard.link.dial_failure}")
+    else:
+        verdict = Verdict(Status.TIMEOUT, f"{_awaited(pull, laggard)} {within}")
+    fail(turn, pull, PullTrigger.DEADLINE, verdict, laggard)
+
+
+def let_go(turn: Turn, feed: Feed) -> None:
+    del feed.link.feeds[feed.pull.id]
+    feed.link.unsent.pop(feed.pull.id, None)
+    turn.release(feed.link)
+
+
+def finish(turn: Turn, pull: Pull) -> None:
+    del turn.core.pulls[pull.key]
+    turn.core.timers.clear(pull)
+    for feed in _unconfirmed(pull):
+        let_go(turn, feed)
+    ok = pull.verdict.status is Status.OK
+    peer_bytes = {feed.link.address: feeds.payload_bytes(feed) for feed in pull.feeds.values() if ok}
+    ranges = feeds.ranges(pull) if ok else extents.asked(gates.declared(pull))
+    outcome = Outcome(
+        key=pull.key,
+        kind=pull.kind,
+        status=pull.verdict.status,
+        reason=reasons.sentence(pull.kind, pull.key, pull.peer, pull.verdict, len(peer_bytes)),
+        peer=pull.peer,
+        aux=feeds.aux(pull) if ok else b"",
+        ranges=ranges,
+        nbytes=extents.payload_bytes(ranges, pull.extents) if ok else 0,
+        waiting=max(0.0, turn.now - pull.began_at - pull.copying - pull.confirming),
+        copying=pull.copying,
+        confirming=pull.confirming,
+    )
+    turn.report(pull.id, outcome, peer_bytes)
+
+
+def _unconfirmed(pull: Pull) -> list[Feed]:
+    return [feed for feed in pull.feeds.values() if pull.id in feed.link.feeds]
+
+
+def _withdraw(turn: Turn, feed: Feed, culprit: Feed | None) -> None:
+    pull, link = feed.pull, feed.link
+    status, cause = pull.verdict.status, pull.verdict.cause
+    if culprit and culprit is not feed:
+        cause = Verdict(status, f"the pull from {culprit.link.address} failed: {cause}").cause
+    if pull.id not in link.unsent:
+        turn.tell(link, Withdraw(pull.id, status, cause))
+    elif not link.dial_failure:
+        # Its Want is taken back, since by the time that the link is up it could match a later offer.
+        # Another source's refusal must not pass for this caller's decline, which would be remembered.
+        turn.tell(link, Decline(pull.key, Status.CANCELLED if status is Status.DECLINED else status, cause))
+
+
+def _lag(feed: Feed) -> tuple[bool, ...]:
+    is_written = bool(feed.extents) and feed.extents[0].final
+    is_linked = feed.pull.id not in feed.link.unsent
+    return bool(feed.link.dial_failure), not is_linked, not feed.extents, not is_written, bool(feed.jobs)
+
+
+def _awaited(pull: Pull, laggard: Feed | None) -> str:
+    if laggard is None:
+        return "nobody pushed that key"
+    if len(pull.feeds) < pull.sources:
+        return f"only {len(pull.feeds)} of {pull.sources} ranks pushed that key"
+    if pull.id in laggard.link.unsent:
+        return "the source did not answer the request for a link"
+    if not laggard.extents:
+        return "the source did not offer that key"
+    if pull.state is PullState.COPYING:
+        return "the copy did not finish"
+    if pull.state is PullState.CONFIRMING:
+        return "the source did not confirm the copy"
+    if not laggard.extents[0].final:
+        return "the source's last ready() did not come"
+    return "the receiver's event did not pass" if pull.held else "the receiver's last ready() did not come"

@@ -1,0 +1,104 @@
+"""What a pull takes from each of its sources: which layers and heads, and how much of them can move now."""
+
+import zlib
+
+from fsmkv.entities import limits
+from fsmkv.entities.messages import Portion
+from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.records import Claim, Feed, Pull
+from fsmkv.handlers import extents
+from fsmkv.layout import plan, shares
+
+Batch = list[tuple[Portion, plan.Walk, plan.Walk]]
+
+
+def claim_first_choices(feed: Feed) -> None:
+    """A source is chosen as soon as it is seen, so an early pipeline stage need not wait for a late one."""
+    pull = feed.pull
+    turn = zlib.crc32(pull.key.encode())  # so that requests spread over a slice's holders, as readers do
+    for position, (source, target) in enumerate(zip(feed.extents, pull.extents, strict=True)):
+        if pull.sources == 1 or shares.is_first_choice(source.cache.layout, target.cache.layout, turn):
+            _claim(feed, position)
+
+
+def claim_the_rest(pull: Pull) -> Verdict | None:
+    """Once every source has been seen, any holder will do."""
+    for position in range(len(pull.gaps)):
+        for feed in pull.feeds.values():
+            _claim(feed, position)
+        if pull.gaps[position]:
+            return extents.uncovered(pull.extents, position, pull.gaps[position][0])
+    return None
+
+
+def misfit(feed: Feed) -> Verdict | None:
+    """A source's range matters only where it is read."""
+    return extents.misfit(feed.extents, feed.pull.extents, [claim.position for claim in feed.claims])
+
+
+def next_batch(feed: Feed) -> Batch:
+    """Move the frontiers forward, and return what they passed over."""
+    batch: Batch = []
+    for claim in feed.claims:
+        source, target = feed.extents[claim.position], feed.pull.extents[claim.position]
+        goal = plan.frontier(source, target, claim.share)
+        slices = plan.slices_between(claim.share, claim.copied or (target.start,) * len(goal), goal)
+        if len(batch) + len(slices) > limits.MAX_SLICES_A_FETCH:
+            break
+        for part in slices:
+            read, write = plan.walks(source, target, part)
+            span = part.layers, part.head, part.heads, part.start, part.end
+            batch.append((Portion(claim.position, *span, read.grain, read.axes), read, write))
+        claim.copied = goal
+    return batch
+
+
+def has_nothing_left(feed: Feed) -> bool:
+    return feed.extents[0].final and all(
+        claim.copied and min(claim.copied) >= _end(feed, claim) for claim in feed.claims
+    )
+
+
+def ends_differ(pull: Pull) -> Verdict | None:
+    """With no `end` of its own a pull takes its sources', so they must have the same."""
+    ends: dict[int, int] = {}
+    for feed in pull.feeds.values():
+        for claim in feed.claims:
+            if (end := _end(feed, claim)) != ends.setdefault(claim.position, end):
+                cause = f"one source ends at token {ends[claim.position]} and {feed.link.address} at {end}"
+                return Verdict(Status.INVALID, cause)
+    return None
+
+
+def ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
+    """The range of each cache in a pull that is complete."""
+    ends = {claim.position: _end(feed, claim) for feed in pull.feeds.values() for claim in feed.claims}
+    return tuple((target.start, ends[position]) for position, target in enumerate(pull.extents))
+
+
+def payload_bytes(feed: Feed) -> int:
+    total = 0
+    for claim in feed.claims:
+        target = feed.pull.extents[claim.position]
+        total += (_end(feed, claim) - target.start) * shares.token_bytes(claim.share, target.cache.layout)
+    return total
+
+
+def aux(pull: Pull) -> bytes:
+    """That of the last stage's first rank that has any, so that every receiver gets the same."""
+
+    def precedence(feed: Feed) -> tuple[int, bool, int]:
+        layout = feed.extents[0].cache.layout
+        return layout.pp_rank, bool(feed.aux), -layout.tp_rank
+
+    return max(pull.feeds.values(), key=precedence).aux
+
+
+def _claim(feed: Feed, position: int) -> None:
+    gaps = feed.pull.gaps
+    found, gaps[position] = shares.divide(gaps[position], feed.extents[position].cache.layout)
+    feed.claims += [Claim(position, share) for share in found]
+
+
+def _end(feed: Feed, claim: Claim) -> int:
+    return plan.agreed_end(feed.extents[claim.position], feed.pull.extents[claim.position]) or 0
