@@ -60,13 +60,18 @@ _world_of = functools.cache(World)
 _starting = threading.Lock()
 
 
+def start(*, on_loopback: bool) -> Any:
+    """Importing starts MPI for the whole process, which needs the network if its job spans hosts."""
+    with default_variables(**(_LOOPBACK if on_loopback and _is_all_here() else {})):
+        return load(Mpi.name, "mpi4py.MPI")
+
+
 class Mpi(Library):
     name = "mpi"
 
     def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
-        # Importing starts MPI for the whole process, which needs the network if its job spans hosts.
-        with _starting, default_variables(**(_LOOPBACK if on_loopback and _is_all_here() else {})):
-            self._mpi = mpi = load(self.name, "mpi4py.MPI")
+        with _starting:
+            self._mpi = mpi = start(on_loopback=on_loopback)
             if not mpi.Is_initialized() or mpi.Is_finalized() or mpi.Query_thread() < mpi.THREAD_MULTIPLE:
                 raise Error('transport="mpi" needs MPI to be running, with the thread level "multiple"')
             self._world = _world_of(mpi)

@@ -1,6 +1,7 @@
 """`fsmkv run` as an MPI job."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -24,9 +25,18 @@ def job_of(size):
 
 
 @needs_mpi
-def test_each_process_of_a_job_takes_one_rank(tmp_path):
-    result = result_of(*TINY, "--requests=20", "--decode=tp=2", "--record", tmp_path, under=job_of(3))
-    assert (result["requests"], result["transport"]) == (20, "shm")
+@pytest.mark.parametrize(
+    ("transport", "under"),
+    [
+        pytest.param("mpi", [], id="mpi, by itself"),
+        pytest.param("mpi", job_of(3), id="mpi", marks=pytest.mark.long),
+        pytest.param("shm", job_of(3), id="shm", marks=pytest.mark.long),
+    ],
+)
+def test_each_process_of_a_job_takes_one_rank(tmp_path, transport, under):
+    options = [*TINY, "--requests=20", "--decode=tp=2", "--transport", transport]
+    result = result_of(*options, "--record", tmp_path, under=under)
+    assert (result["requests"], result["transport"]) == (20, transport)
     assert sorted(os.listdir(tmp_path)) == ["decode-0.jsonl", "decode-1.jsonl", "prefill.jsonl"]
     assert replay(tmp_path).ok
 
@@ -41,9 +51,13 @@ def test_a_job_of_the_wrong_size_is_refused_once():
     ]
 
 
-def test_with_no_mpiexec_the_error_says_how_to_get_one(monkeypatch):
+@pytest.mark.parametrize(
+    ("has_mpi4py", "command"), [(False, "pip install '.[mpi]'"), (True, "pip install mpich")]
+)
+def test_what_is_missing_comes_with_the_command_that_installs_it(monkeypatch, has_mpi4py, command):
+    monkeypatch.setattr(mpi_job, "find_spec", lambda _: has_mpi4py)
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
-    with pytest.raises(PlanError, match=r"pip install '\.\[mpi\]'"):
+    with pytest.raises(PlanError, match=re.escape(command)):
         mpi_job.start_again_under_mpiexec(Options(model="tiny"))
 
 

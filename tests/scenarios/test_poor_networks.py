@@ -4,15 +4,12 @@ import time
 
 import pytest
 
-import fsmkv
 from fsmkv import Status
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from support.marks import pull_only
 from support.pairs import Pair, ends, succeed
+from support.wire import BLOCKS, LAYOUT, cut_mid_copy
 
-LAYOUT = fsmkv.Layout(layers=4, kv_heads=4, head_dim=64, dtype="bfloat16", block_tokens=16)
-BLOCKS = list(range(32))  # 2 MiB
-PART_WAY = 600_000
 # Long enough for a loaded machine to keep its links up, and short enough to wait for.
 SHORT_LEASE = 1.0
 
@@ -30,14 +27,6 @@ def new_pair(two_hosts, wire, new_node_on, way):
         return pair
 
     return make
-
-
-def cut_mid_copy(pair, wire, only_from=None, **options):
-    sending, receiving = pair.matched("cut", BLOCKS, BLOCKS, **options)
-    wire.cut(after_bytes=PART_WAY, only_from=only_from)
-    receiving.ready()
-    wire.await_drops()
-    return sending, receiving
 
 
 def test_every_byte_arrives_through_loss_delay_and_reordering(pair, wire):

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import subprocess
+import uuid
 
 import pytest
 
@@ -75,6 +76,11 @@ class Host:
             f"address add {self.ipv6}/64 dev {DEVICE} nodad",
             f"link set dev {DEVICE} up",
         )
+
+    def take_own_boot_id(self):
+        """By which UCX tells whether memory is shared."""
+        (path := self._folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
+        subprocess.run(self.command("mount", "--bind", path, "/proc/sys/kernel/random/boot_id"), check=True)
 
     def know_names(self, addresses_of):
         lines = [f"{ip} {name}\n" for name, ips in addresses_of.items() for ip in ips]

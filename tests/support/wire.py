@@ -16,9 +16,14 @@ import time
 
 import pytest
 
+import fsmkv
 from support import hosts
 from support.contents import eventually
 from support.nursery import Child
+
+LAYOUT = fsmkv.Layout(layers=4, kv_heads=4, head_dim=64, dtype="bfloat16", block_tokens=16)
+BLOCKS = list(range(32))  # 2 MiB
+PART_WAY = 600_000
 
 _TUN = "/dev/net/tun"
 _TUNSETIFF = 0x400454CA
@@ -58,6 +63,14 @@ class Wire(Child):
 
     def has_carried(self, data):
         return self.run(_has_carried, data)
+
+
+def cut_mid_copy(pair, wire, only_from=None, **options):
+    sending, receiving = pair.matched("cut", BLOCKS, BLOCKS, **options)
+    wire.cut(after_bytes=PART_WAY, only_from=only_from)
+    receiving.ready()
+    wire.await_drops()
+    return sending, receiving
 
 
 class _Relay:

@@ -23,7 +23,7 @@ from fsmkv.runtime import addresses
 
 MAX_LAYER_MS = 10_000
 MAX_OPTION_TOKENS = 10**9
-TRANSPORTS = ("auto", *transports.TRANSPORTS)
+TRANSPORTS = transports.choices()
 
 
 class ExitStatus(enum.IntEnum):
@@ -83,7 +83,8 @@ def run(
         Parallelism | None, typer.Option(metavar="tp=N,pp=N", parser=_parallelism, help="Decode's ranks.")
     ] = None,
     transport: Annotated[
-        str, typer.Option(metavar="|".join(TRANSPORTS), callback=_one_of(TRANSPORTS), help="How bytes move.")
+        str,
+        typer.Option(metavar="NAME", callback=_one_of(TRANSPORTS), help=f"One of {', '.join(TRANSPORTS)}."),
     ] = "auto",
     push: Annotated[bool, typer.Option("--push", help="Prefill pushes, in place of decode pulling.")] = False,
     layerwise: Annotated[

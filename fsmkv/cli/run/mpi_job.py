@@ -13,6 +13,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Any, NamedTuple, NoReturn
 
 from fsmkv.cli.run import channel, display, processes, rendezvous, units, worker
@@ -24,6 +25,7 @@ from fsmkv.cli.run.serving import Invocation, serve
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
 from fsmkv.runtime import addresses
+from fsmkv.transports import mpi
 
 _INSTALL = "pip install '.[mpi]'"
 _OWN_SIZE_VARIABLE = "FSMKV_MPI_SIZE"  # for an mpiexec that sets none of the others
@@ -44,10 +46,11 @@ def launched_size() -> int:
 
 def start_again_under_mpiexec(options: Options) -> NoReturn:
     """Raises `PlanError`."""
+    _require_mpi4py("--transport mpi")
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     mpiexec = shutil.which("mpiexec", path=folders)
     if mpiexec is None:
-        raise PlanError(f"--transport mpi needs mpiexec, and there is none. To install one: {_INSTALL}")
+        raise PlanError("--transport mpi needs mpiexec, and there is none. To install one: pip install mpich")
     size = str(len(options.places(*Role)))
     display.show_note(f"Starting again under {mpiexec} -n {size}")
     command = [mpiexec, "-n", size, *processes.python("fsmkv"), *sys.argv[1:]]
@@ -59,14 +62,12 @@ def start_again_under_mpiexec(options: Options) -> NoReturn:
 
 def run(invocation: Invocation) -> Summary | None:
     """The result, in the first process. That one also speaks for all if the run is refused."""
-    try:
-        from mpi4py import MPI
-        from mpi4py.run import set_abort_status
-    except (ImportError, RuntimeError) as error:
-        raise PlanError(f"running under mpiexec needs mpi4py ({error}). To install it: {_INSTALL}") from None
+    _require_mpi4py("running under mpiexec")
+    from mpi4py.run import set_abort_status
 
-    world = MPI.COMM_WORLD
-    hosts = world.allgather(MPI.Get_processor_name())
+    library = mpi.start(on_loopback=True)
+    world = library.COMM_WORLD
+    hosts = world.allgather(library.Get_processor_name())
     must_abort = True
     try:
         summary = (_follow if world.rank else _route)(invocation, world, hosts)
@@ -131,6 +132,11 @@ def _site(invocation: Invocation, hosts: list[str], number: int, secret: bytes) 
         return invocation.site(secret=secret)
     # On its own host a name often stands for loopback, so it is good for dialling but not for listening.
     return invocation.site("0.0.0.0:0", hosts[number], secret)
+
+
+def _require_mpi4py(purpose: str) -> None:
+    if not find_spec("mpi4py"):
+        raise PlanError(f"{purpose} needs mpi4py. To install it: {_INSTALL}")
 
 
 def _require_one_process_a_rank(options: Options, size: int) -> None:

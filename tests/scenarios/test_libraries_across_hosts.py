@@ -1,0 +1,47 @@
+"""UCX and NIXL between hosts of the same name, where they must take the network and not shared memory."""
+
+import pytest
+
+from fsmkv import Status
+from support.libraries import needs
+from support.pairs import Pair, ends, succeed
+from support.wire import BLOCKS, LAYOUT, cut_mid_copy
+
+pytestmark = pytest.mark.parametrize("library", [pytest.param(it, marks=needs(it)) for it in ("ucx", "nixl")])
+
+
+@pytest.fixture
+def route():
+    return "tcp"
+
+
+@pytest.fixture
+def pair(two_hosts, wire, new_node_on, library):
+    for host in two_hosts:
+        host.take_own_boot_id()
+    pair = Pair(*(new_node_on(host, transport=library) for host in two_hosts))
+    pair.source, pair.target = pair.prefill.source(32, LAYOUT), pair.decode.target(32, LAYOUT)
+    yield pair
+    for node in pair.prefill, pair.decode:
+        node.close()
+        node.kill()  # The audit would count the threads and descriptors that a library keeps for good.
+
+
+def test_every_byte_arrives_through_loss_and_delay(pair, wire, library):
+    pair.link()
+    wire.degrade(loss=0.03, delay=0.005, jitter=0.003)
+    succeed(pair.send("key", BLOCKS), pair.receive("key", BLOCKS))
+    assert pair.has_arrived(BLOCKS, BLOCKS)
+    assert wire.dropped
+    assert pair.decode.stats()["transports"] == {pair.prefill.address: library}
+
+
+@pytest.mark.long
+def test_a_receiver_stops_alone_in_a_partition_and_nothing_lands_afterwards(pair, wire):
+    sending, receiving = cut_mid_copy(pair, wire, timeout=1.0)
+    ends(receiving, Status.TIMEOUT)
+    pair.target.blank()
+    wire.heal()
+    ends(sending, Status.TIMEOUT, Status.CANCELLED, Status.PEER_LOST)
+    pair.assert_works()
+    assert pair.target.is_blank_outside()
