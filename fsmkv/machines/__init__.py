@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsmkv.machines.copy import COPY
+from fsmkv.machines.layer_signal import LAYER_SIGNAL
 from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
 from fsmkv.machines.link_request import LINK_REQUEST
 from fsmkv.machines.offer import OFFER
@@ -13,6 +14,6 @@ from fsmkv.machines.table import Table
 TABLES: tuple[Table[Any, Any], ...] = (LINK_REQUEST, CLIENT_LINK, SERVER_LINK, OFFER, PULL, COPY)
 
 # Those of one host's shared-memory protocols, which have cores of their own.
-NODE_TABLES: tuple[Table[Any, Any], ...] = ()
+NODE_TABLES: tuple[Table[Any, Any], ...] = (LAYER_SIGNAL,)
 
 ALL_TABLES = TABLES + NODE_TABLES

@@ -13,6 +13,23 @@ class Mapping:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
+class Outlet:
+    """Delivers layer signals in the order in which they were issued, and never waits to."""
+
+    def __new__(cls, *, queue: int = -1, step: int = -1, layer: int = -1) -> Outlet:
+        """A System V queue's id, or the descriptors of the two words, which stay the caller's to close."""
+    def issue(self, signal: bytes, launch: int, stream: int, /) -> int:
+        """A message's text, or two int32: a layer, and a step or -1.
+
+        It is due at once if `launch` is 0. Else that is the address of a function like `cuLaunchHostFunc`,
+        whose result is returned. Unless that is 0, the signal is void.
+        """
+    def delivered(self) -> int:
+        """Counts void signals too. Raises OSError once a delivery has failed."""
+    def close(self) -> None:
+        """Nothing is delivered after this, though callbacks may still run."""
+
+@final
 class Pool:
     """A cache's layers: five-dimensional buffers of one shape, which it keeps alive."""
 

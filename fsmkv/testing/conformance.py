@@ -10,9 +10,10 @@ import attrs
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from fsmkv.testing.contract import check_transport
-from fsmkv.testing.coverage import Coverage, Row
+from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.drills import run_drills
 from fsmkv.testing.search import search
+from fsmkv.testing.signals import run_signals
 from fsmkv.testing.state_machines import MACHINES, run_machine
 from fsmkv.testing.stories import run_stories
 from fsmkv.testing.workload import run_seed
@@ -20,6 +21,7 @@ from fsmkv.transports import AUTO, TRANSPORTS
 
 SEEDS = 50
 EXAMPLES = 40
+SIGNAL_SEEDS = 300
 
 Finding = tuple[str, Iterable[Row]]  # what was covered, in words and in rows
 
@@ -82,6 +84,13 @@ def _search(_: int) -> Finding:
     return f"{states:,} states", [row for exploration in explorations for row in exploration.rows]
 
 
+def _signals(seed: int) -> Finding:
+    runs = [run_signals(each) for each in range(seed, seed + SIGNAL_SEEDS)]
+    requests = sum(run.statuses.total() for run in runs)
+    steps = (step for run in runs for entry in run.entries for step in entry.steps)
+    return f"{requests:,} requests from {len(runs)} runs", rows_taken(steps)
+
+
 def _contract(transport: str, _: int) -> Finding:
     results = check_transport(TRANSPORTS[transport], shared_memory=transport == "shm")
     if breaches := [f"{clause}: {problem}" for clause, problem in results.items() if problem]:
@@ -94,5 +103,6 @@ CHECKS: dict[str, Callable[[int], Finding]] = {
     "state machines": _state_machines,
     "stories": _stories,
     "search": _search,
+    "layer signals": _signals,
     **{f"{transport} contract": partial(_contract, transport) for transport in AUTO},
 }

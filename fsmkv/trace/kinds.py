@@ -1,9 +1,11 @@
 """The kinds of core that a trace can be of, by the name in its header."""
 
 from fsmkv.trace.kind import ENGINE, Kind
+from fsmkv.trace.signals import RELAY
 
 _ALL = [
     ENGINE,
+    RELAY,
 ]
 
 KINDS: dict[str, Kind] = {kind.name: kind for kind in _ALL}

@@ -1,0 +1,215 @@
+"""The sender's end: a thread reads signals, the core decides, and operations are told."""
+
+import itertools
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, Self
+
+from fsmkv.entities import signals
+from fsmkv.entities.checks import seconds
+from fsmkv.entities.outcome import Status
+from fsmkv.entities.signals import Core, Event, Settings
+from fsmkv.errors import Error
+from fsmkv.handlers.signals import dispatch
+from fsmkv.layout.layout import Layout
+from fsmkv.trace.recorder import start_recording
+from fsmkv.trace.signals import RELAY
+from fsmkv.trace.writer import Writer
+from fsmkv.transports import descriptors
+
+BUSY_POLL_SECONDS = 0.001
+IDLE_POLL_SECONDS = 0.01
+SWEEP_SECONDS = 0.1
+
+log = logging.getLogger("fsmkv.signals")
+
+
+class Transfer(Protocol):
+    """What a relay needs of an offer or a push."""
+
+    @property
+    def key(self) -> str: ...
+    @property
+    def outcome(self) -> object: ...
+    def ready(self, *, layers: int, end: int | None = None, last: bool = False) -> None: ...
+    def cancel(self) -> None: ...
+
+
+class Source(Protocol):
+    name: str
+
+    def read(self) -> Iterator[Event]:
+        """What has changed."""
+
+    def wait(self, timeout: float) -> None:
+        """It may end early, if there is something to read. It is called without the relay's lock."""
+
+    def close(self) -> None: ...
+
+
+class _Followed(NamedTuple):
+    transfer: Transfer
+    written: Future[None]
+
+
+class Relay:
+    """Thread-safe. A request whose signals cannot be trusted has its transfer cancelled."""
+
+    def __init__(
+        self,
+        open_source: Callable[[], Source],
+        layout: Layout,
+        timeout: float,
+        record: Any,
+        record_limit: int,
+    ) -> None:
+        if not isinstance(layout, Layout):
+            raise Error(f"layout must be a Layout, not {type(layout).__name__}")
+        patience = seconds("timeout", timeout, BUSY_POLL_SECONDS)
+        self._core = Core(Settings(len(layout.own_layers), layout.block_tokens, patience))
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._numbers = itertools.count(1)
+        self._followed: dict[int, _Followed] = {}
+        self._settled: deque[tuple[Future[None], str | None]] = deque()  # with why it failed
+        self._stopped: str | None = None  # why
+        self._source = open_source()
+        try:
+            self._recorder = start_recording(RELAY, self._core, self._source.name, record, record_limit)
+        except Error:
+            self._source.close()
+            raise
+        if self._recorder:
+            descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
+        self._thread = threading.Thread(target=self._run, name="fsmkv-relay", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Cancel the transfers that are still followed. What was shared stays, for the next relay."""
+        if self._process == os.getpid():
+            self._stop("the relay was closed")
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _follow(self, transfer: Transfer, call: Callable[[int], Event]) -> Future[None]:
+        if not hasattr(transfer, "ready"):
+            raise Error(f"operation must be an offer or a push, not {transfer!r:.60}")
+        transfer.ready(layers=0)  # raises now if it was not made with ready=False
+        written: Future[None] = Future()
+        written.set_running_or_notify_cancel()  # it is the transfer that can be cancelled
+
+        def begin() -> None:
+            number = next(self._numbers)
+            self._followed[number] = _Followed(transfer, written)
+            try:
+                self._feed(call(number))
+            except Error:
+                del self._followed[number]
+                raise
+
+        self._when_up_to_date(begin)
+        return written
+
+    def _when_up_to_date(self, act: Callable[[], None]) -> None:
+        if self._process != os.getpid():
+            raise Error("the relay belongs to the process that this one was forked from")
+        try:
+            with self._lock:
+                self._read()
+                if self._stopped:
+                    raise Error(self._stopped)
+                act()
+        finally:
+            self._settle()
+
+    def _run(self) -> None:
+        sweep_at, fault = 0.0, None
+        try:
+            while not self._stopped:
+                with self._lock:
+                    has_news = self._read()
+                    if (now := time.monotonic()) >= sweep_at:
+                        self._sweep(now)
+                        sweep_at = now + SWEEP_SECONDS
+                self._settle()
+                is_busy = self._followed or now < self._core.heard_at + SWEEP_SECONDS
+                self._source.wait(0 if has_news else BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS)
+        except Exception as problem:
+            log.critical("The relay of %r has stopped on a bug.", self._source.name, exc_info=True)
+            self._stop(fault := f"the relay stopped on {problem!r}")
+        finally:
+            self._source.close()
+            if self._recorder:
+                self._recorder.close(fault)
+
+    def _read(self) -> bool:
+        has_news = False
+        try:
+            for event in () if self._stopped else self._source.read():
+                has_news = True
+                self._feed(event)
+        except Error as problem:
+            self._stop(str(problem))
+        return has_news
+
+    def _sweep(self, now: float) -> None:
+        for number in [number for number, each in self._followed.items() if each.transfer.outcome]:
+            self._feed(signals.Dropped(number, "its transfer had ended"))
+        if dispatch.overdue(self._core, now):
+            self._feed(signals.Tick())
+
+    def _stop(self, cause: str) -> None:
+        with self._lock:
+            self._stopped = self._stopped or cause
+            for number in list(self._followed):
+                self._feed(signals.Dropped(number, cause))
+        self._settle()
+
+    def _feed(self, event: Event) -> None:
+        turn = dispatch.step(self._core, time.monotonic(), event)
+        if self._recorder:
+            self._recorder.record(event, turn)
+        refusals = []
+        for effect in turn.effects:
+            match effect:
+                case signals.Declare(number, layers, end, last) if number in self._followed:
+                    transfer = self._followed[number].transfer
+                    try:
+                        transfer.ready(layers=layers, end=end, last=last)
+                    except Error as refusal:
+                        self._finish(number, f"The transfer {transfer.key!r} refused a signal: {refusal}.")
+                        refusals.append(signals.Dropped(number, str(refusal)))
+                case signals.Finish(number, status, reason) if number in self._followed:
+                    self._finish(number, None if status is Status.OK else reason)
+        for dropped in refusals:
+            self._feed(dropped)
+
+    def _finish(self, number: int, failure: str | None) -> None:
+        transfer, written = self._followed.pop(number)
+        if failure and not transfer.outcome:
+            log.warning("%s", failure)  # its outcome will only say that it was cancelled
+            transfer.cancel()
+        self._settled.append((written, failure))
+
+    def _settle(self) -> None:
+        """Apart from `_feed`, as a future's callbacks may call the relay."""
+        while True:
+            try:
+                written, failure = self._settled.popleft()
+            except IndexError:
+                return
+            if failure:
+                written.set_exception(Error(failure))
+            else:
+                written.set_result(None)
