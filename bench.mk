@@ -2,14 +2,14 @@
 .PHONY: bench peers
 
 # The benchmark names the versions, since its settings for each peer go with them.
-LIST_PEERS := from fsmkv.cli.bench.contenders import PACKAGES; print(*(p.requirement for p in PACKAGES))
+LIST_PEERS := from fsmkv.cli.bench.contenders import PACKAGES; [print(*p.pip_arguments) for p in PACKAGES]
 
 bench: peers
 	@$(BIN)/fsmkv bench $(BENCH)
 
-# Without their dependencies: NIXL alone asks for a PyTorch of several gigabytes that it does not need here.
+# Most go without their dependencies: NIXL alone asks for a PyTorch of several gigabytes that it does not need here.
 peers: $(INSTALLED)
-	@for peer in $$($(BIN)/python -c '$(LIST_PEERS)'); do \
-		$(BIN)/pip install --quiet --no-deps --only-binary :all: "$$peer" >&2 \
+	@$(BIN)/python -c '$(LIST_PEERS)' | while read -r peer; do \
+		$(BIN)/pip install --quiet --only-binary :all: $$peer >&2 \
 			|| echo "$$peer could not be installed, for the reason above. The benchmark will skip it." >&2; \
 	done

@@ -7,12 +7,14 @@ import typer
 
 _WORKLOADS = (
     "Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for "
-    "latency. layerwise: the time left after the last layer. scale: 512 links and 10,000 open operations. "
+    "latency. D: 65,536 of 512 bytes, a quarter of the heads. layerwise: the time left after the last layer. "
+    "scale: 512 links and 10,000 open operations. "
     "replay: the time to replay small transfers, against the time to record them."
 )
 _CONTENDERS = (
     "Comma-separated; all by default. memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded, "
-    "fsmkv-tcp, nixl-shm, nixl-tcp, mooncake-tcp; or a name's first word, for all that share it."
+    "fsmkv-tcp, nixl-shm, nixl-tcp, mooncake-tcp, fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct, "
+    "nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes; or a name's first word, for all that share it."
 )
 _ROUNDS = "Timed turns for each contender; by default 5, and 1 of scale and of replay."
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import attrs
 
 from fsmkv.cli.bench import isolation
-from fsmkv.cli.bench.drivers import base, engine, memcpy, mooncake, nixl
+from fsmkv.cli.bench.drivers import base, engine, memcpy, mooncake, mpi, nixl, packed, ucxx
 from fsmkv.cli.bench.errors import UnavailableError
 from fsmkv.cli.bench.workloads import Workload
 
-Medium = Literal["shm", "tcp"]
+Medium = Literal["shm", "tcp", "ucx", "nixl", "mpi"]
 
 
 @attrs.frozen
@@ -23,15 +23,20 @@ class Package:
 
     name: str
     version: str
+    needs_its_dependencies: bool = False
 
     @property
     def requirement(self) -> str:
         return f"{self.name}=={self.version}"
 
+    @property
+    def pip_arguments(self) -> list[str]:
+        """Some peers declare gigabytes of dependencies that a transfer between host pools never loads."""
+        return [self.requirement] if self.needs_its_dependencies else ["--no-deps", self.requirement]
+
     def require(self) -> None:
         if not any(metadata.distributions(name=self.name)):
-            # The peers declare gigabytes of dependencies that a transfer between host pools never loads.
-            install = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", self.requirement])
+            install = shlex.join([sys.executable, "-m", "pip", "install", *self.pip_arguments])
             raise UnavailableError(f"not installed; get it with: {install}")
 
 
@@ -54,6 +59,15 @@ class Contender:
             self.package.require()
         if self.binds_every_interface:
             isolation.launcher()
+        if self.medium == "mpi":
+            mpiexec()
+
+
+def mpiexec() -> tuple[str, ...]:
+    """MPICH's launcher for one host, which unlike its usual one listens on no port."""
+    MPICH.require()
+    (found,) = [file for file in metadata.files(MPICH.name) or () if file.name == "mpiexec.gforker"]
+    return str(found.locate()), "-n", "2"
 
 
 def family_of(name: str) -> str:
@@ -63,7 +77,10 @@ def family_of(name: str) -> str:
 
 NIXL = Package("nixl-cu12", "1.5.1")
 MOONCAKE = Package("mooncake-transfer-engine-non-cuda", "0.3.13.post1")
-PACKAGES = (NIXL, MOONCAKE)
+UCXX = Package("ucxx-cu12", "0.52.0", needs_its_dependencies=True)
+MPI4PY = Package("mpi4py", "4.1.2")
+MPICH = Package("mpich", "5.0.2")
+PACKAGES = (NIXL, MOONCAKE, UCXX, MPI4PY, MPICH)
 
 
 def _memcpy(threads: int) -> Contender:
@@ -81,9 +98,37 @@ def _fsmkv(name: str, medium: Medium, *, registered: bool = False, recorded: boo
     )
 
 
-def _nixl(medium: Medium, **environment: str) -> Contender:
+def _fsmkv_over(transport: str, medium: Medium, package: Package) -> Contender:
     return Contender(
-        name=f"nixl-{medium}",
+        name=f"fsmkv-{transport}",
+        medium=medium,
+        sender=partial(engine.Sender, transport=transport),
+        receiver=partial(engine.Receiver, transport=transport),
+        package=package,
+        environment={"UCX_NET_DEVICES": "lo"},
+    )
+
+
+def _messages(
+    name: str,
+    medium: Medium,
+    package: Package,
+    messenger: type[packed.Messenger],
+    sides: tuple[type[packed.Sender], type[packed.Receiver]] = (packed.Sender, packed.Receiver),
+) -> Contender:
+    return Contender(
+        name=name,
+        medium=medium,
+        sender=partial(sides[0], messenger=messenger),
+        receiver=partial(sides[1], messenger=messenger),
+        package=package,
+        environment={"UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y"},
+    )
+
+
+def _nixl(name: str, medium: Medium, **environment: str) -> Contender:
+    return Contender(
+        name=name,
         medium=medium,
         sender=nixl.Sender,
         receiver=partial(nixl.Receiver, asks_for_writes=medium == "tcp"),
@@ -102,9 +147,9 @@ CONTENDERS = (
     FSMKV_SHM,
     _fsmkv("fsmkv-registered", "shm", registered=True),
     FSMKV_RECORDED,
-    _nixl("shm"),
+    _nixl("nixl-shm", "shm"),
     FSMKV_TCP,
-    _nixl("tcp", UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"),
+    _nixl("nixl-tcp", "tcp", UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"),
     Contender(
         name="mooncake-tcp",
         medium="tcp",
@@ -122,4 +167,12 @@ CONTENDERS = (
         },
         binds_every_interface=True,
     ),
+    _fsmkv_over("ucx", "ucx", UCXX),
+    _messages("ucxx-packed", "ucx", UCXX, ucxx.Messenger),
+    _fsmkv_over("nixl", "nixl", NIXL),
+    _fsmkv_over("nixl-direct", "nixl", NIXL),
+    _nixl("nixl-pieces", "nixl"),
+    _fsmkv_over("mpi", "mpi", MPI4PY),
+    _messages("mpi-packed", "mpi", MPI4PY, mpi.Messenger),
+    _messages("mpi-datatypes", "mpi", MPI4PY, mpi.Messenger, (mpi.TypedSender, mpi.TypedReceiver)),
 )

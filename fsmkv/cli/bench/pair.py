@@ -10,6 +10,7 @@ from multiprocessing import Pipe
 from typing import Generic, cast
 
 from fsmkv.cli.bench import isolation
+from fsmkv.cli.bench.contenders import mpiexec
 from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.trial import Sample, Trial
 
@@ -31,10 +32,15 @@ class Pair(Generic[Sample]):
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._connection, theirs = Pipe()
         self._connection.send(trial)
-        with theirs:
+        inherited = [theirs]
+        if contender.medium == "mpi":
+            launcher = mpiexec()
+            inherited += Pipe()  # Two ranks cannot make one between them, as a process that forks can.
+        with contextlib.ExitStack() as given_away:
+            descriptors = [given_away.enter_context(end).fileno() for end in inherited]
             self._process = subprocess.Popen(
-                [*launcher, sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [*launcher, sys.executable, "-P", "-m", f"{__package__}.worker", *map(str, descriptors)],
+                pass_fds=descriptors,
                 # NumPy would start a thread for each core, and the worker is about to fork.
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **contender.environment},
                 stdin=subprocess.DEVNULL,

@@ -32,10 +32,14 @@ class Measurement:
     rounds: int = 5
 
 
+# Mooncake's queue cannot be made long enough.
+_TAKE_65536_PIECES = [each for each in CONTENDERS if family_of(each.name) != "mooncake"]
+
 MEASUREMENTS = {
     "A": Measurement(partial(SpeedTrial, workload=workloads.A), CONTENDERS),
     "B": Measurement(partial(SpeedTrial, workload=workloads.B), CONTENDERS),
     "C": Measurement(partial(SpeedTrial, workload=workloads.C), CONTENDERS),
+    "D": Measurement(partial(SpeedTrial, workload=workloads.D), _TAKE_65536_PIECES),
     "layerwise": Measurement(LayerwiseTrial, (FSMKV_SHM, FSMKV_TCP)),
     "scale": Measurement(ScaleTrial, (FSMKV_SHM, FSMKV_TCP), rounds=1),  # A turn is thousands of operations.
     "replay": Measurement(ReplayTrial, (FSMKV_RECORDED,), rounds=1),

@@ -6,6 +6,7 @@ bytes left by an earlier transfer cannot pass for new ones.
 """
 
 import contextlib
+import math
 import mmap
 
 import numpy as np
@@ -15,7 +16,7 @@ from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.workloads import KIB, Blocks, Transfer, Workload
 
 Words = NDArray[np.uint64]
-Pool = list[Words]  # A `[block, word]` view of each layer.
+Pool = list[Words]  # A `[block, word]` view of each layer; a sliced source's is `[block, row, word]`.
 
 # Multiplying by an odd number keeps words distinct, and this one spreads a count over all eight bytes.
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
@@ -35,15 +36,27 @@ def pool_in(memory: mmap.mmap, workload: Workload) -> Pool:
     return list(np.frombuffer(memory, np.uint64).reshape(workload.layers, workload.pool_blocks, -1))
 
 
+def source_in(memory: mmap.mmap, workload: Workload) -> Pool:
+    return moved_part(pool_in(memory, workload.source), workload)
+
+
+def moved_part(source: Pool, workload: Workload) -> Pool:
+    if workload.tp == 1:
+        return source
+    return [view.reshape(len(view), workload.rows, workload.tp, -1)[:, :, 0] for view in source]
+
+
 def address_of(pool: Pool) -> int:
     return pool[0].ctypes.data
 
 
 def fill(pool: Pool, first_block: int = 0) -> None:
     """Make `pool` a source, or the part of a larger one that starts at `first_block`."""
-    blocks, words = pool[0].shape
+    blocks, *block = pool[0].shape
+    word_marks = _word_marks(math.prod(block)).reshape(block)
     for layer, view in enumerate(pool):
-        np.add(_block_marks(layer, first_block + np.arange(blocks)), _word_marks(words), out=view)
+        block_marks = _block_marks(layer, first_block + np.arange(blocks))
+        np.add(block_marks.reshape(blocks, *[1] * len(block)), word_marks, out=view)
 
 
 def wipe(pool: Pool) -> None:

@@ -14,6 +14,12 @@ GOALS = {
     ("A", "fsmkv-tcp", "nixl"): 1.0,
     ("B", "fsmkv-tcp", "nixl"): 1.0,
     ("B", "fsmkv-recorded", "fsmkv"): 0.953,  # Under 5% more time.
+    ("B", "fsmkv-ucx", "ucxx"): 0.9,
+    ("D", "fsmkv-ucx", "ucxx"): 0.9,
+    ("B", "fsmkv-nixl", "nixl"): 1.0,
+    ("D", "fsmkv-nixl", "nixl"): 1.0,
+    ("B", "fsmkv-mpi", "mpi"): 0.9,
+    ("D", "fsmkv-mpi", "mpi"): 0.9,
 }
 
 

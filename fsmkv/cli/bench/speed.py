@@ -10,6 +10,7 @@ import numpy as np
 
 from fsmkv.cli.bench import figures, pools
 from fsmkv.cli.bench.contenders import Contender
+from fsmkv.cli.bench.drivers import mpi
 from fsmkv.cli.bench.drivers.base import Receiver
 from fsmkv.cli.bench.workloads import Transfer, Workload
 
@@ -38,6 +39,8 @@ class SpeedTrial:
                 decode.send("idle")
 
     def decode(self, prefill: Connection) -> Generator[list[float], None, None]:
+        if self.contender.medium == "mpi":
+            mpi.start()  # The sender cannot start MPI, and send its contact, until both ranks do.
         with contextlib.closing(self.contender.receiver(self.workload, prefill.recv())) as receiver:
             pools.wipe(receiver.pool)
             prefill.send(receiver.contact)

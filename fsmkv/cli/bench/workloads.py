@@ -1,5 +1,6 @@
 """What is moved: the shape of the pools, and which of their blocks each transfer takes."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -24,18 +25,32 @@ class Transfer:
 
 @attrs.frozen(kw_only=True)
 class Workload:
-    """Transfers between two pools, each laid out as `[layer][block]`. A piece is one block of one layer."""
+    """Transfers between two pools, each laid out as `[layer][block][row]`. A piece is a destination's row.
+
+    With a `tp` above 1 the source's rows are that many times as long, and only the start of each is moved.
+    """
 
     name: str
     layers: int = 64
     blocks: int
     piece_bytes: int
+    rows: int = 1
+    tp: int = 1
     pool_bytes: int = 512 * MIB  # Far more than a processor's caches hold.
     transfers_per_turn: int = 1
 
+    @functools.cached_property
+    def source(self) -> "Workload":
+        """The shape of the source's pool. All else describes the destination's."""
+        return attrs.evolve(self, piece_bytes=self.piece_bytes * self.tp, tp=1)
+
     @property
     def pieces(self) -> int:
-        return self.layers * self.blocks
+        return self.layers * self.blocks * self.rows
+
+    @property
+    def block_bytes(self) -> int:
+        return self.rows * self.piece_bytes
 
     @property
     def nbytes(self) -> int:
@@ -43,10 +58,14 @@ class Workload:
 
     @property
     def pool_blocks(self) -> int:
-        return self.pool_bytes // (self.layers * self.piece_bytes)
+        return self.pool_bytes // (self.layers * self.block_bytes)
 
     def piece_indices(self, blocks: Blocks) -> NDArray[np.int64]:
         """Where the pieces of these blocks lie in a pool, counted in pieces."""
+        indices = self.block_indices(blocks)
+        return indices if self.rows == 1 else np.add.outer(indices * self.rows, np.arange(self.rows)).ravel()
+
+    def block_indices(self, blocks: Blocks) -> NDArray[np.int64]:
         layer_starts = np.arange(self.layers, dtype=np.int64) * self.pool_blocks
         return np.add.outer(layer_starts, blocks).ravel()
 
@@ -59,8 +78,8 @@ class Workload:
         random = np.random.default_rng(seed=0)
         for number in itertools.count():
             source, destination = (
-                2 * random.choice(self.pool_blocks // 2, self.blocks, replace=False) + number % 2
-                for _ in range(2)
+                2 * random.choice(side.pool_blocks // 2, self.blocks, replace=False) + number % 2
+                for side in (self.source, self)
             )
             yield Transfer(f"{self.name}-{number}", source, destination)
 
@@ -74,3 +93,4 @@ class Workload:
 A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_turn=2)
 B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_turn=3)
 C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_turn=100)
+D = Workload(name="D", blocks=64, rows=16, piece_bytes=512, tp=4, transfers_per_turn=3)

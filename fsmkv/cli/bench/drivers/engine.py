@@ -24,27 +24,33 @@ def layout_of(workload: Workload) -> fsmkv.Layout:
     return fsmkv.Layout(
         layers=workload.layers,
         kv=1,
-        kv_heads=workload.piece_bytes // _HEAD_BYTES,
+        kv_heads=workload.source.block_bytes // _HEAD_BYTES,
         head_dim=_HEAD_DIM,
         dtype="float16",
         block_tokens=_BLOCK_TOKENS,
+        tp=workload.tp,
     )
 
 
 def allocate(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
-    return engine.allocate(layout_of(workload), blocks=workload.pool_blocks)
+    order = "HND" if workload.rows == 1 else "NHD"
+    return engine.allocate(layout_of(workload), blocks=workload.pool_blocks, order=order)
 
 
 def register(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
     """A cache in the same kind of memory that the peers are given."""
     layout = layout_of(workload)
-    shape = (workload.layers, workload.pool_blocks, 1, layout.kv_heads, _BLOCK_TOKENS, _HEAD_DIM)
-    layers = np.frombuffer(pools.private_memory(workload), np.float16).reshape(shape)
-    return engine.register(layout, list(layers))
+    elements = np.frombuffer(pools.private_memory(workload), np.float16)
+    blocks = workload.layers, workload.pool_blocks, 1
+    if workload.rows == 1:
+        return engine.register(layout, list(elements.reshape(*blocks, -1, _BLOCK_TOKENS, _HEAD_DIM)))
+    return engine.register(
+        layout, list(elements.reshape(*blocks, _BLOCK_TOKENS, -1, _HEAD_DIM).swapaxes(3, 4))
+    )
 
 
 def pool_of(cache: fsmkv.Cache) -> pools.Pool:
-    return [layer.reshape(cache.blocks, -1).view(np.uint64) for layer in cache.layers]
+    return [layer.ravel("K").reshape(cache.blocks, -1).view(np.uint64) for layer in cache.layers]
 
 
 def require_success(outcomes: Iterable[fsmkv.Outcome | None]) -> None:
@@ -80,16 +86,26 @@ class _Side:
 
 class Sender(_Side, base.Sender):
     def __init__(self, workload: Workload, *, transport: str, **manner: bool) -> None:
-        super().__init__(workload, transport=transport, **manner)
+        super().__init__(workload.source, transport=transport, **manner)
+        self.pool = pools.moved_part(self.pool, workload)
         self.contact = self.engine.address
+        self._keep = workload.tp > 1  # Only one of the destination's ranks will come.
         self._offers: list[fsmkv.Operation] = []
 
     def offer(self, transfers: list[Transfer]) -> None:
-        self._offers = [self.engine.offer(each.key, self.cache, each.source.tolist()) for each in transfers]
+        self._offers = [
+            self.engine.offer(each.key, self.cache, each.source.tolist(), keep=self._keep)
+            for each in transfers
+        ]
 
     def serve(self, decode: Connection) -> None:
         decode.poll(None)  # The engine's own threads do the serving.
-        require_success(offer.wait() for offer in self._offers)
+        for offer in self._offers:
+            if self._keep:
+                offer.cancel()
+                offer.wait()
+            else:
+                require_success([offer.wait()])
         if self._trace:
             require_recording(self.engine)
 

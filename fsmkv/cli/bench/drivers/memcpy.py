@@ -14,7 +14,7 @@ class Sender(base.Sender):
     def __init__(self, workload: Workload) -> None:
         descriptor = os.memfd_create("source")
         os.ftruncate(descriptor, workload.pool_bytes)
-        self.pool = pools.pool_in(mmap.mmap(descriptor, workload.pool_bytes), workload)
+        self.pool = pools.source_in(mmap.mmap(descriptor, workload.pool_bytes), workload)
         self.contact = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
@@ -34,7 +34,7 @@ class Receiver(base.Receiver):
 
     def pull(self, transfer: Transfer) -> None:
         written = self._workload.piece_indices(transfer.destination)
-        read = self._workload.piece_indices(transfer.source)
+        read = self._workload.source.piece_indices(transfer.source) * self._workload.tp
 
         def copy(share: slice) -> None:
             copy_pieces(

@@ -19,9 +19,12 @@ _Contact = tuple[bytes, int]  # An agent's metadata, and the address of its pool
 
 
 class _Side:
-    def __init__(self, name: str, workload: Workload) -> None:
+    def __init__(self, name: str, workload: Workload, *, is_source: bool) -> None:
         self._workload = workload
-        self.pool = pools.pool_in(pools.private_memory(workload), workload)
+        self._ours, self._theirs = (workload.source, workload) if is_source else (workload, workload.source)
+        self.pool = (pools.source_in if is_source else pools.pool_in)(
+            pools.private_memory(workload), workload
+        )
         address = pools.address_of(self.pool)
 
         nixl = base.load("nixl_cu12", advice="try installing it again")
@@ -29,18 +32,18 @@ class _Side:
         self._agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
         self._agent.register_memory([(address, workload.pool_bytes, _DEVICE, "")], _HOST_MEMORY)
-        self._own_pieces = self._describe_pool("NIXL_INIT_AGENT", address)
+        self._own_pieces = self._describe_pool("NIXL_INIT_AGENT", address, self._ours)
         self.contact: _Contact = (self._agent.get_agent_metadata(), address)
 
     def meet(self, contact: _Contact) -> None:
         metadata, address = contact
         self._peer = self._agent.add_remote_agent(metadata)
-        self._peer_pieces = self._describe_pool(self._peer, address)
+        self._peer_pieces = self._describe_pool(self._peer, address, self._theirs)
 
-    def _describe_pool(self, owner: str, address: int) -> object:
-        size = stride = self._workload.piece_bytes
+    def _describe_pool(self, owner: str, address: int, shape: Workload) -> object:
+        size, stride = self._workload.piece_bytes, shape.piece_bytes
         every_piece = np.array(
-            [[address, size, _DEVICE, stride, self._workload.pool_bytes // size]], np.uint64
+            [[address, size, _DEVICE, stride, self._workload.pool_bytes // stride]], np.uint64
         )
         return self._agent.prep_xfer_dlist(owner, every_piece, _HOST_MEMORY)
 
@@ -50,9 +53,9 @@ class _Side:
         request = self._agent.make_prepped_xfer(
             way,
             self._own_pieces,
-            self._workload.piece_indices(own).astype(np.int32),
+            self._ours.piece_indices(own).astype(np.int32),
             self._peer_pieces,
-            self._workload.piece_indices(peers).astype(np.int32),
+            self._theirs.piece_indices(peers).astype(np.int32),
             then_tell,
         )
         state = self._agent.transfer(request)
@@ -65,7 +68,7 @@ class _Side:
 
 class Sender(_Side, base.Sender):
     def __init__(self, workload: Workload) -> None:
-        super().__init__("prefill", workload)
+        super().__init__("prefill", workload, is_source=True)
 
     def offer(self, transfers: list[Transfer]) -> None:
         self._offered = {transfer.key.encode(): transfer for transfer in transfers}
@@ -84,7 +87,7 @@ class Receiver(_Side, base.Receiver):
     """Reads the pieces, or asks the sender to write them. Which is faster depends on the medium."""
 
     def __init__(self, workload: Workload, contact: _Contact, *, asks_for_writes: bool) -> None:
-        super().__init__("decode", workload)
+        super().__init__("decode", workload, is_source=False)
         self.meet(contact)
         self._asks_for_writes = asks_for_writes
 
