@@ -5,10 +5,19 @@
 #include <stdint.h>
 #include <string.h>
 
+enum { LINE = 64, HEAD_START_BYTES = 512 };
+
+/* The start of the next piece is on its way while this one is copied. */
+static inline void copy_through_cache(char *target, const char *source, uint64_t bytes, const char *next_source) {
+    for (uint64_t ahead = 0; ahead < HEAD_START_BYTES && ahead < bytes; ahead += LINE)
+        __builtin_prefetch((const char *)((uintptr_t)next_source + ahead), 0, 2);
+    memmove(target, source, bytes);
+}
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-enum { LINE = 64, PREFETCH_BYTES = 4096, STREAMED_PIECE_BYTES = 2048 };
+enum { PREFETCH_BYTES = 4096, STREAMED_PIECE_BYTES = 2048 };
 
 /* The processor's own prefetcher stops at each page and cannot guess the next piece, so this one runs
  * ahead into it. Streaming stores spare the read of each line that is about to be overwritten. */
@@ -34,7 +43,7 @@ static inline void copy_piece(char *target, const char *source, uint64_t bytes, 
     if (uncached && bytes >= STREAMED_PIECE_BYTES && __builtin_cpu_supports("avx2"))
         stream_piece(target, source, bytes, next_source);
     else
-        memmove(target, source, bytes);
+        copy_through_cache(target, source, bytes, next_source);
 }
 
 /* Streaming stores are not ordered by the lock that follows them. */
@@ -47,8 +56,7 @@ static inline void finish_copying(bool uncached) {
 static inline void copy_piece(char *target, const char *source, uint64_t bytes, const char *next_source,
                               bool uncached) {
     (void)uncached;
-    __builtin_prefetch(next_source);
-    memmove(target, source, bytes);
+    copy_through_cache(target, source, bytes, next_source);
 }
 
 static inline void finish_copying(bool uncached) { (void)uncached; }

@@ -136,7 +136,7 @@ class MpiWire(Wire):
         self._our_tag, self._their_tag = our_tag, their_tag
         self._receives: list[Any] = []
 
-    def lend(self, parcel: memoryview) -> Request:
+    def lend(self, place: int, parcel: memoryview) -> Request:
         self._require_mpi()
         return functools.partial(self._test, self._communicator.Isend(parcel, self._peer, self._their_tag))
 

@@ -18,8 +18,8 @@ from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load, ucx_settings
 from fsmkv.transports.staging.pool import Pool
 
-# A parcel in more pieces than this is staged, since each costs NIXL about as much as copying 16 KiB.
-MAX_DIRECT_PIECES = 512
+# A parcel in smaller pieces than this is staged, which is faster.
+MIN_DIRECT_PIECE_BYTES = 16 << 10
 
 _ADDRESS_BYTES = 8
 _HOST_MEMORY = "DRAM"
@@ -112,7 +112,7 @@ class NixlWire(Wire):
     def __init__(self, nixl: Nixl, peer: bytes, their_pool: int) -> None:
         self._nixl, self._peer, self._their_pool = nixl, peer, their_pool
 
-    def lend(self, parcel: memoryview) -> Request:
+    def lend(self, place: int, parcel: memoryview) -> Request:
         return lambda: True
 
     def fetch(self, place: int, parcel: memoryview) -> Request:
@@ -122,7 +122,8 @@ class NixlWire(Wire):
     def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
         if not all(walk.cache in self._nixl.registered for walk in targets):
             return None
-        listed = native.list_pieces(self._nixl.host.route(targets), offset, length, MAX_DIRECT_PIECES)
+        most = length // MIN_DIRECT_PIECE_BYTES + 2  # the first and last may be cut short
+        listed = native.list_pieces(self._nixl.host.route(targets), offset, length, most)
         return self._read(place, np.frombuffer(listed, np.uint64).reshape(-1, 2)) if listed else None
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """UCX, through UCXX: each parcel is a tagged message, on whichever fabric UCX picks."""
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,9 @@ from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
 from fsmkv.transports.staging.pool import Pool
 
-_TAG_BYTES = 8
+_TAG_BYTES = 4
+
+Tag = Callable[[int], object]  # of the parcel at a place
 
 
 class Ucx(Library):
@@ -25,14 +28,14 @@ class Ucx(Library):
         self._tags = itertools.count()
 
     def new_card(self) -> bytes:
-        """Each link has a tag of its own, so that nothing left from one can reach another."""
+        """Each link has tags of its own, so that nothing left from one can reach another."""
         return next(self._tags).to_bytes(_TAG_BYTES, "little") + self._address
 
     async def connect(self, ours: bytes, theirs: bytes) -> Wire:
         address = self._ucxx.UCXAddress.create_from_buffer(theirs[_TAG_BYTES:])
         endpoint = self._worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
-        tags = (self._ucxx.UCXXTag(int.from_bytes(card[:_TAG_BYTES], "little")) for card in (ours, theirs))
-        return UcxWire(endpoint, self._array, *tags)
+        our_tags, their_tags = (partial(self._tag, card[:_TAG_BYTES]) for card in (ours, theirs))
+        return UcxWire(endpoint, self._array, our_tags, their_tags)
 
     def progress(self) -> None:
         self._worker.progress()
@@ -40,17 +43,20 @@ class Ucx(Library):
     def close(self) -> None:
         self._worker = None
 
+    def _tag(self, link: bytes, place: int) -> object:
+        return self._ucxx.UCXXTag(int.from_bytes(link + place.to_bytes(4, "little"), "little"))
+
 
 class UcxWire(Wire):
-    def __init__(self, endpoint: Any, array: Any, our_tag: object, their_tag: object) -> None:
+    def __init__(self, endpoint: Any, array: Any, our_tag: Tag, their_tag: Tag) -> None:
         self._endpoint, self._array = endpoint, array
         self._our_tag, self._their_tag = our_tag, their_tag
 
-    def lend(self, parcel: memoryview) -> Request:
-        return partial(_has_ended, self._endpoint.tag_send(self._array(parcel), self._their_tag))
+    def lend(self, place: int, parcel: memoryview) -> Request:
+        return partial(_has_ended, self._endpoint.tag_send(self._array(parcel), self._their_tag(place)))
 
     def fetch(self, place: int, parcel: memoryview) -> Request:
-        return partial(_has_ended, self._endpoint.tag_recv(self._array(parcel), self._our_tag))
+        return partial(_has_ended, self._endpoint.tag_recv(self._array(parcel), self._our_tag(place)))
 
     def close(self) -> None:
         self._endpoint.close_blocking()

@@ -49,7 +49,7 @@ def test_names_choose_the_heats():
         ("A", "memcpy-1", "memcpy-2"),
         ("A", "fsmkv-tcp"),
     ]
-    assert entrants([], ["memcpy-2"]) == [("A", "memcpy-2"), ("B", "memcpy-2"), ("C", "memcpy-2")]
+    assert entrants([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in "ABCD"]
     assert {name for heat in entrants([], []) for name in heat} == {*plan.MEASUREMENTS, *BY_NAME}
 
 
@@ -61,7 +61,7 @@ def test_help_names_every_choice():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--workloads", "A,Z"], "there is no workload 'Z'; choose from A, B, C, layerwise, scale"),
+        (["--workloads", "A,Z"], "there is no workload 'Z'; choose from A, B, C, D, layerwise, scale"),
         (["--workloads", ""], "there is no workload ''"),
         (["--contenders", "rdma"], "there is no contender 'rdma'; choose from memcpy, memcpy-1"),
         (["--workloads", "scale", "--contenders", "memcpy"], "scale needs fsmkv-shm or fsmkv-tcp"),

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import closing
 from functools import partial
@@ -11,7 +12,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from fsmkv.cli.bench import isolation
+from fsmkv.cli.bench import isolation, workloads
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, Package
 from fsmkv.cli.bench.drivers import base, memcpy
 from fsmkv.cli.bench.errors import TrialError, UnavailableError
@@ -33,7 +34,7 @@ def run(*trials):
 
 
 def variant(**changes):
-    environment = {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
     return SpeedTrial(attrs.evolve(MEMCPY, name="variant", environment=environment, **changes), SMALL)
 
 
@@ -89,6 +90,19 @@ def test_every_contender_delivers_the_bytes(contender):
     (speed,) = findings.figures
     assert (speed.contender, speed.pieces, speed.bytes) == (contender.name, 28, 28 * 8 * KIB)
     assert speed.transfers == 4, "two rounds of two, without the warm-up"
+
+
+@pytest.mark.parametrize(
+    "name", ["memcpy-2", "fsmkv-shm", "fsmkv-registered", "nixl-pieces", "mpi-packed", "mpi-datatypes"]
+)
+def test_a_quarter_of_the_heads_is_delivered_as_in_workload_d(name):
+    (contender,) = [contender for contender in CONTENDERS if contender.name == name]
+    sliced = attrs.evolve(workloads.D, layers=2, blocks=5, pool_bytes=MIB)
+    findings = run(SpeedTrial(contender, sliced))
+    if contender.package and findings.skipped:
+        pytest.skip(findings.skipped[0].reason)
+    assert findings.failed == []
+    assert [(speed.pieces, speed.bytes) for speed in findings.figures] == [(160, 160 * 512)]
 
 
 def test_a_transfer_that_does_nothing_fails_its_contender_and_no_other():

@@ -20,16 +20,18 @@ _QUIET_UCX = {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 
 
 class Wire(ABC):
-    """One link's connection. A parcel that is lent at one end is fetched at the other, in the same order."""
+    """One link's connection. A parcel that is lent at one end is fetched at the other, in the same order.
+
+    `place` is where the parcel lies in the source's pool.
+    """
 
     is_one_sided: ClassVar[bool] = False  # if so, a parcel that nobody wants need not be fetched
 
     @abstractmethod
-    def lend(self, parcel: memoryview) -> Request: ...
+    def lend(self, place: int, parcel: memoryview) -> Request: ...
 
     @abstractmethod
-    def fetch(self, place: int, parcel: memoryview) -> Request:
-        """`place` is where the parcel lies in the peer's pool."""
+    def fetch(self, place: int, parcel: memoryview) -> Request: ...
 
     def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
         """Fetch into the cache itself, or return None to have the parcel staged."""
@@ -86,9 +88,10 @@ def load(transport: str, *modules: str) -> Any:
 
 
 def ucx_settings(*, on_loopback: bool) -> dict[str, str]:
-    """All three libraries may run on UCX. These give way to the user's own `UCX_` variables."""
+    """For UCXX and NIXL. These give way to the user's own `UCX_` variables."""
     settings = {
         "MM_ERROR_HANDLING": "y",  # or UCX picks TCP even within one host
+        "CMA_MEMORY_INVALIDATE": "y",  # or it copies twice there, to guard memory that a slot never gives up
         "TCP_TX_SEG_SIZE": "256k",
         "TCP_RX_SEG_SIZE": "256k",
     }

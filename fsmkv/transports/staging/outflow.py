@@ -11,6 +11,10 @@ from fsmkv.transports.staging.library import Request
 from fsmkv.transports.staging.notes import Note
 from fsmkv.transports.staging.pool import SLOT_BYTES, Slot
 
+# Each parcel costs both ends some Python, and it takes a few for packing and sending to overlap.
+PARCELS_A_JOB = 4
+MIN_PARCEL_BYTES = 1 << 20
+
 
 @attrs.define(eq=False)
 class Loan:
@@ -63,7 +67,8 @@ class Outflow:
                 return
 
     def _pack(self, job: Job, slot: Slot) -> None:
-        note = Note(slot.place, job.tag or 0, job.claimed, min(SLOT_BYTES, job.nbytes - job.claimed))
+        size = min(max(-(-job.nbytes // PARCELS_A_JOB), MIN_PARCEL_BYTES), SLOT_BYTES)
+        note = Note(slot.place, job.tag or 0, job.claimed, min(size, job.nbytes - job.claimed))
         self._held += 1
         job.claimed += note.length
         if job.claimed < job.nbytes:
@@ -78,7 +83,7 @@ class Outflow:
 
     def _lend(self, slot: Slot, note: Note) -> bool:
         try:
-            loan = Loan(slot, self._parts.wire.lend(slot.memory[: note.length]))
+            loan = Loan(slot, self._parts.wire.lend(slot.place, slot.memory[: note.length]))
         except Exception as problem:
             self._parts.break_off(problem)
             return False

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-SLOT_BYTES = 2 << 20
-MAX_SLOTS = 64  # in each direction
-MAX_SLOTS_A_LINK = 4
+SLOT_BYTES = 8 << 20
+MAX_SLOTS = 24  # in each direction
+MAX_SLOTS_A_LINK = 3
 
 
 @attrs.frozen(eq=False)
