@@ -56,9 +56,17 @@ class Workers:
         """Move the whole of the shorter side, to or from the longer side's bytes from `offset` on."""
     def open_stream(self, number: int, sockets: list[int], /) -> int:
         """Start serving connected sockets, which stay the caller's to close. Returns the stream's handle."""
-    def send(self, job: int, stream: int, tag: int, sources: list[_Walk], /) -> None: ...
+    def send(self, job: int, stream: int, tag: int, sources: list[_Walk], offset: int = 0, /) -> None:
+        """The sources are the fetch's bytes from `offset` on."""
     def receive(self, job: int, stream: int, targets: list[_Walk], /) -> None:
         """Fill the targets from the frames whose tag is `job`."""
+    def open_landing(self, memory: Any, /) -> None:
+        """Give it the berths, of 512 KiB each, in which frames for a GPU wait. See `landing.h`."""
+    def receive_into_landing(self, job: int, stream: int, nbytes: int, /) -> None:
+        """By the time that the job is reported, `landed` can give all that has come."""
+    def landed(self) -> list[tuple[int, int, int, int]]:
+        """Hands over berths: for each, its job, the offset and length of its bytes, and their place."""
+    def vacate(self, place: int, /) -> None: ...
     def close_stream(self, stream: int, /) -> None:
         """Fail the stream's jobs, and return once no thread will touch its sockets again."""
     def stop(self, job: int, /) -> None: ...
@@ -68,6 +76,21 @@ class Workers:
         """Readable while `finished` has something to say."""
     def close(self) -> None:
         """End the threads. In a forked child, which has none, only close the descriptors."""
+
+@final
+class Bell:
+    """Waits for CUDA events on threads of its own, and makes an eventfd readable as each passes."""
+
+    def __new__(cls, news: int, /) -> Bell: ...
+    def ring(self, number: int, /) -> None: ...
+    def ring_after(
+        self, number: int, set_context: int, context: int, synchronize: int, event: int, /
+    ) -> None:
+        """A thread calls the two driver functions at those addresses. Raises OSError if none can start."""
+    def rung(self) -> list[tuple[int, int]]:
+        """The number and CUDA status of each ring since the last call."""
+    def close(self, waits: bool, /) -> None:
+        """Unless it waits for the events, their threads end later, and leave the eventfd alone."""
 
 @final
 class Words:

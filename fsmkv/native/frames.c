@@ -77,11 +77,33 @@ static int receive_header(Jobs *jobs, Lane *lane) {
     return frame->left == 0 || frame->left > MAX_FRAME_BYTES ? EPROTO : 0;
 }
 
+static int receive_into_berth(Jobs *jobs, Lane *lane, Job *job) {
+    Landing *landing = &lane->porter->streams->landing;
+    Frame *frame = &lane->in;
+    Berth *berth = landing_enter(landing, job->number, frame->offset);
+    if (!berth) {
+        leave_job(jobs, frame, job, 0);
+        jobs_announce(jobs); /* so that berths which slow peers have half filled are emptied too */
+        return ENOSPC;
+    }
+    uint64_t wanted = least(frame->left, BERTH_BYTES - frame->offset % BERTH_BYTES);
+    struct iovec room = {landing->memory + landing_place(landing, berth, frame->offset), wanted};
+    pthread_mutex_unlock(&jobs->lock);
+    ssize_t received = receive_pieces(lane->socket, &room, 1);
+    pthread_mutex_lock(&jobs->lock);
+    uint64_t moved = received > 0 ? (uint64_t)received : 0;
+    landing_leave(berth, moved);
+    if (moved == wanted) jobs_announce(jobs);
+    leave_job(jobs, frame, job, moved);
+    return received > 0 ? 0 : (int)-received;
+}
+
 int receive_some(Jobs *jobs, Lane *lane) {
     if (!lane->in.left) return receive_header(jobs, lane);
     Job *job;
     int error = enter_job(jobs, lane, &lane->in, &job);
     if (error) return error;
+    if (job && job->lands) return receive_into_berth(jobs, lane, job);
     pthread_mutex_unlock(&jobs->lock);
     ssize_t received = receive_payload(lane, job);
     pthread_mutex_lock(&jobs->lock);
@@ -116,7 +138,8 @@ static bool begin_frame(Lane *lane) {
     Frame *frame = &lane->out;
     const Job *job = jobs_claim(&lane->stream->sends, FRAME_BYTES, &frame->offset, &frame->left);
     if (!job) return false;
-    const uint64_t words[3] = {htole64(job->tag), htole64(frame->offset), htole64(frame->left)};
+    const uint64_t words[3] = {htole64(job->tag), htole64(job->target_start + frame->offset),
+                               htole64(frame->left)};
     memcpy(frame->header, words, sizeof words);
     frame->header_left = FRAME_HEADER_BYTES;
     frame->job = job->number;

@@ -16,8 +16,9 @@ typedef struct Job {
     uint64_t tag; /* a send's frames carry it */
     Route source, target;
     struct Stream *stream; /* a send has no target, and a receive no source */
-    uint64_t source_start, target_start; /* a copy may move only a window of the longer route */
+    uint64_t source_start, target_start; /* a copy or a send may move a window of a longer route */
     uint64_t bytes, claimed, moved;
+    bool lands; /* a receive whose bytes wait in the landing: its target is only a length */
     int busy;
     int error; /* not 0 once it is halted */
     struct Job *next_in_bucket;

@@ -7,13 +7,22 @@
 enum { EVENTS_A_WAIT = 64, CALLS_A_TURN = 8 };
 
 static int watch(Lane *lane, int operation) {
-    struct epoll_event event = {.events = EPOLLIN | (lane->sending ? EPOLLOUT : 0), .data.fd = lane->socket};
+    uint32_t events = (lane->waits ? 0 : EPOLLIN) | (lane->sending ? EPOLLOUT : 0);
+    /* A hang-up is reported even unasked, and would be over and over. */
+    struct epoll_event event = {.events = events ? events : EPOLLONESHOT, .data.fd = lane->socket};
     return epoll_ctl(lane->porter->epoll, operation, lane->socket, &event) ? errno : 0;
 }
 
 static void set_sending(Lane *lane, bool sending) {
     if (lane->sending == sending) return;
     lane->sending = sending;
+    watch(lane, EPOLL_CTL_MOD);
+}
+
+static void set_waiting(Lane *lane, bool waits) {
+    if (lane->waits == waits) return;
+    lane->waits = waits;
+    lane->porter->streams->has_waiting_lanes |= waits;
     watch(lane, EPOLL_CTL_MOD);
 }
 
@@ -38,6 +47,10 @@ static void serve(Streams *streams, Lane *lane, uint32_t events) {
     int error = 0;
     lane->busy = true;
     if (events & ~(uint32_t)EPOLLOUT) error = take_turn(streams->jobs, lane, receive_some);
+    if (error == ENOSPC) {
+        set_waiting(lane, true);
+        error = 0;
+    }
     if (!error && lane->sending && (error = take_turn(streams->jobs, lane, send_some)) == ENODATA) {
         set_sending(lane, false);
         error = 0;
@@ -159,6 +172,12 @@ void streams_close(Streams *streams, Stream *stream) {
     for (int index = 0; index < stream->lane_count; index++)
         while (stream->lanes[index].busy) pthread_cond_wait(&streams->lane_idle, &streams->jobs->lock);
     free(stream);
+}
+
+void streams_resume(Streams *streams) {
+    for (size_t socket = 0; streams->has_waiting_lanes && socket < streams->socket_slots; socket++)
+        if (streams->by_socket[socket]) set_waiting(streams->by_socket[socket], false);
+    streams->has_waiting_lanes = false;
 }
 
 void streams_init(Streams *streams, Jobs *jobs, int threads) {

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "jobs.h"
+#include "landing.h"
 
-enum { MAX_LANES = 8, FRAME_HEADER_BYTES = 24, FRAME_BYTES = 512 << 10, BOUNCE_BYTES = 128 << 10 };
+enum { MAX_LANES = 8, FRAME_HEADER_BYTES = 24, FRAME_BYTES = BERTH_BYTES, BOUNCE_BYTES = 128 << 10 };
 
 typedef struct {
     unsigned char header[FRAME_HEADER_BYTES]; /* tag, offset and length, little-endian */
@@ -16,6 +17,7 @@ typedef struct Lane {
     struct Porter *porter;
     int socket;
     bool busy, sending;
+    bool waits; /* for a berth */
     Frame in, out;
 } Lane;
 
@@ -41,6 +43,8 @@ typedef struct Streams {
     Lane **by_socket;
     size_t socket_slots;
     List broken;
+    Landing landing;
+    bool has_waiting_lanes;
     pthread_cond_t lane_idle;
     int farewell; /* an eventfd that ends the porters */
     int wanted, started, next_porter;
@@ -56,7 +60,8 @@ int streams_open(Streams *streams, uint64_t number, const int *sockets, int coun
 Stream *streams_find(Streams *streams, int handle);
 void streams_submit(Streams *streams, Stream *stream, Job *job);
 void streams_close(Streams *streams, Stream *stream);
+void streams_resume(Streams *streams); /* a berth has become free */
 
 /* In frames.c. Each moves some bytes, dropping the lock meanwhile, and returns 0, EAGAIN or a fault. */
-int receive_some(Jobs *jobs, Lane *lane);
+int receive_some(Jobs *jobs, Lane *lane); /* ENOSPC when it must wait for a berth */
 int send_some(Jobs *jobs, Lane *lane); /* ENODATA when there is nothing to send */

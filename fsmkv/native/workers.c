@@ -1,25 +1,7 @@
 /* The Python face of the copiers and streams. A job holds Python objects, so only this file frees one. */
-#include "copiers.h"
-#include "streams.h"
+#include "workers.h"
 
 #include <sys/eventfd.h>
-
-typedef struct {
-    PyObject_HEAD
-    pid_t owner;
-    bool open;
-    Jobs jobs;
-    Copiers copiers;
-    Streams streams;
-} Workers;
-
-static bool lock(Workers *workers) {
-    if (!workers->open) return raise_value("the workers are closed");
-    pthread_mutex_lock(&workers->jobs.lock);
-    return true;
-}
-
-static void unlock(Workers *workers) { pthread_mutex_unlock(&workers->jobs.lock); }
 
 static void free_job(Job *job) {
     route_release(&job->source);
@@ -48,7 +30,7 @@ static const char *unsafe_use(const Job *job, bool windowed) {
     return NULL;
 }
 
-static Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64_t *window) {
+Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64_t *window) {
     Job *job = calloc(1, sizeof(Job));
     if (!job) return (Job *)PyErr_NoMemory();
     job->number = number;
@@ -65,7 +47,7 @@ static Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const
     return NULL;
 }
 
-static PyObject *submit(Workers *workers, Job *job, const int *stream_handle) {
+PyObject *submit(Workers *workers, Job *job, const int *stream_handle) {
     if (!job) return NULL;
     if (!lock(workers)) {
         free_job(job);
@@ -103,12 +85,15 @@ static PyObject *workers_copy_window(PyObject *self, PyObject *arguments) {
 }
 
 static PyObject *workers_send(PyObject *self, PyObject *arguments) {
-    unsigned long long number, tag;
+    unsigned long long number, tag, offset = 0;
     int stream;
     PyObject *sources;
-    if (!PyArg_ParseTuple(arguments, "KiKO", &number, &stream, &tag, &sources)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "KiKO|K", &number, &stream, &tag, &sources, &offset)) return NULL;
     Job *job = new_job(number, sources, NULL, NULL);
-    if (job) job->tag = tag;
+    if (job) {
+        job->tag = tag;
+        job->target_start = offset;
+    }
     return submit((Workers *)self, job, &stream);
 }
 
@@ -228,6 +213,7 @@ static void close_workers(Workers *workers) {
     if (workers->owner == getpid()) end_threads_and_jobs(workers);
     streams_close_descriptors(&workers->streams);
     close(workers->jobs.news);
+    PyBuffer_Release(&workers->landing);
 }
 
 static PyObject *workers_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -265,6 +251,10 @@ static PyMethodDef workers_methods[] = {
     {"copy_window", workers_copy_window, METH_VARARGS, NULL},
     {"send", workers_send, METH_VARARGS, NULL},
     {"receive", workers_receive, METH_VARARGS, NULL},
+    {"open_landing", workers_open_landing, METH_O, NULL},
+    {"receive_into_landing", workers_receive_into_landing, METH_VARARGS, NULL},
+    {"landed", workers_landed, METH_NOARGS, NULL},
+    {"vacate", workers_vacate, METH_O, NULL},
     {"stop", workers_stop, METH_VARARGS, NULL},
     {"open_stream", workers_open_stream, METH_VARARGS, NULL},
     {"close_stream", workers_close_stream, METH_VARARGS, NULL},

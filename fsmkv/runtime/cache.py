@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from numpy.typing import NDArray
-
 from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
 from fsmkv.errors import Error
 from fsmkv.layout.extent import Geometry
@@ -20,7 +18,8 @@ class Cache:
     def __init__(self, service: Service, layout: Layout, memory: Memory) -> None:
         self._service = service
         self._views = memory.views
-        self._unwritable = views.why_unwritable(memory.views)
+        self._unwritable = views.why_unwritable(memory)
+        self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
         first = memory.views[0]
         self._geometry = Geometry(service.add_cache(memory), layout, len(first), views.physical_order(first))
 
@@ -33,8 +32,16 @@ class Cache:
         return self._geometry.blocks
 
     @property
-    def layers(self) -> tuple[NDArray[Any], ...]:
-        """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`."""
+    def device(self) -> str:
+        """`"cpu"`, or a name such as `"cuda:0"`."""
+        return self._device
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`.
+
+        The views are NumPy's for host memory, and CuPy's on a GPU.
+        """
         if not self._views:
             raise Error("the cache is closed")
         return self._views

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import threading
 import time
@@ -19,6 +18,7 @@ from fsmkv.runtime.inbox import Inbox
 from fsmkv.runtime.meeting import Identity
 from fsmkv.runtime.network import Network
 from fsmkv.trace.recorder import Recorder
+from fsmkv.transports.host import explain
 
 Result = TypeVar("Result")
 log = logging.getLogger("fsmkv.runtime")
@@ -217,7 +217,7 @@ class Driver:
 
     def _on_workers_news(self) -> None:
         for number, error in self._host.finished():
-            failure = error if isinstance(error, str) else os.strerror(error).lower() if error else None
+            failure = explain(error) if error else None
             if owner := self._core.jobs.get(number):
                 if error and isinstance(owner, Feed):
                     self._network.catch_up(owner.link.id)  # the source may have said why

@@ -13,7 +13,7 @@ from fsmkv.runtime.live import LiveService
 from fsmkv.runtime.operation import Operation
 from fsmkv.runtime.transfers import Addresses, Transfers
 from fsmkv.trace.recorder import MAX_TRACE_BYTES, checked_options
-from fsmkv.transports.memory import Memory
+from fsmkv.transports.memory import allocate_on
 
 
 class Engine(Transfers):
@@ -48,18 +48,19 @@ class Engine(Transfers):
         return self._service.address
 
     def allocate(self, layout: Layout, blocks: int, *, order: str = "HND", device: str = "cpu") -> Cache:
-        """A zeroed cache. Unless the transport is `tcp` it lies in shared memory, for local peers to map."""
+        """A zeroed cache, on `"cpu"` or on a GPU such as `"cuda:0"`. Local peers can read it in place."""
         self._service.require_open()
         options.require_layout(layout)
-        options.require_host_device(device)
-        count = whole("blocks", blocks, 1, MAX_AXIS)
-        return Cache(self._service, layout, self._service.allocate(layout, count, options.order(order)))
+        count, axes = whole("blocks", blocks, 1, MAX_AXIS), options.order(order)
+        if (gpu := options.device(device)) is None:
+            return Cache(self._service, layout, self._service.allocate(layout, count, axes))
+        return Cache(self._service, layout, allocate_on(gpu, layout, count, axes))
 
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
         """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides."""
         self._service.require_open()
         options.require_layout(layout)
-        return Cache(self._service, layout, Memory(views.as_views(layout, layers)))
+        return Cache(self._service, layout, views.as_memory(layout, layers))
 
     def link(self, addresses: Addresses, *, timeout: float = 3.0) -> Operation:
         """Link to peers ahead of any transfer, trying until the timeout. The outcome has `.peers`."""

@@ -13,6 +13,7 @@ from typing import Any
 from fsmkv.entities import events
 from fsmkv.entities.core import Core, Settings
 from fsmkv.errors import Error
+from fsmkv.gpu.events import as_event
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime import addresses
 from fsmkv.runtime.driver import Driver
@@ -88,10 +89,10 @@ class LiveService(Service):
         self._host.remove(cache)
 
     def as_event(self, after: object) -> Any:
-        raise Error(f"after must be a CuPy or PyTorch event, not {type(after).__name__}")
+        return as_event(after)
 
     def watch_event(self, gate: Gate) -> None:
-        self._host.report(gate.number)
+        self._host.watch(gate.number, gate.event)
 
     @property
     def inbox(self) -> Inbox:

@@ -1,11 +1,13 @@
 """Checks on the options with which an engine or a cache is made."""
 
+import re
 import socket
 from typing import Any
 
 from fsmkv.entities import limits
 from fsmkv.entities.core import Settings
 from fsmkv.errors import Error
+from fsmkv.gpu import cuda
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
@@ -59,9 +61,13 @@ def require_layout(value: Any) -> None:
         raise Error(f"layout must be a Layout, not {type(value).__name__}")
 
 
-def require_host_device(value: Any) -> None:
-    if str(value) != "cpu":
-        raise Error(f'device must be "cpu", as this version has no GPU path; not {value!r:.60}')
+def device(value: Any) -> int | None:
+    """A GPU's number, or None for host memory. It also takes a `torch.device`."""
+    if not (named := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", str(value))):
+        raise Error(f'device must be "cpu", "cuda" or a name such as "cuda:0", not {value!r:.60}')
+    if named[0] == "cpu":
+        return None
+    return int(named[1] or cuda.runtime().getDevice())
 
 
 def order(value: Any) -> Order:

@@ -1,4 +1,4 @@
-"""A caller's tensors as NumPy views of the same memory, and what their strides say."""
+"""A caller's tensors as NumPy or CuPy views of the same memory, and what their strides say."""
 
 import sys
 from types import SimpleNamespace
@@ -8,28 +8,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv.errors import Error
+from fsmkv.gpu.tensors import describe
 from fsmkv.layout.dtypes import VIEW_DTYPES
 from fsmkv.layout.extent import Axes
 from fsmkv.layout.layout import MAX_AXIS, Layout, view_dtype, view_shape
 from fsmkv.layout.numbers import is_listing
+from fsmkv.transports.memory import Memory
 
 
-def as_views(layout: Layout, layers: Any) -> tuple[NDArray[Any], ...]:
+def as_memory(layout: Layout, layers: Any) -> Memory:
     if not is_listing(layers) or isinstance(layers, dict):
         raise Error(f"layers must be a list with a tensor for each layer, not {type(layers).__name__}")
     tensors = list(layers)
     if len(tensors) != len(layout.own_layers):
         raise Error(f"layers has {len(tensors)} tensors, but this rank has {len(layout.own_layers)} layers")
-    views = tuple(_as_view(f"layers[{index}]", layout, tensor) for index, tensor in enumerate(tensors))
+    found = [_examine(f"layers[{index}]", layout, tensor) for index, tensor in enumerate(tensors)]
+    views, devices, writable = zip(*found, strict=True)
     blocks = views[0].shape[0] if views[0].ndim else 0
-    for index, view in enumerate(views):
+    for index, (view, device) in enumerate(zip(views, devices, strict=True)):
+        if device != devices[0]:
+            raise Error(f"layers[{index}] is on {_named(device)}, but layers[0] is on {_named(devices[0])}")
         if view.shape != (expected := view_shape(layout, blocks)):
             raise Error(
                 f"layers[{index}] has shape {view.shape}, but [block, kv, head, token, dim] is {expected}"
             )
     if not 1 <= blocks <= MAX_AXIS:
         raise Error(f"layers must have from 1 to {MAX_AXIS:,} blocks, not {blocks:,}")
-    return views
+    return Memory(views, device=devices[0], is_read_only=not all(writable))
 
 
 def physical_order(view: NDArray[Any]) -> Axes:
@@ -38,26 +43,39 @@ def physical_order(view: NDArray[Any]) -> Axes:
     return first, second, third, fourth
 
 
-def why_unwritable(views: tuple[NDArray[Any], ...]) -> str | None:
+def why_unwritable(memory: Memory) -> str | None:
     """Such a cache can still be a source."""
-    if not all(view.flags.writeable for view in views):
+    views: Any = memory.views
+    if memory.is_read_only:
         return "its memory is read-only"
     if any(size > 1 and not stride for v in views for size, stride in zip(v.shape, v.strides, strict=True)):
         return "a stride of 0 makes its elements share memory"
-    if len({view.__array_interface__["data"][0] for view in views}) < len(views):
+    if len({view.ctypes.data if memory.device is None else view.data.ptr for view in views}) < len(views):
         return "two of its layers share memory"
     return None
 
 
-def _as_view(name: str, layout: Layout, tensor: Any) -> NDArray[Any]:
+def _examine(name: str, layout: Layout, tensor: Any) -> tuple[NDArray[Any], int | None, bool]:
+    """Its view, its device, and whether it is writable."""
     try:
+        if on_device := describe(tensor):
+            _require_type(name, layout, on_device.type_name, on_device.itemsize)
+            return on_device.view(view_dtype(layout)), on_device.device, on_device.writable
         array, type_name = _as_array(tensor)
     except (TypeError, ValueError, RuntimeError, BufferError, AttributeError) as problem:
-        kinds = "a NumPy array, a PyTorch tensor or a DLPack tensor in host memory"
+        kinds = "a NumPy, CuPy, PyTorch or DLPack tensor, in host memory or on a CUDA device"
         raise Error(f"{name} must be {kinds}, and this {type(tensor).__name__} is not: {problem}") from None
-    if not (array.itemsize == view_dtype(layout).itemsize and _may_stand_for(type_name, layout.dtype)):
+    _require_type(name, layout, type_name, array.itemsize)
+    return array.view(view_dtype(layout)), None, array.flags.writeable
+
+
+def _require_type(name: str, layout: Layout, type_name: str, itemsize: int) -> None:
+    if not (itemsize == view_dtype(layout).itemsize and _may_stand_for(type_name, layout.dtype)):
         raise Error(f"{name} has dtype {type_name}, but the layout's is {layout.dtype}")
-    return array.view(view_dtype(layout))
+
+
+def _named(device: int | None) -> str:
+    return "the host" if device is None else f"cuda:{device}"
 
 
 def _as_array(tensor: Any) -> tuple[NDArray[Any], str]:

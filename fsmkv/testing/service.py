@@ -111,6 +111,8 @@ class SimulatedService(Service):
         return Memory(tuple(layers if order == "HND" else layers.swapaxes(3, 4)), order=order)
 
     def hold_memory(self, cache: int, memory: Memory) -> None:
+        if memory.device is not None:
+            raise Error("a simulated engine takes only host memory")
         self.memories[cache] = memory
 
     def drop_memory(self, cache: int) -> None:

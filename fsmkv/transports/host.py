@@ -1,80 +1,135 @@
-"""What all of one engine's paths share: its caches' memory, and the threads that move it."""
+"""What all of one engine's paths share: its caches' memory, and the threads and streams that move it."""
 
 from __future__ import annotations
 
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fsmkv import native
+from fsmkv.errors import Error
+from fsmkv.gpu import cuda
+from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu.events import Event, Watches
+from fsmkv.gpu.workers import Failure
 from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
+from fsmkv.transports.devices.mover import Mover
 from fsmkv.transports.memory import Memory
+from fsmkv.transports.routes import NativeWalk, flat, route
 
 if TYPE_CHECKING:
-    from fsmkv.native._native import _Walk
     from fsmkv.transports.staging.depot import Depot
 
 MAX_WORKER_THREADS = 4
-_FIRST_WINDOW = 1 << 62  # beyond the numbers of the engine's jobs and links
+_FIRST_PART = 1 << 62  # beyond the numbers of the engine's jobs and links
 
-# Hears how a window ended: an errno, or 0.
-Done = Callable[[int], object]
+# Hears how a part of a job ended.
+Done = Callable[[Failure], object]
 
 
 class Host:
     def __init__(self) -> None:
         self.memories: dict[int, Memory] = {}
-        self.pools: dict[int, native.Pool] = {}
+        self.pools: dict[int, native.Pool] = {}  # of the caches in host memory
         self.workers = native.Workers(min(len(os.sched_getaffinity(0)), MAX_WORKER_THREADS))
+        self.devices = Mover(self)
         self.depot: Depot | None = None  # for a transport that stages its bytes
+        self._watches = Watches(self.fileno())
         self._stops: dict[int, Callable[[], object]] = {}
-        self._reports: deque[tuple[int, int]] = deque()
-        self._windows: dict[int, Done] = {}
-        self._new_window = itertools.count(_FIRST_WINDOW, 2).__next__
-        descriptors.on_fork(self, Host.close)
+        self._reports: deque[tuple[int, Failure]] = deque()
+        self._calls: deque[Callable[[], object]] = deque()
+        self._listeners: dict[int, Done] = {}
+        self._new_part = itertools.count(_FIRST_PART, 2).__next__
+        descriptors.on_fork(self, Host._close_descriptors)
 
     def add(self, cache: int, memory: Memory) -> None:
-        self.memories[cache], self.pools[cache] = memory, native.Pool(memory.views)
+        """With a GPU it may wait, and may raise `Error`."""
+        if memory.device is None:
+            self.pools[cache] = native.Pool(memory.views)
+        else:
+            self._prepare(memory.device)
+        self.devices.add(cache, memory)
+        self.memories[cache] = memory
         if self.depot:
             self.depot.library.add(cache)
 
     def remove(self, cache: int) -> None:
         if self.depot:
             self.depot.library.remove(cache)
-        self.pools.pop(cache, None)
-        if memory := self.memories.pop(cache, None):
-            memory.close()
+        self.devices.remove(cache)
+        self._let_go(cache)
 
-    def route(self, walks: Sequence[Walk]) -> list[_Walk]:
+    def route(self, walks: Sequence[Walk]) -> list[NativeWalk]:
         return route(self.pools, walks)
 
-    def copy(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> None:
-        self.workers.copy(job, self.route(sources), self.route(targets))
+    def measure(self, walk: Walk) -> int:
+        view = self.memories[walk.cache].views[0]
+        _, kv, _, _, dim = view.shape
+        return int(len(walk.views) * kv * walk.heads * (walk.end - walk.start) * dim * view.itemsize)
 
-    def pack(self, sources: Sequence[Walk], offset: int, buffer: memoryview, done: Done) -> int:
+    def needs_gpu(self, walks: Sequence[Walk]) -> bool:
+        return bool(self.devices.exports) and any(walk.cache not in self.pools for walk in walks)
+
+    def copy(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> None:
+        if self.needs_gpu(sources) or self.needs_gpu(targets):
+            self.devices.copy(self.devices.stretches(sources), self.devices.stretches(targets), job)
+        else:
+            self.workers.copy(job, self.route(sources), self.route(targets))
+
+    def pack(self, sources: Sequence[Walk], offset: int, buffer: memoryview | Buffer, done: Done) -> int:
         """Fill the buffer with the walks' bytes from `offset` on. Returns a number that `stop` takes.
 
-        `finished` calls `done` once, when no thread will touch the buffer or the cache again.
+        `finished` calls `done` once, when nothing will touch the buffer or the cache again.
         """
-        return self._move_window(self.route(sources), _flat(buffer), offset, done)
+        part, devices = self.new_part(done), self.devices
+        if isinstance(buffer, Buffer):
+            devices.pack(devices.stretches(sources), offset, buffer, part)
+        elif self.needs_gpu(sources):
+            devices.pack_unpinned(devices.stretches(sources), offset, buffer, part)
+        else:
+            self.workers.copy_window(part, self.route(sources), flat(buffer), offset)
+        return part
 
-    def unpack(self, targets: Sequence[Walk], offset: int, buffer: memoryview, done: Done) -> int:
+    def unpack(self, targets: Sequence[Walk], offset: int, buffer: memoryview | Buffer, done: Done) -> int:
         """The reverse of `pack`."""
-        return self._move_window(_flat(buffer), self.route(targets), offset, done)
+        part, devices = self.new_part(done), self.devices
+        if isinstance(buffer, Buffer):
+            devices.unpack(devices.stretches(targets), offset, buffer, part)
+        elif self.needs_gpu(targets):
+            devices.unpack_unpinned(devices.stretches(targets), offset, buffer, part)
+        else:
+            self.workers.copy_window(part, flat(buffer), self.route(targets), offset)
+        return part
+
+    def watch(self, number: int, event: Event) -> None:
+        """Report `number` once the event, as it is recorded now, has passed. After `stop`, it may not be."""
+        self._watches.add(number, event)
 
     def run_elsewhere(self, job: int, stop: Callable[[], object]) -> None:
         """For a job that runs without the workers. `stop` must not block, and must lead to `report`."""
         self._stops[job] = stop
 
-    def report(self, number: int, error: int = 0) -> None:
+    def report(self, number: int, error: Failure = 0) -> None:
         """From any thread: such a job will touch no more memory, or the link of that number has broken."""
         self._stops.pop(number, None)
         self._reports.append((number, error))
+        os.eventfd_write(self.fileno(), 1)
+
+    def new_part(self, done: Done) -> int:
+        """A number for some work whose end `finished` tells to `done`, and not to its caller."""
+        self.intercept(part := self._new_part(), done)
+        return part
+
+    def intercept(self, number: int, done: Done) -> None:
+        """The same, for the next report of a given number."""
+        self._listeners[number] = done
+
+    def soon(self, call: Callable[[], object]) -> None:
+        """From any thread: have `finished` make this call."""
+        self._calls.append(call)
         os.eventfd_write(self.fileno(), 1)
 
     def stop(self, job: int) -> None:
@@ -82,46 +137,60 @@ class Host:
             stop()
         else:
             self.workers.stop(job)
+            self.devices.workers.stop(job)
+            self._watches.abandon(job)
 
     def fileno(self) -> int:
         """Readable while `finished` has something to say."""
         return self.workers.fileno()
 
-    def finished(self) -> list[tuple[int, int]]:
-        """The number and errno (or 0) of each job that has ended, and of each link whose path has broken."""
-        news = []
-        for number, error in self.workers.finished():
-            if done := self._windows.pop(number, None):
+    def finished(self) -> list[tuple[int, Failure]]:
+        """Each job that has ended, each event that has passed, and each link whose path has broken."""
+        news: list[tuple[int, Failure]] = []
+        ended = [*self.workers.finished(), *self.devices.workers.finished(), *self._watches.finished()]
+        if self.devices.landing:
+            self.devices.landing.collect()
+        while self._calls:
+            self._calls.popleft()()
+        for number, error in itertools.chain(ended, self._take_reports()):
+            if done := self._listeners.pop(number, None):
                 done(error)
             else:
                 news.append((number, error))
-        while self._reports:
-            news.append(self._reports.popleft())
         return news
 
     def close(self) -> None:
-        """No thread touches any cache once this returns."""
+        """No thread or kernel touches any cache once this returns."""
+        self._watches.close()
+        self.devices.close()
+        self._close_descriptors()
+        for unfinished in self._stops, self._calls, self._listeners:
+            unfinished.clear()
+
+    def _prepare(self, device: int) -> None:
+        """All that could otherwise make a later call wait for the device."""
+        try:
+            self.devices.open(device)
+            self._watches.open(device)
+        except cuda.CudaError as problem:
+            raise Error(f"cuda:{device} cannot be used: {problem}") from problem
+
+    def _take_reports(self) -> Iterator[tuple[int, Failure]]:
+        while self._reports:
+            yield self._reports.popleft()
+
+    def _let_go(self, cache: int) -> None:
+        self.pools.pop(cache, None)
+        if memory := self.memories.pop(cache, None):
+            memory.close()
+
+    def _close_descriptors(self) -> None:
+        """All that a forked child does: it must take no lock, and cannot use CUDA."""
         self.depot = None
         self.workers.close()
         for cache in list(self.memories):
-            self.remove(cache)
-
-    def _move_window(self, sources: list[_Walk], targets: list[_Walk], offset: int, done: Done) -> int:
-        number = self._new_window()
-        self._windows[number] = done
-        self.workers.copy_window(number, sources, targets, offset)
-        return number
+            self._let_go(cache)
 
 
-def route(pools: Mapping[int, native.Pool], walks: Sequence[Walk]) -> list[_Walk]:
-    """Walks as the C extension takes them."""
-    return [
-        (pools[w.cache], w.views, w.blocks, w.head, w.heads, w.start, w.end, w.grain, w.axes) for w in walks
-    ]
-
-
-def _flat(buffer: memoryview) -> list[_Walk]:
-    """A buffer as one walk: a single block, with a byte for each token."""
-    size = buffer.nbytes
-    pool = native.Pool([np.frombuffer(buffer, np.uint8).reshape(1, 1, 1, size, 1)])
-    return [(pool, (0,), bytes(4), 0, 1, 0, size, size, (0, 1, 2, 3))]
+def explain(failure: Failure) -> str:
+    return failure if isinstance(failure, str) else os.strerror(failure).lower()

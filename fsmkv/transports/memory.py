@@ -1,4 +1,4 @@
-"""The host memory behind a cache, and how the engine's own allocations are laid out."""
+"""The memory behind a cache, and how the engine's own allocations are laid out."""
 
 import io
 import secrets
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fsmkv import native
 from fsmkv.errors import Error
+from fsmkv.gpu import cuda, tensors
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
 from fsmkv.transports import descriptors, room
 
@@ -19,9 +20,12 @@ Order = Literal["HND", "NHD"]  # of head, token (N) and dim within a block
 
 @attrs.frozen(eq=False)
 class Memory:
-    views: tuple[NDArray[Any], ...]
+    views: tuple[NDArray[Any], ...]  # CuPy's arrays, if it is on a device
     segment: io.FileIO | None = None  # read-only, for peers to map
     order: Order = "HND"  # of the segment
+    allocation: NDArray[Any] | None = None  # all of it, if it is the engine's own host memory
+    device: int | None = None
+    is_read_only: bool = False
 
     def close(self) -> None:
         """The pages go when the last view of them does, so a view that outlives its cache is still safe."""
@@ -31,7 +35,7 @@ class Memory:
 
 def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memory:
     size = blocks * layout.block_bytes
-    need = f"blocks={blocks:,} needs {_in_mib(size)}"
+    need = _need(blocks, size)
     if size > (free := room.free_memory()).size:
         raise Error(f"{need}, and only {_in_mib(free.size)} of memory is {free.source}")
     try:
@@ -39,13 +43,24 @@ def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memo
     except (OSError, MemoryError, ValueError, posix_ipc.Error) as problem:
         where = "shared memory (/dev/shm)" if shared else "memory"
         raise Error(f"{need} of {where}, which the system refused: {problem}") from None
-    return Memory(lay_out(mapping, layout, blocks, order), segment, order)
+    elements = np.frombuffer(mapping, view_dtype(layout))  # type: ignore[call-overload]
+    return Memory(lay_out(elements, layout, blocks, order), segment, order, elements)
 
 
-def lay_out(mapping: native.Mapping, layout: Layout, blocks: int, order: Order) -> tuple[NDArray[Any], ...]:
+def allocate_on(device: int, layout: Layout, blocks: int, order: Order) -> Memory:
+    size, dtype = blocks * layout.block_bytes, view_dtype(layout)
+    try:
+        if size > (free := tensors.free_bytes(device)):
+            raise Error(f"{_need(blocks, size)}, and only {_in_mib(free)} is free on cuda:{device}")
+        elements = tensors.zeros(device, size // dtype.itemsize, dtype)
+    except cuda.CudaError as problem:
+        raise Error(f"{_need(blocks, size)} on cuda:{device}, and {cuda.failure(problem)}") from None
+    return Memory(lay_out(elements, layout, blocks, order), device=device)
+
+
+def lay_out(elements: NDArray[Any], layout: Layout, blocks: int, order: Order) -> tuple[NDArray[Any], ...]:
     """Each layer is contiguous, and within it each block."""
     _, kv, heads, tokens, dim = view_shape(layout, blocks)
-    elements = np.frombuffer(mapping, view_dtype(layout))  # type: ignore[call-overload]
     if order == "HND":
         return tuple(elements.reshape(-1, blocks, kv, heads, tokens, dim))
     return tuple(elements.reshape(-1, blocks, kv, tokens, heads, dim).swapaxes(3, 4))
@@ -66,6 +81,10 @@ def _new_segment(size: int) -> tuple[native.Mapping, io.FileIO]:
         except BaseException:
             readable.close()
             raise
+
+
+def _need(blocks: int, size: int) -> str:
+    return f"blocks={blocks:,} needs {_in_mib(size)}"
 
 
 def _in_mib(size: float) -> str:

@@ -1,8 +1,8 @@
 """Between processes of one user on one host, the receiver reads the source's memory itself.
 
-It maps an allocated cache, read-only, and reads a registered one with `process_vm_readv`. Where that call
-is forbidden, the source sends the bytes over Unix sockets. Segments have no name: their descriptors
-travel on a socket of their own, whose existence is also the proof that the two share a host.
+It maps an allocated cache, read-only, reads a registered one with `process_vm_readv`, and reads a device
+cache by CUDA IPC. Where it cannot, the source sends the bytes over Unix sockets. Segments have no name: their
+descriptors travel on a socket of their own, whose existence is also the proof that the two share a host.
 """
 
 import contextlib
@@ -17,18 +17,22 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import msgspec
+import numpy as np
 
 from fsmkv import native
+from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.base import Meeting, Path
-from fsmkv.transports.host import Host, route
+from fsmkv.transports.devices.stretches import Stretch, reaches
+from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Order, lay_out
+from fsmkv.transports.routes import route
 from fsmkv.transports.stream import LANES, StreamPath
 
-MAX_EXPOSURE_BYTES = 64 << 10
+MAX_EXPOSURE_BYTES = 128 << 10
 _NAME_PREFIX = b"\0fsmkv-"  # in the abstract namespace, so that there is no file to leave behind
 _NAME_BYTES = _TOKEN_BYTES = 16
 _BACKLOG = 8
@@ -38,11 +42,12 @@ _YES, _NO = b"y", b"n"
 
 
 class Exposure(msgspec.Struct, frozen=True, array_like=True):
-    """Where a cache lies: in the segment that comes with this, or else at these addresses."""
+    """Where a cache lies: in the segment that comes with this, at these addresses, or on a GPU."""
 
     cache: int
     order: Order
     rows: bytes
+    on_device: ipc.Export | None = None
 
 
 class SharedPath(StreamPath):
@@ -51,11 +56,14 @@ class SharedPath(StreamPath):
         self._pid = _credentials(side)[0]
         self._pools: dict[int, native.Pool] = {}
         self._mapped: set[int] = set()
+        self._imports: dict[int, ipc.Import] = {}
         super().__init__(host, link, lanes)
 
     def expose(self, cache: int) -> None:
         memory = self._host.memories[cache]
-        exposure = Exposure(cache, memory.order, b"" if memory.segment else self._host.pools[cache].rows())
+        exported = self._host.devices.exports.get(cache)
+        rows = b"" if memory.segment or exported else self._host.pools[cache].rows()
+        exposure = Exposure(cache, memory.order, rows, exported)
         segments = [memory.segment.fileno()] if memory.segment else []
         with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
             _send(self._side, msgspec.msgpack.encode(exposure), segments)
@@ -69,23 +77,31 @@ class SharedPath(StreamPath):
                 if exposure.cache != cache.id:
                     return
                 segments = [cleanup.enter_context(descriptors.as_file(n)) for n in _receive(self._side, 1)[1]]
+            layers = len(cache.layout.own_layers)
+            shape, itemsize = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout).itemsize
             if segments:
                 self._pools[cache.id] = _mapped_pool(cache, exposure.order, segments[0])
                 self._mapped.add(cache.id)
-            elif len(exposure.rows) == len(cache.layout.own_layers) * _ROW_BYTES:
-                shape, itemsize = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout).itemsize
+            elif exposure.on_device:
+                self._imports[cache.id] = ipc.Import(exposure.on_device, shape, itemsize, layers)
+            elif len(exposure.rows) == layers * _ROW_BYTES:
                 self._pools[cache.id] = native.remote_pool(self._pid, shape, itemsize, exposure.rows)
 
     def detach(self, cache: int) -> None:
         self._pools.pop(cache, None)
         self._mapped.discard(cache)
+        self._imports.pop(cache, None)
 
     def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
         caches = {walk.cache for walk in sources}
-        # One job reads in one way.
-        if caches <= self._mapped or (caches <= self._pools.keys() and caches.isdisjoint(self._mapped)):
-            self._host.workers.copy(job, route(self._pools, sources), self._host.route(targets))
-            return False
+        on_host = caches - self._imports.keys()
+        # One job reads host memory in one way.
+        if on_host <= self._mapped or (on_host <= self._pools.keys() and on_host.isdisjoint(self._mapped)):
+            if on_host == caches and not self._host.needs_gpu(targets):
+                self._host.workers.copy(job, route(self._pools, sources), self._host.route(targets))
+                return False
+            if self._read_with_gpu(job, sources, targets):
+                return False
         return super().read(job, sources, targets)
 
     def close(self) -> None:
@@ -93,6 +109,20 @@ class SharedPath(StreamPath):
         self._side.close()
         self._pools.clear()
         self._mapped.clear()
+        self._imports.clear()
+
+    def _read_with_gpu(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+        """False, and nothing has started, if some device cache is out of its target's reach."""
+        written, read = self._host.devices.stretches(targets), []
+        for walk, target in zip(sources, written, strict=True):
+            pool = None
+            if imported := self._imports.get(walk.cache):
+                device = self._host.memories[target.walk.cache].device
+                if device is None or not reaches(device, pool := imported.pool_for(device)):
+                    return False
+            read.append(Stretch(walk, target.nbytes, self._pools.get(walk.cache), pool))
+        self._host.devices.copy(read, written, job)
+        return True
 
 
 async def open_path(meeting: Meeting, host: Host) -> Path | None:
@@ -157,7 +187,8 @@ def _mapped_pool(cache: Geometry, order: Order, segment: io.FileIO) -> native.Po
     if os.fstat(segment.fileno()).st_size < size:
         raise ValueError("the segment is smaller than its cache")
     mapping = native.Mapping(segment.fileno(), size, False)
-    return native.Pool(lay_out(mapping, cache.layout, cache.blocks, order))
+    elements = np.frombuffer(mapping, view_dtype(cache.layout))  # type: ignore[call-overload]
+    return native.Pool(lay_out(elements, cache.layout, cache.blocks, order))
 
 
 def _send(side: socket.socket, words: bytes, numbers: list[int]) -> None:

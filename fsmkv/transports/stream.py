@@ -1,13 +1,20 @@
 """A path on which the source sends what the receiver asks for, as frames over a few sockets."""
 
+import errno
 import socket
+import threading
 from collections.abc import Sequence
+from functools import partial
 
+from fsmkv.gpu.buffers import Buffer
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import Walk
+from fsmkv.transports.devices.conveyor import Conveyor
 from fsmkv.transports.host import Host
+from fsmkv.transports.routes import flat
 
 LANES = 2
+MAX_PINNED_SLOTS_A_LINK = 3
 
 
 class StreamPath:
@@ -15,6 +22,8 @@ class StreamPath:
         self._host = host
         self._lanes = lanes
         self._stream = host.workers.open_stream(link, [lane.fileno() for lane in lanes])
+        self._conveyor = Conveyor(host, MAX_PINNED_SLOTS_A_LINK)
+        self._closing = threading.RLock()  # windows are sent from the progress thread, and handles are reused
 
     def expose(self, cache: int) -> None:
         """A stream shares no memory."""
@@ -26,14 +35,32 @@ class StreamPath:
         """A stream shares no memory."""
 
     def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
-        self._host.workers.receive(job, self._stream, self._host.route(targets))
+        host = self._host
+        if host.needs_gpu(targets):
+            host.devices.receive(self._stream, host.devices.stretches(targets), job)
+        else:
+            host.workers.receive(job, self._stream, host.route(targets))
         return True
 
     def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
-        self._host.workers.send(job, self._stream, tag, self._host.route(sources))
+        host = self._host
+        if host.needs_gpu(sources):
+            host.devices.send(
+                self._conveyor, host.devices.stretches(sources), partial(self._send_window, tag), job
+            )
+        else:
+            host.workers.send(job, self._stream, tag, host.route(sources))
 
     def close(self) -> None:
-        if self._lanes:
-            self._host.workers.close_stream(self._stream)
-        while self._lanes:
-            self._lanes.pop().close()
+        with self._closing:
+            if self._lanes:
+                self._host.workers.close_stream(self._stream)
+            while self._lanes:
+                self._lanes.pop().close()
+
+    def _send_window(self, tag: int, offset: int, window: Buffer, part: int) -> None:
+        with self._closing:
+            if self._lanes:
+                self._host.workers.send(part, self._stream, tag, flat(window.memory), offset)
+            else:
+                self._host.report(part, errno.ECONNABORTED)

@@ -120,7 +120,7 @@ def test_a_cache_of_another_engine(engine, make_engine):
         (np.zeros(SHAPE, ">u2"), "dtype >u2"),
         (torch.zeros(SHAPE, dtype=torch.float16), "dtype float16"),
         (torch.zeros(SHAPE, dtype=torch.bfloat16, device="meta"), "in host memory"),
-        ([[1]] * 4, "must be a NumPy array"),
+        ([[1]] * 4, "must be a NumPy, CuPy"),
         (None, "layers must be a list"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -152,7 +152,7 @@ def test_memory_that_can_only_be_a_source(engine, layers, words):
         ({"blocks": 0}, "blocks must be from 1"),
         ({"blocks": 2**30}, "needs 16,777,216.0 MiB, and only"),
         ({"order": "DNH"}, "order must be"),
-        ({"device": "cuda:0"}, "device must be"),
+        ({"device": "gpu"}, "device must be"),
         ({"layout": "llama"}, "layout must be a Layout"),
     ],
 )

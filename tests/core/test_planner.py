@@ -15,7 +15,7 @@ from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.runtime.views import physical_order
-from fsmkv.transports.host import route
+from fsmkv.transports.routes import route
 from support.contents import PATIENCE
 
 SOURCE, TARGET = 1, 2

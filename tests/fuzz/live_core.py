@@ -14,7 +14,7 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.handlers.dispatch import step
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.numbers import unpack_blocks
-from fsmkv.transports.host import route
+from fsmkv.transports.routes import route
 from support.contents import PATIENCE
 
 LEASE = 4.0

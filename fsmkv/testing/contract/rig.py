@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import queue
 import socket
 import threading
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from fsmkv.gpu.workers import Failure
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
@@ -18,7 +18,7 @@ from fsmkv.runtime.views import physical_order
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import descriptors, memory
 from fsmkv.transports.base import Path, Transport
-from fsmkv.transports.host import Host
+from fsmkv.transports.host import Host, explain
 
 LINK = 0
 
@@ -52,12 +52,12 @@ class End:
 
     def __init__(self, *, shared_memory: bool, patience: float) -> None:
         self.host = Host()
-        self.ended: dict[int, int] = {}  # each job's errno, in the order of the reports
+        self.ended: dict[int, Failure] = {}  # each job's errno, in the order of the reports
         self._shared_memory = shared_memory
         self._patience = patience
         self._last_number = LINK
         self._is_closed = False
-        self._news: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[tuple[int, Failure]] = queue.SimpleQueue()
 
     def cache(self, layout: Layout, blocks: int, order: memory.Order = "HND") -> Specimen:
         """A blank cache, which the peer does not know of."""
@@ -90,7 +90,7 @@ class End:
         self.peer.answer(read)
         return read
 
-    def end_of(self, job: int) -> int:
+    def end_of(self, job: int) -> Failure:
         """Wait for a job's report, and return its errno."""
         while job not in self.ended:
             try:
@@ -101,7 +101,7 @@ class End:
 
     def complete(self, read: Read) -> None:
         error = self.end_of(read.job)
-        require(not error, f"a read that nothing disturbed failed: {os.strerror(error)}")
+        require(not error, f"a read that nothing disturbed failed: {explain(error)}")
 
     def collect(self) -> None:
         while not self._news.empty():
@@ -118,7 +118,7 @@ class End:
             self._is_closed = True
             self.path.close()
 
-    def _note(self, number: int, error: int) -> None:
+    def _note(self, number: int, error: Failure) -> None:
         require(number == LINK or number not in self.ended, "a job was reported twice")
         require(number <= self._last_number, f"job {number} was reported, and never started")
         self.ended[number] = error

@@ -8,6 +8,7 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
+from fsmkv.gpu.workers import Failure
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.layout import Layout
 from fsmkv.testing.contract.rig import BreachError, End, joined, require
@@ -184,7 +185,7 @@ def _small_job_comes_first(reader: End) -> bool:
     return next(iter(reader.ended)) == reads[-1].job
 
 
-def _stop(end: End, job: int) -> int:
+def _stop(end: End, job: int) -> Failure:
     end.host.stop(job)
     error = end.end_of(job)
     require(error in (errno.ECANCELED, 0), f"a stopped job was reported with errno {error}, not ECANCELED")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from fsmkv.gpu.workers import Failure
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
 
@@ -16,7 +17,7 @@ class Job:
     nbytes: int = 0
     claimed: int = 0
     moved: int = 0
-    error: int = 0
+    error: Failure = 0
     busy: dict[object, int | None] = attrs.field(factory=dict)  # who is in its blocks, and the copy's number
 
 
@@ -26,17 +27,17 @@ class Jobs:
         self._host = host
 
     def add(self, job: Job) -> None:
-        job.nbytes = sum(map(self._measure, job.walks))
+        job.nbytes = sum(map(self._host.measure, job.walks))
         self.running[job.number] = job
 
-    def leave(self, job: Job, user: object, moved: int, error: int) -> None:
+    def leave(self, job: Job, user: object, moved: int, error: Failure) -> None:
         del job.busy[user]
         job.moved += moved
         if error:
             self.halt(job.number, error)
         self._report_if_done(job)
 
-    def halt(self, number: int, error: int) -> None:
+    def halt(self, number: int, error: Failure) -> None:
         if (job := self.running.get(number)) and not job.error:
             job.error = error
             for copy in filter(None, job.busy.values()):
@@ -51,8 +52,3 @@ class Jobs:
         if not job.busy and (job.error or job.moved >= job.nbytes) and job.number in self.running:
             del self.running[job.number]
             self._host.report(job.number, job.error)
-
-    def _measure(self, walk: Walk) -> int:
-        view = self._host.memories[walk.cache].views[0]
-        _, kv, _, _, dim = view.shape
-        return int(len(walk.views) * kv * walk.heads * (walk.end - walk.start) * dim * view.itemsize)

@@ -1,0 +1,1 @@
+"""Device memory, through CuPy. Importing this package loads nothing of CUDA."""

@@ -1,0 +1,200 @@
+"""CuPy and the CUDA driver, loaded on first use.
+
+CuPy makes every call that it can. The rest go to the driver, whose functions are listed here: CuPy lacks
+some, holds the GIL through others that may wait for the device, and cannot be called from a C thread.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from fsmkv import native
+from fsmkv.errors import Error
+
+HANDLE_BYTES = 64
+_LAZY_PEER_ACCESS = 1
+_PEER_ACCESS_ALREADY_ENABLED = 704
+
+CudaError = RuntimeError  # the only base that CuPy's runtime and driver errors share
+
+
+class Handle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * HANDLE_BYTES),)
+
+
+# These keep the GIL. They take a microsecond or two, and beside busy Python it takes 5 ms to win it back.
+QUICK_CALLS = {
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+}
+SLOW_CALLS = {
+    "cuInit": (c_uint,),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuCtxSetCurrent": (c_void_p,),
+    "cuEventSynchronize": (c_void_p,),
+    "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
+    "cuIpcOpenMemHandle_v2": (POINTER(c_uint64), Handle, c_uint),
+    "cuIpcCloseMemHandle": (c_uint64,),
+}
+
+_chores: set[threading.Thread] = set()
+
+
+@functools.cache
+def cupy() -> Any:
+    """Raises `Error` unless CuPy is installed and has a GPU."""
+    try:
+        module = importlib.import_module("cupy")
+    except ImportError as problem:
+        remedy = "pip install '.[cuda12]' or '.[cuda13]'"
+        raise Error(f"a GPU needs CuPy ({remedy}), which did not load: {problem}") from None
+    try:
+        module.cuda.runtime.getDeviceCount()
+    except CudaError as problem:
+        raise Error(f"CUDA finds no GPU that it can use: {problem}") from None
+    return module
+
+
+def runtime() -> Any:
+    return cupy().cuda.runtime
+
+
+def require_device(device: int) -> None:
+    if device >= (count := runtime().getDeviceCount()):
+        raise Error(f"there is no cuda:{device}: CUDA sees {count} GPU{'s' * (count != 1)}")
+
+
+@contextlib.contextmanager
+def on(device: int) -> Iterator[None]:
+    """Leaves the thread as it was. CuPy's own `with Device` would leave it a context on device 0."""
+    _call("cuCtxPushCurrent_v2", _context(device))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def stay_on(device: int) -> None:
+    """For a thread of the engine's own, on which some library will use the device."""
+    _call("cuCtxSetCurrent", _context(device))
+
+
+def new_stream(priority: int = 0) -> int:
+    """One that never waits for the default stream."""
+    return int(runtime().streamCreateWithPriority(runtime().streamNonBlocking, priority))
+
+
+def new_event() -> int:
+    """One that is waited for asleep, and not by spinning."""
+    return int(runtime().eventCreateWithFlags(runtime().eventBlockingSync | runtime().eventDisableTiming))
+
+
+def ring_after(device: int, event: int, bell: native.Bell, number: int) -> None:
+    """A fault on the device ends the wait too, so the bell always rings."""
+    set_context, synchronize = _address_of("cuCtxSetCurrent"), _address_of("cuEventSynchronize")
+    try:
+        bell.ring_after(number, set_context, _context(device), synchronize, event)
+    except OSError as problem:
+        raise CudaError(f"no thread to wait on: {problem}") from None
+
+
+def explain(status: int) -> str:
+    return failure(cupy().cuda.driver.CUDADriverError(status))
+
+
+def failure(problem: Exception) -> str:
+    return f"CUDA failed with {problem}"
+
+
+def allocation_holding(address: int) -> range:
+    start, size = c_uint64(), c_size_t()
+    _call("cuMemGetAddressRange_v2", byref(start), byref(size), address)
+    return range(start.value, start.value + size.value)
+
+
+def open_handle(handle: bytes) -> int:
+    address = c_uint64()
+    _call("cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
+    return address.value
+
+
+def close_handle(address: int) -> None:
+    _call("cuIpcCloseMemHandle", address)
+
+
+@functools.cache
+def can_read(reader: int, owner: int) -> bool:
+    """Whether one device reaches what `cudaMalloc` gave on another. It turns that access on."""
+    try:
+        with on(reader):
+            if not runtime().deviceCanAccessPeer(reader, owner):
+                return False
+            runtime().deviceEnablePeerAccess(owner)
+    except CudaError as problem:
+        return getattr(problem, "status", None) == _PEER_ACCESS_ALREADY_ENABLED
+    return True
+
+
+def in_background(device: int, chore: Callable[[], object]) -> Callable[[], None]:
+    """Wraps a chore that gives memory back. CUDA makes those wait for whatever the device is running."""
+    process = os.getpid()
+
+    def run() -> None:
+        with contextlib.suppress(CudaError), on(device):  # after a fault, only an exit frees anything
+            chore()
+        _chores.discard(threading.current_thread())
+
+    def start() -> None:
+        if os.getpid() == process:
+            thread = threading.Thread(target=run, name="fsmkv-release", daemon=False)
+            _chores.add(thread)
+            try:
+                thread.start()
+            except RuntimeError:  # the interpreter is ending, or has no thread left
+                _chores.discard(thread)
+
+    return start
+
+
+def finish_chores(seconds: float) -> None:
+    for thread in list(_chores):
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(seconds)
+
+
+def open_library(*, keep_gil: bool) -> Any:
+    return (ctypes.PyDLL if keep_gil else ctypes.CDLL)("libcuda.so.1")
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    function = getattr(open_library(keep_gil=name in QUICK_CALLS), name)
+    function.argtypes = (QUICK_CALLS | SLOW_CALLS)[name]
+    return function
+
+
+@functools.cache
+def _address_of(name: str) -> int:
+    return ctypes.cast(_function(name), c_void_p).value or 0
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := _function(name)(*arguments):
+        raise cupy().cuda.driver.CUDADriverError(status)
+
+
+@functools.cache
+def _context(device: int) -> int:
+    """The one that CuPy and PyTorch use."""
+    handle, context = c_int(), c_void_p()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(handle), device)
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    return context.value or 0

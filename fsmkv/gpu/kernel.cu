@@ -1,0 +1,218 @@
+/* Copies any number of moves in one launch. A move is a window on the bytes of two walks, which
+ * `layout/plan.py` defines, or of one walk and a flat buffer. `moves.py` writes these structures.
+ *
+ * The window is cut into tiles. Each row of a thread block takes a tile, and finds its own addresses, as
+ * the C cursor does. There is no barrier and no shared memory, so any grid and any block give the same result. */
+
+typedef unsigned long long u64;
+typedef unsigned u32;
+
+enum { TILE_BYTES = 8192, LOADS_IN_FLIGHT = 8, AXES = 4, HEAD_AXIS = 1, TOKEN_AXIS = 2 };
+
+/* A GPU has no instruction that divides, and finding addresses would otherwise take longer than copying. */
+template <typename Word> struct Divisor {
+    Word value, reciprocal; /* the largest word, divided by the value */
+};
+
+/* Unsigned, so that a negative stride wraps around to the right address. */
+struct Layer {
+    u64 address, block_stride, strides[AXES];
+};
+
+struct Side {
+    u64 layers, blocks; /* where these lists lie in the plan; 0 for a flat buffer */
+    Divisor<u64> block_tokens;
+    u64 skipped; /* the first block's tokens that come before the walk's */
+    u64 head;
+    u64 origin; /* of a flat buffer: where the walk's first byte would lie */
+};
+
+struct Move {
+    u64 first_tile; /* of the launch */
+    u64 from, to;   /* the window */
+    Divisor<u64> tokens, token_bytes;
+    u64 itemsize;
+    u64 axes[AXES], sizes[AXES]; /* outermost first */
+    Side source, target;
+};
+
+/* One side of a segment. */
+struct Place {
+    u64 address, strides[AXES];
+};
+
+/* Tokens that lie in one block on each side: a nest of runs, each contiguous on both. */
+struct Segment {
+    u64 offset, bytes; /* in the walk */
+    u64 run, sizes[AXES];
+    Place source, target;
+};
+
+#define INLINE __device__ __forceinline__
+
+INLINE u64 least(u64 a, u64 b) { return a < b ? a : b; }
+INLINE u64 most(u64 a, u64 b) { return a > b ? a : b; }
+INLINE u32 high_product(u32 a, u32 b) { return __umulhi(a, b); }
+INLINE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
+
+/* Leaves the quotient in `number`, and returns the remainder. The first estimate is at most one too low. */
+template <typename Word> INLINE Word divide(Word &number, const Divisor<Word> &by) {
+    Word quotient = high_product(number, by.reciprocal), rest = number - quotient * by.value;
+    bool is_low = rest >= by.value;
+    number = quotient + is_low;
+    return is_low ? rest - by.value : rest;
+}
+
+INLINE const Move &move_holding(const Move *moves, u32 count, u64 tile) {
+    u32 low = 0, high = count;
+    while (high - low > 1) {
+        u32 middle = (low + high) / 2;
+        if (moves[middle].first_tile <= tile)
+            low = middle;
+        else
+            high = middle;
+    }
+    return moves[low];
+}
+
+INLINE Place place_of(const char *plan, const Move &move, const Side &side, const Segment &segment, u64 view,
+                      u64 listed, u64 in_block) {
+    Place place;
+    if (side.layers) {
+        const Layer &layer = ((const Layer *)(plan + side.layers))[view];
+        place.address = layer.address + ((const u32 *)(plan + side.blocks))[listed] * layer.block_stride +
+                        side.head * layer.strides[HEAD_AXIS] + in_block * layer.strides[TOKEN_AXIS];
+#pragma unroll
+        for (int level = 0; level < AXES; level++) place.strides[level] = layer.strides[move.axes[level]];
+    } else {
+        u64 stride = move.itemsize;
+        place.address = side.origin + segment.offset;
+#pragma unroll
+        for (int level = AXES - 1; level >= 0; level--) {
+            place.strides[level] = stride;
+            stride *= segment.sizes[level];
+        }
+    }
+    return place;
+}
+
+/* The innermost axes join the run for as long as they are contiguous on both sides. */
+INLINE void fold(Segment &segment) {
+    bool folding = true;
+#pragma unroll
+    for (int level = AXES - 1; level >= 0; level--) {
+        if (segment.sizes[level] == 1) continue;
+        folding &= segment.source.strides[level] == segment.run && segment.target.strides[level] == segment.run;
+        if (folding) {
+            segment.run *= segment.sizes[level];
+            segment.sizes[level] = 1;
+        }
+    }
+}
+
+INLINE Segment segment_holding(const char *plan, const Move &move, u64 offset) {
+    u64 view = offset, in_token = divide(view, move.token_bytes), token = divide(view, move.tokens);
+    u64 source_block = token + move.source.skipped, in_source = divide(source_block, move.source.block_tokens);
+    u64 target_block = token + move.target.skipped, in_target = divide(target_block, move.target.block_tokens);
+    u64 behind = least(token, least(in_source, in_target));
+    u64 ahead = least(move.tokens.value - token, least(move.source.block_tokens.value - in_source,
+                                                       move.target.block_tokens.value - in_target));
+    Segment segment;
+    segment.offset = offset - in_token - behind * move.token_bytes.value;
+    segment.bytes = (behind + ahead) * move.token_bytes.value;
+    segment.run = move.itemsize;
+#pragma unroll
+    for (int level = 0; level < AXES; level++)
+        segment.sizes[level] = move.axes[level] == TOKEN_AXIS ? behind + ahead : move.sizes[level];
+    segment.source = place_of(plan, move, move.source, segment, view, source_block, in_source - behind);
+    segment.target = place_of(plan, move, move.target, segment, view, target_block, in_target - behind);
+    fold(segment);
+    return segment;
+}
+
+/* A width is safe if it divides this. */
+INLINE u32 alignment_of(const Segment &segment) {
+    u64 bits = segment.run | segment.source.address | segment.target.address;
+#pragma unroll
+    for (int level = 0; level < AXES; level++)
+        if (segment.sizes[level] > 1) bits |= segment.source.strides[level] | segment.target.strides[level];
+    return (u32)bits;
+}
+
+/* Turns offsets in a segment into addresses. Its words must hold the segment's length. */
+template <typename Word> struct Nest {
+    Divisor<Word> run, sizes[AXES];
+
+    INLINE Nest(const Segment &segment) : run(divisor(segment.run)) {
+#pragma unroll
+        for (int level = 0; level < AXES; level++) sizes[level] = divisor(segment.sizes[level]);
+    }
+
+    static INLINE Divisor<Word> divisor(u64 value) { return {(Word)value, value > 1 ? ~(Word)0 / (Word)value : ~(Word)0}; }
+
+    INLINE u64 address(const Place &place, Word offset) const {
+        u64 found = place.address + divide(offset, run);
+#pragma unroll
+        for (int level = AXES - 1; level >= 0; level--)
+            if (sizes[level].value > 1) found += divide(offset, sizes[level]) * place.strides[level];
+        return found;
+    }
+};
+
+/* For a segment that is one run. */
+struct Line {
+    INLINE u64 address(const Place &place, u32 offset) const { return place.address + offset; }
+};
+
+/* A thread issues several loads before its first store, since only that hides the memory's latency. The
+ * accesses are marked as streaming, so that they push neither the plan nor the model out of the caches. */
+template <typename Unit, int LOADS, typename Word, typename Shape>
+INLINE void copy_units(const Segment &segment, const Shape &shape, Word from, Word to) {
+    const u32 step = blockDim.x * sizeof(Unit);
+#pragma unroll 1
+    for (Word offset = from + threadIdx.x * sizeof(Unit); offset < to; offset += LOADS * step) {
+        Unit held[LOADS] = {};
+#pragma unroll
+        for (u32 index = 0; index < LOADS; index++)
+            if (offset + index * step < to)
+                held[index] = __ldcs((const Unit *)shape.address(segment.source, offset + index * step));
+#pragma unroll
+        for (u32 index = 0; index < LOADS; index++)
+            if (offset + index * step < to)
+                __stcs((Unit *)shape.address(segment.target, offset + index * step), held[index]);
+    }
+}
+
+INLINE void copy_part(const Segment &segment, u64 from, u64 to) {
+    u32 alignment = alignment_of(segment) | (u32)from | (u32)to;
+    if (alignment % 16 == 0 && segment.bytes < 1u << 31) {
+        if (segment.run == segment.bytes)
+            copy_units<uint4, LOADS_IN_FLIGHT, u32>(segment, Line(), from, to);
+        else
+            copy_units<uint4, LOADS_IN_FLIGHT / 2, u32>(segment, Nest<u32>(segment), from, to);
+        return;
+    }
+    Nest<u64> nest(segment);
+    if (alignment % 16 == 0)
+        copy_units<uint4, 1>(segment, nest, from, to);
+    else if (alignment % 4 == 0)
+        copy_units<u32, 1>(segment, nest, from, to);
+    else if (alignment % 2 == 0)
+        copy_units<unsigned short, 1>(segment, nest, from, to);
+    else
+        copy_units<unsigned char, 1>(segment, nest, from, to);
+}
+
+extern "C" __global__ void copy_moves(const char *plan, u64 moves, u64 tiles) {
+    u64 rows = (u64)gridDim.x * blockDim.y;
+    for (u64 tile = (u64)blockIdx.x * blockDim.y + threadIdx.y; tile < tiles; tile += rows) {
+        const Move &move = move_holding((const Move *)plan, moves, tile);
+        u64 edge = (move.from / TILE_BYTES + tile - move.first_tile) * TILE_BYTES;
+        for (u64 at = most(edge, move.from), stop = least(edge + TILE_BYTES, move.to); at < stop;) {
+            Segment segment = segment_holding(plan, move, at);
+            u64 until = least(stop, segment.offset + segment.bytes);
+            copy_part(segment, at - segment.offset, until - segment.offset);
+            at = until;
+        }
+    }
+}
