@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fsmkv.entities.signals import STEPS
+from fsmkv.node.signals.segment import Segment
 from support.contents import LAYOUT, PATIENCE, UNTOUCHED, blank, eventually, outcome_of
 from support.signals import Declarations, suffix_of
 
@@ -83,9 +84,20 @@ class Witness(Declarations):
             self._tally["early" if is_early else "whole" if last else "partial"] += 1
 
 
-def test_a_million_racing_steps_across_ten_wraps_never_report_a_layer_early(
-    words, start_c_producer, tmp_path
-):
+@pytest.fixture
+def slow_reader(monkeypatch):
+    """Its loads are otherwise nanoseconds apart, and the producer would hardly ever write between them."""
+
+    def read_layer(segment, read=Segment.read_layer):
+        layer = read(segment)
+        os.sched_yield()
+        return layer
+
+    monkeypatch.setattr(Segment, "read_layer", read_layer)
+
+
+@pytest.mark.usefixtures("slow_reader")
+def test_a_million_racing_steps_across_the_wrap_never_report_a_layer_early(words, start_c_producer, tmp_path):
     (tmp_path / "truth").write_bytes(bytes(16))
     with (tmp_path / "truth").open("r+b") as file:
         truth = memoryview(mmap.mmap(file.fileno(), 16)).cast("q")
@@ -111,5 +123,5 @@ def test_a_million_racing_steps_across_ten_wraps_never_report_a_layer_early(
 def wait_while_reading(relay, future):
     """Far more often than its own thread would."""
     while not future.done():
-        relay._when_up_to_date(os.sched_yield)
+        relay._when_up_to_date(lambda: None)
     future.result()
