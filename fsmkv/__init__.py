@@ -8,7 +8,8 @@ from fsmkv.layout.layout import Layout
 from fsmkv.runtime.cache import Cache
 from fsmkv.runtime.engine import Engine
 from fsmkv.runtime.operation import Operation
+from fsmkv.runtime.transceiver import Transceiver
 
-__all__ = ["Cache", "Engine", "Error", "Layout", "Operation", "Outcome", "Status"]
+__all__ = ["Cache", "Engine", "Error", "Layout", "Operation", "Outcome", "Status", "Transceiver"]
 
 logging.getLogger("fsmkv.runtime").addHandler(logging.NullHandler())

@@ -3,7 +3,7 @@
 import attrs
 
 from fsmkv.entities import limits
-from fsmkv.entities.records import NEVER, Copy, Feed, Invitation, Link, Offer, Operation, Pull
+from fsmkv.entities.records import NEVER, Ballot, Copy, Feed, Group, Invitation, Link, Offer, Operation, Pull
 from fsmkv.entities.timers import Timers
 
 
@@ -31,6 +31,10 @@ class Core:
     invitations: dict[str, dict[int, Invitation]] = attrs.Factory(dict)  # then by rank
     remembered: dict[str, Offer] = attrs.Factory(dict)  # the offers that are only a memory, oldest first
 
+    groups: dict[str, Group] = attrs.Factory(dict)
+    ballots: dict[int, Ballot] = attrs.Factory(dict)  # by operation
+    unclaimed: dict[int, Ballot] = attrs.Factory(dict)
+
     links: dict[int, Link] = attrs.Factory(dict)
     routes: dict[str, Link] = attrs.Factory(dict)  # by address
     peers: dict[str, list[Link]] = attrs.Factory(dict)  # the links that are up, by incarnation
@@ -41,6 +45,10 @@ class Core:
     timers: Timers = attrs.Factory(Timers)
     wake_at: float = NEVER
     last_number: int = -1
+
+    def record_of(self, operation: int) -> Operation | Ballot | None:
+        """A group's operation stays open after this rank's part in it has ended."""
+        return self.operations.get(operation) or self.ballots.get(operation)
 
     def new_number(self) -> int:
         self.last_number += 2

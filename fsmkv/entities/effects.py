@@ -84,9 +84,29 @@ class Wake(Effect, frozen=True):
 
 
 class Report(Effect, frozen=True):
+    """This engine's part is over. The caller hears of it now, unless the operation is a group's."""
+
     operation: int
     outcome: Outcome
     peer_bytes: dict[str, int] = {}  # how `nbytes` divides, if among several
+
+
+class Announce(Effect, frozen=True):
+    """A group's outcome. With no `operation`, this rank's caller has not made the call."""
+
+    group: str
+    ballot: int
+    operation: int
+    outcome: Outcome
+    peer_bytes: dict[str, int] = {}
+
+
+class Adopt(Effect, frozen=True):
+    """That call has now been made, and takes the outcome that was announced without it."""
+
+    ballot: int
+    operation: int
+    outcome: Outcome
 
 
 class Drained(Effect, frozen=True):

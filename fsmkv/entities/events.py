@@ -1,8 +1,11 @@
 """Everything that can happen to the core. Events are plain data, so a run can be recorded and replayed.
 
 Operations and accepted links are numbered by the driver, with even numbers. The core's own are odd.
-A call's `gate` numbers the GPU event that it must wait for, and is 0 if there is none.
+A call's `gate` numbers the GPU event that it must wait for, and is 0 if there is none. Its `group` names the
+`Transceiver` on which it was made, if any.
 """
+
+from typing import Literal
 
 import msgspec
 
@@ -36,6 +39,11 @@ class OfferCalled(Event, frozen=True):
     timeout: float | None = None
     destinations: tuple[str, ...] = ()  # make it a push
     gate: int = 0
+    group: str = ""
+
+    @property
+    def kind(self) -> Literal["offer", "push"]:
+        return "push" if self.destinations else "offer"
 
 
 class PullCalled(Event, frozen=True):
@@ -45,6 +53,11 @@ class PullCalled(Event, frozen=True):
     sources: tuple[str, ...]  # none expects a push
     timeout: float | None = None
     gate: int = 0
+    group: str = ""
+
+    @property
+    def kind(self) -> Literal["pull", "expect"]:
+        return "pull" if self.sources else "expect"
 
 
 class CopyCalled(Event, frozen=True):
@@ -53,6 +66,11 @@ class CopyCalled(Event, frozen=True):
     sources: tuple[Extent, ...]
     targets: tuple[Extent, ...]
     gate: int = 0
+    group: str = ""
+
+    @property
+    def kind(self) -> Literal["copy"]:
+        return "copy"
 
 
 class LinkCalled(Event, frozen=True):
@@ -89,6 +107,20 @@ class DeclineCalled(Event, frozen=True):
 
 class RefuseCalled(Event, frozen=True):
     key: str
+
+
+class GroupCalled(Event, frozen=True):
+    """A `Transceiver` was made."""
+
+    group: str
+    rank: int
+    addresses: tuple[str, ...]
+
+
+class Collected(Event, frozen=True):
+    """The caller has had a group's outcome for a call that it never made."""
+
+    ballot: int
 
 
 class CacheClosed(Event, frozen=True):

@@ -25,6 +25,10 @@ MAX_INVITATIONS = 1 << 17
 MAX_REMEMBERED_KEYS = 1 << 14
 MAX_UNSENT_MESSAGES = 1 << 18  # on a link that is not yet up
 
+MAX_GROUPS = 1024
+MAX_GROUP_RANKS = 4096
+MAX_GROUP_REQUESTS = 1 << 17  # that other ranks have brought up, and that are undecided or uncollected
+
 LEASES_IN_A_TIMEOUT = 10
 BEATS_IN_A_LEASE = 4
 MIN_LEASE_SECONDS = 0.01

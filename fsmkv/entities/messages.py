@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from fsmkv.entities import limits
-from fsmkv.entities.outcome import Status
+from fsmkv.entities.outcome import Status, TransferKind
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Axes, Geometry
 from fsmkv.layout.layout import MAX_AXIS, MAX_LAYERS, MAX_RANKS
@@ -22,6 +22,7 @@ Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 Size = Annotated[int, Meta(ge=1, le=MAX_AXIS)]
 Key = Annotated[str, Meta(max_length=limits.MAX_KEY_BYTES)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+GroupName = Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]
 Cause = Annotated[str, Meta(max_length=limits.MAX_REASON_CHARACTERS)]
 
 
@@ -169,10 +170,53 @@ class Withdraw(Message, frozen=True):
     cause: Cause
 
 
+class Seating(Message, frozen=True):
+    """Between rank 0 of a group of `ranks` and its rank `rank`."""
+
+    group: GroupName
+    rank: Annotated[int, Meta(ge=1)]
+    ranks: Annotated[int, Meta(ge=2, le=limits.MAX_GROUP_RANKS)]
+
+
+class Summon(Seating, frozen=True):
+    """Rank 0 asks the rank to enrol."""
+
+
+class Enrol(Seating, frozen=True):
+    """The rank will vote on this link, and on no other while it lasts."""
+
+
+class Motion(Message, frozen=True):
+    """About one request of a group."""
+
+    group: GroupName
+    kind: TransferKind
+    key: Key
+    status: Status
+    cause: Cause
+
+
+class Vote(Motion, frozen=True):
+    """The rank uses its blocks no more, and this is how its part ended."""
+
+
+class Veto(Motion, frozen=True):
+    """Since it voted, the rank's call has been cancelled or has run out of time."""
+
+
+class Halt(Motion, frozen=True):
+    """The request has failed: stop, and vote."""
+
+
+class Decision(Motion, frozen=True):
+    """Every rank has voted or been lost."""
+
+
 AnyMessage = (
     (Welcome | TurnAway | Beat | Notice | Goodbye)
     | (Describe | Forget | Invite | Revoke | Decline)
     | (Want | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
+    | (Summon | Enrol | Vote | Veto | Halt | Decision)
 )
 
 encode = msgspec.msgpack.Encoder().encode
@@ -191,9 +235,9 @@ def decode(payload: bytes | bytearray | memoryview) -> AnyMessage:
         case Fetch():
             for portion in message.portions:
                 _check_axes(portion.axes)
-        case Want() | Invite() if message.rank >= message.ranks:
+        case Want() | Invite() | Seating() if message.rank >= message.ranks:
             raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
-        case TurnAway() | Decline() | Ended() | Withdraw() if message.status is Status.OK:
+        case TurnAway() | Decline() | Ended() | Withdraw() | Veto() | Halt() if message.status is Status.OK:
             raise ProtocolError("a failure whose status is OK")
     return message
 

@@ -7,7 +7,8 @@ import attrs
 
 from fsmkv.entities.limits import MAX_REASON_CHARACTERS
 
-Kind = Literal["offer", "push", "pull", "expect", "copy", "link", "unlink"]
+TransferKind = Literal["offer", "push", "pull", "expect", "copy"]
+Kind = Literal[TransferKind, "link", "unlink"]
 
 
 class Status(StrEnum):

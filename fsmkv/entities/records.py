@@ -9,10 +9,11 @@ import attrs
 
 from fsmkv.entities.events import Peer
 from fsmkv.entities.messages import AnyMessage, Portion
-from fsmkv.entities.outcome import SUCCESS, Status, Verdict
+from fsmkv.entities.outcome import SUCCESS, Outcome, Status, TransferKind, Verdict
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.shares import Share
 from fsmkv.machines.copy import COPY, CopyState
+from fsmkv.machines.group import BALLOT, SEAT, TALLY, BallotState, SeatState, TallyState
 from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.machines.link_request import LINK_REQUEST, RequestState
 from fsmkv.machines.offer import OFFER, OfferState
@@ -49,6 +50,7 @@ class Link:
     pushes: dict[int, Offer] = attrs.Factory(dict)
     invitations: dict[str, Invitation] = attrs.Factory(dict)
     requests: dict[int, LinkRequest] = attrs.Factory(dict)
+    seats: dict[str, Seat] = attrs.Factory(dict)  # by group
 
 
 @attrs.define(eq=False)
@@ -200,5 +202,67 @@ class Copy:
     job: int = 0
 
 
+@attrs.define(eq=False)
+class Group:
+    """The ranks of one server. Another rank may bring it up before this one has made its `Transceiver`."""
+
+    name: str
+    rank: int
+    size: int
+    addresses: tuple[str, ...] = ()
+    seats: dict[int, Seat] = attrs.Factory(dict)  # rank 0 has one for every rank, and the others one for it
+
+    # By key, with whether it is sent, received or copied.
+    ballots: dict[str, Ballot] = attrs.Factory(dict)
+    unclaimed: dict[str, list[Ballot]] = attrs.Factory(dict)
+    tallies: dict[str, Tally] = attrs.Factory(dict)
+
+
+@attrs.define(eq=False)
+class Seat:
+    table = SEAT
+
+    id: int
+    group: Group
+    rank: int
+    state: SeatState = SEAT.initial
+    link: Link | None = None
+
+
+@attrs.define(eq=False)
+class Ballot:
+    """One request of a group, as one rank sees it."""
+
+    table = BALLOT
+
+    id: int
+    group: Group
+    kind: TransferKind
+    key: str
+    began_at: float
+    state: BallotState = BALLOT.initial
+    operation: int = 0
+    part: Offer | Pull | Copy | None = None  # this rank's transfer, until it ends
+    outcome: Outcome | None = None  # of that
+    peer_bytes: dict[str, int] = attrs.Factory(dict)
+    verdict: Verdict = UNDECIDED  # once it is known to have failed
+
+
+@attrs.define(eq=False)
+class Tally:
+    """The same request, as rank 0 counts it."""
+
+    table = TALLY
+
+    id: int
+    group: Group
+    kind: TransferKind
+    key: str
+    awaited: set[int]
+    state: TallyState = TALLY.initial
+    lost: set[int] = attrs.Factory(set)  # these fail it alone, and are told nothing
+    verdict: Verdict = SUCCESS
+
+
 Operation = Offer | Pull | Copy | LinkRequest
-Timed = Link | LinkRequest | Offer | Pull | Invitation
+Timed = Link | LinkRequest | Offer | Pull | Invitation | Seat | Ballot

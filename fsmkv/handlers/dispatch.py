@@ -7,7 +7,18 @@ from fsmkv.entities import events, messages
 from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Drained, Stopped, Wake
 from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import NEVER, Copy, Feed, Invitation, Link, LinkRequest, Offer, Operation, Pull
+from fsmkv.entities.records import (
+    NEVER,
+    Ballot,
+    Copy,
+    Feed,
+    Invitation,
+    Link,
+    LinkRequest,
+    Offer,
+    Pull,
+    Seat,
+)
 from fsmkv.errors import Error
 from fsmkv.handlers import (
     caches,
@@ -22,13 +33,12 @@ from fsmkv.handlers import (
     pulls,
     readers,
     reasons,
-    requests,
     unlinking,
 )
+from fsmkv.handlers.cancelling import cancel
+from fsmkv.handlers.groups import ballots, joining, losses, seats, tallies
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, LinkState, LinkTrigger
-from fsmkv.machines.offer import OfferTrigger
-from fsmkv.machines.pull import PullTrigger
 
 
 def step(core: Core, now: float, event: events.Event) -> Turn:
@@ -36,15 +46,36 @@ def step(core: Core, now: float, event: events.Event) -> Turn:
     if core.closing and type(event) in (_ANY_WORK if core.shut_down else _NEW_WORK):
         raise Error("the engine is closed")
     turn = Turn(core, now)
-    _ON_EVENT[type(event)](turn, event)
-    while turn.maybe_idle:
-        unlinking.close_if_idle(turn, turn.maybe_idle.popitem()[1])
+    if type(event) in _TRANSFERS and event.group:  # type: ignore[attr-defined]
+        ballots.on_call(turn, event, _ON_EVENT[type(event)])  # type: ignore[type-var]
+    else:
+        _ON_EVENT[type(event)](turn, event)
+    _follow_up(turn)
     if (due := core.timers.earliest()) < core.wake_at:
         core.wake_at = due
         turn.emit(Wake(due))
-    if core.closing and not core.operations and not core.links_coming_up:
+    if core.closing and not (core.operations or core.ballots or core.links_coming_up):
         turn.emit(Stopped() if core.shut_down else Drained())
     return turn
+
+
+def _follow_up(turn: Turn) -> None:
+    """What would surprise a handler in the middle of its work waits until it is done."""
+    while turn.reports or turn.to_itself or turn.maybe_idle:
+        if turn.reports:
+            report = turn.reports.popleft()
+            if ballot := turn.core.ballots.get(report.operation):
+                ballots.on_reported(turn, ballot, report)
+        elif turn.to_itself:
+            seat, motion = turn.to_itself.popleft()
+            _ON_MOTION[type(motion)](turn, seat, motion)
+        else:
+            unlinking.close_if_idle(turn, turn.maybe_idle.popitem()[1])
+
+
+def _on_motion(turn: Turn, link: Link, motion: messages.Motion) -> None:
+    seat = seats.sender(link, motion, is_for_rank_0=isinstance(motion, messages.Vote | messages.Veto))
+    _ON_MOTION[type(motion)](turn, seat, motion)
 
 
 def _on_received(turn: Turn, event: events.Received) -> None:
@@ -71,20 +102,11 @@ def _on_ready_called(turn: Turn, call: events.ReadyCalled) -> None:
 
 
 def _on_cancel_called(turn: Turn, call: events.CancelCalled) -> None:
-    if operation := turn.core.operations.get(call.operation):
-        _cancel(turn, operation, reasons.CANCELLED)
-
-
-def _cancel(turn: Turn, operation: Operation, verdict: Verdict) -> None:
-    match operation:
-        case Offer():
-            endings.end(turn, operation, OfferTrigger.CANCEL, verdict)
-        case Pull():
-            failures.fail(turn, operation, PullTrigger.CANCEL, verdict)
-        case Copy():
-            copies.cancel(turn, operation, verdict)
-        case LinkRequest():
-            requests.cancel(turn, operation, verdict)
+    record = turn.core.record_of(call.operation)
+    if isinstance(record, Ballot):
+        ballots.object_to(turn, record, reasons.CANCELLED)
+    elif record:
+        cancel(turn, record, reasons.CANCELLED)
 
 
 def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
@@ -100,7 +122,7 @@ def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
 def _on_gate_passed(turn: Turn, event: events.GatePassed) -> None:
     match turn.core.gates.pop(event.gate, None):
         case Offer() | Pull() | Copy() as record if event.failure is not None:
-            _cancel(turn, record, Verdict(Status.FAILED, f"its event failed: {event.failure}"))
+            cancel(turn, record, Verdict(Status.FAILED, f"its event failed: {event.failure}"))
         case Offer() as offer if gates.pass_through(offer, event.gate):
             offers.on_declared(turn, offer)
         case Pull() as pull if gates.pass_through(pull, event.gate):
@@ -132,12 +154,13 @@ def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
     core = turn.core
     core.closing = core.shut_down = True
     for operation in list(core.operations.values()):
-        _cancel(turn, operation, reasons.SHUT_DOWN)
+        cancel(turn, operation, reasons.SHUT_DOWN)
     for link in list(core.links.values()):
         unlinking.close(turn, link, LinkTrigger.FORCE, Verdict(Status.PEER_LOST, "the engine was closed"))
 
 
-_NEW_WORK = {events.OfferCalled, events.PullCalled, events.CopyCalled, events.LinkCalled, events.UnlinkCalled}
+_TRANSFERS = {events.OfferCalled, events.PullCalled, events.CopyCalled}
+_NEW_WORK = _TRANSFERS | {events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
 _ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled}
 _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
 
@@ -151,6 +174,8 @@ _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.CancelCalled: _on_cancel_called,
     events.DeclineCalled: invitations.on_decline_called,
     events.RefuseCalled: offers.on_refuse_called,
+    events.GroupCalled: joining.on_group_called,
+    events.Collected: ballots.on_collected,
     events.CacheClosed: caches.on_cache_closed,
     events.DrainCalled: _on_drain_called,
     events.ShutdownCalled: _on_shutdown_called,
@@ -163,6 +188,13 @@ _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.JobEnded: _on_job_ended,
     events.GatePassed: _on_gate_passed,
     events.Tick: _on_tick,
+}
+
+_ON_MOTION: dict[type[messages.Message], Callable[[Turn, Seat, Any], None]] = {
+    messages.Vote: tallies.on_vote,
+    messages.Veto: tallies.on_veto,
+    messages.Halt: ballots.on_halt,
+    messages.Decision: ballots.on_decision,
 }
 
 _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
@@ -184,6 +216,9 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
     messages.Confirmed: pulls.on_confirmed,
     messages.Ended: pulls.on_ended,
     messages.Withdraw: readers.on_withdraw,
+    messages.Summon: joining.on_summon,
+    messages.Enrol: joining.on_enrol,
+    **dict.fromkeys(_ON_MOTION, _on_motion),
 }
 
 _ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
@@ -192,4 +227,6 @@ _ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
     Offer: offers.on_due,
     Pull: failures.on_due,
     Invitation: invitations.drop,
+    Seat: losses.on_due,
+    Ballot: ballots.on_due,
 }

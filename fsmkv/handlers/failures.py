@@ -76,6 +76,7 @@ def finish(turn: Turn, pull: Pull) -> None:
         copying=pull.copying,
         confirming=pull.confirming,
     )
+    pull.feeds.clear()  # they point back, and a server may have turned the garbage collector off
     turn.report(pull.id, outcome, peer_bytes)
 
 

@@ -21,7 +21,11 @@ def beat(turn: Turn, link: Link) -> None:
 
 
 def has_fallen_silent(turn: Turn, link: Link) -> bool:
-    return link.silent_for >= turn.core.settings.lease + limits.SILENCE_BEYOND_A_LEASE_SECONDS
+    return link.silent_for >= longest_silence(turn)
+
+
+def longest_silence(turn: Turn) -> float:
+    return turn.core.settings.lease + limits.SILENCE_BEYOND_A_LEASE_SECONDS
 
 
 def _interval(turn: Turn, link: Link) -> float:

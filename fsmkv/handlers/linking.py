@@ -5,10 +5,11 @@ import msgspec
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Disconnect, Tell
 from fsmkv.entities.events import Accepted, Connected, DialFailed, LinkCalled, Peer
-from fsmkv.entities.messages import Decline, TurnAway, Welcome
+from fsmkv.entities.messages import Decline, Motion, Seating, TurnAway, Welcome
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import Link
 from fsmkv.handlers import failures, heartbeats, offers, reasons, requests, routes, unlinking
+from fsmkv.handlers.groups import losses
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, SERVER_LINK, LinkState, LinkTrigger
 from fsmkv.machines.pull import PullTrigger
@@ -95,7 +96,12 @@ def _give_up_on_unsent(turn: Turn, link: Link, verdict: Verdict) -> None:
 
     News of transfers that have ended is dropped at once: whoever comes to that address was no part of them.
     """
+    seatings = [said_at for said_at, message in link.unsent.values() if isinstance(message, Seating)]
+    if seatings and turn.now - seatings[0] >= limits.TRANSFER_REDIAL_SECONDS:
+        losses.on_link_lost(turn, link, verdict)
     for number, (said_at, message) in list(link.unsent.items()):
+        if isinstance(message, Seating | Motion) or number not in link.unsent:
+            continue
         is_choice = isinstance(message, Decline) and message.status is Status.DECLINED
         matters = is_choice or number in link.feeds or number in link.pushes
         if matters and turn.now - said_at < limits.TRANSFER_REDIAL_SECONDS:

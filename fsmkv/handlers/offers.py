@@ -27,8 +27,7 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
     core.operations[call.operation] = offer
     offer.operation, offer.began_at = call.operation, turn.now
     offer.extents, offer.aux, offer.keep = call.extents, call.aux, call.keep
-    if call.destinations:
-        offer.kind, offer.peer = "push", call.destinations[0]
+    offer.kind, offer.peer = call.kind, call.destinations[0] if call.destinations else offer.peer
     if declined:
         endings.end(turn, offer, OfferTrigger.DECLINE, offer.verdict)
         return

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Iterable
-from typing import Literal
 
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Read
@@ -27,9 +26,8 @@ def open_pull(turn: Turn, call: PullCalled) -> Pull:
     core = turn.core
     if call.key in core.pulls:
         raise Error(f"key {call.key!r} is still open: its {core.pulls[call.key].kind} has no outcome yet")
-    kind: Literal["pull", "expect"] = "pull" if call.sources else "expect"
     timeout = core.settings.timeout if call.timeout is None else call.timeout
-    pull = Pull(call.operation, call.key, kind, call.extents, turn.now, timeout)
+    pull = Pull(call.operation, call.key, call.kind, call.extents, turn.now, timeout)
     pull.gaps = [[shares.all_of(target.cache.layout)] for target in call.extents]
     core.operations[pull.id] = core.pulls[pull.key] = pull
     gates.begin(turn, pull, call.extents, call.gate)

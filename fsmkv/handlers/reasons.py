@@ -15,6 +15,11 @@ def sentence(kind: Kind, key: str, peer: str, verdict: Verdict, peers: int = 1) 
     return f"{subject} succeeded." if verdict.status is Status.OK else f"{subject} failed: {verdict.cause}."
 
 
+def clause(reason: str) -> str:
+    """A sentence, to be set in another."""
+    return reason[:1].lower() + reason[1:].removesuffix(".")
+
+
 def printable(text: str) -> str:
     """Other people's words with control characters spelled out, safe for a terminal or a log line."""
     if text.isprintable():

@@ -1,21 +1,25 @@
 """One event's passage through an engine's core."""
 
+from collections import deque
+
 from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Effect, Report, Tell
-from fsmkv.entities.messages import AnyMessage, ProtocolError
+from fsmkv.entities.messages import AnyMessage, Motion, ProtocolError
 from fsmkv.entities.outcome import Outcome
-from fsmkv.entities.records import Link
+from fsmkv.entities.records import Link, Seat
 from fsmkv.handlers.stepping import BaseTurn, Stateful
 from fsmkv.machines.link import COMING_UP, LinkState
 from fsmkv.machines.table import State, Trigger
 
 
 class Turn(BaseTurn[Core, Effect]):
-    __slots__ = ("maybe_idle",)
+    __slots__ = ("maybe_idle", "reports", "to_itself")
 
     def __init__(self, core: Core, now: float) -> None:
         super().__init__(core, now)
         self.maybe_idle: dict[int, Link] = {}
+        self.reports: deque[Report] = deque()
+        self.to_itself: deque[tuple[Seat, Motion]] = deque()  # what rank 0 says to rank 0
 
     def advance_for_peer(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
         self.require_row(record, trigger)
@@ -40,6 +44,6 @@ class Turn(BaseTurn[Core, Effect]):
 
     def report(self, operation: int, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
         del self.core.operations[operation]
-        self.effects.append(
-            Report(operation, outcome, peer_bytes if peer_bytes and len(peer_bytes) > 1 else {})
-        )
+        report = Report(operation, outcome, peer_bytes if peer_bytes and len(peer_bytes) > 1 else {})
+        self.effects.append(report)
+        self.reports.append(report)

@@ -6,6 +6,7 @@ from fsmkv.entities.messages import Goodbye, Notice
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import NEVER, Link, LinkRequest
 from fsmkv.handlers import failures, heartbeats, invitations, offers, readers, reasons, requests, routes
+from fsmkv.handlers.groups import losses
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, UP, LinkState, LinkTrigger
 from fsmkv.machines.link_request import RequestTrigger
@@ -111,6 +112,7 @@ def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict) -> Non
         turn.emit(Tell(link.id, Goodbye(verdict.cause)))
     turn.emit(Disconnect(link.id, f"{link.address}: {verdict.cause}" if trigger in _FAULTS else None))
     _fail_transfers(turn, link, verdict)
+    losses.on_link_lost(turn, link, verdict)
     for request in list(link.requests.values()):
         requests.settle(turn, request, link, verdict if request.kind == "link" else SUCCESS)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsmkv.machines.copy import COPY
+from fsmkv.machines.group import BALLOT, SEAT, TALLY
 from fsmkv.machines.layer_signal import LAYER_SIGNAL
 from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
 from fsmkv.machines.link_request import LINK_REQUEST
@@ -11,7 +12,17 @@ from fsmkv.machines.pull import PULL
 from fsmkv.machines.table import Table
 
 # An engine's.
-TABLES: tuple[Table[Any, Any], ...] = (LINK_REQUEST, CLIENT_LINK, SERVER_LINK, OFFER, PULL, COPY)
+TABLES: tuple[Table[Any, Any], ...] = (
+    LINK_REQUEST,
+    CLIENT_LINK,
+    SERVER_LINK,
+    OFFER,
+    PULL,
+    COPY,
+    BALLOT,
+    TALLY,
+    SEAT,
+)
 
 # Those of one host's shared-memory protocols, which have cores of their own.
 NODE_TABLES: tuple[Table[Any, Any], ...] = (LAYER_SIGNAL,)

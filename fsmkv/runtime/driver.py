@@ -23,7 +23,13 @@ from fsmkv.transports.host import explain
 Result = TypeVar("Result")
 log = logging.getLogger("fsmkv.runtime")
 
-_CAN_BE_POSTPONED = (events.CancelCalled, events.CacheClosed, events.DeclineCalled, events.RefuseCalled)
+_CAN_BE_POSTPONED = (
+    events.CancelCalled,
+    events.CacheClosed,
+    events.DeclineCalled,
+    events.RefuseCalled,
+    events.Collected,
+)
 
 
 class _InterruptingError(Error):
@@ -74,9 +80,9 @@ class Driver:
             effects.CopyLocally: lambda copy: self._host.copy(copy.job, copy.sources, copy.targets),
             effects.Stop: lambda stop: self._host.stop(stop.job),
             effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
-            effects.Report: lambda report: self._inbox.deliver(
-                report.operation, report.outcome, report.peer_bytes
-            ),
+            effects.Report: inbox.on_report,
+            effects.Announce: inbox.on_announce,
+            effects.Adopt: inbox.on_adopt,
             effects.Drained: lambda _: self.drained.set(),
             effects.Stopped: lambda _: self._stopped.set(),
         }

@@ -10,8 +10,8 @@ from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.runtime import arguments
 from fsmkv.runtime.arguments import CacheArgument
-from fsmkv.runtime.inbox import Slot
 from fsmkv.runtime.service import Service
+from fsmkv.runtime.tray import Slot
 
 Blocks = Sequence[int] | Sequence[Sequence[int]] | Any  # arrays and tensors of integers too
 PerCache = int | Sequence[int]
@@ -34,7 +34,7 @@ class Operation:
     @property
     def state(self) -> str:
         """The name of its machine's state, for display."""
-        record = self._service.look(lambda core: core.operations.get(self._slot.number))
+        record = self._service.look(lambda core: core.record_of(self._slot.number))
         return "ENDED" if record is None or self._slot.outcome else record.state.name
 
     @property

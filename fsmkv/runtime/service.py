@@ -11,7 +11,8 @@ from fsmkv.entities.limits import MAX_OPEN_CACHES
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.inbox import Inbox, Slot
+from fsmkv.runtime.inbox import Inbox
+from fsmkv.runtime.tray import Slot
 from fsmkv.transports.memory import Memory, Order
 
 Result = TypeVar("Result")
@@ -72,8 +73,17 @@ class Service(ABC):
         """Why the engine stopped by itself."""
         return None
 
-    def poll(self, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
-        return self.inbox.poll(timeout, at_least, at_most)
+    def poll(self, group: str, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
+        if timeout != 0:
+            self.inbox.tray(group).wait_for(at_least, timeout)
+        return self.collect(group, at_most)
+
+    def collect(self, group: str, at_most: int | None) -> list[Outcome]:
+        slots = self.inbox.take(group, at_most)
+        for slot in slots:
+            if not slot.is_asked:
+                self.feed(events.Collected(slot.number))
+        return [slot.outcome for slot in slots if slot.outcome]
 
     def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
         return self.inbox.wait(slot, timeout)
@@ -95,7 +105,7 @@ class Service(ABC):
             self.inbox.open(slot)
             self.submit(event)
         except BaseException:  # a mistake, or an interrupt at any point
-            if not self.look(lambda core: slot.number in core.operations):
+            if not self.look(lambda core: core.record_of(slot.number)):
                 self.inbox.abandon(slot)
             raise
 

@@ -10,9 +10,9 @@ from fsmkv.layout.numbers import whole
 from fsmkv.runtime import arguments
 from fsmkv.runtime.arguments import CacheArgument
 from fsmkv.runtime.cache import Cache, cache_argument
-from fsmkv.runtime.inbox import Slot
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import NO_GATE, Gate, Service
+from fsmkv.runtime.tray import Slot
 
 Caches = Cache | Sequence[Cache]
 Addresses = str | Iterable[str]
@@ -20,6 +20,7 @@ Addresses = str | Iterable[str]
 
 class Transfers:
     _service: Service
+    _group = ""
 
     def offer(
         self,
@@ -129,9 +130,8 @@ class Transfers:
         arguments.require_covered(sources)
         arguments.require_apart(sources, targets)
         slot = self._slot("copy", arguments.key(key), sources + targets)
-        return self._start(
-            slot, events.CopyCalled(slot.number, slot.key, sources, targets, gate.number), gate
-        )
+        call = events.CopyCalled(slot.number, slot.key, sources, targets, gate.number, self._group)
+        return self._start(slot, call, gate)
 
     def poll(
         self, timeout: float | None = 0, *, at_least: int = 1, at_most: int | None = None
@@ -141,11 +141,11 @@ class Transfers:
         if at_most is not None:
             at_most = whole("at_most", at_most, 0, MAX_AXIS)
             wanted = min(wanted, at_most)
-        return self._service.poll(arguments.wait("timeout", timeout), wanted, at_most)
+        return self._service.poll(self._group, arguments.wait("timeout", timeout), wanted, at_most)
 
     def fileno(self) -> int:
         """A descriptor that is readable just while `poll` has outcomes to give."""
-        return self._service.inbox.fileno()
+        return self._service.inbox.fileno(self._group)
 
     def _send(
         self,
@@ -168,8 +168,9 @@ class Transfers:
             arguments.require_covered(extents)
         slot = self._slot("push" if destinations else "offer", arguments.key(key), extents)
         keep, timeout = arguments.flag("keep", keep), arguments.optional_deadline("timeout", timeout)
+        aux = arguments.aux(aux)
         call = events.OfferCalled(
-            slot.number, slot.key, extents, arguments.aux(aux), keep, timeout, destinations, gate.number
+            slot.number, slot.key, extents, aux, keep, timeout, destinations, gate.number, self._group
         )
         return self._start(slot, call, gate, None if ready else caches)
 
@@ -190,13 +191,13 @@ class Transfers:
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
         slot = self._slot("pull" if sources else "expect", arguments.key(key), extents)
         timeout = arguments.optional_deadline("timeout", timeout)
-        call = events.PullCalled(slot.number, slot.key, extents, sources, timeout, gate.number)
+        call = events.PullCalled(slot.number, slot.key, extents, sources, timeout, gate.number, self._group)
         return self._start(slot, call, gate, None if ready else caches)
 
     def _slot(self, kind: Kind, key: str | None = None, extents: Sequence[Extent] = ()) -> Slot:
         number = self._service.new_number()
         caches = tuple(extent.cache.id for extent in extents)
-        return Slot(number, kind, f"{kind}-{number}" if key is None else key, caches)
+        return Slot(number, kind, f"{kind}-{number}" if key is None else key, caches, self._group)
 
     def _start(
         self, slot: Slot, call: events.Event, gate: Gate = NO_GATE, unready: CacheArgument | None = None

@@ -16,7 +16,7 @@ from fsmkv.runtime.transfers import Addresses
 from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import LONGEST_JOB_LAG_SECONDS
 from fsmkv.testing.judge import BreachError
-from fsmkv.testing.pools import LAYERS, TOKENS, Holding, Pool
+from fsmkv.testing.pools import LAYERS, SHARES, TOKENS, Holding, Pool
 from fsmkv.testing.simulation import SimulatedEngine
 
 # For an engine's own jobs to notice a stop and be reported. No peer has any part in it.
@@ -220,7 +220,7 @@ class Caller:
 
     def _pool(self, share: str, position: int) -> Pool:
         if (share, position) not in self.pools:
-            self.pools[share, position] = Pool(self.engine, share, self.block_tokens + position)
+            self.pools[share, position] = Pool(self.engine, SHARES[share], self.block_tokens + position)
         return self.pools[share, position]
 
     def _take(self, key: str, share: str, caches: int, start: int) -> list[Holding]:

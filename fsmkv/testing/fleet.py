@@ -9,7 +9,7 @@ from fsmkv.entities.outcome import Status
 from fsmkv.testing.callers import GRACE_SECONDS, Call, Caller
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.judge import BreachError
-from fsmkv.testing.simulation import Simulation
+from fsmkv.testing.simulation import SimulatedEngine, Simulation
 
 LEASE = 2.0
 TIMEOUT = 8.0
@@ -19,8 +19,10 @@ LONGEST_TIMEOUT = limits.LEASES_IN_A_TIMEOUT * LEASE
 ADDRESSES = ("a:1", "b:1", "c:1")
 NOBODY, STRANGER = "nobody:1", "stranger:1"  # where nothing listens, and an engine with another secret
 
-_RECORDS = ("operations", "jobs", "gates", "offers", "pulls", "copies", "invitations", "remembered")
-_COUNTS = ("readers", "invited", "links_coming_up")
+_HOLDINGS = (
+    *("operations", "jobs", "gates", "offers", "pulls", "copies", "invitations", "remembered"),
+    *("ballots", "unclaimed", "readers", "invited", "links_coming_up"),
+)
 
 
 class Fleet:
@@ -55,8 +57,9 @@ class Fleet:
             caller.require_all_collected()
             if not caller.takes_work:
                 self.restart(caller)
-        self._let_memories_lapse()
-        self._require_nothing_held()
+        let_memories_lapse(self.simulation, [caller.engine for caller in self.callers])
+        for caller in self.callers:
+            require_nothing_held(caller.engine)
         self._require_success()
         for caller in self.callers:
             caller.close_caches()
@@ -85,23 +88,6 @@ class Fleet:
         if stuck := [f"{call.operation!r} in {call.operation.state}" for _, call in self._open_calls()]:
             raise BreachError(f"these never ended: {', '.join(stuck)}")
 
-    def _let_memories_lapse(self) -> None:
-        """Asleep, as minutes of heartbeats would cost more than the run. Each waking may start a memory."""
-        for _ in range(2):
-            for caller in self.callers:
-                self.simulation.pause(caller.engine, 2 * limits.MEMORY_OF_A_FAILURE_SECONDS)
-            self.agenda.run(2 * limits.MEMORY_OF_A_FAILURE_SECONDS + LEASE / 4)
-
-    def _require_nothing_held(self) -> None:
-        for caller in self.callers:
-            core = caller.service.core
-            if held := [name for name in (*_RECORDS, *_COUNTS) if getattr(core, name)]:
-                raise BreachError(f"{caller.engine!r} is idle, but still holds {' and '.join(held)}")
-            if len(core.timers) != len(core.links) or caller.service.station.ends.keys() != core.links.keys():
-                raise BreachError(f"{caller.engine!r} is idle, but lacks one timer and one socket a link")
-            if len(core.peers) > core.settings.max_links:
-                raise BreachError(f"{caller.engine!r} has more links than its limit")
-
     def _require_success(self) -> None:
         has_room = self._max_links >= len(self.callers)  # an engine may be linked to itself
         allowed = {Status.OK} if has_room else {Status.OK, Status.LIMIT}
@@ -113,3 +99,23 @@ class Fleet:
                 raise BreachError(f"with no faults left, a new transfer still fails: {outcome}")
             source.cancel(offer)
             source.wait(offer, TIMEOUT)
+
+
+def let_memories_lapse(simulation: Simulation, engines: list[SimulatedEngine]) -> None:
+    """Asleep, as minutes of heartbeats would cost more than the run. Each waking may start a memory."""
+    for _ in range(2):
+        for engine in engines:
+            simulation.pause(engine, 2 * limits.MEMORY_OF_A_FAILURE_SECONDS)
+        simulation.run(2 * limits.MEMORY_OF_A_FAILURE_SECONDS + LEASE / 4)
+
+
+def require_nothing_held(engine: SimulatedEngine) -> None:
+    core = engine._service.core
+    held = [name for name in _HOLDINGS if getattr(core, name)]
+    held += ["a group's requests" for group in core.groups.values() if group.ballots or group.tallies]
+    if held:
+        raise BreachError(f"{engine!r} is idle, but still holds {' and '.join(held)}")
+    if len(core.timers) != len(core.links) or engine._service.station.ends.keys() != core.links.keys():
+        raise BreachError(f"{engine!r} is idle, but lacks one timer and one socket a link")
+    if len(core.peers) > core.settings.max_links:
+        raise BreachError(f"{engine!r} has more links than its limit")

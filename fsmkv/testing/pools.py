@@ -31,15 +31,15 @@ _PLACES = np.arange(1, 1 + LAYERS * TOKENS * HEADS).reshape(LAYERS, TOKENS, HEAD
 class Pool:
     """A cache and its allocator. The last blocks to be freed are the first to be taken again."""
 
-    def __init__(self, engine: Engine, share: str, block_tokens: int) -> None:
-        layout = Layout(LAYERS, HEADS, 1, "int64", block_tokens, kv=1, **SHARES[share])
+    def __init__(self, engine: Engine, share: dict[str, Any], block_tokens: int) -> None:
+        layout = Layout(LAYERS, HEADS, 1, "int64", block_tokens, kv=1, **share)
         # Both orders in memory, and both ways to make a cache, without another thing to choose.
         if block_tokens % 2:
             self.cache = engine.allocate(layout, BLOCKS, order="NHD")
         else:
             shape = (len(layout.own_layers), *view_shape(layout, BLOCKS))
             self.cache = engine.register(layout, np.empty(shape, np.int64))
-        self.block_tokens, self.is_foreign = block_tokens, share == "foreign"
+        self.block_tokens, self.is_foreign = block_tokens, "model" in share
         self.free = list(range(BLOCKS))
         self.layers = [view[:, 0, :, :, 0].swapaxes(1, 2) for view in self.cache.layers]  # block, token, head
         self.places = _PLACES[list(layout.own_layers)][:, :, layout.own_heads]

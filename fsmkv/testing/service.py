@@ -16,8 +16,8 @@ from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
-from fsmkv.runtime.inbox import Slot
 from fsmkv.runtime.service import Gate, Result, Service
+from fsmkv.runtime.tray import Slot
 from fsmkv.testing.agenda import Agenda, Process
 from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Blow, Luck
@@ -61,7 +61,7 @@ class SimulatedService(Service):
         self._agenda = world.agenda
         self._record = world.judge.watch(self._header(identity))
         self._effects: deque[effects.Effect] = deque()
-        self._watchers: dict[int, Callable[[], object]] = {}
+        self._watchers: dict[int, tuple[Slot, Callable[[], object]]] = {}
         self._wake: effects.Wake | None = None
         self._fault: str | None = None
         self._is_drained = self._has_stopped = False
@@ -78,6 +78,8 @@ class SimulatedService(Service):
             effects.Stop: self._stop,
             effects.Wake: self._set_timer,
             effects.Report: self._report,
+            effects.Announce: self._announce,
+            effects.Adopt: self._announce,
             effects.Drained: self._note_idle,
             effects.Stopped: self._note_idle,
         }
@@ -133,9 +135,9 @@ class SimulatedService(Service):
     def fault(self) -> str | None:
         return self._fault
 
-    def poll(self, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
-        self._block(timeout, lambda: self._inbox.uncollected >= at_least)
-        return super().poll(0, at_least, at_most)
+    def poll(self, group: str, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
+        self._block(timeout, lambda: len(self._inbox.tray(group)) >= at_least)
+        return self.collect(group, at_most)
 
     def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
         self._block(timeout, lambda: slot.outcome)
@@ -160,14 +162,14 @@ class SimulatedService(Service):
             self.station.close()
             self._inbox.close(fault)
             while self._watchers:
-                self._watchers.popitem()[1]()
+                self._watchers.popitem()[1][1]()
 
     def when_ended(self, slot: Slot, action: Callable[[], object]) -> None:
         """Act at the very moment of an outcome, as the quickest caller would."""
         if slot.outcome:
             action()
         else:
-            self._watchers[slot.number] = action
+            self._watchers[slot.number] = slot, action
 
     def _block(self, timeout: float | None, until: Callable[[], object]) -> None:
         if timeout == 0:
@@ -240,9 +242,19 @@ class SimulatedService(Service):
     def _report(self, report: effects.Report) -> None:
         if any(job.operation == report.operation for job in self.workers.jobs.values()):
             raise BreachError(f"a job of {self.address} outlived this outcome: {report.outcome.reason}")
-        self._inbox.deliver(report.operation, report.outcome, report.peer_bytes)
-        if watcher := self._watchers.pop(report.operation, None):
-            watcher()
+        self._inbox.on_report(report)
+        self._tell_the_watcher(report.operation)
+
+    def _announce(self, effect: effects.Announce | effects.Adopt) -> None:
+        if isinstance(effect, effects.Announce):
+            self._inbox.on_announce(effect)
+        else:
+            self._inbox.on_adopt(effect)
+        self._tell_the_watcher(effect.operation)
+
+    def _tell_the_watcher(self, operation: int) -> None:
+        if operation in self._watchers and self._watchers[operation][0].outcome:
+            self._watchers.pop(operation)[1]()
 
     def _note_idle(self, effect: effects.Drained | effects.Stopped) -> None:
         self._is_drained, self._has_stopped = True, isinstance(effect, effects.Stopped)

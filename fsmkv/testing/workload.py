@@ -17,12 +17,14 @@ from fsmkv.testing.faults import Faults
 from fsmkv.testing.fleet import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Fleet
 from fsmkv.testing.judge import ILLEGAL_MESSAGES
 from fsmkv.testing.pools import LAYERS, SHARES, TOKENS
+from fsmkv.testing.servers import Servers
 from fsmkv.testing.simulation import Simulation
 
 Option = TypeVar("Option")
 Habit = Callable[[Caller], object]
 
 ACTS = 400
+SEEDS_FOR_ONE_OF_GROUPS = 4
 
 _RANKS = [["whole"]] * 6 + [["first head", "second head"], ["first layer", "second layer"]]
 _FORGERIES: list[AnyMessage] = [*ILLEGAL_MESSAGES, Goodbye("")]
@@ -31,6 +33,8 @@ _FORGERIES: list[AnyMessage] = [*ILLEGAL_MESSAGES, Goodbye("")]
 def run_seed(seed: int) -> Coverage:
     """Raises `BreachError`, with a note of the seed and the traces, if a promise is broken."""
     with Simulation(seed) as simulation:
+        if seed % SEEDS_FOR_ONE_OF_GROUPS == SEEDS_FOR_ONE_OF_GROUPS - 1:
+            return Servers(simulation).run()
         workload = Workload(simulation)
         workload.run()
     return workload.fleet.coverage()

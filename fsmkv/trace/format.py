@@ -34,6 +34,7 @@ class OpenOperation(msgspec.Struct, frozen=True):
     began_at: float
     peer: str = ""
     lacks_ready: bool = False  # a pull whose own last ready() has not come
+    is_for_a_group: bool = False
 
 
 class OpenLink(msgspec.Struct, frozen=True):
@@ -105,6 +106,10 @@ def digest(aux: bytes) -> Digest | bytes:
     return Digest(len(aux), hashlib.sha256(aux).hexdigest()[:_HASH_DIGITS]) if aux else b""
 
 
+def without_aux(outcome: Any) -> Any:
+    return attrs.evolve(outcome, aux=digest(outcome.aux))
+
+
 def with_stand_ins(line: bytes) -> bytes:
     """The core never looks inside `aux`, so on replay the bytes `length:hash` can travel in its place."""
     return _DIGEST.sub(lambda found: b'"%s"' % base64.b64encode(b"%s:%s" % found.groups(b"")), line)
@@ -115,9 +120,9 @@ def _redacted(item: Any) -> Any:
     if kind is events.Received or kind is effects.Tell:
         if type(item.message) is Grant and item.message.aux:
             return msgspec.structs.replace(item, message=_redacted(item.message))
-    elif kind is effects.Report:
+    elif kind is effects.Report or kind is effects.Announce:
         if item.outcome.aux:
-            return effects.Report(item.operation, attrs.evolve(item.outcome, aux=digest(item.outcome.aux)))
+            return msgspec.structs.replace(item, outcome=without_aux(item.outcome))
     elif getattr(item, "aux", None):
         return msgspec.structs.replace(item, aux=digest(item.aux))
     return item

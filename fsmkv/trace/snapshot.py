@@ -13,10 +13,11 @@ import msgspec
 
 from fsmkv.entities import records
 from fsmkv.entities.core import Core
+from fsmkv.entities.outcome import Outcome
 from fsmkv.entities.timers import Timers
 from fsmkv.machines import TABLES
 from fsmkv.machines.table import Table
-from fsmkv.trace.format import OpenLink, OpenOperation, digest
+from fsmkv.trace.format import OpenLink, OpenOperation, digest, without_aux
 
 _MUTABLE: dict[str, type] = {
     kind.__name__: kind
@@ -42,10 +43,14 @@ def take(core: Core) -> list[tuple[str, dict[str, Any]]]:
             return places[id(value)]
         if kind is dict:
             return [(flatten(key), flatten(item)) for key, item in value.items()]
-        if kind in (list, set, tuple):
+        if kind is set:
+            return sorted(value)
+        if kind in (list, tuple):
             return [flatten(item) for item in value]
         if kind is bytes:  # a record holds no bytes of its own but aux
             return digest(value)
+        if kind is Outcome:
+            return without_aux(value)
         return value.name if kind is Table else value
 
     # `found` grows as it is read.
@@ -81,6 +86,7 @@ def open_operations(core: Core) -> tuple[OpenOperation, ...]:
             record.began_at,
             getattr(record, "peer", ""),
             isinstance(record, records.Pull) and not record.extents[0].final,
+            number in core.ballots,
         )
         for number, record in core.operations.items()
     )

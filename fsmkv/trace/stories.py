@@ -26,6 +26,7 @@ _AWAITED = {
     "offered": "a reader to pull it",
     "serving": "its reader to confirm",
     "stopping": "its sends to stop",
+    "voted": "the other ranks of its group",
 }
 
 
@@ -59,6 +60,7 @@ class Story:
     waits_for: str | None = None  # set if it was open at the end of the trace
     lacks_ready: bool = False
     has_asked: bool = False
+    is_for_a_group: bool = False
 
     @property
     def seconds(self) -> float:
@@ -91,11 +93,12 @@ class Storyteller:
         self._peers = {each.link: each.peer for each in header.links if each.peer}
         self._stories: dict[int, Story] = {}  # by entity
         self._entities: dict[int, int] = {}  # by operation
+        self._voted: dict[int, Story] = {}  # by operation, until its group has decided
         self._invitations: dict[int, dict[str, Story]] = {}  # by link and key
         for each in header.operations:
             story = self._begin(each.entity, each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
-            story.lacks_ready = each.lacks_ready
+            story.lacks_ready, story.is_for_a_group = each.lacks_ready, each.is_for_a_group
             story.enter(each.state, "earlier events", each.began_at)
             self._entities[each.operation] = each.entity
             if each.kind in ("pull", "expect"):
@@ -106,6 +109,8 @@ class Storyteller:
         event = entry.event
         if type(event) is not events.Received:
             self._on_event(entry)
+            if getattr(event, "group", "") and type(event) is not events.GroupCalled:
+                self._stories[self._entities[event.operation]].is_for_a_group = True
         elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
             self._on_reader(entry, event.link, event.message)
         elif type(event.message) is messages.Invite:
@@ -121,7 +126,11 @@ class Storyteller:
                     story.enter(destination, trigger, entry.time)
         for effect in entry.effects:
             if type(effect) is effects.Report and effect.operation in self._entities:
-                self._end(self._entities.pop(effect.operation), effect.outcome)
+                self._on_report(effect)
+            elif type(effect) is effects.Announce:
+                self._on_announce(effect)
+            elif type(effect) is effects.Adopt:
+                self._voted.pop(effect.operation, None)  # its story was told when it was announced
             elif type(effect) is effects.Tell and type(effect.message) is messages.Want:
                 self._invitations.get(effect.link, {}).pop(effect.message.key, None)
                 if story := self._stories.get(effect.message.pull):
@@ -137,10 +146,28 @@ class Storyteller:
         for entity, story in list(self._stories.items()):
             story.waits_for = _awaited(story)
             self._end(entity)
+        for story in self._voted.values():
+            story.waits_for = _awaited(story)
+            self._tell(story)
         for link, stories in self._invitations.items():
             for story in list(stories.values()):
                 story.waits_for = _awaited(story)
                 self._end_invitation(link, story.key)
+
+    def _on_report(self, report: effects.Report) -> None:
+        entity = self._entities.pop(report.operation)
+        if entity in self._stories and self._stories[entity].is_for_a_group:
+            story = self._voted[report.operation] = self._stories.pop(entity)
+            story.enter("voted", report.outcome.status.name.lower(), self._now)
+        else:
+            self._end(entity, report.outcome)
+
+    def _on_announce(self, announce: effects.Announce) -> None:
+        outcome = announce.outcome
+        story = self._voted.pop(announce.operation, None)
+        self._tell(
+            story or Story(self._process, self._incarnation, outcome.kind, outcome.key, self._now), outcome
+        )
 
     def _begin_invitation(self, link: int, key: str) -> None:
         story = Story(self._process, self._incarnation, "unexpected", key, self._now, self._address(link))
@@ -157,13 +184,17 @@ class Storyteller:
             case events.JobEnded() | events.Tick():
                 pass
             case events.PullCalled() as call:
-                kind = "pull" if call.sources else "expect"
-                story = self._open(call.operation, call.operation, kind, call.key, _some(call.sources))
+                story = self._open(call.operation, call.operation, call.kind, call.key, _some(call.sources))
                 story.lacks_ready = not call.extents[0].final
                 story.attempts.append((self._incarnation, call.operation))
             case events.OfferCalled() as call:
-                kind = "push" if call.destinations else "offer"
-                self._open(call.operation, _offer_entity(entry), kind, call.key, _some(call.destinations))
+                self._open(
+                    call.operation,
+                    _offer_entity(entry) or call.operation,
+                    call.kind,
+                    call.key,
+                    _some(call.destinations),
+                )
             case events.CopyCalled() as call:
                 self._open(call.operation, call.operation, "copy", call.key, None)
             case events.LinkCalled() | events.UnlinkCalled() as call:
@@ -210,10 +241,13 @@ class Storyteller:
 
     def _end(self, entity: int, outcome: Outcome | None = None) -> None:
         if story := self._stories.pop(entity, None):
-            story.stop_clock(self._now)
-            story.outcome = outcome
-            story.peer = story.peer or (outcome.peer if outcome else "")
-            self._on_story(story)
+            self._tell(story, outcome)
+
+    def _tell(self, story: Story, outcome: Outcome | None = None) -> None:
+        story.stop_clock(self._now)
+        story.outcome = outcome
+        story.peer = story.peer or (outcome.peer if outcome else "")
+        self._on_story(story)
 
 
 def _some(addresses: tuple[str, ...]) -> str:

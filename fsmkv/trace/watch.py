@@ -10,6 +10,7 @@ from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
 from fsmkv.entities.outcome import Outcome
 from fsmkv.layout.plan import Walk
+from fsmkv.trace.agreement import Agreement
 from fsmkv.trace.format import FINAL_STATES, Entry, Header
 from fsmkv.trace.join import Join
 
@@ -20,6 +21,7 @@ STOPS_ALONE = "Stopping needs no peer"
 WRITTEN_FIRST = "Nothing is read before it is declared written"
 ALONG_ROWS = "States move only along rows"
 NAMES_THE_KEY = "A failure's reason names the key"
+ONE_VERDICT = "A group has one verdict"
 
 
 @attrs.frozen
@@ -64,12 +66,14 @@ class Watch:
         self._wants: dict[int, dict[int, str]] = {each.link: dict(each.readers) for each in header.links}
         self._granted: dict[tuple[int, int], int] = {}  # the operation that each link's pull is reading
         self._states: dict[int, str] = {}
+        self._agreement = Agreement(header, lambda detail: self._breach(ONE_VERDICT, detail))
         self.side = join.add_side(header, lambda detail: self._breach(RIGHT_BYTES, detail))
 
     def see(self, entry: Entry) -> None:
         self._entry = entry
         event = entry.event
         self.side.see(entry)
+        self._agreement.see(entry)
         touched = _ON_EVENT[type(event)](self, event) if type(event) in _ON_EVENT else ()
         for effect in entry.effects:
             if type(effect) in _ON_EFFECT:

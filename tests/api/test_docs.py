@@ -54,9 +54,8 @@ def test_the_wire_protocol_gives_every_message_with_its_fields_in_order():
 
 def test_the_api_page_covers_every_public_name():
     page = read("docs/api.md")
-    members = [
-        name for kind in (fsmkv.Engine, fsmkv.Cache, fsmkv.Operation, fsmkv.Outcome) for name in vars(kind)
-    ]
+    kinds = fsmkv.Engine, fsmkv.Transceiver, fsmkv.Cache, fsmkv.Operation, fsmkv.Outcome
+    members = [name for kind in kinds for name in dir(kind)]
     names = [*fsmkv.__all__, *fsmkv.Status, *(name for name in members if not name.startswith("_"))]
     assert [name for name in names if not re.search(rf"[`. ]{name}\b", page)] == []
 

@@ -1,6 +1,7 @@
 import pytest
 
 from fsmkv.machines import ALL_TABLES, TABLES
+from fsmkv.machines.group import SEAT, SeatState
 from fsmkv.machines.offer import OFFER, OfferState, OfferTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.machines.table import MissingRowError
@@ -37,7 +38,12 @@ def test_no_row_has_a_guard_or_a_callback(table):
     assert not any(row.conditions or row.before or row.after for row in table.machine.get_transitions())
 
 
-@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
+def test_a_seat_can_always_be_given_up_and_taken_again():
+    """It lasts as long as its engine, and so has no end."""
+    assert all(reachable(SEAT, state) == set(SeatState) for state in SeatState)
+
+
+@pytest.mark.parametrize("table", [each for each in TABLES if each is not SEAT], ids=lambda table: table.name)
 def test_every_state_can_reach_the_end(table):
     final = list(type(table.initial))[-1]
     assert all(final in reachable(table, state) for state in reachable(table, table.initial))

@@ -169,7 +169,23 @@ HANDLERS = {
     "a later event opens an earlier one": _change(
         "handlers/gates", "while record.held and not record.held[0].gate:", "while record.held:"
     ),
-    "close() cancels nothing": _remove("handlers/dispatch", "_cancel(turn, operation, reasons.SHUT_DOWN)"),
+    "a group decides at the first vote": _change(
+        "handlers/groups/tallies", "    if tally.awaited:\n", "    if 0 in tally.awaited:\n"
+    ),
+    "a group agrees only on being finished": _change(
+        "handlers/groups/tallies", "if vote.status is not Status.OK:", "if False:"
+    ),
+    "a lost rank does not fail its group": _remove(
+        "handlers/groups/losses", "tallies.on_rank_lost(turn, seat, verdict)"
+    ),
+    "a rank that never calls is awaited for ever": _change(
+        "handlers/groups/ballots", "    if outcome.ok:\n", "    if False:\n"
+    ),
+    "a late rank is not halted": _remove("handlers/groups/joining", "tallies.on_rank_seated(turn, seat)"),
+    "losing rank 0 fails nothing": _remove(
+        "handlers/groups/losses", "ballots.on_rank_0_lost(turn, seat.group, verdict)"
+    ),
+    "close() cancels nothing": _remove("handlers/dispatch", "cancel(turn, operation, reasons.SHUT_DOWN)"),
 }
 
 MUTATIONS = NECESSARY_RULES | TABLES | HANDLERS

@@ -1,0 +1,62 @@
+"""How a group comes together. Each rank makes its `Transceiver` when it likes, and waits for no other."""
+
+from fsmkv.entities import limits
+from fsmkv.entities.events import GroupCalled
+from fsmkv.entities.messages import Enrol, ProtocolError, Seating, Summon
+from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.records import Group, Link
+from fsmkv.errors import Error
+from fsmkv.handlers import unlinking
+from fsmkv.handlers.groups import losses, seats, tallies
+from fsmkv.handlers.turn import Turn
+from fsmkv.machines.group import SeatState
+from fsmkv.machines.link import LinkTrigger
+
+_REPLACED = Verdict(Status.PEER_LOST, "the rank enrolled again, on another link")
+
+
+def on_group_called(turn: Turn, call: GroupCalled) -> None:
+    group = _group(turn, call.group, call.rank, len(call.addresses))
+    if isinstance(group, str):
+        raise Error(f"the engine cannot join {group}")
+    group.addresses = call.addresses
+    for seat in group.seats.values():
+        if group.rank and seat.state is SeatState.EMPTY:
+            seats.enrol(turn, seat)  # if it cannot, the first call tries again and says why
+        elif seat.state is SeatState.SUMMONED and not seat.link and (verdict := seats.summon(turn, seat)):
+            losses.lose(turn, seat, verdict)
+
+
+def on_summon(turn: Turn, link: Link, summon: Summon) -> None:
+    seat = _named_by_a_peer(turn, summon, summon.rank).seats[0]
+    if seat.state is SeatState.EMPTY:
+        seats.enrol(turn, seat, link)
+
+
+def on_enrol(turn: Turn, link: Link, enrol: Enrol) -> None:
+    seat = _named_by_a_peer(turn, enrol, 0).seats[enrol.rank]
+    holder = link.seats.get(enrol.group)
+    if holder and (holder is not seat or seat.state is SeatState.TAKEN):
+        raise ProtocolError("a second enrolment in one group")
+    if seat.link and seat.state is SeatState.TAKEN:
+        unlinking.close(turn, seat.link, LinkTrigger.FORCE, _REPLACED)
+    seats.take(turn, seat, link)
+    tallies.on_rank_seated(turn, seat)
+
+
+def _named_by_a_peer(turn: Turn, message: Seating, rank: int) -> Group:
+    group = _group(turn, message.group, rank, message.ranks)
+    if isinstance(group, str):
+        raise ProtocolError(f"a call to {group}")
+    return group
+
+
+def _group(turn: Turn, name: str, rank: int, size: int) -> Group | str:
+    """The group, or what is wrong with it."""
+    groups = turn.core.groups
+    if name not in groups and len(groups) >= limits.MAX_GROUPS:
+        return f"a group beyond the limit of {limits.MAX_GROUPS:,}"
+    group = groups.get(name) or seats.new_group(turn, name, rank, size)
+    if (group.rank, group.size) != (rank, size):
+        return f"a group as rank {rank} of {size}, in which it is rank {group.rank} of {group.size}"
+    return group

@@ -1,0 +1,124 @@
+"""Outcomes that wait to be collected. An engine has one tray, and each of its groups another."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import attrs
+
+from fsmkv.entities.limits import MAX_SECONDS
+from fsmkv.entities.outcome import Kind, Outcome
+from fsmkv.errors import Error
+from fsmkv.transports import descriptors
+
+
+@attrs.define(eq=False)
+class Slot:
+    """The place of one operation's outcome."""
+
+    number: int
+    kind: Kind
+    key: str
+    caches: tuple[int, ...]
+    group: str = ""
+    is_asked: bool = True  # else the rest of the group made the call, and this rank has not
+    outcome: Outcome | None = None
+    collected: bool = False
+    # Those who wait for this very outcome. While there are any, `poll` does not get it.
+    claims: list[Callable[[], object]] = attrs.Factory(list)
+    place: int = attrs.Factory(lambda slot: slot.number, takes_self=True)  # in its tray
+
+
+class Tray:
+    """Its methods need the lock, except for `wait_for`, which takes it."""
+
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self._lock = lock
+        self._slots: OrderedDict[int, Slot] = OrderedDict()
+        self._pollers: dict[Callable[[], object], int] = {}  # how to wake each, and how many it waits for
+        self._eventfd: int | None = None
+        self._closed = False
+        descriptors.on_fork(self, Tray._close_eventfd)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def add(self, slot: Slot) -> None:
+        if not self._slots and self._eventfd is not None:
+            os.eventfd_write(self._eventfd, 1)
+        self._slots[slot.place] = slot
+        self._wake_pollers()
+
+    def take(self, at_most: int | None) -> list[Slot]:
+        count = len(self._slots) if at_most is None else min(at_most, len(self._slots))
+        slots = [self._slots.popitem(last=False)[1] for _ in range(count)]
+        for slot in slots:
+            slot.collected = True
+        if slots:
+            self._note_taken()
+        return slots
+
+    def remove(self, slot: Slot) -> None:
+        if self._slots.pop(slot.place, None):
+            self._note_taken()
+
+    def replace(self, place: int, slot: Slot) -> None:
+        """Put it where another waits in the order; or if that has gone, count it as collected."""
+        slot.place, slot.collected = place, place not in self._slots
+        if not slot.collected:
+            self._slots[place] = slot
+
+    def wait_for(self, count: int, timeout: float | None) -> None:
+        deadline = time.monotonic() + (MAX_SECONDS if timeout is None else timeout)
+        while (seconds_left := deadline - time.monotonic()) > 0:
+            arrival = unreleased_lock()
+            try:
+                with self._lock:
+                    if len(self._slots) >= count or self._closed:
+                        return
+                    self._pollers[arrival.release] = count
+                arrival.acquire(timeout=seconds_left)
+            finally:
+                with self._lock:
+                    self._pollers.pop(arrival.release, None)
+
+    def fileno(self) -> int:
+        if self._closed:
+            raise Error("the engine is closed")
+        if self._eventfd is None:
+            try:
+                self._eventfd = os.eventfd(int(bool(self._slots)), os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            except OSError as problem:
+                raise Error(f"fileno() needs a new descriptor: {problem.strerror}") from None
+        return self._eventfd
+
+    def close(self) -> None:
+        self._closed = True
+        self._close_eventfd()
+        self._wake_pollers()
+
+    def _wake_pollers(self) -> None:
+        for wake, count in list(self._pollers.items()):
+            if len(self._slots) >= count or self._closed:
+                del self._pollers[wake]
+                wake()
+
+    def _note_taken(self) -> None:
+        if not self._slots and self._eventfd is not None:
+            with contextlib.suppress(BlockingIOError):  # the caller may have read it
+                os.eventfd_read(self._eventfd)
+
+    def _close_eventfd(self) -> None:
+        eventfd, self._eventfd = self._eventfd, None
+        if eventfd is not None:
+            os.close(eventfd)
+
+
+def unreleased_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
