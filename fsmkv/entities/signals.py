@@ -14,7 +14,7 @@ HALF_THE_STEPS = STEPS // 2  # a step further ahead than this is taken to be beh
 UNSET = -1  # in either word
 
 MAX_FOLLOWED_REQUESTS = 1 << 16
-MAX_SLOTS = 1 << 16
+MAX_BATCH_SLOTS = 1 << 16
 MAX_CHUNKS_A_MESSAGE = 512
 MAX_CHUNKS_REMEMBERED = 8  # for each slot
 

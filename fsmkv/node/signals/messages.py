@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from fsmkv.entities.signals import MAX_CHUNKS_A_MESSAGE, MAX_SLOTS, Chunk
+from fsmkv.entities.signals import MAX_BATCH_SLOTS, MAX_CHUNKS_A_MESSAGE, Chunk
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import is_listing, whole
 from fsmkv.node.signals.access import LARGEST_INT32
@@ -24,7 +24,7 @@ def checked_chunks(chunks: Any) -> list[Chunk]:
         raise Error("chunks must be a list of (slot, tokens already cached, tokens in this step)")
     checked = [
         (
-            whole("slot", slot, 0, MAX_SLOTS - 1),
+            whole("slot", slot, 0, MAX_BATCH_SLOTS - 1),
             whole("cached", cached, 0, LARGEST_INT32),
             whole("tokens", tokens, 0, LARGEST_INT32),
         )
@@ -55,5 +55,7 @@ def decode(message: bytes, kind: int) -> tuple[int, tuple[Chunk, ...]] | None:
     if not 0 <= count <= MAX_CHUNKS_A_MESSAGE or layer < 0:
         return None
     chunks = tuple(_CHUNK.iter_unpack(message[_HEAD.size : _HEAD.size + count * _CHUNK.size]))
-    is_sound = all(0 <= slot < MAX_SLOTS and cached >= 0 and tokens > 0 for slot, cached, tokens in chunks)
+    is_sound = all(
+        0 <= slot < MAX_BATCH_SLOTS and cached >= 0 and tokens > 0 for slot, cached, tokens in chunks
+    )
     return (layer, chunks) if is_sound else None

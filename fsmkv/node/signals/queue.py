@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from fsmkv.entities.checks import flag, seconds
-from fsmkv.entities.signals import MAX_SLOTS, SlotFollowed
+from fsmkv.entities.signals import MAX_BATCH_SLOTS, SlotFollowed
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
@@ -84,7 +84,7 @@ class QueueProducer(Producer):
 
         It waits for any signals about the slot's last request that a full queue or the stream holds back.
         """
-        number = whole("slot", slot, 0, MAX_SLOTS - 1)
+        number = whole("slot", slot, 0, MAX_BATCH_SLOTS - 1)
         self._note_slots()
         if not self._wait_for(self._last_named.get(number, 0), seconds("timeout", timeout)):
             raise Error(f"slot {number} still has signals waiting: is the relay running?")
@@ -115,7 +115,7 @@ class QueueRelay(Relay):
         `since` is the `time.monotonic()` at which the request was given its slot. Signals from then on count,
         even if they came before this call. `last` and the future are as for `WordRelay.follow`.
         """
-        number, token = whole("slot", slot, 0, MAX_SLOTS - 1), whole("end", end, 1, LARGEST_INT32)
+        number, token = whole("slot", slot, 0, MAX_BATCH_SLOTS - 1), whole("end", end, 1, LARGEST_INT32)
         moment, is_last = seconds("since", since), flag("last", last)
         if moment > time.monotonic():
             raise Error(f"since={since!r} lies in the future: it must be a time.monotonic() of this host")
