@@ -1,5 +1,6 @@
 """The two schedulers, on real engines in one process, where a test can step them and meddle in between."""
 
+import select
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ from fsmkv.cli.run.decode import Decode
 from fsmkv.cli.run.messages import Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.prefill import Prefill
+from fsmkv.cli.run.sides import OutOfStepError
 from fsmkv.cli.workload import Request
 
 POOL_BLOCKS = 32
@@ -98,3 +100,15 @@ def test_a_failed_transfer_is_reported_and_its_blocks_serve_again(pair):
     first, _, last = pair.receive(3)
     assert first.failure.startswith("DECLINED on decode: ")
     assert last.failure is None
+
+
+@pytest.mark.parametrize("scheduler_class", [Prefill, Decode])
+def test_a_rank_that_lags_behind_its_sides_failure_gives_up_with_the_reason(make_engine, scheduler_class):
+    engines, options = [make_engine(), make_engine()], Options(model="tiny")
+    ahead, behind = (fsmkv.Transceiver(engine, [it.address for it in engines]) for engine in engines)
+    caches = [engine.allocate(options.layout, POOL_BLOCKS) for engine in engines]
+    scheduler = scheduler_class(behind, caches[1], options, [make_engine().address])
+    ahead.offer("request-0", caches[0], [0], timeout=0.01)
+    assert select.select([behind], [], [], 60)[0]
+    with pytest.raises(OutOfStepError, match="request-0"):
+        list(scheduler.step())

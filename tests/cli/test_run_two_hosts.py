@@ -49,7 +49,7 @@ def test_two_hosts_with_clocks_of_their_own_give_one_result_over_a_poor_network(
     one.know_names({"decode.test": [other.ipv6]})
     clock = "import time\nnow = time.monotonic\ntime.monotonic = lambda: now() + 1e6\n"
     booted_earlier = WITH_SECRET | runs.with_startup_code(tmp_path, clock)
-    both = [*SHORT, "--decode=tp=2", "--record", tmp_path / "traces"]
+    both = [*SHORT, "--prefill=pp=2", "--decode=tp=2", "--record", tmp_path / "traces"]
 
     caller = play(one, "prefill", "--peer=decode.test:7000", *both, env=booted_earlier)
     listener = play(other, "decode", "--listen=[::]:7000", *both)

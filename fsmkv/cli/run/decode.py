@@ -12,7 +12,7 @@ from fsmkv.cli.run.contents import Contents, Prompt
 from fsmkv.cli.run.messages import Received, Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.pool import BlockPool, Claim
-from fsmkv.cli.run.sides import Mover
+from fsmkv.cli.run.sides import Mover, OutOfStepError
 
 
 @attrs.define(eq=False)
@@ -61,11 +61,17 @@ class Decode:
     def step(self) -> Iterator[Received]:
         """Check one request at most, so that the next transfers start without delay."""
         for outcome in self._mover.poll():
+            if not any(job.operation and job.order.key == outcome.key for job in self._jobs()):
+                raise OutOfStepError(outcome)
             self._landings[outcome.key] = _Landing(outcome, time.monotonic())
         self._admit()
         if self._oldest_has_ended():
             yield self._retire(*self._admitted.popleft())
             self._admit()
+
+    def _jobs(self) -> Iterator[_Job]:
+        yield from (job for job, _ in self._admitted)
+        yield from self._queue
 
     def _oldest_has_ended(self) -> bool:
         return bool(self._admitted) and self._admitted[0][0].order.key in self._landings

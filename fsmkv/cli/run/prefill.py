@@ -12,7 +12,7 @@ from fsmkv.cli.run.messages import Sent, Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.pool import BlockPool, Claim
 from fsmkv.cli.run.presets import blocks_for
-from fsmkv.cli.run.sides import Mover
+from fsmkv.cli.run.sides import Mover, OutOfStepError
 
 
 @attrs.define(eq=False)
@@ -59,7 +59,9 @@ class Prefill:
         self._compute()
 
     def _retire(self, outcome: fsmkv.Outcome) -> Sent:
-        job = self._admitted.pop(outcome.key)
+        job = self._admitted.pop(outcome.key, None)
+        if job is None:
+            raise OutOfStepError(outcome)
         self._computing.pop(outcome.key, None)  # A streamed transfer can fail before its prefill ends.
         self._pool.release(job.claim)
         failure = None if outcome.ok else f"{outcome.status.name} on prefill: {outcome.reason}"

@@ -10,10 +10,17 @@ import fsmkv
 
 MAX_RANKS_A_SIDE = 64
 
-Mover = fsmkv.Engine
+Mover = fsmkv.Engine | fsmkv.Transceiver
 """What a scheduler makes its transfer calls on."""
 
 _SIZE = re.compile(r"\s*(tp|pp)\s*=\s*([0-9]{1,9})\s*")
+
+
+class OutOfStepError(fsmkv.Error):
+    """Another rank of this side has failed a request that this one has not begun."""
+
+    def __init__(self, outcome: fsmkv.Outcome) -> None:
+        super().__init__(f"it had not begun a request that has failed on its side. {outcome.reason}")
 
 
 class Role(enum.StrEnum):

@@ -117,7 +117,7 @@ def _set_up(router: Channel, engine: fsmkv.Engine, plan: Plan, place: Place) -> 
 
 
 def _act_as_one(engine: fsmkv.Engine, ranks: list[str]) -> Mover:
-    return engine
+    return fsmkv.Transceiver(engine, ranks) if len(ranks) > 1 else engine
 
 
 def _link(engine: fsmkv.Engine, peers: list[str], timeout: float) -> set[str]:
