@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fsmkv
+from support.marks import USUAL_ROUTES
 from support.hosts import Host
 
 # Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
@@ -14,7 +15,7 @@ settings.register_profile("long", derandomize=False, max_examples=5000, **_UNHUR
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=USUAL_ROUTES)
 def transport(request):
     return request.param
 

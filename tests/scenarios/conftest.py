@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from support import hosts
+from support.marks import USUAL_ROUTES
 from support.nodes import Node
 from support.nursery import Nursery
 from support.pairs import Pair
@@ -18,7 +19,7 @@ def nursery():
         yield started
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=USUAL_ROUTES)
 def route(request):
     """Tests in which it matters how the bytes move widen this with `every_route`."""
     return request.param

@@ -1,10 +1,14 @@
 """The optional libraries, for tests that need one."""
 
+import os
 from importlib.util import find_spec
 
 import pytest
 
 _MODULES = {"ucx": "ucxx", "nixl": "nixl_cu12", "mpi": "mpi4py"}
+
+# `make scenarios` names here the transports that the tests are to use in place of shm and tcp.
+CHOSEN = os.environ.get("FSMKV_TEST_TRANSPORTS", "").split()
 
 
 def needs(transport):

@@ -2,11 +2,14 @@
 
 import pytest
 
-_ROUTES = ["shm", "shm-registered", "shm-unreadable", "tcp"]
+from support.libraries import CHOSEN
+
+USUAL_ROUTES = CHOSEN or ["shm", "tcp"]
+_ROUTES = CHOSEN or ["shm", "shm-registered", "shm-unreadable", "tcp"]
 
 every_route = pytest.mark.parametrize("route", _ROUTES)
 every_route_and_some_pushes = pytest.mark.parametrize(
-    ("route", "way"), [*((route, "pull") for route in _ROUTES), ("shm", "push"), ("tcp", "push")]
+    ("route", "way"), [*((route, "pull") for route in _ROUTES), *((route, "push") for route in USUAL_ROUTES)]
 )
 # The data connections of the other routes do not pass through a proxy.
 tcp_only = pytest.mark.parametrize("route", ["tcp"])

@@ -27,7 +27,8 @@ class Node(Child):
             self.patch("fsmkv.native.remote_pool", resident.not_permitted)
 
     def start(self, **options):
-        defaults = {"transport": self.route[:3], "lease": FOREVER, "timeout": FOREVER}
+        transport = "shm" if self.route.startswith("shm") else self.route
+        defaults = {"transport": transport, "lease": FOREVER, "timeout": FOREVER}
         self.address = self.run(resident.start, **defaults | options)
         return self
 
@@ -47,7 +48,7 @@ class Node(Child):
         self.run(resident.patch, name, value)
 
     def source(self, blocks=16, layout=LAYOUT, *, seed=1):
-        registered = self.route not in ("shm", "tcp")
+        registered = self.route.startswith("shm-")
         return self.apply(resident.new_cache, layout, blocks, registered=registered, seed=seed)
 
     def target(self, blocks=16, layout=LAYOUT, *, order="HND"):

@@ -17,6 +17,7 @@ import numpy as np
 
 import fsmkv
 from fsmkv.layout.layout import view_dtype, view_shape
+from fsmkv.transports import LIBRARIES
 from support import contents, nursery
 from support.contents import PATIENCE, eventually
 
@@ -71,6 +72,8 @@ here = None
 
 def start(**options):
     global here
+    if not here and options.get("transport") in LIBRARIES:
+        fsmkv.Engine(transport=options["transport"]).close()  # what a library keeps for good is not a leak
     here = here or Resident()
     here.engine = fsmkv.Engine(**options)
     return here.engine.address
@@ -218,6 +221,7 @@ def audit(*, expects_a_fault):
     if not expects_a_fault:
         eventually(lambda: not live_records(engine))
     assert engine.stats()["open"] == 0
+    eventually(lambda: not engine.stats().get("staging", {}).get("in_use"))
     for thing in here.objects:
         if isinstance(thing, fsmkv.Cache):
             thing.close()

@@ -30,7 +30,7 @@ log = logging.getLogger("fsmkv.transports")
 
 
 class StagedPath:
-    """Its public methods may come on any thread, and only pass the work to the progress thread."""
+    """Its public methods may come on any thread, and pass the work to the progress thread."""
 
     def __init__(self, host: Host, depot: Depot, link: int, wire: Wire, connection: socket.socket) -> None:
         self._host, self._depot, self._link, self._wire = host, depot, link, wire
@@ -66,10 +66,10 @@ class StagedPath:
     def _submit(self, job: Job) -> None:
         stop = partial(self._loop.call_soon_threadsafe, self._jobs.halt, job.number, errno.ECANCELED)
         self._host.run_elsewhere(job.number, stop)
+        self._jobs.add(job)  # at once, as a parcel may come before `_start` has its turn
         self._loop.call_soon_threadsafe(self._start, job)
 
     def _start(self, job: Job) -> None:
-        self._jobs.add(job)
         if self._error:
             self._jobs.halt(job.number, self._error)
         elif job.tag is not None:
