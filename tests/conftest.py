@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fsmkv
-from support.marks import USUAL_ROUTES
 from support.hosts import Host
+from support.marks import USUAL_ROUTES
 
 # Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
 _UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}

@@ -10,6 +10,7 @@ import numpy as np
 SLOT_BYTES = 8 << 20
 MAX_SLOTS = 24  # in each direction
 MAX_SLOTS_A_LINK = 3
+RESERVED_SLOTS = 16  # for links that hold none, so that stalled peers cannot starve them
 
 
 @attrs.frozen(eq=False)
@@ -26,13 +27,10 @@ class Shelf:
         self._waiting: dict[Callable[[], object], None] = {}
 
     def take(self, held: int, try_again: Callable[[], object]) -> Slot | None:
-        """A slot for a link that holds some already, or else a call of `try_again` once there may be one.
-
-        A link's share shrinks as the shelf empties, which leaves the last slots for those that have none.
-        """
+        """A slot for a link that holds some already, or else a call of `try_again` once there may be one."""
         if held >= MAX_SLOTS_A_LINK:
             return None  # it tries again by itself, when it gives one back
-        if len(self.free) > held * MAX_SLOTS // MAX_SLOTS_A_LINK:
+        if len(self.free) > (RESERVED_SLOTS if held else 0):
             return self.free.pop()
         self._waiting[try_again] = None
         return None

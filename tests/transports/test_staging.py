@@ -1,0 +1,216 @@
+"""The staging pool under a library that a test can stall and break."""
+
+import asyncio
+import itertools
+from functools import partial
+
+import pytest
+
+import fsmkv
+from fsmkv import Status, transports
+from fsmkv.transports.staging import outflow, path, pool
+from fsmkv.transports.staging.library import Library, Wire
+from fsmkv.transports.staging.notes import Note
+from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
+
+BLOCKS = range(8)
+
+
+class Fabric:
+    """Parcels cross at once, unless the engine that lent them is stalled or broken."""
+
+    def __init__(self):
+        self.lent, self.stalled, self.broken = {}, set(), set()
+        self.numbers = itertools.count()
+
+
+class FakeLibrary(Library):
+    name = "fake"
+    fabric = None
+
+    def __init__(self, host, pool, *, on_loopback):
+        self.card = b"%d" % next(self.fabric.numbers)
+
+    def new_card(self):
+        return self.card
+
+    async def connect(self, ours, theirs):
+        return FakeWire(self.fabric, int(ours), int(theirs))
+
+    def progress(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class FakeWire(Wire):
+    """It can abort nothing."""
+
+    def __init__(self, fabric, ours, theirs):
+        self.fabric, self.ours, self.theirs = fabric, ours, theirs
+
+    def lend(self, place, parcel):
+        self.fabric.lent[self.ours, place] = parcel
+        return lambda: True
+
+    def fetch(self, place, parcel):
+        source = self.fabric.lent[self.theirs, place]
+
+        def has_ended():
+            if self.theirs in self.fabric.broken:
+                raise RuntimeError("the cable is out")
+            if {self.ours, self.theirs} & self.fabric.stalled:
+                return False
+            parcel[:] = source
+            return True
+
+        return has_ended
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def fabric(monkeypatch):
+    monkeypatch.setattr(FakeLibrary, "fabric", Fabric())
+    monkeypatch.setitem(transports.TRANSPORTS, "fake", partial(path.open_path, FakeLibrary))
+    monkeypatch.setitem(transports.LIBRARIES, "fake", FakeLibrary)
+    monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
+    monkeypatch.setattr(path, "LINGER_SECONDS", 0.05)
+    return FakeLibrary.fabric
+
+
+@pytest.fixture
+def new_side(fabric, make_engine):
+    """The engines are numbered from 0, in the order in which they are made."""
+
+    class Side:
+        def __init__(self):
+            self.engine = make_engine(transport="fake")
+            self.source = scramble(self.engine.allocate(LAYOUT, len(BLOCKS)), seed=id(self))
+
+        def start_pull(self, other, key="key", **options):
+            target = blank(self.engine.allocate(LAYOUT, len(BLOCKS)))
+            offer = other.engine.offer(key, other.source, BLOCKS)
+            return offer, self.engine.pull(other.engine.address, key, target, BLOCKS, **options), target
+
+        def pull(self, other, key="plain"):
+            offer, pull, target = self.start_pull(other, key)
+            assert (outcome_of(pull).status, outcome_of(offer).status) == (Status.OK, Status.OK)
+            assert (tokens(target, BLOCKS) == tokens(other.source, BLOCKS)).all()
+
+        def holds(self, in_use, quarantined=0):
+            wanted = {"slots": 2 * pool.MAX_SLOTS, "in_use": in_use, "quarantined": quarantined}
+            eventually(lambda: self.engine.stats()["staging"] == wanted)
+
+    return Side
+
+
+def test_a_stalled_read_stops_at_once_and_its_slots_come_back_when_the_library_lets_go(fabric, new_side):
+    prefill, decode = new_side(), new_side()
+    fabric.stalled.add(0)
+    offer, pull, target = decode.start_pull(prefill)
+    decode.holds(pool.MAX_SLOTS_A_LINK)
+    pull.cancel()
+    assert (outcome_of(pull).status, outcome_of(offer).status) == (Status.CANCELLED, Status.CANCELLED)
+
+    assert outcome_of(decode.engine.unlink(prefill.engine.address, force=True)).ok
+    decode.holds(pool.MAX_SLOTS_A_LINK, quarantined=pool.MAX_SLOTS_A_LINK)
+    prefill.holds(0)
+    fabric.stalled.clear()
+    decode.holds(0)
+    assert is_blank_outside(target)
+    decode.pull(prefill)
+
+
+def test_a_failure_of_the_library_ends_both_sides_and_returns_every_slot(fabric, new_side, caplog):
+    prefill, decode = new_side(), new_side()
+    fabric.broken.add(0)
+    offer, pull, _ = decode.start_pull(prefill)
+    assert (outcome_of(pull).status, outcome_of(offer).status) == (Status.PEER_LOST, Status.PEER_LOST)
+    assert "the cable is out" in caplog.text
+    for side in prefill, decode:
+        side.holds(0)
+        eventually(lambda side=side: side.engine.stats()["links"] == 0)
+    fabric.broken.clear()
+    decode.pull(prefill)
+
+
+@pytest.mark.parametrize("hub_is", ["source", "receiver"])
+def test_sixteen_stalled_peers_leave_slots_for_a_healthy_one(fabric, new_side, hub_is):
+    hub, healthy, *stalled = (new_side() for _ in range(18))
+    fabric.stalled.update(range(2, 18))
+    ways = [(peer, hub) if hub_is == "source" else (hub, peer) for peer in (*stalled, healthy)]
+    held = 0
+    pulls = []
+    for number, (reader, source) in enumerate(ways[:-1]):
+        pulls.append(reader.start_pull(source, f"stalled-{number}")[1])
+        eventually(lambda held=held: hub.engine.stats()["staging"]["in_use"] > held)
+        held = hub.engine.stats()["staging"]["in_use"]
+    ways[-1][0].pull(ways[-1][1])
+    assert not any(pull.outcome for pull in pulls)
+
+    fabric.stalled.clear()
+    assert all(outcome_of(pull).ok for pull in pulls)
+    hub.holds(0)
+
+
+def test_engines_that_all_send_to_each_other_share_one_slot_each_way(new_side, monkeypatch):
+    monkeypatch.setattr(pool, "MAX_SLOTS", 1)
+    sides = [new_side() for _ in range(3)]
+    started = [
+        (source, reader.start_pull(source, f"{id(reader)}-{id(source)}-{number}"))
+        for reader, source in itertools.permutations(sides, 2)
+        for number in range(10)
+    ]
+    for source, (offer, pull, target) in started:
+        assert outcome_of(pull).ok
+        assert outcome_of(offer).ok
+        assert (tokens(target, BLOCKS) == tokens(source.source, BLOCKS)).all()
+
+
+def test_a_parcel_that_overtakes_the_start_of_its_read_is_kept(new_side, monkeypatch):
+    start = path.StagedPath._start
+
+    def start_reads_late(self, job):
+        asyncio.get_running_loop().call_later(0.2 if job.tag is None else 0, start, self, job)
+
+    monkeypatch.setattr(path.StagedPath, "_start", start_reads_late)
+    new_side().pull(new_side())
+
+
+@pytest.mark.parametrize("fault", [{"offset": 1 << 40}, {"length": pool.SLOT_BYTES + 1}])
+def test_a_note_that_does_not_fit_ends_the_link_and_writes_nothing(new_side, monkeypatch, caplog, fault):
+    lend = outflow.Outflow._lend
+
+    def mislabel(self, slot, note):
+        self._parts.notes.send(Note(**note._asdict() | fault))
+        return lend(self, slot, note)
+
+    monkeypatch.setattr(outflow.Outflow, "_lend", mislabel)
+    _, pull, target = new_side().start_pull(new_side())
+    assert outcome_of(pull).status is Status.PEER_LOST
+    assert "the peer lent" in caplog.text
+    assert is_blank_outside(target)
+
+
+def test_a_library_that_cannot_connect_fails_the_link_with_its_words(new_side, monkeypatch):
+    connect = FakeLibrary.connect
+
+    async def refuse_at_the_listener(self, ours, theirs):
+        if ours == b"0":
+            raise RuntimeError("no route to that fabric")
+        return await connect(self, ours, theirs)
+
+    monkeypatch.setattr(FakeLibrary, "connect", refuse_at_the_listener)
+    listener, dialer = new_side(), new_side()
+    outcome = outcome_of(dialer.engine.link(listener.engine.address, timeout=20))
+    assert outcome.status is Status.INCOMPATIBLE
+    assert "at the peer, no route to that fabric" in outcome.reason
+
+
+def test_a_library_that_cannot_start_is_an_error_with_its_words(fabric, monkeypatch):
+    monkeypatch.setattr(FakeLibrary, "__init__", lambda *_, **__: 1 / 0)
+    with pytest.raises(fsmkv.Error, match='transport="fake" cannot start: division by zero'):
+        fsmkv.Engine(transport="fake")
