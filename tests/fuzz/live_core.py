@@ -103,6 +103,8 @@ class LiveCore:
                 _require_within(effect.sources, self.core.jobs[effect.job].extents)
                 self._mover.send(effect.tag, route(self._pools, effect.sources))
                 self.jobs.append(effect.job)
+            case effects.Announce():
+                assert effect.outcome.reason.isprintable(), "a peer's control characters reached a reason"
             case effects.Report():
                 assert effect.operation not in self.outcomes, "an operation ended twice"
                 assert effect.outcome.reason.isprintable(), "a peer's control characters reached a reason"

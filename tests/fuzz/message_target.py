@@ -20,6 +20,8 @@ from fsmkv.layout.extent import Extent, Geometry, Progress
 
 MAX_STEPS = 32
 BYSTANDER = 1000  # a third engine's link
+GROUP = "abc"
+MOTIONS = (messages.Vote, messages.Veto, messages.Halt, messages.Decision)
 KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "unknown")
 CACHES = (
     (
@@ -78,6 +80,16 @@ class Pair:
         ]
         for call in self.choices.sample(calls, self.choices.pick((2, 2, 2, 1))):
             self._call(*call)
+
+    def act_as_a_group(self, end):
+        """A copy of nothing succeeds at once, and an offer stays open."""
+        with contextlib.suppress(Error):  # a forgery has given it another place, or it is closing
+            self.ends[end].submit(events.GroupCalled(GROUP, end, (_address(0), _address(1))))
+            nothing, key = _extents(end, 1, [], 0, 0, final=True), self.choices.pick(KEYS[:2])
+            if self.choices.one_in(2):
+                self._call(end, events.CopyCalled, key, nothing, nothing, 0, GROUP)
+            else:
+                self._call(end, events.OfferCalled, key, nothing, b"", False, None, (), 0, GROUP)
 
     def deliver(self, end):
         if message := self._next_for(end):
@@ -173,7 +185,9 @@ class Pair:
                 live.end_job(job)
             assert sorted(live.outcomes) == operations, "an operation never ended"
             core = live.core
-            assert not any((core.jobs, core.pulls, core.links, core.routes, core.peers, core.invitations))
+            assert not any(
+                (core.jobs, core.ballots, core.pulls, core.links, core.routes, core.peers, core.invitations)
+            )
             assert core.readers == core.links_coming_up == 0
             assert core.offers.keys() == core.remembered.keys()
 
@@ -251,6 +265,14 @@ class Pair:
             messages.Fetch(pull, 1, (portion,)),
             *(messages.Follow(pull), messages.Confirm(pull, 0), messages.Confirmed(pull)),
             *(messages.Ended(pull, status, "why\n"), messages.Withdraw(pull, status, "why\n")),
+            *(
+                seating(GROUP, 1, self.choices.pick((2, 2, 3)))
+                for seating in (messages.Summon, messages.Enrol)
+            ),
+            *(
+                motion(GROUP, self.choices.pick(("copy", "offer")), key, status, "why\n")
+                for motion in MOTIONS
+            ),
         )
 
 
@@ -274,5 +296,5 @@ def _peer(end):
 STEPS = (
     *(Pair.deliver, Pair.deliver_spoiled, Pair.take_turns, Pair.forge, Pair.declare_more) * 2,
     *(Pair.stretch, Pair.lose, Pair.repeat, Pair.redescribe, Pair.babble, Pair.end_job),
-    *(Pair.begin_transfer, Pair.back_out, Pair.pass_time),
+    *(Pair.begin_transfer, Pair.back_out, Pair.pass_time, Pair.act_as_a_group, Pair.act_as_a_group),
 )

@@ -208,7 +208,11 @@ def live_records(engine):
             "offers": len(core.offers.keys() - core.remembered.keys()),
             "pulls": len(core.pulls),
             "readers": core.readers,
-            "invitations": sum(not invitation.revoked for invitation in core.invitations.values()),
+            "invitations": sum(
+                not each.revoked for held in core.invitations.values() for each in held.values()
+            ),
+            "gates": len(core.gates),
+            "ballots": len(core.ballots),
         }
 
     return {name: size for name, size in look(engine, count).items() if size}

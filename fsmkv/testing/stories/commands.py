@@ -16,6 +16,7 @@ from fsmkv.testing.stories.stage import Actor, Stage, StoryError
 
 _BLOCK_TOKENS, _BLOCKS = 4, 2
 _LINK_SECONDS = 3.0
+_GROUP = "0"
 _FILLERS = ("from", "to")
 
 _OF_AN_ENGINE: dict[str, Callable[..., None]] = {}
@@ -89,10 +90,14 @@ def pull(
     timeout: float | None = None,
     **layout: Any,
 ) -> None:
-    _begin(
-        actor,
-        events.PullCalled(actor.new_number(), key, (_extent(ready, **layout),), _listed(source), timeout),
-    )
+    extents, group = (_extent(ready, **layout),), _GROUP if _GROUP in actor.core.groups else ""
+    _begin(actor, events.PullCalled(actor.new_number(), key, extents, _listed(source), timeout, group=group))
+
+
+@_engine_command
+def join(actor: Actor, *ranks: str) -> None:
+    """From now on, its pulls are those of a `Transceiver`."""
+    actor.submit(events.GroupCalled(_GROUP, ranks.index(actor.name), ranks))
 
 
 @_engine_command

@@ -44,6 +44,8 @@ def of_effect(effect: effects.Effect, peers: Mapping[int, str]) -> str | None:
             return f"stops job {effect.job}"
         case effects.Report():
             return f"reports {effect.outcome.status}: {effect.outcome.reason}"
+        case effects.Announce():
+            return f"announces {effect.outcome.status}: {effect.outcome.reason}"
         case effects.Drained():
             return "has drained"
         case effects.Stopped():

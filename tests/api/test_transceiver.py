@@ -1,0 +1,217 @@
+"""One verdict for the ranks of a server, on the simulator, whose clock makes every wait exact."""
+
+import pytest
+
+from fsmkv import Error, Status, Transceiver
+from fsmkv.entities import limits
+from fsmkv.testing import Simulation
+from fsmkv.trace import replay
+from support.servers import addresses, server, transceivers
+
+LEASE = 30.0
+SILENCE = LEASE + limits.SILENCE_BEYOND_A_LEASE_SECONDS
+
+
+class Scene:
+    """One source, which keeps what it offers, and three ranks that pull from it."""
+
+    def __init__(self, simulation):
+        self.simulation = simulation
+        (self.source,) = server(simulation.engine, kv_heads=3)
+        self.ranks = server(simulation.engine, tp=3, kv_heads=3)
+        self.groups = transceivers(self.ranks)
+        simulation.run(0.01)
+
+    def offer(self, key="k"):
+        return self.source.write().engine.offer(*self.source.arguments(key), end=40, aux=b"aux", keep=True)
+
+    def pull(self, *ranks, key="k", **options):
+        return [
+            self.groups[n].pull(self.source.address, *self.ranks[n].arguments(key), **options) for n in ranks
+        ]
+
+    def heard(self, *ranks, after=0.1):
+        self.simulation.run(after)
+        return [
+            [(outcome.key, outcome.status) for outcome in self.groups[n].poll()] for n in ranks or (0, 1, 2)
+        ]
+
+
+@pytest.fixture
+def scene():
+    with Simulation() as simulation:
+        yield Scene(simulation)
+
+
+def test_no_rank_succeeds_until_all_have(scene):
+    scene.offer()
+    early = scene.pull(0, 2)
+    assert scene.heard() == [[], [], []]
+    assert [pull.state for pull in early] == ["VOTED"] * 2
+    scene.pull(1)
+    assert scene.heard() == [[("k", Status.OK)]] * 3
+    assert all(rank.is_filled() for rank in scene.ranks)
+    assert [(pull.outcome.aux, pull.outcome.end, pull.state) for pull in early] == [(b"aux", 40, "ENDED")] * 2
+    assert [rank.engine.poll() for rank in scene.ranks] == [[], [], []]
+
+
+def test_f18_ranks_out_of_step_hear_the_same_order(scene):
+    for rank, keys in enumerate(["abc", "cab", "bca"]):
+        for key in keys:
+            scene.offer(key) if rank == 0 else None
+            scene.pull(rank, key=key)
+            scene.simulation.run(0.1)
+    first = scene.groups[0].poll()
+    assert [outcome.key for outcome in first] == ["b", "c", "a"]
+    for group in scene.groups[1:]:
+        assert [group.poll(at_most=1)[0].key for _ in first] == ["b", "c", "a"]
+
+
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_f17_a_rank_whose_shard_never_comes_fails_all(scene, stuck):
+    scene.offer()
+    others = scene.pull(*{0, 1, 2} - {stuck}, timeout=50)
+    scene.groups[stuck].pull(scene.simulation.engine().address, *scene.ranks[stuck].arguments(), timeout=5)
+    assert scene.heard(after=4) == [[], [], []]
+    assert scene.heard(after=2) == [[("k", Status.TIMEOUT)]] * 3
+    assert all(f"at rank {stuck} of its group" in pull.outcome.reason for pull in others)
+    assert [(pull.outcome.aux, pull.outcome.nbytes) for pull in others] == [(b"", 0)] * 2
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_never_calls_fails_the_request_and_hears_of_it_and_the_group_goes_on(scene, absent):
+    scene.offer()
+    pulls = scene.pull(*{0, 1, 2} - {absent}, timeout=5)
+    assert scene.heard(after=6) == [[("k", Status.TIMEOUT)]] * 3
+    assert f"rank {absent} had not finished, or not made the call" in pulls[0].outcome.reason
+    scene.pull(0, 1, 2)
+    assert scene.heard() == [[("k", Status.OK)]] * 3
+
+
+def test_a_late_call_takes_the_outcome_that_waits_for_it_in_its_place(scene):
+    scene.offer(), scene.offer("next")
+    scene.pull(0, 1, timeout=5)
+    scene.simulation.run(6)
+    scene.pull(0, 1, 2, key="next")
+    scene.simulation.run(1)
+    (late,) = scene.pull(2)
+    assert late.outcome.status is Status.TIMEOUT
+    assert scene.heard(after=100) == [[("k", Status.TIMEOUT), ("next", Status.OK)]] * 3
+    assert [rank.engine.stats()["open"] for rank in scene.ranks] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_makes_its_transceiver_late_misses_nothing(late):
+    with Simulation() as simulation:
+        ranks = server(simulation.engine, tp=2)
+        early = Transceiver(ranks[1 - late].engine, addresses(ranks))
+        failed = early.offer(*ranks[1 - late].arguments(), timeout=1).wait()
+        simulation.run(1)
+        (heard,) = Transceiver(ranks[late].engine, addresses(ranks)).poll()
+        assert (heard.key, heard.kind, heard.status) == ("k", "offer", failed.status)
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_one_ranks_cancel_ends_it_for_all_at_once(scene, has_finished):
+    scene.offer()
+    (pull,) = scene.pull(2, ready=has_finished)
+    scene.pull(0, 1, ready=False)
+    scene.simulation.run(0.1)
+    pull.cancel()
+    assert scene.heard() == [[("k", Status.CANCELLED)]] * 3
+
+
+def test_a_paused_rank_delays_the_outcome_as_it_may_still_write(scene):
+    pulls = scene.pull(0, 1, 2, timeout=2)
+    scene.simulation.pause(scene.ranks[1].engine, 10)
+    assert scene.heard(0, 2, after=9) == [[], []]
+    with pytest.raises(Error, match="in use"):
+        scene.ranks[0].cache.close()
+    with pytest.raises(Error, match="its group has not decided"):
+        scene.pull(0)
+    assert scene.heard(after=2) == [[("k", Status.TIMEOUT)]] * 3
+    assert all(pull.outcome.seconds > 9 for pull in pulls)
+
+
+def test_a_rank_that_is_silent_too_long_fails_it_alike_everywhere_and_then_rejoins(scene):
+    scene.pull(0, 1, 2, timeout=2)
+    scene.simulation.pause(scene.ranks[1].engine, 2 * SILENCE)
+    assert scene.heard(after=2 * SILENCE + 1) == [[("k", Status.PEER_LOST)]] * 3
+    scene.offer()
+    scene.pull(0, 1, 2)
+    assert scene.heard() == [[("k", Status.OK)]] * 3
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_death_fails_what_is_open_and_what_follows_and_says_whose(scene, dead):
+    living = sorted({0, 1, 2} - {dead})
+    pulls = scene.pull(*living)
+    scene.simulation.crash(scene.ranks[dead].engine)
+    assert scene.heard(*living) == [[("k", Status.PEER_LOST)]] * 2
+    scene.offer("later")
+    pulls += scene.pull(*living, key="later")
+    assert scene.heard(*living, after=4) == [[("later", Status.PEER_LOST)]] * 2
+    blame = f"rank {dead} of its group ({scene.ranks[dead].address}) was lost"
+    assert all(blame in pull.outcome.reason for pull in pulls)
+
+
+def test_a_copy_and_a_group_of_one_and_a_second_group_on_the_same_engine(scene):
+    rank = scene.ranks[0]
+    alone = Transceiver(rank.engine, [rank.address])
+    assert (alone.rank, alone.ranks) == (0, (rank.address,))
+    alone.copy("k", rank.cache, [0], rank.cache, [1])
+    assert scene.heard() == [[], [], []]
+    assert [(outcome.kind, outcome.ok) for outcome in alone.poll()] == [("copy", True)]
+
+
+def test_closing_waits_for_the_verdict_and_then_cancels(scene):
+    scene.offer(), scene.offer("unfinished")
+    pulls = scene.pull(0, 1, 2) + scene.pull(1, key="unfinished")
+    scene.ranks[1].engine.close(timeout=5)
+    assert [pull.wait().status for pull in pulls] == [Status.OK] * 3 + [Status.CANCELLED]
+
+
+def test_a_rank_that_never_polls_is_dropped_at_the_limit(monkeypatch, scene):
+    monkeypatch.setattr(limits, "MAX_GROUP_REQUESTS", 2)
+    monkeypatch.setattr("fsmkv.testing.judge._require_no_false_accusation", lambda *_: None)
+    heard = []
+    for key in "abc":
+        scene.pull(0, 1, key=key, timeout=1)
+        heard += scene.heard(0, 1, after=2)[0]
+    assert heard == [("a", Status.TIMEOUT), ("b", Status.TIMEOUT), ("c", Status.PEER_LOST)]
+
+
+def test_a_groups_run_replays_with_its_verdicts(scene, tmp_path):
+    scene.offer()
+    scene.pull(0, 1, timeout=1)
+    scene.heard(after=2)
+    scene.simulation.write_traces(tmp_path)
+    result = replay(tmp_path, key="k")
+    pulls = [story for story in result.stories if story.kind == "pull"]
+    assert (result.ok, [story.status for story in pulls]) == (True, ["TIMEOUT"] * 3)
+    assert [story.stages[-1].state for story in pulls if story.stages] == ["voted"] * 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"),
+    [
+        (lambda own: own, "must be a list"),
+        (lambda own: {own}, "same order everywhere"),
+        (lambda own: [], "lists no address"),
+        (lambda own: ["other:1"], "this engine's own address"),
+        (lambda own: [own, "other:1", "other:1"], "other:1 twice"),
+        (lambda own: [own, 7], "host:port"),
+        (lambda own: [own, *(f"other:{n + 1}" for n in range(limits.MAX_GROUP_RANKS))], "the limit is 4,096"),
+    ],
+)
+def test_a_bad_list_is_a_mistake(scene, ranks, words):
+    with pytest.raises(Error, match=words):
+        Transceiver(scene.source.engine, ranks(scene.source.address))
+
+
+def test_it_needs_an_open_engine(scene):
+    with pytest.raises(Error, match="must be an Engine"):
+        Transceiver(scene.groups[0], addresses(scene.ranks))
+    scene.source.engine.close()
+    with pytest.raises(Error, match="closed"):
+        Transceiver(scene.source.engine, [scene.source.address])
