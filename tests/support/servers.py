@@ -1,6 +1,7 @@
 """Servers of many ranks, and an oracle for what each must hold that shares nothing with the planner."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -60,12 +61,9 @@ class Rank:
 
 def layouts(*, tp=1, pp=1, layers=4, kv_heads=4, kv=2, head_dim=2, block_tokens=16, stages=None):
     """In the order of their ranks. `stages` lists each stage's layers."""
+    model = partial(fsmkv.Layout, layers, kv_heads, head_dim, "int32", block_tokens, kv=kv)
     return [
-        fsmkv.Layout(
-            *(layers, kv_heads, head_dim, "int32", block_tokens),
-            **{"kv": kv, "tp": tp, "tp_rank": tp_rank, "pp": pp, "pp_rank": pp_rank},
-            own_layers=stages and stages[pp_rank],
-        )
+        model(tp=tp, tp_rank=tp_rank, pp=pp, pp_rank=pp_rank, own_layers=stages and stages[pp_rank])
         for pp_rank in range(pp)
         for tp_rank in range(tp)
     ]
