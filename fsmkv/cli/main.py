@@ -7,6 +7,7 @@ import typer
 
 from fsmkv.cli.bench.command import bench
 from fsmkv.cli.check import check
+from fsmkv.cli.daemon import daemon
 from fsmkv.cli.diagram import diagram
 from fsmkv.cli.replay.command import replay
 from fsmkv.cli.run.command import run
@@ -24,6 +25,7 @@ app.command()(replay)
 app.command()(check)
 app.command()(diagram)
 app.command()(bench)
+app.add_typer(daemon, name="daemon")
 
 
 def _show_version(wanted: bool) -> None:

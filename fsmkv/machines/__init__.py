@@ -3,10 +3,13 @@
 from typing import Any
 
 from fsmkv.machines.copy import COPY
+from fsmkv.machines.device_lock import DEVICE_LOCK
 from fsmkv.machines.group import BALLOT, SEAT, TALLY
 from fsmkv.machines.layer_signal import LAYER_SIGNAL
 from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
 from fsmkv.machines.link_request import LINK_REQUEST
+from fsmkv.machines.liveness import LIVENESS
+from fsmkv.machines.mailbox import MAILBOX
 from fsmkv.machines.offer import OFFER
 from fsmkv.machines.pull import PULL
 from fsmkv.machines.table import Table
@@ -25,6 +28,6 @@ TABLES: tuple[Table[Any, Any], ...] = (
 )
 
 # Those of one host's shared-memory protocols, which have cores of their own.
-NODE_TABLES: tuple[Table[Any, Any], ...] = (LAYER_SIGNAL,)
+NODE_TABLES: tuple[Table[Any, Any], ...] = (MAILBOX, DEVICE_LOCK, LIVENESS, LAYER_SIGNAL)
 
 ALL_TABLES = TABLES + NODE_TABLES

@@ -1,5 +1,27 @@
 """The C extension: copy loops, socket scatter/gather and atomics, off the GIL. `_native.pyi` describes it."""
 
-from fsmkv.native._native import Bell, Mapping, Outlet, Pool, Words, Workers, list_pieces, remote_pool
+from fsmkv.native._native import (
+    Bell,
+    Heart,
+    Lookout,
+    Mapping,
+    Outlet,
+    Pool,
+    Words,
+    Workers,
+    list_pieces,
+    remote_pool,
+)
 
-__all__ = ["Bell", "Mapping", "Outlet", "Pool", "Words", "Workers", "list_pieces", "remote_pool"]
+__all__ = [
+    "Bell",
+    "Heart",
+    "Lookout",
+    "Mapping",
+    "Outlet",
+    "Pool",
+    "Words",
+    "Workers",
+    "list_pieces",
+    "remote_pool",
+]

@@ -106,7 +106,39 @@ class Words:
     def store64(self, offset: int, value: int, /) -> None: ...
     def compare_and_swap32(self, offset: int, expected: int, value: int, /) -> bool: ...
     def compare_and_swap64(self, offset: int, expected: int, value: int, /) -> bool: ...
+    def select64(self, offset: int, stride: int, count: int, mask: int, /) -> dict[int, int]:
+        """By index, those of a row of words that have any bit of `mask`. Each is loaded once, in order."""
     def wait(self, offset: int, expected: int, seconds: float, /) -> bool:
         """Sleep without the GIL while a 32-bit word is `expected`. False on timeout; it may end early."""
     def wake(self, offset: int, /) -> int:
         """Wake all that `wait` on a word, in any process. Returns how many there were."""
+
+@final
+class Heart:
+    """A thread that stores the monotonic clock, in microseconds, at `beat` while `owner` holds `name`."""
+
+    def __new__(cls, words: Words, beat: int, owner: int, name: int, period: float, /) -> Heart: ...
+    def stop(self) -> None: ...
+
+@final
+class Lookout:
+    """Samples words that nobody rings for. A pulse is still once its word has not changed for `timeout`."""
+
+    def __new__(
+        cls,
+        words: Words,
+        bell: int,
+        watched: int,
+        beat: int,
+        pulses: tuple[int, ...],
+        period: float,
+        timeout: float,
+        /,
+    ) -> Lookout: ...
+    def wait(self, seconds: float, rings: int, expected: int, /) -> bool:
+        """Whether the bell or the watched word left these values, or a pulse stopped or resumed, in time.
+
+        It stores the clock at `beat` each time that it looks, and returns early on a signal.
+        """
+    def still(self) -> bytes:
+        """For each pulse, whether it was still when `wait` last looked."""

@@ -20,7 +20,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !((pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
                     add_type(module, &bell_spec) && add_type(module, &outlet_spec) &&
-                    add_type(module, &words_spec) && add_type(module, &workers_spec)))
+                    add_type(module, &heart_spec) && add_type(module, &lookout_spec) &&
+                    (words_type = add_type(module, &words_spec)) && add_type(module, &workers_spec)))
         Py_CLEAR(module);
     return module;
 }

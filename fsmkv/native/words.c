@@ -8,6 +8,15 @@
 
 static const double LONGEST_WAIT_SECONDS = 1e9;
 
+PyTypeObject *words_type;
+
+int futex_wait(void *word, int32_t expected, double seconds) {
+    struct timespec timeout = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+    return syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0) ? errno : 0;
+}
+
+long futex_wake(void *word) { return syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
+
 void *words_find(const Words *words, Py_ssize_t offset, size_t width, int writing) {
     const Py_buffer *buffer = &words->buffer;
     if (offset < 0 || offset > buffer->len - (Py_ssize_t)width)
@@ -59,6 +68,22 @@ static void *parse(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
 DEFINE_ACCESS(32, int32_t, PyLong_FromLong)
 DEFINE_ACCESS(64, uint64_t, PyLong_FromUnsignedLongLong)
 
+static PyObject *words_select(PyObject *self, PyObject *arguments) {
+    int offset, stride, count;
+    unsigned long long mask;
+    if (!PyArg_ParseTuple(arguments, "iiiK", &offset, &stride, &count, &mask)) return NULL;
+    PyObject *found = PyDict_New();
+    for (Py_ssize_t index = 0; found && index < count; index++) {
+        _Atomic uint64_t *word = words_find((Words *)self, offset + index * stride, 8, 0);
+        uint64_t value = word ? atomic_load(word) : 0;
+        if (word && !(value & mask)) continue;
+        PyObject *entry = word ? Py_BuildValue("{nK}", index, (unsigned long long)value) : NULL;
+        if (!entry || PyDict_Update(found, entry)) Py_CLEAR(found);
+        Py_XDECREF(entry);
+    }
+    return found;
+}
+
 static PyObject *words_wait(PyObject *self, PyObject *arguments) {
     Py_ssize_t offset;
     int expected, error;
@@ -68,9 +93,8 @@ static PyObject *words_wait(PyObject *self, PyObject *arguments) {
     if (seconds > LONGEST_WAIT_SECONDS) seconds = LONGEST_WAIT_SECONDS;
     void *word = words_find((Words *)self, offset, 4, 0);
     if (!word) return NULL;
-    struct timespec timeout = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
     Py_BEGIN_ALLOW_THREADS
-    error = syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0) ? errno : 0;
+    error = futex_wait(word, expected, seconds);
     Py_END_ALLOW_THREADS
     if (error && error != EAGAIN && error != EINTR && error != ETIMEDOUT) return raise_errno(error);
     return PyErr_CheckSignals() ? NULL : PyBool_FromLong(error != ETIMEDOUT);
@@ -79,7 +103,7 @@ static PyObject *words_wait(PyObject *self, PyObject *arguments) {
 static PyObject *words_wake(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     void *word = parse(self, arguments, count, 4, 0, NULL);
     if (!word) return NULL;
-    long woken = syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    long woken = futex_wake(word);
     return woken < 0 ? raise_errno(errno) : PyLong_FromLong(woken);
 }
 
@@ -106,6 +130,7 @@ static PyMethodDef methods[] = {
     FAST_METHOD("compare_and_swap32", swap32),
     FAST_METHOD("compare_and_swap64", swap64),
     FAST_METHOD("wake", words_wake),
+    {"select64", words_select, METH_VARARGS, NULL},
     {"wait", words_wait, METH_VARARGS, NULL},
     {0},
 };

@@ -15,3 +15,6 @@ typedef struct {
 
 /* The word of `width` bytes at `offset`. Raises and returns NULL unless it is aligned and in bounds. */
 void *words_find(const Words *words, Py_ssize_t offset, size_t width, int writing);
+
+int futex_wait(void *word, int32_t expected, double seconds); /* returns 0 or an errno */
+long futex_wake(void *word);

@@ -9,6 +9,7 @@ from functools import partial
 import attrs
 from hypothesis.configuration import set_hypothesis_home_dir
 
+from fsmkv.testing import sharing
 from fsmkv.testing.contract import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.drills import run_drills
@@ -98,11 +99,17 @@ def _contract(transport: str, _: int) -> Finding:
     return f"{len(results)} clauses", []
 
 
+def _daemon(seed: int) -> Finding:
+    simulated = sharing.simulate(seed)
+    return str(simulated), simulated.rows
+
+
 CHECKS: dict[str, Callable[[int], Finding]] = {
     "simulation": _simulation,
     "state machines": _state_machines,
     "stories": _stories,
     "search": _search,
     "layer signals": _signals,
+    "daemon": _daemon,
     **{f"{transport} contract": partial(_contract, transport) for transport in AUTO},
 }

@@ -1,0 +1,142 @@
+"""`fsmkv daemon`: the owner of the memory on which this host's servers take turns."""
+
+import contextlib
+import logging
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from fsmkv.cli.run import units
+from fsmkv.entities.checks import seconds
+from fsmkv.entities.daemon import PATIENCE_SECONDS, SUSPICION_SECONDS
+from fsmkv.errors import Error
+from fsmkv.node.sharing import status as statuses
+from fsmkv.node.sharing.errors import DaemonLostError
+from fsmkv.node.sharing.segment import DEFAULT_NAME, NAME_VARIABLE, Segment, checked_name
+from fsmkv.node.sharing.service import Service
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_NAME = f"The shared segment's name; by default ${NAME_VARIABLE}, or else {DEFAULT_NAME}."
+_POOL_SIZE = (
+    "Of each pool, as in 512MiB or 40GiB; by default half of a GPU's free memory, or 64MiB on the host."
+)
+_PATIENCE = "How long a live worker may keep the mailbox, or its place in a lock's queue while it is silent."
+_EVICT = "Take the slot and locks of a live worker that is silent this long. It may then still write."
+
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help=_NAME)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the status as one JSON object.")]
+
+daemon = typer.Typer(rich_markup_mode=None)
+
+
+@daemon.callback(invoke_without_command=True)
+def serve(
+    context: typer.Context,
+    name: Name = None,
+    pool_size: Annotated[str | None, typer.Option(metavar="BYTES", help=_POOL_SIZE)] = None,
+    host: Annotated[
+        bool, typer.Option("--host", help="Share host memory, even where there is a GPU.")
+    ] = False,
+    patience: Annotated[float, typer.Option(metavar="SECONDS", help=_PATIENCE)] = PATIENCE_SECONDS,
+    evict_after: Annotated[float | None, typer.Option(metavar="SECONDS", help=_EVICT)] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a trace, for fsmkv replay.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Own each device's memory, so that several servers can take turns on it.
+
+    It prints its status once it is ready, and serves until SIGTERM or SIGINT.
+    """
+    if context.invoked_subcommand:
+        return
+    signals: list[int] = []
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda caught, _: signals.append(caught))
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    with _errors_end_the_command():
+        service = Service(
+            checked_name(name),
+            pool_size=None if pool_size is None else _bytes(pool_size),
+            host=host,
+            patience=seconds("--patience", patience, SUSPICION_SECONDS),
+            evict_after=None
+            if evict_after is None
+            else seconds("--evict-after", evict_after, SUSPICION_SECONDS),
+            record=record,
+        )
+    with contextlib.suppress(OSError):  # workers matter more than a closed terminal
+        _show(statuses.read(service.segment, is_the_daemon=True), as_json)
+    service.serve(lambda: bool(signals))
+
+
+@daemon.command()
+def status(context: typer.Context, name: Name = None, as_json: AsJson = False) -> None:
+    """Show the workers, the holders and their ages. Exit status 1 means that no daemon is running."""
+    earlier = context.parent.params if context.parent else {}
+    with _errors_end_the_command():
+        name = checked_name(earlier.get("name") if name is None else name)
+        try:
+            with contextlib.closing(Segment.attach(name)) as segment:
+                found = statuses.read(segment)
+        except DaemonLostError:
+            found = statuses.absent(name)
+    _show(found, as_json or earlier.get("as_json", False))
+    raise typer.Exit(0 if found.daemon.running else 1)
+
+
+@contextlib.contextmanager
+def _errors_end_the_command() -> Iterator[None]:
+    try:
+        yield
+    except Error as problem:
+        typer.echo(f"Error: {problem}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,9})?) ?(?:([kmgt])(?:ib)?|b)?", text.strip().lower())
+    if not found or (size := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
+        raise Error(
+            f"--pool-size must be a number of bytes above 0, or of KiB, MiB, GiB or TiB, not {text!r:.60}"
+        )
+    return size
+
+
+def _show(found: statuses.Status, as_json: bool) -> None:
+    typer.echo(msgspec.json.encode(found).decode() if as_json else "\n".join(_lines(found)))
+
+
+def _lines(found: statuses.Status) -> Iterator[str]:
+    pid, beat = found.daemon.pid, _ago(found.daemon.heartbeat_age)
+    if found.daemon.running:
+        yield f"{found.name}: daemon {pid}, last heartbeat {beat} ago"
+    else:
+        yield f"{found.name}: no fsmkv daemon is running" + (f"; {pid} last beat {beat} ago" if pid else "")
+    if found.mailbox is None:
+        return
+    workers = units.count(len(found.workers), "worker")
+    yield f"mailbox {found.mailbox}, {workers}, {units.count(found.free_slots, 'slot')} free"
+    for each in found.devices:
+        lock = "free" + (f", last held by {each.last_holder}" if each.last_holder else "")
+        if each.holder is not None:
+            lock = f"held by {each.holder} for {_ago(each.held_for)}"
+        queue = f"; slots waiting: {', '.join(map(str, each.waiting))}" if each.waiting else ""
+        yield f"device {each.device}: {units.size(each.size)} of {each.memory} memory, {lock}{queue}"
+    row = "{:>4}  {:>8}  {:<6}  {:>6}  {:<8}{:>10}{:>12}".format
+    if found.workers:
+        yield "\n" + row("slot", "tgid", "kind", "device", "state", "heartbeat", "age")
+    for worker in found.workers:
+        kind, device = "plain" if worker.plain else "fsmkv", "?" if worker.device is None else worker.device
+        yield row(
+            worker.slot, worker.tgid, kind, device, worker.state, _ago(worker.heartbeat_age), _ago(worker.age)
+        )
+
+
+def _ago(age: float | None) -> str:
+    return "?" if age is None else f"{age * 1e3:.1f} ms" if age < 1 else f"{age:,.1f} s"

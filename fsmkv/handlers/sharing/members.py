@@ -1,0 +1,126 @@
+"""Who is alive, and what is taken back from those who are not."""
+
+from collections.abc import Iterator
+
+from fsmkv.entities.daemon import (
+    SUSPICION_SECONDS,
+    Core,
+    Effect,
+    Follow,
+    Forget,
+    LocksSeen,
+    Member,
+    Name,
+    PassOver,
+    ResetMailbox,
+    SlotSeen,
+    Unlock,
+    Vacate,
+)
+from fsmkv.handlers.stepping import BaseTurn
+from fsmkv.machines.liveness import LivenessState, LivenessTrigger
+from fsmkv.machines.mailbox import MailboxState, MailboxTrigger
+
+Turn = BaseTurn[Core, Effect]
+
+
+def admit(turn: Turn, name: Name, slot: int | None, trigger: LivenessTrigger) -> Member:
+    core = turn.core
+    core.last_number += 1
+    member = core.members[core.last_number] = Member(core.last_number, name, slot, turn.now)
+    turn.advance(member, trigger)
+    turn.emit(Follow(member.id, name, slot if trigger is LivenessTrigger.ADOPT else None))
+    return member
+
+
+def on_slot_seen(turn: Turn, event: SlotSeen) -> None:
+    for member in [each for each in turn.core.members.values() if each.slot == event.slot]:
+        _drop(turn, member, LivenessTrigger.LEAVE)
+    if event.name:
+        member = admit(turn, event.name, event.slot, LivenessTrigger.ADOPT)
+        member.silent_since -= event.silent_for
+        member.uninformed = event.is_asking
+
+
+def on_locks_seen(turn: Turn, event: LocksSeen) -> None:
+    """Accounts for what no member explains. A daemon killed between two effects leaves such things."""
+    members = list(turn.core.members.values())
+    for member in members:
+        if member.slot is None and member.name.tgid not in event.holders:
+            _drop(turn, member, LivenessTrigger.LEAVE)
+    for name in event.at_gates:
+        if all(member.name != name for member in members):
+            _unlock(turn, name)
+    explained = {name.tgid for name in event.at_gates} | {member.name.tgid for member in members}
+    for tgid in sorted(set(event.holders) - explained):
+        admit(turn, Name(tgid), None, LivenessTrigger.INTRUDE)
+
+
+def on_silent(turn: Turn, member: Member) -> None:
+    turn.advance(member, LivenessTrigger.SILENCE)
+    member.silent_since = turn.now - SUSPICION_SECONDS
+
+
+def on_beating(turn: Turn, member: Member) -> None:
+    was_stalled = member.state is LivenessState.STALLED
+    turn.advance(member, LivenessTrigger.BEAT)
+    member.uninformed = False
+    if was_stalled:
+        _publish_the_stalled(turn)
+
+
+def on_unseen(turn: Turn, member: Member) -> None:
+    """It is dead, or in a PID namespace that the daemon cannot see into. Only its heartbeat can tell."""
+    member.unseen = True
+    if turn.now >= member.silent_since + turn.core.settings.patience:
+        end(turn, member, LivenessTrigger.VANISH)
+
+
+def deadlines(core: Core, member: Member) -> Iterator[tuple[float, LivenessTrigger]]:
+    if member.state is LivenessState.SUSPECT:
+        trigger = LivenessTrigger.VANISH if member.unseen else LivenessTrigger.STALL
+        yield member.silent_since + core.settings.patience, trigger
+    if member.state is not LivenessState.ALIVE and core.settings.evict_after is not None:
+        yield member.silent_since + core.settings.evict_after, LivenessTrigger.EVICT
+
+
+def on_tick(turn: Turn, member: Member) -> None:
+    due = [trigger for at, trigger in deadlines(turn.core, member) if at <= turn.now]
+    if due == [LivenessTrigger.STALL]:
+        turn.advance(member, LivenessTrigger.STALL)
+        _publish_the_stalled(turn)
+    elif due:
+        end(turn, member, due[-1])
+
+
+def end(turn: Turn, member: Member, trigger: LivenessTrigger) -> None:
+    # The slot goes first: a worker that still runs checks it after taking a lock, and then lets go.
+    if member.slot is not None:
+        turn.emit(Vacate(member.slot))
+    _drop(turn, member, trigger)
+    _unlock(turn, member.name)
+    mailbox = turn.core.mailbox
+    if mailbox.state is MailboxState.ANSWERED and mailbox.addressee == member.id:
+        turn.advance(mailbox, MailboxTrigger.ABANDON)
+        turn.emit(ResetMailbox(mailbox.word))
+        mailbox.word, mailbox.addressee = 0, None
+
+
+def _drop(turn: Turn, member: Member, trigger: LivenessTrigger) -> None:
+    was_stalled = member.state is LivenessState.STALLED
+    turn.advance(member, trigger)
+    del turn.core.members[member.id]
+    turn.emit(Forget(member.id))
+    if was_stalled:
+        _publish_the_stalled(turn)
+
+
+def _unlock(turn: Turn, name: Name) -> None:
+    """Gates tell two workers with tickets apart. Nothing tells a plain one from its namesake."""
+    namesakes = [member.name for member in turn.core.members.values() if member.name.tgid == name.tgid]
+    turn.emit(Unlock(name, any(not (name.ticket and other.ticket) for other in namesakes)))
+
+
+def _publish_the_stalled(turn: Turn) -> None:
+    stalled = (each.slot for each in turn.core.members.values() if each.state is LivenessState.STALLED)
+    turn.emit(PassOver(tuple(slot for slot in stalled if slot is not None)))

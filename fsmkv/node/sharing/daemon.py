@@ -1,0 +1,209 @@
+"""The daemon's driver: it turns what it sees in the segment into events, and effects into stores.
+
+It may be killed between any two stores, so their order leaves a segment from which the next can carry on.
+"""
+
+from collections.abc import Callable
+
+from fsmkv.entities import daemon as core
+from fsmkv.entities.daemon import MAX_WORKERS, Name, Refusal
+from fsmkv.handlers.sharing import daemon as handlers
+from fsmkv.handlers.sharing.members import Turn
+from fsmkv.handlers.sharing.requests import ANSWERED, IDLE, REQUESTED
+from fsmkv.machines.liveness import LivenessState
+from fsmkv.node.sharing import locks, offsets
+from fsmkv.node.sharing.processes import Processes
+from fsmkv.node.sharing.segment import Segment
+
+_PROBE_SECONDS = core.SUSPICION_SECONDS / 2  # between asking whether the silent still exist
+_SURVEY_SECONDS = 0.25  # between looks at everything, if nothing prompts one
+
+Observer = Callable[[core.Event, Turn], None]
+
+
+class Daemon:
+    def __init__(self, segment: Segment, processes: Processes, state: core.Core, observer: Observer | None):
+        self.core = state
+        self._segment, self._words = segment, segment.words
+        self._processes = processes
+        self._observer = observer
+        self._lookout = segment.start_lookout()
+        self._unidentified: list[core.Follow] = []
+        self._locks_seen: core.LocksSeen | None = core.LocksSeen((), ())
+        self._holders: dict[int, int] = {}
+        self._rings = self._words.load32(offsets.DOORBELL)
+        self._survey_at = 0.0
+        self._words.store64(offsets.STALLED_SLOTS, 0)
+        for device in segment.select(offsets.HELD_SINCE, offsets.ALL_BITS):
+            self._words.store64(offsets.HELD_SINCE[device], 0)
+
+    def serve_once(self) -> None:
+        """Wait for something to do, for a fraction of a second at most, and do it."""
+        tick_at = handlers.next_tick(self.core)
+        wake_at = min(self._survey_at, self._survey_at if tick_at is None else tick_at)
+        nap = _PROBE_SECONDS if self._silent() else _SURVEY_SECONDS
+        nap = max(0.0, min(nap, wake_at - self._segment.now()))
+        if self._lookout.wait(nap, self._rings, self.core.mailbox.word) or self._segment.now() >= wake_at:
+            self._survey()
+        else:
+            self._probe(self._silent())
+
+    def _survey(self) -> None:
+        self._survey_at = self._segment.now() + _SURVEY_SECONDS
+        rung_before, self._rings = self._rings, self._words.load32(offsets.DOORBELL)
+        mailbox = self._words.load64(offsets.MAILBOX)
+        ticketed = self._words.load64(offsets.TICKETED_REQUEST)
+        self._look_at_slots()
+        # The dead make room before anyone is refused, and a worker that leaves rings.
+        is_asked = mailbox == REQUESTED or ticketed or self._rings != rung_before
+        self._probe(list(self.core.members.values()) if is_asked else self._silent())
+        self._look_at_mailbox(mailbox)
+        if ticketed:
+            self._serve_ticketed(ticketed)
+        self._identify()
+        self._look_at_locks()
+        self._identify()
+        tick_at = handlers.next_tick(self.core)
+        if tick_at is not None and tick_at <= self._segment.now():
+            self._feed(core.Tick())
+
+    def _silent(self) -> list[core.Member]:
+        return [member for member in self.core.members.values() if member.state is not LivenessState.ALIVE]
+
+    def _look_at_slots(self) -> None:
+        still = self._lookout.still()
+        owners = self._segment.select(offsets.OWNERS, offsets.LOW_HALF)
+        members = {member.slot: member for member in self.core.members.values() if member.slot is not None}
+        for slot in sorted(owners.keys() | members.keys()):
+            member = members.get(slot)
+            name = offsets.unpack_name(owners[slot]) if slot in owners else None
+            if member is None or member.name != name:
+                self._feed(self._sighting(slot, name))
+            elif still[slot] == (member.state is LivenessState.ALIVE):
+                self._feed(core.Silent(member.id) if still[slot] else core.Beating(member.id))
+        for slot in self._segment.select(offsets.PLACES, offsets.DEVICE_BITS).keys() - owners.keys():
+            self._words.store64(offsets.PLACES[slot], 0)
+
+    def _sighting(self, slot: int, name: Name | None) -> core.SlotSeen:
+        if name is None:
+            return core.SlotSeen(slot, None)
+        beat = self._words.load64(offsets.BEATS[slot])
+        is_asking = (
+            beat == self._words.load64(offsets.REGISTERED_AT[slot])
+            and self._words.load64(offsets.MAILBOX) in (REQUESTED, ANSWERED)
+            and self._words.load32(offsets.REQUEST_TGID) == name.tgid
+        )
+        return core.SlotSeen(slot, name, max(0.0, self._segment.now() - beat / 1e6), is_asking)
+
+    def _probe(self, members: list[core.Member]) -> None:
+        exited = self._processes.exited() if members else set()
+        for member in members:
+            ticket = member.name.ticket
+            if not self._segment.is_announced(ticket) if ticket else member.id in exited:
+                self._feed(core.Exited(member.id))
+
+    def _look_at_mailbox(self, word: int) -> None:
+        if self._words.load64(offsets.MAILBOX) != word:
+            return  # the next survey comes at once, and begins with what this one has missed
+        if word == REQUESTED:
+            kind, tgid = self._words.load32(offsets.REQUEST_TYPE), self._words.load32(offsets.REQUEST_TGID)
+            self._feed(core.Requested(kind, Name(tgid), self._words.load64(offsets.REQUEST_DEVICE)))
+        elif word != self.core.mailbox.word:
+            self._feed(core.MailboxSeen(word))
+
+    def _serve_ticketed(self, word: int) -> None:
+        name, device = offsets.unpack_request(word)
+        if name.ticket and self._segment.is_announced(name.ticket):
+            self._feed(core.Requested(core.REGISTER_WORKER, name, device))
+        self._words.store64(offsets.TICKETED_REQUEST, 0)
+        self._words.wake(offsets.TICKETED_REQUEST)
+
+    def _look_at_locks(self) -> None:
+        still = self._lookout.still()[MAX_WORKERS:]
+        held = self._segment.select(offsets.LOCKS, offsets.ALL_BITS ^ offsets.LOW_HALF)
+        holders = {device: offsets.signed(word, 32) for device, word in held.items() if still[device]}
+        for device, since in enumerate(offsets.HELD_SINCE):
+            if device in holders and holders[device] != self._holders.get(device):
+                self._words.store64(
+                    since, max(1, round((self._segment.now() - core.SUSPICION_SECONDS) * 1e6))
+                )
+            elif device in self._holders and device not in holders:
+                self._words.store64(since, 0)
+        self._holders = holders
+        gates = self._segment.select(offsets.GATES, offsets.GATE_HELD).values()
+        seen = core.LocksSeen(tuple(holders.values()), tuple(map(offsets.unpack_name, gates)))
+        if seen != self._locks_seen:
+            self._locks_seen = seen
+            self._feed(seen)
+
+    def _identify(self) -> None:
+        """After the answer, since it may search all of /proc."""
+        while self._unidentified:
+            follow = self._unidentified.pop()
+            if (member := self.core.members.get(follow.member)) is None:
+                continue
+            started, last_beat = 0, 0.0
+            if (slot := follow.adopted_from) is not None:
+                started = self._words.load64(offsets.PROCESS_STARTS[slot])
+                last_beat = self._words.load64(offsets.BEATS[slot]) / 1e6
+            found = self._processes.identify(member.id, member.name.tgid, started, last_beat)
+            if found is None:
+                self._feed(core.Unseen(member.id))
+            elif member.slot is not None:
+                self._words.store64(offsets.PROCESS_STARTS[member.slot], found)
+
+    def _feed(self, event: core.Event) -> None:
+        turn = handlers.step(self.core, self._segment.now(), event)
+        if self._observer:
+            self._observer(event, turn)
+        for effect in turn.effects:
+            self._perform(effect)
+
+    def _perform(self, effect: core.Effect) -> None:
+        words = self._words
+        match effect:
+            case core.Follow(member, name) if not name.ticket:
+                self._processes.pin(member, name.tgid)
+                self._unidentified.append(effect)
+            case core.Forget(member):
+                self._processes.forget(member)
+                self._locks_seen = None  # what it explained may now need explaining
+            case core.Assign(slot, name, device):
+                self._assign(slot, name, device)
+            case core.Vacate(slot):
+                words.store64(offsets.OWNERS[slot], 0)
+                words.store64(offsets.PLACES[slot], 0)
+                words.store64(offsets.PROCESS_STARTS[slot], 0)
+            case core.Answer(name, response):
+                self._answer(name, response)
+            case core.VoidResponse():
+                words.store64(offsets.RESPONSE, Refusal.UNKNOWN_REQUEST & offsets.ALL_BITS)
+            case core.ResetMailbox(word):
+                words.compare_and_swap64(offsets.MAILBOX, word, IDLE)
+            case core.PassOver(slots):
+                words.store64(offsets.STALLED_SLOTS, sum(1 << slot for slot in slots))
+                locks.ring_the_next(self._segment)
+            case core.Unlock(name, has_namesake):
+                locks.take_back(self._segment, name, leave_words=has_namesake)
+                self._locks_seen = None
+
+    def _assign(self, slot: int, name: Name, device: int) -> None:
+        now = round(self._segment.now() * 1e6)
+        for row, value in (
+            (offsets.BEATS, now),
+            (offsets.REGISTERED_AT, now),
+            (offsets.PROCESS_STARTS, 0),
+            (offsets.SLOT_DEVICES, device),
+            (offsets.PLACES, offsets.idle_place(name)),
+            (offsets.OWNERS, offsets.pack_name(name)),
+        ):
+            self._words.store64(row[slot], value)
+
+    def _answer(self, name: Name, response: int) -> None:
+        if not name.ticket:
+            self._words.store64(offsets.RESPONSE, response & offsets.ALL_BITS)
+            # Else a slow worker's late 2 would submit this request again, and take the slot that it got.
+            self._words.store32(offsets.REQUEST_TYPE, 0)
+            self._words.compare_and_swap64(offsets.MAILBOX, REQUESTED, ANSWERED)
+        elif response < 0:  # otherwise its name in a slot is the answer
+            self._words.store64(offsets.TICKETED_REFUSAL, name.ticket << 32 | -response)

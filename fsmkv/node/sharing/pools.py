@@ -1,0 +1,128 @@
+"""The memory that workers take turns on: the daemon's side of it, and theirs.
+
+A handle is 48 random bits, which tell a pool from the one that it replaced, above an offset into the
+segment. A GPU's CUDA IPC handle does not fit in a word, so it lies there. Offset 0 means host memory.
+"""
+
+import os
+import secrets
+from typing import Any, Literal
+
+import numpy as np
+import posix_ipc
+
+from fsmkv import native
+from fsmkv.entities.daemon import MAX_DEVICES
+from fsmkv.errors import Error
+from fsmkv.layout.layout import Layout, view_dtype, view_shape
+from fsmkv.layout.numbers import whole
+from fsmkv.node.sharing import offsets
+from fsmkv.node.sharing.errors import EvictedError
+from fsmkv.node.sharing.segment import Segment, open_file, refusals_of, unlink
+from fsmkv.transports import room
+
+HOST_POOL_BYTES = 64 << 20
+
+_OFFSET_BITS = 16
+
+
+def host_pool_name(segment_name: str) -> str:
+    return f"{segment_name}.pool"
+
+
+def record_of(handle: int) -> int:
+    return handle % (1 << _OFFSET_BITS)
+
+
+def provide_on_host(segment: Segment, size: int | None) -> None:
+    """As device 0. A killed daemon's pool is kept, with its contents, unless another size is asked for."""
+    name, words = host_pool_name(segment.name), segment.words
+    left, handle = words.load64(offsets.POOL_SIZES[0]), words.load64(offsets.POOL_HANDLES[0])
+    present = _size_of(name)
+    if left and handle and not record_of(handle) and left == present and size in (None, left):
+        return
+    free = min(room.free_shared_memory(), room.free_memory(), key=lambda each: each.size)
+    size = size or max(1, min(HOST_POOL_BYTES, free.size // 2))
+    if size > free.size + present:
+        raise Error(f"a pool of {size:,} bytes does not fit in the {free.size + present:,} {free.source}")
+    withdraw(segment, range(MAX_DEVICES))
+    with open_file(name, posix_ipc.O_CREX) as file, refusals_of(name):
+        os.posix_fallocate(file.fileno(), 0, size)
+    publish(segment, 0, size, record=0)
+
+
+def withdraw(segment: Segment, devices: range) -> None:
+    words = segment.words
+    for device in devices:
+        words.store64(offsets.POOL_SIZES[device], 0)
+        words.store64(offsets.POOL_HANDLES[device], 0)
+        # Its last holder must not think that its contents are still there.
+        if (lock := words.load64(offsets.LOCKS[device])) <= offsets.LOW_HALF:
+            words.compare_and_swap64(offsets.LOCKS[device], lock, 0)
+    unlink(host_pool_name(segment.name))
+
+
+def publish(segment: Segment, device: int, size: int, record: int) -> None:
+    generation = 1 + secrets.randbelow((1 << 64 - _OFFSET_BITS) - 1)
+    segment.words.store64(offsets.POOL_HANDLES[device], generation << _OFFSET_BITS | record)
+    segment.words.store64(offsets.POOL_SIZES[device], size)
+
+
+def _size_of(name: str) -> int:
+    try:
+        with open_file(name) as file:
+            return os.fstat(file.fileno()).st_size
+    except Error:
+        return 0
+
+
+class Pool:
+    """Made by `Worker.pool`. Touch its memory only while holding the device's lock."""
+
+    def __init__(self, segment: Segment, device: int, handle: int) -> None:
+        self.device, self.handle = device, handle
+        self.size = segment.words.load64(offsets.POOL_SIZES[device])
+        self._memory = self._map(segment) if segment.is_extended else None
+        if segment.words.load64(offsets.POOL_HANDLES[device]) != handle:
+            raise EvictedError(f"a restarted daemon has replaced the pool of device {device}")
+
+    @property
+    def memory(self) -> Any:
+        """Every byte, as a NumPy or, on a GPU, a CuPy array. It stays mapped while a view of it lives."""
+        if self._memory is None:
+            raise Error("the daemon is not fsmkv's, so import its memory from `handle` in that daemon's way")
+        return self._memory
+
+    def layers(
+        self,
+        layout: Layout,
+        blocks: int | None = None,
+        *,
+        offset: int = 0,
+        order: Literal["HND", "NHD"] = "HND",
+    ) -> list[Any]:
+        """Views for `Engine.register`, from `offset` bytes in. By default, of as many blocks as fit."""
+        if not isinstance(layout, Layout):
+            raise Error(f"layout must be a Layout, not {type(layout).__name__}")
+        if order not in ("HND", "NHD"):
+            raise Error(f'order must be "HND" or "NHD", not {order!r:.60}')
+        dtype, offset = view_dtype(layout), whole("offset", offset, 0, self.size)
+        if offset % dtype.itemsize:
+            raise Error(f"offset must be a multiple of {dtype.itemsize}, the size of {layout.dtype}")
+        fit = (self.size - offset) // layout.block_bytes
+        blocks = max(fit, 1) if blocks is None else whole("blocks", blocks, 1, offsets.ALL_BITS)
+        if blocks > fit:
+            raise Error(f"the pool has room for {fit:,} blocks from offset {offset:,}, not {blocks:,}")
+        _, kv, heads, tokens, dim = view_shape(layout, blocks)
+        elements = self.memory[offset : offset + blocks * layout.block_bytes].view(dtype)
+        if order == "HND":
+            return list(elements.reshape(-1, blocks, kv, heads, tokens, dim))
+        return list(elements.reshape(-1, blocks, kv, tokens, heads, dim).swapaxes(3, 4))
+
+    def __repr__(self) -> str:
+        return f"<fsmkv.node.Pool of {self.size:,} bytes on device {self.device}>"
+
+    def _map(self, segment: Segment) -> Any:
+        name = host_pool_name(segment.name)
+        with open_file(name) as file, refusals_of(name):
+            return np.frombuffer(native.Mapping(file.fileno(), self.size, True), np.uint8)  # type: ignore[call-overload]

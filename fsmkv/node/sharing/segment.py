@@ -1,0 +1,184 @@
+"""The shared segment, and the locks on its file by which a process shows that it exists.
+
+The kernel drops such a lock when its holder dies, reaped or not, whatever its number or PID namespace.
+Byte 0 is the daemon's, and a worker's is its ticket.
+"""
+
+import contextlib
+import fcntl
+import io
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import posix_ipc
+
+from fsmkv import native
+from fsmkv.entities.daemon import HEARTBEAT_SECONDS, SUSPICION_SECONDS
+from fsmkv.errors import Error
+from fsmkv.node.sharing import offsets
+from fsmkv.node.sharing.errors import DaemonLostError
+from fsmkv.transports import descriptors
+
+NAME_VARIABLE = "VLLM_VNPU_SHM_NAME"
+DEFAULT_NAME = "/vllm_acl_vnpu_offload_shm"
+MAX_SEGMENT_NAME_BYTES = 240
+DAEMON = 0
+
+_FILE_LOCK = struct.Struct("hhqqi4x")  # struct flock
+# Plain workers ring no bell. Looking more often would cost a virtual machine 2% of a core.
+_LOOKOUT_SECONDS = 1.5 * HEARTBEAT_SECONDS
+
+
+def checked_name(name: Any) -> str:
+    what = "name"
+    if name is None:
+        what, name = NAME_VARIABLE, os.environ.get(NAME_VARIABLE, DEFAULT_NAME)
+    if not isinstance(name, str) or not name.startswith("/"):
+        raise Error(f"{what} must begin with a slash, as {DEFAULT_NAME} does, not {name!r:.60}")
+    if name in ("/", "/.", "/..") or "/" in name[1:] or not name.isprintable():
+        raise Error(f"{what} must be a slash and then a printable file name, not {name!r:.60}")
+    if len(name.encode()) > MAX_SEGMENT_NAME_BYTES:
+        raise Error(f"{what} has {len(name.encode()):,} bytes; the limit is {MAX_SEGMENT_NAME_BYTES}")
+    return name
+
+
+class Segment:
+    """All that the daemon and the workers touch outside their own process. The simulator has its own."""
+
+    def __init__(self, name: str, memory: Any, file: io.FileIO) -> None:
+        self.name = name
+        self.words = native.Words(memory)
+        self._file = file
+
+    now = staticmethod(time.monotonic)
+
+    @classmethod
+    def attach(cls, name: str) -> "Segment":
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(open_file(name))
+            if os.fstat(file.fileno()).st_size < offsets.SEGMENT_BYTES:
+                raise DaemonLostError(f"no daemon has set up {name}")
+            segment = cls(name, _map(name, file), file)
+            segment._require_our_version()
+            on_failure.pop_all()
+        return segment
+
+    @classmethod
+    def claim(cls, name: str) -> "Segment":
+        """As its daemon. Whatever an earlier one left in it stays."""
+        while True:
+            with contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(open_file(name, posix_ipc.O_CREAT))
+                if not _lock_byte(file, DAEMON):
+                    raise Error(f"another daemon already serves {name}")
+                if os.fstat(file.fileno()).st_nlink:  # else it was that of a daemon that has just stopped
+                    _sign(name, file)
+                    segment = cls(name, _map(name, file), file)
+                    segment._require_our_version()
+                    on_failure.pop_all()
+                    return segment
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether its daemon is fsmkv's, and so looks after the padding and the tail."""
+        return self.words.load64(offsets.SIGNATURE) == offsets.SIGNED
+
+    def announce(self, ticket: int) -> bool:
+        return _lock_byte(self._file, ticket)
+
+    def is_announced(self, ticket: int) -> bool:
+        query = _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, ticket, 1, 0)
+        return bool(_FILE_LOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
+
+    def select(self, row: range, mask: int) -> dict[int, int]:
+        return self.words.select64(row.start, row.step, len(row), mask)
+
+    def draw(self, counter: int) -> int:
+        while not self.words.compare_and_swap64(
+            counter, last := self.words.load64(counter), (last + 1) & offsets.ALL_BITS
+        ):
+            pass
+        return last + 1
+
+    def ring(self, bell: int) -> None:
+        """If the swap fails, another has just changed the word, which serves as well."""
+        rings = self.words.load32(bell)
+        self.words.compare_and_swap32(bell, rings, offsets.signed(rings + 1, 32))
+        self.words.wake(bell)
+
+    def start_heart(self, slot: int, owner: int) -> native.Heart:
+        return native.Heart(self.words, offsets.BEATS[slot], offsets.OWNERS[slot], owner, HEARTBEAT_SECONDS)
+
+    def start_lookout(self) -> native.Lookout:
+        watched = offsets.DOORBELL, offsets.MAILBOX, offsets.DAEMON_BEAT, (*offsets.BEATS, *offsets.LOCKS)
+        return native.Lookout(self.words, *watched, _LOOKOUT_SECONDS, SUSPICION_SECONDS)
+
+    def has_its_name(self) -> bool:
+        return os.fstat(self._file.fileno()).st_nlink > 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _require_our_version(self) -> None:
+        version, magic = divmod(self.words.load64(offsets.SIGNATURE), 1 << offsets.VERSION_SHIFT)
+        if magic == offsets.MAGIC and version != offsets.VERSION:
+            raise Error(f"{self.name} is of version {version}, and this fsmkv knows only {offsets.VERSION}")
+
+
+def open_file(name: str, flags: int = 0) -> io.FileIO:
+    with refusals_of(name), descriptors.no_fork:
+        return descriptors.as_file(posix_ipc.SharedMemory(name, flags, mode=0o600).fd)
+
+
+def unlink(name: str) -> None:
+    with contextlib.suppress(posix_ipc.ExistentialError):
+        posix_ipc.unlink_shared_memory(name)
+
+
+@contextlib.contextmanager
+def refusals_of(name: str) -> Iterator[None]:
+    try:
+        yield
+    except posix_ipc.ExistentialError:
+        raise DaemonLostError(f"there is no {name} in shared memory: start `fsmkv daemon`") from None
+    except (OSError, ValueError, MemoryError, posix_ipc.Error) as problem:
+        raise Error(f"the system refused the shared memory {name}: {problem}") from None
+
+
+def _lock_byte(file: io.FileIO, byte: int) -> bool:
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _sign(name: str, file: io.FileIO) -> None:
+    """A new segment gets its signature with its size, so that no worker finds one without the other."""
+    size = os.fstat(file.fileno()).st_size
+    if size > offsets.SEGMENT_BYTES:
+        raise Error(f"{name} has {size:,} bytes, not {offsets.SEGMENT_BYTES:,}, so it is something else's")
+    signature = int.from_bytes(os.pread(file.fileno(), 8, offsets.SIGNATURE), "little")
+    with refusals_of(name):
+        if signature % (1 << offsets.VERSION_SHIFT) != offsets.MAGIC:
+            if size:  # nobody has promised that another daemon's padding is zero
+                os.pwrite(file.fileno(), bytes(32), offsets.TICKETED_REQUEST)
+                for owner in offsets.OWNERS:
+                    os.pwrite(file.fileno(), bytes(52), owner + 4)
+            tail = offsets.SIGNED.to_bytes(8, "little").ljust(
+                offsets.SEGMENT_BYTES - offsets.SIGNATURE, b"\0"
+            )
+            os.pwrite(file.fileno(), tail, offsets.SIGNATURE)
+        os.posix_fallocate(file.fileno(), 0, offsets.SEGMENT_BYTES)
+
+
+def _map(name: str, file: io.FileIO) -> mmap.mmap:
+    """Through a descriptor of its own: a forked child keeps the mapping, and must not keep the lock."""
+    with open_file(name) as again, refusals_of(name):
+        if not os.path.sameopenfile(file.fileno(), again.fileno()):
+            raise DaemonLostError(f"{name} was replaced while it was being opened")
+        return mmap.mmap(again.fileno(), offsets.SEGMENT_BYTES)
