@@ -54,7 +54,7 @@ class Host:
         self.devices.add(cache, memory)
         self.memories[cache] = memory
         if self.depot:
-            self.depot.library.add(cache)
+            self.depot.add(cache)
 
     def remove(self, cache: int) -> None:
         if self.depot:

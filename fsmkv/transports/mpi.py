@@ -5,6 +5,7 @@ the two ranks take part in making it.
 """
 
 import asyncio
+import ctypes
 import functools
 import itertools
 import os
@@ -16,11 +17,12 @@ from typing import Any
 import msgspec
 
 from fsmkv.errors import Error
+from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.base import UnreachableError
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load
-from fsmkv.transports.staging.pool import Pool
+from fsmkv.transports.staging.pool import Parcel, Pool
 
 _LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
 # How many ranks are on this host and in all, as the launchers of MPICH and Open MPI say.
@@ -92,6 +94,11 @@ class Mpi(Library):
             raise UnreachableError(f"the two are {places} in different MPI jobs: start both with one mpiexec")
         return MpiWire(self._mpi, await self._pair(we, they), we.tag, they.tag)
 
+    def takes_device_memory(self) -> bool:
+        """Open MPI and MPICH both say whether they are CUDA-aware, though mpi4py does not pass that on."""
+        query = getattr(ctypes.CDLL(self._mpi.__file__), "MPIX_Query_cuda_support", None)
+        return bool(query and query())
+
     def progress(self) -> None:
         """Testing a request does that."""
 
@@ -136,13 +143,15 @@ class MpiWire(Wire):
         self._our_tag, self._their_tag = our_tag, their_tag
         self._receives: list[Any] = []
 
-    def lend(self, place: int, parcel: memoryview) -> Request:
+    def lend(self, place: int, parcel: Parcel) -> Request:
         self._require_mpi()
-        return functools.partial(self._test, self._communicator.Isend(parcel, self._peer, self._their_tag))
+        return functools.partial(
+            self._test, self._communicator.Isend(self._wrap(parcel), self._peer, self._their_tag)
+        )
 
-    def fetch(self, place: int, parcel: memoryview) -> Request:
+    def fetch(self, place: int, parcel: Parcel) -> Request:
         self._require_mpi()
-        receive = self._communicator.Irecv(parcel, self._peer, self._our_tag)
+        receive = self._communicator.Irecv(self._wrap(parcel), self._peer, self._our_tag)
         self._receives = [*filter(None, self._receives), receive]  # one that has ended is false
         return functools.partial(self._test, receive)
 
@@ -152,6 +161,14 @@ class MpiWire(Wire):
                 receive.Cancel()
             if self._communicator.size > 1:
                 self._communicator.Free()
+
+    def _wrap(self, parcel: Parcel) -> object:
+        """By address, since mpi4py would have CuPy synchronise with the default stream."""
+        return (
+            self._mpi.buffer.fromaddress(parcel.address, parcel.nbytes)
+            if isinstance(parcel, Buffer)
+            else parcel
+        )
 
     def _test(self, request: Any) -> bool:
         self._require_mpi()

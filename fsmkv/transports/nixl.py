@@ -8,21 +8,34 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv import native
+from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu.moves import span
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load, ucx_settings
-from fsmkv.transports.staging.pool import Pool
+from fsmkv.transports.staging.pool import Parcel, Pool
 
 # A parcel in smaller pieces than this is staged, which is faster.
 MIN_DIRECT_PIECE_BYTES = 16 << 10
 
-_ADDRESS_BYTES = 8
-_HOST_MEMORY = "DRAM"
+_HOST_MEMORY, _DEVICE_MEMORY = "DRAM", "VRAM"
+
+Pieces = tuple[NDArray[np.uint64], str]  # rows of address, length and device, and the kind of memory
+
+
+class Region(msgspec.Struct, frozen=True, array_like=True):
+    """Part of a pool, and what NIXL needs in order to read it."""
+
+    address: int
+    nbytes: int
+    device: int | None
+    metadata: bytes
 
 
 class Nixl(Library):
@@ -45,18 +58,32 @@ class Nixl(Library):
         self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
         self.agent.register_memory([(pool.address, pool.nbytes, 0, "")], _HOST_MEMORY)
         # Taken now, so that no peer ever learns the keys to a cache.
-        self._card: bytes = pool.address.to_bytes(_ADDRESS_BYTES, "little") + self.agent.get_agent_metadata()
+        self._regions = [Region(pool.address, pool.nbytes, None, self.agent.get_agent_metadata())]
 
     def new_card(self) -> bytes:
-        return self._card
+        return msgspec.msgpack.encode(self._regions)
 
     async def connect(self, ours: bytes, theirs: bytes) -> Wire:
-        peer = self.agent.name if theirs == ours else self.agent.add_remote_agent(theirs[_ADDRESS_BYTES:])
+        lent, readable = (msgspec.msgpack.decode(card, type=list[Region]) for card in (ours, theirs))
+        peer = self.agent.name
+        for region in readable if readable[0] != lent[0] else []:
+            peer = self.agent.add_remote_agent(region.metadata)
         self._users[peer] += 1
-        return NixlWire(self, peer, int.from_bytes(theirs[:_ADDRESS_BYTES], "little"))
+        # A link that is older than the device's slots can fetch into them, but its peer cannot read them.
+        return NixlWire(self, peer, readable, can_lend_device_memory=len(lent) > 1)
 
-    def read(self, peer: bytes, here: NDArray[np.uint64], there: NDArray[np.uint64]) -> Request:
-        sides = (self.agent.get_xfer_descs(side, _HOST_MEMORY) for side in (here, there))
+    def takes_device_memory(self) -> bool:
+        return any(_DEVICE_MEMORY in kind for kind in self.agent.get_backend_mem_types("UCX"))
+
+    def add_device_memory(self, memory: Buffer) -> None:
+        listed = self.agent.register_memory(
+            [(memory.address, memory.nbytes, memory.device, "")], _DEVICE_MEMORY
+        )
+        metadata = self.agent.get_partial_agent_metadata(listed, True)
+        self._regions.append(Region(memory.address, memory.nbytes, memory.device, metadata))
+
+    def read(self, peer: bytes, here: Pieces, there: Pieces) -> Request:
+        sides = (self.agent.get_xfer_descs(*side) for side in (here, there))
         read = self.agent.initialize_xfer("READ", *sides, peer)
         self.agent.transfer(read)
         self._users[peer] += 1
@@ -109,13 +136,18 @@ class DirectNixl(Nixl):
 class NixlWire(Wire):
     is_one_sided = True
 
-    def __init__(self, nixl: Nixl, peer: bytes, their_pool: int) -> None:
+    def __init__(
+        self, nixl: Nixl, peer: bytes, their_pool: list[Region], *, can_lend_device_memory: bool
+    ) -> None:
         self._nixl, self._peer, self._their_pool = nixl, peer, their_pool
+        self.can_lend_device_memory = can_lend_device_memory
 
-    def lend(self, place: int, parcel: memoryview) -> Request:
+    def lend(self, place: int, parcel: Parcel) -> Request:
         return lambda: True
 
-    def fetch(self, place: int, parcel: memoryview) -> Request:
+    def fetch(self, place: int, parcel: Parcel) -> Request:
+        if isinstance(parcel, Buffer):
+            return self._read(place, np.array([[parcel.address, parcel.nbytes]], np.uint64), parcel.device)
         address = np.frombuffer(parcel, np.uint8).ctypes.data
         return self._read(place, np.array([[address, parcel.nbytes]], np.uint64))
 
@@ -129,19 +161,24 @@ class NixlWire(Wire):
     def close(self) -> None:
         self._nixl.release(self._peer)
 
-    def _read(self, place: int, pieces: NDArray[np.uint64]) -> Request:
+    def _read(self, place: int, pieces: NDArray[np.uint64], device: int | None = None) -> Request:
         """Fill pieces, each an address and a length, from consecutive bytes of the peer's pool."""
-        lengths = pieces[:, 1]
-        here, there = np.zeros((2, len(pieces), 3), np.uint64)  # the third column is the device
-        here[:, :2] = pieces
-        there[:, 0], there[:, 1] = lengths.cumsum() - lengths + np.uint64(self._their_pool + place), lengths
-        return self._nixl.read(self._peer, here, there)
+        region, lengths = self._their_pool[0], pieces[:, 1]
+        if place >= region.nbytes:
+            place, region = place - region.nbytes, self._their_pool[1]
+        theirs = np.column_stack([lengths.cumsum() - lengths + np.uint64(region.address + place), lengths])
+        return self._nixl.read(self._peer, _located(pieces, device), _located(theirs, region.device))
+
+
+def _located(pieces: NDArray[np.uint64], device: int | None) -> Pieces:
+    rows = np.full((len(pieces), 3), device or 0, np.uint64)
+    rows[:, :2] = pieces
+    return rows, _HOST_MEMORY if device is None else _DEVICE_MEMORY
 
 
 def _span(view: NDArray[Any]) -> tuple[int, int]:
-    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-    start = view.ctypes.data + sum(reach for reach in reaches if reach < 0)
-    return start, start + sum(map(abs, reaches)) + view.itemsize
+    addresses = span(view.ctypes.data, view.shape, view.strides, view.itemsize)
+    return addresses.start, addresses.stop
 
 
 def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
-from fsmkv.transports.staging.pool import Pool
+from fsmkv.transports.staging.pool import Parcel, Pool
 
 _TAG_BYTES = 4
 
@@ -23,6 +24,7 @@ class Ucx(Library):
         self._ucxx = ucxx = load(self.name, "ucxx._lib.libucxx")
         self._array = load(self.name, "ucxx._lib.arr").Array
         context = ucxx.UCXContext(ucx_settings(on_loopback=on_loopback), (ucxx.Feature.TAG,))
+        self._has_cuda = "cuda_cpy" in context.info  # `cuda_support` says only that no setting forbids it
         self._worker = ucxx.UCXWorker(context)
         self._address = bytes(self._worker.address.tobytes())
         self._tags = itertools.count()
@@ -36,6 +38,9 @@ class Ucx(Library):
         endpoint = self._worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
         our_tags, their_tags = (partial(self._tag, card[:_TAG_BYTES]) for card in (ours, theirs))
         return UcxWire(endpoint, self._array, our_tags, their_tags)
+
+    def takes_device_memory(self) -> bool:
+        return self._has_cuda
 
     def progress(self) -> None:
         self._worker.progress()
@@ -52,15 +57,18 @@ class UcxWire(Wire):
         self._endpoint, self._array = endpoint, array
         self._our_tag, self._their_tag = our_tag, their_tag
 
-    def lend(self, place: int, parcel: memoryview) -> Request:
-        return partial(_has_ended, self._endpoint.tag_send(self._array(parcel), self._their_tag(place)))
+    def lend(self, place: int, parcel: Parcel) -> Request:
+        return partial(_has_ended, self._endpoint.tag_send(self._wrap(parcel), self._their_tag(place)))
 
-    def fetch(self, place: int, parcel: memoryview) -> Request:
-        return partial(_has_ended, self._endpoint.tag_recv(self._array(parcel), self._our_tag(place)))
+    def fetch(self, place: int, parcel: Parcel) -> Request:
+        return partial(_has_ended, self._endpoint.tag_recv(self._wrap(parcel), self._our_tag(place)))
 
     def close(self) -> None:
         self._endpoint.close_blocking()
         self._endpoint = None
+
+    def _wrap(self, parcel: Parcel) -> object:
+        return self._array(parcel.memory if isinstance(parcel, Buffer) else parcel)
 
 
 def _has_ended(request: Any) -> bool:

@@ -2,15 +2,19 @@
 
 import asyncio
 import ctypes
+import logging
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fsmkv.errors import Error
+from fsmkv.gpu import buffers, cuda
+from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging.library import Library, Request
-from fsmkv.transports.staging.pool import MAX_SLOTS, Pool
+from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool
 
 # After something has moved, polling is unbroken for this long. Then it slows with the length of the stall.
 SPIN_SECONDS = 0.002
@@ -19,6 +23,8 @@ CLOSING_SECONDS = 0.25
 
 # Hears how a request ended: with the library's complaint, or None.
 Ending = Callable[[Exception | None], object]
+
+log = logging.getLogger("fsmkv.transports")
 
 
 class Depot:
@@ -34,12 +40,40 @@ class Depot:
             raise Error(f'transport="{library.name}" cannot start: {problem}') from problem
         self.paths: dict[Callable[[], object], None] = {}  # how to finish each that is open or lingering
         self.quarantined = 0
+        self._host = host
+        self._has_seen_a_device = threading.Lock()  # taken once, and for good
         self._requests: dict[Request, Ending] = {}
         self._has_abandoned = False
         self._moved_at = 0.0
         self._next_poll: asyncio.Handle | None = None
         # In a forked child, the library's destructors would tear down the parent's connections.
         descriptors.on_fork(self, _keep_for_ever)
+
+    def add(self, cache: int) -> None:
+        """From any thread. The first device cache brings slots on its device, if the library can use them."""
+        self.library.add(cache)
+        device = self._host.memories[cache].device
+        if device is None or not self._has_seen_a_device.acquire(blocking=False):
+            return
+        try:
+            with cuda.on(device):
+                if self.library.takes_device_memory():
+                    memory = buffers.on_device(device, DEVICE_POOL_BYTES)
+                    self.library.add_device_memory(memory)
+                    self.pool.add_device_memory(memory)
+        except Exception as problem:
+            log.warning("The %s transport will stage in host memory: %s", self.library.name, problem)
+
+    def enter_device(self) -> None:
+        """The libraries expect the thread that calls them to have the device's context."""
+        if self.pool.on_device and self.pool.on_device.device is not None:
+            cuda.stay_on(self.pool.on_device.device)
+
+    def stages_on_device(self, walks: Sequence[Walk]) -> bool:
+        if not (memory := self.pool.on_device):
+            return False
+        self.enter_device()
+        return all(self._host.memories[walk.cache].device == memory.device for walk in walks)
 
     def watch(self, request: Request, ending: Ending) -> None:
         self._requests[request] = ending
@@ -70,7 +104,7 @@ class Depot:
             self._requests.pop(request)(problem)
 
     def statistics(self) -> dict[str, int]:
-        return {"slots": 2 * MAX_SLOTS, "in_use": self.pool.in_use(), "quarantined": self.quarantined}
+        return {"slots": self.pool.slots(), "in_use": self.pool.in_use(), "quarantined": self.quarantined}
 
     async def close(self) -> None:
         """Call it once every path is closed. Parcels on their way get a moment to arrive."""

@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 
+from fsmkv.gpu.workers import Failure
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
 from fsmkv.transports.staging.notes import Note
@@ -59,9 +60,9 @@ class Inflow:
         elif job and (request := wire.fetch_directly(note.place, job.walks, note.offset, note.length)):
             job.busy[request] = None
             depot.watch(request, partial(self._on_landed, job, request, note))
-        elif slot := self._shelf.take(self._held, self._advance):
+        elif slot := self._shelf.take(self._held, self._advance, on_device=bool(job and job.on_device)):
             try:
-                request = wire.fetch(note.place, slot.memory[: note.length])
+                request = wire.fetch(note.place, slot.parcel(note.length))
             except Exception:
                 self._shelf.give_back(slot)
                 raise
@@ -82,7 +83,7 @@ class Inflow:
         self._acknowledge(note, problem)
         if job := self._job_of(note):
             done = partial(self._on_unpacked, job, slot, note)
-            job.busy[slot] = self._parts.host.unpack(job.walks, note.offset, slot.memory[: note.length], done)
+            job.busy[slot] = self._parts.host.unpack(job.walks, note.offset, slot.parcel(note.length), done)
         else:
             self._give_back(slot)
 
@@ -92,7 +93,7 @@ class Inflow:
         else:
             self._parts.notes.send(Note(note.place))
 
-    def _on_unpacked(self, job: Job, slot: Slot, note: Note, error: int) -> None:
+    def _on_unpacked(self, job: Job, slot: Slot, note: Note, error: Failure) -> None:
         self._parts.jobs.leave(job, slot, note.length, error)
         self._give_back(slot)
 

@@ -15,6 +15,7 @@ class Job:
     walks: Sequence[Walk]
     tag: int | None = None  # only a send has one
     nbytes: int = 0
+    on_device: bool = False  # whether it is staged there while there is room
     claimed: int = 0
     moved: int = 0
     error: Failure = 0

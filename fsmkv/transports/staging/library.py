@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from fsmkv.errors import Error
+from fsmkv.gpu.buffers import Buffer
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
-from fsmkv.transports.staging.pool import Pool
+from fsmkv.transports.staging.pool import Parcel, Pool
 
 # Whether the library has finished with a buffer. If it has failed it raises, and has finished too.
 Request = Callable[[], bool]
@@ -26,12 +27,13 @@ class Wire(ABC):
     """
 
     is_one_sided: ClassVar[bool] = False  # if so, a parcel that nobody wants need not be fetched
+    can_lend_device_memory = True
 
     @abstractmethod
-    def lend(self, place: int, parcel: memoryview) -> Request: ...
+    def lend(self, place: int, parcel: Parcel) -> Request: ...
 
     @abstractmethod
-    def fetch(self, place: int, parcel: memoryview) -> Request: ...
+    def fetch(self, place: int, parcel: Parcel) -> Request: ...
 
     def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
         """Fetch into the cache itself, or return None to have the parcel staged."""
@@ -64,6 +66,14 @@ class Library(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def takes_device_memory(self) -> bool:
+        """If not, a device cache's parcels go through host memory."""
+        return False
+
+    def add_device_memory(self, memory: Buffer) -> None:
+        """From any thread: the pool is about to have slots here too."""
+        return
 
     def add(self, cache: int) -> None:
         """From any thread: the host has a new cache."""

@@ -5,6 +5,7 @@ from functools import partial
 
 import attrs
 
+from fsmkv.gpu.workers import Failure
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
 from fsmkv.transports.staging.library import Request
@@ -61,7 +62,7 @@ class Outflow:
         while self._queue:
             if self._queue[0].error:
                 self._queue.popleft()
-            elif slot := self._shelf.take(self._held, self._advance):
+            elif slot := self._shelf.take(self._held, self._advance, on_device=self._queue[0].on_device):
                 self._pack(self._queue.popleft(), slot)
             else:
                 return
@@ -74,16 +75,16 @@ class Outflow:
         if job.claimed < job.nbytes:
             self._queue.append(job)
         done = partial(self._on_packed, job, slot, note)
-        job.busy[slot] = self._parts.host.pack(job.walks, note.offset, slot.memory[: note.length], done)
+        job.busy[slot] = self._parts.host.pack(job.walks, note.offset, slot.parcel(note.length), done)
 
-    def _on_packed(self, job: Job, slot: Slot, note: Note, error: int) -> None:
+    def _on_packed(self, job: Job, slot: Slot, note: Note, error: Failure) -> None:
         if error or job.error or not self._lend(slot, note):
             self._give_back(slot)
         self._parts.jobs.leave(job, slot, note.length, error)
 
     def _lend(self, slot: Slot, note: Note) -> bool:
         try:
-            loan = Loan(slot, self._parts.wire.lend(slot.place, slot.memory[: note.length]))
+            loan = Loan(slot, self._parts.wire.lend(slot.place, slot.parcel(note.length)))
         except Exception as problem:
             self._parts.break_off(problem)
             return False

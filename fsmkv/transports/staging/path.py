@@ -70,6 +70,8 @@ class StagedPath:
         self._loop.call_soon_threadsafe(self._start, job)
 
     def _start(self, job: Job) -> None:
+        can_be_reached = job.tag is None or self._wire.can_lend_device_memory
+        job.on_device = self._depot.stages_on_device(job.walks) and can_be_reached
         if self._error:
             self._jobs.halt(job.number, self._error)
         elif job.tag is not None:
@@ -130,6 +132,7 @@ async def open_path(library: type[Library], meeting: Meeting, host: Host) -> Pat
     depot = host.depot = host.depot or Depot(library, host, on_loopback=meeting.is_local)
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(await meeting.another_connection())
+        depot.enter_device()
         ours = depot.library.new_card()
         theirs = await _swap(meeting, ours)
         try:
