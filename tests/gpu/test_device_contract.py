@@ -1,0 +1,143 @@
+"""The transport contract, with device caches on one side or both."""
+
+import pytest
+
+from fsmkv.gpu import ipc
+from fsmkv.layout.extent import Geometry
+from fsmkv.runtime.views import physical_order
+from fsmkv.testing.contract import TransportContract, suite
+from fsmkv.testing.contract.rig import End
+from fsmkv.testing.contract.specimens import Specimen
+from fsmkv.transports import memory, mpi, nixl, shm, tcp, ucx
+from support import gpus
+from support.libraries import needs
+
+
+class OnDevice:
+    """A specimen that is judged on a copy."""
+
+    extent = Specimen.extent
+
+    def __init__(self, geometry, views):
+        self.geometry, self._views = geometry, views
+
+    @property
+    def layers(self):
+        return tuple(view.get() for view in self._views)
+
+    def scramble(self):
+        gpus.write(self._views, self._copy().scramble().layers)
+        return self
+
+    def blank(self, *value):
+        gpus.write(self._views, self._copy().blank(*value).layers)
+        return self
+
+    def __getattr__(self, check):
+        return getattr(self._copy(), check)
+
+    def _copy(self):
+        return Specimen(self.geometry, self.layers)
+
+
+class DeviceContract(TransportContract):
+    shared_memory = True  # by which `allocate` below tells a source from a target
+    sources_on_device = targets_on_device = True
+    reads_in_place = False
+
+    @pytest.fixture(autouse=True)
+    def _put_caches_on_the_device(self, gpu, monkeypatch):
+        on_host = End._allocate
+
+        def allocate(end, layout, blocks, order, *, shared):
+            if not (self.sources_on_device if shared else self.targets_on_device):
+                return on_host(end, layout, blocks, order, shared=shared)
+            allocated = memory.allocate_on(0, layout, blocks, order)
+            geometry = Geometry(end._new_number(), layout, blocks, physical_order(allocated.views[0]))
+            end.host.add(geometry.id, allocated)
+            return OnDevice(geometry, allocated.views)
+
+        monkeypatch.setattr(End, "_allocate", allocate)
+        if not gpus.IS_REAL:
+            monkeypatch.setattr(suite, "LAPS", 5)  # still longer than all the staging together
+
+    def test_the_source_sends_only_what_cannot_be_read_in_place(self):
+        with self.ends() as (reader, owner):
+            source, target = owner.exposed_cache(suite.SMALL, 1), reader.cache(suite.SMALL, 1)
+            read = reader.read((source.extent(), target.extent()))
+            assert read.needs_send != self.reads_in_place
+            reader.complete(read)
+
+
+class TestIpc(DeviceContract):
+    open_path, reads_in_place = shm.open_path, True
+
+    @pytest.fixture(autouse=True)
+    def _pass_for_two_processes(self, monkeypatch):
+        """A real driver refuses a process its own handles, so there this is the route within a process."""
+        if not gpus.IS_REAL:
+            monkeypatch.setattr(ipc._exported_here, "get", lambda token: None)
+
+    @pytest.mark.skipif(
+        gpus.IS_REAL, reason="a GPU ends the large jobs before the small one can be asked for"
+    )
+    def test_a_small_job_overtakes_large_ones(self):
+        super().test_a_small_job_overtakes_large_ones()
+
+
+class TestTcp(DeviceContract):
+    open_path = tcp.open_path
+
+
+@pytest.mark.long
+class TestShmFromTheHost(DeviceContract):
+    open_path, sources_on_device, reads_in_place = shm.open_path, False, True
+
+
+@pytest.mark.long
+class TestShmToTheHost(DeviceContract):
+    open_path, targets_on_device = shm.open_path, False
+
+
+@pytest.mark.long
+class TestTcpFromTheHost(DeviceContract):
+    open_path, sources_on_device = tcp.open_path, False
+
+
+class StagedContract(DeviceContract):
+    library: type
+
+    @pytest.fixture(autouse=True, params=["in device memory", "in host memory"])
+    def _stage(self, request, monkeypatch, _put_caches_on_the_device):
+        """To a library, the double's device memory is host memory, which all but NIXL take just as well."""
+        if request.param == "in host memory":
+            monkeypatch.setattr(self.library, "takes_device_memory", lambda _: False)
+        elif not gpus.IS_REAL:
+            monkeypatch.setattr(self.library, "takes_device_memory", lambda _: True)
+            monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
+        self.stages_on_device = request.param == "in device memory"
+
+    def test_the_pool_has_device_slots_if_the_library_takes_them(self):
+        with self.ends() as (reader, _):
+            reader.cache(suite.SMALL, 1)
+            if self.stages_on_device and not reader.host.depot.library.takes_device_memory():
+                pytest.skip("this build of the library is not CUDA-aware")
+            assert bool(reader.host.depot.pool.on_device) == self.stages_on_device
+
+
+@pytest.mark.long
+@needs("ucx")
+class TestUcx(StagedContract):
+    open_path, library = staticmethod(ucx.open_path), ucx.Ucx
+
+
+@pytest.mark.long
+@needs("nixl")
+class TestNixl(StagedContract):
+    open_path, library = staticmethod(nixl.open_path), nixl.Nixl
+
+
+@pytest.mark.long
+@needs("mpi")
+class TestMpi(StagedContract):
+    open_path, library = staticmethod(mpi.open_path), mpi.Mpi

@@ -1,0 +1,60 @@
+"""A stand-in for CuPy and the CUDA driver, with two GPUs, for machines that have none.
+
+Its streams are threads, its kernel is the real source built for the CPU, and its device memory is files that
+another process can map. It is strict: a call with no context, on the default stream, or on memory that the
+device could not reach is noted in `machine.violations`.
+"""
+
+import contextlib
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from fsmkv.gpu import cuda, device
+from support.double import library, machine
+from support.double.cpu_kernel import build
+
+FOLDER = "FSMKV_DOUBLE"
+
+
+def install():
+    """In this process, for good."""
+    machine.reset(Path(os.environ[FOLDER]))
+    sys.modules["cupy"] = library.cupy
+    cuda.open_library = lambda keep_gil: library.driver
+
+
+@contextlib.contextmanager
+def installed(builds):
+    """In this process and in those that it starts, which find `on_path/cupy.py`."""
+    path = os.pathsep.join([str(Path(__file__).with_name("on_path")), *sys.path])
+    with (
+        tempfile.TemporaryDirectory(prefix="fsmkv-double-", dir="/dev/shm") as folder,
+        mock.patch.dict(os.environ, {FOLDER: folder, "PYTHONPATH": path, machine.KERNEL: str(build(builds))}),
+        mock.patch.object(cuda, "open_library"),
+    ):
+        before = sys.modules.get("cupy")
+        forget()
+        install()
+        try:
+            yield library.cupy
+        finally:
+            settle()
+            forget()
+            del sys.modules["cupy"]
+            if before:
+                sys.modules["cupy"] = before
+
+
+def settle():
+    gc.collect()
+    cuda.finish_chores(10)
+
+
+def forget():
+    for remembered in *vars(cuda).values(), device.kernel:
+        if hasattr(remembered, "cache_clear"):
+            remembered.cache_clear()

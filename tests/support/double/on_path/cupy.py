@@ -1,0 +1,5 @@
+"""Importing this puts the double in its place."""
+
+from support import double
+
+double.install()
