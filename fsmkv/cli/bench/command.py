@@ -16,7 +16,11 @@ _CONTENDERS = (
     "fsmkv-tcp, nixl-shm, nixl-tcp, mooncake-tcp, fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct, "
     "nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes; or a name's first word, for all that share it."
 )
-_ROUNDS = "Timed turns for each contender; by default 5, and 1 of scale and of replay."
+_DEVICE = (
+    "cpu, or a GPU such as cuda or cuda:1. There the workloads are A, B and D, and the contenders are ipc, copy, "
+    "to-device, to-host, to-device-staged, to-host-staged and tcp."
+)
+_ROUNDS = "Timed turns for each contender; by default 5, 3 on a GPU, and 1 of scale and of replay."
 
 
 def bench(
@@ -27,6 +31,7 @@ def bench(
         list[str] | None, typer.Option("--contenders", "-c", metavar="NAMES", help=_CONTENDERS)
     ] = None,
     rounds: Annotated[int | None, typer.Option("--rounds", "-r", min=1, metavar="N", help=_ROUNDS)] = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help=_DEVICE)] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
 ) -> None:
     """Measure fsmkv's speed beside memcpy and whichever peers are installed.
@@ -39,11 +44,19 @@ def bench(
 
     from fsmkv.cli.bench import benchmark, plan, tables
     from fsmkv.cli.bench.errors import UnusableError
+    from fsmkv.cli.bench.figures import DeviceReport, Report
+    from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
+    from fsmkv.errors import Error
+    from fsmkv.runtime import options
 
+    report: Report | DeviceReport
+    progress = partial(typer.echo, err=True)
     try:
-        heats = plan.plan(workloads or [], contenders or [], rounds)
-        report = benchmark.run(heats, progress=partial(typer.echo, err=True))
-    except UnusableError as error:
+        if (gpu := options.device(device)) is None:
+            report = benchmark.run(plan.plan(workloads or [], contenders or [], rounds), progress)
+        else:
+            report = on_a_gpu.run(gpu, workloads or [], contenders or [], rounds, progress)
+    except (UnusableError, Error) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
 

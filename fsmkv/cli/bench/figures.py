@@ -30,6 +30,21 @@ class Ratio(Struct, frozen=True, kw_only=True):
     met: bool | None
 
 
+class DeviceSpeed(Struct, frozen=True, kw_only=True):
+    """One route's median time on a GPU, beside that of a contiguous copy of as many bytes, timed alike."""
+
+    workload: str
+    route: str
+    timing: str  # "kernel", "whole" or "in flight".
+    bytes: int
+    gb_per_second: float
+    median_seconds: float
+    baseline_seconds: float
+    ratio: float
+    goal: float | None  # A floor.
+    met: bool | None
+
+
 class Layerwise(Struct, frozen=True, kw_only=True):
     """What is left of a transfer after the last layer is computed. The times are medians."""
 
@@ -111,4 +126,14 @@ class Report(Struct, frozen=True, kw_only=True):
     scale: list[Scale]
     replay: list[Replaying]
     skipped: list[Absence]
+    failed: list[Absence]
+
+
+class DeviceReport(Struct, frozen=True, kw_only=True):
+    ok: bool
+    machine: Machine
+    gpu: str
+    versions: dict[str, str]
+    rounds: int
+    speed: list[DeviceSpeed]
     failed: list[Absence]

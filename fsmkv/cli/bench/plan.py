@@ -50,8 +50,8 @@ def plan(
     workload_names: Sequence[str], contender_names: Sequence[str], rounds: int | None = None
 ) -> list[Heat]:
     """One heat for each workload and medium. Naming no workloads, or no contenders, chooses them all."""
-    chosen_workloads = _choose("workload", workload_names, {name: [name] for name in MEASUREMENTS})
-    chosen_contenders = _choose("contender", contender_names, _contender_choices())
+    chosen_workloads = choose("workload", workload_names, {name: [name] for name in MEASUREMENTS})
+    chosen_contenders = choose("contender", contender_names, _contender_choices())
 
     heats = []
     for name in chosen_workloads:
@@ -74,7 +74,7 @@ def _contender_choices() -> dict[str, list[str]]:
     return choices
 
 
-def _choose(kind: str, lists: Iterable[str], choices: Mapping[str, list[str]]) -> list[str]:
+def choose(kind: str, lists: Iterable[str], choices: Mapping[str, list[str]]) -> list[str]:
     """What the words of comma-separated lists stand for, in any letter case, and each once."""
     meanings = {word.casefold(): names for word, names in choices.items()}
     words = [word.strip() for listed in lists for word in listed.split(",")] or list(choices)

@@ -19,7 +19,7 @@ Words = NDArray[np.uint64]
 Pool = list[Words]  # A `[block, word]` view of each layer; a sliced source's is `[block, row, word]`.
 
 # Multiplying by an odd number keeps words distinct, and this one spreads a count over all eight bytes.
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 # Checking is several times faster in steps that stay in the processor's cache.
 _STEP_BYTES = 256 * KIB
 
@@ -86,9 +86,9 @@ def check_and_wipe(pool: Pool, transfer: Transfer) -> None:
 
 def _block_marks(layer: int, blocks: Blocks) -> Words:
     """A column, with a mark for each block."""
-    return (((layer + 1) << 52) + (blocks << 24)).astype(np.uint64)[:, np.newaxis] * _SCRAMBLE
+    return (((layer + 1) << 52) + (blocks << 24)).astype(np.uint64)[:, np.newaxis] * SCRAMBLE
 
 
 def _word_marks(words: int) -> Words:
     """A row, with a mark for each place in a block."""
-    return np.arange(words, dtype=np.uint64) * _SCRAMBLE
+    return np.arange(words, dtype=np.uint64) * SCRAMBLE

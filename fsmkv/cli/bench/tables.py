@@ -7,29 +7,67 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from fsmkv.cli.bench.figures import Absence, Cost, Layerwise, Ratio, Replaying, Report, Scale, Speed
+from fsmkv.cli.bench.figures import (
+    Absence,
+    Cost,
+    DeviceReport,
+    DeviceSpeed,
+    Layerwise,
+    Ratio,
+    Replaying,
+    Report,
+    Scale,
+    Speed,
+)
 from fsmkv.cli.run import units
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: Report | DeviceReport, console: Console) -> None:
     machine = report.machine
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     console.out(
         f"{machine.processor}, {machine.cores} cores, Linux {machine.kernel}, Python {machine.python}"
     )
-    console.out(versions)
-    for table in (
+    if isinstance(report, DeviceReport):
+        console.out(f"{report.gpu}, {versions}")
+        tables, skipped = [_device_speeds(report.speed)], []
+    else:
+        console.out(versions)
+        tables, skipped = _host_tables(report), report.skipped
+    for table in tables:
+        if table.rows:
+            console.line()
+            console.print(table)
+    if absences := [*_absences("Skipped", skipped), *_absences("FAILED", report.failed)]:
+        console.out("", *absences, sep="\n")
+
+
+def _host_tables(report: Report) -> list[Table]:
+    return [
         _speeds(report.speed),
         _ratios(report.ratios),
         _layerwise(report.layerwise),
         _scale(report.scale),
         _replay(report.replay),
-    ):
-        if table.rows:
-            console.line()
-            console.print(table)
-    if absences := [*_absences("Skipped", report.skipped), *_absences("FAILED", report.failed)]:
-        console.out("", *absences, sep="\n")
+    ]
+
+
+def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
+    numbers = ["GB/s", "fsmkv", "CUDA", "ratio", "goal"]
+    table = _table("Against one contiguous copy", ["route", "", "timing"], numbers)
+    for each in speeds:
+        times = map(_duration, (each.median_seconds, each.baseline_seconds))
+        goal = "" if each.met is None else _goal(f"{each.goal}", each.met)
+        table.add_row(
+            each.route,
+            each.workload,
+            each.timing,
+            f"{each.gb_per_second:.1f}",
+            *times,
+            f"{each.ratio:.2f}",
+            goal,
+        )
+    return table
 
 
 def _speeds(speeds: list[Speed]) -> Table:

@@ -12,6 +12,7 @@ import typer
 
 from fsmkv import transports
 from fsmkv.cli.run import display, mpi_job, one_host, two_hosts
+from fsmkv.cli.run.devices import require_device
 from fsmkv.cli.run.plan import MAX_IN_FLIGHT, Options, PlanError
 from fsmkv.cli.run.presets import PRESETS
 from fsmkv.cli.run.serving import GENERATED_REQUESTS, Invocation
@@ -86,6 +87,12 @@ def run(
         str,
         typer.Option(metavar="NAME", callback=_one_of(TRANSPORTS), help=f"One of {', '.join(TRANSPORTS)}."),
     ] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="Where the pools lie: cpu, one GPU such as cuda:0, or cuda for all in turn."
+        ),
+    ] = "cpu",
     push: Annotated[bool, typer.Option("--push", help="Prefill pushes, in place of decode pulling.")] = False,
     layerwise: Annotated[
         bool, typer.Option("--layerwise", help="Move each layer as soon as it is written.")
@@ -151,6 +158,7 @@ def run(
       fsmkv run trace.jsonl --model tiny --transport tcp --json
       fsmkv run --push --layerwise --chunk-tokens 512 --layer-ms 2
       fsmkv run --prefill tp=4 --decode tp=2,pp=2
+      fsmkv run --device cuda --layerwise
       fsmkv run --side prefill --listen 10.0.0.1:7000    # on one host
       fsmkv run --side decode --peer 10.0.0.1:7000       # and on another
       mpiexec -n 3 fsmkv run --prefill tp=2 --transport mpi
@@ -160,6 +168,7 @@ def run(
         prefill=prefill or Parallelism(),
         decode=decode or Parallelism(),
         transport=transport,
+        device=device,
         seed=seed,
         in_flight=in_flight,
         pool_tokens=pool_tokens,
@@ -174,6 +183,7 @@ def run(
 
     try:
         options.require_fit()
+        require_device(device)
         summary = _launch(Invocation(options, workload, requests, record), side, listen, peer)
     except (PlanError, Error) as error:
         _fail(str(error), ExitStatus.UNUSABLE)

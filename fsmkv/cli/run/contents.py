@@ -7,6 +7,7 @@ V, the head and the word's place in the head. Neither depends on where a block l
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -14,11 +15,15 @@ from numpy.typing import NDArray
 
 import fsmkv
 from fsmkv.cli.workload import SEGMENT_TOKENS, Request
+from fsmkv.gpu import cuda
 
 Words = NDArray[np.uint64]
 
 BATCH_BYTES = 256 << 10
 """How much to compute at a time: enough to hide Python's overhead, yet within a core's own cache."""
+
+DEVICE_BATCH_BYTES = 4 << 20
+"""The same for a cache on a GPU, where each batch also costs an upload or a download."""
 
 # From one token's tag to the next. It is odd, so tags never repeat, and large, so all eight bytes change.
 _TAG_STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -56,38 +61,53 @@ class Prompt:
 
 
 class Contents:
-    """Writes prompts into one cache, and checks them there."""
+    """Writes prompts into one cache, and checks them there. On a GPU it does so by CuPy's own indexing."""
 
     def __init__(self, cache: fsmkv.Cache) -> None:
-        self._layers: list[Words] = [layer.view(np.uint64) for layer in cache.layers]
+        self._cupy = None if cache.device == "cpu" else cuda.cupy()
+        self._layers: list[Any] = [layer.view(np.uint64) for layer in cache.layers]
         self._layout = cache.layout
         self._block_tokens = cache.layout.block_tokens
         lanes = _lanes(cache.layout, words=self._layers[0].shape[-1])
         offsets = np.arange(self._block_tokens, dtype=np.uint64)[:, None] * _TAG_STEP
         # One block of each layer, less its first token's tag. Adding a scalar is NumPy's fastest loop.
         self._untagged = lanes + offsets
-        self._batch_blocks = max(1, BATCH_BYTES // self._untagged[0].nbytes)
+        batch_bytes = DEVICE_BATCH_BYTES if self._cupy else BATCH_BYTES
+        self._batch_blocks = max(1, batch_bytes // self._untagged[0].nbytes)
         self._scratch = np.empty_like(self._untagged, shape=(self._batch_blocks, *self._untagged.shape[1:]))
 
     def wipe(self) -> None:
         """Touch every page, so that no transfer is charged for the kernel providing it."""
-        for layer in self._layers:
+        for layer in [] if self._cupy else self._layers:
             layer.fill(0)
 
-    def write(self, prompt: Prompt, blocks: Sequence[int], layers: range, tokens: range) -> None:
-        """Write exactly those tokens of those layers. `blocks` holds the whole prompt."""
+    def write(self, prompt: Prompt, blocks: Sequence[int], layers: range, tokens: range) -> object:
+        """Write exactly those tokens of those layers. `blocks` holds the whole prompt.
+
+        On a GPU the writes are only enqueued, and this returns an event that follows them.
+        """
         ids = np.asarray(blocks)
         for batch, offsets in self._batches(tokens):
             for layer in layers:
                 expected = self._expected(prompt, layer, batch, offsets)
-                self._layers[layer][ids[batch], :, :, offsets] = expected
+                self._layers[layer][ids[batch], :, :, offsets] = (
+                    self._cupy.asarray(expected) if self._cupy else expected
+                )
+        if not self._cupy:
+            return None
+        written = self._cupy.cuda.Event(disable_timing=True)
+        written.record()
+        return written
 
     def find_fault(self, prompt: Prompt, blocks: Sequence[int]) -> str | None:
         """Check every byte of the prompt, and say where one is wrong."""
         ids = np.asarray(blocks)
         for batch, offsets in self._batches(range(prompt.tokens)):
             for layer, view in enumerate(self._layers):
-                wrong = view[ids[batch], :, :, offsets] != self._expected(prompt, layer, batch, offsets)
+                found = view[ids[batch], :, :, offsets]
+                wrong = (found.get() if self._cupy else found) != self._expected(
+                    prompt, layer, batch, offsets
+                )
                 if wrong.any():
                     row, kv, head, offset, _ = np.argwhere(wrong)[0]
                     index = batch.start + row

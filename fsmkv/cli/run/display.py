@@ -38,6 +38,8 @@ def show_plan(
     if transport != options.transport:
         transport += " (too little shared memory is free for shm)"
     pools = f"{plan.pool_tokens:,} tokens ({units.size(plan.pool_bytes)}) a side"
+    if options.device != "cpu":
+        pools += f" on {options.device}"
     rows = {
         "Workload": f"{units.count(requests, 'request')} {source}, {pace}",
         "Model": f"{options.model}, {units.size(options.layout.token_bytes)} a token",

@@ -34,6 +34,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     prefill: Parallelism = Parallelism()
     decode: Parallelism = Parallelism()
     transport: str = "auto"
+    device: str = "cpu"
+    """Plain `cuda` deals the ranks out over each host's GPUs."""
     seed: int = 0
     in_flight: int = 16
     pool_tokens: int | None = None
@@ -99,7 +101,8 @@ def make_plan(
     if options.pool_tokens is not None and options.pool_tokens < longest:
         raise PlanError(f"--pool-tokens {options.pool_tokens} cannot hold the longest prompt, of {longest}")
     least = blocks_for(options.pool_tokens or longest, layout)
-    block_bytes = sum(place.part_of(layout).block_bytes for place in here)
+    in_host_memory = here if options.device == "cpu" else []  # A rank says so if its GPU has too little.
+    block_bytes = sum(place.part_of(layout).block_bytes for place in in_host_memory)
     needed, overhead = least * block_bytes, len(here) * PROCESS_BYTES
 
     if needed + overhead > ram.size:
@@ -115,7 +118,7 @@ def make_plan(
         room = min(ram.size - overhead, shm.size) if transport in ("auto", "shm") else ram.size - overhead
         # More than the longest prompt is a luxury, which leaves half of the room to others.
         affordable = min(
-            DEFAULT_POOL_BYTES // _larger_side(options, layout.block_bytes), room // 2 // block_bytes
+            DEFAULT_POOL_BYTES // _larger_side(options, layout.block_bytes), room // 2 // max(block_bytes, 1)
         )
         useful = sum(blocks_for(request.tokens, layout) for request in requests)
         blocks = max(least, min(affordable, useful, blocks_for(DEFAULT_POOL_TOKENS, layout)))

@@ -100,25 +100,25 @@ class Prefill:
         for chunk in _split(prompt.tokens, self._options.chunk_tokens):
             for stage in _split(layers, 1 if self._options.layerwise else None):
                 yield len(stage) * self._options.layer_seconds
-                self._contents.write(prompt, job.claim.blocks, stage, chunk)
+                written = self._contents.write(prompt, job.claim.blocks, stage, chunk)
                 job.last_written_at = time.monotonic()
                 job.first_written_at = job.first_written_at or job.last_written_at
                 if stream is not None and (chunk.stop, stage.stop) != (prompt.tokens, layers):
-                    stream.ready(layers=stage.stop, end=chunk.stop)
+                    stream.ready(layers=stage.stop, end=chunk.stop, after=written)
 
         aux = prompt.first_token() if layout.pp_rank == layout.pp - 1 else b""  # Only the last stage samples.
         if stream is not None:
-            stream.ready(aux=aux)
+            stream.ready(aux=aux, after=written)
         else:
-            self._send(job, ready=True, aux=aux)
+            self._send(job, ready=True, aux=aux, after=written)
 
-    def _send(self, job: _Job, *, ready: bool, aux: bytes = b"") -> fsmkv.Operation:
+    def _send(self, job: _Job, *, ready: bool, aux: bytes = b"", after: object = None) -> fsmkv.Operation:
         key, blocks, end = job.order.key, job.claim.blocks, job.order.request.tokens
         if self._options.push:
             return self._mover.push(
-                self._destinations, key, self._cache, blocks, end=end, aux=aux, ready=ready
+                self._destinations, key, self._cache, blocks, end=end, aux=aux, ready=ready, after=after
             )
-        return self._mover.offer(key, self._cache, blocks, end=end, aux=aux, ready=ready)
+        return self._mover.offer(key, self._cache, blocks, end=end, aux=aux, ready=ready, after=after)
 
 
 def _split(total: int, size: int | None) -> Iterator[range]:

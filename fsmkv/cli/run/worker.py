@@ -21,6 +21,7 @@ import fsmkv
 from fsmkv.cli.run import recording
 from fsmkv.cli.run.channel import Channel
 from fsmkv.cli.run.decode import Decode
+from fsmkv.cli.run.devices import enter_device
 from fsmkv.cli.run.messages import (
     Clock,
     Listening,
@@ -97,7 +98,8 @@ def _new_engine(plan: Plan, place: Place, site: Site) -> fsmkv.Engine:
 
 
 def _set_up(router: Channel, engine: fsmkv.Engine, plan: Plan, place: Place) -> tuple[Mover, Scheduler]:
-    cache = engine.allocate(place.part_of(plan.options.layout), plan.pool_blocks)
+    device = enter_device(plan.options, place)
+    cache = engine.allocate(place.part_of(plan.options.layout), plan.pool_blocks, device=device)
     router.send(Listening(engine.address))
     while isinstance(message := router.receive(), Clock):
         router.send(Clock(time.monotonic()))

@@ -31,16 +31,14 @@ def _forwarded(name):
 
 
 def _viewing(name):
-    return lambda self, *arguments: self._around(getattr(self._array, name)(*arguments))
+    return lambda self, *arguments: self._around(getattr(self._array, name)(*_on_host(arguments)))
 
 
 class ndarray:  # noqa: N801
-    shape, strides, dtype, ndim, itemsize, nbytes = map(
-        _forwarded, "shape strides dtype ndim itemsize nbytes".split()
-    )  # noqa: SIM905
-    __getitem__, reshape, swapaxes, transpose, view = map(
-        _viewing, "__getitem__ reshape swapaxes transpose view".split()
-    )  # noqa: SIM905
+    shape, strides, ndim = map(_forwarded, ["shape", "strides", "ndim"])
+    dtype, itemsize, nbytes = map(_forwarded, ["dtype", "itemsize", "nbytes"])
+    __getitem__, __mul__, view = map(_viewing, ["__getitem__", "__mul__", "view"])
+    reshape, swapaxes, transpose = map(_viewing, ["reshape", "swapaxes", "transpose"])
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
         interface = {
@@ -84,7 +82,7 @@ class ndarray:  # noqa: N801
         return 2, self.data.device_id
 
     def _around(self, array):
-        if machine.holding(array.ctypes.data) is None:  # indexing made a copy
+        if machine.holding(array.ctypes.data) is None:  # it is a copy
             return asarray(array)
         pointer = MemoryPointer(self.data.mem, array.ctypes.data - self.data.mem.ptr)
         return ndarray(array.shape, array.dtype, pointer, array.strides)
@@ -97,8 +95,16 @@ def zeros(shape, dtype=float):
 
 def asarray(a):
     made = zeros(a.shape, a.dtype)
-    made._array[...] = a
+    made._array[...] = _on_host(a)
     return made
+
+
+def arange(start, stop=None, step=1, dtype=None):
+    return asarray(np.arange(start, stop, step, dtype))
+
+
+def array_equal(a1, a2):
+    return np.array_equal(a1._array, a2._array)
 
 
 def _on_host(value):

@@ -44,6 +44,15 @@ class Runtime:
     def getDevice():
         return machine.contexts()[-1] if machine.contexts() else 0
 
+    def setDevice(device):
+        machine.contexts()[-1:] = [device]
+
+    def getDeviceProperties(device):
+        return {"name": b"The double"}
+
+    def driverGetVersion():
+        return 0
+
     def deviceSynchronize():
         for stream in list(machine.streams.values()):
             machine.wait(stream.mark())
@@ -116,6 +125,9 @@ class Runtime:
             raise Refusal(machine.INVALID_HANDLE)
         machine.events[event].passed = machine.stream(stream).mark()
 
+    def eventElapsedTime(start, end):
+        return 1000 * (machine.events[end].passed.at - machine.events[start].passed.at)
+
     def eventQuery(event):
         passed = machine.events[event].passed
         return machine.status or (machine.NOT_READY if passed and not passed.is_set() else 0)
@@ -124,6 +136,9 @@ class Runtime:
 class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self.ptr = Runtime.eventCreateWithFlags(0)
+
+    def record(self, stream=None):
+        """The double's arrays are written at once, so there is nothing on the default stream to follow."""
 
     def __del__(self):
         machine.events.pop(self.ptr, None)
@@ -216,6 +231,7 @@ cupy.ndarray, cupy.asarray, cupy.zeros, cupy.RawKernel = (
     arrays.zeros,
     RawKernel,
 )
+cupy.arange, cupy.array_equal, cupy.__version__ = arrays.arange, arrays.array_equal, "double"
 cupy.cuda = SimpleNamespace(
     runtime=SimpleNamespace(**_runtime, CUDARuntimeError=CUDARuntimeError),
     driver=SimpleNamespace(CUDADriverError=CUDADriverError),

@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -115,7 +116,7 @@ class Stream:
 
     def mark(self):
         passed = threading.Event()
-        self.enqueue(passed.set)
+        self.enqueue(lambda: setattr(passed, "at", time.perf_counter()) or passed.set())
         return passed
 
     def _run(self):

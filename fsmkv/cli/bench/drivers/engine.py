@@ -32,9 +32,9 @@ def layout_of(workload: Workload) -> fsmkv.Layout:
     )
 
 
-def allocate(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
+def allocate(engine: fsmkv.Engine, workload: Workload, device: str = "cpu") -> fsmkv.Cache:
     order = "HND" if workload.rows == 1 else "NHD"
-    return engine.allocate(layout_of(workload), blocks=workload.pool_blocks, order=order)
+    return engine.allocate(layout_of(workload), blocks=workload.pool_blocks, order=order, device=device)
 
 
 def register(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:

@@ -1,0 +1,1 @@
+"""`fsmkv bench --device cuda`: each route that a device cache takes, against CUDA's own contiguous copy."""
