@@ -31,6 +31,7 @@ def gpu(_library):
         seen, machine.violations = machine.violations, []
         machine.status, machine.has_peer_access = 0, True
         machine.running.set()
+        machine.contexts().clear()
         machine.launches.clear()
         machine.peers.clear()
         cuda.can_read.cache_clear()

@@ -7,6 +7,7 @@ import pytest
 import fsmkv
 from fsmkv.node.signals import LayerQueue, streams
 from support.contents import LAYOUT, PATIENCE
+from support.gpus import real_only, torch_with_cuda
 from support.signals import Declarations, fresh_words, read_words
 
 SLOW_WRITE = """
@@ -20,21 +21,19 @@ extern "C" __global__ void slow_write(int *written, int layers) {
 words = pytest.fixture(fresh_words, name="words")
 
 
+pytestmark = real_only
+
+
 @pytest.fixture
-def cupy():
-    cupy = pytest.importorskip("cupy", reason="it needs CuPy and a GPU")
-    if not cupy.cuda.is_available():
-        pytest.skip("it needs a GPU")
-    return cupy
+def cupy(gpu):
+    return gpu
 
 
 @pytest.fixture(params=["CuPy", "CuPy's null stream", "PyTorch"])
 def queues(request, cupy):
     """The stream as the producer is given it, and as CuPy launches on it."""
     if request.param == "PyTorch":
-        torch = pytest.importorskip("torch")
-        if not torch.cuda.is_available():
-            pytest.skip("this PyTorch has no CUDA")
+        torch = torch_with_cuda()
         stream = torch.cuda.Stream()
         return stream, cupy.cuda.ExternalStream(stream.cuda_stream)
     stream = cupy.cuda.Stream(non_blocking=True) if request.param == "CuPy" else cupy.cuda.Stream.null

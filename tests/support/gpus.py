@@ -25,6 +25,13 @@ extern "C" __global__ void wait_for(volatile int *flag) {
 """
 
 
+def torch_with_cuda():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
 def on_host(cache):
     """A copy that the checks in `contents` can read."""
     layers = [layer if isinstance(layer, np.ndarray) else layer.get() for layer in cache.layers]

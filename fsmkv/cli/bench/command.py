@@ -17,8 +17,8 @@ _CONTENDERS = (
     "nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes; or a name's first word, for all that share it."
 )
 _DEVICE = (
-    "cpu, or a GPU such as cuda or cuda:1. There the workloads are A, B and D, and the contenders are ipc, copy, "
-    "to-device, to-host, to-device-staged, to-host-staged and tcp."
+    "cpu, or a GPU such as cuda or cuda:1. There the workloads are A, B and D, and the contenders are "
+    "ipc, copy, to-device, to-host, to-device-staged, to-host-staged and tcp."
 )
 _ROUNDS = "Timed turns for each contender; by default 5, 3 on a GPU, and 1 of scale and of replay."
 

@@ -30,10 +30,14 @@ def install():
 @contextlib.contextmanager
 def installed(builds):
     """In this process and in those that it starts, which find `on_path/cupy.py`."""
-    path = os.pathsep.join([str(Path(__file__).with_name("on_path")), *sys.path])
+    path = [str(Path(__file__).with_name("on_path")), *sys.path]
     with (
         tempfile.TemporaryDirectory(prefix="fsmkv-double-", dir="/dev/shm") as folder,
-        mock.patch.dict(os.environ, {FOLDER: folder, "PYTHONPATH": path, machine.KERNEL: str(build(builds))}),
+        mock.patch.dict(
+            os.environ,
+            {FOLDER: folder, "PYTHONPATH": os.pathsep.join(path), machine.KERNEL: str(build(builds))},
+        ),
+        mock.patch.object(sys, "path", path),
         mock.patch.object(cuda, "open_library"),
     ):
         before = sys.modules.get("cupy")

@@ -1,4 +1,4 @@
-"""The process that holds the source of a pull. It offers each batch that it is sent, until it is hung up on."""
+"""The process that holds the source of a pull. It offers each batch that it is sent."""
 
 import contextlib
 import subprocess

@@ -1,0 +1,189 @@
+"""Allocating and registering device memory, and the errors for what cannot be."""
+
+import ctypes
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import attrs
+import numpy as np
+import pytest
+
+import fsmkv
+from fsmkv import Error
+from fsmkv.gpu import cuda, tensors
+from support import double, gpus
+from support.contents import LAYOUT
+from support.double import machine
+from support.gpus import GPU, double_only, has_arrived, real_only
+from support.pairs import succeed
+
+SHAPE = (4, 8, 2, 4, 16, 16)
+
+
+@pytest.fixture
+def engine(gpu, make_engine):
+    with cuda.on(0):
+        yield make_engine()
+
+
+class Foreign:
+    """Some other library's tensor: only DLPack, with a type that NumPy and CuPy may both lack."""
+
+    def __init__(self, array, code, *, versioned=True, flags=0):
+        self._array, self._code, self._versioned, self._flags = array, code, versioned, flags
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, *, stream=None, **newer):
+        if newer and not self._versioned:
+            raise TypeError("unexpected keyword argument 'max_version'")
+        capsule = self._array.__dlpack__(stream=stream, **newer)
+        address = tensors._contents_of(capsule, tensors._name_of(capsule))
+        # By the offsets in dlpack.h, and not by the structures under test.
+        ctypes.c_uint8.from_address(address + (32 if newer else 0) + 20).value = self._code
+        if newer:
+            ctypes.c_uint64.from_address(address + 24).value = self._flags
+        return capsule
+
+
+def assert_moves_both_ways(engine, cache):
+    host, back = gpus.scramble(engine.allocate(cache.layout, 4)), gpus.blank(engine.allocate(cache.layout, 4))
+    succeed(engine.copy("in", host, [3, 0], gpus.blank(cache), [5, 2]))
+    assert has_arrived(host, [3, 0], cache, [5, 2])
+    succeed(engine.copy("out", cache, [5, 2], back, [1, 2]))
+    assert has_arrived(host, [3, 0], back, [1, 2])
+
+
+@pytest.mark.parametrize(("order", "outer", "inner"), [("HND", 2, 3), ("NHD", 3, 2)])
+@pytest.mark.parametrize("name", ["cuda", "cuda:0"])
+def test_an_allocated_cache_is_zeroed_cupy_arrays(gpu, engine, name, order, outer, inner):
+    cache = engine.allocate(LAYOUT, 8, order=order, device=name)
+    assert (cache.device, len(cache.layers)) == (GPU, 4)
+    for layer in cache.layers:
+        assert isinstance(layer, gpu.ndarray)
+        assert (layer.shape, layer.dtype) == (SHAPE[1:], np.uint16)
+        assert layer.strides[outer] > layer.strides[inner]
+        assert not layer.get().any()
+    assert_moves_both_ways(engine, cache)
+
+
+def test_cupy_views_of_any_strides_inside_a_larger_block(gpu, engine):
+    block = gpu.zeros(3 + 2 * int(np.prod(SHAPE)), "u2")
+    stored = block[3:].reshape(2, 4, 8, 16, 4, 32).transpose(1, 2, 0, 4, 3, 5)[:, ::-1, :, :, :, :16]
+    cache = engine.register(LAYOUT, stored)
+    assert_moves_both_ways(engine, cache)
+    assert np.array_equal(stored.get(), gpus.on_host(cache).layers)
+    assert np.count_nonzero(block.get()) == np.count_nonzero(stored.get())
+
+
+@pytest.mark.parametrize("versioned", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "stored", "code"),
+    [("bfloat16", "u2", 4), ("float8_e4m3fn", "u1", 10), ("float8_e5m2", "u1", 12), ("float32", "f4", 2)],
+)
+def test_dlpack_tensors(gpu, engine, dtype, stored, code, versioned):
+    layers = [Foreign(gpu.zeros(SHAPE[1:], stored), code, versioned=versioned) for _ in range(4)]
+    cache = engine.register(attrs.evolve(LAYOUT, dtype=dtype), layers)
+    del layers
+    double.settle()
+    assert_moves_both_ways(engine, cache)
+
+
+@real_only
+@pytest.mark.parametrize("through_dlpack", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float16"])
+def test_pytorch_tensors(engine, dtype, through_dlpack):
+    torch = gpus.torch_with_cuda()
+    stored = torch.zeros((2, 4, 8, 16, 4, 16), dtype=getattr(torch, dtype), device=GPU)
+    layers = list(stored.permute(1, 2, 0, 4, 3, 5))
+    if through_dlpack:
+        layers = [
+            SimpleNamespace(__dlpack__=t.__dlpack__, __dlpack_device__=t.__dlpack_device__) for t in layers
+        ]
+    cache = engine.register(attrs.evolve(LAYOUT, dtype=dtype), layers)
+    assert_moves_both_ways(engine, cache)
+    seen = stored.permute(1, 2, 0, 4, 3, 5).contiguous().view(torch.uint8).cpu().numpy()
+    assert seen.tobytes() == np.array(gpus.on_host(cache).layers).tobytes()
+
+
+@real_only
+def test_memory_that_pytorch_has_pinned_needs_no_staging(engine):
+    torch = gpus.torch_with_cuda()
+    host = engine.register(LAYOUT, torch.zeros(SHAPE, dtype=torch.bfloat16, pin_memory=True))
+    device = gpus.scramble(engine.allocate(LAYOUT, 8, device=GPU))
+    succeed(engine.copy("out", device, [1], gpus.blank(host), [2]))
+    assert has_arrived(device, [1], host, [2])
+    assert not engine._service._host.devices.spare_slots
+
+
+def test_a_read_only_tensor_can_only_be_a_source(gpu, engine):
+    cache = engine.register(LAYOUT, [Foreign(layer, 4, flags=1) for layer in gpu.zeros(SHAPE, "u2")])
+    other = engine.allocate(LAYOUT, 8, device=GPU)
+    succeed(engine.copy("out", cache, [0], other, [0]))
+    with pytest.raises(Error, match="read-only"):
+        engine.copy("in", other, [0], cache, [0])
+
+
+def test_mistakes(gpu, engine):
+    layers = list(gpu.zeros(SHAPE, "u2"))
+    for given, words in [
+        (gpu.zeros(SHAPE, "f2"), "dtype float16, but the layout's is bfloat16"),
+        ([Foreign(layer, 10) for layer in layers], "has dtype code 10"),
+        (gpu.zeros(SHAPE, "u2")[..., :8], r"layers\[0\] has shape"),
+        (gpu.zeros((4, 0, *SHAPE[2:]), "u2"), "from 1 to"),
+        (
+            [*layers[:3], np.zeros(SHAPE[1:], "u2")],
+            r"layers\[3\] is on the host, but layers\[0\] is on cuda:0",
+        ),
+    ]:
+        with pytest.raises(Error, match=words):
+            engine.register(LAYOUT, given)
+    with pytest.raises(Error, match="two of its layers share memory"):
+        engine.pull(engine.address, "key", engine.register(LAYOUT, layers[:1] * 4), [0])
+    with pytest.raises(Error, match="there is no cuda:99: CUDA sees"):
+        engine.allocate(LAYOUT, 1, device="cuda:99")
+    with pytest.raises(Error, match=r"needs .* MiB, and only .* is free on cuda:0"):
+        engine.allocate(LAYOUT, 2**30, device=GPU)
+
+
+@double_only
+def test_a_closed_engine_leaves_nothing_with_cuda(gpu, make_model, transport):
+    def holdings():
+        double.settle()
+        return len(machine.allocations), len(machine.streams), len(machine.events)
+
+    model = make_model()
+    before = holdings()
+    with fsmkv.Engine(transport=transport) as prefill, fsmkv.Engine(transport=transport) as decode:
+        source, target = (engine.allocate(LAYOUT, 8, device=GPU) for engine in (prefill, decode))
+        host, resume = decode.allocate(LAYOUT, 8), model.pause()
+        offer = prefill.offer("key", source, [1], after=model.record())
+        resume()
+        succeed(offer, decode.pull(prefill.address, "key", target, [2]))
+        succeed(decode.copy("key", target, [2], host, [0]))
+    del prefill, decode, source, target, host, offer
+    assert holdings() == before
+
+
+@pytest.mark.parametrize(
+    ("prelude", "words"),
+    [
+        ("sys.modules['cupy'] = None", "a GPU needs CuPy (pip install '.[cuda12]'"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''; import cupy", "CUDA finds no GPU"),
+    ],
+)
+def test_without_cupy_or_without_a_gpu_the_error_says_which(prelude, words, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(fsmkv.__path__[0]).removesuffix("fsmkv"))  # and not the double
+    program = f"""
+import os, sys, fsmkv
+with fsmkv.Engine() as engine:
+    layout = fsmkv.Layout(1, 1, 8, "float16", 1)
+    engine.copy("key", engine.allocate(layout, 1), [0], engine.allocate(layout, 1), [0]).wait()
+    assert "cupy" not in sys.modules
+    {prelude}
+    engine.allocate(layout, 1, device="cuda:0")
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    if "No module named 'cupy'" in ran.stderr:
+        pytest.skip("it needs the cuda12 or cuda13 extra")
+    assert words in ran.stderr.splitlines()[-1]
