@@ -33,4 +33,4 @@ $(TEST_TOOLS): $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
 	touch $@
 
--include bench.mk conformance.mk explore.mk fuzz.mk ranks.mk signals.mk
+-include bench.mk conformance.mk explore.mk fuzz.mk gpu.mk ranks.mk signals.mk
