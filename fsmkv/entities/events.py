@@ -73,6 +73,9 @@ class CopyCalled(Event, frozen=True):
         return "copy"
 
 
+TransferCall = OfferCalled | PullCalled | CopyCalled
+
+
 class LinkCalled(Event, frozen=True):
     operation: int
     key: str
@@ -115,6 +118,14 @@ class GroupCalled(Event, frozen=True):
     group: str
     rank: int
     addresses: tuple[str, ...]
+
+
+class BackedOut(Event, frozen=True):
+    """The caller has declined or refused a key on its `Transceiver`."""
+
+    group: str
+    kind: Literal["pull", "offer"]
+    key: str
 
 
 class Collected(Event, frozen=True):

@@ -201,7 +201,7 @@ class Vote(Motion, frozen=True):
 
 
 class Veto(Motion, frozen=True):
-    """Since it voted, the rank's call has been cancelled or has run out of time."""
+    """The rank's call has been cancelled or has run out of time since it voted, or it will make none."""
 
 
 class Halt(Motion, frozen=True):

@@ -136,6 +136,7 @@ class Invitation:
     rank: int
     ranks: int
     revoked: bool = False
+    is_moot: bool = False  # the group that it was for has failed the request
 
 
 @attrs.define(eq=False)
@@ -244,6 +245,7 @@ class Ballot:
     operation: int = 0
     part: Offer | Pull | Copy | None = None  # this rank's transfer, until it ends
     outcome: Outcome | None = None  # of that
+    drained_at: float = 0.0
     peer_bytes: dict[str, int] = attrs.Factory(dict)
     verdict: Verdict = UNDECIDED  # once it is known to have failed
 

@@ -161,7 +161,7 @@ def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
 
 _TRANSFERS = {events.OfferCalled, events.PullCalled, events.CopyCalled}
 _NEW_WORK = _TRANSFERS | {events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
-_ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled}
+_ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled, events.BackedOut}
 _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
 
 _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
@@ -175,6 +175,7 @@ _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.DeclineCalled: invitations.on_decline_called,
     events.RefuseCalled: offers.on_refuse_called,
     events.GroupCalled: joining.on_group_called,
+    events.BackedOut: ballots.on_backed_out,
     events.Collected: ballots.on_collected,
     events.CacheClosed: caches.on_cache_closed,
     events.DrainCalled: _on_drain_called,

@@ -49,6 +49,13 @@ def on_due(turn: Turn, pull: Pull) -> None:
     fail(turn, pull, PullTrigger.DEADLINE, verdict, laggard)
 
 
+def notice(key: str, verdict: Verdict, ago: float = 0.0) -> Decline:
+    """For a source with no open pull to hear of it. It must not pass for a decline, which is remembered."""
+    return Decline(
+        key, Status.CANCELLED if verdict.status is Status.DECLINED else verdict.status, verdict.cause, ago
+    )
+
+
 def let_go(turn: Turn, feed: Feed) -> None:
     del feed.link.feeds[feed.pull.id]
     feed.link.unsent.pop(feed.pull.id, None)
@@ -93,8 +100,7 @@ def _withdraw(turn: Turn, feed: Feed, culprit: Feed | None) -> None:
         turn.tell(link, Withdraw(pull.id, status, cause))
     elif not link.dial_failure:
         # Its Want is taken back, since by the time that the link is up it could match a later offer.
-        # Another source's refusal must not pass for this caller's decline, which would be remembered.
-        turn.tell(link, Decline(pull.key, Status.CANCELLED if status is Status.DECLINED else status, cause))
+        turn.tell(link, notice(pull.key, Verdict(status, cause)))
 
 
 def _lag(feed: Feed) -> tuple[bool, ...]:

@@ -54,13 +54,21 @@ def on_revoke(turn: Turn, link: Link, revoke: Revoke) -> None:
     invitation = link.invitations.get(revoke.key)
     if invitation is None:
         return
-    if revoke.failed and turn.core.invited <= limits.MAX_REMEMBERED_KEYS:
+    if revoke.failed and not invitation.is_moot and turn.core.invited <= limits.MAX_REMEMBERED_KEYS:
         # A late expect will still ask the source, and so learn at once why the push failed.
         invitation.revoked = True
         turn.core.timers.set(invitation, turn.now + limits.MEMORY_OF_A_FAILURE_SECONDS)
         turn.release(link)
     else:
         drop(turn, invitation)
+
+
+def give_up(turn: Turn, key: str) -> None:
+    """No expect will come for the pushes so far, so the memory of their failure could only spoil a retry."""
+    for invitation in list(turn.core.invitations.get(key, {}).values()):
+        invitation.is_moot = True
+        if invitation.revoked:
+            drop(turn, invitation)
 
 
 def turn_down(turn: Turn, link: Link, key: str) -> None:

@@ -57,8 +57,9 @@ def on_welcome(turn: Turn, link: Link, _: Welcome) -> None:
     turn.core.links_coming_up -= 1
     _come_up(turn, link)
     for said_at, message in link.unsent.values():
-        is_failure = isinstance(message, Decline) and message.status is not Status.DECLINED
-        turn.tell(link, msgspec.structs.replace(message, ago=turn.now - said_at) if is_failure else message)
+        if isinstance(message, Decline) and message.status is not Status.DECLINED:
+            message = msgspec.structs.replace(message, ago=message.ago + turn.now - said_at)
+        turn.tell(link, message)
     link.unsent.clear()
     for request in [request for request in link.requests.values() if request.kind == "link"]:
         requests.settle(turn, request, link, SUCCESS)

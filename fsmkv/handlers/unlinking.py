@@ -131,8 +131,10 @@ def _fail_transfers(turn: Turn, link: Link, verdict: Verdict) -> None:
 
 
 def _is_busy(link: Link) -> bool:
-    return bool(link.feeds or link.readers or link.pushes) or any(
-        not invitation.revoked for invitation in link.invitations.values()
+    return (
+        bool(link.feeds or link.readers or link.pushes)
+        or any(not invitation.revoked for invitation in link.invitations.values())
+        or any(seat.group.ballots or seat.group.tallies for seat in link.seats.values())
     )
 
 

@@ -28,6 +28,7 @@ _CAN_BE_POSTPONED = (
     events.CacheClosed,
     events.DeclineCalled,
     events.RefuseCalled,
+    events.BackedOut,
     events.Collected,
 )
 

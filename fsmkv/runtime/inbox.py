@@ -1,5 +1,6 @@
 """Where the caller's operations wait for their outcomes."""
 
+import itertools
 import logging
 import threading
 from collections import Counter
@@ -27,6 +28,7 @@ class Inbox:
         self._trays: dict[str, Tray] = {}  # by group
         self._users: Counter[int] = Counter()  # for each open cache, the operations that use it
         self._statistics = Statistics()
+        self._arrivals = itertools.count()
         self._closed = False
 
     @property
@@ -168,7 +170,7 @@ class Inbox:
         if number not in self._open:  # its call was interrupted, and never returned it
             return
         slot = self._vacate(number)
-        slot.outcome = outcome
+        slot.outcome, slot.arrival = outcome, next(self._arrivals)
         self._statistics.add(outcome, peer_bytes)
         for wake in slot.claims:
             wake()

@@ -4,13 +4,13 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable
 
-from fsmkv.entities.events import GroupCalled
+from fsmkv.entities.events import BackedOut, GroupCalled
 from fsmkv.entities.limits import MAX_GROUP_RANKS
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import is_listing
 from fsmkv.runtime import arguments
 from fsmkv.runtime.engine import Engine
-from fsmkv.runtime.transfers import Transfers
+from fsmkv.runtime.transfers import Addresses, Transfers
 
 _NAME_DIGITS = 16
 
@@ -40,6 +40,16 @@ class Transceiver(Transfers):
     def rank(self) -> int:
         """This engine's place in `ranks`. Rank 0 counts the votes."""
         return self._ranks.index(self._service.address)
+
+    def decline(self, source: Addresses, key: str) -> None:
+        """As the engine's. If other ranks have that request open, it ends `DECLINED` for all."""
+        super().decline(source, key)
+        self._service.submit(BackedOut(self._group, "pull", arguments.key(key)))
+
+    def refuse(self, key: str) -> None:
+        """As the engine's. If other ranks have that request open, it ends `DECLINED` for all."""
+        super().refuse(key)
+        self._service.submit(BackedOut(self._group, "offer", arguments.key(key)))
 
     def __repr__(self) -> str:
         return f"<fsmkv.Transceiver, rank {self.rank} of {len(self._ranks)}>"

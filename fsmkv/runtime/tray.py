@@ -31,6 +31,7 @@ class Slot:
     # Those who wait for this very outcome. While there are any, `poll` does not get it.
     claims: list[Callable[[], object]] = attrs.Factory(list)
     place: int = attrs.Factory(lambda slot: slot.number, takes_self=True)  # in its tray
+    arrival: int = 0
 
 
 class Tray:
@@ -50,7 +51,10 @@ class Tray:
     def add(self, slot: Slot) -> None:
         if not self._slots and self._eventfd is not None:
             os.eventfd_write(self._eventfd, 1)
+        is_overtaken = bool(self._slots) and next(reversed(self._slots.values())).arrival > slot.arrival
         self._slots[slot.place] = slot
+        if is_overtaken:  # while a waiter that has now given up had it
+            self._slots = OrderedDict(sorted(self._slots.items(), key=lambda item: item[1].arrival))
         self._wake_pollers()
 
     def take(self, at_most: int | None) -> list[Slot]:
@@ -70,7 +74,7 @@ class Tray:
         """Put it where another waits in the order; or if that has gone, count it as collected."""
         slot.place, slot.collected = place, place not in self._slots
         if not slot.collected:
-            self._slots[place] = slot
+            slot.arrival, self._slots[place] = self._slots[place].arrival, slot
 
     def wait_for(self, count: int, timeout: float | None) -> None:
         deadline = time.monotonic() + (MAX_SECONDS if timeout is None else timeout)

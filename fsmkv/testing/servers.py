@@ -100,15 +100,16 @@ class Servers:
     def _request(self, key: str) -> None:
         is_pushed = self._chance.random() < 0.3
         for rank in self._ranks():
-            call = partial(self._call, rank, key, is_pushed)
-            slip = self._chance.choice("sld") if self._chance.random() < self._carelessness else None
-            if slip != "s":  # it skips the call, is late with it, or drops it afterwards
-                delay = self._pace * self._chance.random() * (50 if slip == "l" else 1)
-                rank.engine._service.process.after(delay, call)
-            if slip == "d":
-                rank.engine._service.process.after(
-                    self._pace * self._chance.uniform(1, 9), partial(_drop, rank, key)
-                )
+            after, slip = rank.engine._service.process.after, ""
+            if self._chance.random() < self._carelessness:
+                slip = self._chance.choice(["skips it", "is late", "cancels", "backs out"])
+            delay = self._pace * self._chance.random() * (50 if slip == "is late" else 1)
+            if slip == "backs out":
+                after(3 * delay, partial(self._back_out, rank, key))
+            elif slip != "skips it":
+                after(delay, partial(self._call, rank, key, is_pushed))
+            if slip == "cancels":
+                after(self._pace * self._chance.uniform(1, 9), partial(_cancel, rank, key))
 
     def _call(self, rank: Rank, key: str, is_pushed: bool) -> None:
         if key in rank.open or not rank.pool.has_room:
@@ -125,6 +126,12 @@ class Servers:
             )
         rank.open[key] = holding, operation
         rank.engine._service.when_ended(operation._slot, partial(self._judge, rank, key))
+
+    def _back_out(self, rank: Rank, key: str) -> None:
+        if rank in self._prefill:
+            rank.transceiver.refuse(key)
+        else:
+            rank.transceiver.decline(self._prefill[0].addresses, key)
 
     def _judge(self, rank: Rank, key: str) -> None:
         holding, operation = rank.open.pop(key)
@@ -187,6 +194,6 @@ class Servers:
                 raise BreachError(f"with no faults left, a new request still fails: {rank.heard[-1:]}")
 
 
-def _drop(rank: Rank, key: str) -> None:
+def _cancel(rank: Rank, key: str) -> None:
     if key in rank.open:
         rank.open[key][1].cancel()

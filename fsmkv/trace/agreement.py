@@ -29,7 +29,7 @@ class Agreement:
             self._sizes.setdefault(heard.group, heard.ranks)
         elif type(heard) is messages.Vote and heard.status is Status.OK:
             self._ayes[_request(heard.group, heard.kind, heard.key)] += 1
-        elif getattr(event, "group", "") and type(event) is not events.GroupCalled:
+        elif isinstance(event, events.TransferCall) and event.group:
             self._parts[event.operation] = None
         for effect in entry.effects:
             if type(effect) is effects.Report and effect.operation in self._parts:

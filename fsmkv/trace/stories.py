@@ -109,7 +109,7 @@ class Storyteller:
         event = entry.event
         if type(event) is not events.Received:
             self._on_event(entry)
-            if getattr(event, "group", "") and type(event) is not events.GroupCalled:
+            if isinstance(event, events.TransferCall) and event.group:
                 self._stories[self._entities[event.operation]].is_for_a_group = True
         elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
             self._on_reader(entry, event.link, event.message)

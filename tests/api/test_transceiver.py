@@ -1,5 +1,7 @@
 """One verdict for the ranks of a server, on the simulator, whose clock makes every wait exact."""
 
+import asyncio
+
 import pytest
 
 from fsmkv import Error, Status, Transceiver
@@ -119,6 +121,78 @@ def test_one_ranks_cancel_ends_it_for_all_at_once(scene, has_finished):
     scene.simulation.run(0.1)
     pull.cancel()
     assert scene.heard() == [[("k", Status.CANCELLED)]] * 3
+
+
+@pytest.mark.parametrize(
+    ("blow", "status"),
+    [
+        (lambda scene, pull: pull.cancel(), Status.CANCELLED),
+        (lambda scene, pull: scene.simulation.run(5), Status.CANCELLED),
+        (lambda scene, pull: scene.simulation.crash(scene.ranks[2].engine), Status.PEER_LOST),
+    ],
+)
+def test_a_failure_frees_a_source_that_waits_for_a_rank_that_will_not_come(scene, blow, status):
+    offer = scene.source.engine.offer(*scene.source.arguments())
+    pull, _ = scene.pull(0, 1, timeout=5)
+    scene.simulation.run(0.5)
+    blow(scene, pull)
+    assert offer.wait(0.5).status is status
+
+
+def test_one_ranks_decline_or_refusal_ends_it_for_all(scene):
+    scene.offer()
+    scene.pull(0, 2)
+    scene.groups[2].offer(*scene.ranks[2].arguments("mine"))
+    scene.groups[0].offer(*scene.ranks[0].arguments("mine"))
+    scene.simulation.run(0.1)
+    scene.groups[1].decline(scene.source.address, "k")
+    assert scene.heard() == [[("k", Status.DECLINED)]] * 3
+    scene.groups[1].refuse("mine")
+    assert scene.heard() == [[("mine", Status.DECLINED)]] * 3
+    for group in scene.groups:
+        group.decline(scene.source.address, "wanted by none")
+    assert scene.heard() == [[], [], []]
+
+
+def test_a_rank_that_missed_an_expect_does_not_spoil_the_retry(scene):
+    def push():
+        return scene.source.engine.push(addresses(scene.ranks), *scene.source.arguments(), end=40)
+
+    push()
+    expect = scene.groups[0].expect(*scene.ranks[0].arguments(), ready=False)
+    scene.simulation.run(0.1)
+    expect.cancel()
+    assert scene.heard() == [[("k", Status.CANCELLED)]] * 3
+    for group, rank in zip(scene.groups, scene.ranks, strict=True):
+        group.expect(*rank.arguments())
+    scene.simulation.run(0.1)
+    assert push().wait().ok
+    assert scene.heard() == [[("k", Status.OK)]] * 3
+
+
+@pytest.mark.parametrize(("leaver", "left"), [(0, 1), (1, 0)])
+def test_an_unlink_waits_for_the_groups_requests(scene, leaver, left):
+    scene.pull(0, 1, 2)
+    unlink = scene.ranks[leaver].engine.unlink(scene.ranks[left].address)
+    assert unlink.wait(5) is None
+    scene.offer()
+    assert scene.heard() == [[("k", Status.OK)]] * 3
+    assert unlink.outcome.ok
+
+
+def test_an_outcome_keeps_its_place_when_its_waiter_gives_up(scene):
+    async def give_up(operation):
+        waiter = asyncio.ensure_future(operation)
+        await asyncio.sleep(0)
+        for key in "ab":
+            scene.offer(key)
+            scene.simulation.run(0.1)
+        waiter.cancel()
+        await asyncio.gather(waiter, return_exceptions=True)
+
+    scene.pull(0, 1, 2, key="b")
+    asyncio.run(give_up(scene.pull(0, 1, 2, key="a")[1]))
+    assert scene.heard() == [[("a", Status.OK), ("b", Status.OK)]] * 3
 
 
 def test_a_paused_rank_delays_the_outcome_as_it_may_still_write(scene):

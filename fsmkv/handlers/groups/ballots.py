@@ -6,12 +6,12 @@ from typing import TypeVar
 import attrs
 
 from fsmkv.entities.effects import Adopt, Announce, Report
-from fsmkv.entities.events import Collected, CopyCalled, OfferCalled, PullCalled
+from fsmkv.entities.events import BackedOut, Collected, CopyCalled, OfferCalled, PullCalled
 from fsmkv.entities.messages import Decision, Halt, ProtocolError, Veto, Vote
 from fsmkv.entities.outcome import Outcome, Status, TransferKind, Verdict
 from fsmkv.entities.records import NEVER, Ballot, Group, LinkRequest, Offer, Pull, Seat
 from fsmkv.errors import Error
-from fsmkv.handlers import reasons
+from fsmkv.handlers import failures, invitations, reasons
 from fsmkv.handlers.cancelling import cancel
 from fsmkv.handlers.groups import seats, tallies
 from fsmkv.handlers.turn import Turn
@@ -45,6 +45,7 @@ def on_reported(turn: Turn, ballot: Ballot, report: Report) -> None:
     turn.advance(ballot, BallotTrigger.DRAINED)
     outcome = report.outcome
     ballot.part, ballot.outcome, ballot.peer_bytes = None, outcome, report.peer_bytes
+    ballot.drained_at = turn.now
     if ballot.state is BallotState.ENDED:
         _announce(turn, ballot)
         return
@@ -64,6 +65,15 @@ def object_to(turn: Turn, ballot: Ballot, verdict: Verdict) -> None:
     _say(turn, ballot, Veto, verdict)
 
 
+def on_backed_out(turn: Turn, event: BackedOut) -> None:
+    group, verb = turn.core.groups[event.group], "declined" if event.kind == "pull" else "refused"
+    seats.post(
+        turn,
+        group.seats[0],
+        Veto(group.name, event.kind, event.key, Status.DECLINED, f"its caller {verb} it"),
+    )
+
+
 def on_halt(turn: Turn, seat: Seat, halt: Halt) -> None:
     group = seat.group
     ballot = group.ballots.get(seats.topic(halt.kind, halt.key))
@@ -74,6 +84,8 @@ def on_halt(turn: Turn, seat: Seat, halt: Halt) -> None:
     turn.advance_for_peer(ballot, BallotTrigger.HALT)
     _stop(turn, ballot, Verdict(halt.status, reasons.printable(halt.cause)))
     if ballot.state is BallotState.ABSENT:
+        if seats.receives(ballot.kind):
+            invitations.give_up(turn, ballot.key)
         _say(turn, ballot, Vote, Verdict(Status.CANCELLED, "its caller made no such call"))
 
 
@@ -168,10 +180,22 @@ def _announce(turn: Turn, ballot: Ballot) -> None:
     ok = ballot.verdict.status is Status.OK
     if core.shut_down and not ok:
         ballot.verdict = reasons.SHUT_DOWN
+    if not ok and seats.receives(ballot.kind):
+        _release_the_sources(turn, ballot)
+    seats.release_links(turn, group)
     outcome = ballot.outcome if ok and ballot.outcome else _failure(ballot)
     waited = max(0.0, turn.now - ballot.began_at - outcome.seconds)
     outcome = attrs.evolve(outcome, confirming=outcome.confirming + waited)
     turn.emit(Announce(group.name, ballot.id, ballot.operation, outcome, ballot.peer_bytes if ok else {}))
+
+
+def _release_the_sources(turn: Turn, ballot: Ballot) -> None:
+    """If this rank has had its share, they may be waiting for one that will now never come."""
+    if ballot.outcome and ballot.outcome.ok:
+        notice = failures.notice(ballot.key, ballot.verdict, turn.now - ballot.drained_at)
+        for address in ballot.peer_bytes or [ballot.outcome.peer]:
+            if link := turn.core.routes.get(address):
+                turn.tell(link, notice)
 
 
 def _failure(ballot: Ballot) -> Outcome:

@@ -20,6 +20,10 @@ def topic(kind: TransferKind, key: str) -> str:
     return f"{_ROLES[kind]} {key}"
 
 
+def receives(kind: TransferKind) -> bool:
+    return _ROLES[kind] == "receive"
+
+
 def new_group(turn: Turn, name: str, rank: int, size: int) -> Group:
     group = turn.core.groups[name] = Group(name, rank, size)
     group.seats = {each: Seat(turn.core.new_number(), group, each) for each in range(1 if rank else size)}
@@ -81,6 +85,14 @@ def take(turn: Turn, seat: Seat, link: Link) -> None:
 def vacate(turn: Turn, seat: Seat) -> None:
     turn.advance(seat, SeatTrigger.LOST)
     _leave_the_link(turn, seat)
+
+
+def release_links(turn: Turn, group: Group) -> None:
+    """An unlink waits for the group's requests, as it does for transfers."""
+    if not (group.ballots or group.tallies):
+        for seat in group.seats.values():
+            if seat.link:
+                turn.release(seat.link)
 
 
 def loss(seat: Seat, verdict: Verdict) -> Verdict:

@@ -38,9 +38,14 @@ def on_vote(turn: Turn, seat: Seat, vote: Vote) -> None:
 
 
 def on_veto(turn: Turn, seat: Seat, veto: Veto) -> None:
-    """One that crossed the decision finds no tally, or a later one in which that rank has not voted."""
+    """One that crossed the decision finds no tally, or a later one in which that rank has not voted.
+
+    A decline or a refusal names the key, and not an attempt.
+    """
     tally = seat.group.tallies.get(seats.topic(veto.kind, veto.key))
-    if tally is None or seat.rank in tally.awaited or seat.rank in tally.lost:
+    if tally is None or seat.rank in tally.lost:
+        return
+    if seat.rank in tally.awaited and veto.status is not Status.DECLINED:
         return
     cause = f"at rank {seat.rank} of its group, {reasons.printable(veto.cause)}"
     if veto.status is Status.TIMEOUT:

@@ -101,8 +101,8 @@ def join(actor: Actor, *ranks: str) -> None:
 
 
 @_engine_command
-def expect(actor: Actor, key: str, *, ready: bool = True) -> None:
-    pull(actor, key, None, ready=ready)
+def expect(actor: Actor, key: str, **options: Any) -> None:
+    pull(actor, key, None, **options)
 
 
 @_engine_command
