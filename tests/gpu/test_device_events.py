@@ -1,11 +1,13 @@
 """`after=`: nothing is read or written before the event, and no call waits for it."""
 
+import time
+
 import pytest
 
 from fsmkv import Error, Status
 from fsmkv.gpu import cuda, events
 from support import gpus
-from support.contents import LAYOUT, eventually
+from support.contents import LAYOUT, PATIENCE, eventually
 from support.double import machine
 from support.gpus import GPU, double_only, has_arrived, real_only
 from support.pairs import ends, succeed
@@ -113,10 +115,10 @@ def test_cancelling_timing_out_and_closing_wait_for_no_event(make_engine, make_m
     cancelled.cancel()
     ends(cancelled, Status.CANCELLED)
     ends(engine.offer("c", source, [0], after=model.record(), timeout=0.01), Status.TIMEOUT)
+    began = time.monotonic()
     engine.close()
+    assert time.monotonic() - began < PATIENCE / 2
     ends(left, Status.CANCELLED)
-    last = model.record()
-    assert cuda.runtime().eventQuery(last.ptr) != 0
     model.resume()
 
 

@@ -127,9 +127,9 @@ def test_across_two_devices(make_engine, monkeypatch, way, has_peer_access):
     assert (machine.launches == [1]) == has_peer_access
 
 
-def pause_copies(model, engine):
-    """Holds up every stream on which the engine copies."""
-    for lane in engine._service._host.devices.workers.devices[0]._lanes:
+def pause_copies(model, engine, count):
+    """Holds up the next streams on which the engine will copy."""
+    for lane in engine._service._host.devices.workers.devices[0].idle[-count:]:
         model.pause(lane)
 
 
@@ -138,7 +138,7 @@ def test_a_cancelled_operation_ends_only_once_its_kernel_has(prefill, decode, ma
     model = make_model()
     source = gpus.scramble(new_cache(decode if way == "copy" else prefill, GPU))
     target = gpus.blank(new_cache(decode, GPU))
-    pause_copies(model, decode)
+    pause_copies(model, decode, 1)
     if way == "copy":
         operation = decode.copy("key", source, SENT, target, SENT)
     else:
@@ -158,7 +158,7 @@ def test_a_copy_that_waits_for_a_stream_is_cancelled_at_once(make_engine, make_m
     engine, model = make_engine(), make_model()
     source, target, spared = (gpus.blank(new_cache(engine, GPU)) for _ in range(3))
     gpus.scramble(source)
-    pause_copies(model, engine)
+    pause_copies(model, engine, device.MAX_COPY_STREAMS)
     running = [engine.copy(f"{n}", source, [n], target, [n]) for n in range(device.MAX_COPY_STREAMS + 1)]
     queued = engine.copy("queued", source, [0], spared, [0])
     queued.cancel()

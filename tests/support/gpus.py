@@ -10,7 +10,7 @@ import pytest
 
 from fsmkv.gpu import buffers, cuda
 from support import contents
-from support.double import machine
+from support.double import machine, settle
 
 IS_REAL = bool(os.environ.get("FSMKV_TEST_GPU"))
 GPU = "cuda:0"
@@ -86,6 +86,8 @@ class Model:
         """Holds up the stream's later work. Returns what lets it go."""
         stream = stream or self
         if IS_REAL:
+            if not self._pauses:
+                settle()  # or an earlier test's memory, freed now, would stall every launch
             flag = self._flags.address + 4 * len(self._pauses)
             self._wait((1,), (1,), (flag,), stream=stream)
             self._pauses.append(lambda: ctypes.memset(flag, 1, 4))
