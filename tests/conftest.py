@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import fsmkv
 from support.hosts import Host
+from support.libraries import CHOSEN
 from support.marks import USUAL_ROUTES
 
 # Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
@@ -51,3 +52,15 @@ def two_hosts(tmp_path):
     """With nothing between them yet."""
     with contextlib.closing(Host(1, tmp_path)) as one, contextlib.closing(Host(2, tmp_path)) as other:
         yield one, other
+
+
+def pytest_collection_modifyitems(items):
+    """With chosen transports, keep the tests that use them. A scripted peer speaks only shm and tcp."""
+    if CHOSEN:
+        items[:] = [item for item in items if _uses_a_chosen_transport(item)]
+
+
+def _uses_a_chosen_transport(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_chosen = parameters.get("route", parameters.get("transport")) in CHOSEN
+    return is_chosen and "scripted_peer" not in item.fixturenames

@@ -13,7 +13,9 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
+import fsmkv
 from support.contents import PATIENCE
+from support.libraries import CHOSEN
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_PTRACER = 0x59616D61
@@ -99,6 +101,8 @@ _commands = None  # in the nursery and its children, the connection to the test
 
 
 def main(descriptor):
+    for transport in CHOSEN:
+        fsmkv.Engine(transport=transport).close()  # loads its library
     gc.freeze()  # or a child's first collection would copy every page
     _serve(descriptor)
 

@@ -13,7 +13,7 @@ from fsmkv.gpu import buffers, cuda
 from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.host import Host
-from fsmkv.transports.staging.library import Library, Request
+from fsmkv.transports.staging.library import Library, Request, words_of
 from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool
 
 # After something has moved, polling is unbroken for this long. Then it slows with the length of the stall.
@@ -22,7 +22,7 @@ LONGEST_NAP_SECONDS = 0.02
 CLOSING_SECONDS = 0.25
 
 # Hears how a request ended: with the library's complaint, or None.
-Ending = Callable[[Exception | None], object]
+Ending = Callable[[str | None], object]
 
 log = logging.getLogger("fsmkv.transports")
 
@@ -99,7 +99,7 @@ class Depot:
                 if request not in self._requests or not request():
                     continue
             except Exception as complaint:
-                problem = complaint
+                problem = words_of(complaint)
             self._moved_at = time.monotonic()
             self._requests.pop(request)(problem)
 

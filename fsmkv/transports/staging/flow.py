@@ -18,5 +18,5 @@ class Parts:
     wire: Wire
     notes: Notes
     jobs: Jobs
-    break_off: Callable[[Exception], object]  # the library has failed, or the peer has broken the protocol
+    break_off: Callable[[str], object]  # the library has failed, or the peer has broken the protocol
     on_idle: Callable[[], object]

@@ -6,6 +6,7 @@ from functools import partial
 from fsmkv.gpu.workers import Failure
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
+from fsmkv.transports.staging.library import words_of
 from fsmkv.transports.staging.notes import Note
 from fsmkv.transports.staging.pool import MAX_SLOTS_A_LINK, SLOT_BYTES, Slot
 
@@ -26,9 +27,9 @@ class Inflow:
     def on_ready(self, note: Note) -> None:
         job = self._job_of(note)
         if len(self._ready) >= MAX_SLOTS_A_LINK or note.length > SLOT_BYTES:
-            self._parts.break_off(ValueError("the peer lent more than it may"))
+            self._parts.break_off("the peer lent more than it may")
         elif job and note.offset + note.length > job.nbytes:
-            self._parts.break_off(ValueError("the peer lent a parcel that lies outside its job"))
+            self._parts.break_off("the peer lent a parcel that lies outside its job")
         else:
             self._ready.append(note)
             self._advance()
@@ -49,7 +50,7 @@ class Inflow:
                 self._ready.popleft()
         except Exception as problem:
             self._ready.clear()
-            self._parts.break_off(problem)
+            self._parts.break_off(words_of(problem))
         self._parts.on_idle()
 
     def _fetch(self, note: Note) -> bool:
@@ -73,11 +74,11 @@ class Inflow:
             return False
         return True
 
-    def _on_landed(self, job: Job, request: object, note: Note, problem: Exception | None) -> None:
+    def _on_landed(self, job: Job, request: object, note: Note, problem: str | None) -> None:
         self._acknowledge(note, problem)
         self._parts.jobs.leave(job, request, note.length, 0)
 
-    def _on_fetched(self, slot: Slot, note: Note, problem: Exception | None) -> None:
+    def _on_fetched(self, slot: Slot, note: Note, problem: str | None) -> None:
         self._fetching.remove(slot)
         self._parts.depot.quarantined -= self._is_finished
         self._acknowledge(note, problem)
@@ -87,7 +88,7 @@ class Inflow:
         else:
             self._give_back(slot)
 
-    def _acknowledge(self, note: Note, problem: Exception | None) -> None:
+    def _acknowledge(self, note: Note, problem: str | None) -> None:
         if problem:
             self._parts.break_off(problem)  # which halts every job
         else:

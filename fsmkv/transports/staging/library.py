@@ -120,3 +120,8 @@ def default_variables(**variables: str) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+def words_of(problem: Exception) -> str:
+    """The exception itself is not passed on, as its frames would keep the library's objects alive."""
+    return str(problem) or type(problem).__name__

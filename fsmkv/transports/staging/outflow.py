@@ -8,7 +8,7 @@ import attrs
 from fsmkv.gpu.workers import Failure
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
-from fsmkv.transports.staging.library import Request
+from fsmkv.transports.staging.library import Request, words_of
 from fsmkv.transports.staging.notes import Note
 from fsmkv.transports.staging.pool import SLOT_BYTES, Slot
 
@@ -86,14 +86,14 @@ class Outflow:
         try:
             loan = Loan(slot, self._parts.wire.lend(slot.place, slot.parcel(note.length)))
         except Exception as problem:
-            self._parts.break_off(problem)
+            self._parts.break_off(words_of(problem))
             return False
         self._loans[slot.place] = loan
         self._parts.notes.send(note)
         self._parts.depot.watch(loan.is_back, partial(self._on_back, loan))
         return True
 
-    def _on_back(self, loan: Loan, problem: Exception | None) -> None:
+    def _on_back(self, loan: Loan, problem: str | None) -> None:
         if problem:
             self._parts.break_off(problem)
         self._give_back(loan.slot)

@@ -87,10 +87,10 @@ class StagedPath:
         else:
             self._outflow.on_taken(note.place)
 
-    def _on_fault(self, problem: Exception) -> None:
+    def _on_fault(self, problem: str) -> None:
         if not self._error:
             log.warning("A link's %s transport has failed: %s", self._depot.library.name, problem)
-        self._break_off(errno.ECOMM)
+        self._break_off(errno.EIO)
 
     def _on_peers_end(self, error: int) -> None:
         self._peer_has_ended = True
