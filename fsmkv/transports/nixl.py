@@ -19,7 +19,7 @@ from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load, ucx_settings
-from fsmkv.transports.staging.pool import Parcel, Pool
+from fsmkv.transports.staging.pool import Parcel, Pool, address_of
 
 # A parcel in smaller pieces than this is staged, which is faster.
 MIN_DIRECT_PIECE_BYTES = 16 << 10
@@ -56,9 +56,9 @@ class Nixl(Library):
         self._users: Counter[bytes] = Counter([self.agent.name])
         settings = ",".join(map("=".join, ucx_settings(on_loopback=on_loopback).items()))
         self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
-        self.agent.register_memory([(pool.address, pool.nbytes, 0, "")], _HOST_MEMORY)
+        self.add_host_memory(pool.memory)
         # Taken now, so that no peer ever learns the keys to a cache.
-        self._regions = [Region(pool.address, pool.nbytes, None, self.agent.get_agent_metadata())]
+        self._regions = [Region(address_of(pool.memory), pool.nbytes, None, self.agent.get_agent_metadata())]
 
     def new_card(self) -> bytes:
         return msgspec.msgpack.encode(self._regions)
@@ -71,6 +71,9 @@ class Nixl(Library):
         self._users[peer] += 1
         # A link that is older than the device's slots can fetch into them, but its peer cannot read them.
         return NixlWire(self, peer, readable, can_lend_device_memory=len(lent) > 1)
+
+    def add_host_memory(self, memory: memoryview) -> None:
+        self.agent.register_memory([(address_of(memory), memory.nbytes, 0, "")], _HOST_MEMORY)
 
     def takes_device_memory(self) -> bool:
         return any(_DEVICE_MEMORY in kind for kind in self.agent.get_backend_mem_types("UCX"))
@@ -148,8 +151,7 @@ class NixlWire(Wire):
     def fetch(self, place: int, parcel: Parcel) -> Request:
         if isinstance(parcel, Buffer):
             return self._read(place, np.array([[parcel.address, parcel.nbytes]], np.uint64), parcel.device)
-        address = np.frombuffer(parcel, np.uint8).ctypes.data
-        return self._read(place, np.array([[address, parcel.nbytes]], np.uint64))
+        return self._read(place, np.array([[address_of(parcel), parcel.nbytes]], np.uint64))
 
     def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
         if not all(walk.cache in self._nixl.registered for walk in targets):

@@ -23,7 +23,7 @@ class Ucx(Library):
         # This is the layer under UCXX's asyncio interface, which has one worker for the whole process.
         self._ucxx = ucxx = load(self.name, "ucxx._lib.libucxx")
         self._array = load(self.name, "ucxx._lib.arr").Array
-        context = ucxx.UCXContext(ucx_settings(on_loopback=on_loopback), (ucxx.Feature.TAG,))
+        context = _new_context(ucxx, ucx_settings(on_loopback=on_loopback))
         self._has_cuda = "cuda_cpy" in context.info  # `cuda_support` says only that no setting forbids it
         self._worker = ucxx.UCXWorker(context)
         self._address = bytes(self._worker.address.tobytes())
@@ -69,6 +69,18 @@ class UcxWire(Wire):
 
     def _wrap(self, parcel: Parcel) -> object:
         return self._array(parcel.memory if isinstance(parcel, Buffer) else parcel)
+
+
+def _new_context(ucxx: Any, settings: dict[str, str]) -> Any:
+    """Without a registration cache, UCX crashes as it aborts a rendezvous, so then it is allowed none.
+
+    It cannot make the cache if another copy of UCX, such as NIXL's, has taken the hooks on memory.
+    """
+    features = (ucxx.Feature.TAG,)
+    try:
+        return ucxx.UCXContext(settings | {"RCACHE_ENABLE": "y"}, features)
+    except ucxx.UCXError:
+        return ucxx.UCXContext(settings | {"RNDV_THRESH": "inf"}, features)
 
 
 def _has_ended(request: Any) -> bool:

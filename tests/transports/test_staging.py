@@ -8,7 +8,7 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, transports
-from fsmkv.transports.staging import outflow, path, pool
+from fsmkv.transports.staging import inflow, outflow, path, pool
 from fsmkv.transports.staging.library import Library, Wire
 from fsmkv.transports.staging.notes import Note
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
@@ -20,7 +20,7 @@ class Fabric:
     """Parcels cross at once, unless the engine that lent them is stalled or broken."""
 
     def __init__(self):
-        self.lent, self.stalled, self.broken = {}, set(), set()
+        self.lent, self.filling, self.stalled, self.broken = {}, [], set(), set()
         self.numbers = itertools.count()
 
 
@@ -56,6 +56,7 @@ class FakeWire(Wire):
 
     def fetch(self, place, parcel):
         source = self.fabric.lent[self.theirs, place]
+        self.fabric.filling.append(parcel)
 
         def has_ended():
             if self.theirs in self.fabric.broken:
@@ -77,6 +78,7 @@ def fabric(monkeypatch):
     monkeypatch.setitem(transports.TRANSPORTS, "fake", partial(path.open_path, FakeLibrary))
     monkeypatch.setitem(transports.LIBRARIES, "fake", FakeLibrary)
     monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
+    monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 600)
     monkeypatch.setattr(path, "LINGER_SECONDS", 0.05)
     return FakeLibrary.fabric
 
@@ -122,6 +124,23 @@ def test_a_stalled_read_stops_at_once_and_its_slots_come_back_when_the_library_l
     decode.holds(0)
     assert is_blank_outside(target)
     decode.pull(prefill)
+
+
+def test_slots_that_the_library_never_gives_up_are_replaced_up_to_a_limit(fabric, new_side, monkeypatch):
+    monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 0)
+    monkeypatch.setattr(pool, "MAX_RETIRED_SLOTS", pool.MAX_SLOTS_A_LINK + 1)
+    decode, healthy = new_side(), new_side()
+    for number, left in (2, 0), (3, pool.MAX_SLOTS_A_LINK - 1):
+        fabric.stalled.add(number)
+        decode.start_pull(stalled := new_side(), f"stalled-{number}")
+        decode.holds(pool.MAX_SLOTS_A_LINK)
+        assert outcome_of(decode.engine.unlink(stalled.engine.address, force=True)).ok
+        decode.holds(left, quarantined=left)
+    abandoned = {pool.address_of(parcel) for parcel in fabric.filling}
+    fabric.filling.clear()
+    decode.pull(healthy)
+    assert fabric.filling
+    assert abandoned.isdisjoint(map(pool.address_of, fabric.filling))
 
 
 def test_a_failure_of_the_library_ends_both_sides_and_returns_every_slot(fabric, new_side, caplog):

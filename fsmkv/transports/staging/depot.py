@@ -14,7 +14,7 @@ from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging.library import Library, Request, words_of
-from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool
+from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool, Slot
 
 # After something has moved, polling is unbroken for this long. Then it slows with the length of the stall.
 SPIN_SECONDS = 0.002
@@ -80,9 +80,18 @@ class Depot:
         self.hurry()
 
     def abandon(self, request: Request) -> None:
-        """The library may read this one's slot at any later time, so the pool must stay mapped."""
+        """The library may touch this one's slot at any later time, so the pool must stay mapped."""
         self._has_abandoned = True
         self._requests.pop(request, None)
+
+    def replace(self, slot: Slot, request: Request) -> Slot | None:
+        """A new slot in place of one that the request will not give up, unless there have been too many."""
+        if request not in self._requests or not (spare := self.pool.spare_for(slot)):
+            return None
+        self.abandon(request)
+        _keep_for_ever(request)
+        self.library.add_host_memory(spare)
+        return Slot(0, spare)
 
     def hurry(self) -> None:
         self._moved_at = time.monotonic()

@@ -1,14 +1,17 @@
 """The receiver's side of a path: fetch each parcel that is ready, and unpack it if its job still runs."""
 
+import asyncio
 from collections import deque
 from functools import partial
 
 from fsmkv.gpu.workers import Failure
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
-from fsmkv.transports.staging.library import words_of
+from fsmkv.transports.staging.library import Request, words_of
 from fsmkv.transports.staging.notes import Note
 from fsmkv.transports.staging.pool import MAX_SLOTS_A_LINK, SLOT_BYTES, Slot
+
+QUARANTINE_SECONDS = 5.0
 
 
 class Inflow:
@@ -17,7 +20,7 @@ class Inflow:
         self._shelf = parts.depot.pool.incoming
         self._held = 0
         self._ready: deque[Note] = deque()
-        self._fetching: set[Slot] = set()  # the library may write to these
+        self._fetching: dict[Slot, Request] = {}  # the library may write to these
         self._is_finished = False
 
     @property
@@ -39,6 +42,16 @@ class Inflow:
         self._is_finished = True
         self._ready.clear()
         self._parts.depot.quarantined += len(self._fetching)
+        if self._fetching:
+            asyncio.get_running_loop().call_later(QUARANTINE_SECONDS, self._retire)
+
+    def _retire(self) -> None:
+        """A library may never let go of a parcel that a dead peer had begun."""
+        for slot, request in list(self._fetching.items()):
+            if spare := self._parts.depot.replace(slot, request):
+                del self._fetching[slot]
+                self._parts.depot.quarantined -= 1
+                self._give_back(spare)
 
     def _job_of(self, note: Note) -> Job | None:
         job = self._parts.jobs.running.get(note.tag)
@@ -68,7 +81,7 @@ class Inflow:
                 self._shelf.give_back(slot)
                 raise
             self._held += 1
-            self._fetching.add(slot)
+            self._fetching[slot] = request
             depot.watch(request, partial(self._on_fetched, slot, note))
         else:
             return False
@@ -79,7 +92,7 @@ class Inflow:
         self._parts.jobs.leave(job, request, note.length, 0)
 
     def _on_fetched(self, slot: Slot, note: Note, problem: str | None) -> None:
-        self._fetching.remove(slot)
+        del self._fetching[slot]
         self._parts.depot.quarantined -= self._is_finished
         self._acknowledge(note, problem)
         if job := self._job_of(note):

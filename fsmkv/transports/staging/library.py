@@ -67,6 +67,10 @@ class Library(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def add_host_memory(self, memory: memoryview) -> None:
+        """The pool has grown by this."""
+        return
+
     def takes_device_memory(self) -> bool:
         """If not, a device cache's parcels go through host memory."""
         return False

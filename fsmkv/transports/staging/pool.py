@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable
+from typing import cast
 
 import attrs
 import numpy as np
@@ -13,6 +14,7 @@ SLOT_BYTES = 8 << 20
 MAX_SLOTS = 24  # in each direction
 MAX_SLOTS_A_LINK = 3
 RESERVED_SLOTS = 16  # for links that hold none, so that stalled peers cannot starve them
+MAX_RETIRED_SLOTS = 1024
 MAX_DEVICE_SLOTS = 6  # in each direction, besides the others
 DEVICE_POOL_BYTES = 2 * MAX_DEVICE_SLOTS * SLOT_BYTES
 
@@ -63,12 +65,8 @@ class Pool:
 
     def __init__(self) -> None:
         self.nbytes = 2 * MAX_SLOTS * SLOT_BYTES
-        # A slot takes no memory until it is first used.
-        self._mapping = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.address = np.frombuffer(self._mapping, np.uint8).ctypes.data
-        whole = memoryview(self._mapping)
+        self._mappings = [_new_mapping(self.nbytes)]  # and then the spares
+        self.memory = whole = memoryview(self._mappings[0])
         slots = [Slot(at, whole[at : at + SLOT_BYTES]) for at in range(0, self.nbytes, SLOT_BYTES)]
         self.outgoing, self.incoming = Shelf(slots[:MAX_SLOTS]), Shelf(slots[MAX_SLOTS:])
         self.on_device: Buffer | None = None
@@ -88,6 +86,33 @@ class Pool:
         shelves = self.outgoing, self.incoming
         return self.slots() - sum(len(shelf.free) + len(shelf.free_on_device) for shelf in shelves)
 
+    def spare_for(self, retired: Slot) -> memoryview | None:
+        """Host memory for a new incoming slot, in place of one that is left to the library for good."""
+        if len(self._mappings) > MAX_RETIRED_SLOTS:
+            return None
+        if isinstance(retired.memory, memoryview):
+            _drop_pages(cast(mmap.mmap, retired.memory.obj), retired.place, SLOT_BYTES)
+        self._mappings.append(_new_mapping(SLOT_BYTES))
+        return memoryview(self._mappings[-1])
+
     def drop_pages(self) -> None:
-        """Free the memory and keep the addresses, which a library may yet touch."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+        for mapping in self._mappings:
+            _drop_pages(mapping, 0, len(mapping))
+
+
+def address_of(memory: memoryview) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
+
+
+def _new_mapping(size: int) -> mmap.mmap:
+    """A slot takes no memory until it is first used."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def _drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Free the memory and keep the addresses, which a library may yet touch."""
+    with contextlib.suppress(OSError):  # the pages may be locked
+        mapping.madvise(mmap.MADV_DONTNEED, start, size)
