@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools
+# Many tests only wait on timers, so there are more workers than cores. JOBS=0 runs them one by one.
+JOBS ?= 4
+SIDE_BY_SIDE = --numprocesses $(JOBS) --dist worksteal
 
 .PHONY: demo test properties lint
 
@@ -11,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/fsmkv run
 
 test: $(TEST_TOOLS)
-	$(BIN)/pytest
+	$(BIN)/pytest $(SIDE_BY_SIDE)
 
 properties: $(TEST_TOOLS)
 	$(BIN)/pytest tests/core tests/fuzz --hypothesis-profile=long --timeout=0
@@ -33,4 +36,4 @@ $(TEST_TOOLS): $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
 	touch $@
 
--include bench.mk conformance.mk explore.mk fuzz.mk gpu.mk ranks.mk signals.mk
+-include bench.mk conformance.mk explore.mk fuzz.mk gpu.mk ranks.mk signals.mk transports.mk

@@ -12,7 +12,7 @@ import pytest
 from fsmkv import Error, Status
 from support import resident
 from support.contents import PATIENCE, eventually
-from support.marks import pull_only
+from support.marks import built_in_only, pull_only
 from support.pairs import RECEIVED, SENT, Pair, ends, succeed
 
 
@@ -28,7 +28,8 @@ def test_a_departed_sources_memory_is_let_go_with_no_further_call(pair, departur
     else:
         getattr(pair.prefill, departure)()
     eventually(lambda: pair.decode.holdings().segments == own)
-    eventually(lambda: pair.decode.holdings().descriptors <= linked.descriptors - 3)
+    of_a_link = 3 if pair.decode.route in ("shm", "tcp") else 2
+    eventually(lambda: pair.decode.holdings().descriptors <= linked.descriptors - of_a_link)
     assert pair.decode.stats()["links"] == 0
     assert pair.target.digest(RECEIVED) == expected
 
@@ -167,6 +168,7 @@ def free_descriptors():
 
 
 @pull_only
+@built_in_only
 @pytest.mark.parametrize("starved", ["prefill", "decode"])
 def test_running_out_of_descriptors_at_any_step_of_a_link_is_survived(pair, starved):
     node = getattr(pair, starved)
@@ -185,6 +187,7 @@ def test_running_out_of_descriptors_at_any_step_of_a_link_is_survived(pair, star
 
 
 @pull_only
+@built_in_only
 @pytest.mark.parametrize("starved", ["prefill", "decode"])
 def test_a_link_that_is_up_needs_no_more_descriptors(pair, starved):
     pair.link()

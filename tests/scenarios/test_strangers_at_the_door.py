@@ -15,7 +15,7 @@ from fsmkv.entities import messages
 from fsmkv.runtime.handshake import MAGIC, MAX_GREETING_BYTES, Hello, Join
 from support import resident
 from support.contents import PATIENCE, eventually
-from support.marks import pull_only, tcp_only
+from support.marks import built_in_only, pull_only, tcp_only
 from support.pairs import Pair, ends, succeed
 from support.scripted import LENGTH, ScriptedPeer, Wire, framed, preamble
 
@@ -235,6 +235,7 @@ def listening_addresses():
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours]
 
 
+@built_in_only
 def test_an_engine_listens_on_loopback_alone_by_default(new_process, new_node, route):
     node = new_process()
     node.address = node.run(resident.start)

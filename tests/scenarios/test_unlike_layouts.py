@@ -119,5 +119,9 @@ def test_another_protocol_version_is_refused_by_name_at_both_ends(new_node, way,
 
 def test_engines_with_no_transport_in_common_say_so(new_node, route):
     pair = Pair(new_node(), new_node(transport="tcp" if route == "shm" else "shm"))
-    ends(pair.receive("stranded"), Status.INCOMPATIBLE, naming=["transport", "shm", "tcp"])
+    ends(
+        pair.receive("stranded"),
+        Status.INCOMPATIBLE,
+        naming=["transport", "shm", "tcp" if route == "shm" else route],
+    )
     assert pair.prefill.stats()["links"] == pair.decode.stats()["links"] == 0
