@@ -14,7 +14,7 @@ CHOSEN = os.environ.get("FSMKV_TEST_TRANSPORTS", "").split()
 def needs(transport):
     module = _MODULES[transport.partition("-")[0]]
     is_installed = find_spec(module) or find_spec(module.replace("cu12", "cu13"))
-    return pytest.mark.skipif(not is_installed, reason=f"{module} is not installed; make peers gets it")
+    return pytest.mark.skipif(not is_installed, reason=f"{module} is not installed; make extras gets it")
 
 
 def each(*transports):
