@@ -42,6 +42,11 @@ class Operation:
         """None until the end. Reading it does not collect it."""
         return self._slot.outcome
 
+    @property
+    def _layer_counts(self) -> list[int]:
+        """Of each cache that `ready` speaks of, for a relay to hold against its signals."""
+        return [len(cache.layout.own_layers) for cache in self._unready.geometries] if self._unready else []
+
     def cancel(self) -> None:
         """Ask for an early end. The blocks are the caller's again only when the outcome has come."""
         self._service.feed(CancelCalled(self._slot.number))

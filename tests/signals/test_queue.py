@@ -104,6 +104,23 @@ def test_signals_that_come_early_count_but_not_those_of_the_slots_last_request(r
     eventually(lambda: request.calls == [(1, 32, False)])
 
 
+def test_a_whole_prefill_between_two_reads_counts_for_the_request_that_is_followed_after_it(relay, producer):
+    with relay._lock:
+        since = producer.claim(0)
+        producer.begin_step([(0, 0, 32)])
+        producer.layer_done(ALL - 1)
+        assert follow(relay, 0, since, 32).calls == [(ALL, 32, True)]
+        producer.layer_done(ALL - 1)
+        assert follow(relay, 0, producer.claim(0), 32).calls == []
+
+
+def test_a_message_with_every_slot_has_no_room_for_the_stamp(queue, producer):
+    producer.begin_step([(slot, 1, 2) for slot in range(512)])
+    producer.layer_done(0)
+    message, _ = raw(queue).receive(block=False)
+    assert (len(message), struct.unpack("=3i", message[-12:])) == (6152, (511, 1, 2))
+
+
 def test_a_slot_is_not_free_while_its_signals_are_held_back(queue, producer):
     prefill(producer, (0, 0, 32))
     assert producer.claim(1, timeout=0) <= time.monotonic()

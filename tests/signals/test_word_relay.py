@@ -196,6 +196,28 @@ def test_offers_that_end_or_refuse_are_let_go_and_closing_cancels_the_rest(words
     assert {outcome_of(each).status for each in (short, left)} == {fsmkv.Status.CANCELLED}
 
 
+def test_a_last_ready_that_overtakes_the_last_signal_does_not_cancel_the_offer(words, relay, make_engine):
+    engine = make_engine()
+    cache = engine.allocate(LAYOUT, 2)
+    offer = engine.offer("k", cache, [0], ready=False)
+    with words.producer() as producer:
+        written = relay.follow(offer, producer.begin_step(), last=False)
+        offer.ready(aux=b"first token")
+        producer.layer_done(ALL - 1)
+        assert written.result(PATIENCE) is None
+    assert outcome_of(engine.pull(engine.address, "k", cache, [1])).aux == b"first token"
+
+
+@pytest.mark.parametrize("layers", [ALL - 1, ALL + 1])
+def test_a_cache_whose_layers_are_not_the_signals_is_refused(relay, make_engine, layers):
+    engine = make_engine()
+    caches = [engine.allocate(layout, 1) for layout in (LAYOUT, fsmkv.Layout(layers, 1, 8, "int8", 16))]
+    offer = engine.offer("k", caches, [[0], [0]], ready=False)
+    with pytest.raises(fsmkv.Error, match=f"a cache of {layers} layers, but the relay's layout has {ALL}"):
+        relay.follow(offer, 0)
+    assert offer.outcome is None
+
+
 def test_a_futures_callback_may_use_the_relay(words, relay):
     with words.producer() as producer:
         request, later = follow(relay, producer.begin_step()), []

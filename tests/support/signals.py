@@ -15,6 +15,8 @@ from support.contents import PATIENCE
 class Declarations:
     """An operation that only notes what it is told."""
 
+    _layer_counts = ()
+
     def __init__(self, key="request"):
         self.key, self.outcome, self.calls, self.was_cancelled = key, None, [], False
 

@@ -16,6 +16,11 @@ _HEAD = struct.Struct("=ii")  # the number of chunks, and the layer
 _CHUNK = struct.Struct("=iii")
 MESSAGE_BYTES = _HEAD.size + MAX_CHUNKS_A_MESSAGE * _CHUNK.size
 
+# Our addition, in the place of the last chunk, which others ignore: a mark that is no slot, and a moment.
+_STAMP = struct.Struct("=id")
+_STAMP_AT = MESSAGE_BYTES - _STAMP.size
+_MARK = -0x66736D6B
+
 
 def checked_chunks(chunks: Any) -> list[Chunk]:
     """Those of a caller's that have tokens."""
@@ -43,8 +48,16 @@ def pack_chunks(chunks: Iterable[Chunk]) -> bytes:
     return b"".join(itertools.starmap(_CHUNK.pack, chunks))
 
 
-def encode(layer: int, packed_chunks: bytes) -> bytes:
-    return (_HEAD.pack(len(packed_chunks) // _CHUNK.size, layer) + packed_chunks).ljust(MESSAGE_BYTES, b"\0")
+def encode(layer: int, packed_chunks: bytes, began_at: float) -> bytes:
+    """Chunks that fill the message leave no room for the stamp."""
+    signal = _HEAD.pack(len(packed_chunks) // _CHUNK.size, layer) + packed_chunks
+    return (signal.ljust(_STAMP_AT, b"\0") + _STAMP.pack(_MARK, began_at))[:MESSAGE_BYTES]
+
+
+def stamp_of(signal: bytes) -> float:
+    """When its step began, if its producer says; else 0."""
+    mark, began_at = _STAMP.unpack_from(signal, _STAMP_AT)
+    return float(began_at) if mark == _MARK else 0.0
 
 
 def decode(message: bytes, kind: int) -> tuple[int, tuple[Chunk, ...]] | None:

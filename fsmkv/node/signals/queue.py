@@ -76,6 +76,7 @@ class QueueProducer(Producer):
     def __init__(self, outlet: Outlet) -> None:
         super().__init__(outlet)
         self._packed: bytes | None = None
+        self._began_at = 0.0
         self._slots: list[int] = []  # of this step
         self._last_named: dict[int, int] = {}  # for each slot, the count of signals after its last step
 
@@ -96,6 +97,7 @@ class QueueProducer(Producer):
         checked = messages.checked_chunks(chunks)
         self._note_slots()
         self._packed, self._slots = messages.pack_chunks(checked), [slot for slot, _, _ in checked]
+        self._began_at = time.monotonic()
 
     def _note_slots(self) -> None:
         self._last_named.update(dict.fromkeys(self._slots, self._issued))
@@ -103,7 +105,7 @@ class QueueProducer(Producer):
     def _signal_for(self, layer: int) -> bytes:
         if self._packed is None:
             raise Error("begin_step() must come before layer_done()")
-        return messages.encode(layer, self._packed)
+        return messages.encode(layer, self._packed, self._began_at)
 
 
 class QueueRelay(Relay):

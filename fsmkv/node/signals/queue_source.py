@@ -45,7 +45,9 @@ class QueueSource:
         for message, kind in received:
             if signal := messages.decode(message, kind):
                 if signal[1]:
-                    yield MessageRead(*signal, sent_after)
+                    stamp = messages.stamp_of(message)  # one from the future is another clock's
+                    is_later = sent_after < stamp <= time.monotonic()
+                    yield MessageRead(*signal, stamp if is_later else sent_after)
             elif not self._has_warned:
                 self._has_warned = True
                 log.warning("The queue %s holds messages that are not layer signals.", self.name)

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -36,6 +36,8 @@ class Transfer(Protocol):
     def key(self) -> str: ...
     @property
     def outcome(self) -> object: ...
+    @property
+    def _layer_counts(self) -> Sequence[int]: ...
     def ready(self, *, layers: int, end: int | None = None, last: bool = False) -> None: ...
     def cancel(self) -> None: ...
 
@@ -103,9 +105,7 @@ class Relay:
         self.close()
 
     def _follow(self, transfer: Transfer, call: Callable[[int], Event]) -> Future[None]:
-        if not hasattr(transfer, "ready"):
-            raise Error(f"operation must be an offer or a push, not {transfer!r:.60}")
-        transfer.ready(layers=0)  # raises now if it was not made with ready=False
+        _require_fit(transfer, self._core.settings.layers)
         written: Future[None] = Future()
         written.set_running_or_notify_cancel()  # it is the transfer that can be cancelled
 
@@ -188,7 +188,8 @@ class Relay:
                     try:
                         transfer.ready(layers=layers, end=end, last=last)
                     except Error as refusal:
-                        self._finish(number, f"The transfer {transfer.key!r} refused a signal: {refusal}.")
+                        failure = f"The transfer {transfer.key!r} refused a signal: {refusal}."
+                        self._finish(number, None if _is_wholly_declared(transfer) else failure)
                         refusals.append(signals.Dropped(number, str(refusal)))
                 case signals.Finish(number, status, reason) if number in self._followed:
                     self._finish(number, None if status is Status.OK else reason)
@@ -213,3 +214,21 @@ class Relay:
                 written.set_exception(Error(failure))
             else:
                 written.set_result(None)
+
+
+def _require_fit(transfer: Transfer, layers: int) -> None:
+    if not hasattr(transfer, "_layer_counts"):
+        raise Error(f"operation must be an offer or a push, not {transfer!r:.60}")
+    for count in transfer._layer_counts:
+        if count != layers:  # a signal would then stand for some other layer, which may be unwritten
+            raise Error(f"operation has a cache of {count} layers, but the relay's layout has {layers}")
+    transfer.ready(layers=0)  # raises now if it was not made with ready=False
+
+
+def _is_wholly_declared(transfer: Transfer) -> bool:
+    """Its caller may learn that prefill is over, and make the last `ready()`, before the signal is read."""
+    try:
+        transfer.ready(layers=0)
+    except Error:
+        return True
+    return False
