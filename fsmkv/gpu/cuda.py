@@ -19,6 +19,7 @@ from fsmkv.errors import Error
 
 HANDLE_BYTES = 64
 _LAZY_PEER_ACCESS = 1
+_RELAXED_CAPTURE_MODE = 2
 _PEER_ACCESS_ALREADY_ENABLED = 704
 
 CudaError = RuntimeError  # the only base that CuPy's runtime and driver errors share
@@ -32,6 +33,7 @@ class Handle(ctypes.Structure):
 QUICK_CALLS = {
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
 }
 SLOW_CALLS = {
     "cuInit": (c_uint,),
@@ -43,6 +45,7 @@ SLOW_CALLS = {
     "cuIpcOpenMemHandle_v2": (POINTER(c_uint64), Handle, c_uint),
     "cuIpcCloseMemHandle": (c_uint64,),
 }
+BELL_CALLS = "cuThreadExchangeStreamCaptureMode", "cuCtxSetCurrent", "cuEventSynchronize"
 
 _chores: set[threading.Thread] = set()
 
@@ -73,17 +76,24 @@ def require_device(device: int) -> None:
 
 @contextlib.contextmanager
 def on(device: int) -> Iterator[None]:
-    """Leaves the thread as it was. CuPy's own `with Device` would leave it a context on device 0."""
+    """Leaves the thread as it was, where CuPy's own `with Device` would leave it a context on device 0.
+
+    Calls made within it spoil no graph that some thread is capturing.
+    """
+    mode = byref(c_int(_RELAXED_CAPTURE_MODE))
     _call("cuCtxPushCurrent_v2", _context(device))
+    _function("cuThreadExchangeStreamCaptureMode")(mode)
     try:
         yield
     finally:
+        _function("cuThreadExchangeStreamCaptureMode")(mode)
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 def stay_on(device: int) -> None:
     """For a thread of the engine's own, on which some library will use the device."""
     _call("cuCtxSetCurrent", _context(device))
+    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE_MODE)))
 
 
 def new_stream(priority: int = 0) -> int:
@@ -98,9 +108,8 @@ def new_event() -> int:
 
 def ring_after(device: int, event: int, bell: native.Bell, number: int) -> None:
     """A fault on the device ends the wait too, so the bell always rings."""
-    set_context, synchronize = _address_of("cuCtxSetCurrent"), _address_of("cuEventSynchronize")
     try:
-        bell.ring_after(number, set_context, _context(device), synchronize, event)
+        bell.ring_after(number, _context(device), event, _addresses(BELL_CALLS))
     except OSError as problem:
         raise CudaError(f"no thread to wait on: {problem}") from None
 
@@ -181,8 +190,8 @@ def _function(name: str) -> Any:
 
 
 @functools.cache
-def _address_of(name: str) -> int:
-    return ctypes.cast(_function(name), c_void_p).value or 0
+def _addresses(names: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(ctypes.cast(_function(name), c_void_p).value or 0 for name in names)
 
 
 def _call(name: str, *arguments: object) -> None:

@@ -83,10 +83,8 @@ class Bell:
 
     def __new__(cls, news: int, /) -> Bell: ...
     def ring(self, number: int, /) -> None: ...
-    def ring_after(
-        self, number: int, set_context: int, context: int, synchronize: int, event: int, /
-    ) -> None:
-        """A thread calls the two driver functions at those addresses. Raises OSError if none can start."""
+    def ring_after(self, number: int, context: int, event: int, functions: tuple[int, ...], /) -> None:
+        """The functions are the addresses of `gpu.cuda.BELL_CALLS`. Raises OSError if no thread can start."""
     def rung(self) -> list[tuple[int, int]]:
         """The number and CUDA status of each ring since the last call."""
     def close(self, waits: bool, /) -> None:

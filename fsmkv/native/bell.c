@@ -5,11 +5,13 @@
 
 #include <sys/eventfd.h>
 
-typedef int DriverCall(void *handle);
+enum { RELAXED_CAPTURE_MODE = 2 };
+
+typedef int DriverCall(void *argument);
 
 typedef struct {
     uint64_t number;
-    DriverCall *set_context, *synchronize;
+    DriverCall *exchange_capture_mode, *set_context, *synchronize;
     void *context, *event;
     int status;
     List in_list;
@@ -51,6 +53,13 @@ static void unlock_or_free(Tower *tower) {
     free(tower);
 }
 
+/* In any other mode, the wait would fail at once if some thread were capturing a graph, and spoil that too. */
+static int await_event(const Ticket *ticket) {
+    int status = ticket->exchange_capture_mode(&(int){RELAXED_CAPTURE_MODE});
+    if (!status) status = ticket->set_context(ticket->context);
+    return status ? status : ticket->synchronize(ticket->event);
+}
+
 static void *run_ringer(void *argument) {
     Tower *tower = argument;
     pthread_mutex_lock(&tower->lock);
@@ -61,7 +70,7 @@ static void *run_ringer(void *argument) {
             continue;
         }
         pthread_mutex_unlock(&tower->lock);
-        if (!(ticket->status = ticket->set_context(ticket->context))) ticket->status = ticket->synchronize(ticket->event);
+        ticket->status = await_event(ticket);
         pthread_mutex_lock(&tower->lock);
         tower->unfinished--;
         ring(tower, ticket);
@@ -102,14 +111,15 @@ static PyObject *bell_ring(PyObject *self, PyObject *arguments) {
 
 static PyObject *bell_ring_after(PyObject *self, PyObject *arguments) {
     Tower *tower = ((Bell *)self)->tower;
-    unsigned long long number, set_context, context, synchronize, event;
+    unsigned long long number, context, event, exchange, set_context, synchronize;
     Ticket *ticket;
-    if (!PyArg_ParseTuple(arguments, "KKKKK", &number, &set_context, &context, &synchronize, &event) ||
+    if (!PyArg_ParseTuple(arguments, "KKK(KKK)", &number, &context, &event, &exchange, &set_context, &synchronize) ||
         !(ticket = new_ticket((Bell *)self, number)))
         return NULL;
+    ticket->exchange_capture_mode = (DriverCall *)(uintptr_t)exchange;
     ticket->set_context = (DriverCall *)(uintptr_t)set_context;
-    ticket->context = (void *)(uintptr_t)context;
     ticket->synchronize = (DriverCall *)(uintptr_t)synchronize;
+    ticket->context = (void *)(uintptr_t)context;
     ticket->event = (void *)(uintptr_t)event;
     pthread_mutex_lock(&tower->lock);
     int error = tower->threads > tower->unfinished ? 0 : add_thread(tower);

@@ -1,8 +1,10 @@
 """`fsmkv run` and `fsmkv bench` with `--device`."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import attrs
 import pytest
@@ -11,7 +13,7 @@ from typer.testing import CliRunner
 from fsmkv.cli.bench.gpu import benchmark, stopwatch, trials
 from fsmkv.cli.main import app
 from fsmkv.gpu import moves
-from support.gpus import real_only
+from support.gpus import real_only, torch_with_cuda
 
 
 def fsmkv(*arguments):
@@ -73,3 +75,13 @@ def test_the_benchmark_fails_if_a_tile_is_missed(bench, monkeypatch):
 def test_the_benchmark_names_what_a_gpu_can_run(bench):
     result = bench("-w", "C")
     assert (result.exit_code, "choose from A, B, D" in result.stderr) == (2, True)
+
+
+@real_only
+def test_the_example_in_the_docs(gpu):
+    torch_with_cuda()
+    example = re.search(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/gpu.md").read_text(), re.S
+    )[1]
+    ran = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("OK\n", "")

@@ -76,18 +76,20 @@ def test_handles_are_closed_when_the_peers_memory_goes(peer, make_engine, handle
     eventually(lambda: closed == opened != [])
 
 
-def test_a_source_that_dies_under_the_kernel_costs_only_that_pull(peer, make_engine, make_model, handles):
+@pytest.mark.parametrize("going", ["its cache is closed", "it is killed"])
+def test_memory_that_goes_under_the_kernel_costs_only_that_pull(
+    peer, make_engine, make_model, handles, going
+):
     model, address, engine = make_model(), peer.run(there.start, "shm"), make_engine()
     target, workers = engine.allocate(LAYOUT, 8, device=GPU), engine._service._host.devices.workers
     peer.run(there.offer, "key", SENT)
     model.pause(workers.devices[0].idle[-1])
     pull = engine.pull(address, "key", target, RECEIVED)
     eventually(lambda: workers._running)
-    peer.kill()
-    eventually(lambda: engine.stats()["links"] == 0)
-    assert (pull.outcome, handles[1]) == (None, [])
+    peer.kill() if going == "it is killed" else peer.run(there.close_cache)
+    assert (pull.wait(0.1), handles[1]) == (None, [])
     model.resume()
-    ends(pull, Status.PEER_LOST)
+    ends(pull, Status.PEER_LOST if going == "it is killed" else Status.CANCELLED)
     succeed(engine.copy("the device still works", target, [0], target, [1]))
     eventually(lambda: handles[1])
 

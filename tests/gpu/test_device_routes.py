@@ -19,7 +19,7 @@ from fsmkv.transports.devices import conveyor
 from support import gpus
 from support.contents import LAYOUT, PATIENCE, eventually
 from support.double import machine
-from support.gpus import GPU, double_only, has_arrived
+from support.gpus import GPU, double_only, has_arrived, real_only
 from support.pairs import ends, succeed
 
 SENT, RECEIVED = [7, 3, 9], [0, 5, 2, 11, 8]
@@ -179,6 +179,21 @@ def test_the_engine_neither_waits_for_the_model_nor_spins(prefill, decode, make_
     assert waiting.wait(0.3) is None
     assert time.process_time() - began < 0.15
     model.resume()
+
+
+@real_only
+def test_transfers_go_on_while_the_caller_captures_a_graph(gpu, prefill, decode, make_model):
+    model, stream = make_model(), gpu.cuda.Stream(non_blocking=True)
+    source, target = gpus.scramble(new_cache(prefill, GPU)), gpus.blank(new_cache(decode, GPU))
+    resume, written = model.pause(), model.record()
+    stream.begin_capture(gpu.cuda.runtime.streamCaptureModeGlobal)
+    try:
+        offer = prefill.offer("key", source, SENT, after=written)
+        resume()
+        succeed(offer, decode.pull(prefill.address, "key", target, SENT))
+    finally:
+        stream.end_capture()  # raises if the capture was spoiled
+    assert has_arrived(source, SENT, target, SENT)
 
 
 @double_only

@@ -49,6 +49,7 @@ def test_its_errors_are_caught_and_read_as_cupys_are(real):
     assert (error.status, "IllegalAddress" in str(error)) == (machine.ILLEGAL_ADDRESS, True)
     assert "PeerAccessAlreadyEnabled" in str(type(error)(cuda._PEER_ACCESS_ALREADY_ENABLED))
     assert real.cuda.runtime.cudaIpcMemLazyEnablePeerAccess == cuda._LAZY_PEER_ACCESS
+    assert real.cuda.runtime.streamCaptureModeRelaxed == cuda._RELAXED_CAPTURE_MODE
 
 
 def test_each_driver_call_is_declared_in_cudas_header():
@@ -66,7 +67,7 @@ def test_each_driver_call_is_declared_in_cudas_header():
 
 @real_only
 def test_the_driver_has_each_call(gpu):
-    assert all(cuda._address_of(name) for name in cuda.QUICK_CALLS | cuda.SLOW_CALLS)
+    assert all(cuda._addresses((*cuda.QUICK_CALLS, *cuda.SLOW_CALLS)))
 
 
 @double_only

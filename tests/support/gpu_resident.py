@@ -35,7 +35,9 @@ def offer(key, blocks):
 
 
 def close_cache():
-    assert all(outcome_of(each).ok for each in here.offers)
+    for each in here.offers:
+        each.cancel()
+        outcome_of(each)
     here.cache.close()
 
 

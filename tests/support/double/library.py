@@ -179,6 +179,9 @@ class Driver:
     def cuCtxSetCurrent(context):
         machine.contexts()[-1:] = [context - 1]
 
+    def cuThreadExchangeStreamCaptureMode(mode):
+        pass
+
     def cuEventSynchronize(event):
         if not machine.events[event].flags & Runtime.eventBlockingSync:
             machine.violations.append("a wait that spins")
