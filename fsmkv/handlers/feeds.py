@@ -15,9 +15,9 @@ Batch = list[tuple[Portion, plan.Walk, plan.Walk]]
 def claim_first_choices(feed: Feed) -> None:
     """A source is chosen as soon as it is seen, so an early pipeline stage need not wait for a late one."""
     pull = feed.pull
-    turn = zlib.crc32(pull.key.encode())  # so that requests spread over a slice's holders, as readers do
+    shift = zlib.crc32(pull.key.encode())  # so that requests spread over a slice's holders, as readers do
     for position, (source, target) in enumerate(zip(feed.extents, pull.extents, strict=True)):
-        if pull.sources == 1 or shares.is_first_choice(source.cache.layout, target.cache.layout, turn):
+        if pull.sources == 1 or shares.is_first_choice(source.cache.layout, target.cache.layout, shift):
             _claim(feed, position)
 
 
@@ -60,12 +60,14 @@ def has_nothing_left(feed: Feed) -> bool:
 
 
 def ends_differ(pull: Pull) -> Verdict | None:
-    """With no `end` of its own a pull takes its sources', so they must have the same."""
-    ends: dict[int, int] = {}
-    for feed in pull.feeds.values():
-        for claim in feed.claims:
-            if (end := _end(feed, claim)) != ends.setdefault(claim.position, end):
-                cause = f"one source ends at token {ends[claim.position]} and {feed.link.address} at {end}"
+    """With no `end` of its own a pull takes its sources', so all must have the same, read or not."""
+    first, *others = pull.feeds.values()
+    for feed in others:
+        for one, other, target in zip(first.extents, feed.extents, pull.extents, strict=True):
+            if target.end is None and one.stop != other.stop:
+                cause = (
+                    f"{first.link.address} ends at token {one.stop}, and {feed.link.address} at {other.stop}"
+                )
                 return Verdict(Status.INVALID, cause)
     return None
 

@@ -80,12 +80,21 @@ def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
     if decline.status is not Status.DECLINED and not (offer and _is_concerned(turn, offer, decline)):
         return
     offer = readers.record_of(turn, decline.key)
+    if _is_an_echo(offer, link):
+        return
     if offer.keep:
         for reader in [reader for reader in offer.readers if reader.link is link]:
             readers.turn_away(turn, reader, verdict)
     else:
         offer.peer = link.address
         (endings.end if offer.operation else endings.back_out)(turn, offer, OfferTrigger.DECLINE, verdict)
+
+
+def give_up(turn: Turn, key: str) -> None:
+    """The offer that an early decline waits for will not be made, and the next is a retry."""
+    offer = turn.core.offers.get(key)
+    if offer and offer.state is OfferState.DECLINED:
+        endings.forget(turn, offer, OfferTrigger.FORGET)
 
 
 def on_destination_lost(turn: Turn, offer: Offer, link: Link, verdict: Verdict) -> None:
@@ -123,6 +132,12 @@ def _is_concerned(turn: Turn, offer: Offer, failure: Decline) -> bool:
     return was_open and not (offer.keep or has_all_its_readers)
 
 
+def _is_an_echo(offer: Offer, link: Link) -> bool:
+    """Each rank of a server may decline a request. Only the first counts, or the rest would end a retry."""
+    was_declined = offer.state is OfferState.REMEMBERED and offer.verdict.status is Status.DECLINED
+    return was_declined and offer.verdict.reader not in ("", link.address)
+
+
 def _timeout(turn: Turn, call: OfferCalled) -> float:
     if call.timeout is not None:
         return call.timeout
@@ -140,18 +155,11 @@ def _note_progress(turn: Turn, offer: Offer) -> None:
 
 
 def _invite(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
-    """If one cannot be reached the others are still invited, so that they hear of the failure."""
-    unreached = None
-    for address in addresses:
-        link = routes.reach(turn, address)
-        if isinstance(link, Verdict):
-            unreached = address, link
-        else:
-            offer.destinations[link] = None
-            link.pushes[offer.operation] = offer
-            turn.tell(
-                link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation
-            )
+    links, unreached = routes.reach_all(turn, addresses)
+    for link in links:
+        offer.destinations[link] = None
+        link.pushes[offer.operation] = offer
+        turn.tell(link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation)
     if unreached:
         offer.peer, verdict = unreached
         endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)

@@ -37,15 +37,10 @@ def open_pull(turn: Turn, call: PullCalled) -> Pull:
 
 
 def ask_addresses(turn: Turn, pull: Pull, addresses: tuple[str, ...]) -> None:
-    """If one cannot be reached the others are still asked, so that they hear of the failure."""
     pull.sources = len(addresses)
-    unreached = None
-    for place, address in enumerate(addresses):
-        link = routes.reach(turn, address)
-        if isinstance(link, Verdict):
-            unreached = address, link
-        else:
-            ask(turn, pull, place, link)
+    links, unreached = routes.reach_all(turn, addresses)
+    for place, link in enumerate(links):
+        ask(turn, pull, place, link)
     if unreached:
         pull.peer, verdict = unreached
         fail(turn, pull, PullTrigger.LINK_LOST, verdict)

@@ -52,14 +52,14 @@ def divide(wanted: list[Share], source: Layout) -> tuple[list[Share], list[Share
     return found, [share for share in rest if share.layers and share.heads]
 
 
-def is_first_choice(source: Layout, target: Layout, turn: int) -> bool:
+def is_first_choice(source: Layout, target: Layout, shift: int) -> bool:
     """Of the ranks that hold the same head, the target prefers one, which it can tell with no other in sight.
 
-    Targets that need the same head prefer different ones, and `turn` moves them all along.
+    Targets that need the same head prefer different ones, and `shift` moves them all along.
     """
     twins = _ranks_a_head(target)
     place = target.pp_rank * twins + target.tp_rank % twins
-    return (place + turn - source.tp_rank) % _ranks_a_head(source) == 0
+    return (place + shift - source.tp_rank) % _ranks_a_head(source) == 0
 
 
 def _ranks_a_head(layout: Layout) -> int:

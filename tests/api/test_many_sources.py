@@ -134,8 +134,9 @@ def test_a_missing_source_is_invalid_and_frees_the_rest(start):
     assert "no source holds head 3 of layer 0" in pull.outcome.reason
 
 
-def test_sources_that_end_at_different_tokens_are_invalid(start):
-    sources, targets = start(tp=2), start()
+@pytest.mark.parametrize("tp", [1, 2])
+def test_sources_that_end_at_different_tokens_are_invalid(start, tp):
+    sources, targets = start(tp=2), start(tp=tp)
     offers = [s.engine.offer(*s.arguments(), end=end) for s, end in zip(sources, (40, 39), strict=True)]
     assert statuses(offers + pull_all(targets, sources)) == {Status.INVALID}
 

@@ -154,6 +154,31 @@ def test_one_ranks_decline_or_refusal_ends_it_for_all(scene):
     assert scene.heard() == [[], [], []]
 
 
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_decline_by_every_rank_ends_one_offer_and_not_the_next(scene, is_early):
+    def offer():
+        return scene.source.engine.offer(*scene.source.arguments())
+
+    first = None if is_early else offer()
+    for group in scene.groups:
+        group.decline(scene.source.address, "k")
+    scene.simulation.run(0.1)
+    assert (first or offer()).wait().status is Status.DECLINED
+    retry = offer()
+    scene.pull(0, 1, 2)
+    assert retry.wait().ok
+
+
+def test_a_rank_that_missed_a_declined_offer_does_not_spoil_the_retry(scene):
+    scene.source.engine.decline(addresses(scene.ranks), "k")
+    scene.simulation.run(0.1)
+    scene.groups[0].offer(*scene.ranks[0].arguments())
+    assert scene.heard() == [[("k", Status.DECLINED)]] * 3
+    for group, rank in zip(scene.groups, scene.ranks, strict=True):
+        group.offer(*rank.arguments())
+    assert scene.source.engine.pull(addresses(scene.ranks), *scene.source.arguments()).wait().ok
+
+
 def test_a_rank_that_missed_an_expect_does_not_spoil_the_retry(scene):
     def push():
         return scene.source.engine.push(addresses(scene.ranks), *scene.source.arguments(), end=40)

@@ -11,7 +11,7 @@ from fsmkv.entities.messages import Decision, Halt, ProtocolError, Veto, Vote
 from fsmkv.entities.outcome import Outcome, Status, TransferKind, Verdict
 from fsmkv.entities.records import NEVER, Ballot, Group, LinkRequest, Offer, Pull, Seat
 from fsmkv.errors import Error
-from fsmkv.handlers import failures, invitations, reasons
+from fsmkv.handlers import failures, invitations, offers, reasons
 from fsmkv.handlers.cancelling import cancel
 from fsmkv.handlers.groups import seats, tallies
 from fsmkv.handlers.turn import Turn
@@ -86,6 +86,8 @@ def on_halt(turn: Turn, seat: Seat, halt: Halt) -> None:
     if ballot.state is BallotState.ABSENT:
         if seats.receives(ballot.kind):
             invitations.give_up(turn, ballot.key)
+        elif ballot.kind != "copy":
+            offers.give_up(turn, ballot.key)
         _say(turn, ballot, Vote, Verdict(Status.CANCELLED, "its caller made no such call"))
 
 
