@@ -129,7 +129,8 @@ class DirectNixl(Nixl):
         if cache in self.host.pools:
             spans = sorted({_span(view) for view in self.host.memories[cache].views})
             regions = [(start, end - start, 0, "") for start, end in _merged(spans)]
-            self.registered[cache] = self.agent.register_memory(regions, _HOST_MEMORY)
+            with contextlib.suppress(Exception):  # NIXL says why, and the cache is staged
+                self.registered[cache] = self.agent.register_memory(regions, _HOST_MEMORY)
 
     def remove(self, cache: int) -> None:
         if regions := self.registered.pop(cache, None):

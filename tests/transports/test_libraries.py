@@ -155,6 +155,18 @@ def test_direct_nixl_reads_large_pieces_into_the_cache(make_engine, monkeypatch,
 
 
 @needs("nixl")
+def test_direct_nixl_reads_into_a_cache_whose_twin_has_been_closed(make_engine):
+    prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl-direct")
+    layout = fsmkv.Layout(2, 8, 128, "bfloat16", 16)
+    source, twin = scramble(prefill.allocate(layout, 4)), decode.allocate(layout, 4)
+    target = decode.register(layout, twin.layers)
+    twin.close()
+    prefill.offer("key", source, [0, 2])
+    assert outcome_of(decode.pull(prefill.address, "key", target, [3, 1])).ok
+    assert (tokens(source, [0, 2]) == tokens(target, [3, 1])).all()
+
+
+@needs("nixl")
 def test_the_outcome_of_a_direct_read_waits_for_nixl(make_engine, monkeypatch):
     held, read = [], nixl.Nixl.read
 
