@@ -2,10 +2,9 @@
 
 import pytest
 
-from fsmkv import Status
 from support.libraries import needs
-from support.pairs import Pair, ends, succeed
-from support.wire import BLOCKS, LAYOUT, cut_mid_copy
+from support.pairs import Pair, succeed
+from support.wire import BLOCKS, LAYOUT, assert_receiver_stops_alone
 
 pytestmark = pytest.mark.parametrize("library", [pytest.param(it, marks=needs(it)) for it in ("ucx", "nixl")])
 
@@ -38,10 +37,4 @@ def test_every_byte_arrives_through_loss_and_delay(pair, wire, library):
 
 @pytest.mark.long
 def test_a_receiver_stops_alone_in_a_partition_and_nothing_lands_afterwards(pair, wire):
-    sending, receiving = cut_mid_copy(pair, wire, timeout=1.0)
-    ends(receiving, Status.TIMEOUT)
-    pair.target.blank()
-    wire.heal()
-    ends(sending, Status.TIMEOUT, Status.CANCELLED, Status.PEER_LOST)
-    pair.assert_works()
-    assert pair.target.is_blank_outside()
+    assert_receiver_stops_alone(pair, wire)

@@ -8,7 +8,7 @@ from fsmkv import Status
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from support.marks import pull_only
 from support.pairs import Pair, ends, succeed
-from support.wire import BLOCKS, LAYOUT, cut_mid_copy
+from support.wire import BLOCKS, LAYOUT, assert_receiver_stops_alone, cut_mid_copy
 
 # Long enough for a loaded machine to keep its links up, and short enough to wait for.
 SHORT_LEASE = 1.0
@@ -87,13 +87,7 @@ def test_blocks_taken_back_in_a_partition_are_never_a_success(pair, wire):
 
 @pull_only
 def test_a_receiver_stops_alone_at_its_deadline(pair, wire):
-    sending, receiving = cut_mid_copy(pair, wire, timeout=0.5)
-    ends(receiving, Status.TIMEOUT)
-    pair.target.blank()
-    wire.heal()
-    ends(sending, Status.TIMEOUT, Status.CANCELLED, Status.PEER_LOST)
-    pair.assert_works()
-    assert pair.target.is_blank_outside()
+    assert_receiver_stops_alone(pair, wire)
 
 
 @pull_only

@@ -17,9 +17,11 @@ import time
 import pytest
 
 import fsmkv
+from fsmkv import Status
 from support import hosts
 from support.contents import eventually
 from support.nursery import Child
+from support.pairs import ends
 
 LAYOUT = fsmkv.Layout(layers=4, kv_heads=4, head_dim=64, dtype="bfloat16", block_tokens=16)
 BLOCKS = list(range(32))  # 2 MiB
@@ -71,6 +73,17 @@ def cut_mid_copy(pair, wire, only_from=None, **options):
     receiving.ready()
     wire.await_drops()
     return sending, receiving
+
+
+def assert_receiver_stops_alone(pair, wire):
+    """At its deadline, in a partition. Nothing lands when the partition heals."""
+    sending, receiving = cut_mid_copy(pair, wire, timeout=1.0)
+    ends(receiving, Status.TIMEOUT)
+    pair.target.blank()
+    wire.heal()
+    ends(sending, Status.TIMEOUT, Status.CANCELLED, Status.PEER_LOST)
+    pair.assert_works()
+    assert pair.target.is_blank_outside()
 
 
 class _Relay:
