@@ -4,6 +4,7 @@
 EVERY_CHECK = lint test scenarios ranks test-gpu-double test-gpu signals-race model churn properties explore \
 	simulate mutants
 ALL_LOG = build/test-all.log
+API_TESTS = tests/api/test_transfers.py tests/api/test_ready.py tests/api/test_many_sources.py
 
 # The CUDA extra is among the tests' requirements, and the libraries are among the benchmark's peers.
 extras: $(TEST_TOOLS) peers
@@ -13,9 +14,9 @@ extras: $(TEST_TOOLS) peers
 
 # A killed rank ends an MPI job, so MPI takes only the tests whose engines share a process.
 scenarios: extras
-	FSMKV_TEST_TRANSPORTS=ucx $(BIN)/pytest $(SIDE_BY_SIDE) tests/api tests/scenarios
-	FSMKV_TEST_TRANSPORTS=nixl $(BIN)/pytest $(SIDE_BY_SIDE) tests/api tests/scenarios
-	FSMKV_TEST_TRANSPORTS=mpi $(BIN)/pytest $(SIDE_BY_SIDE) tests/api
+	FSMKV_TEST_TRANSPORTS=ucx $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS) tests/scenarios
+	FSMKV_TEST_TRANSPORTS=nixl $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS) tests/scenarios
+	FSMKV_TEST_TRANSPORTS=mpi $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS)
 
 # It goes on after a failure, and simulates a tenth of the transfers of `make simulate`.
 test-all: SHELL := bash
