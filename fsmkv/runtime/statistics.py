@@ -1,17 +1,25 @@
 """Counts and timings of ended operations, in bounded memory."""
 
+import bisect
+import itertools
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, get_args
 
-from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.entities.outcome import Kind, Outcome, Status
 
 MAX_PEERS_IN_STATISTICS = 1024
 BUCKETS_A_DOUBLING = 16  # so a percentile is within 2.2% of the truth
 SHORTEST_SECONDS = 1e-7
+BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf)
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _DIRECTIONS = {"offer": "sent", "push": "sent", "pull": "received", "expect": "received", "copy": "copied"}
+_SPANS = {  # of an outcome, by direction
+    "sent": ("seconds", "waiting", "copying"),
+    "received": ("seconds", "waiting", "copying", "confirming"),
+    "copied": ("seconds", "waiting", "copying"),
+}
 
 
 class Histogram:
@@ -41,6 +49,22 @@ class Histogram:
             if rank <= 0:
                 return min(max(math.exp2((bucket + 0.5) / BUCKETS_A_DOUBLING), self._least), self._most)
         return 0.0
+
+
+class FixedHistogram:
+    """Coarse, but its `BOUNDS` are the same in every engine, so a monitoring system can add them up."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * len(BOUNDS)
+        self._total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(BOUNDS, seconds)] += 1
+        self._total += seconds
+
+    def summary(self) -> dict[str, Any]:
+        at_most = zip(map("{:g}".format, BOUNDS), itertools.accumulate(self._counts), strict=True)
+        return {"at_most": dict(at_most), "total": self._total}
 
 
 class Tally:
@@ -73,9 +97,15 @@ class Statistics:
     def __init__(self) -> None:
         self._all = Tally()
         self._by_peer: dict[str, Tally] = {}  # least recently used first
+        self._by_kind = {kind: dict.fromkeys(Status.__members__, 0) for kind in get_args(Kind)}
+        self._histograms = {way: {span: FixedHistogram() for span in spans} for way, spans in _SPANS.items()}
 
     def add(self, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
         self._all.add(outcome, outcome.nbytes)
+        self._by_kind[outcome.kind][outcome.status] += 1
+        if outcome.ok and (direction := _DIRECTIONS.get(outcome.kind)):
+            for span, histogram in self._histograms[direction].items():
+                histogram.add(getattr(outcome, span))
         for peer, nbytes in (peer_bytes or ({outcome.peer: outcome.nbytes} if outcome.peer else {})).items():
             tally = self._by_peer.pop(peer) if peer in self._by_peer else Tally()
             self._by_peer[peer] = tally
@@ -85,5 +115,10 @@ class Statistics:
 
     def summary(self) -> dict[str, Any]:
         return self._all.summary() | {
-            "by_link": {peer: tally.summary() for peer, tally in self._by_peer.items()}
+            "by_link": {peer: tally.summary() for peer, tally in self._by_peer.items()},
+            "by_kind": {kind: dict(statuses) for kind, statuses in self._by_kind.items()},
+            "histograms": {
+                direction: {span: histogram.summary() for span, histogram in spans.items()}
+                for direction, spans in self._histograms.items()
+            },
         }
