@@ -1,0 +1,257 @@
+"""Real model classes with a few random weights. A moved cache must give the logits of one that stayed."""
+
+import functools
+import gc
+import json
+import weakref
+
+import pytest
+import torch
+import transformers
+from transformers import cache_utils
+
+import fsmkv
+from fsmkv.integrations.transformers import offer_cache, pull_cache
+from support import pages
+
+SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+GROUPED = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+WINDOW, ROOM = 6, 24
+MODELS = {
+    "llama": GROUPED,
+    "gpt2": {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 1},
+    "gemma2": GROUPED | {"sliding_window": WINDOW},  # A sliding layer, and a full one.
+    "deepseek_v3": SMALL  # Its keys and values differ in size.
+    | {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 12}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+}
+
+
+@pytest.fixture
+def transport():
+    return "shm"
+
+
+@functools.cache
+def make_model(kind="llama", dtype="float32", device="cpu", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
+    return (
+        transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).to(device).eval()
+    )
+
+
+def empty(model, kind="dynamic", room=ROOM):
+    if kind == "static":
+        return transformers.StaticCache(model.config, max_cache_len=room)
+    return transformers.DynamicCache(config=model.config)
+
+
+def prefilled(model, kind="dynamic", tokens=10, batch=3, room=ROOM):
+    prompts = torch.randint(64, (batch, tokens), generator=torch.Generator().manual_seed(tokens))
+    return model(prompts.to(model.device), cache=empty(model, kind, room)).cache
+
+
+def next_logits(model, cache, batch=3):
+    """Far enough for a window to fill and to slide."""
+    steps = [torch.full((batch, 1), token, device=model.device) for token in range(WINDOW + 2)]
+    return torch.cat([model(step, cache=cache).logits for step in steps], dim=1)
+
+
+def move(prefill, decode, model, cache, **options):
+    with offer_cache(prefill, "key", model, cache) as offered:
+        pulled = pull_cache(decode, offered.ticket, model, **options)
+        assert (pulled.operation.wait().status, offered.operation.wait().status) == ("OK", "OK")
+    return pulled.rebuild()
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_moved_cache_gives_the_same_logits(prefill, decode, kind, dtype):
+    model = make_model(kind, dtype)
+    cache = prefilled(model)
+    moved = move(prefill, decode, model, cache)
+    assert torch.equal(next_logits(model, moved), next_logits(model, cache))
+
+
+@pytest.mark.parametrize("tokens", [1, WINDOW - 1, WINDOW, WINDOW + 1, 2 * WINDOW])
+@pytest.mark.parametrize("target", ["dynamic", "static"])
+@pytest.mark.parametrize("source", ["dynamic", "static"])
+def test_either_kind_of_cache_fills_either_around_a_window(prefill, decode, source, target, tokens):
+    model = make_model("gemma2")
+    moved = move(
+        prefill, decode, model, prefilled(model, source, tokens, room=tokens), into=empty(model, target)
+    )
+    assert int(moved.get_seq_length()) == tokens
+    stayed = prefilled(model, target, tokens)
+    # The two kinds compute attention over unlike lengths, and so round differently.
+    tolerance = {"atol": 0, "rtol": 0} if source == target == "dynamic" else {"atol": 1e-6, "rtol": 1e-5}
+    torch.testing.assert_close(next_logits(model, moved), next_logits(model, stayed), **tolerance)
+
+
+def test_a_cache_on_a_gpu_moves_behind_its_kernels(prefill, decode):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch sees no GPU")
+    model = make_model("gemma2", "bfloat16", "cuda:0")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(1 << 28)
+        cache = prefilled(model)
+        moved = move(prefill, decode, model, cache)
+        assert torch.equal(next_logits(model, moved), next_logits(model, cache))
+
+
+def test_the_engines_use_the_caches_own_tensors_and_only_the_tokens_in_them(prefill, decode, monkeypatch):
+    model, registered, register = make_model(), [], fsmkv.Engine.register
+
+    def spy(engine, layout, views):
+        registered.append([view.data_ptr() for view in views])
+        return register(engine, layout, views)
+
+    monkeypatch.setattr(fsmkv.Engine, "register", spy)
+    source = prefilled(model, "static")
+    moved = move(prefill, decode, model, source)
+    assert registered == [
+        [tensor.data_ptr() for layer in cache.layers for tensor in (layer.keys, layer.values)]
+        for cache in (source, moved)
+    ]
+    assert decode.stats()["bytes"]["received"] == 2 * 2 * (3 * 2 * 10 * 8) * 4
+
+
+def test_a_static_cache_is_filled_again_in_place(prefill, decode):
+    model = make_model()
+    into = prefilled(model, "static", tokens=15)
+    with pytest.raises(fsmkv.Error, match="into must be empty"):
+        move(prefill, decode, model, prefilled(model), into=into)
+    into.reset()
+    with pytest.raises(fsmkv.Error, match=r"made for batch 3, .* the ticket needs batch 2"):
+        move(prefill, decode, model, prefilled(model, batch=2), into=into)
+    address = into.layers[0].keys.data_ptr()
+    assert move(prefill, decode, model, prefilled(model, "static"), into=into) is into
+    assert into.layers[0].keys.data_ptr() == address
+    assert torch.equal(next_logits(model, into), next_logits(model, prefilled(model, "static")))
+
+
+def test_a_kept_cache_serves_many_while_its_owner_generates_on(prefill, decode):
+    model = make_model("gemma2")
+    cache = prefilled(model)
+    with offer_cache(prefill, "prefix", model, cache, keep=True, aux=b"first") as offered:
+        expected = next_logits(model, cache)
+        for _ in range(2):
+            pulled = pull_cache(decode, offered.ticket, model)
+            assert pulled.operation.wait().aux == b"first"
+            assert torch.equal(next_logits(model, pulled.rebuild()), expected)
+    assert offered.operation.outcome.status == "CANCELLED"
+
+
+def test_a_window_that_records_its_past_sends_only_the_window(prefill, decode):
+    model = make_model("gemma2")
+    cache = empty(model)
+    cache.layers[0].activate_past_recording()
+    model(torch.arange(12)[None], cache=cache)
+    moved = move(prefill, decode, model, cache, into=empty(model, "static"))
+    assert torch.equal(moved.layers[0].keys[:, :, 1:], cache.layers[0].keys[:, :, 1 - WINDOW :])
+
+
+def test_a_layer_that_holds_nothing_keeps_its_place(prefill, decode):
+    model = make_model()
+    cache, into = prefilled(model), empty(model)
+    cache.layers[0] = into.layers[0] = cache_utils.DummyLayer()
+    assert torch.equal(move(prefill, decode, model, cache, into=into).layers[1].keys, cache.layers[1].keys)
+
+
+def test_closing_lets_go_of_the_tensors(prefill, decode):
+    model = make_model()
+    cache = prefilled(model)
+    moved = move(prefill, decode, model, cache)
+    storages = [weakref.ref(each.layers[0].keys.untyped_storage()) for each in (cache, moved)]
+    del cache, moved
+    gc.collect()
+    assert [storage() for storage in storages] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "kind", ["LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "DynamicCompressedLayer"]
+)
+def test_a_layer_that_keeps_other_state_is_refused_by_name(prefill, kind):
+    model = make_model()
+    cache = prefilled(model)
+    cache.layers[1] = getattr(cache_utils, kind)()
+    with pytest.raises(fsmkv.Error, match=f"layer 1 of cache is a {kind};"):
+        offer_cache(prefill, "key", model, cache)
+
+
+def test_what_cannot_be_offered_is_refused_by_name(prefill):
+    model = make_model()
+    offloading = prefilled(model)
+    offloading.offloading = True
+    for cache, words in [
+        (transformers.EncoderDecoderCache(prefilled(model), prefilled(model)), "not EncoderDecoderCache"),
+        (None, "not NoneType"),
+        (offloading, "an offloading DynamicCache"),
+        (empty(model), "the cache is empty"),
+    ]:
+        with pytest.raises(fsmkv.Error, match=words):
+            offer_cache(prefill, "key", model, cache)
+    with pytest.raises(fsmkv.Error, match="model must be a Transformers model, not DynamicCache"):
+        offer_cache(prefill, "key", prefilled(model), model)
+    assert prefill.stats()["open"] == 0
+
+
+def test_a_receiver_that_does_not_fit_is_refused_and_the_offer_stands(prefill, decode):
+    model = make_model("gemma2")
+    with offer_cache(prefill, "key", model, prefilled(model)) as offered:
+        ticket = offered.ticket
+        for arguments, into, words in [
+            (
+                (ticket, make_model(num_hidden_layers=3)),
+                None,
+                "ticket has 2 layers, and the cache here has 3",
+            ),
+            ((ticket, model), transformers.DynamicCache(), "config=model.config"),
+            ((ticket, make_model()), None, "needs the last 10 tokens, and the source kept 5"),
+            ((ticket, model), empty(model, "static", room=8), "has room for 8 tokens, and the source has 10"),
+            ((ticket[:-1], model), None, "ticket must be the text"),
+            ((json.loads(ticket), model), None, "ticket must be the text"),
+            ((ticket.replace("float32", "load"), model), None, "'load', is not one of PyTorch's"),
+        ]:
+            with pytest.raises(fsmkv.Error, match=words):
+                pull_cache(decode, *arguments, into=into)
+        with pull_cache(decode, ticket, model) as pulled:
+            assert pulled.operation.wait().ok
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", None), ("float32", "another")])
+def test_another_model_is_incompatible_and_gets_no_cache(prefill, decode, dtype, name):
+    with offer_cache(prefill, "key", make_model(), prefilled(make_model())) as offered:
+        pulled = pull_cache(decode, offered.ticket, make_model(dtype=dtype), name=name)
+        assert pulled.operation.wait().status == "INCOMPATIBLE"
+    with pytest.raises(fsmkv.Error, match=f"no cache to rebuild.*{name or dtype}"):
+        pulled.rebuild()
+
+
+def test_a_stale_ticket_does_not_cut_another_cache_to_its_shape(prefill, decode):
+    model = make_model()
+    with offer_cache(prefill, "key", model, prefilled(model, tokens=12, batch=2)) as stale:
+        pass
+    with offer_cache(prefill, "key", model, prefilled(model, tokens=8, batch=3)):
+        assert pull_cache(decode, stale.ticket, model).operation.wait().status == "INCOMPATIBLE"
+
+
+def test_rebuilding_before_the_outcome_raises_and_closing_cancels(prefill, decode, make_engine):
+    model = make_model()
+    with offer_cache(prefill, "key", model, prefilled(model)) as offered:
+        elsewhere = offered.ticket.replace(prefill.address, make_engine().address)
+        with (
+            pull_cache(decode, elsewhere, model) as pulled,
+            pytest.raises(fsmkv.Error, match="has not ended"),
+        ):
+            pulled.rebuild()
+    assert (pulled.operation.outcome.status, decode.stats()["open"]) == ("CANCELLED", 0)
+
+
+def test_the_page_generates_what_one_process_does(prefill, decode):
+    model, prompts = make_model(), torch.arange(10)[None]
+    names = {"model": model, "input_ids": prompts, "prefill": prefill, "decode": decode}
+    exec(*pages.code("transformers.md"), names)
+    assert torch.equal(names["output"], model.generate(prompts, max_new_tokens=21, do_sample=False))
