@@ -9,6 +9,7 @@ from fsmkv.cli.bench.command import bench
 from fsmkv.cli.check import check
 from fsmkv.cli.daemon import daemon
 from fsmkv.cli.diagram import diagram
+from fsmkv.cli.doctor.command import doctor
 from fsmkv.cli.replay.command import replay
 from fsmkv.cli.run.command import run
 
@@ -25,6 +26,7 @@ app.command()(replay)
 app.command()(check)
 app.command()(diagram)
 app.command()(bench)
+app.command()(doctor)
 app.add_typer(daemon, name="daemon")
 
 

@@ -38,6 +38,10 @@ class RefusedError(Exception):
         self.status = status
 
 
+class VersionError(RefusedError):
+    """It is an fsmkv engine, of another protocol version."""
+
+
 class Hello(msgspec.Struct, frozen=True, tag=True):
     """Opens a link, and answers the opening."""
 
@@ -131,7 +135,7 @@ def _require_same_version(preamble: bytes) -> None:
     (version,) = _VERSION.unpack_from(preamble, len(MAGIC))
     if version != PROTOCOL_VERSION:
         cause = f"its protocol version is {version}, and this engine's is {PROTOCOL_VERSION}"
-        raise RefusedError(Status.INCOMPATIBLE, cause)
+        raise VersionError(Status.INCOMPATIBLE, cause)
 
 
 def _proof(secret: bytes, role: bytes, preambles: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""`fsmkv run` and `fsmkv bench` with `--device`."""
+"""`fsmkv run` and `fsmkv bench` with `--device`, and `fsmkv doctor`."""
 
 import json
 import re
@@ -34,6 +34,11 @@ def test_a_run_checks_every_byte(gpu, options):
     summary = json.loads(ran.stdout)
     assert (summary["ok"], summary["bytes"] > 0) == (6, True)
     assert "on cuda" in ran.stderr
+
+
+def test_the_doctor_finds_that_the_gpu_works(gpu):
+    ran = fsmkv("doctor", "--only", "gpu", "--json")
+    assert [check["status"] for check in json.loads(ran.stdout)["checks"]] == ["ok"], ran.stdout
 
 
 @pytest.mark.parametrize("command", ["run", "bench"])

@@ -44,11 +44,15 @@ def launched_size() -> int:
     return next((int(size) for name in names if (size := os.environ.get(name, "")).isdecimal()), 0)
 
 
+def find_mpiexec() -> str | None:
+    """One that pip has installed beside this Python comes first."""
+    return shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+
+
 def start_again_under_mpiexec(options: Options) -> NoReturn:
     """Raises `PlanError`."""
     _require_mpi4py("--transport mpi")
-    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    mpiexec = shutil.which("mpiexec", path=folders)
+    mpiexec = find_mpiexec()
     if mpiexec is None:
         raise PlanError("--transport mpi needs mpiexec, and there is none. To install one: pip install mpich")
     size = str(len(options.places(*Role)))

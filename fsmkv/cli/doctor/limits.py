@@ -1,0 +1,40 @@
+"""The host's limits, which a small trial would not run into."""
+
+import resource
+
+from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.entities.limits import MAX_LINKS
+from fsmkv.transports import room
+
+AMPLE_SHARED_BYTES = 1 << 30
+DESCRIPTORS_A_LINK = 4
+AMPLE_DESCRIPTORS = 2 * DESCRIPTORS_A_LINK * MAX_LINKS  # half are left to the server
+
+MORE_SHARED_MEMORY = (
+    f"Give {room.SHARED_MEMORY} room for the caches that you allocate: docker run --shm-size=16g, an "
+    f"emptyDir with medium: Memory in Kubernetes, or mount -o remount,size=16g {room.SHARED_MEMORY}. "
+    'Registered caches and transport="tcp" need none.'
+)
+MORE_DESCRIPTORS = (
+    f"Raise the limit: ulimit -n {AMPLE_DESCRIPTORS}, docker run --ulimit nofile={AMPLE_DESCRIPTORS}, "
+    "or LimitNOFILE under systemd."
+)
+
+
+def shared_memory(name: str) -> Finding:
+    free = room.free_shared_memory()
+    detail = f"{free.size >> 20:,} MiB is {free.source}."
+    if free.size >= AMPLE_SHARED_BYTES:
+        return Finding(name, Grade.OK, detail)
+    return Finding(name, Grade.WARNING, f"Only {detail}", MORE_SHARED_MEMORY)
+
+
+def descriptors(name: str) -> Finding:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit >= AMPLE_DESCRIPTORS:
+        return Finding(name, Grade.OK, f"A process may open {limit:,}.")
+    detail = f"A process may open only {limit:,}, and each link takes up to {DESCRIPTORS_A_LINK}."
+    return Finding(name, Grade.WARNING, detail, MORE_DESCRIPTORS)
+
+
+LIMITS = {"shm-space": shared_memory, "descriptors": descriptors}

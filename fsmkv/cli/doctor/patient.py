@@ -1,0 +1,173 @@
+"""The processes that `apart` runs: the two ends of a trial transfer, and the dialer of a peer."""
+
+import errno
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fsmkv import Cache, Engine, Error, Layout, Operation, native
+from fsmkv.cli.doctor import peer
+from fsmkv.cli.doctor.apart import MARK
+from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli.doctor.limits import MORE_DESCRIPTORS, MORE_SHARED_MEMORY
+from fsmkv.cli.doctor.trials import TRIALS, Trial
+from fsmkv.gpu import cuda
+from fsmkv.layout.layout import view_shape
+from fsmkv.transports import mpi
+
+KEY = "doctor"
+LAYOUT = Layout(layers=4, kv_heads=4, head_dim=64, dtype="uint16", block_tokens=16)
+BLOCKS = 64
+SHAPE = view_shape(LAYOUT, BLOCKS)
+NEVER = 1e6  # The doctor keeps the time.
+
+_YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
+# What an error mentions, and the remedy for that.
+_REMEDIES = {"/dev/shm": MORE_SHARED_MEMORY, os.strerror(errno.EMFILE).lower(): MORE_DESCRIPTORS}
+
+
+class Offered(msgspec.Struct, frozen=True):
+    address: str
+    pid: int
+    rows: bytes  # where a registered cache lies
+
+
+class AbsentError(Exception):
+    """With what is missing, and the remedy."""
+
+
+def send(name: str) -> None:
+    trial = TRIALS[name]
+    with _engine(trial) as engine:
+        cache = _filled(engine, trial)
+        offer = engine.offer(KEY, cache, range(BLOCKS))
+        rows = native.Pool(cache.layers).rows() if trial.is_registered else b""
+        _say(Offered(engine.address, os.getpid(), rows))
+        offer.wait()
+
+
+def receive(name: str) -> Finding:
+    trial = TRIALS[name]
+    with _engine(trial) as engine:
+        offered = msgspec.json.decode(sys.stdin.buffer.readline(), type=Offered)
+        obstacle = _why_unreadable(offered) if trial.is_registered else None
+        cache = engine.register(LAYOUT, np.zeros_like(_pattern()))
+        target = cache if trial.device == "cpu" else engine.allocate(LAYOUT, BLOCKS, device=trial.device)
+        _finish(engine.pull(offered.address, KEY, target, range(BLOCKS)))
+        if target is not cache:
+            _finish(engine.copy(KEY, target, range(BLOCKS), cache, range(BLOCKS)))
+        if not np.array_equal(cache.layers, _pattern()):
+            raise Error("the bytes that arrived are not those that were sent")
+    moved = f"{BLOCKS * LAYOUT.block_bytes >> 20} MiB went between two processes {trial.way}"
+    if obstacle:
+        detail = f"{moved}, but over Unix sockets, which is slower: process_vm_readv fails ({obstacle})."
+        return Finding(name, Grade.WARNING, detail, _how_to_allow_reading())
+    return Finding(name, Grade.OK, f"{moved}{', with process_vm_readv' * trial.is_registered}.")
+
+
+def by_rank(name: str) -> Finding | None:
+    world = mpi.start(on_loopback=True).COMM_WORLD
+    if world.size != 2:
+        raise Error(f"mpiexec started 2 processes, but mpi4py sees {world.size}")
+    if world.rank == 0:  # the one that is given mpiexec's standard input
+        return receive(name)
+    send(name)
+    return None
+
+
+def _engine(trial: Trial) -> Engine:
+    if trial.device != "cpu":
+        _require_a_gpu()
+    return Engine(transport=trial.transport, lease=NEVER, timeout=NEVER)
+
+
+def _filled(engine: Engine, trial: Trial) -> Cache:
+    cache = engine.register(LAYOUT, _pattern())
+    if trial.is_registered:
+        return cache
+    allocated = engine.allocate(LAYOUT, BLOCKS, device=trial.device)
+    _finish(engine.copy(KEY, cache, range(BLOCKS), allocated, range(BLOCKS)))
+    return allocated
+
+
+def _pattern() -> NDArray[np.uint16]:
+    return np.random.default_rng(0).integers(1 << 16, size=(LAYOUT.layers, *SHAPE), dtype=np.uint16)
+
+
+def _finish(operation: Operation) -> None:
+    if (outcome := operation.wait()) and not outcome.ok:
+        raise Error(outcome.reason)
+
+
+def _why_unreadable(offered: Offered) -> str | None:
+    """The engine makes the same attempt, and falls back in silence."""
+    try:
+        native.remote_pool(offered.pid, SHAPE, np.uint16().itemsize, offered.rows)
+    except OSError as problem:
+        return problem.strerror
+    return None
+
+
+def _how_to_allow_reading() -> str:
+    if _YAMA.exists() and (scope := _YAMA.read_text().strip()) != "0":
+        first = f"Yama's ptrace_scope is {scope}: sysctl kernel.yama.ptrace_scope=0, or add CAP_SYS_PTRACE."
+    else:
+        first = "Allow that call in the seccomp or security profile: docker run --cap-add SYS_PTRACE."
+    return f"{first} Allocated caches do not need it."
+
+
+def _require_a_gpu() -> None:
+    """CUDA makes the same complaint of a driver that is missing as of one that is too old."""
+    try:
+        cuda.cupy()
+    except Error as problem:
+        if not _has_a_driver():
+            remedy = "If this host has a GPU, install NVIDIA's driver. In a container: docker run --gpus all."
+            raise AbsentError("CuPy is installed, but the driver (libcuda.so.1) is not.", remedy) from None
+        if any(sign in str(problem) for sign in ("cudaErrorNoDevice", "cudaErrorStubLibrary")):
+            remedy = "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists one."
+            raise AbsentError("The driver is installed, but it sees no GPU.", remedy) from None
+        raise
+
+
+def _has_a_driver() -> bool:
+    try:
+        cuda.open_library(keep_gil=False)
+    except OSError:
+        return False
+    return True
+
+
+def _say(message: Finding | Offered) -> None:
+    os.write(sys.stdout.fileno(), MARK + msgspec.json.encode(message) + b"\n")
+
+
+def _sentence(problem: Exception) -> str:
+    text = str(problem) if isinstance(problem, Error) else f"It raised {problem!r}"
+    return text.removesuffix(".") + "."
+
+
+def main(lifetime: str, role: str, name: str, *arguments: str) -> None:
+    signal.alarm(int(lifetime))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    roles: dict[str, Any] = {"send": send, "receive": receive, "by-rank": by_rank, "link": peer.link}
+    try:
+        finding = roles[role](name, *arguments)
+    except AbsentError as absent:
+        finding = Finding(name, Grade.ABSENT, *absent.args)
+    except Exception as problem:
+        remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in str(problem).lower()), "")
+        finding = Finding(name, Grade.FAILED, _sentence(problem), remedy)
+    if finding:
+        _say(finding)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
