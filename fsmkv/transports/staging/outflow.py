@@ -34,6 +34,7 @@ class Outflow:
         self._held = 0
         self._parts = parts
         self._shelf = parts.depot.pool.outgoing
+        self._packing = 0  # bytes
         self._queue: deque[Job] = deque()
         self._loans: dict[int, Loan] = {}
 
@@ -58,8 +59,8 @@ class Outflow:
             self._give_back(loan.slot)
 
     def _advance(self) -> None:
-        """Jobs take turns, a parcel at a time."""
-        while self._queue:
+        """Jobs take turns, a parcel at a time. A large one has all the threads, and so leaves sooner."""
+        while self._queue and self._packing <= MIN_PARCEL_BYTES:
             if self._queue[0].error:
                 self._queue.popleft()
             elif slot := self._shelf.take(self._held, self._advance, on_device=self._queue[0].on_device):
@@ -71,6 +72,7 @@ class Outflow:
         size = min(max(-(-job.nbytes // PARCELS_A_JOB), MIN_PARCEL_BYTES), SLOT_BYTES)
         note = Note(slot.place, job.tag or 0, job.claimed, min(size, job.nbytes - job.claimed))
         self._held += 1
+        self._packing += note.length
         job.claimed += note.length
         if job.claimed < job.nbytes:
             self._queue.append(job)
@@ -78,9 +80,13 @@ class Outflow:
         job.busy[slot] = self._parts.host.pack(job.walks, note.offset, slot.parcel(note.length), done)
 
     def _on_packed(self, job: Job, slot: Slot, note: Note, error: Failure) -> None:
-        if error or job.error or not self._lend(slot, note):
-            self._give_back(slot)
+        is_lent = not (error or job.error) and self._lend(slot, note)
         self._parts.jobs.leave(job, slot, note.length, error)
+        self._packing -= note.length
+        if is_lent:
+            self._advance()
+        else:
+            self._give_back(slot)
 
     def _lend(self, slot: Slot, note: Note) -> bool:
         try:

@@ -84,6 +84,7 @@ class StagedPath:
             self._on_peers_end(errno.ECONNRESET)
         elif note.length:
             self._inflow.on_ready(note)
+            self._depot.poll()  # so that this parcel is unpacked while the library copies the next
         else:
             self._outflow.on_taken(note.place)
 
