@@ -123,6 +123,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         "layerwise": [],
         "scale": [],
         "replay": [],
+        "daemon": [],
         "skipped": [],
         "failed": [],
     }

@@ -11,6 +11,7 @@ import mmap
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -25,6 +26,7 @@ PLAIN_SHARE = 0.2
 INSIDE, WITNESS, TURNS = 0, 8, 16
 _FAULTS_BETWEEN_CHECKS = 20
 _PR_SET_PDEATHSIG = 1
+_BEHIND_THE_SUPERVISOR = 19  # or, on a small machine, sixty hearts leave no time for anything else
 _SPOILT_REQUEST = 3  # how a plain worker exits when it loses its answer, which is its lot
 
 
@@ -93,6 +95,7 @@ class Crowd:
             return pid
         try:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            os.nice(_BEHIND_THE_SUPERVISOR)
             while True:
                 with contextlib.suppress(DaemonLostError):
                     take_turns(self._name, turns)
@@ -118,6 +121,7 @@ def churn(node, program, kills, seed):
                 node.daemon.kill()
                 node.start("--pool-size", "8KiB")
                 crowd.counts["kills of the daemon"] += 1
+            print(f"{crowd.counts['kills']:,} kills", end="\r", file=sys.stderr)
             goal = pool.load64(TURNS) + 10
             sharing.eventually(lambda goal=goal: crowd.tend() or pool.load64(TURNS) >= goal)
             assert not pool.load64(WITNESS), (

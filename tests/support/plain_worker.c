@@ -82,7 +82,7 @@ static int64_t lock(long device) {
 /* As `take_turns` in churn.py does. */
 static void take_turns(long turns) {
     _Atomic uint64_t *pool = map(".pool"), me = (uint64_t)getpid();
-    if (enrol(0) < 0) exit(3);
+    if (nice(19) < 0 || enrol(0) < 0) exit(3);
     for (; turns--; usleep(50000)) {
         if (lock(0) == getpid() && pool[0] != me) pool[1] = me;
         pool[0] = me;

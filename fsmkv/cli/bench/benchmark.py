@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import metadata
 
 from fsmkv.cli.bench import host, ratios
-from fsmkv.cli.bench.figures import Layerwise, Replaying, Report, Scale, Speed
+from fsmkv.cli.bench.figures import Daemon, Layerwise, Replaying, Report, Scale, Speed
 from fsmkv.cli.bench.heat import Findings, Heat
 
 
@@ -35,6 +35,7 @@ def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
         layerwise=[each for each in findings.figures if isinstance(each, Layerwise)],
         scale=[each for each in findings.figures if isinstance(each, Scale)],
         replay=[each for each in findings.figures if isinstance(each, Replaying)],
+        daemon=[each for each in findings.figures if isinstance(each, Daemon)],
         skipped=findings.skipped,
         failed=findings.failed,
     )

@@ -9,7 +9,8 @@ _WORKLOADS = (
     "Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for "
     "latency. D: 65,536 of 512 bytes, a quarter of the heads. "
     "layerwise: the time left after the last layer. scale: 512 links and 10,000 open operations. "
-    "replay: the time to replay small transfers, against the time to record them."
+    "replay: the time to replay small transfers, against the time to record them. "
+    "daemon: registration, locking and recovery under the node daemon."
 )
 _CONTENDERS = (
     "Comma-separated; all by default. memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded, "

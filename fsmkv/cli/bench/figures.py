@@ -97,6 +97,26 @@ class Replaying(Struct, frozen=True, kw_only=True):
     met: bool
 
 
+class Bounded(Struct, frozen=True, kw_only=True):
+    """A median time, as a multiple of another."""
+
+    seconds: float
+    unit_seconds: float
+    ratio: float
+    goal: float  # A ceiling.
+    met: bool
+
+
+class Daemon(Struct, frozen=True, kw_only=True):
+    """What taking turns under the node's daemon costs."""
+
+    registration: Bounded  # In heartbeat periods.
+    plain_registration: Bounded  # The same, through the mailbox and with no bell rung.
+    lock: Bounded  # Taken and released, against flock.
+    recovery: Bounded  # From killing a holder to having its lock, in heartbeat timeouts.
+    idle: Bounded  # The daemon's processor time in a second.
+
+
 class Absence(Struct, frozen=True, kw_only=True):
     """Why a contender has no figures for a workload."""
 
@@ -112,7 +132,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     python: str
 
 
-Figures = Speed | Layerwise | Scale | Replaying
+Figures = Speed | Layerwise | Scale | Replaying | Daemon
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -125,6 +145,7 @@ class Report(Struct, frozen=True, kw_only=True):
     layerwise: list[Layerwise]
     scale: list[Scale]
     replay: list[Replaying]
+    daemon: list[Daemon]
     skipped: list[Absence]
     failed: list[Absence]
 

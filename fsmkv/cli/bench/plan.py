@@ -16,6 +16,7 @@ from fsmkv.cli.bench.contenders import (
     Medium,
     family_of,
 )
+from fsmkv.cli.bench.daemon import DaemonTrial
 from fsmkv.cli.bench.errors import UnusableError
 from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.layerwise import LayerwiseTrial
@@ -43,6 +44,7 @@ MEASUREMENTS = {
     "layerwise": Measurement(LayerwiseTrial, (FSMKV_SHM, FSMKV_TCP)),
     "scale": Measurement(ScaleTrial, (FSMKV_SHM, FSMKV_TCP), rounds=1),  # A turn is thousands of operations.
     "replay": Measurement(ReplayTrial, (FSMKV_RECORDED,), rounds=1),
+    "daemon": Measurement(DaemonTrial, (FSMKV_SHM,)),
 }
 
 

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from fsmkv.cli.bench.figures import (
     Absence,
     Cost,
+    Daemon,
     DeviceReport,
     DeviceSpeed,
     Layerwise,
@@ -49,6 +50,7 @@ def _host_tables(report: Report) -> list[Table]:
         _layerwise(report.layerwise),
         _scale(report.scale),
         _replay(report.replay),
+        _daemon(report.daemon),
     ]
 
 
@@ -120,6 +122,21 @@ def _replay(results: list[Replaying]) -> Table:
         times = (f"{seconds:.2f} s" for seconds in durations)
         goal = _goal(f"{each.goal}", each.met)
         table.add_row(f"{each.transfers:,}", *sizes, *times, f"{each.ratio:.2f}", goal)
+    return table
+
+
+def _daemon(results: list[Daemon]) -> Table:
+    table = _table("Taking turns under the daemon", ["what", "against"], ["median", "ratio", "goal"])
+    for each in results:
+        for what, against, figure in (
+            ("registration", "a heartbeat period", each.registration),
+            ("a plain worker's", "a heartbeat period", each.plain_registration),
+            ("lock and release", f"flock's {each.lock.unit_seconds * 1e6:.1f} us", each.lock),
+            ("a killed holder's lock", "the timeout", each.recovery),
+            ("processor time, idle", "a second", each.idle),
+        ):
+            goal = _goal(f"{figure.goal:g}", figure.met)
+            table.add_row(what, against, _duration(figure.seconds), f"{figure.ratio:.3g}", goal)
     return table
 
 

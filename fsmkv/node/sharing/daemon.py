@@ -205,5 +205,6 @@ class Daemon:
             # Else a slow worker's late 2 would submit this request again, and take the slot that it got.
             self._words.store32(offsets.REQUEST_TYPE, 0)
             self._words.compare_and_swap64(offsets.MAILBOX, REQUESTED, ANSWERED)
+            self._words.wake(offsets.MAILBOX)
         elif response < 0:  # otherwise its name in a slot is the answer
             self._words.store64(offsets.TICKETED_REFUSAL, name.ticket << 32 | -response)

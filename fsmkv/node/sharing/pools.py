@@ -6,7 +6,8 @@ segment. A GPU's CUDA IPC handle does not fit in a word, so it lies there. Offse
 
 import os
 import secrets
-from typing import Any, Literal
+import struct
+from typing import Any
 
 import numpy as np
 import posix_ipc
@@ -14,16 +15,18 @@ import posix_ipc
 from fsmkv import native
 from fsmkv.entities.daemon import MAX_DEVICES
 from fsmkv.errors import Error
-from fsmkv.layout.layout import Layout, view_dtype, view_shape
+from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
-from fsmkv.node.sharing import offsets
+from fsmkv.node.sharing import gpus, offsets
 from fsmkv.node.sharing.errors import EvictedError
 from fsmkv.node.sharing.segment import Segment, open_file, refusals_of, unlink
 from fsmkv.transports import room
+from fsmkv.transports.memory import Order, lay_out
 
 HOST_POOL_BYTES = 64 << 20
 
 _OFFSET_BITS = 16
+_RECORD_WORDS = struct.Struct(f"{gpus.RECORD.size // 8}Q")
 
 
 def host_pool_name(segment_name: str) -> str:
@@ -45,15 +48,26 @@ def provide_on_host(segment: Segment, size: int | None) -> None:
     size = size or max(1, min(HOST_POOL_BYTES, free.size // 2))
     if size > free.size + present:
         raise Error(f"a pool of {size:,} bytes does not fit in the {free.size + present:,} {free.source}")
-    withdraw(segment, range(MAX_DEVICES))
+    withdraw(segment)
     with open_file(name, posix_ipc.O_CREX) as file, refusals_of(name):
         os.posix_fallocate(file.fileno(), 0, size)
     publish(segment, 0, size, record=0)
 
 
-def withdraw(segment: Segment, devices: range) -> None:
+def provide_on_gpus(segment: Segment, count: int, size: int | None) -> list[Any]:
+    """The pools last as long as the list does. Those of a killed daemon went with it."""
+    allocations = [gpus.allocate(device, size) for device in range(count)]
+    withdraw(segment)
+    for device, (memory, record) in enumerate(allocations):
+        for index, word in enumerate(_RECORD_WORDS.unpack(record)):
+            segment.words.store64(offsets.CUDA_RECORDS[device] + 8 * index, word)
+        publish(segment, device, len(memory), offsets.CUDA_RECORDS[device])
+    return [memory for memory, _ in allocations]
+
+
+def withdraw(segment: Segment) -> None:
     words = segment.words
-    for device in devices:
+    for device in range(MAX_DEVICES):
         words.store64(offsets.POOL_SIZES[device], 0)
         words.store64(offsets.POOL_HANDLES[device], 0)
         # Its last holder must not think that its contents are still there.
@@ -99,7 +113,7 @@ class Pool:
         blocks: int | None = None,
         *,
         offset: int = 0,
-        order: Literal["HND", "NHD"] = "HND",
+        order: Order = "HND",
     ) -> list[Any]:
         """Views for `Engine.register`, from `offset` bytes in. By default, of as many blocks as fit."""
         if not isinstance(layout, Layout):
@@ -113,16 +127,16 @@ class Pool:
         blocks = max(fit, 1) if blocks is None else whole("blocks", blocks, 1, offsets.ALL_BITS)
         if blocks > fit:
             raise Error(f"the pool has room for {fit:,} blocks from offset {offset:,}, not {blocks:,}")
-        _, kv, heads, tokens, dim = view_shape(layout, blocks)
         elements = self.memory[offset : offset + blocks * layout.block_bytes].view(dtype)
-        if order == "HND":
-            return list(elements.reshape(-1, blocks, kv, heads, tokens, dim))
-        return list(elements.reshape(-1, blocks, kv, tokens, heads, dim).swapaxes(3, 4))
+        return list(lay_out(elements, layout, blocks, order))
 
     def __repr__(self) -> str:
         return f"<fsmkv.node.Pool of {self.size:,} bytes on device {self.device}>"
 
     def _map(self, segment: Segment) -> Any:
+        if record := record_of(self.handle):
+            words = map(segment.words.load64, range(record, record + _RECORD_WORDS.size, 8))
+            return gpus.attach(_RECORD_WORDS.pack(*words), self.size)
         name = host_pool_name(segment.name)
         with open_file(name) as file, refusals_of(name):
             return np.frombuffer(native.Mapping(file.fileno(), self.size, True), np.uint8)  # type: ignore[call-overload]

@@ -18,7 +18,7 @@ _POLL_SECONDS = HEARTBEAT_SECONDS / 4
 def register(segment: Segment, tgid: int, device: int, timeout: float) -> tuple[Name, int]:
     deadline = segment.now() + timeout
     if not segment.is_extended:
-        return Name(tgid), _through_the_mailbox(segment, tgid, device, deadline)
+        return Name(tgid), through_the_mailbox(segment, tgid, device, deadline)
     while not segment.announce(ticket := 1 + segment.draw(offsets.TICKETS) % offsets.MOST_TICKETS):
         pass
     name = Name(tgid, ticket)
@@ -42,7 +42,7 @@ def _with_a_ticket(segment: Segment, name: Name, device: int, deadline: float) -
         words.wait(offsets.TICKETED_REQUEST, offsets.signed(pending, 32), 10 * HEARTBEAT_SECONDS)
 
 
-def _through_the_mailbox(segment: Segment, tgid: int, device: int, deadline: float) -> int:
+def through_the_mailbox(segment: Segment, tgid: int, device: int, deadline: float) -> int:
     words = segment.words
     while not words.compare_and_swap64(offsets.MAILBOX, IDLE, PREPARING):
         _require_time(segment, deadline)

@@ -11,7 +11,7 @@ from fsmkv.errors import Error
 from fsmkv.handlers.sharing.members import Turn
 from fsmkv.machines.liveness import LivenessTrigger
 from fsmkv.machines.mailbox import MailboxTrigger
-from fsmkv.node.sharing import offsets, pools
+from fsmkv.node.sharing import gpus, offsets, pools
 from fsmkv.node.sharing.daemon import Daemon
 from fsmkv.node.sharing.processes import Processes
 from fsmkv.node.sharing.segment import Segment, open_file, unlink
@@ -39,11 +39,15 @@ class Service:
         record: Path | None = None,
     ) -> None:
         self._tgids: dict[int, int] = {}  # of the members before this turn
+        gpu_count = 0 if host else _count_gpus()
         self.segment = segment = Segment.claim(name)
         try:
             segment.words.store64(offsets.DAEMON_PID, os.getpid())
             segment.words.store64(offsets.DAEMON_BEAT, round(segment.now() * 1e6))
-            pools.provide_on_host(segment, pool_size)
+            if gpu_count:
+                self._gpu_pools = pools.provide_on_gpus(segment, gpu_count, pool_size)
+            else:
+                pools.provide_on_host(segment, pool_size)
             devices = tuple(segment.select(offsets.POOL_SIZES, offsets.ALL_BITS))
             self._core = core.Core(core.Settings(devices, patience, evict_after))
             self._recorder = start_recording(DAEMON_KIND, self._core, name, record, MAX_TRACE_BYTES)
@@ -78,5 +82,14 @@ class Service:
         if not self.segment.has_its_name():
             with contextlib.suppress(Error), open_file(name):
                 return  # someone deleted the segment, and the names are now another daemon's
-        pools.withdraw(self.segment, range(core.MAX_DEVICES))
+        pools.withdraw(self.segment)
         unlink(name)
+
+
+def _count_gpus() -> int:
+    try:
+        return gpus.count()
+    except Error as problem:
+        if Path("/dev/nvidiactl").exists():
+            log.warning("Sharing host memory, since %s", problem)
+        return 0

@@ -47,6 +47,12 @@ class Runtime:
     def setDevice(device):
         machine.contexts()[-1:] = [device]
 
+    def deviceGetPCIBusId(device):
+        return f"0000:{device:02X}:00.0"
+
+    def deviceGetByPCIBusId(pci_bus_id):
+        return int(pci_bus_id.split(":")[1], 16)
+
     def getDeviceProperties(device):
         return {"name": b"The double"}
 
@@ -200,8 +206,10 @@ class Driver:
             raise Refusal(machine.INVALID_HANDLE)
         if not path.name.endswith(f"-{device}") and not (flags and machine.has_peer_access):
             raise Refusal(machine.NO_PEER_ACCESS)
-        with open(path, "rb") as file:
-            mapping = native.Mapping(file.fileno(), os.fstat(file.fileno()).st_size, False)
+        with open(path, "r+b") as file:
+            mapping = native.Mapping(
+                file.fileno(), os.fstat(file.fileno()).st_size, machine.IMPORTS_ARE_WRITABLE
+            )
         address[0] = machine.add(mapping, device, is_imported=True)
 
     def cuIpcCloseMemHandle(address):

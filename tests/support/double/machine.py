@@ -17,6 +17,7 @@ from support.double import cpu_kernel
 
 KERNEL = "FSMKV_DOUBLE_KERNEL"
 DEVICES = 2
+IMPORTS_ARE_WRITABLE = False  # they really are, but only the daemon's workers may write to one
 DEVICE_BYTES = 4 << 30
 INVALID_VALUE, INVALID_CONTEXT, NO_PEER_ACCESS, INVALID_HANDLE, NOT_READY, ILLEGAL_ADDRESS = (
     1,
