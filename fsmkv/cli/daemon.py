@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import re
+import select
 import signal
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +20,7 @@ from fsmkv.errors import Error
 from fsmkv.node.sharing import status as statuses
 from fsmkv.node.sharing.errors import DaemonLostError
 from fsmkv.node.sharing.segment import DEFAULT_NAME, NAME_VARIABLE, Segment, checked_name
-from fsmkv.node.sharing.service import Service
+from fsmkv.node.sharing.service import Service, log
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _NAME = f"The shared segment's name; by default ${NAME_VARIABLE}, or else {DEFAULT_NAME}."
@@ -59,6 +61,7 @@ def serve(
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda caught, _: signals.append(caught))
     logging.basicConfig(format="%(asctime)s %(message)s")
+    log.addFilter(_can_be_written_at_once)
     with _errors_end_the_command():
         service = Service(
             checked_name(name),
@@ -97,6 +100,14 @@ def _errors_end_the_command() -> Iterator[None]:
     except Error as problem:
         typer.echo(f"Error: {problem}", err=True)
         raise typer.Exit(2) from None
+
+
+def _can_be_written_at_once(_: logging.LogRecord) -> bool:
+    """A log that nobody reads must not stop the daemon, and with it every worker."""
+    try:
+        return bool(select.select([], [sys.stderr], [], 0)[1])
+    except (OSError, TypeError, ValueError):
+        return False
 
 
 def _bytes(text: str) -> int:

@@ -129,6 +129,14 @@ def test_it_does_not_clean_up_after_its_successor(node):
     assert node.worker().pool().size == node.word(0)
 
 
+def test_a_log_that_nobody_reads_does_not_stop_it(bare):
+    full_pipe = "import os, fcntl; r, w = os.pipe()\n"
+    full_pipe += "os.write(w, bytes(fcntl.fcntl(w, fcntl.F_GETPIPE_SZ))); os.dup2(w, 2)"
+    node = bare.start("--pool-size", "8KiB", "--patience", "0.02", prelude=full_pipe)
+    node.memory[384] = 1
+    eventually(lambda: node.mailbox == 0)
+
+
 def test_status_shows_workers_holders_and_ages(node, command):
     holder, waiter = node.plain(), node.remote()
     holder.do("register", "lock")

@@ -227,7 +227,9 @@ def test_closing_frees_the_slot_and_lock_and_ends_a_wait(node):
 def test_a_signal_ends_a_wait_and_leaves_nothing_held(node):
     holder, waiter = node.worker(), node.worker()
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    sender = threading.Thread(target=lambda: eventually(lambda: waiting(node)) and os.kill(os.getpid(), 10))
+    sender = threading.Thread(
+        target=lambda: eventually(lambda: waiting(node)) and os.kill(os.getpid(), signal.SIGUSR1)
+    )
     try:
         with holder.lock(), pytest.raises(KeyboardInterrupt):  # noqa: PT012
             sender.start()
