@@ -22,7 +22,7 @@ CASES = [
     ("TICKETED=2 NO_QUEUE_RECOVERY", STUCK),
     ("TICKETED=2 NO_RESTART_RECOVERY", STUCK),
     ("TICKETED=1 SILENCE_IS_DEATH", UNSAFE),
-    ("TICKETED=2 NO_GATES", UNSAFE),
+    ("TICKETED=2 WORKERS=3 FAULTS=1 NO_GATES", UNSAFE),
     ("TICKETED=2 WORKERS=3 FAULTS=1", HOLDS),
 ]
 
@@ -60,7 +60,7 @@ def main():
     for macros, expected in CASES:
         found = verify(macros, for_progress=expected != UNSAFE)
         surprises += (is_surprise := not found.startswith(expected))
-        print(f"{macros:<34}{'WRONG' if is_surprise else 'ok':<7}{found}", flush=True)
+        print(f"{macros:<42}{'WRONG' if is_surprise else 'ok':<7}{found}", flush=True)
     sys.exit(bool(surprises))
 
 
