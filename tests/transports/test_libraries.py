@@ -68,7 +68,7 @@ def transfer(prefill, decode, key="key", layout=LAYOUT):
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch, library, extra):
     for name in [name for name in sys.modules if name.startswith(("ucxx", "nixl_cu", "mpi4py"))]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not folder.endswith("-packages")])
     before = len(os.listdir("/proc/self/fd"))
     with pytest.raises(fsmkv.Error, match=rf"not installed.* pip install '\.\[{extra}\]'"):
         fsmkv.Engine(transport=library)
