@@ -6,7 +6,7 @@ import attrs
 import pytest
 
 from fsmkv import Error, Status
-from support.contents import eventually, outcome_of
+from support.contents import PATIENCE, eventually, outcome_of
 from support.servers import Rank, addresses, layouts, server
 
 MLA = {"kv": 1, "kv_heads": 1}
@@ -158,10 +158,10 @@ def test_a_source_that_is_not_read_must_still_be_of_the_same_model(start):
 )
 def test_one_sources_failure_frees_all_the_others_at_once(start, blow, status):
     (*others, last), targets = start(tp=4), start(tp=2)
+    for target in targets:
+        assert outcome_of(target.engine.link(addresses([*others, last]), timeout=PATIENCE)).ok
     offers, pulls = offer_all(others), pull_all(targets, [*others, last])
-    eventually(
-        lambda: all(offer.state == "SERVING" for offer in offers) and last.engine.stats()["links"] == 2
-    )
+    eventually(lambda: all(offer.state == "SERVING" for offer in offers))
     blow(last.engine)
     assert statuses(offers + pulls) == {status}
 
