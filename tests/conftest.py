@@ -9,6 +9,8 @@ from support.hosts import Host
 from support.libraries import CHOSEN
 from support.marks import USUAL_ROUTES
 
+collect_ignore = ["vllm_connector"]  # left to `make test-connector`, which has vLLM
+
 # Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
 _UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", derandomize=True, max_examples=200, **_UNHURRIED)

@@ -1,0 +1,112 @@
+"""vLLM's connector interface. vLLM makes one instance in its scheduler, and one in each worker."""
+
+from typing import Any
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
+
+from fsmkv.integrations.vllm.caches import require_understood
+from fsmkv.integrations.vllm.orders import Address, Orders
+from fsmkv.integrations.vllm.scheduler import Scheduler
+from fsmkv.integrations.vllm.stats import Metrics, Stats
+from fsmkv.integrations.vllm.worker import Worker
+
+
+class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    """P offers a finished prompt's blocks, and D pulls them between its steps."""
+
+    _cache_hit_source = CacheHitSource.P2P
+    supports_transfer_polling = True
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        require_understood(vllm_config, kv_cache_config)
+        self._scheduler = Scheduler(vllm_config, kv_cache_config)
+        self._worker: Worker | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        is_mapped = kv_transfer_config.get_from_extra_config("transport", "auto") in ("auto", "shm")
+        return KVCacheAccess.LEGACY_IPC if is_mapped else KVCacheAccess.IN_PROCESS
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return False
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> Metrics:
+        return Metrics(*arguments)
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Address]) -> None:
+        self._scheduler.addresses = [metadata[rank].address for rank in sorted(metadata)]
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.admit(request)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.load(request, blocks, num_external_tokens)
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        params = self._scheduler.finish(request, block_ids)
+        return params is not None, params
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler.orders)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        orders, self._scheduler.orders = self._scheduler.orders, []
+        return Orders(orders)
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self.shutdown()
+        self._worker = Worker(self._vllm_config, self._kv_cache_config, kv_caches)
+
+    def get_handshake_metadata(self) -> Address | None:
+        return Address(self._worker.engine.address) if self._worker else None
+
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        """Not in `start_load_kv`, which comes after the step's forward pass and would have to wait for it."""
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.obey(connector_metadata.listed)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        return self._worker.results() if self._worker else base.KVConnectorTransferResults()
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if not self._worker or self._worker.stats.is_empty():
+            return None
+        stats, self._worker.stats = self._worker.stats, Stats()
+        return stats
+
+    def shutdown(self) -> None:
+        if self._worker:
+            self._worker.engine.close()
+
+    def _outside_the_forward_pass(self, *arguments: Any, **keywords: Any) -> None:
+        """No transfer is tied to a step or to a layer."""
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _outside_the_forward_pass

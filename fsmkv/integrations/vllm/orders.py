@@ -1,0 +1,68 @@
+"""What P's scheduler tells D's through the router, and what a scheduler tells its workers."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+)
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """Where a prompt's first `tokens` tokens are on offer. `prompt` is their digest."""
+
+    key: str
+    sources: Annotated[list[str], msgspec.Meta(min_length=1)]
+    tokens: Annotated[int, msgspec.Meta(ge=0)]
+    prompt: str
+
+
+class Span(NamedTuple):
+    """A request's blocks in one cache group, after the first `skipped`."""
+
+    skipped: int
+    blocks: list[int]
+
+
+class Offer(NamedTuple):
+    request: str
+    key: str
+    spans: list[Span]
+
+
+class Hold(NamedTuple):
+    """Keep P's lease while the request is queued."""
+
+    request: str
+    ticket: Ticket
+
+
+class Load(NamedTuple):
+    """Give a held pull its blocks. After a full prefix hit there are none, and vLLM does not wait."""
+
+    request: str
+    spans: list[Span]
+    is_awaited: bool
+
+
+class Cancel(NamedTuple):
+    request: str
+
+
+class Decline(NamedTuple):
+    ticket: Ticket
+
+
+Order = Offer | Hold | Load | Cancel | Decline
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    listed: list[Order]
+
+
+@dataclass
+class Address(KVConnectorHandshakeMetadata):
+    address: str

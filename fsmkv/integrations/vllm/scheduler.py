@@ -1,0 +1,136 @@
+"""The half in vLLM's scheduler, which turns its hooks into orders for the workers."""
+
+import hashlib
+import itertools
+import uuid
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request, RequestStatus
+
+from fsmkv.integrations.vllm.orders import Cancel, Decline, Hold, Load, Offer, Order, Span, Ticket
+
+logger = init_logger("vllm.fsmkv")
+
+_NULL_BLOCK = 0
+_COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+class Scheduler:
+    """A request's ticket lies in its own `kv_transfer_params`, as `offering` or as `pulling`."""
+
+    def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
+        self.addresses: list[str] = []
+        self.orders: list[Order] = []
+        self._config, self._caches = config, caches
+        # The samples of one prompt (n > 1) all come with its ticket, which only one of them can redeem.
+        self._redeemed: set[str] = set()
+
+    def admit(self, request: Request) -> None:
+        params = request.kv_transfer_params
+        if not isinstance(params, dict):
+            request.kv_transfer_params = None
+            return
+        request.kv_transfer_params = params = params | {"offering": None, "pulling": None}
+        if params.get("do_remote_prefill"):
+            params["pulling"] = self._redeem(request)
+            params["do_remote_prefill"] = params["pulling"] is not None
+        elif params.get("do_remote_decode"):
+            params["offering"] = self._issue(request)
+
+    def tokens_to_load(self, request: Request, local_tokens: int) -> int:
+        ticket = _unloaded(request)
+        return max(0, ticket.tokens - local_tokens) if ticket else 0
+
+    def load(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
+        if ticket := _unloaded(request):
+            request.kv_transfer_params["do_remote_prefill"] = False  # a failed load is not tried again
+            # A block that has a hash is a prefix hit, and other requests may be reading it.
+            empty = [
+                [block.block_id if tokens and block.block_hash is None else _NULL_BLOCK for block in group]
+                for group in blocks.blocks
+            ]
+            self.orders.append(Load(request.request_id, self._spans(empty, ticket), is_awaited=tokens > 0))
+
+    def finish(self, request: Request, blocks: Sequence[list[int]]) -> dict[str, Any] | None:
+        """The `kv_transfer_params` for D, if the blocks are to be offered."""
+        params = request.kv_transfer_params or {}
+        if ticket := params.get("pulling"):
+            self._redeemed.discard(ticket.key)
+            if request.status not in _COMPLETED:
+                self.orders.append(Cancel(request.request_id))
+        if (ticket := params.get("offering")) and request.status in _COMPLETED:
+            self.orders.append(Offer(request.request_id, ticket.key, self._spans(blocks, ticket)))
+            return {"do_remote_prefill": True, "fsmkv": msgspec.to_builtins(ticket)}
+        return None
+
+    def _issue(self, request: Request) -> Ticket:
+        """D computes the prompt's last token itself, for its logits, and any that a drafter rewrites."""
+        tokens = max(0, request.num_prompt_tokens - max(1, self._config.num_reprefillable_tokens))
+        forgets = any(group.manager_cls is not FullAttentionManager for group in self._caches.transfer_groups)
+        if forgets and tokens and not request.skip_reading_external_kv:
+            self._stop_at(request, tokens)
+        return Ticket(uuid.uuid4().hex, self.addresses, tokens, _digest(request, tokens))
+
+    def _stop_at(self, request: Request, tokens: int) -> None:
+        """If P went any further, its window would leave behind a block that D needs."""
+        if request.prompt_token_ids is not None:
+            request.prompt_token_ids = request.prompt_token_ids[:tokens]
+        if request.prompt_embeds is not None:
+            request.prompt_embeds = request.prompt_embeds[:tokens]
+        if request.prompt_is_token_ids is not None:
+            request.prompt_is_token_ids = request.prompt_is_token_ids[:tokens]
+        del request._all_token_ids[tokens:]
+        request.num_prompt_tokens, request.max_tokens = tokens, 1
+        request.truncate_block_hashes(self._caches.hash_block_size, self._config.num_hash_lookahead_tokens)
+
+    def _redeem(self, request: Request) -> Ticket | None:
+        try:
+            ticket = msgspec.convert(request.kv_transfer_params.get("fsmkv"), Ticket)
+        except msgspec.ValidationError as problem:
+            logger.warning(
+                "Computing %r here, as it has no ticket from fsmkv: %s", request.request_id, problem
+            )
+            return None
+        if ticket.key in self._redeemed:
+            return None
+        if request.abort_immediately:
+            self.orders.append(Decline(ticket))
+            return None
+        if ticket.tokens >= request.num_prompt_tokens or ticket.prompt != _digest(request, ticket.tokens):
+            # It is not declined, since it may be for another prompt of the same batch.
+            logger.warning("Computing %r here, as its ticket is for another prompt", request.request_id)
+            return None
+        self._redeemed.add(ticket.key)
+        self.orders.append(Hold(request.request_id, ticket))
+        return ticket
+
+    def _spans(self, blocks: Sequence[list[int]], ticket: Ticket) -> list[Span]:
+        """In each group, the ticket's blocks after the last null one. A window's are padded with those."""
+        spans = []
+        for number, group in zip(self._caches.transfer_group_ids, self._caches.transfer_groups, strict=True):
+            count = cdiv(ticket.tokens, group.block_size)
+            is_short = len(blocks[number]) < count  # of a request that D computes, and has only begun
+            backwards = [] if is_short else reversed(blocks[number][:count])
+            tail = list(itertools.takewhile(lambda block: block != _NULL_BLOCK, backwards))
+            spans.append(Span(count - len(tail), tail[::-1]))
+        return spans
+
+
+def _unloaded(request: Request) -> Ticket | None:
+    params = request.kv_transfer_params
+    return params["pulling"] if params and params.get("do_remote_prefill") else None
+
+
+def _digest(request: Request, tokens: int) -> str:
+    adapter = request.lora_request.lora_name if request.lora_request else None
+    prompt = array("q", request.all_token_ids[:tokens]).tobytes()
+    return hashlib.sha256(prompt + ascii(adapter).encode()).hexdigest()

@@ -1,0 +1,187 @@
+"""However a request ends, both servers get their blocks back. `run` gives up before a default lease ends."""
+
+import random
+import time
+
+import pytest
+from shells import full, run, sliding
+from vllm.v1.request import RequestStatus
+
+PROMPT = range(100)
+DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
+POLICIES = pytest.mark.parametrize(("policy", "status"), [("fail", FAILED), ("recompute", DONE)])
+
+
+def queue_behind_a_full_cache(decode, params):
+    pool = decode.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks())
+    request = decode.submit(PROMPT, params)
+    decode.step()
+    return request, lambda: pool.free_blocks(taken)
+
+
+def test_a_request_that_d_rejects_releases_p(make_shell):
+    prefill, decode = make_shell(tp=2), make_shell()
+    decode.abort(decode.submit([0], prefill.prefill(PROMPT), abort_immediately=True))
+    run(prefill, decode)
+    assert prefill.statuses() == ["DECLINED"] * 2
+
+
+@pytest.mark.parametrize("steps", range(4))
+def test_an_abort_on_d_at_any_step(make_shell, steps):
+    prefill, decode = make_shell(), make_shell(tp=2)
+    request = decode.submit(PROMPT, prefill.prefill(PROMPT), max_tokens=50)
+    for _ in range(steps):
+        decode.step()
+    decode.abort(request)
+    run(prefill, decode)
+    assert prefill.statuses() in (["CANCELLED"], ["OK"])
+
+
+def test_an_abort_frees_d_while_p_has_yet_to_offer(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    params = prefill.prefill(PROMPT)
+    params["fsmkv"]["key"] = "not offered"
+    request = decode.submit(PROMPT, params)
+    decode.step()
+    assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    decode.abort(request)
+    run(decode)
+    assert decode.statuses() == ["CANCELLED"]
+
+
+def test_an_abort_on_p_offers_nothing(make_shell):
+    prefill = make_shell(batch=32)
+    request = prefill.submit(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    prefill.step()
+    prefill.abort(request)
+    run(prefill)
+    assert prefill.outcomes == []
+
+
+def test_a_queued_request_outlasts_the_lease(make_shell):
+    prefill, decode = make_shell(lease=1), make_shell()
+    request, make_room = queue_behind_a_full_cache(decode, prefill.prefill(PROMPT))
+    deadline = time.monotonic() + 2.5
+    run(prefill, decode, until=lambda: time.monotonic() > deadline)
+    assert request.status == RequestStatus.WAITING
+    make_room()
+    run(prefill, decode)
+    assert (request.status, decode.computed[request]) == (DONE, 3)
+
+
+def test_an_abort_in_the_queue_releases_p(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    request, make_room = queue_behind_a_full_cache(decode, prefill.prefill(PROMPT))
+    decode.abort(request)
+    make_room()
+    run(prefill, decode)
+    assert prefill.statuses() == ["CANCELLED"]
+
+
+def test_p_is_released_when_d_goes_away(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    queue_behind_a_full_cache(decode, prefill.prefill(PROMPT))
+    decode.close()
+    run(prefill)
+    assert prefill.statuses() == ["CANCELLED"]
+
+
+@POLICIES
+@pytest.mark.parametrize("kinds", [[full], [sliding, full]], ids=["one group", "two groups"])
+def test_blocks_that_p_has_reused_are_never_decoded(make_shell, policy, status, kinds):
+    prefill, decode = make_shell(kinds, lease=0.05), make_shell(kinds, tp=2, policy=policy)
+    params = prefill.prefill(PROMPT)
+    run(prefill)
+    for tensor in prefill.ranks[0].tensors.values():
+        tensor.zero_()
+    request = decode.submit(PROMPT, params)
+    run(decode)
+    assert (request.status, decode.statuses()) == (status, ["EXPIRED"] * 2)
+
+
+@POLICIES
+def test_p_goes_away_while_d_has_the_request_queued_and_comes_back(make_shell, policy, status):
+    prefill, decode = make_shell(), make_shell(policy=policy)
+    params = prefill.prefill(PROMPT)
+    request, make_room = queue_behind_a_full_cache(decode, params)
+    prefill.close()
+    run(decode, until=decode.statuses)
+    make_room()
+    run(decode)
+    assert request.status == status
+
+    prefill, prompt = make_shell(listen=params["fsmkv"]["sources"][0]), range(500, 600)
+    request = decode.submit(prompt, prefill.prefill(prompt))
+    run(prefill, decode)
+    assert (request.status, decode.computed[request]) == (DONE, 3)
+
+
+def test_samples_that_share_a_ticket_all_finish(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    params = prefill.prefill(PROMPT)
+    samples = [decode.submit(PROMPT, params) for _ in range(3)]
+    run(prefill, decode)
+    assert [sample.status for sample in samples] == [DONE] * 3
+    assert prefill.statuses() == ["OK"]
+
+
+def test_a_ticket_for_another_prompt_is_left_for_that_prompt(make_shell, warnings):
+    prefill, decode = make_shell(), make_shell()
+    params = prefill.prefill(PROMPT)
+    other, own = decode.submit(range(1, 101), params), decode.submit(PROMPT, params)
+    run(prefill, decode)
+    assert (decode.computed[other], decode.computed[own]) == (102, 3)
+    assert "for another prompt" in warnings.text
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        ({"sources": []}, DONE),
+        ({"sources": "127.0.0.1:1"}, DONE),
+        ({"tokens": -1}, DONE),
+        ({"tokens": 2**63}, DONE),
+        ({"key": None}, DONE),
+        ({"key": "k" * 5000}, FAILED),
+        ({"sources": ["no port"]}, FAILED),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_ticket_harms_only_its_own_request(make_shell, warnings, change, status):
+    prefill, decode = make_shell(), make_shell()
+    params = prefill.prefill(PROMPT)
+    request = decode.submit(PROMPT, params | {"fsmkv": params["fsmkv"] | change})
+    run(decode)
+    assert request.status == status
+    assert warnings.text
+
+
+@pytest.mark.parametrize(
+    "params",
+    [None, {}, "text", {"do_remote_prefill": True, "remote_port": 5600}, {"pulling": 1, "offering": 1}],
+)
+def test_a_request_without_a_ticket_is_computed(make_shell, params):
+    server = make_shell()
+    request = server.submit(PROMPT, params)
+    run(server)
+    assert (request.status, server.computed[request]) == (DONE, 102)
+
+
+@pytest.mark.parametrize("kinds", [[full], [sliding, full]], ids=["one group", "two groups"])
+def test_a_crowd_with_shared_prefixes_aborts_and_preemptions(make_shell, kinds):
+    prefill, decode = make_shell(kinds, tp=2), make_shell(kinds, seats=16, batch=64)
+    dice, requests = random.Random(1), []
+    for number in range(40):
+        prompt = [*range(dice.randrange(60)), *[1000 + number] * dice.randrange(1, 120)]
+        requests.append(decode.submit(prompt, prefill.prefill(prompt), max_tokens=dice.randrange(1, 40)))
+        if dice.random() < 0.3:
+            decode.abort(dice.choice(requests[-3:]))
+        run(
+            prefill,
+            decode,
+            until=lambda: prefill.scheduler.get_kv_cache_usage() < 0.6 and dice.random() < 0.5,
+        )
+    run(prefill, decode)
+    assert {request.status for request in requests} == {DONE, RequestStatus.FINISHED_ABORTED}
+    assert len(prefill.outcomes) == 2 * len(requests)
