@@ -28,7 +28,8 @@ def serve(model: str, value: int, requests: Connection) -> None:
         while request := requests.recv():
             with worker.lock(timeout=30) as hold:
                 if hold.disturbed:
-                    assert engine.copy("restore", saved, BLOCKS, shared, BLOCKS).wait().ok
+                    outcome = engine.copy("restore", saved, BLOCKS, shared, BLOCKS).wait()
+                    assert outcome.ok, outcome.reason
                 assert all(np.all(layer == value) for layer in shared.layers)
             requests.send(f"{model} answered {request}, {'after restoring' if hold.disturbed else 'at once'}")
 

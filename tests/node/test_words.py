@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from fsmkv.native import Words
+from fsmkv.native import Heart, Lookout, Words
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def test_words_keep_their_extremes_and_leave_their_neighbours_alone(words):
         ("load64", (60,), "outside"),
         ("store64", (-8, 0), "outside"),
         ("load64", (4,), "not aligned"),
+        ("select64", (0, 8, 9, 1), "outside"),
         ("wake", (2,), "not aligned"),
         ("wait", (64, 0, 0.0), "outside"),
         ("wait", (0, 0, float("nan")), "not a number"),
@@ -78,3 +79,23 @@ def test_a_wait_ends_on_a_wake_a_timeout_or_another_value(words):
         pass
     sleeper.join()
     assert woken == [True]
+
+
+def test_a_heart_and_a_lookout_check_every_offset_and_time(words):
+    for mistake in (
+        lambda: Heart(words, 64, 0, 0, 0.001),
+        lambda: Heart(words, 0, 4, 0, 0.001),
+        lambda: Heart(words, 0, 8, 0, float("nan")),
+        lambda: Lookout(words, 0, 8, 16, (24, 64), 0.001, 0.02),
+        lambda: Lookout(words, 0, 8, 16, (24,) * 129, 0.001, 0.02),
+        lambda: Lookout(words, 0, 8, 16, (), 0.001, 0.02).wait(-1, 0, 0),
+    ):
+        with pytest.raises(ValueError, match=r"outside|aligned|duration|too many"):
+            mistake()
+
+
+def test_a_lookout_reports_a_pulse_that_stops_and_one_that_resumes(words):
+    lookout = Lookout(words, 0, 8, 16, (24,), 0.001, 0.005)
+    assert (lookout.wait(60, 0, 0), lookout.still(), lookout.wait(0, 0, 0)) == (True, b"\1", False)
+    words.store64(24, 1)
+    assert (lookout.wait(60, 0, 0), lookout.still()) == (True, b"\0")
