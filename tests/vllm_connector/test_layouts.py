@@ -79,6 +79,14 @@ def test_only_the_blocks_that_d_lacks_are_moved(make_shell):
     assert [nbytes / block_bytes for _, _, nbytes, _ in prefill.outcomes] == [5, 3, 0]
 
 
+@pytest.mark.parametrize("most", [0, 2 * BLOCK])
+def test_vllm_may_take_fewer_tokens_than_p_has(make_shell, most):
+    prefill, decode = make_shell(), make_shell(batch=40)
+    decode.scheduler.connector.get_num_new_matched_tokens = lambda *_: (most, most > 0)
+    assert decode.computed[serve(prefill, decode, range(100))] == 99 - most + DECODED
+    assert prefill.statuses() == ["OK"]
+
+
 def test_several_groups_cross_pipeline_stages(make_shell):
     assert_loaded(make_shell([sliding, full], pp=2), make_shell([sliding, full], tp=2), range(100))
 

@@ -169,7 +169,7 @@ def test_a_request_without_a_ticket_is_computed(make_shell, params):
 
 
 @pytest.mark.parametrize("kinds", [[full], [sliding, full]], ids=["one group", "two groups"])
-def test_a_crowd_with_shared_prefixes_aborts_and_preemptions(make_shell, kinds):
+def test_a_crowd_with_shared_prefixes_and_aborts(make_shell, kinds):
     prefill, decode = make_shell(kinds, tp=2), make_shell(kinds, seats=16, batch=64)
     dice, requests = random.Random(1), []
     for number in range(40):

@@ -51,14 +51,19 @@ class Scheduler:
         return max(0, ticket.tokens - local_tokens) if ticket else 0
 
     def load(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
-        if ticket := _unloaded(request):
-            request.kv_transfer_params["do_remote_prefill"] = False  # a failed load is not tried again
+        if not (ticket := _unloaded(request)):
+            return
+        request.kv_transfer_params["do_remote_prefill"] = False  # a failed load is not tried again
+        if tokens:
             # A block that has a hash is a prefix hit, and other requests may be reading it.
             empty = [
-                [block.block_id if tokens and block.block_hash is None else _NULL_BLOCK for block in group]
+                [block.block_id if block.block_hash is None else _NULL_BLOCK for block in group]
                 for group in blocks.blocks
             ]
-            self.orders.append(Load(request.request_id, self._spans(empty, ticket), is_awaited=tokens > 0))
+            spans = self._spans(empty, ticket)
+        else:
+            spans = [Span(cdiv(ticket.tokens, each.block_size), []) for each in self._caches.transfer_groups]
+        self.orders.append(Load(request.request_id, spans, is_awaited=tokens > 0))
 
     def finish(self, request: Request, blocks: Sequence[list[int]]) -> dict[str, Any] | None:
         """The `kv_transfer_params` for D, if the blocks are to be offered."""
@@ -117,11 +122,9 @@ class Scheduler:
         """In each group, the ticket's blocks after the last null one. A window's are padded with those."""
         spans = []
         for number, group in zip(self._caches.transfer_group_ids, self._caches.transfer_groups, strict=True):
-            count = cdiv(ticket.tokens, group.block_size)
-            is_short = len(blocks[number]) < count  # of a request that D computes, and has only begun
-            backwards = [] if is_short else reversed(blocks[number][:count])
-            tail = list(itertools.takewhile(lambda block: block != _NULL_BLOCK, backwards))
-            spans.append(Span(count - len(tail), tail[::-1]))
+            listed = blocks[number][: cdiv(ticket.tokens, group.block_size)]
+            tail = list(itertools.takewhile(lambda block: block != _NULL_BLOCK, reversed(listed)))
+            spans.append(Span(len(listed) - len(tail), tail[::-1]))
         return spans
 
 
