@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import get_args
 
 import fsmkv
+from fsmkv import node
 from fsmkv.entities.messages import AnyMessage
+from fsmkv.node import signals
 
 ROOT = Path(__file__).parents[2]
 ENGINE_SOURCES = [
@@ -57,6 +59,7 @@ def test_the_api_page_covers_every_public_name():
     kinds = fsmkv.Engine, fsmkv.Transceiver, fsmkv.Cache, fsmkv.Operation, fsmkv.Outcome
     members = [name for kind in kinds for name in dir(kind)]
     names = [*fsmkv.__all__, *fsmkv.Status, *(name for name in members if not name.startswith("_"))]
+    names += [*node.__all__, *signals.__all__]
     assert [name for name in names if not re.search(rf"[`. ]{name}\b", page)] == []
 
 
