@@ -53,6 +53,22 @@ def test_with_no_options_it_serves_host_memory_until_sigterm(bare, command):
     assert (daemon.returncode, bare.files()) == (0, [])
 
 
+def test_the_segment_appears_only_once_its_pool_is_published(bare, command):
+    stop_at_the_pool = "import os, signal; from fsmkv.node.sharing import pools; publish = pools.publish\n"
+    stop_at_the_pool += (
+        "pools.publish = lambda *a, **k: (signal.raise_signal(signal.SIGSTOP), publish(*a, **k))"
+    )
+    first = bare.child()
+    first.run(exec, stop_at_the_pool, {})
+    first.begin(sharing.serve, bare.name, ["--host", "--pool-size", "8KiB"])
+    eventually(lambda: ") T " in Path(f"/proc/{first.pid}/stat").read_text())
+    assert not bare.path.exists()
+    assert "another daemon already serves" in command().stderr
+    first.kill()
+    node = bare.start("--pool-size", "8KiB")
+    assert (node.word(0), node.stop(), node.files()) == (8192, None, [])
+
+
 @pytest.mark.parametrize(
     ("words", "name", "complaint"),
     [

@@ -12,6 +12,7 @@ import os
 import struct
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import posix_ipc
@@ -21,7 +22,7 @@ from fsmkv.entities.daemon import HEARTBEAT_SECONDS, SUSPICION_SECONDS
 from fsmkv.errors import Error
 from fsmkv.node.sharing import offsets
 from fsmkv.node.sharing.errors import DaemonLostError
-from fsmkv.transports import descriptors
+from fsmkv.transports import descriptors, room
 
 NAME_VARIABLE = "VLLM_VNPU_SHM_NAME"
 DEFAULT_NAME = "/vllm_acl_vnpu_offload_shm"
@@ -53,6 +54,7 @@ class Segment:
         self.name = name
         self.words = native.Words(memory)
         self._file = file
+        self._filed_as = name
 
     now = staticmethod(time.monotonic)
 
@@ -69,18 +71,32 @@ class Segment:
 
     @classmethod
     def claim(cls, name: str) -> "Segment":
-        """As its daemon. Whatever an earlier one left in it stays."""
+        """As its daemon. What an earlier one left in it stays. A new segment is a draft until `reveal`."""
         while True:
+            is_new = not _path(name).exists()
+            filed_as = f"{name}.draft" if is_new else name
             with contextlib.ExitStack() as on_failure:
-                file = on_failure.enter_context(open_file(name, posix_ipc.O_CREAT))
+                file = on_failure.enter_context(open_file(filed_as, posix_ipc.O_CREAT))
                 if not _lock_byte(file, DAEMON):
                     raise Error(f"another daemon already serves {name}")
-                if os.fstat(file.fileno()).st_nlink:  # else it was that of a daemon that has just stopped
+                if is_new and _path(name).exists():  # another has just revealed its own
+                    unlink(filed_as)
+                elif os.fstat(file.fileno()).st_nlink:  # else it was that of a daemon that has just stopped
                     _sign(name, file)
-                    segment = cls(name, _map(name, file), file)
+                    segment = cls(name, _map(filed_as, file), file)
+                    segment._filed_as = filed_as
                     segment._require_our_version()
                     on_failure.pop_all()
                     return segment
+
+    def reveal(self) -> None:
+        """The layout has no ready flag, so a plain worker believes whatever it finds under the name."""
+        with refusals_of(self.name):
+            _path(self._filed_as).rename(_path(self.name))
+        self._filed_as = self.name
+
+    def unlink(self) -> None:
+        unlink(self._filed_as)
 
     @property
     def is_extended(self) -> bool:
@@ -149,6 +165,11 @@ def refusals_of(name: str) -> Iterator[None]:
         raise Error(f"the system refused the shared memory {name}: {problem}") from None
 
 
+def _path(name: str) -> Path:
+    """POSIX has no call that renames shared memory."""
+    return room.SHARED_MEMORY / name.removeprefix("/")
+
+
 def _lock_byte(file: io.FileIO, byte: int) -> bool:
     try:
         fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
@@ -158,7 +179,7 @@ def _lock_byte(file: io.FileIO, byte: int) -> bool:
 
 
 def _sign(name: str, file: io.FileIO) -> None:
-    """A new segment gets its signature with its size, so that no worker finds one without the other."""
+    """An empty file gets its signature with its size, so that no worker finds one without the other."""
     size = os.fstat(file.fileno()).st_size
     if size > offsets.SEGMENT_BYTES:
         raise Error(f"{name} has {size:,} bytes, not {offsets.SEGMENT_BYTES:,}, so it is something else's")

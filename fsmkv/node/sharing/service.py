@@ -14,7 +14,7 @@ from fsmkv.machines.mailbox import MailboxTrigger
 from fsmkv.node.sharing import gpus, offsets, pools
 from fsmkv.node.sharing.daemon import Daemon
 from fsmkv.node.sharing.processes import Processes
-from fsmkv.node.sharing.segment import Segment, open_file, unlink
+from fsmkv.node.sharing.segment import Segment, open_file
 from fsmkv.trace.recorder import MAX_TRACE_BYTES, start_recording
 from fsmkv.trace.sharing import DAEMON_KIND
 
@@ -51,6 +51,7 @@ class Service:
             devices = tuple(segment.select(offsets.POOL_SIZES, offsets.ALL_BITS))
             self._core = core.Core(core.Settings(devices, patience, evict_after))
             self._recorder = start_recording(DAEMON_KIND, self._core, name, record, MAX_TRACE_BYTES)
+            segment.reveal()
         except BaseException:
             if not segment.select(offsets.OWNERS, offsets.LOW_HALF):  # else the next daemon has work to do
                 self._remove()
@@ -83,7 +84,7 @@ class Service:
             with contextlib.suppress(Error), open_file(name):
                 return  # someone deleted the segment, and the names are now another daemon's
         pools.withdraw(self.segment)
-        unlink(name)
+        self.segment.unlink()
 
 
 def _count_gpus() -> int:
