@@ -121,6 +121,7 @@ class Exited(Event, frozen=True):
 
 class Unseen(Event, frozen=True):
     member: int
+    is_beating: bool = False  # it has outlived the process that was taken for it
 
 
 class Tick(Event, frozen=True):

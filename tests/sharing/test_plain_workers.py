@@ -1,5 +1,6 @@
 """Workers that know only the documented offsets, and are killed and paused at each of their steps."""
 
+import contextlib
 import os
 import signal
 import struct
@@ -10,7 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from fsmkv.entities.daemon import Core, Settings
 from fsmkv.node import LockTimeoutError
+from fsmkv.node.sharing import offsets
+from fsmkv.node.sharing.daemon import Daemon
+from fsmkv.node.sharing.processes import Processes
+from fsmkv.node.sharing.segment import Segment
 from support.contents import PATIENCE
 from support.sharing import HELD, WELL_PAST_THE_TIMEOUT, eventually
 
@@ -216,3 +222,50 @@ def test_a_worker_that_cannot_be_found_keeps_its_slot_for_as_long_as_it_beats(im
         time.sleep(0.001)
     assert impatient.slots == {slot: nobody} or longest_gap > 0.25
     eventually(lambda: not impatient.slots)
+
+
+class Stepped:
+    """A daemon in this process, and a holder whose slot gets a heartbeat just before each look."""
+
+    def __init__(self, segment, processes, tgid):
+        self.segment, self.words = segment, segment.words
+        self.daemon = Daemon(segment, processes, Core(Settings((0,), patience=0.02)), None)
+        self.words.store32(offsets.OWNERS[0], tgid)
+        self.words.store64(offsets.LOCKS[0], HELD | tgid)
+
+    def beat_and_look(self):
+        self.words.store64(offsets.BEATS[0], time.monotonic_ns() // 1000)
+        self.words.store64(offsets.MAILBOX, 0 if self.daemon.core.mailbox.word else 1)  # it ends the wait
+        self.daemon.serve_once()
+        return self.words.load64(offsets.LOCKS[0])
+
+
+@pytest.fixture
+def stepped(bare):
+    with (
+        contextlib.closing(Segment.claim(bare.name)) as segment,
+        contextlib.closing(Processes(bare.name)) as processes,
+    ):
+        segment.reveal()
+        yield lambda tgid: Stepped(segment, processes, tgid)
+
+
+def test_anothers_heartbeat_in_its_slot_does_not_hide_a_holders_death(bare, stepped):
+    """A plain worker that has left, or was evicted, may well go on beating in its old slot."""
+    holder = bare.plain()
+    node = stepped(holder.pid)
+    assert node.beat_and_look() == HELD | holder.pid
+    holder.kill()
+    assert node.beat_and_look() == holder.pid
+
+
+def test_a_beating_worker_outlives_a_stranger_that_had_its_number(stepped):
+    """The worker is in a PID namespace that the daemon cannot see into."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        node = stepped(stranger.pid)
+        node.beat_and_look()
+        time.sleep(0.03)  # it is now older than the patience
+    for _ in range(3):
+        node.segment.ring(offsets.DOORBELL)  # as any worker does that comes or goes
+        assert node.beat_and_look() == HELD | stranger.pid
+    eventually(lambda: node.daemon.serve_once() or node.words.load64(offsets.LOCKS[0]) == stranger.pid)

@@ -34,8 +34,8 @@ def step(core: Core, now: float, event: Event) -> Turn:
             members.on_silent(turn, core.members[member])
         case Beating(member):
             members.on_beating(turn, core.members[member])
-        case Unseen(member):
-            members.on_unseen(turn, core.members[member])
+        case Unseen():
+            members.on_unseen(turn, event)
         case Exited(member):
             members.end(turn, core.members[member], LivenessTrigger.EXIT)
         case Tick():

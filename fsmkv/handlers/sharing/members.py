@@ -15,6 +15,7 @@ from fsmkv.entities.daemon import (
     ResetMailbox,
     SlotSeen,
     Unlock,
+    Unseen,
     Vacate,
 )
 from fsmkv.handlers.stepping import BaseTurn
@@ -69,10 +70,11 @@ def on_beating(turn: Turn, member: Member) -> None:
         _publish_the_stalled(turn)
 
 
-def on_unseen(turn: Turn, member: Member) -> None:
+def on_unseen(turn: Turn, event: Unseen) -> None:
     """It is dead, or in a PID namespace that the daemon cannot see into. Only its heartbeat can tell."""
+    member = turn.core.members[event.member]
     member.unseen = True
-    if turn.now >= member.silent_since + turn.core.settings.patience:
+    if not event.is_beating and turn.now >= member.silent_since + turn.core.settings.patience:
         end(turn, member, LivenessTrigger.VANISH)
 
 

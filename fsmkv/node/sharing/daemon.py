@@ -50,13 +50,13 @@ class Daemon:
 
     def _survey(self) -> None:
         self._survey_at = self._segment.now() + _SURVEY_SECONDS
-        rung_before, self._rings = self._rings, self._words.load32(offsets.DOORBELL)
+        self._rings = self._words.load32(offsets.DOORBELL)
         mailbox = self._words.load64(offsets.MAILBOX)
         ticketed = self._words.load64(offsets.TICKETED_REQUEST)
         self._look_at_slots()
-        # The dead make room before anyone is refused, and a worker that leaves rings.
-        is_asked = mailbox == REQUESTED or ticketed or self._rings != rung_before
-        self._probe(list(self.core.members.values()) if is_asked else self._silent())
+        # Even those that seem to beat: the dead make room before anyone is refused, and a slot's
+        # heartbeat may be that of an earlier owner, which does not know that it has lost it.
+        self._probe(list(self.core.members.values()))
         self._look_at_mailbox(mailbox)
         if ticketed:
             self._serve_ticketed(ticketed)
@@ -98,9 +98,21 @@ class Daemon:
     def _probe(self, members: list[core.Member]) -> None:
         exited = self._processes.exited() if members else set()
         for member in members:
-            ticket = member.name.ticket
-            if not self._segment.is_announced(ticket) if ticket else member.id in exited:
-                self._feed(core.Exited(member.id))
+            if member.name.ticket:
+                if not self._segment.is_announced(member.name.ticket):
+                    self._feed(core.Exited(member.id))
+            elif member.id in exited:
+                self._weigh_exit(member)
+
+    def _weigh_exit(self, member: core.Member) -> None:
+        """The end of a process that was only a guess counts if the heartbeat ends with it."""
+        if member.slot is None or not self._processes.is_a_guess(member.id):
+            self._feed(core.Exited(member.id))
+        elif self._processes.is_outlived(member.id, self._words.load64(offsets.BEATS[member.slot])):
+            self._processes.forget(member.id)
+            self._feed(core.Unseen(member.id, is_beating=True))
+        elif member.state is not LivenessState.ALIVE:
+            self._feed(core.Exited(member.id))
 
     def _look_at_mailbox(self, word: int) -> None:
         if self._words.load64(offsets.MAILBOX) != word:

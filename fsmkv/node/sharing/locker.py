@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from fsmkv.entities import locking as core
-from fsmkv.entities.daemon import MAX_DEVICES, Name
+from fsmkv.entities.daemon import Name
 from fsmkv.errors import Error
 from fsmkv.handlers.sharing.locking import Turn, step
 from fsmkv.node.sharing import offsets
@@ -117,10 +117,11 @@ class Locker:
                 raise EvictedError(f"a restarted daemon has replaced the pool of device {device}")
 
     def _report_timeout(self, effect: core.ReportTimeout) -> None:
-        words = {
-            d: self._words.load64(offsets.LOCKS[d]) for d in range(MAX_DEVICES) if effect.devices >> d & 1
-        }
-        held = [f"process {w & offsets.LOW_HALF} holds device {d}" for d, w in words.items() if w >> 32]
+        held = [
+            f"process {word & offsets.LOW_HALF} holds device {device}"
+            for device in _devices_in(effect.devices)
+            if (word := self._words.load64(offsets.LOCKS[device])) > offsets.LOW_HALF
+        ]
         raise LockTimeoutError(f"the lock did not come in time: {', '.join(held) or 'others were ahead'}")
 
     def _report_eviction(self, _: object = None) -> None:

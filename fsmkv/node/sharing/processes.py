@@ -35,6 +35,7 @@ class Processes:
     def __init__(self, segment_name: str) -> None:
         self._mapping = os.fsencode(segment_name) + b"\n"
         self._followed: dict[int, list[_Process]] = {}  # a member is gone once all that it may be are
+        self._guesses: dict[int, int | None] = {}  # each with its heartbeat when its process was found ended
         self._exits = select.poll()
         self._lacks_pidfds = False
         try:
@@ -64,6 +65,8 @@ class Processes:
         pinned = next(iter(self._followed.get(member, ())), None)
         taken = {each[0].pid for other, each in self._followed.items() if other != member and len(each) == 1}
         maps = pinned is not None and self._maps_the_segment(tgid)
+        if pinned and not maps:
+            self._guesses[member] = None
         if pinned and (pinned.started == started if started else maps and tgid not in {1, *taken}):
             return pinned.started
         namesakes = [pid for start, pid in self._namesakes(tgid) if started in (0, start)]
@@ -88,7 +91,18 @@ class Processes:
             )
         }
 
+    def is_a_guess(self, member: int) -> bool:
+        """Whether its process only has the right number, and is not seen to map the segment."""
+        return member in self._guesses
+
+    def is_outlived(self, member: int, beat: int) -> bool:
+        """Of a guess that has exited: whether the heartbeat has moved since this was first asked."""
+        if self._guesses[member] is None:
+            self._guesses[member] = beat
+        return self._guesses[member] != beat
+
     def forget(self, member: int) -> None:
+        self._guesses.pop(member, None)
         for process in self._followed.pop(member, ()):
             if process.pidfd is not None:
                 self._exits.unregister(process.pidfd)

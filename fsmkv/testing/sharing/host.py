@@ -141,5 +141,8 @@ class SimulatedProcesses(Processes):
     def exited(self) -> set[int]:
         return {member for member, process in self._pinned.items() if process.is_dead}
 
+    def is_a_guess(self, member: int) -> bool:
+        return False
+
     def forget(self, member: int) -> None:
         self._pinned.pop(member, None)
