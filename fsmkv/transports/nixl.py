@@ -18,7 +18,15 @@ from fsmkv.gpu.moves import span
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging import path
-from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load, ucx_settings
+from fsmkv.transports.staging.library import (
+    QUIET_UCX,
+    Library,
+    Request,
+    Wire,
+    default_variables,
+    load,
+    ucx_settings,
+)
 from fsmkv.transports.staging.pool import Parcel, Pool, address_of
 
 # A parcel in smaller pieces than this is staged, which is faster.
@@ -55,7 +63,8 @@ class Nixl(Library):
         # The wires and reads that need each peer. NIXL cannot remove an agent from itself.
         self._users: Counter[bytes] = Counter([self.agent.name])
         settings = ",".join(map("=".join, ucx_settings(on_loopback=on_loopback).items()))
-        self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
+        with default_variables(**QUIET_UCX):  # as this is what loads its UCX
+            self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
         self.add_host_memory(pool.memory)
         # Taken now, so that no peer ever learns the keys to a cache.
         self._regions = [Region(address_of(pool.memory), pool.nbytes, None, self.agent.get_agent_metadata())]

@@ -17,7 +17,7 @@ from fsmkv.transports.staging.pool import Parcel, Pool
 Request = Callable[[], bool]
 
 # Standard output is the application's.
-_QUIET_UCX = {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+QUIET_UCX = {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 
 
 class Wire(ABC):
@@ -92,7 +92,7 @@ def load(transport: str, *modules: str) -> Any:
     install = f"pip install '.[{transport}]'"
     for module in modules:
         try:
-            with default_variables(**_QUIET_UCX):
+            with default_variables(**QUIET_UCX):
                 return importlib.import_module(module)
         except (ImportError, OSError, RuntimeError) as problem:
             if not (isinstance(problem, ModuleNotFoundError) and f"{module}.".startswith(f"{problem.name}.")):
@@ -106,6 +106,7 @@ def ucx_settings(*, on_loopback: bool) -> dict[str, str]:
     settings = {
         "MM_ERROR_HANDLING": "y",  # or UCX picks TCP even within one host
         "CMA_MEMORY_INVALIDATE": "y",  # or it copies twice there, to guard memory that a slot never gives up
+        "TCP_CONN_NB": "y",  # or a peer that does not answer stops the engine's thread for minutes
         "TCP_TX_SEG_SIZE": "256k",
         "TCP_RX_SEG_SIZE": "256k",
     }
