@@ -2,7 +2,7 @@
 .PHONY: extras scenarios test-all
 
 EVERY_CHECK = lint test scenarios ranks test-gpu-double test-gpu signals-race model churn properties explore \
-	simulate mutants test-transformers test-vllm
+	simulate mutants test-transformers test-connector
 ALL_LOG = build/test-all.log
 API_TESTS = tests/api/test_transfers.py tests/api/test_ready.py tests/api/test_many_sources.py
 
@@ -21,7 +21,7 @@ scenarios: extras
 # It goes on after a failure, and simulates a tenth of the transfers of `make simulate`.
 test-all: SHELL := bash
 test-all:
-	.ci/prepare spin
+	-.ci/prepare spin
 	@mkdir -p $(dir $(ALL_LOG))
 	@set -o pipefail; $(MAKE) --keep-going TRANSFERS=100000 extras $(EVERY_CHECK) 2>&1 | tee $(ALL_LOG); \
 		status=$$?; \

@@ -29,8 +29,6 @@ _LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if
 _COUNTS = ("MPI_LOCALNRANKS", "PMI_SIZE"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")
 _JOB_NAMES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID"
 
-_tags = itertools.count()
-
 
 class Card(msgspec.Struct, frozen=True, array_like=True):
     job: str
@@ -47,6 +45,8 @@ class World:
     def __init__(self, mpi: Any) -> None:
         self.pid = os.getpid()
         self.rank, self.ranks = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+        # No two ranks have a tag in common, as MPI asks of pairs that are made at the same time.
+        self.tags = itertools.count(self.rank, self.ranks)
         self.everyone = mpi.COMM_WORLD.Get_group()
         self.within = mpi.COMM_SELF.Dup()  # for engines that share this process
         self.process = f"fsmkv-{secrets.token_hex(12)}"
@@ -81,7 +81,8 @@ class Mpi(Library):
             raise Error('transport="mpi" cannot be used in a process that was forked after MPI started')
 
     def new_card(self) -> bytes:
-        world, tag = self._world, next(_tags) % self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
+        world = self._world
+        tag = next(world.tags) % self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
         card = Card(world.job, world.process, world.is_published, world.rank, world.ranks, tag)
         return msgspec.msgpack.encode(card)
 
@@ -106,11 +107,8 @@ class Mpi(Library):
         """MPI belongs to the process."""
 
     def _is_in_our_job(self, we: Card, they: Card) -> bool:
-        if (they.job, they.ranks, they.is_published) != (
-            we.job,
-            we.ranks,
-            we.is_published,
-        ) or they.rank == we.rank:
+        is_alike = (they.job, they.ranks, they.is_published) == (we.job, we.ranks, we.is_published)
+        if not is_alike or they.rank == we.rank:
             return False
         try:
             return not they.is_published or bool(self._mpi.Lookup_name(they.process))

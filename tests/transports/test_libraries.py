@@ -143,6 +143,18 @@ def test_a_process_stays_on_loopback_survives_a_fork_and_exits_in_silence_with_w
     assert output_of(python(script, library)) == ""
 
 
+@pytest.mark.parametrize("library", each("ucx", "nixl"))
+def test_ucx_keeps_its_complaints_off_standard_output(library):
+    script = """
+        os.environ["UCX_NET_DEVICES"] = "lo,absent0"
+        fsmkv.Engine(transport=sys.argv[1]).close()
+    """
+    with start(python(script, library)) as process:
+        out, err = process.communicate(timeout=100)
+    assert (process.returncode, out) == (0, "")
+    assert "absent0" in err
+
+
 @needs("nixl")
 @pytest.mark.parametrize(("head_dim", "is_staged"), [(128, False), (2, True)])
 def test_direct_nixl_reads_large_pieces_into_the_cache(make_engine, monkeypatch, head_dim, is_staged):
@@ -213,6 +225,11 @@ def test_ranks_send_to_each_other_while_the_application_waits_on_a_wildcard():
     assert (tokens(target, range(64)) == tokens(scramble(source, peer), range(64))).all()
     world.send("its own", peer)
     assert wildcard.wait() == "its own"
+
+    from fsmkv.transports.mpi import Card, msgspec
+    cards = [engine._service._host.depot.library.new_card() for _ in range(8)]
+    tags = world.allreduce([msgspec.msgpack.decode(card, type=Card).tag for card in cards])
+    assert len(set(tags)) == len(tags), "a third rank could be given one tag for two pairs"
     """
     assert len(output_of([*mpiexec(), *python(RANKS + script)]).split()) == 2
 

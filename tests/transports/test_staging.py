@@ -8,7 +8,7 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, transports
-from fsmkv.transports.staging import inflow, outflow, path, pool
+from fsmkv.transports.staging import depot, inflow, outflow, path, pool
 from fsmkv.transports.staging.library import Library, Wire
 from fsmkv.transports.staging.notes import Note
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
@@ -187,6 +187,23 @@ def test_engines_that_all_send_to_each_other_share_one_slot_each_way(new_side, m
         assert outcome_of(pull).ok
         assert outcome_of(offer).ok
         assert (tokens(target, BLOCKS) == tokens(source.source, BLOCKS)).all()
+
+
+def test_an_ending_that_starts_a_request_leaves_one_round_of_polling(fabric, monkeypatch):
+    polls = []
+    monkeypatch.setattr(FakeLibrary, "progress", lambda _: polls.append(1))
+    monkeypatch.setattr(depot, "SPIN_SECONDS", 600)
+
+    async def polls_a_turn():
+        polled = depot.Depot(FakeLibrary, None, on_loopback=True)
+        polled.watch(lambda: True, lambda _: polled.watch(lambda: False, print))
+        for _ in range(3):
+            polls.clear()
+            await asyncio.sleep(0)
+        await polled.close()
+        return len(polls) - 1  # closing polls too
+
+    assert asyncio.run(polls_a_turn()) == 1
 
 
 def test_a_parcel_that_overtakes_the_start_of_its_read_is_kept(new_side, monkeypatch):

@@ -132,9 +132,9 @@ class Depot:
         self.pool.drop_pages()
 
     def _keep_polling(self) -> None:
-        self.poll()
         self._next_poll = None
-        if not self._requests:
+        self.poll()
+        if self._next_poll or not self._requests:  # an ending may have called `hurry`
             return
         loop, stall = asyncio.get_running_loop(), time.monotonic() - self._moved_at
         if stall < SPIN_SECONDS:

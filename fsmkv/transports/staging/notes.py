@@ -62,5 +62,4 @@ class Notes:
         whole = len(data) - len(data) % _NOTE.size
         self._unparsed = data[whole:]
         for fields in _NOTE.iter_unpack(data[:whole]):
-            # Its job may have been started from another thread in this very turn, and must come first.
-            self._loop.call_soon(self._on_note, Note(*fields))
+            self._on_note(Note(*fields))
