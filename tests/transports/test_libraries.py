@@ -260,3 +260,15 @@ def test_ranks_of_two_jobs_are_told_so(tmp_path):
         host.close()
     assert "INCOMPATIBLE" in said
     assert "rank 0 of 2 and rank 1 of 2 in different MPI jobs" in said
+
+
+@needs("ucx")
+def test_the_benchmarks_peer_gets_the_settings_that_fsmkv_gives_ucx():
+    script = """
+        from ucxx._lib import libucxx
+        from fsmkv.cli.bench.drivers.ucxx import Messenger
+        make = libucxx.UCXContext
+        libucxx.UCXContext = lambda settings, *more: print(*settings.items()) or make(settings, *more)
+        Messenger()
+    """
+    assert "('CMA_MEMORY_INVALIDATE', 'y')" in output_of(python(script))

@@ -189,21 +189,27 @@ def test_engines_that_all_send_to_each_other_share_one_slot_each_way(new_side, m
         assert (tokens(target, BLOCKS) == tokens(source.source, BLOCKS)).all()
 
 
-def test_an_ending_that_starts_a_request_leaves_one_round_of_polling(fabric, monkeypatch):
+def test_a_request_that_starts_as_a_stalled_one_ends_is_polled_once_a_turn(fabric, monkeypatch):
     polls = []
     monkeypatch.setattr(FakeLibrary, "progress", lambda _: polls.append(1))
-    monkeypatch.setattr(depot, "SPIN_SECONDS", 600)
+    monkeypatch.setattr(depot, "SPIN_SECONDS", 0)
 
-    async def polls_a_turn():
-        polled = depot.Depot(FakeLibrary, None, on_loopback=True)
-        polled.watch(lambda: True, lambda _: polled.watch(lambda: False, print))
-        for _ in range(3):
-            polls.clear()
+    async def polls_in(turns):
+        polled, has_ended = depot.Depot(FakeLibrary, None, on_loopback=True), asyncio.Event()
+
+        def start_another(_):
+            monkeypatch.setattr(depot, "SPIN_SECONDS", 600)
+            polled.watch(lambda: False, print)
+            has_ended.set()
+
+        polled.watch(lambda: len(polls) > 1, start_another)
+        await has_ended.wait()
+        polls.clear()
+        for _ in range(turns):
             await asyncio.sleep(0)
-        await polled.close()
-        return len(polls) - 1  # closing polls too
+        return len(polls)
 
-    assert asyncio.run(polls_a_turn()) == 1
+    assert asyncio.run(polls_in(turns=10)) == 10
 
 
 def test_a_parcel_that_overtakes_the_start_of_its_read_is_kept(new_side, monkeypatch):

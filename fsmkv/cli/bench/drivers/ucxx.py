@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsmkv.cli.bench.drivers import base, packed
+from fsmkv.transports.staging.library import ucx_settings
 
 _ADVICE = "get it with: pip install '.[ucx]'"
 
@@ -11,7 +12,9 @@ class Messenger(packed.Messenger):
     def __init__(self) -> None:
         self._ucxx = ucxx = base.load("ucxx._lib.libucxx", _ADVICE)
         self._array = base.load("ucxx._lib.arr", _ADVICE).Array
-        self._worker = ucxx.UCXWorker(ucxx.UCXContext(feature_flags=(ucxx.Feature.TAG,)))
+        # With UCX's defaults it would copy each message twice, where fsmkv copies once.
+        context = ucxx.UCXContext(ucx_settings(on_loopback=True), (ucxx.Feature.TAG,))
+        self._worker = ucxx.UCXWorker(context)
         self._tag = ucxx.UCXXTag(1)
         self.contact = bytes(self._worker.address.tobytes())
 
