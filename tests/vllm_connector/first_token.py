@@ -8,7 +8,6 @@ import random
 import signal
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +15,8 @@ from servers import Fleet, documented_transfer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = random.Random(0).choices(range(1000, 20000), k=1024)
-TURNS, REQUESTS_A_TURN = 6, 5
+TURNS, REQUESTS_A_TURN = 4, 5
+LOGS = Path("build/first-token")
 NIXL = {"kv_connector": "NixlConnector", "kv_connector_module_path": None}
 
 
@@ -47,7 +47,8 @@ def take_turn(pair):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
+    LOGS.mkdir(parents=True, exist_ok=True)
+    with Fleet(LOGS) as fleet:
         pairs = {"fsmkv": start_pair(fleet, "fsmkv", {}), "NixlConnector": start_pair(fleet, "nixl", NIXL)}
         for pair in pairs.values():
             for server in pair:

@@ -67,6 +67,27 @@ def answers_without_prefill(router, decode, prompts):
     return answers
 
 
+def test_a_model_with_sliding_and_full_layers(fleet, tmp_path):
+    """Its weights are random. It goes first, so that its servers are gone before the others need memory."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "query_pre_attn_scalar": 1}
+    config = transformers.Gemma2Config(
+        vocab_size=50257, sliding_window=64, attn_logit_softcapping=None, **sizes, **heads
+    )
+    transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path)
+    arguments = "--tokenizer", MODEL, "--block-size", "32", "--max-model-len", "1024"
+    prefill = fleet.serve("windowed-P", PRODUCER, *arguments, model=str(tmp_path))
+    decode = fleet.serve("windowed-D", CONSUMER, *arguments, model=str(tmp_path))
+    prompts = [prompt_of(length, length) for length in (40, 126, 127, 128, 129, 400)]
+    answers = answers_without_prefill(fleet.route(prefill, decode), decode, prompts)
+    assert answers == [prefill.tokens(prompt, cache_salt="alone") for prompt in prompts]
+    assert len({tuple(answer) for answer in answers}) == len(prompts)
+    assert_freed(prefill, decode)
+    prefill.kill()
+    decode.kill()
+
+
 @pytest.mark.parametrize(("prefill", "decode"), [("P1", "D1"), ("P2", "D1"), ("P1", "D2")])
 def test_greedy_output_is_that_of_one_server(servers, route, prefill, decode):
     # Blocks have 128 tokens, and a step 256. The long prompt comes as a miss, a partial hit and a full hit.
@@ -144,22 +165,3 @@ def test_aborts_and_a_killed_p_give_no_wrong_answer_no_hang_and_no_leak(servers,
     assert_freed(prefill, failing, recomputing)
     assert failing.metric("vllm:fsmkv_outcomes_total", status="PEER_LOST") > 0
     assert prefill.metric("vllm:fsmkv_outcomes_total", status="OK") > 0
-
-
-def test_a_model_with_sliding_and_full_layers(fleet, tmp_path):
-    """No small one is published, so its weights are random."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_hidden_layers": 4}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "query_pre_attn_scalar": 1}
-    config = transformers.Gemma2Config(
-        vocab_size=50257, sliding_window=64, attn_logit_softcapping=None, **sizes, **heads
-    )
-    transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path)
-    arguments = "--tokenizer", MODEL, "--block-size", "32", "--max-model-len", "1024"
-    prefill = fleet.serve("windowed-P", PRODUCER, *arguments, model=str(tmp_path))
-    decode = fleet.serve("windowed-D", CONSUMER, *arguments, model=str(tmp_path))
-    prompts = [prompt_of(length, length) for length in (40, 126, 127, 128, 129, 400)]
-    answers = answers_without_prefill(fleet.route(prefill, decode), decode, prompts)
-    assert answers == [prefill.tokens(prompt, cache_salt="alone") for prompt in prompts]
-    assert len({tuple(answer) for answer in answers}) == len(prompts)
-    assert_freed(prefill, decode)
