@@ -31,6 +31,7 @@ class Handle(ctypes.Structure):
 
 # These keep the GIL. They take a microsecond or two, and beside busy Python it takes 5 ms to win it back.
 QUICK_CALLS = {
+    "cuCtxGetCurrent": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
@@ -88,6 +89,19 @@ def on(device: int) -> Iterator[None]:
     finally:
         _function("cuThreadExchangeStreamCaptureMode")(mode)
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def on_for_kernels(device: int) -> contextlib.AbstractContextManager[None]:
+    """As `on`, except that a thread with no context keeps that of device 0, which is its default anyway.
+
+    CuPy checks for a context only at a thread's first kernel on a device, and would fail the caller's next.
+    """
+    if device == 0:
+        context, current = _context(device), c_void_p()
+        _call("cuCtxGetCurrent", byref(current))
+        if not current:
+            _call("cuCtxSetCurrent", context)
+    return on(device)
 
 
 def stay_on(device: int) -> None:

@@ -39,7 +39,7 @@ class Device:
         self.number = number
         self._held: list[buffers.Buffer] = []  # until the end, since freeing would wait for the whole device
         outbound, plans = self._room(MAX_COPY_STREAMS * _PLAN_BYTES)
-        with cuda.on(number):
+        with cuda.on_for_kernels(number):
             self._kernel = kernel().kernel
             parts = [
                 (outbound.part(at, _PLAN_BYTES), plans.part(at, _PLAN_BYTES))
@@ -54,7 +54,7 @@ class Device:
         if size > lane.plan.nbytes:
             lane.outbound, lane.plan = self._room(1 << size.bit_length())
         lane.outbound.memory[:size] = plan.packed
-        with cuda.on(self.number):
+        with cuda.on_for_kernels(self.number):
             try:
                 upload = runtime.memcpyHostToDevice
                 runtime.memcpyAsync(lane.plan.address, lane.outbound.address, size, upload, lane.ptr)

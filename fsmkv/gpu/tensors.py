@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsmkv.gpu import cuda
+from fsmkv.gpu import buffers, cuda
 from fsmkv.gpu.moves import ROW, Pool, span
 
 _CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for plain and managed memory
@@ -91,15 +91,15 @@ def free_bytes(device: int) -> int:
 
 def zeros(device: int, count: int, dtype: np.dtype[Any]) -> Any:
     """An allocation of its own, which CUDA IPC can export whatever allocator the process has chosen."""
-    cupy, runtime = cuda.cupy(), cuda.runtime()
+    buffer, runtime = buffers.on_device(device, count * dtype.itemsize), cuda.runtime()
     with cuda.on(device):
-        memory, stream = cupy.cuda.Memory(count * dtype.itemsize), cuda.new_stream()
+        stream = cuda.new_stream()
         try:
-            runtime.memsetAsync(memory.ptr, 0, memory.size, stream)
+            runtime.memsetAsync(buffer.address, 0, buffer.nbytes, stream)
             runtime.streamSynchronize(stream)
         finally:
             runtime.streamDestroy(stream)
-    return cupy.ndarray((count,), dtype, cupy.cuda.MemoryPointer(memory, 0))
+    return cuda.cupy().ndarray((count,), dtype, buffer.memory.data)
 
 
 def pool_of(views: Sequence[Any]) -> Pool:

@@ -3,6 +3,8 @@
 import ctypes
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
 from types import SimpleNamespace
 
 import attrs
@@ -13,7 +15,7 @@ import fsmkv
 from fsmkv import Error
 from fsmkv.gpu import cuda, tensors
 from support import double, gpus
-from support.contents import LAYOUT
+from support.contents import LAYOUT, eventually
 from support.double import machine
 from support.gpus import GPU, double_only, has_arrived, real_only
 from support.pairs import succeed
@@ -65,6 +67,36 @@ def test_an_allocated_cache_is_zeroed_cupy_arrays(gpu, engine, name, order, oute
         assert layer.strides[outer] > layer.strides[inner]
         assert not layer.get().any()
     assert_moves_both_ways(engine, cache)
+
+
+def test_a_thread_can_run_its_own_kernels_after_the_engines(gpu, make_engine):
+    """CuPy gives a thread a context at its first kernel, and never again."""
+    engine = make_engine()
+
+    def write_after(step):
+        cache = step()
+        assert gpus.IS_REAL or machine.contexts() == [0]
+        cache.layers[0][...] = 7
+        assert (cache.layers[0].get() == 7).all()
+        return cache
+
+    with ThreadPoolExecutor(1) as thread:
+        cache = thread.submit(write_after, lambda: engine.allocate(LAYOUT, 8, device=GPU)).result()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(
+            write_after, lambda: engine.copy("key", cache, [0], cache, [1]).wait() and cache
+        ).result()
+
+
+@double_only
+def test_whoever_drops_a_cache_last_does_not_wait_for_it_to_be_freed(engine, monkeypatch):
+    freed, free = {}, machine.free
+    monkeypatch.setattr(machine, "free", lambda at: freed.update({at: current_thread().name}) or free(at))
+    cache = engine.allocate(LAYOUT, 8, device=GPU)
+    address = cache.layers[0].data.ptr
+    cache.close()
+    eventually(lambda: address in freed)
+    assert freed[address] == "fsmkv-release"
 
 
 def test_cupy_views_of_any_strides_inside_a_larger_block(gpu, engine):

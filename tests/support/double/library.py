@@ -176,6 +176,9 @@ class Driver:
     def cuDevicePrimaryCtxRetain(context, device):
         context[0] = device + 1
 
+    def cuCtxGetCurrent(context):
+        context[0] = machine.contexts()[-1] + 1 if machine.contexts() else None
+
     def cuCtxPushCurrent_v2(context):
         machine.contexts().append(context - 1)
 
@@ -247,7 +250,6 @@ cupy.cuda = SimpleNamespace(
     runtime=SimpleNamespace(**_runtime, CUDARuntimeError=CUDARuntimeError),
     driver=SimpleNamespace(CUDADriverError=CUDADriverError),
     Event=Event,
-    Memory=arrays.Memory,
     MemoryPointer=arrays.MemoryPointer,
     UnownedMemory=arrays.UnownedMemory,
 )
