@@ -1,7 +1,7 @@
 """MPI, through mpi4py: each parcel is a message between two ranks of one job.
 
-A link has a communicator of its own, so that the application's wildcard receives never take a parcel. Only
-the two ranks take part in making it.
+Two ranks that link have a communicator of their own, so that the application's wildcard receives never take a
+parcel. Only those two take part in making it, and their links share it, each with tags of its own.
 """
 
 import asyncio
@@ -45,10 +45,10 @@ class World:
     def __init__(self, mpi: Any) -> None:
         self.pid = os.getpid()
         self.rank, self.ranks = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
-        # No two ranks have a tag in common, as MPI asks of pairs that are made at the same time.
-        self.tags = itertools.count(self.rank, self.ranks)
-        self.everyone = mpi.COMM_WORLD.Get_group()
-        self.within = mpi.COMM_SELF.Dup()  # for engines that share this process
+        self.tags = itertools.count()
+        self._mpi = mpi
+        self._pairs: dict[int, Future[Any]] = {}  # by the other's rank, which may be this one
+        self._everyone = mpi.COMM_WORLD.Get_group()
         self.process = f"fsmkv-{secrets.token_hex(12)}"
         # MPI gives a job no name. Most launchers do; under MPICH's, only a job's own ranks see what one of
         # them publishes. That is not tried under others, as some never answer.
@@ -56,6 +56,24 @@ class World:
         self.is_published = "MPI_LOCALNRANKS" in os.environ and self.ranks > 1
         if self.is_published:
             mpi.Publish_name(self.process, self.process)
+
+    def pair_with(self, rank: int) -> Future[Any]:
+        """MPI cannot stop making a communicator, so one that a link has left half made serves the next."""
+        made: Future[Any] = Future()
+        made.set_running_or_notify_cancel()
+        if self._pairs.setdefault(rank, made) is made:
+            threading.Thread(target=self._make_pair, args=(rank, made), name="fsmkv-mpi", daemon=True).start()
+        return self._pairs[rank]
+
+    def _make_pair(self, rank: int, made: Future[Any]) -> None:
+        """It waits for the peer. Pairs that one rank makes at the same time must differ in their tags."""
+        try:
+            two = self._everyone.Incl(sorted({self.rank, rank}))
+            communicator = self._mpi.COMM_WORLD.Create_group(two, self.rank + rank)
+            two.Free()
+            made.set_result(communicator)
+        except self._mpi.Exception as problem:
+            made.set_exception(problem)
 
 
 _world_of = functools.cache(World)
@@ -88,12 +106,11 @@ class Mpi(Library):
 
     async def connect(self, ours: bytes, theirs: bytes) -> Wire:
         we, they = (msgspec.msgpack.decode(card, type=Card) for card in (ours, theirs))
-        if they.process == we.process:
-            return MpiWire(self._mpi, self._world.within, we.tag, they.tag)
-        if not self._is_in_our_job(we, they):
+        if they.process != we.process and not self._is_in_our_job(we, they):
             places = f"rank {we.rank} of {we.ranks} and rank {they.rank} of {they.ranks}"
             raise UnreachableError(f"the two are {places} in different MPI jobs: start both with one mpiexec")
-        return MpiWire(self._mpi, await self._pair(we, they), we.tag, they.tag)
+        communicator = await asyncio.wrap_future(self._world.pair_with(they.rank))
+        return MpiWire(self._mpi, communicator, we.tag, they.tag)
 
     def takes_device_memory(self) -> bool:
         """Open MPI and MPICH both say whether they are CUDA-aware, though mpi4py does not pass that on."""
@@ -114,24 +131,6 @@ class Mpi(Library):
             return not they.is_published or bool(self._mpi.Lookup_name(they.process))
         except self._mpi.Exception:
             return False
-
-    def _pair(self, *cards: Card) -> asyncio.Future[Any]:
-        """On a thread of its own, as MPI waits for the peer."""
-        first, second = sorted(cards, key=lambda card: card.rank)
-        made: Future[Any] = Future()
-        made.set_running_or_notify_cancel()
-
-        def make() -> None:
-            try:
-                two = self._world.everyone.Incl([first.rank, second.rank])
-                communicator = self._mpi.COMM_WORLD.Create_group(two, first.tag)
-                two.Free()
-                made.set_result(communicator)
-            except self._mpi.Exception as problem:
-                made.set_exception(problem)
-
-        threading.Thread(target=make, name="fsmkv-mpi", daemon=True).start()
-        return asyncio.wrap_future(made)
 
 
 class MpiWire(Wire):
@@ -157,8 +156,6 @@ class MpiWire(Wire):
         if not self._mpi.Is_finalized():
             for receive in filter(None, self._receives):
                 receive.Cancel()
-            if self._communicator.size > 1:
-                self._communicator.Free()
 
     def _wrap(self, parcel: Parcel) -> object:
         """By address, since mpi4py would have CuPy synchronise with the default stream."""

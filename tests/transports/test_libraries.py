@@ -225,11 +225,32 @@ def test_ranks_send_to_each_other_while_the_application_waits_on_a_wildcard():
     assert (tokens(target, range(64)) == tokens(scramble(source, peer), range(64))).all()
     world.send("its own", peer)
     assert wildcard.wait() == "its own"
+    """
+    assert len(output_of([*mpiexec(), *python(RANKS + script)]).split()) == 2
 
-    from fsmkv.transports.mpi import Card, msgspec
-    cards = [engine._service._host.depot.library.new_card() for _ in range(8)]
-    tags = world.allreduce([msgspec.msgpack.decode(card, type=Card).tag for card in cards])
-    assert len(set(tags)) == len(tags), "a third rank could be given one tag for two pairs"
+
+@needs("mpi")
+def test_a_link_that_one_rank_gave_up_leaves_no_thread_in_mpi_once_they_link_again():
+    script = """
+    import threading
+    from fsmkv.transports.mpi import Mpi
+    from support.contents import eventually
+
+    def is_pairing():
+        return any(thread.name == "fsmkv-mpi" for thread in threading.enumerate())
+
+    if world.rank == 0:
+        connect, Mpi.connect = Mpi.connect, lambda *_: 1 / 0
+        abandoned = engine.link(addresses[1], timeout=60)
+    else:
+        eventually(is_pairing)
+    world.barrier()
+    if world.rank == 0:
+        abandoned.cancel()
+        Mpi.connect = connect
+        assert outcome_of(engine.link(addresses[1], timeout=60)).ok
+    world.barrier()
+    eventually(lambda: not is_pairing())
     """
     assert len(output_of([*mpiexec(), *python(RANKS + script)]).split()) == 2
 
