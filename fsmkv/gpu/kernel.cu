@@ -175,11 +175,11 @@ INLINE void copy_units(const Segment &segment, const Shape &shape, Word from, Wo
 #pragma unroll
         for (u32 index = 0; index < LOADS; index++)
             if (offset + index * step < to)
-                held[index] = __ldcs((const Unit *)shape.address(segment.source, offset + index * step));
+                held[index] = __ldcg((const Unit *)shape.address(segment.source, offset + index * step));
 #pragma unroll
         for (u32 index = 0; index < LOADS; index++)
             if (offset + index * step < to)
-                __stcs((Unit *)shape.address(segment.target, offset + index * step), held[index]);
+                __stcg((Unit *)shape.address(segment.target, offset + index * step), held[index]);
     }
 }
 

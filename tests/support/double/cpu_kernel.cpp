@@ -17,8 +17,8 @@ static unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 
 static thread_local unsigned long long stores_by_width[17];
 
-template <typename Unit> static Unit __ldcs(const Unit *address) { return *address; }
-template <typename Unit> static void __stcs(Unit *address, Unit value) {
+template <typename Unit> static Unit __ldcg(const Unit *address) { return *address; }
+template <typename Unit> static void __stcg(Unit *address, Unit value) {
     *address = value;
 #ifdef __SANITIZE_ADDRESS__
     stores_by_width[sizeof(Unit)]++;
