@@ -13,6 +13,8 @@ from fsmkv.errors import Error
 from fsmkv.gpu import cuda
 
 MAX_WATCH_STREAMS = 32
+# CUDA blocks whoever makes the 57th on a hardware queue, and several streams may share one.
+MAX_RECORDS_A_WATCH_STREAM = 8
 
 
 class Event(NamedTuple):
@@ -40,8 +42,8 @@ def as_event(value: Any) -> Event:
 
 
 class _Watch(NamedTuple):
-    number: int
-    copy: int  # an event that passes when the caller's does
+    numbers: list[int]  # the bell rings the first
+    copy: int  # an event that passes when all their events have
 
 
 @attrs.define(eq=False)
@@ -50,14 +52,18 @@ class _Queue:
 
     stream: int
     watches: deque[_Watch] = attrs.field(factory=deque)
-    handle: int = 0  # of the caller's event in the last
+    unrecorded: list[int] = attrs.field(factory=list)  # the stream waits for these, but has no copy yet
+    last: object = None  # the caller's latest event, and not its handle, which a new event may be given
+
+    def __len__(self) -> int:
+        return len(self.watches) + len(self.unrecorded)
 
 
 class Watches:
     """Callers record an event again, so a stream waits for it as it is now, and records a copy. Thread-safe.
 
-    Each pending event has a stream to itself. Past the limit they share, which delays one only if it would
-    have passed before another that was given earlier.
+    Each pending event has a stream to itself. Past the limit they share, and pass in the order given. Those
+    that find their stream full share one copy, which is recorded as soon as there is room.
     """
 
     def __init__(self, news: int) -> None:
@@ -88,24 +94,24 @@ class Watches:
                 if not self._queues:
                     self.open(cuda.runtime().getDevice() if event.device is None else event.device)
                 with cuda.on(self._device):
-                    self._capture(number, event.handle)
+                    self._capture(number, event)
             except cuda.CudaError as problem:
-                self._fail(number, problem)
+                self._fail([number], problem)
 
     def abandon(self, number: int) -> None:
         self._wanted.discard(number)
 
     def finished(self) -> list[tuple[int, int | str]]:
         news: list[tuple[int, int | str]] = []
-        for number, status in self._bell.rung():
+        for rung, status in self._bell.rung():
             with self._lock:
-                if queue := self._awaited.pop(number, None):
-                    self._spare_copies.append(queue.watches.popleft().copy)
-                    self._await_first(queue)
-                failure = cuda.explain(status) if status else self._failures.pop(number, 0)
-                if number in self._wanted:
-                    self._wanted.discard(number)
-                    news.append((number, failure))
+                numbers, failure = [rung], cuda.explain(status) if status else self._failures.pop(rung, 0)
+                if (queue := self._awaited.pop(rung, None)) is not None:
+                    numbers, copy = queue.watches.popleft()
+                    self._spare_copies.append(copy)
+                    self._advance(queue)
+                news += [(number, failure) for number in numbers if number in self._wanted]
+                self._wanted.difference_update(numbers)
         return news
 
     def close(self) -> None:
@@ -123,32 +129,39 @@ class Watches:
                 while self._spare_copies:
                     cuda.runtime().eventDestroy(self._spare_copies.pop())
 
-    def _capture(self, number: int, handle: int) -> None:
-        runtime = cuda.runtime()
-        if runtime.eventQuery(handle) == 0:
+    def _capture(self, number: int, event: Event) -> None:
+        if cuda.runtime().eventQuery(event.handle) == 0:
             self._bell.ring(number)
             return
-        queue = min(self._queues, key=lambda each: (each.handle != handle, len(each.watches)))
-        copy = self._spare_copies.pop() if self._spare_copies else cuda.new_event()
-        runtime.streamWaitEvent(queue.stream, handle)
-        runtime.eventRecord(copy, queue.stream)
-        queue.handle = handle
-        queue.watches.append(_Watch(number, copy))
-        if len(queue.watches) == 1:
-            self._await_first(queue)
+        queue = min(self._queues, key=lambda each: (each.last is not event.owner, len(each)))
+        cuda.runtime().streamWaitEvent(queue.stream, event.handle)
+        queue.last = event.owner
+        queue.unrecorded.append(number)
+        self._advance(queue)
 
-    def _await_first(self, queue: _Queue) -> None:
-        while queue.watches:
-            number, copy = queue.watches[0]
+    def _advance(self, queue: _Queue) -> None:
+        if queue.unrecorded and len(queue.watches) < MAX_RECORDS_A_WATCH_STREAM:
+            self._record(queue)
+        while queue.watches and (first := queue.watches[0]).numbers[0] not in self._awaited:
             try:
-                cuda.ring_after(self._device, copy, self._bell, number)
+                cuda.ring_after(self._device, first.copy, self._bell, first.numbers[0])
+                self._awaited[first.numbers[0]] = queue
             except cuda.CudaError as problem:
-                self._fail(queue.watches.popleft().number, problem)
-            else:
-                self._awaited[number] = queue
-                return
-        queue.handle = 0
+                self._fail(queue.watches.popleft().numbers, problem)
+        if not queue.watches:
+            queue.last = None
 
-    def _fail(self, number: int, problem: Exception) -> None:
-        self._failures[number] = cuda.failure(problem)
-        self._bell.ring(number)
+    def _record(self, queue: _Queue) -> None:
+        numbers, queue.unrecorded = queue.unrecorded, []
+        try:
+            with cuda.on(self._device):
+                copy = self._spare_copies.pop() if self._spare_copies else cuda.new_event()
+                cuda.runtime().eventRecord(copy, queue.stream)
+            queue.watches.append(_Watch(numbers, copy))
+        except cuda.CudaError as problem:
+            self._fail(numbers, problem)
+
+    def _fail(self, numbers: list[int], problem: Exception) -> None:
+        for number in numbers:
+            self._failures[number] = cuda.failure(problem)
+            self._bell.ring(number)

@@ -64,7 +64,11 @@ class Tensor(NamedTuple):
     owner: object
 
     def view(self, dtype: np.dtype[Any]) -> Any:
-        cupy, strides = cuda.cupy(), tuple(stride * self.itemsize for stride in self.strides)
+        # CuPy's DLPack divides a negative stride as if it were unsigned, which wrapping around undoes.
+        cupy, strides = (
+            cuda.cupy(),
+            tuple(ctypes.c_int64(step * self.itemsize).value for step in self.strides),
+        )
         extent = span(self.address, self.shape, strides, self.itemsize)
         memory = cupy.cuda.UnownedMemory(extent.start, len(extent), self.owner, self.device)
         pointer = cupy.cuda.MemoryPointer(memory, self.address - extent.start)

@@ -1,6 +1,7 @@
 """Allocating and registering device memory, and the errors for what cannot be."""
 
 import ctypes
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -205,7 +206,8 @@ def test_a_closed_engine_leaves_nothing_with_cuda(gpu, make_model, transport):
     ],
 )
 def test_without_cupy_or_without_a_gpu_the_error_says_which(prelude, words, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(fsmkv.__path__[0]).removesuffix("fsmkv"))  # and not the double
+    without_the_double = [folder for folder in sys.path if not folder.endswith("on_path")]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(without_the_double))
     program = f"""
 import os, sys, fsmkv
 with fsmkv.Engine() as engine:

@@ -84,17 +84,32 @@ def test_an_event_counts_as_it_was_recorded_at_the_call(copy_after, make_model):
         succeed(copy)
 
 
+def test_a_full_stream_lets_nothing_through_early(copy_after, make_model):
+    model, event, steps = make_model(), None, []
+    for step in range(events.MAX_RECORDS_A_WATCH_STREAM + 3):
+        resume, event = model.pause(), model.record(event)
+        steps.append((resume, copy_after(f"{step}", event)))
+    for resume, _ in steps[:-1]:
+        resume()
+    succeed(*(copy for _, copy in steps[: events.MAX_RECORDS_A_WATCH_STREAM]))
+    assert steps[-1][1].wait(A_WHILE) is None
+    model.resume()
+    succeed(*(copy for _, copy in steps))
+
+
 def test_a_slow_event_delays_no_other_and_hundreds_may_be_pending(copy_after, make_model):
+    apart = 3 if gpus.IS_REAL else events.MAX_WATCH_STREAMS - 2  # CUDA has 8 hardware queues for all streams
     slow, quick = make_model(), make_model()
     slow.pause()
     one_for_many = slow.record()
     waiting = [copy_after(f"shared {n}", one_for_many) for n in range(100)]
-    waiting += [copy_after(f"own {n}", slow.record()) for n in range(events.MAX_WATCH_STREAMS - 2)]
+    waiting += [copy_after(f"own {n}", slow.record()) for n in range(apart)]
     resume = quick.pause()
     copy = copy_after("quick", quick.record())
     resume()
     succeed(copy)
-    waiting += [copy_after(f"past the limit {n}", slow.record()) for n in range(100)]
+    more = [slow.record() for _ in range(events.MAX_WATCH_STREAMS + 8 - apart)]
+    waiting += [copy_after(f"past the limit {n}", more[n % len(more)]) for n in range(100)]
     assert not any(each.outcome for each in waiting)
     slow.resume()
     succeed(*waiting)

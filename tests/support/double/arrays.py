@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from fsmkv.gpu import tensors
 from support.double import machine
 
 
@@ -76,7 +77,12 @@ class ndarray:  # noqa: N801
     def __dlpack__(self, *, stream=None, max_version=None):
         if stream != -1:
             machine.violations.append("a DLPack export that synchronises streams")
-        return self._array.__dlpack__(max_version=max_version) if max_version else self._array.__dlpack__()
+        capsule = self._array.__dlpack__(max_version=max_version) if max_version else self._array.__dlpack__()
+        tensor = tensors._contents_of(capsule, tensors._name_of(capsule)) + (32 if max_version else 0)
+        if exported := tensors._Tensor.from_address(tensor).strides:
+            for axis, stride in enumerate(self.strides):
+                exported[axis] = stride % 2**64 // self.itemsize  # unsigned, as CuPy's division is
+        return capsule
 
     def __dlpack_device__(self):
         return 2, self.data.device_id

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 from types import ModuleType, SimpleNamespace
 
@@ -119,9 +120,9 @@ class Runtime:
         machine.stream(stream).enqueue(functools.partial(machine.wait, machine.events[event].passed))
 
     def eventCreateWithFlags(flags):
+        """A handle is an address, so a destroyed event's is soon given again."""
         event = SimpleNamespace(device=machine.current_device(), flags=flags, passed=None)
-        machine.events[handle := machine.new_handle()] = event
-        return handle
+        return next(each for each in itertools.count(1) if machine.events.setdefault(each, event) is event)
 
     def eventDestroy(event):
         del machine.events[event]

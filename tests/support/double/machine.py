@@ -116,6 +116,8 @@ class Stream:
                 threading.Thread(target=self._run, name="double-stream", daemon=True).start()
 
     def mark(self):
+        if len(self._work) > 2 * 56:  # a wait and a record, each time
+            violations.append("more pending records than a real stream takes without blocking its caller")
         passed = threading.Event()
         self.enqueue(lambda: setattr(passed, "at", time.perf_counter()) or passed.set())
         return passed
