@@ -163,6 +163,10 @@ class NixlWire(Wire):
             return self._read(place, np.array([[parcel.address, parcel.nbytes]], np.uint64), parcel.device)
         return self._read(place, np.array([[address_of(parcel), parcel.nbytes]], np.uint64))
 
+    def suits_device_memory(self, place: int) -> bool:
+        """UCX emulates a READ from a host to a GPU in small copies, each of which waits for the GPU."""
+        return place >= self._their_pool[0].nbytes
+
     def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
         if not all(walk.cache in self._nixl.registered for walk in targets):
             return None

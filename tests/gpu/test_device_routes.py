@@ -15,11 +15,13 @@ import pytest
 import fsmkv
 from fsmkv import Status, native
 from fsmkv.gpu import cuda, device, ipc
+from fsmkv.transports import nixl
 from fsmkv.transports.devices import conveyor
 from support import gpus
 from support.contents import LAYOUT, PATIENCE, eventually
 from support.double import machine
 from support.gpus import GPU, double_only, has_arrived, real_only
+from support.libraries import needs
 from support.pairs import ends, succeed
 
 SENT, RECEIVED = [7, 3, 9], [0, 5, 2, 11, 8]
@@ -87,6 +89,24 @@ def test_resharding_from_two_ranks_to_one(make_engine, transport):
     succeed(ranks[2].pull([engine.address for engine in ranks[:2]], "key", target, RECEIVED), *offers)
     whole = np.concatenate([gpus.tokens(source, SENT) for source in sources], axis=2)
     assert np.array_equal(gpus.tokens(target, RECEIVED, 0, 48), whole)
+
+
+@pytest.mark.long
+@needs("nixl")
+@pytest.mark.parametrize("here", [GPU, "cpu"])
+def test_nixl_reads_into_a_device_slot_only_from_another(make_engine, monkeypatch, here):
+    if not gpus.IS_REAL:
+        monkeypatch.setattr(nixl.Nixl, "takes_device_memory", lambda _: True)
+        monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
+    parcels, fetch = [], nixl.NixlWire.fetch
+    monkeypatch.setattr(nixl.NixlWire, "fetch", lambda *given: parcels.append(given[2]) or fetch(*given))
+    prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl")
+    source, target = gpus.scramble(new_cache(prefill, here)), gpus.blank(new_cache(decode, GPU))
+    if not decode._service._host.depot.pool.on_device:
+        pytest.skip("this build of NIXL is not CUDA-aware")
+    succeed(prefill.offer("key", source, SENT), decode.pull(prefill.address, "key", target, SENT))
+    assert has_arrived(source, SENT, target, SENT)
+    assert {isinstance(parcel, memoryview) for parcel in parcels} == {here == "cpu"}
 
 
 def test_a_plan_may_outgrow_its_table(make_engine):

@@ -1,6 +1,7 @@
 """Layer signals from real CUDA streams."""
 
 import ctypes
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,7 +36,7 @@ def queues(request, cupy):
     if request.param == "PyTorch":
         torch = torch_with_cuda()
         stream = torch.cuda.Stream()
-        return stream, cupy.cuda.ExternalStream(stream.cuda_stream)
+        return stream, SimpleNamespace(ptr=stream.cuda_stream)
     stream = cupy.cuda.Stream(non_blocking=True) if request.param == "CuPy" else cupy.cuda.Stream.null
     return stream, stream
 

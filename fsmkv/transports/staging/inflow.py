@@ -69,12 +69,13 @@ class Inflow:
     def _fetch(self, note: Note) -> bool:
         """False if it must wait for a slot."""
         wire, depot, job = self._parts.wire, self._parts.depot, self._job_of(note)
+        on_device = bool(job and job.on_device) and wire.suits_device_memory(note.place)
         if job is None and wire.is_one_sided:
             self._parts.notes.send(Note(note.place))
         elif job and (request := wire.fetch_directly(note.place, job.walks, note.offset, note.length)):
             job.busy[request] = None
             depot.watch(request, partial(self._on_landed, job, request, note))
-        elif slot := self._shelf.take(self._held, self._advance, on_device=bool(job and job.on_device)):
+        elif slot := self._shelf.take(self._held, self._advance, on_device=on_device):
             try:
                 request = wire.fetch(note.place, slot.parcel(note.length))
             except Exception:

@@ -35,6 +35,10 @@ class Wire(ABC):
     @abstractmethod
     def fetch(self, place: int, parcel: Parcel) -> Request: ...
 
+    def suits_device_memory(self, place: int) -> bool:
+        """Whether the parcel that lies there is best fetched into a slot on the device."""
+        return True
+
     def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
         """Fetch into the cache itself, or return None to have the parcel staged."""
         return None

@@ -10,6 +10,7 @@ import gc
 import os
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -47,6 +48,7 @@ def installed(builds):
             yield library.cupy
         finally:
             settle()
+            _disown_what_is_left()
             forget()
             del sys.modules["cupy"]
             if before:
@@ -56,6 +58,13 @@ def installed(builds):
 def settle():
     gc.collect()
     cuda.finish_chores(10)
+
+
+def _disown_what_is_left():
+    """pytest holds the last test's caches a little longer, and freeing them then would look for real CUDA."""
+    for finalizer in list(weakref.finalize._registry):
+        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == cuda.__name__:
+            finalizer.detach()
 
 
 def forget():
