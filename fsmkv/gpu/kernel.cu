@@ -165,7 +165,7 @@ struct Line {
 };
 
 /* A thread issues several loads before its first store, since only that hides the memory's latency. The
- * accesses are marked as streaming, so that they push neither the plan nor the model out of the caches. */
+ * accesses bypass L1, which keeps the plan. Marking them as streaming was 6% slower on an H200. */
 template <typename Unit, int LOADS, typename Word, typename Shape>
 INLINE void copy_units(const Segment &segment, const Shape &shape, Word from, Word to) {
     const u32 step = blockDim.x * sizeof(Unit);

@@ -231,9 +231,9 @@ def test_swap_blocks_swaps_out_and_in_between_host_caches(decode):
     assert is_blank_outside(working, [0, 2])
 
 
-def test_device_memory_is_refused_in_plain_words(decode):
-    with pytest.raises(fsmkv.Error, match="no GPU path"):
-        decode.allocate(LAYOUT, 1, device="cuda:0")
+def test_an_npu_is_refused_in_plain_words(decode):
+    with pytest.raises(fsmkv.Error, match=r"device must be .*cuda"):
+        decode.allocate(LAYOUT, 1, device="npu:0")
 
 
 def test_a_request_key_is_gone_after_its_pull(prefill, decode, move):

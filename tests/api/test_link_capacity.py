@@ -101,6 +101,9 @@ def test_one_engine_serves_512_links_and_10000_open_operations(many_descriptors,
         make_engine(transport=transport, lease=long, timeout=long) for _ in range(DEFAULT_LINKS + 2)
     )
     addresses = [peer.address for peer in peers]
+    # All at once, the handshakes of one process would starve each other past their deadline.
+    for first in range(0, DEFAULT_LINKS, 64):
+        assert hub.link(addresses[first : first + 64], timeout=long).wait().ok
     linked = hub.link([*addresses, surplus.address], timeout=long).wait()
     assert linked.peers == dict.fromkeys(addresses, Status.OK) | {surplus.address: Status.LIMIT}
 

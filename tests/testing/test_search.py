@@ -4,7 +4,7 @@ import pytest
 
 from fsmkv.entities.effects import Stop
 from fsmkv.entities.messages import Confirm, Confirmed
-from fsmkv.handlers import dispatch, endings, heartbeats, pulls, readers, reasons
+from fsmkv.handlers import dispatch, endings, failures, heartbeats, pulls, readers, reasons
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OPEN
@@ -31,14 +31,14 @@ def lose_stops(monkeypatch, owner):
 
 
 def skip_confirmation(monkeypatch):
-    proceed = pulls._proceed
+    confirm = pulls._confirm_if_copied
 
     def succeed_unasked(turn, pull):
-        proceed(turn, pull)
+        confirm(turn, pull)
         if pull.state is PullState.CONFIRMING:
             pulls.on_confirmed(turn, pull.feeds[0].link, Confirmed(pull.id))
 
-    monkeypatch.setattr(pulls, "_proceed", succeed_unasked)
+    monkeypatch.setattr(pulls, "_confirm_if_copied", succeed_unasked)
 
 
 def test_the_quick_search_finds_nothing_and_reaches_the_races():
@@ -107,7 +107,7 @@ def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
 
 @each_way
 def test_it_needs_the_receiver_to_stop_alone(monkeypatch, way):
-    lose_stops(monkeypatch, "Pull")
+    lose_stops(monkeypatch, "Feed")
     assert violation(way).startswith("invariant 4")
 
 
@@ -123,8 +123,8 @@ def test_it_needs_deadlines_that_nothing_renews(monkeypatch, side):
     def renew_deadlines(turn, link):
         heard(turn, link)
         if side == "pull":
-            for pull in link.pulls.values():
-                turn.core.timers.set(pull, turn.now + pull.timeout)
+            for feed in link.feeds.values():
+                turn.core.timers.set(feed.pull, turn.now + feed.pull.timeout)
         else:
             for reader in link.readers.values():
                 reader.offer.deadline = turn.now + turn.core.settings.timeout
@@ -134,7 +134,7 @@ def test_it_needs_deadlines_that_nothing_renews(monkeypatch, side):
 
 
 def test_it_sees_a_read_of_what_is_not_written(monkeypatch):
-    monkeypatch.setattr(plan, "frontier", lambda source, target: target.usable())
+    monkeypatch.setattr(plan, "frontier", lambda source, target, share: target.usable())
     assert violation(Configuration(source_waits=True)).startswith("invariant 5")
 
 
@@ -147,7 +147,7 @@ def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
 
 
 def test_it_sees_a_reader_that_is_never_let_go(monkeypatch):
-    monkeypatch.setattr(pulls, "_KNOWN_AT_THE_SOURCE", tuple(PullTrigger))
+    monkeypatch.setattr(failures, "_withdraw", lambda turn, feed, culprit: None)
     assert violation(IN_PLACE) == "invariant 7: all is over, and P holds an offer"
 
 
