@@ -195,6 +195,8 @@ def test_what_cannot_be_offered_is_refused_by_name(prefill):
             offer_cache(prefill, "key", model, cache)
     with pytest.raises(fsmkv.Error, match="model must be a Transformers model, not DynamicCache"):
         offer_cache(prefill, "key", prefilled(model), model)
+    with pytest.raises(fsmkv.Error, match="engine must be an Engine, not str"):
+        offer_cache(prefill.address, "key", model, prefilled(model))
     assert prefill.stats()["open"] == 0
 
 
@@ -202,6 +204,7 @@ def test_a_receiver_that_does_not_fit_is_refused_and_the_offer_stands(prefill, d
     model = make_model("gemma2")
     with offer_cache(prefill, "key", model, prefilled(model)) as offered:
         ticket = offered.ticket
+        vast = json.dumps(json.loads(ticket) | {"layers": [[5, 5, *[2**30] * 4, "float32"]] * 2})
         for arguments, into, words in [
             (
                 (ticket, make_model(num_hidden_layers=3)),
@@ -214,6 +217,8 @@ def test_a_receiver_that_does_not_fit_is_refused_and_the_offer_stands(prefill, d
             ((ticket[:-1], model), None, "ticket must be the text"),
             ((json.loads(ticket), model), None, "ticket must be the text"),
             ((ticket.replace("float32", "load"), model), None, "'load', is not one of PyTorch's"),
+            ((vast, model), None, "cannot make layer 0 of the ticket"),
+            ((vast, model), empty(model, "static"), "cannot make layer 0 of the ticket"),
         ]:
             with pytest.raises(fsmkv.Error, match=words):
                 pull_cache(decode, *arguments, into=into)

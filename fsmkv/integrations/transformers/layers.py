@@ -60,9 +60,12 @@ def make_room(index: int, layer: Any, contents: Contents, device: Any) -> Held:
     """The layer stays empty until it is given the result with `fill`."""
     if misfit := _misfit(layer, contents):
         raise Error(f"layer {index} of the cache, a {type(layer).__name__}, {misfit}")
-    keys, values = _new_tensors(contents, 0 if isinstance(layer, StaticLayer) else contents.held, device)
-    if not layer.is_initialized:
-        layer.lazy_initialization(keys, values)
+    try:
+        keys, values = _new_tensors(contents, 0 if isinstance(layer, StaticLayer) else contents.held, device)
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+    except RuntimeError as problem:
+        raise Error(f"PyTorch cannot make layer {index} of the ticket, {contents}: {problem}") from problem
     if not isinstance(layer, StaticLayer):
         return Held(contents, keys, values)
     found, wanted = _describe(layer.keys, layer.values), _describe(keys, values)

@@ -127,6 +127,8 @@ def pull_cache(
 
 
 def _register(engine: Engine, model: str, held: Sequence[Held | None], owner: ExitStack) -> list[Cache]:
+    if not isinstance(engine, Engine):
+        raise Error(f"engine must be an Engine, not {type(engine).__name__}")
     alike = defaultdict(list)
     for layer in filter(None, held):
         for tensor in layer.keys, layer.values:
