@@ -36,8 +36,12 @@ def test_the_table_of_limits_has_every_limit_at_its_value():
         << 20
     }
     for path in ENGINE_SOURCES:
-        for name in re.findall(r"^([A-Z]\w+) = ", path.read_text(), re.M):
-            if name.startswith("MAX_") or name in listed:
+        for name, value in re.findall(r"^([A-Z]\w+) = (.*)", path.read_text(), re.M):
+            if not (name.startswith("MAX_") or name in listed):
+                continue
+            if value.isdecimal():  # its module may need vLLM
+                actual[name] = int(value)
+            else:
                 module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
                 actual[name] = getattr(module, name)
     assert listed == actual

@@ -183,7 +183,11 @@ class Shell:
     def abort(self, request):
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
-    def step(self):
+    def preempt(self, request):
+        self.scheduler.running.remove(request)
+        self.scheduler._preempt_request(request, time.monotonic(), self.scheduler.requires_kv_delivery)
+
+    def step(self, meanwhile=lambda: None):
         if not self.scheduler.has_requests():
             return
         batch = self.scheduler.schedule()
@@ -198,6 +202,7 @@ class Shell:
             )
             for rank in self.ranks
         ]
+        meanwhile()
         for reply in self.scheduler.update_from_output(batch, self._aggregator.aggregate(outputs)).values():
             self.answers |= {output.request_id: output for output in reply.outputs}
             if reply.scheduler_stats and (stats := reply.scheduler_stats.kv_connector_stats):

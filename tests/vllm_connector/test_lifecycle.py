@@ -4,7 +4,10 @@ import random
 import time
 
 import pytest
+import torch
 from shells import full, run, sliding
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 PROMPT = range(100)
@@ -41,7 +44,7 @@ def test_an_abort_on_d_at_any_step(make_shell, steps):
 def test_an_abort_frees_d_while_p_has_yet_to_offer(make_shell):
     prefill, decode = make_shell(), make_shell()
     params = prefill.prefill(PROMPT)
-    params["fsmkv"]["key"] = "not offered"
+    params["fsmkv"]["key"] = "not offered " + params["fsmkv"]["key"]
     request = decode.submit(PROMPT, params)
     decode.step()
     assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
@@ -126,6 +129,15 @@ def test_samples_that_share_a_ticket_all_finish(make_shell):
     assert prefill.statuses() == ["OK"]
 
 
+def test_a_key_that_is_too_long_fails_only_its_own_request(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    params = prefill.prefill(PROMPT)
+    params["fsmkv"]["key"] *= 100
+    request = decode.submit(PROMPT, params)
+    run(decode)
+    assert request.status == FAILED
+
+
 def test_a_ticket_for_another_prompt_is_left_for_that_prompt(make_shell, warnings):
     prefill, decode = make_shell(), make_shell()
     params = prefill.prefill(PROMPT)
@@ -133,6 +145,109 @@ def test_a_ticket_for_another_prompt_is_left_for_that_prompt(make_shell, warning
     run(prefill, decode)
     assert (decode.computed[other], decode.computed[own]) == (102, 3)
     assert "for another prompt" in warnings.text
+
+
+def embedded(value):
+    return {"prompt_embeds": torch.full((len(PROMPT), 64), value, dtype=torch.bfloat16)}
+
+
+def pictured(name):
+    return {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(0, 16))]}
+
+
+def adapted(name):
+    return {"lora_request": LoRARequest(name, 1, "adapter")}
+
+
+@pytest.mark.parametrize(
+    ("on_p", "on_d", "loaded"),
+    [
+        (embedded(1), embedded(1), 99),
+        (embedded(1), embedded(2), 0),
+        (pictured("cat"), pictured("cat"), 99),
+        (pictured("cat"), pictured("dog"), 0),
+        (pictured("cat"), {}, 99),  # D runs with --language-model-only
+        ({}, pictured("cat"), 0),
+        (adapted("law"), adapted("law"), 99),
+        (adapted("law"), {}, 0),
+    ],
+)
+def test_a_prompt_is_more_than_its_token_ids(make_shell, on_p, on_d, loaded):
+    prefill, decode = make_shell(), make_shell()
+    request = prefill.submit(PROMPT, {"do_remote_decode": True}, **on_p)
+    request.status, request.num_computed_tokens = DONE, len(PROMPT)
+    _, params = prefill.scheduler.connector.request_finished_all_groups(request, ([],))
+    request = decode.submit(PROMPT, params, **on_d)
+    assert decode.scheduler.connector.get_num_new_matched_tokens(request, 0)[0] == loaded
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_the_shortest_prompts_of_embeddings(make_shell, tokens):
+    prefill = make_shell()
+    embeddings = torch.ones(tokens, 64, dtype=torch.bfloat16)
+    request = prefill.submit([0] * tokens, {"do_remote_decode": True}, prompt_embeds=embeddings)
+    assert request.kv_transfer_params["offering"].tokens == tokens - 1
+
+
+def test_no_mixture_of_two_tickets_loads_the_wrong_prompt(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    other, own = prefill.prefill(range(1, 101)), prefill.prefill(PROMPT)
+    own["fsmkv"]["key"] = other["fsmkv"]["key"]
+    request = decode.submit(PROMPT, own)
+    run(decode)
+    assert (request.status, decode.computed[request]) == (DONE, 102)
+
+
+def test_p_is_preempted_during_its_last_step(make_shell):
+    """With asynchronous scheduling, the next step is planned before this one's token comes."""
+    prefill, decode = make_shell(), make_shell()
+    request = prefill.submit(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    prefill.step(meanwhile=lambda: prefill.preempt(request))
+    run(prefill, until=request.is_finished)
+    request = decode.submit(PROMPT, prefill.answers[request.request_id].kv_transfer_params)
+    run(prefill, decode)
+    assert (request.status, decode.computed[request]) == (DONE, 3)
+
+
+def test_p_offers_through_the_hook_for_one_cache_group(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    connector = prefill.scheduler.connector
+    prefill.scheduler._connector_finished = lambda request: connector.request_finished(
+        request, *prefill.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+    )
+    request = decode.submit(PROMPT, prefill.prefill(PROMPT))
+    run(prefill, decode)
+    assert (request.status, decode.computed[request]) == (DONE, 3)
+
+
+def test_d_computes_a_request_that_it_preempts_after_the_load(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    request = decode.submit(PROMPT, prefill.prefill(PROMPT))
+    run(prefill, decode, until=lambda: request.num_output_tokens)
+    decode.preempt(request)
+    run(prefill, decode)
+    assert (request.status, decode.statuses()) == (DONE, ["OK"])
+
+
+@POLICIES
+def test_a_ticket_that_another_d_has_used(make_shell, policy, status):
+    prefill, first, second = make_shell(), make_shell(), make_shell(policy=policy, timeout=0.1)
+    params = prefill.prefill(PROMPT)
+    first.submit(PROMPT, params)
+    run(prefill, first)
+    request = second.submit(PROMPT, params)
+    run(prefill, second)
+    assert request.status == status
+
+
+def test_a_sample_that_comes_after_its_sibling_has_ended_is_computed(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    params = prefill.prefill(PROMPT)
+    decode.abort(decode.submit(PROMPT, params))
+    run(prefill, decode)
+    late = decode.submit(PROMPT, params)
+    run(prefill, decode)
+    assert (late.status, decode.computed[late]) == (DONE, 102)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +258,7 @@ def test_a_ticket_for_another_prompt_is_left_for_that_prompt(make_shell, warning
         ({"tokens": -1}, DONE),
         ({"tokens": 2**63}, DONE),
         ({"key": None}, DONE),
-        ({"key": "k" * 5000}, FAILED),
+        ({"tokens": 98}, DONE),
         ({"sources": ["no port"]}, FAILED),
     ],
     ids=lambda value: str(value)[:30],

@@ -71,6 +71,10 @@ class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         params = self._scheduler.finish(request, block_ids)
         return params is not None, params
 
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        """`MultiConnector` calls this instead, if another of its connectors takes only one cache group."""
+        return self.request_finished_all_groups(request, (block_ids,))
+
     def has_pending_push_work(self) -> bool:
         return bool(self._scheduler.orders)
 

@@ -11,12 +11,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    """Where a prompt's first `tokens` tokens are on offer. `prompt` is their digest."""
+    """Where a prompt's first `tokens` tokens are on offer.
+
+    The key ends in their digest, so a ticket that has been altered to fit another prompt finds no offer.
+    """
 
     key: str
     sources: Annotated[list[str], msgspec.Meta(min_length=1)]
     tokens: Annotated[int, msgspec.Meta(ge=0)]
-    prompt: str
 
 
 class Span(NamedTuple):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import uuid
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,16 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
+from vllm.v1.utils import tensor_data
 
 from fsmkv.integrations.vllm.orders import Cancel, Decline, Hold, Load, Offer, Order, Span, Ticket
 
 logger = init_logger("vllm.fsmkv")
 
+MAX_REDEEMED_TICKETS = 4096
+
 _NULL_BLOCK = 0
+_DIGEST_DIGITS = 32
 _COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
@@ -32,7 +37,7 @@ class Scheduler:
         self.orders: list[Order] = []
         self._config, self._caches = config, caches
         # The samples of one prompt (n > 1) all come with its ticket, which only one of them can redeem.
-        self._redeemed: set[str] = set()
+        self._redeemed: deque[str] = deque(maxlen=MAX_REDEEMED_TICKETS)
 
     def admit(self, request: Request) -> None:
         params = request.kv_transfer_params
@@ -68,10 +73,8 @@ class Scheduler:
     def finish(self, request: Request, blocks: Sequence[list[int]]) -> dict[str, Any] | None:
         """The `kv_transfer_params` for D, if the blocks are to be offered."""
         params = request.kv_transfer_params or {}
-        if ticket := params.get("pulling"):
-            self._redeemed.discard(ticket.key)
-            if request.status not in _COMPLETED:
-                self.orders.append(Cancel(request.request_id))
+        if params.get("pulling") and request.status not in _COMPLETED:
+            self.orders.append(Cancel(request.request_id))
         if (ticket := params.get("offering")) and request.status in _COMPLETED:
             self.orders.append(Offer(request.request_id, ticket.key, self._spans(blocks, ticket)))
             return {"do_remote_prefill": True, "fsmkv": msgspec.to_builtins(ticket)}
@@ -83,7 +86,8 @@ class Scheduler:
         forgets = any(group.manager_cls is not FullAttentionManager for group in self._caches.transfer_groups)
         if forgets and tokens and not request.skip_reading_external_kv:
             self._stop_at(request, tokens)
-        return Ticket(uuid.uuid4().hex, self.addresses, tokens, _digest(request, tokens))
+        key = uuid.uuid4().hex + _media_digest(request) + _text_digest(request, tokens)
+        return Ticket(key, self.addresses, tokens)
 
     def _stop_at(self, request: Request, tokens: int) -> None:
         """If P went any further, its window would leave behind a block that D needs."""
@@ -110,13 +114,21 @@ class Scheduler:
         if request.abort_immediately:
             self.orders.append(Decline(ticket))
             return None
-        if ticket.tokens >= request.num_prompt_tokens or ticket.prompt != _digest(request, ticket.tokens):
+        if not self._is_for(request, ticket):
             # It is not declined, since it may be for another prompt of the same batch.
             logger.warning("Computing %r here, as its ticket is for another prompt", request.request_id)
             return None
-        self._redeemed.add(ticket.key)
+        self._redeemed.append(ticket.key)
         self.orders.append(Hold(request.request_id, ticket))
         return ticket
+
+    def _is_for(self, request: Request, ticket: Ticket) -> bool:
+        if ticket.tokens >= request.num_prompt_tokens:
+            return False
+        # D may be sent no media at all, and without a prefix cache vLLM may name them after the request.
+        knows_media = request.mm_features and self._config.cache_config.enable_prefix_caching
+        media = _media_digest(request) if knows_media else ""
+        return ticket.key.endswith(media + _text_digest(request, ticket.tokens))
 
     def _spans(self, blocks: Sequence[list[int]], ticket: Ticket) -> list[Span]:
         """In each group, the ticket's blocks after the last null one. A window's are padded with those."""
@@ -133,7 +145,18 @@ def _unloaded(request: Request) -> Ticket | None:
     return params["pulling"] if params and params.get("do_remote_prefill") else None
 
 
-def _digest(request: Request, tokens: int) -> str:
+def _text_digest(request: Request, tokens: int) -> str:
+    """Where a prompt comes as embeddings, its token ids are all 0."""
     adapter = request.lora_request.lora_name if request.lora_request else None
-    prompt = array("q", request.all_token_ids[:tokens]).tobytes()
-    return hashlib.sha256(prompt + ascii(adapter).encode()).hexdigest()
+    ids = array("q", request.all_token_ids[:tokens]).tobytes()
+    embeddings = b"" if request.prompt_embeds is None else tensor_data(request.prompt_embeds[:tokens])
+    return _digest((tokens, adapter), ids, embeddings)
+
+
+def _media_digest(request: Request) -> str:
+    """All images of one size have the same token ids."""
+    return _digest([feature.mm_hash or feature.identifier for feature in request.mm_features])
+
+
+def _digest(facts: object, *contents: bytes | memoryview) -> str:
+    return hashlib.sha256(b"".join([ascii(facts).encode(), *contents])).hexdigest()[:_DIGEST_DIGITS]
