@@ -8,8 +8,11 @@ enum {
     UNCACHED_JOB_BYTES = 4 << 20, /* a larger job would only push everything else out of the cache */
 };
 
+/* A staging slot, which has a byte for each token, is about to be read, and is best left in the cache. */
+static bool is_a_slot(const Route *route) { return route->count == 1 && route->walks[0].token_bytes == 1; }
+
 static void copy_here(const Job *job, uint64_t offset, uint64_t length) {
-    bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES;
+    bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES && !is_a_slot(&job->target);
     Cursor from, to;
     cursor_seek(&from, &job->source, job->source_start + offset);
     cursor_seek(&to, &job->target, job->target_start + offset);
