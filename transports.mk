@@ -1,7 +1,7 @@
 # The optional libraries, and the tests that need them. docs/transports.md describes these targets.
 .PHONY: extras scenarios test-all
 
-EVERY_CHECK = lint test scenarios ranks test-gpu-double test-gpu signals-race model churn properties explore \
+EVERY_CHECK = lint test scenarios test-long test-gpu-double test-gpu signals-race model churn properties explore \
 	simulate mutants test-transformers test-connector
 ALL_LOG = build/test-all.log
 API_TESTS = tests/api/test_transfers.py tests/api/test_ready.py tests/api/test_many_sources.py

@@ -112,6 +112,7 @@ def test_a_broken_rule_is_reported_with_its_seed_and_traces(monkeypatch, traces,
     assert len(list(traces.glob("*/*.jsonl"))) >= 3
 
 
+@pytest.mark.long
 def test_hypothesis_reports_a_broken_rule_in_one_call(monkeypatch, traces):
     monkeypatch.delitem(COPY.rows, (CopyState.NEW, CopyTrigger.COPY))
     with pytest.raises(BreachError, match="no row for COPY") as failure:

@@ -30,8 +30,8 @@ def test_nvrtc_compiles_it_with_wide_accesses_and_no_local_memory(architecture):
     compiler.nvrtc.compileProgram(program, [f"-arch={architecture}"])
     ptx = compiler.nvrtc.getPTX(program).decode()
     assert compiler.nvrtc.getCUBIN(program).startswith(b"\x7fELF")
-    assert "ld.global.cs.v4" in ptx
-    assert "st.global.cs.v4" in ptx
+    assert "ld.global.cg.v4" in ptx
+    assert "st.global.cg.v4" in ptx
     assert ".local" not in ptx
     assert "bar.sync" not in ptx
 

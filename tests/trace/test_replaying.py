@@ -249,6 +249,7 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
     assert [(s.stages, s.outcome) for s in after.stories] == [(s.stages, s.outcome) for s in before.stories]
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(transfers):
         (folder := tmp_path / str(transfers)).mkdir()
