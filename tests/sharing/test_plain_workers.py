@@ -269,3 +269,15 @@ def test_a_beating_worker_outlives_a_stranger_that_had_its_number(stepped):
         node.segment.ring(offsets.DOORBELL)  # as any worker does that comes or goes
         assert node.beat_and_look() == HELD | stranger.pid
     eventually(lambda: node.daemon.serve_once() or node.words.load64(offsets.LOCKS[0]) == stranger.pid)
+
+
+def test_a_worker_of_ours_waits_for_the_slot_of_one_that_died_unseen(bare):
+    node = bare.start("--pool-size", "1MiB")
+    others, plain = [node.worker() for _ in range(59)], node.plain()
+    node.daemon.pause()
+    for step in STEPS[:3]:
+        plain.do(step)
+    plain.kill()
+    node.daemon.resume()
+    eventually(lambda: node.slots.get(59) == plain.pid)
+    assert node.worker().slot == len(others)

@@ -1,6 +1,7 @@
 """Replay of whole, damaged, edited and old traces."""
 
 import codecs
+import gc
 import re
 import shutil
 import tracemalloc
@@ -254,11 +255,15 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(transfers):
         (folder := tmp_path / str(transfers)).mkdir()
         record_varied_run(folder, transfers=transfers)
-        tracemalloc.start()
+        # The interpreter's lists of spare tuples would count as growth, unless full and never emptied.
+        gc.disable()
         try:
+            replay(folder)
+            tracemalloc.start()
             assert replay(folder).paired > transfers
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+            gc.enable()
 
     assert peak(2500) < 1.5 * peak(250)

@@ -5,7 +5,14 @@ worker's turn. So under fsmkv's daemon the whole request is one word, swapped in
 the worker's name in a slot: a worker that stops anywhere blocks nobody, and spoils nothing when it resumes.
 """
 
-from fsmkv.entities.daemon import HEARTBEAT_SECONDS, MAX_WORKERS, REGISTER_WORKER, Name, Refusal
+from fsmkv.entities.daemon import (
+    HEARTBEAT_SECONDS,
+    MAX_WORKERS,
+    PATIENCE_SECONDS,
+    REGISTER_WORKER,
+    Name,
+    Refusal,
+)
 from fsmkv.errors import Error
 from fsmkv.handlers.sharing.requests import ANSWERED, IDLE, PREPARING, REQUESTED
 from fsmkv.node.sharing import offsets
@@ -13,6 +20,8 @@ from fsmkv.node.sharing.errors import DaemonLostError
 from fsmkv.node.sharing.segment import DAEMON, Segment
 
 _POLL_SECONDS = HEARTBEAT_SECONDS / 4
+# A plain worker that died unseen keeps its slot for the daemon's patience.
+_ROOM_SECONDS = 2 * PATIENCE_SECONDS
 
 
 def register(segment: Segment, tgid: int, device: int, timeout: float) -> tuple[Name, int]:
@@ -27,14 +36,19 @@ def register(segment: Segment, tgid: int, device: int, timeout: float) -> tuple[
 
 def _with_a_ticket(segment: Segment, name: Name, device: int, deadline: float) -> int:
     words, request = segment.words, offsets.pack_request(name, device)
+    stop_asking_at = min(deadline, segment.now() + _ROOM_SECONDS)
     while True:
         pending = words.load64(offsets.TICKETED_REQUEST)  # first, since the daemon clears it last
         for slot, owner in segment.select(offsets.OWNERS, offsets.LOW_HALF).items():
             if owner == offsets.pack_name(name):
                 return slot
-        ticket, reason = divmod(words.load64(offsets.TICKETED_REFUSAL), 1 << 32)
+        refusal = words.load64(offsets.TICKETED_REFUSAL)
+        ticket, reason = divmod(refusal, 1 << 32)
         if ticket == name.ticket:
-            raise _refusal(segment, -reason, device)
+            if -reason != Refusal.TABLE_FULL or segment.now() >= stop_asking_at or not _has_plain(segment):
+                raise _refusal(segment, -reason, device)
+            words.wait(offsets.TICKETED_REQUEST, 0, 10 * HEARTBEAT_SECONDS)
+            words.compare_and_swap64(offsets.TICKETED_REFUSAL, refusal, 0)
         require_daemon(segment)
         _require_time(segment, deadline)
         if not pending and words.compare_and_swap64(offsets.TICKETED_REQUEST, 0, pending := request):
@@ -66,6 +80,11 @@ def through_the_mailbox(segment: Segment, tgid: int, device: int, deadline: floa
 def require_daemon(segment: Segment) -> None:
     if not segment.is_announced(DAEMON):
         raise DaemonLostError(f"the daemon of {segment.name} is gone: start `fsmkv daemon` again")
+
+
+def _has_plain(segment: Segment) -> bool:
+    owners = segment.select(offsets.OWNERS, offsets.LOW_HALF).values()
+    return any(not offsets.unpack_name(owner).ticket for owner in owners)
 
 
 def _require_time(segment: Segment, deadline: float) -> None:

@@ -42,8 +42,9 @@ class Service:
         gpu_count = 0 if host else _count_gpus()
         self.segment = segment = Segment.claim(name)
         try:
-            segment.words.store64(offsets.DAEMON_PID, os.getpid())
+            # In this order, a beat that follows the new id means that the pools are there.
             segment.words.store64(offsets.DAEMON_BEAT, round(segment.now() * 1e6))
+            segment.words.store64(offsets.DAEMON_PID, os.getpid())
             if gpu_count:
                 self._gpu_pools = pools.provide_on_gpus(segment, gpu_count, pool_size)
             else:
