@@ -1,5 +1,6 @@
 """One side backs out: before the transfer, during it, or just as it completes."""
 
+import contextlib
 import random
 import time
 from collections import Counter
@@ -233,7 +234,8 @@ def test_a_second_write_that_cannot_be_submitted_fails_both_sides_at_once(pair):
     eventually(lambda: not pair.target.is_blank_outside())
     pair.prefill.patch("fsmkv.transports.stream.StreamPath.send", run_out_of_memory)
     pair.prefill.expects_a_fault = True
-    sending.ready()
+    with contextlib.suppress(MemoryError):  # the call meets it too, if the fetch comes before it has returned
+        sending.ready()
     ends(sending, Status.FAILED, naming="MemoryError")
     ends(receiving, Status.PEER_LOST, Status.FAILED)
 
