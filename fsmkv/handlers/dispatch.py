@@ -1,7 +1,7 @@
 """The core's entry point: one event in, its steps and effects out."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from fsmkv.entities import events, messages
 from fsmkv.entities.core import Core
@@ -46,8 +46,8 @@ def step(core: Core, now: float, event: events.Event) -> Turn:
     if core.closing and type(event) in (_ANY_WORK if core.shut_down else _NEW_WORK):
         raise Error("the engine is closed")
     turn = Turn(core, now)
-    if type(event) in _TRANSFERS and event.group:  # type: ignore[attr-defined]
-        ballots.on_call(turn, event, _ON_EVENT[type(event)])  # type: ignore[type-var]
+    if isinstance(event, events.TransferCall) and event.group:
+        ballots.on_call(turn, event, _ON_EVENT[type(event)])
     else:
         _ON_EVENT[type(event)](turn, event)
     _follow_up(turn)
@@ -159,8 +159,7 @@ def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
         unlinking.close(turn, link, LinkTrigger.FORCE, Verdict(Status.PEER_LOST, "the engine was closed"))
 
 
-_TRANSFERS = {events.OfferCalled, events.PullCalled, events.CopyCalled}
-_NEW_WORK = _TRANSFERS | {events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
+_NEW_WORK = {*get_args(events.TransferCall), events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
 _ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled, events.BackedOut}
 _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
 

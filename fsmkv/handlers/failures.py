@@ -68,7 +68,8 @@ def finish(turn: Turn, pull: Pull) -> None:
     for feed in _unconfirmed(pull):
         let_go(turn, feed)
     ok = pull.verdict.status is Status.OK
-    peer_bytes = {feed.link.address: feeds.payload_bytes(feed) for feed in pull.feeds.values() if ok}
+    several = pull.feeds.values() if ok and pull.sources > 1 else ()
+    peer_bytes = {feed.link.address: feeds.payload_bytes(feed) for feed in several}
     ranges = feeds.ranges(pull) if ok else extents.asked(gates.declared(pull))
     outcome = Outcome(
         key=pull.key,
@@ -92,15 +93,14 @@ def _unconfirmed(pull: Pull) -> list[Feed]:
 
 
 def _withdraw(turn: Turn, feed: Feed, culprit: Feed | None) -> None:
-    pull, link = feed.pull, feed.link
-    status, cause = pull.verdict.status, pull.verdict.cause
+    pull, link, verdict = feed.pull, feed.link, feed.pull.verdict
     if culprit and culprit is not feed:
-        cause = Verdict(status, f"the pull from {culprit.link.address} failed: {cause}").cause
+        verdict = Verdict(verdict.status, f"the pull from {culprit.link.address} failed: {verdict.cause}")
     if pull.id not in link.unsent:
-        turn.tell(link, Withdraw(pull.id, status, cause))
+        turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause))
     elif not link.dial_failure:
         # Its Want is taken back, since by the time that the link is up it could match a later offer.
-        turn.tell(link, notice(pull.key, Verdict(status, cause)))
+        turn.tell(link, notice(pull.key, verdict))
 
 
 def _lag(feed: Feed) -> tuple[bool, ...]:

@@ -134,7 +134,7 @@ HANDLERS = {
         "handlers/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
     ),
     "a withdrawing pull tells nobody": _remove(
-        "handlers/failures", "turn.tell(link, Withdraw(pull.id, status, cause))"
+        "handlers/failures", "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause))"
     ),
     "waiting readers do not renew the lease": _change(
         "handlers/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"

@@ -1,12 +1,12 @@
 """Every rank's part: run its own transfer, vote when that has drained, and pass on rank 0's decision."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
 import attrs
 
 from fsmkv.entities.effects import Adopt, Announce, Report
-from fsmkv.entities.events import BackedOut, Collected, CopyCalled, OfferCalled, PullCalled
+from fsmkv.entities.events import BackedOut, Collected, TransferCall
 from fsmkv.entities.messages import Decision, Halt, ProtocolError, Veto, Vote
 from fsmkv.entities.outcome import Outcome, Status, TransferKind, Verdict
 from fsmkv.entities.records import NEVER, Ballot, Group, LinkRequest, Offer, Pull, Seat
@@ -17,10 +17,8 @@ from fsmkv.handlers.groups import seats, tallies
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import BallotState, BallotTrigger, SeatState
 
-Call = TypeVar("Call", OfferCalled, PullCalled, CopyCalled)
 
-
-def on_call(turn: Turn, call: Call, start: Callable[[Turn, Call], None]) -> None:
+def on_call(turn: Turn, call: TransferCall, start: Callable[[Turn, Any], None]) -> None:
     group = turn.core.groups[call.group]
     topic = seats.topic(call.kind, call.key)
     ballot = group.ballots.get(topic)
