@@ -271,13 +271,21 @@ def test_a_beating_worker_outlives_a_stranger_that_had_its_number(stepped):
     eventually(lambda: node.daemon.serve_once() or node.words.load64(offsets.LOCKS[0]) == stranger.pid)
 
 
-def test_a_worker_of_ours_waits_for_the_slot_of_one_that_died_unseen(bare):
-    node = bare.start("--pool-size", "1MiB")
+@pytest.mark.parametrize("is_slow", [False, True], ids=["prompt", "slow to read its refusal"])
+def test_a_worker_of_ours_waits_for_the_slot_of_one_that_died_unseen(bare, monkeypatch, is_slow):
+    node, select = bare.start("--pool-size", "1MiB"), Segment.select
     others, plain = [node.worker() for _ in range(59)], node.plain()
     node.daemon.pause()
-    for step in STEPS[:3]:
-        plain.do(step)
+    plain.do(*STEPS[:3])
     plain.kill()
     node.daemon.resume()
-    eventually(lambda: node.slots.get(59) == plain.pid)
+    eventually(lambda: node.word(offsets.REGISTERED_AT[59]))
+
+    def select_once_the_refusal_is_stale(*arguments):
+        if node.word(offsets.TICKETED_REFUSAL):
+            eventually(lambda: node.slots.get(59) != plain.pid)
+        return select(*arguments)
+
+    if is_slow:
+        monkeypatch.setattr(Segment, "select", select_once_the_refusal_is_stale)
     assert node.worker().slot == len(others)

@@ -20,6 +20,7 @@ from fsmkv.node.sharing.errors import DaemonLostError
 from fsmkv.node.sharing.segment import DAEMON, Segment
 
 _POLL_SECONDS = HEARTBEAT_SECONDS / 4
+_NAP_SECONDS = 10 * HEARTBEAT_SECONDS
 # A plain worker that died unseen keeps its slot for the daemon's patience.
 _ROOM_SECONDS = 2 * PATIENCE_SECONDS
 
@@ -35,25 +36,37 @@ def register(segment: Segment, tgid: int, device: int, timeout: float) -> tuple[
 
 
 def _with_a_ticket(segment: Segment, name: Name, device: int, deadline: float) -> int:
+    """A refusal may be stale by the time that it is read, so a full table is asked about again."""
+    last_ask_at = segment.now() + _ROOM_SECONDS
+    while True:
+        is_last = segment.now() >= last_ask_at
+        response = _ask(segment, name, device, deadline)
+        if response >= 0:
+            return response
+        if response != Refusal.TABLE_FULL or is_last or _is_full_of_ours(segment):
+            raise _refusal(segment, response, device)
+        segment.words.wait(offsets.TICKETED_REQUEST, 0, _NAP_SECONDS)
+        if segment.now() + _NAP_SECONDS >= deadline:
+            raise _refusal(segment, response, device)
+        segment.words.compare_and_swap64(offsets.TICKETED_REFUSAL, name.ticket << 32 | -response, 0)
+
+
+def _ask(segment: Segment, name: Name, device: int, deadline: float) -> int:
+    """A slot, or a `Refusal`."""
     words, request = segment.words, offsets.pack_request(name, device)
-    stop_asking_at = min(deadline, segment.now() + _ROOM_SECONDS)
     while True:
         pending = words.load64(offsets.TICKETED_REQUEST)  # first, since the daemon clears it last
         for slot, owner in segment.select(offsets.OWNERS, offsets.LOW_HALF).items():
             if owner == offsets.pack_name(name):
                 return slot
-        refusal = words.load64(offsets.TICKETED_REFUSAL)
-        ticket, reason = divmod(refusal, 1 << 32)
+        ticket, reason = divmod(words.load64(offsets.TICKETED_REFUSAL), 1 << 32)
         if ticket == name.ticket:
-            if -reason != Refusal.TABLE_FULL or segment.now() >= stop_asking_at or not _has_plain(segment):
-                raise _refusal(segment, -reason, device)
-            words.wait(offsets.TICKETED_REQUEST, 0, 10 * HEARTBEAT_SECONDS)
-            words.compare_and_swap64(offsets.TICKETED_REFUSAL, refusal, 0)
+            return -reason
         require_daemon(segment)
         _require_time(segment, deadline)
         if not pending and words.compare_and_swap64(offsets.TICKETED_REQUEST, 0, pending := request):
             segment.ring(offsets.DOORBELL)
-        words.wait(offsets.TICKETED_REQUEST, offsets.signed(pending, 32), 10 * HEARTBEAT_SECONDS)
+        words.wait(offsets.TICKETED_REQUEST, offsets.signed(pending, 32), _NAP_SECONDS)
 
 
 def through_the_mailbox(segment: Segment, tgid: int, device: int, deadline: float) -> int:
@@ -82,9 +95,9 @@ def require_daemon(segment: Segment) -> None:
         raise DaemonLostError(f"the daemon of {segment.name} is gone: start `fsmkv daemon` again")
 
 
-def _has_plain(segment: Segment) -> bool:
+def _is_full_of_ours(segment: Segment) -> bool:
     owners = segment.select(offsets.OWNERS, offsets.LOW_HALF).values()
-    return any(not offsets.unpack_name(owner).ticket for owner in owners)
+    return sum(bool(offsets.unpack_name(owner).ticket) for owner in owners) == MAX_WORKERS
 
 
 def _require_time(segment: Segment, deadline: float) -> None:
