@@ -1,15 +1,18 @@
 """The transport contract, with device caches on one side or both."""
 
+import threading
+
 import pytest
 
 from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
 from fsmkv.runtime.views import physical_order
-from fsmkv.testing.contract import TransportContract, suite
+from fsmkv.testing.contract import Host, TransportContract, suite
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import memory, mpi, nixl, shm, tcp, ucx
 from support import gpus
+from support.double import machine
 from support.libraries import needs
 
 
@@ -78,10 +81,19 @@ class TestIpc(DeviceContract):
         if not gpus.IS_REAL:
             monkeypatch.setattr(ipc._exported_here, "get", lambda token: None)
 
-    @pytest.mark.skipif(
-        gpus.IS_REAL, reason="a GPU ends the large jobs before the small one can be asked for"
-    )
-    def test_a_small_job_overtakes_large_ones(self):
+    @pytest.mark.skipif(gpus.IS_REAL, reason="a real GPU's large kernels cannot be held back")
+    def test_a_small_job_overtakes_large_ones(self, monkeypatch):
+        """A kernel cannot be stopped, so these jobs are short, and only last until they are asked to stop."""
+        is_stopped, run_kernel = threading.Event(), machine.run_kernel
+
+        def hold_if_large(device, blocks, *launch):
+            if blocks > 1:
+                is_stopped.wait(2 * self.patience)
+            run_kernel(device, blocks, *launch)
+
+        monkeypatch.setattr(suite, "ENDLESS_LAPS", 1)
+        monkeypatch.setattr(machine, "run_kernel", hold_if_large)
+        monkeypatch.setattr(Host, "stop", lambda *_: is_stopped.set())
         super().test_a_small_job_overtakes_large_ones()
 
 

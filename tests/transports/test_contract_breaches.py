@@ -96,7 +96,7 @@ def check_named(contract, words):
 def test_the_example_passes_as_its_docstring_says_to_run_it():
     run = subprocess.run([sys.executable, "-m", "pytest", "-q", EXAMPLE], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-    assert "13 passed" in run.stdout
+    assert "14 passed" in run.stdout
 
 
 def test_the_example_can_carry_an_engine(monkeypatch):
@@ -129,7 +129,7 @@ def test_a_stop_that_needs_the_peer_fails_and_does_not_hang():
 
 
 def test_a_queue_in_place_of_turns_fails(monkeypatch):
-    monkeypatch.setattr(suite, "LAPS", 1)
+    monkeypatch.setattr(suite, "ENDLESS_LAPS", 2)
     with pytest.raises(BreachError, match="a small job waited"):
         contract_of(ServesInOrder).test_a_small_job_overtakes_large_ones()
 

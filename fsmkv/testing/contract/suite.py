@@ -11,7 +11,7 @@ import numpy as np
 from fsmkv.gpu.workers import Failure
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.layout import Layout
-from fsmkv.testing.contract.rig import BreachError, End, joined, require
+from fsmkv.testing.contract.rig import End, joined, require
 from fsmkv.testing.contract.specimens import REUSED, Specimen
 from fsmkv.transports.base import Transport
 
@@ -20,7 +20,9 @@ LARGE = Layout(4, 8, 128, "bfloat16", 64)  # a block is 1 MiB
 LARGE_BLOCKS = 8
 # A long job moves the same blocks over and over, so that it outlasts socket buffers in little memory.
 LAPS = 16
-RACES = 5
+# An endless job is stopped long before its end, so that no verdict rests on how soon a thread is run.
+DEEP = Layout(1, 8, 128, "bfloat16", 1024)  # a block is 4 MiB
+ENDLESS_LAPS = 4096
 
 
 class TransportContract:
@@ -77,13 +79,27 @@ class TransportContract:
             require(not read.needs_send or owner.end_of(owner.send(read)) == 0, "a send failed")
             reader.complete(read)
 
+    def test_large_jobs_run_at_once(self) -> None:
+        with self.ends() as (reader, _):
+            source, target = large_caches(reader)
+            for read in [reader.read(*laps(source, target)) for _ in range(4)]:
+                reader.complete(read)
+            require(source.equals(target), "bytes were misplaced")
+
     def test_a_small_job_overtakes_large_ones(self) -> None:
-        # A busy machine can hold up the small job's start. It cannot make a queue look like turns.
-        for _ in range(RACES):
-            with self.ends() as (reader, _owner):
-                if _small_job_comes_first(reader):
-                    return
-        raise BreachError("a small job waited for a large one to end")
+        with self.ends() as (reader, owner):
+            deep = owner.exposed_cache(DEEP, 1), reader.cache(DEEP, 1)
+            small = owner.exposed_cache(SMALL, 1).extent(), reader.cache(SMALL, 1).extent()
+            endless = deep[0].extent([0] * ENDLESS_LAPS), deep[1].extent([0] * ENDLESS_LAPS)
+            large = [reader.ask(endless) for _ in range(4)]
+            sends = [owner.send(read) for read in large if read.needs_send]
+            try:
+                reader.complete(last := reader.read(small))
+                require(next(iter(reader.ended)) == last.job, "a small job waited for a large one to end")
+            finally:
+                for end, jobs in (owner, sends), (reader, [read.job for read in large]):
+                    for job in jobs:
+                        end.host.stop(job)
 
     def test_a_stopped_read_writes_nothing_after_its_report_and_the_path_goes_on(self) -> None:
         with self.ends() as (reader, _):
@@ -171,18 +187,6 @@ def large_caches(reader: End) -> tuple[Specimen, Specimen]:
 
 def laps(source: Specimen, target: Specimen) -> list[tuple[Extent, Extent]]:
     return [(source.extent(), target.extent())] * LAPS
-
-
-def _small_job_comes_first(reader: End) -> bool:
-    source, target = large_caches(reader)
-    small = reader.peer.exposed_cache(SMALL, 1).extent(), reader.cache(SMALL, 1).extent()
-    reads = [*(reader.ask(*laps(source, target)) for _ in range(4)), reader.ask(small)]
-    for read in reads:
-        reader.peer.answer(read)
-    for read in reads:
-        reader.complete(read)
-    require(source.equals(target), "bytes were misplaced")
-    return next(iter(reader.ended)) == reads[-1].job
 
 
 def _stop(end: End, job: int) -> Failure:
