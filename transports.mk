@@ -2,7 +2,7 @@
 .PHONY: extras scenarios test-all
 
 EVERY_CHECK = lint test scenarios test-long test-gpu-double test-gpu signals-race model churn properties explore \
-	simulate mutants test-transformers test-connector
+	simulate mutants test-transformers test-connector test-install
 ALL_LOG = build/test-all.log
 API_TESTS = tests/api/test_transfers.py tests/api/test_ready.py tests/api/test_many_sources.py
 
