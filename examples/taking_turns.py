@@ -36,7 +36,7 @@ def serve(model: str, value: int, requests: Connection) -> None:
 
 def main() -> None:
     os.environ["VLLM_VNPU_SHM_NAME"] = f"/fsmkv-example-{os.getpid()}"
-    command = [sys.executable, "-m", "fsmkv", "daemon", "--host", "--pool-size", "4MiB"]
+    command = [sys.executable, "-m", "fsmkv", "daemon", "--host-memory", "--pool-size", "4MiB"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as daemon:
         try:
             daemon.stdout.readline()  # it prints its status once it is ready

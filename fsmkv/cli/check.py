@@ -13,13 +13,20 @@ _MAX_SEED = 1 << 62
 
 
 def check(
-    seed: Annotated[int, typer.Option(min=0, max=_MAX_SEED, help="The first seed of the random checks.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, max=_MAX_SEED, help="The first seed of the random checks.")
+    ] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Run the conformance tests, and list the table rows that none of them reached.
 
     They are a seeded simulation, Hypothesis state machines, scenario stories, a small exhaustive search,
     and the transport contract on shm and tcp. The same seed gives the same runs.
+
+    \b
+    Examples:
+      fsmkv check
+      fsmkv check --seed 7 --json
     """
     _require_the_extra()
     # Imported here, so that the other commands neither need the extra nor wait for it to load.

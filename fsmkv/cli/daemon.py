@@ -42,7 +42,7 @@ def serve(
     name: Name = None,
     pool_size: Annotated[str | None, typer.Option(metavar="BYTES", help=_POOL_SIZE)] = None,
     host: Annotated[
-        bool, typer.Option("--host", help="Share host memory, even where there is a GPU.")
+        bool, typer.Option("--host-memory", help="Share host memory, even where there is a GPU.")
     ] = False,
     patience: Annotated[float, typer.Option(metavar="SECONDS", help=_PATIENCE)] = PATIENCE_SECONDS,
     evict_after: Annotated[float | None, typer.Option(metavar="SECONDS", help=_EVICT)] = None,
@@ -54,6 +54,11 @@ def serve(
     """Own each device's memory, so that several servers can take turns on it.
 
     It prints its status once it is ready, and serves until SIGTERM or SIGINT.
+
+    \b
+    Examples:
+      fsmkv daemon
+      fsmkv daemon --host-memory --pool-size 512MiB --record daemon.jsonl
     """
     if context.invoked_subcommand:
         return
@@ -80,7 +85,13 @@ def serve(
 
 @daemon.command()
 def status(context: typer.Context, name: Name = None, as_json: AsJson = False) -> None:
-    """Show the workers, the holders and their ages. Exit status 1 means that no daemon is running."""
+    """Show the workers, the holders and their ages. Exit status 1 means that no daemon is running.
+
+    \b
+    Examples:
+      fsmkv daemon status
+      fsmkv daemon status --name my-servers --json
+    """
     earlier = context.parent.params if context.parent else {}
     with _errors_end_the_command():
         name = checked_name(earlier.get("name") if name is None else name)

@@ -21,6 +21,11 @@ def diagram(
     """Draw the state machines as Mermaid.
 
     One machine is printed bare, for a .mmd file. With no argument, all are printed as Markdown.
+
+    \b
+    Examples:
+      fsmkv diagram pull > pull.mmd
+      fsmkv diagram > machines.md
     """
     from fsmkv.machines.drawing import draw  # the other commands need not load the drawing extensions
 

@@ -45,4 +45,10 @@ def main(
     """Move an LLM's KV cache from prefill to decode processes.
 
     Exit status: 0 all is well, 1 a failed transfer or check, 2 unusable input.
+
+    \b
+    Examples:
+      fsmkv run --record traces
+      fsmkv replay traces --key request-7
+      fsmkv doctor
     """

@@ -12,6 +12,8 @@ Kind = Literal[TransferKind, "link", "unlink"]
 
 
 class Status(StrEnum):
+    """How an operation ended. Each is equal to its name, and `docs/troubleshooting.md` has the causes."""
+
     OK = "OK"
     CANCELLED = "CANCELLED"  # by this caller, the other side's, or a closing engine
     DECLINED = "DECLINED"  # by decline() or refuse()
@@ -43,7 +45,13 @@ SUCCESS = Verdict(Status.OK, "")
 
 @attrs.frozen(kw_only=True)
 class Outcome:
-    """The one result of an operation. From here on, the engine neither reads nor writes its blocks."""
+    """The one result of an operation. Its blocks were the engine's until now, and are the caller's again.
+
+    `kind` names the call that was made for `key`, and `reason` gives the `status` as a sentence. `peer` is
+    the address that failed, or else the first; for `link` and `unlink`, `peers` has each address's status.
+    `ranges` has each cache's start and end, `nbytes` is their payload, and `aux` is the sender's. `waiting`,
+    `copying` and `confirming` are the seconds in each phase.
+    """
 
     key: str
     kind: Kind
@@ -60,6 +68,7 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
+        """Whether the status is `OK`. For a receiver, only this says that the bytes are right."""
         return self.status is Status.OK
 
     @property
@@ -69,6 +78,7 @@ class Outcome:
 
     @property
     def end(self) -> int:
+        """One past the last token moved; with several caches, of the first."""
         return self.ranges[0][1] if self.ranges else 0
 
     @property

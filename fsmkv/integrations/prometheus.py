@@ -45,9 +45,11 @@ class Collector(registry.Collector):
                 raise Error(f"engines must be an Engine, or a mapping from names to engines; not {found}")
 
     def describe(self) -> list[Metric]:
+        """Every family with no samples, for the registry to check their names."""
         return list(_empty_families().values())
 
     def collect(self) -> list[Metric]:
+        """The families that have samples now."""
         families = _empty_families()
         for name, engine in self._engines.items():
             own_label = {"engine": name} if name else {}

@@ -13,7 +13,7 @@ Axes = tuple[int, int, int, int]
 
 @attrs.frozen
 class Geometry:
-    """A cache without its memory."""
+    """A cache without its memory: its `id` on its own host, its `layout`, `blocks` and `axes`."""
 
     id: int
     layout: Layout

@@ -23,11 +23,13 @@ _DTYPES = {name: np.dtype(view) for name, view in VIEW_DTYPES.items()}
 
 @attrs.frozen(init=False)
 class Layout:
-    """The shape of one rank's KV cache.
+    """The shape of one rank's KV cache. It describes memory, and holds none.
 
-    `layers` and `kv_heads` count the whole model. `own_layers` lists this rank's layers in the order of
-    its views, and defaults to an even split over `pp`. `model` is free text that should cover revision
-    and quantisation. Peers must agree on everything but the parallelism and `block_tokens`.
+    `layers` and `kv_heads` count the whole model, and a head has `head_dim` elements of the type that `dtype`
+    names. `kv` is 2 for K and V, or 1 for MLA. This is rank `tp_rank` of `tp` in stage `pp_rank` of `pp`.
+    `own_layers` lists its layers in the order of its views, and defaults to an even split. `model` is free
+    text that should cover revision and quantisation. Peers must agree on everything but the parallelism and
+    `block_tokens`.
     """
 
     layers: int

@@ -25,7 +25,12 @@ class Slice:
 
 @attrs.frozen
 class Walk:
-    """A slice in one cache's numbering. The cache's strides turn it into addresses."""
+    """A slice in one cache's numbering. The cache's strides turn it into addresses.
+
+    It takes `heads` heads from `head`, and the tokens from `start` to `end`, in the listed `views` of
+    `cache`. `blocks` are little-endian 32-bit ids. A piece ends where a block does, here or at the other
+    side's `grain`, and is read in the order of `axes`.
+    """
 
     cache: int
     views: tuple[int, ...]

@@ -13,7 +13,10 @@ from fsmkv.transports.memory import Memory
 
 
 class Cache:
-    """Made by `Engine.allocate` or `Engine.register`."""
+    """Made by `Engine.allocate` or `Engine.register`.
+
+    Its blocks are the caller's, except those given to an operation, which are the engine's until its outcome.
+    """
 
     def __init__(self, service: Service, layout: Layout, memory: Memory) -> None:
         self._service = service
@@ -25,10 +28,12 @@ class Cache:
 
     @property
     def layout(self) -> Layout:
+        """The `Layout` that it was made with."""
         return self._geometry.layout
 
     @property
     def blocks(self) -> int:
+        """How many blocks it has, numbered from 0."""
         return self._geometry.blocks
 
     @property
@@ -40,14 +45,18 @@ class Cache:
     def layers(self) -> tuple[Any, ...]:
         """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`.
 
-        The views are NumPy's for host memory, and CuPy's on a GPU.
+        The views are NumPy's for host memory, and CuPy's on a GPU. They are no copies, and each keeps the
+        memory alive until the caller drops it, even after `close`.
         """
         if not self._views:
             raise Error("the cache is closed")
         return self._views
 
     def close(self) -> None:
-        """Let go of the memory, which lasts while the caller still has a view. Raises while in use."""
+        """Have the engine let go of the memory. It raises while an operation uses the cache.
+
+        The memory lasts until the caller's last view of it goes.
+        """
         self._service.close_cache(self._geometry.id)
         self._views = ()
 

@@ -20,6 +20,12 @@ class Engine(Transfers):
     """Sends and receives KV caches. It is thread-safe, and no call waits for a peer unless asked to.
 
     Times are seconds. A caller's own mistake raises `Error` before anything starts; all else is an outcome.
+    Blocks given to an operation are the engine's until its outcome, and no peer ever writes them.
+
+    It listens on `listen`, and tells peers `advertise` if that is given. Any address but loopback needs a
+    `secret`, or `secret=False`. `lease` is how long a written offer waits for a reader, and `timeout` is a
+    pull's default. `record` is the path of a trace of at most `record_limit` bytes. `transport` is `auto`,
+    `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds the number of peers.
     """
 
     def __init__(
@@ -48,7 +54,11 @@ class Engine(Transfers):
         return self._service.address
 
     def allocate(self, layout: Layout, blocks: int, *, order: str = "HND", device: str = "cpu") -> Cache:
-        """A zeroed cache, on `"cpu"` or on a GPU such as `"cuda:0"`. Local peers can read it in place."""
+        """A zeroed cache, on `"cpu"` or on a GPU such as `"cuda:0"`. Local peers can read it in place.
+
+        The memory is the engine's until the cache or the engine is closed, and then lasts as long as any view
+        of it. `order` is that of head, token (N) and dim within a block: `"HND"` or `"NHD"`.
+        """
         self._service.require_open()
         options.require_layout(layout)
         count, axes = whole("blocks", blocks, 1, MAX_AXIS), options.order(order)
@@ -57,7 +67,11 @@ class Engine(Transfers):
         return Cache(self._service, layout, allocate_on(gpu, layout, count, axes))
 
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
-        """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides."""
+        """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides.
+
+        Nothing is copied, and the memory stays the caller's. The engine keeps a reference to it, and the
+        caller must not free or resize it, until the cache or the engine is closed.
+        """
         self._service.require_open()
         options.require_layout(layout)
         return Cache(self._service, layout, views.as_memory(layout, layers))
@@ -86,7 +100,10 @@ class Engine(Transfers):
         return self._service.statistics()
 
     def close(self, timeout: float | None = 0) -> None:
-        """Refuse new work, give the old `timeout` to finish, and cancel the rest. `poll` still works."""
+        """Refuse new work, give the old `timeout` to finish, and cancel the rest. `poll` still works.
+
+        Blocks in use are the engine's until it returns, and the caller's from then on.
+        """
         self._service.close(arguments.wait("timeout", timeout))
 
     def __enter__(self) -> Self:

@@ -18,7 +18,11 @@ PerCache = int | Sequence[int]
 
 
 class Operation:
-    """It ends exactly once. Dropping the handle does not cancel it, and `poll` still gives its outcome."""
+    """Made by each call that has an outcome. It ends exactly once, and can be awaited.
+
+    Its blocks are the engine's until the outcome. Dropping the handle does not cancel it, and `poll` still
+    gives its outcome.
+    """
 
     __slots__ = ("__weakref__", "_service", "_slot", "_unready")
 
@@ -29,6 +33,7 @@ class Operation:
 
     @property
     def key(self) -> str:
+        """The caller's key; for `link` and `unlink`, one that the engine made up."""
         return self._slot.key
 
     @property
@@ -48,7 +53,7 @@ class Operation:
         return [len(cache.layout.own_layers) for cache in self._unready.geometries] if self._unready else []
 
     def cancel(self) -> None:
-        """Ask for an early end. The blocks are the caller's again only when the outcome has come."""
+        """Ask for an early end. The blocks are still the engine's until the outcome, which may be OK."""
         self._service.feed(CancelCalled(self._slot.number))
 
     def ready(
@@ -68,6 +73,8 @@ class Operation:
         may be written, up to token `end` (by default, as far as is known). A call with neither is the last,
         as is one with `last=True`, whose `end` is then the operation's. With `after`, a GPU event, the
         declaration holds once that has passed; later ones wait behind it.
+
+        What is declared is the engine's until the outcome. The rest of the blocks is the caller's to write.
         """
         if self.state == "ENDED":
             return

@@ -21,6 +21,8 @@ class Transceiver(Transfers):
     `ranks` lists the engines' addresses, alike on every rank. No call is a collective. An outcome comes once
     every rank has drained, is OK only if all were, and has the same status and the same place in every rank's
     `poll`, even on one that never made the call. It lasts as long as its engine.
+
+    Blocks given to a call are the engine's until that shared outcome.
     """
 
     def __init__(self, engine: Engine, ranks: Iterable[str]) -> None:

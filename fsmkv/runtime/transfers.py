@@ -36,9 +36,10 @@ class Transfers:
         keep: bool = False,
         timeout: float | None = None,
     ) -> Operation:
-        """Hold blocks for whoever pulls `key`. Leave what is declared written alone until the outcome.
+        """Hold blocks for whoever pulls `key`.
 
-        Waiting readers renew the lease, but never the `timeout` (by default, ten leases). With `keep` it
+        What is declared written is the engine's until the outcome: the caller may read it, and must not write
+        it. Waiting readers renew the lease, but never the `timeout` (by default, ten leases). With `keep` it
         serves any number of readers until cancelled.
         """
         return self._send((), key, cache, blocks, start, end, aux, ready, after, keep, timeout)
@@ -58,7 +59,10 @@ class Transfers:
         keep: bool = False,
         timeout: float | None = None,
     ) -> Operation:
-        """As `offer`, and tell `destination`: all of the receiver's ranks, which `expect` before or after."""
+        """As `offer`, and tell `destination`: all of the receiver's ranks, which `expect` before or after.
+
+        What is declared written is the engine's until the outcome.
+        """
         listed = arguments.some_addresses("destination", destination)
         return self._send(listed, key, cache, blocks, start, end, aux, ready, after, keep, timeout)
 
@@ -80,6 +84,8 @@ class Transfers:
         `source` lists all of the sender's ranks, in any order, and each is released, read or not. It links if
         need be, and may come before the offer. With `ready=False` it only holds the lease, and its timeout
         starts at `.ready()`.
+
+        The range is the engine's until the outcome, and holds anything after a failure.
         """
         listed = arguments.some_addresses("source", source)
         return self._receive(listed, key, cache, blocks, start, end, ready, after, timeout)
@@ -96,7 +102,10 @@ class Transfers:
         after: object = None,
         timeout: float | None = None,
     ) -> Operation:
-        """As `pull`, from the server that pushes `key`, all of whose ranks must do so."""
+        """As `pull`, from the server that pushes `key`, all of whose ranks must do so.
+
+        The range is the engine's until the outcome, and holds anything after a failure.
+        """
         return self._receive((), key, cache, blocks, start, end, ready, after, timeout)
 
     def decline(self, source: Addresses, key: str) -> None:
@@ -121,7 +130,10 @@ class Transfers:
         end: PerCache | None = None,
         after: object = None,
     ) -> Operation:
-        """Copy between two caches of this engine, or within one. Source blocks may repeat."""
+        """Copy between two caches of this engine, or within one. Source blocks may repeat.
+
+        Both ranges are the engine's until the outcome, though the caller may read the source.
+        """
         gate = self._service.new_gate(after)
         origin = cache_argument(self._service, "cache", cache, to_write=False)
         goal = cache_argument(self._service, "to_cache", to_cache, to_write=True)
@@ -136,7 +148,10 @@ class Transfers:
     def poll(
         self, timeout: float | None = 0, *, at_least: int = 1, at_most: int | None = None
     ) -> list[Outcome]:
-        """Collect the new outcomes, waiting up to `timeout` for there to be `at_least`."""
+        """Collect the new outcomes, waiting up to `timeout` for there to be `at_least`.
+
+        An operation's blocks are the engine's until its outcome, so those of these are free to reuse.
+        """
         wanted = whole("at_least", at_least, 0, MAX_AXIS)
         if at_most is not None:
             at_most = whole("at_most", at_most, 0, MAX_AXIS)
@@ -144,7 +159,7 @@ class Transfers:
         return self._service.poll(self._group, arguments.wait("timeout", timeout), wanted, at_most)
 
     def fileno(self) -> int:
-        """A descriptor that is readable just while `poll` has outcomes to give."""
+        """A descriptor that is readable just while `poll` has outcomes to give. Do not read or close it."""
         return self._service.inbox.fileno(self._group)
 
     def _send(

@@ -28,7 +28,10 @@ def _within(least: float, most: float) -> Any:
 class Faults:
     """The chance of each fault at each step of an engine's work. A transfer takes about eight steps.
 
-    Heartbeats are not steps, so an idle engine is left in peace.
+    `delay` makes a message late and `slow_copy` a part of a copy, by up to `longest_delay` seconds. `cut`
+    breaks a connection, `pause` freezes an engine for up to `longest_pause` seconds, and `crash` kills it.
+    `failed_copy` and `cancel` strike one operation. Heartbeats are not steps, so an idle engine is left in
+    peace.
     """
 
     delay: float = attrs.field(default=0.0, validator=_within(0, 1))  # of a message

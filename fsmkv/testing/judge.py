@@ -21,7 +21,7 @@ _TABLES = {table.name: table for table in TABLES}
 
 
 class BreachError(AssertionError):
-    """An engine broke one of fsmkv's promises. It is a bug in fsmkv, and never the caller's mistake."""
+    """An engine broke one of fsmkv's promises, or a transport its contract. The caller is never at fault."""
 
     __module__ = "fsmkv.testing"
 

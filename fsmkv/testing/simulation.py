@@ -24,7 +24,10 @@ _FIRST_PORT = 7000
 
 
 class SimulatedEngine(Engine):
-    """Made by `Simulation.engine`. Its `poll`, `wait` and `close` let virtual time pass."""
+    """Made by `Simulation.engine`. Its `poll`, `wait` and `close` let virtual time pass.
+
+    Its caches are real memory, and blocks are the engine's until the outcome, as with any `Engine`.
+    """
 
     _service: SimulatedService
 
@@ -38,10 +41,10 @@ class SimulatedEngine(Engine):
 
 
 class Simulation:
-    """The same seed and the same calls give the same run. It is not thread-safe.
+    """Engines on a virtual clock. The same `seed` and the same calls give the same run.
 
     Leaving a `with` block checks the whole run against the invariants. If that fails, or the block raised,
-    the exception gains a note of the seed and of the folder that holds the traces.
+    the exception gains a note of the seed and of the folder that holds the traces. It is not thread-safe.
     """
 
     def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
@@ -57,6 +60,7 @@ class Simulation:
 
     @property
     def faults(self) -> Faults:
+        """The random faults, which may be set at any time."""
         return self._world.luck.faults
 
     @faults.setter
@@ -105,6 +109,7 @@ class Simulation:
         self._service_of(engine).process.pause(math.inf if length is None else length)
 
     def resume(self, engine: SimulatedEngine) -> None:
+        """End a `pause`."""
         self._service_of(engine).process.resume()
 
     def cut(self, engine: SimulatedEngine, peer: SimulatedEngine | None = None) -> None:

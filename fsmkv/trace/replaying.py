@@ -26,37 +26,49 @@ PathLike = str | os.PathLike[str]
 
 @attrs.frozen
 class Process:
-    """One core's trace."""
+    """One core's trace: its `name` in reports, its `kind`, `address` and `incarnation`, and its `files`.
+
+    `events` were replayed, and `dropped` went before them, to keep within the size limit. `ending` is None if
+    it was killed, or still runs. Adding `clock_offset` to its times gives seconds since 1970, on an axis that
+    all processes share.
+    """
 
     name: str
     address: str
     incarnation: str
     files: tuple[Path, ...]
-    events: int  # that were replayed
-    dropped: int  # before those, to keep within the size limit
-    ending: str | None  # None if the process was killed, or still runs
-    clock_offset: float  # added to its times, gives seconds since 1970 on an axis that all processes share
+    events: int
+    dropped: int
+    ending: str | None
+    clock_offset: float
     kind: str = "engine"
 
 
 @attrs.define
 class Replay:
-    """What some traces show. A transfer that failed is no fault of theirs, so it leaves `ok` true."""
+    """What some traces show: their `processes`, the first `divergence`, any `breaches`, and `notes`.
+
+    `paired` counts the transfers that were seen from both sides, and `statuses` the operations, with OPEN for
+    those that have no outcome yet. `failed` has the first hundred, `open` the hundred that have waited
+    longest, and `slowest` a few of the pulls and expects that succeeded, or else of the offers. `stories` are
+    those of the key that was asked for. `rows` counts the transitions by machine, state and trigger.
+    """
 
     processes: list[Process] = attrs.Factory(list)
     divergence: Divergence | None = None
     breaches: list[Breach] = attrs.Factory(list)
     notes: list[str] = attrs.Factory(list)
-    paired: int = 0  # transfers that were seen from both sides
-    statuses: Counter[str] = attrs.Factory(Counter)  # with OPEN for those that have no outcome yet
-    failed: list[Story] = attrs.Factory(list)  # the first hundred
-    open: list[Story] = attrs.Factory(list)  # the hundred that have waited longest
-    slowest: list[Story] = attrs.Factory(list)  # of the pulls and expects that succeeded; else of the offers
-    stories: list[Story] = attrs.Factory(list)  # of the key that was asked for
+    paired: int = 0
+    statuses: Counter[str] = attrs.Factory(Counter)
+    failed: list[Story] = attrs.Factory(list)
+    open: list[Story] = attrs.Factory(list)
+    slowest: list[Story] = attrs.Factory(list)
+    stories: list[Story] = attrs.Factory(list)
     rows: Counter[Row] = attrs.Factory(Counter)
 
     @property
     def ok(self) -> bool:
+        """Whether they replay and keep every invariant. A transfer that failed is no fault of theirs."""
         return self.divergence is None and not self.breaches
 
 

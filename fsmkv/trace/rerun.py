@@ -22,13 +22,16 @@ _decode_steps = msgspec.json.Decoder(list[Step]).decode
 
 @attrs.frozen
 class Divergence:
-    """The first place where a trace is not what the core would have written."""
+    """The first place where a trace is not what the core would have written.
+
+    At that `line` of `path`, the core `expected` one thing of an `entity`, and `found` another in the trace.
+    """
 
     path: Path
     line: int
     entity: str
-    expected: str  # by the core
-    found: str  # in the trace
+    expected: str
+    found: str
 
     def __str__(self) -> str:
         return f"{self.path}, line {self.line}, {self.entity}: expected {self.expected}, found {self.found}"

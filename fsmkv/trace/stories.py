@@ -32,19 +32,24 @@ _AWAITED = {
 
 @attrs.define
 class Stage:
+    """The `seconds` that an operation spent in a `state`, to which `trigger` led it at `began_at`."""
+
     state: str
-    trigger: str  # what led to it
+    trigger: str
     began_at: float
     seconds: float = 0.0
 
 
 @attrs.define(eq=False)
 class Story:
-    """Times are on its engine's clock.
+    """One operation on `key` in one `process`: its `peer`, its `stages`, and its `outcome` if it has one.
+
+    `began_at` and `ended_at` are on the clock of that `incarnation` of the engine. If it is still open, the
+    latter is the end of the trace, and `waits_for` says what it lacks. Other fields serve the replay.
 
     Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
-    "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected"
-    for a push that it never expected.
+    "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected" for
+    a push that it never expected.
     """
 
     process: str
@@ -55,15 +60,16 @@ class Story:
     peer: str = ""
     stages: list[Stage] = attrs.Factory(list)
     attempts: list[AttemptName] = attrs.Factory(list)  # shared with the other side's story
-    ended_at: float = 0.0  # or the end of the trace, if it is open
+    ended_at: float = 0.0
     outcome: Outcome | None = None
-    waits_for: str | None = None  # set if it was open at the end of the trace
+    waits_for: str | None = None
     lacks_ready: bool = False
     has_asked: bool = False
     is_for_a_group: bool = False
 
     @property
     def seconds(self) -> float:
+        """From its call to its outcome, or to the end of the trace."""
         return self.ended_at - self.began_at
 
     @property

@@ -26,6 +26,8 @@ ONE_VERDICT = "A group has one verdict"
 
 @attrs.frozen
 class Breach:
+    """An `invariant` that a `process` broke at the `event` of that number, with the `detail` in words."""
+
     process: str
     event: int
     invariant: str

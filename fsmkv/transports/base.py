@@ -14,15 +14,21 @@ class UnreachableError(Exception):
 
 
 class Meeting(Protocol):
-    """Two engines that have proved the secret to each other, and are looking for a transport."""
+    """Two engines that have proved the secret to each other, and are looking for a transport.
+
+    `link` is the number by which to report that the path has broken. One end is `dialing`, and `is_local`
+    says that the connection stays on this host.
+    """
 
     link: int
     dialing: bool
-    is_local: bool  # whether the connection stays on this host
+    is_local: bool
 
-    async def say(self, words: bytes) -> None: ...
+    async def say(self, words: bytes) -> None:
+        """Send a short message to the other end."""
 
-    async def hear(self) -> bytes: ...
+    async def hear(self) -> bytes:
+        """The other end's next message."""
 
     async def another_connection(self) -> socket.socket:
         """One more authenticated TCP connection between the two. Both ends call this in step."""
@@ -41,12 +47,17 @@ class Path(Protocol):
     def attach(self, cache: Geometry) -> None:
         """The peer has exposed this cache."""
 
-    def detach(self, cache: int) -> None: ...
+    def detach(self, cache: int) -> None:
+        """The peer has closed this cache, so let go of whatever `attach` took."""
 
     def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
-        """Start filling the targets. True if the peer must `send` the sources, tagged with `job`."""
+        """Start filling the targets. True if the peer must `send` the sources, tagged with `job`.
 
-    def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None: ...
+        The targets are the transport's until the job is reported, and must not be touched after that.
+        """
+
+    def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
+        """Start sending to the peer's job `tag`. The sources are the transport's until `job` is reported."""
 
     def close(self) -> None:
         """Let go of the peer. Jobs that need it fail."""

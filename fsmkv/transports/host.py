@@ -31,6 +31,12 @@ Done = Callable[[Failure], object]
 
 
 class Host:
+    """One engine's memory and workers. A job's blocks are the transport's until the job is reported.
+
+    `memories[cache].views` are a cache's layers. With `run_elsewhere` and `report`, that is all that a
+    transport outside this package may rely on.
+    """
+
     def __init__(self) -> None:
         self.memories: dict[int, Memory] = {}
         self.pools: dict[int, native.Pool] = {}  # of the caches in host memory

@@ -60,7 +60,7 @@ def test_the_segment_appears_only_once_its_pool_is_published(bare, command):
     )
     first = bare.child()
     first.run(exec, stop_at_the_pool, {})
-    first.begin(sharing.serve, bare.name, ["--host", "--pool-size", "8KiB"])
+    first.begin(sharing.serve, bare.name, ["--host-memory", "--pool-size", "8KiB"])
     eventually(lambda: ") T " in Path(f"/proc/{first.pid}/stat").read_text())
     assert not bare.path.exists()
     assert "another daemon already serves" in command().stderr
@@ -77,10 +77,10 @@ def test_the_segment_appears_only_once_its_pool_is_published(bare, command):
         (["--name", "/" + "a" * 300], None, "the limit is 240"),
         (["--pool-size", "0"], None, "above 0"),
         (["--pool-size", "lots"], None, "not 'lots'"),
-        (["--host", "--pool-size", "900TiB"], None, "does not fit"),
+        (["--host-memory", "--pool-size", "900TiB"], None, "does not fit"),
         (["--patience", "nan"], None, "--patience must be at least 0.02"),
         (["--evict-after", "0"], None, "--evict-after must be at least 0.02"),
-        (["--host", "--record", "/dev/null/trace"], None, "cannot be written"),
+        (["--host-memory", "--record", "/dev/null/trace"], None, "cannot be written"),
     ],
 )
 def test_unusable_input_is_named_and_leaves_nothing(bare, command, words, name, complaint):

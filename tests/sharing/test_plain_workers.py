@@ -137,7 +137,7 @@ def test_nonsense_in_the_words_is_cleared(impatient):
 def test_a_reused_id_does_not_keep_a_dead_workers_lock(node, container):
     script = f"""
         export VLLM_VNPU_SHM_NAME={node.name}-inner
-        "$0" -m fsmkv daemon --host --pool-size 8KiB --patience 1000 | (read ready; cat >/dev/null) &
+        "$0" -m fsmkv daemon --host-memory --pool-size 8KiB --patience 1000 | (read ready; cat >/dev/null) &
         until "$0" -m fsmkv daemon status >/dev/null; do sleep 0.05; done
         daemon=$(od -An -td8 -j4296 -N8 /dev/shm$VLLM_VNPU_SHM_NAME)
         mkfifo commands answers

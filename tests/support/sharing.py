@@ -113,7 +113,7 @@ class Node:
     def start(self, *options, host=True, prelude=""):
         self.daemon = self.child()
         self.daemon.run(exec, prelude)
-        self.daemon.begin(serve, self.name, ["--host"] * host + [str(option) for option in options])
+        self.daemon.begin(serve, self.name, ["--host-memory"] * host + [str(option) for option in options])
         eventually(lambda: self.path.exists() and self.path.stat().st_size == 8192)
         self.map()
         eventually(lambda: self.word(4296) == self.daemon.pid)

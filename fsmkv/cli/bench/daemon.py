@@ -90,7 +90,7 @@ class DaemonTrial:
 
     @contextlib.contextmanager
     def _daemon(self, name: str) -> Iterator[int]:
-        options = ["--name", name, "--host", "--pool-size", str(self.pool_bytes)]
+        options = ["--name", name, "--host-memory", "--pool-size", str(self.pool_bytes)]
         command = [sys.executable, "-P", "-m", "fsmkv", "daemon", *options]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as daemon:
             try:

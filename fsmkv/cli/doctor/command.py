@@ -36,7 +36,7 @@ def doctor(
         typer.Option(metavar="CHECK", help=f"Make just this check; may be repeated. {', '.join(CHECKS)}."),
     ] = None,
     transport: Annotated[
-        str | None, typer.Option(metavar="T", help="With an address, link with this transport, not auto.")
+        str | None, typer.Option(metavar="NAME", help="With an address, link with this transport, not auto.")
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long each check may take.")] = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
@@ -46,6 +46,12 @@ def doctor(
     It tries a transfer on each transport and on the GPU. Given an address, it checks the way to that engine
     instead: the connection, the version, the secret and the transport. What is optional and absent is not
     a failure.
+
+    \b
+    Examples:
+      fsmkv doctor
+      fsmkv doctor --only shm --only gpu --json
+      FSMKV_SECRET=... fsmkv doctor 10.0.0.1:7000
     """
     try:
         findings = _plan(address, only or [], transport, timeout)

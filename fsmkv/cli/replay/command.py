@@ -20,7 +20,7 @@ def replay(
         list[Path], typer.Argument(metavar="TRACE...", help="Trace files, or folders that hold them.")
     ],
     key: Annotated[
-        str | None, typer.Option(metavar="K", help="Tell the story of the request with this key.")
+        str | None, typer.Option(metavar="KEY", help="Tell the story of the request with this key.")
     ] = None,
     perfetto: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline that Perfetto opens.")

@@ -22,7 +22,10 @@ class _Transfer:
         self._registered = registered
 
     def close(self) -> None:
-        """Have the engine let go of the tensors. An open operation is cancelled and collected first."""
+        """Have the engine let go of the tensors, which are the engine's until this returns.
+
+        An open operation is cancelled and collected first.
+        """
         if not self.operation.outcome:
             self.operation.cancel()
             self.operation.wait()
@@ -36,7 +39,10 @@ class _Transfer:
 
 
 class OfferedCache(_Transfer):
-    """Send `.ticket`, which is JSON text, with the request. Close this once `.operation` has ended."""
+    """Made by `offer_cache`. Send `ticket`, which is JSON text, with the request.
+
+    The tensors are the engine's until `operation` has ended. Close this then.
+    """
 
     def __init__(self, operation: Operation, registered: ExitStack, ticket: str) -> None:
         super().__init__(operation, registered)
@@ -44,7 +50,10 @@ class OfferedCache(_Transfer):
 
 
 class PulledCache(_Transfer):
-    """Once `.operation` has ended, `rebuild` or close this."""
+    """Made by `pull_cache`. The tensors are the engine's until `operation` has ended.
+
+    Then `rebuild` or close this.
+    """
 
     def __init__(
         self, operation: Operation, registered: ExitStack, cache: Any, room: Sequence[Held | None]
@@ -53,7 +62,10 @@ class PulledCache(_Transfer):
         self._cache, self._room = cache, room
 
     def rebuild(self) -> Any:
-        """The cache, for the model. It copies nothing, and raises unless the operation has succeeded."""
+        """The cache, for the model. It copies nothing, and raises unless the operation has succeeded.
+
+        Its tensors were the engine's until now, and are the caller's from here on.
+        """
         if not (outcome := self.operation.outcome):
             raise Error(f"the pull of {self.operation.key!r} has not ended: wait for its outcome first")
         self.close()
@@ -79,8 +91,9 @@ def offer_cache(
 ) -> OfferedCache:
     """Offer a model's cache, without a copy. The options are those of `Engine.offer`.
 
-    Both sides must have the same `name`, which by default is the one that the model was loaded by. Leave a
-    `StaticCache` alone until the outcome. A `DynamicCache` may go on growing, as that makes new tensors.
+    Both sides must have the same `name`, which by default is the one that the model was loaded by. The
+    tensors are the engine's until the outcome, so leave a `StaticCache` alone. A `DynamicCache` may go on
+    growing, as that makes new tensors.
     """
     device = _device_of(model)
     held = [layers.held_by(layer) for layer in layers.layers_of("cache", cache)]
@@ -104,7 +117,8 @@ def pull_cache(
 ) -> PulledCache:
     """Start pulling an offered cache straight into the tensors that `model` will use.
 
-    `into` is an empty cache of either kind, whichever the source's is. The default is a new `DynamicCache`.
+    `into` is an empty cache of either kind, whichever the source's is, and is the engine's until the outcome.
+    The default is a new `DynamicCache`.
     """
     device, offered = _device_of(model), tickets.read(ticket)
     cache = DynamicCache(config=model.config) if into is None else into

@@ -18,7 +18,10 @@ from fsmkv.integrations.vllm.worker import Worker
 
 
 class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
-    """P offers a finished prompt's blocks, and D pulls them between its steps."""
+    """P offers a finished prompt's blocks, and D pulls them between its steps.
+
+    The cache is vLLM's. A request's blocks are the engine's until this reports their transfer as finished.
+    """
 
     _cache_hit_source = CacheHitSource.P2P
     supports_transfer_polling = True

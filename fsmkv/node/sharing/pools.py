@@ -91,7 +91,10 @@ def _size_of(name: str) -> int:
 
 
 class Pool:
-    """Made by `Worker.pool`. Touch its memory only while holding the device's lock."""
+    """Made by `Worker.pool`. The memory is the daemon's: touch it only while holding the device's lock.
+
+    It is `size` bytes on `device`. `handle` is the word that the daemon published for it.
+    """
 
     def __init__(self, segment: Segment, device: int, handle: int) -> None:
         self.device, self.handle = device, handle
@@ -102,7 +105,11 @@ class Pool:
 
     @property
     def memory(self) -> Any:
-        """Every byte, as a NumPy or, on a GPU, a CuPy array. It stays mapped while a view of it lives."""
+        """Every byte, as a NumPy or, on a GPU, a CuPy array.
+
+        It is the daemon's, and this worker's only while it holds the lock. It stays mapped while a view
+        lives.
+        """
         if self._memory is None:
             raise Error("the daemon is not fsmkv's, so import its memory from `handle` in that daemon's way")
         return self._memory
@@ -115,7 +122,10 @@ class Pool:
         offset: int = 0,
         order: Order = "HND",
     ) -> list[Any]:
-        """Views for `Engine.register`, from `offset` bytes in. By default, of as many blocks as fit."""
+        """Views for `Engine.register`, from `offset` bytes in. By default, of as many blocks as fit.
+
+        They are this worker's only while it holds the lock, so keep that until its transfers' outcomes.
+        """
         if not isinstance(layout, Layout):
             raise Error(f"layout must be a Layout, not {type(layout).__name__}")
         if order not in ("HND", "NHD"):

@@ -21,7 +21,8 @@ from fsmkv.trace.sharing import WORKER_KIND
 class Worker:
     """Registers with the node's daemon for one device or several, and beats until it is closed.
 
-    It is thread-safe: its threads take turns like any other workers.
+    The devices' memory is the daemon's, and this worker's only while it holds their lock. It is thread-safe:
+    its threads take turns like any other workers.
     """
 
     def __init__(
@@ -62,14 +63,19 @@ class Worker:
 
     @property
     def devices(self) -> tuple[int, ...]:
+        """Those that it registered for, in the daemon's numbering."""
         return tuple(offsets.devices_in(self._mask))
 
     @property
     def slot(self) -> int:
+        """Its index in the segment's table of heartbeats."""
         return self._slot
 
     def pool(self, device: int | None = None) -> Pool:
-        """Map a device's memory. A worker of one device need not say which."""
+        """Map a device's memory. A worker of one device need not say which.
+
+        The memory is the daemon's. Mapping it needs no lock, but touch it only while holding one.
+        """
         self.check()
         device, *others = offsets.devices_in(self._among_ours(device))
         if others:
@@ -79,7 +85,10 @@ class Worker:
         return self._pools[device]
 
     def lock(self, devices: int | Iterable[int] | None = None, *, timeout: float | None = None) -> "Hold":
-        """For a `with` block, which waits for all of the devices at once: by default, all of the worker's."""
+        """For a `with` block, which waits for all of the devices at once: by default, all of the worker's.
+
+        Their memory is this worker's until the block ends. Past `timeout` it raises `LockTimeoutError`.
+        """
         return Hold(self, self._among_ours(devices), None if timeout is None else seconds("timeout", timeout))
 
     def check(self) -> None:
@@ -173,7 +182,7 @@ class Worker:
 
 
 class Hold:
-    """Made by `Worker.lock`. Inside its `with` block, the devices are this worker's alone."""
+    """Made by `Worker.lock`. The devices' memory is this worker's alone until its `with` block ends."""
 
     __slots__ = ("_disturbed", "_mask", "_timeout", "_worker")
 

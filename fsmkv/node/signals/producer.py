@@ -31,7 +31,10 @@ class Producer(ABC):
         self._issued = 0
 
     def layer_done(self, layer: int, stream: Any = None) -> None:
-        """Layers 0 to `layer` are written: now, or once `stream` has run all that is queued on it."""
+        """Layers 0 to `layer` are written: now, or once `stream` has run all that is queued on it.
+
+        From then on, what this step wrote in them is the sending engine's until the transfer's outcome.
+        """
         self._issue(self._signal_for(whole("layer", layer, 0, MAX_LAYERS - 1)), stream)
 
     def close(self, timeout: float = 5.0) -> None:

@@ -23,7 +23,10 @@ _RECEIVE_BYTES = 1 << 16  # a longer message than the buffer would block the que
 
 
 class LayerQueue:
-    """Names one rank's queue. It opens nothing, and can be pickled."""
+    """Names one rank's queue, whose System V key is `key`. It opens nothing, and can be pickled.
+
+    The queue is the kernel's, and lasts until `unlink`.
+    """
 
     def __init__(
         self, rank: int = 0, device: int = 0, *, path: str | os.PathLike[str] = "/opt/", mode: int = PRIVATE
@@ -39,6 +42,7 @@ class LayerQueue:
         self._mode = checked_mode(mode)
 
     def producer(self) -> "QueueProducer":
+        """Prefill's end. It makes the queue if there is none."""
         return QueueProducer(Outlet(queue=self._open().id))
 
     def relay(
@@ -49,6 +53,7 @@ class LayerQueue:
         record: str | os.PathLike[str] | None = None,
         record_limit: int = MAX_TRACE_BYTES,
     ) -> "QueueRelay":
+        """The sender's end, for caches of this layout."""
         from fsmkv.node.signals.queue_source import QueueSource  # it needs the extra
 
         return QueueRelay(
@@ -56,7 +61,7 @@ class LayerQueue:
         )
 
     def unlink(self) -> None:
-        """Neither end does, so that either can restart. An end that is open then fails."""
+        """Remove the queue. Neither end does, so that either can restart. An end that is open then fails."""
         self._open().remove()
 
     def __repr__(self) -> str:
@@ -73,6 +78,8 @@ class LayerQueue:
 
 
 class QueueProducer(Producer):
+    """Made by `LayerQueue.producer`, for one thread at a time. No signal waits for the GPU or the relay."""
+
     def __init__(self, outlet: Outlet) -> None:
         super().__init__(outlet)
         self._packed: bytes | None = None
@@ -109,6 +116,8 @@ class QueueProducer(Producer):
 
 
 class QueueRelay(Relay):
+    """Made by `LayerQueue.relay`. Thread-safe. It cancels a transfer whose signals cannot be trusted."""
+
     def follow(
         self, operation: Transfer, slot: int, *, since: float, end: int, last: bool = True
     ) -> Future[None]:
@@ -116,6 +125,8 @@ class QueueRelay(Relay):
 
         `since` is the `time.monotonic()` at which the request was given its slot. Signals from then on count,
         even if they came before this call. `last` and the future are as for `WordRelay.follow`.
+
+        Blocks are prefill's until they are signalled, and then the engine's until the outcome.
         """
         number, token = whole("slot", slot, 0, MAX_BATCH_SLOTS - 1), whole("end", end, 1, LARGEST_INT32)
         moment, is_last = seconds("since", since), flag("last", last)

@@ -23,7 +23,10 @@ _WRITES = struct.Struct("=ii")  # the layer word; then the step word, unless it 
 
 
 class LayerWords:
-    """Names one rank's words, as FastDeploy does in this environment. It opens nothing yet."""
+    """Names one rank's words, as FastDeploy does in this environment. It opens nothing yet.
+
+    `names.step` and `names.layer` name the shared memory, which is the host's, and lasts until `unlink`.
+    """
 
     def __init__(
         self, rank: int = 0, device: int = 0, *, uuid: str | None = None, mode: int = PRIVATE
@@ -43,6 +46,7 @@ class LayerWords:
         self._mode = checked_mode(mode)
 
     def producer(self) -> "WordProducer":
+        """Prefill's end. It makes the words if there are none, and raises if another producer has them."""
         return WordProducer(self.names.step, Segment(self.names, self._mode))
 
     def relay(
@@ -54,7 +58,10 @@ class LayerWords:
         record: str | os.PathLike[str] | None = None,
         record_limit: int = MAX_TRACE_BYTES,
     ) -> "WordRelay":
-        """It unsets both words, unless it is to `resume`: by default, if one of our producers is running."""
+        """The sender's end, for caches of this layout.
+
+        It unsets both words, unless it is to `resume`: by default, if one of our producers is running.
+        """
         resume = None if resume is None else flag("resume", resume)
         return WordRelay(
             lambda: WordSource(self.names.step, Segment(self.names, self._mode), resume),
@@ -65,7 +72,7 @@ class LayerWords:
         )
 
     def unlink(self) -> None:
-        """Neither end does, so that either can restart."""
+        """Remove the words. Neither end does, so that either can restart."""
         segment.unlink(self.names)
 
     def __repr__(self) -> str:
@@ -73,6 +80,8 @@ class LayerWords:
 
 
 class WordProducer(Producer):
+    """Made by `LayerWords.producer`, for one thread at a time. No signal waits for the GPU or the relay."""
+
     def __init__(self, name: str, shared: Segment) -> None:
         super().__init__(shared.outlet())
         self._held.callback(shared.lock.close)
@@ -108,6 +117,8 @@ class WordProducer(Producer):
 
 
 class WordRelay(Relay):
+    """Made by `LayerWords.relay`. Thread-safe. It cancels a transfer whose signals cannot be trusted."""
+
     _source: WordSource
 
     def follow(
@@ -117,6 +128,8 @@ class WordRelay(Relay):
 
         With `last=False` the operation is left unfinished, for more chunks or for its `aux`. The future ends
         when all is declared, or with an `Error` that says why the operation was cancelled.
+
+        Blocks are prefill's until they are signalled, and then the engine's until the outcome.
         """
         stamp, is_last = whole("step", step, 0, STEPS - 1), flag("last", last)
         token = None if end is None else whole("end", end, 0, MAX_TOKEN)

@@ -16,6 +16,7 @@ from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.views import physical_order
 from fsmkv.testing.contract.specimens import Specimen
+from fsmkv.testing.judge import BreachError
 from fsmkv.transports import descriptors, memory
 from fsmkv.transports.base import Path, Transport
 from fsmkv.transports.host import Host, explain
@@ -23,10 +24,6 @@ from fsmkv.transports.host import Host, explain
 LINK = 0
 
 Result = TypeVar("Result")
-
-
-class BreachError(AssertionError):
-    """A transport has broken the contract."""
 
 
 def require(condition: object, otherwise: str) -> None:

@@ -26,11 +26,14 @@ ENDLESS_LAPS = 4096
 
 
 class TransportContract:
-    """Subclass this under a name that starts with `Test`, and set `open_path`."""
+    """Subclass this under a name that starts with `Test`, and set `open_path`.
+
+    Set `shared_memory` for sources as from `allocate`, and `patience` to the seconds that a report may take.
+    """
 
     open_path: ClassVar[Transport]
-    shared_memory: ClassVar[bool] = False  # sources are as from `allocate`, and not as from `register`
-    patience: ClassVar[float] = 20.0  # seconds, for a report that should take milliseconds
+    shared_memory: ClassVar[bool] = False
+    patience: ClassVar[float] = 20.0
 
     def ends(self) -> AbstractContextManager[tuple[End, End]]:
         return joined(type(self).open_path, shared_memory=self.shared_memory, patience=self.patience)
