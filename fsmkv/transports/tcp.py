@@ -3,6 +3,7 @@
 import socket
 from contextlib import ExitStack
 
+from fsmkv.native import linux
 from fsmkv.transports.base import Meeting, Path
 from fsmkv.transports.host import Host
 from fsmkv.transports.stream import LANES, StreamPath
@@ -21,7 +22,7 @@ async def open_path(meeting: Meeting, host: Host) -> Path:
                 lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LOCAL_BUFFER_BYTES)
                 lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOCAL_BUFFER_BYTES)
             else:
-                lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+                lane.setsockopt(socket.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         path = StreamPath(host, meeting.link, lanes)
         on_failure.pop_all()
         return path

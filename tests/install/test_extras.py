@@ -7,11 +7,12 @@ from support.installs import EXTRAS, PYTHONS, ROOT, lowest
 LARGE = {"cuda12", "cuda13", "nixl", "transformers"}
 
 COMPILE_THE_KERNEL = """
-from importlib import resources
-from cupy.cuda import compiler
+from cupy.cuda.compiler import nvrtc
+from fsmkv.gpu import device
 
-source = resources.files("fsmkv.gpu").joinpath("kernel.cu").read_text()
-print(len(compiler.compile_using_nvrtc(source, arch="80")[0]))
+program = nvrtc.createProgram(device.source(), "kernel.cu", [], [])
+nvrtc.compileProgram(program, ["-arch=sm_80"])
+print(len(nvrtc.getCUBIN(program)))
 """
 SCRAPE = """
 import fsmkv, prometheus_client

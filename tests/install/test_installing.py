@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from support.installs import EXTRAS, PROJECT, PYPROJECT, PYTHONS, lowest, run
+from support.installs import EXTENSIONS, EXTRAS, PROJECT, PYPROJECT, PYTHONS, lowest, run
 
 # Between them, these use every dependency.
 SOME_TESTS = [
@@ -13,6 +13,19 @@ SOME_TESTS = [
     "tests/cli/test_diagram.py",
     "tests/cli/test_replay_command.py",
 ]
+# Which system calls and constants a Python has depends on the C library that it was built on.
+LIST_MISSING_NAMES = """
+import ast, importlib, pathlib, fsmkv
+
+for path in pathlib.Path(fsmkv.__file__).parent.rglob("*.py"):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    system = imported & {"errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "time"}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in system:
+            if not hasattr(importlib.import_module(node.value.id), node.attr):
+                print(path.name, ast.unparse(node))
+"""
 
 
 def use_every_command(environment):
@@ -21,19 +34,20 @@ def use_every_command(environment):
         assert f"fsmkv {command}" in environment.run("fsmkv", command, "--help").stdout
     environment.serve("--transport", "tcp")
     environment.serve("--transport", "shm", "--prefill", "tp=2", "--layerwise", "--record", "traces")
-    assert environment.run("fsmkv", "run", "--model", "tiny", "--requests", "5").stderr.count("Warning") == 0
+    assert "Warning" not in environment.run("fsmkv", "run", "--model", "tiny", "--requests", "5").stderr
     assert environment.fsmkv("replay", "traces", "--html", "page.html", "--perfetto", "timeline.json")["ok"]
     assert "pull" in environment.fsmkv("diagram")["machines"]
     assert environment.fsmkv("doctor", "--only", "shm-registered")["ok"]
     assert "memcpy-1" in environment.run("fsmkv", "bench", "-w", "C", "-c", "memcpy-1", "-r", "1").stdout
-    environment.run("fsmkv", "daemon", "status", "--name", "fsmkv-test-of-no-daemon", status=1)
+    environment.run("fsmkv", "daemon", "status", "--name", "/fsmkv-test-of-no-daemon", status=1)
 
 
-def test_the_wheel_holds_every_file_of_the_package_but_its_c(wheel, repository):
+def test_the_wheel_holds_every_file_of_the_package_with_its_extensions_compiled(wheel, repository):
     sources = run("git", "ls-files", "fsmkv", cwd=repository).stdout.split()
-    extensions = [module["name"] for module in PYPROJECT["tool"]["setuptools"]["ext-modules"]]
-    expected = {name for name in sources if not name.endswith((".c", ".h"))}
-    expected |= {name.replace(".", "/") + ".abi3.so" for name in extensions}
+    expected = {name for name in sources if not name.endswith(".h")}
+    for extension in EXTENSIONS:
+        expected -= set(extension["sources"])
+        expected.add(extension["name"].replace(".", "/") + ".abi3.so")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
@@ -48,6 +62,7 @@ def test_the_wheel_works_alone_and_checks_itself_given_the_testing_extra(new_env
     environment = new_environment(python)
     environment.install(wheel)
     use_every_command(environment)
+    assert environment.python(LIST_MISSING_NAMES) == ""
     assert "pip install '.[testing]'" in environment.run("fsmkv", "check", status=2).stderr
 
     environment.install(f"{wheel}[testing]")
@@ -59,7 +74,7 @@ def test_the_wheel_works_alone_and_checks_itself_given_the_testing_extra(new_env
 @pytest.mark.parametrize("python", [PYTHONS[0], PYTHONS[-1]])
 def test_it_installs_from_a_git_url(new_environment, repository, python):
     environment = new_environment(python)
-    environment.install(f"fsmkv[testing] @ git+{repository.as_uri()}")
+    environment.install(f"fsmkv[testing] @ git+file://localhost{repository}")
     environment.serve()
     assert environment.fsmkv("check")["ok"]
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from support.installs import PYPROJECT, ROOT, run
+from support.installs import EXTENSIONS, ROOT, run
 
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
 ELF_MACHINE, AARCH64 = slice(18, 20), 183
-EXTENSIONS = PYPROJECT["tool"]["setuptools"]["ext-modules"]
 
 
 def test_cibuildwheel_builds_one_wheel_for_each_processor():

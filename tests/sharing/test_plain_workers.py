@@ -202,7 +202,8 @@ def test_a_worker_that_may_be_either_of_two_processes_is_gone_only_when_both_are
 
 
 def test_a_kernel_without_pidfds_still_tells_a_pause_from_an_unreaped_death(bare):
-    node = bare.start("--pool-size", "8KiB", "--patience", "1000", prelude="import os; del os.pidfd_open")
+    no_such_call = "from fsmkv.native import linux; linux._PIDFD_OPEN = -1"
+    node = bare.start("--pool-size", "8KiB", "--patience", "1000", prelude=no_such_call)
     holder = node.plain()
     holder.do("register", "lock")
     holder.pause()

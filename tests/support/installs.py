@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
 EXTRAS = PROJECT["optional-dependencies"]
+EXTENSIONS = PYPROJECT["tool"]["setuptools"]["ext-modules"]
 PYTHONS = [line.split()[-1] for line in PROJECT["classifiers"] if ":: Python :: 3." in line]
 
 

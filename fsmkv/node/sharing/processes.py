@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import attrs
 
+from fsmkv.native import linux
+
 _KERNEL_THREAD = 0x00200000  # among the flags in /proc/PID/stat
 _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two are a thread's id
 
@@ -49,10 +51,10 @@ class Processes:
             return
         stat = self._stat(pid)
         try:
-            pidfd = os.pidfd_open(pid)
+            pidfd = linux.pidfd_open(pid)
             self._exits.register(pidfd, select.POLLIN)
-        except (OSError, AttributeError) as problem:  # old kernels and some sandboxes have no pidfds
-            if stat is None or getattr(problem, "errno", None) in _NO_SUCH_PROCESS:
+        except OSError as problem:  # old kernels and some sandboxes have no pidfds
+            if stat is None or problem.errno in _NO_SUCH_PROCESS:
                 return
             pidfd, self._lacks_pidfds = None, True
         self._followed.setdefault(member, []).append(_Process(pid, stat.started if stat else 0, pidfd))

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 
 from fsmkv.errors import Error
+from fsmkv.native import linux
 from fsmkv.transports import descriptors
 
 CLAIM_SECONDS = 1.0
@@ -23,7 +24,7 @@ class Process:
         self._poll = select.poll()
         self._descriptor: int | None = None
         try:
-            self._descriptor = os.pidfd_open(pid)
+            self._descriptor = linux.pidfd_open(pid)
         except ProcessLookupError:
             return
         except OSError as problem:

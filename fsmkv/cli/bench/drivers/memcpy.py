@@ -8,11 +8,12 @@ from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.drivers import base
 from fsmkv.cli.bench.drivers._memcpy import copy_pieces
 from fsmkv.cli.bench.workloads import Transfer, Workload
+from fsmkv.native import linux
 
 
 class Sender(base.Sender):
     def __init__(self, workload: Workload) -> None:
-        descriptor = os.memfd_create("source")
+        descriptor = linux.memfd_create("source")
         os.ftruncate(descriptor, workload.pool_bytes)
         self.pool = pools.source_in(mmap.mmap(descriptor, workload.pool_bytes), workload)
         self.contact = f"/proc/{os.getpid()}/fd/{descriptor}"
