@@ -90,7 +90,7 @@ def status(context: typer.Context, name: Name = None, as_json: AsJson = False) -
     \b
     Examples:
       fsmkv daemon status
-      fsmkv daemon status --name my-servers --json
+      fsmkv daemon status --name /my-servers --json
     """
     earlier = context.parent.params if context.parent else {}
     with _errors_end_the_command():

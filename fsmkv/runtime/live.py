@@ -24,10 +24,9 @@ from fsmkv.runtime.progress import ProgressThread
 from fsmkv.runtime.service import Gate, Result, Service
 from fsmkv.trace.recorder import Recorder
 from fsmkv.trace.writer import Writer
-from fsmkv.transports import LIBRARIES, descriptors
+from fsmkv.transports import descriptors, library_of
 from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Memory, Order, allocate
-from fsmkv.transports.staging.depot import Depot
 
 LAST_DIAL_SECONDS = 0.5
 
@@ -47,15 +46,17 @@ class LiveService(Service):
         self._shares_memory = "shm" in transports
         self._forked = False
         self._recorder: Recorder | None = None
-        library = LIBRARIES.get(transports[0])
-        names = (library.name,) if library else transports
-        core, hello = Core(settings), Hello(secrets.token_hex(8), address, settings.lease, names)
         with ExitStack() as on_failure:
             on_failure.enter_context(listener)
             try:
+                library = library_of(transports[0])
+                names = (library.name,) if library else transports
+                core, hello = Core(settings), Hello(secrets.token_hex(8), address, settings.lease, names)
                 self._host = Host()
                 on_failure.callback(self._host.close)
                 if library:
+                    from fsmkv.transports.staging.depot import Depot  # other engines never load staging
+
                     on_loopback = addresses.is_loopback(listener.getsockname()[0])
                     self._host.depot = Depot(library, self._host, on_loopback=on_loopback)
                 if trace:

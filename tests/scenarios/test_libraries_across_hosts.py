@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fsmkv import Status
-from fsmkv.transports import LIBRARIES
+from fsmkv.transports import library_of
 from support.contents import eventually
 from support.libraries import needs
 from support.pairs import Pair, ends, succeed
@@ -46,14 +46,14 @@ def test_a_receiver_stops_alone_in_a_partition_and_nothing_lands_afterwards(pair
 
 
 def link_once_let_through(engine, address, library, gate):
-    connect = LIBRARIES[library].connect
+    connect = library_of(library).connect
 
     async def wait_and_connect(*arguments):
         os.mkfifo(gate)
         gate.read_bytes()
         return await connect(*arguments)
 
-    LIBRARIES[library].connect = wait_and_connect
+    library_of(library).connect = wait_and_connect
     return engine.link(address, timeout=5)
 
 

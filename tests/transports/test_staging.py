@@ -76,7 +76,7 @@ class FakeWire(Wire):
 def fabric(monkeypatch):
     monkeypatch.setattr(FakeLibrary, "fabric", Fabric())
     monkeypatch.setitem(transports.TRANSPORTS, "fake", partial(path.open_path, FakeLibrary))
-    monkeypatch.setitem(transports.LIBRARIES, "fake", FakeLibrary)
+    monkeypatch.setitem(transports.LIBRARIES, "fake", f"{__name__}:FakeLibrary")
     monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
     monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 600)
     monkeypatch.setattr(path, "LINGER_SECONDS", 0.05)
