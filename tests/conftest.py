@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,14 @@ _UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "dat
 settings.register_profile("quick", derandomize=True, max_examples=200, **_UNHURRIED)
 settings.register_profile("long", derandomize=False, max_examples=5000, **_UNHURRIED)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _give_back_the_real_clock():
+    """`support.clock` leaves it behind that of other processes."""
+    real = time.monotonic
+    yield
+    time.monotonic = real
 
 
 @pytest.fixture(params=USUAL_ROUTES)

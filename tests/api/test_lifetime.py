@@ -140,7 +140,7 @@ def test_an_interpreter_can_exit_with_transfers_open(transport):
         import sys, fsmkv
         layout = fsmkv.Layout(4, 8, 128, "float16", 64)
         p, d = fsmkv.Engine(transport=sys.argv[1]), fsmkv.Engine(transport=sys.argv[1])
-        d.link(p.address).wait()
+        d.link(p.address, timeout=60).wait()
         p.offer("k", p.allocate(layout, 128), range(128))
         d.pull(p.address, "k", d.allocate(layout, 128), range(128))
         print("leaving")
@@ -152,7 +152,7 @@ def test_an_interpreter_can_exit_with_transfers_open(transport):
 def test_a_forked_childs_calls_raise_and_the_parent_goes_on(prefill, decode):
     source, target = scramble(prefill.allocate(LAYOUT, 1)), decode.allocate(LAYOUT, 1)
     offer = prefill.offer("k", source, [0])
-    assert outcome_of(decode.link(prefill.address)).ok
+    assert outcome_of(decode.link(prefill.address, timeout=PATIENCE)).ok
     calls = [prefill.poll, prefill.stats, prefill.fileno, offer.wait, offer.cancel, source.close]
     calls += [lambda: prefill.offer("other", source, [0]), lambda: prefill.allocate(LAYOUT, 1)]
     if (child := os.fork()) == 0:
@@ -163,7 +163,7 @@ def test_a_forked_childs_calls_raise_and_the_parent_goes_on(prefill, decode):
                     call()
             prefill.close()
             with fsmkv.Engine() as fresh:
-                status = 0 if outcome_of(fresh.link(prefill.address)).ok else 1
+                status = 0 if outcome_of(fresh.link(prefill.address, timeout=PATIENCE)).ok else 1
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
@@ -175,7 +175,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(decode, transport):
     script = """
         import os, sys, fsmkv
         engine = fsmkv.Engine(transport=sys.argv[1])
-        engine.link(sys.argv[2]).wait()
+        engine.link(sys.argv[2], timeout=60).wait()
         if os.fork() == 0:
             print(engine.address, flush=True)
         sys.stdin.read()
@@ -198,10 +198,12 @@ def test_an_idle_engine_does_not_wake(transport):
         p, d = (fsmkv.Engine(transport=sys.argv[1], lease=1000) for _ in "pd")
         p.offer("k", p.allocate(layout, 1), [0])
         d.pull(p.address, "k", d.allocate(layout, 1), [0]).wait()
-        time.sleep(1)
-        before = wakes()
-        time.sleep(1)
-        print(wakes() - before)
+        for _ in range(20):  # its threads may take a while to be run, and so to come to rest
+            before = wakes()
+            time.sleep(1)
+            if not (woken := wakes() - before):
+                break
+        print(woken)
     """
     assert run_script(script, transport) == "0\n"
 

@@ -8,6 +8,7 @@ import pytest
 import fsmkv
 from fsmkv import Status
 from fsmkv.entities import limits, messages
+from support import clock
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.peers import Transfer, links, mute_address, require_ok, vacant_address
 from support.proxy import Proxy
@@ -27,7 +28,10 @@ def test_a_batch_links_every_peer_with_one_outcome(make_engine, decode, transpor
 def test_each_peer_of_a_batch_has_its_own_result(make_engine, prefill, decode, transport):
     stranger = make_engine(transport=transport, secret="another")
     with vacant_address() as vacant, mute_address() as mute:
-        outcome = outcome_of(decode.link([mute, vacant, stranger.address, prefill.address], timeout=3))
+        with clock.stopped():
+            batch = decode.link([mute, vacant, stranger.address, prefill.address], timeout=3)
+            eventually(lambda: links(decode) == [1])
+        outcome = outcome_of(batch)
     assert outcome.peers == {
         mute: Status.TIMEOUT,
         vacant: Status.TIMEOUT,
@@ -75,7 +79,7 @@ def test_a_batch_with_a_malformed_address_starts_nothing(prefill, decode, call, 
 def test_linking_again_or_from_the_other_end_adds_no_link(prefill, decode):
     together = [decode.link([prefill.address] * 2, timeout=PATIENCE) for _ in range(3)]
     require_ok(*together)
-    require_ok(decode.link(prefill.address), prefill.link(decode.address))
+    require_ok(decode.link(prefill.address, timeout=PATIENCE), prefill.link(decode.address, timeout=PATIENCE))
     assert together[0].outcome.peers == {prefill.address: Status.OK}
     assert links(prefill, decode) == [1, 1]
 

@@ -7,6 +7,7 @@ import pytest
 
 from fsmkv import Error, Status
 from support.contents import PATIENCE, eventually, outcome_of
+from support.peers import Transfer
 from support.servers import Rank, addresses, layouts, server
 
 MLA = {"kv": 1, "kv_heads": 1}
@@ -168,7 +169,7 @@ def test_one_sources_failure_frees_all_the_others_at_once(start, blow, status):
 
 def test_a_timeout_names_the_source_that_did_not_offer(start):
     sources, targets = start(tp=2), start()
-    outcome_of(targets[0].engine.link(addresses(sources)))
+    outcome_of(targets[0].engine.link(addresses(sources), timeout=PATIENCE))
     offers, (pull,) = offer_all(sources[1:]), pull_all(targets, sources, timeout=0.5)
     assert (statuses([pull]), statuses(offers)) == ({Status.TIMEOUT}, {Status.CANCELLED})
     assert f"from {sources[0].address} failed: the source did not offer" in pull.outcome.reason
@@ -176,10 +177,11 @@ def test_a_timeout_names_the_source_that_did_not_offer(start):
 
 def test_an_expect_says_how_many_ranks_pushed(start):
     (source, _), (target,) = start(tp=2), start()
+    outcome_of(source.engine.link(target.address, timeout=PATIENCE))
     source.engine.push(target.address, *source.arguments())
-    assert (
-        "only 1 of 2 ranks pushed" in outcome_of(target.engine.expect(*target.arguments(), timeout=1)).reason
-    )
+    Transfer(source.engine, target.engine).finish()  # whose messages follow the push's
+    expect = target.engine.expect(*target.arguments(), timeout=0.05)
+    assert "only 1 of 2 ranks pushed" in outcome_of(expect).reason
 
 
 def test_a_destination_that_has_its_share_may_close_before_the_others_come(start):

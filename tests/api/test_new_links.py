@@ -5,7 +5,9 @@ import socket
 import pytest
 
 from fsmkv import Status
-from support.contents import LAYOUT, eventually, outcome_of
+from support import clock
+from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
+from support.resident import look
 
 
 @pytest.fixture
@@ -29,11 +31,18 @@ def hold_dials(monkeypatch):
     return hold
 
 
+def refused_link(engine, address):
+    """One that has found nobody there, and goes on trying."""
+    linking = engine.link(address, timeout=5 * PATIENCE)
+    eventually(lambda: look(engine, lambda core: any(link.dial_failure for link in core.links.values())))
+    return linking
+
+
 def test_a_pull_that_found_nobody_does_not_touch_a_newcomers_offer(
     make_engine, decode, transport, vacant_address
 ):
     target = decode.allocate(LAYOUT, 1)
-    linking = decode.link(vacant_address, timeout=20)
+    linking = refused_link(decode, vacant_address)
     assert outcome_of(decode.pull(vacant_address, "k", target, [0], timeout=0.3)).status is Status.PEER_LOST
     prefill = make_engine(transport=transport, listen=vacant_address)
     offer = prefill.offer("k", prefill.allocate(LAYOUT, 1), [0])
@@ -46,7 +55,7 @@ def test_a_push_that_found_nobody_does_not_fail_a_newcomers_expect(
     make_engine, prefill, transport, vacant_address
 ):
     source = prefill.allocate(LAYOUT, 1)
-    linking = prefill.link(vacant_address, timeout=20)
+    linking = refused_link(prefill, vacant_address)
     assert outcome_of(prefill.push(vacant_address, "k", source, [0], timeout=0.3)).status is Status.PEER_LOST
     decode = make_engine(transport=transport, listen=vacant_address)
     expect = decode.expect("k", decode.allocate(LAYOUT, 1), [0])
@@ -62,10 +71,11 @@ def test_a_cancel_ends_an_offer_that_was_open_and_spares_a_later_one(prefill, de
     earlier = prefill.offer("earlier", source, [0])
     for key in ("later", "earlier"):
         decode.pull(prefill.address, key, target, [0]).cancel()
-    assert earlier.wait(1) is None, "longer than the message will take"
-    later = prefill.offer("later", source, [0])
-    let_go()
-    assert outcome_of(earlier).status is Status.CANCELLED
+    assert earlier.wait(0.2) is None, "longer than the message will take"
+    with clock.stopped():
+        later = prefill.offer("later", source, [0])
+        let_go()
+        assert outcome_of(earlier).status is Status.CANCELLED
     assert outcome_of(decode.pull(prefill.address, "later", target, [0])).ok
     assert outcome_of(later).ok
 
@@ -79,5 +89,5 @@ def test_a_decline_just_before_closing_still_arrives(prefill, decode, monkeypatc
 
 
 def test_a_host_name_is_looked_up(prefill, decode):
-    assert outcome_of(decode.link(prefill.address.replace("127.0.0.1", "localhost"))).ok
+    assert outcome_of(decode.link(prefill.address.replace("127.0.0.1", "localhost"), timeout=PATIENCE)).ok
     eventually(lambda: prefill.stats()["links"] == 1)

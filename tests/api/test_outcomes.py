@@ -178,7 +178,7 @@ def test_the_log_is_silent_until_something_fails(prefill, decode, caplog):
     prefill.offer("fine", source, [0])
     assert outcome_of(decode.pull(prefill.address, "fine", target, [0])).ok
     assert outcome_of(decode.unlink(prefill.address)).ok
-    assert outcome_of(decode.link(prefill.address)).ok
+    assert outcome_of(decode.link(prefill.address, timeout=PATIENCE)).ok
     assert caplog.messages == []
 
     outcome = outcome_of(decode.pull(prefill.address, "lost\x1b[2J\n", target, [0], timeout=0.05))

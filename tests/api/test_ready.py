@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fsmkv import Error, Status
+from support import clock
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 
 
@@ -79,11 +80,12 @@ def test_the_lease_starts_at_the_last_call(make_engine, transport):
 
 def test_a_queued_pull_gets_its_blocks_and_start_later(prefill, decode, source, target):
     offer = prefill.offer("k", source, [0, 1, 2], end=40)
-    pull = decode.pull(prefill.address, "k", target, [], ready=False, timeout=1)
+    pull = decode.pull(prefill.address, "k", target, [], ready=False, timeout=0.2)
     eventually(lambda: offer.state == "SERVING")
-    assert pull.wait(1.2) is None, "its timeout has not started"
-    pull.ready(blocks=[1, 2], start=20)
-    assert (outcome_of(pull).ok, pull.outcome.start, pull.outcome.end) == (True, 20, 40)
+    assert pull.wait(0.4) is None, "its timeout has not started"
+    with clock.stopped():
+        pull.ready(blocks=[1, 2], start=20)
+        assert (outcome_of(pull).ok, pull.outcome.start, pull.outcome.end) == (True, 20, 40)
     assert np.array_equal(tokens(target, [1, 2], 20, 40), tokens(source, [1, 2], 20, 40))
     assert is_blank_outside(target, [1, 2], 20, 40)
 

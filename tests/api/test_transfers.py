@@ -7,7 +7,16 @@ import torch
 
 import fsmkv
 from fsmkv import Status
-from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
+from support.contents import (
+    LAYOUT,
+    PATIENCE,
+    blank,
+    eventually,
+    is_blank_outside,
+    outcome_of,
+    scramble,
+    tokens,
+)
 
 
 def test_a_pull_moves_the_offered_range_and_its_aux(prefill, decode):
@@ -26,7 +35,7 @@ def test_a_pull_moves_the_offered_range_and_its_aux(prefill, decode):
 @pytest.mark.parametrize("first", ["offer", "pull", "push", "expect"])
 def test_either_side_may_come_first(prefill, decode, first):
     source, target = scramble(prefill.allocate(LAYOUT, 4)), decode.allocate(LAYOUT, 4)
-    assert outcome_of(decode.link(prefill.address)).ok
+    assert outcome_of(decode.link(prefill.address, timeout=PATIENCE)).ok
     calls = {
         "offer": lambda: prefill.offer("k", source, [1]),
         "pull": lambda: decode.pull(prefill.address, "k", target, [2]),
@@ -252,7 +261,7 @@ def test_an_engine_can_pull_from_itself(prefill):
 )
 def test_auto_takes_the_best_transport_that_both_have(make_engine, ours, theirs, chosen):
     one, other = make_engine(transport=ours), make_engine(transport=theirs)
-    assert outcome_of(one.link(other.address)).ok
+    assert outcome_of(one.link(other.address, timeout=PATIENCE)).ok
     assert one.stats()["transports"] == {other.address: chosen}
 
 

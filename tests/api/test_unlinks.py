@@ -7,6 +7,7 @@ import pytest
 
 from fsmkv import Status
 from fsmkv.entities import messages
+from support import clock
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.peers import Transfer, links, mute_address, require_ok, vacant_address
 from support.proxy import Proxy
@@ -122,7 +123,10 @@ def test_each_peer_of_an_unlink_has_its_own_result(make_engine, decode, transpor
     require_ok(decode.link([idle.address, unlisted.address], timeout=PATIENCE))
     Transfer(busy, decode)
     with vacant_address() as never_linked:
-        outcome = outcome_of(decode.unlink([busy.address, idle.address, never_linked], timeout=0.3))
+        with clock.stopped():
+            batch = decode.unlink([busy.address, idle.address, never_linked], timeout=0.3)
+            eventually(lambda: links(decode) == [2])
+        outcome = outcome_of(batch)
     assert outcome.peers == {busy.address: Status.TIMEOUT, idle.address: Status.OK, never_linked: Status.OK}
     assert not outcome.ok
     assert list(decode.stats()["transports"]) == [unlisted.address]

@@ -4,6 +4,7 @@ import pytest
 
 from fsmkv import Status
 from fsmkv.entities import messages
+from support import clock
 from support.marks import pull_only, tcp_only
 from support.pairs import Pair, ends, succeed
 
@@ -19,14 +20,15 @@ def side_of(pair, node):
 @each_acknowledgement
 def test_a_lost_acknowledgement_that_only_the_source_notices(new_proxied_pair, lost):
     pair, proxy = new_proxied_pair()
-    sending, receiving = pair.matched("unacknowledged", timeout=1.0)
-    proxy.stall_at(lost)
-    receiving.ready()
-    proxy.await_stall()
-    assert pair.has_arrived()
-    proxy.cut(only=side_of(pair, pair.prefill))
+    with clock.stopped(pair.prefill, pair.decode):
+        sending, receiving = pair.matched("unacknowledged", timeout=1.0)
+        proxy.stall_at(lost)
+        receiving.ready()
+        proxy.await_stall()
+        assert pair.has_arrived()
+        proxy.cut(only=side_of(pair, pair.prefill))
 
-    ends(sending, Status.PEER_LOST if lost is messages.Confirm else Status.OK)
+        ends(sending, Status.PEER_LOST if lost is messages.Confirm else Status.OK)
     ends(receiving, Status.TIMEOUT, Status.PEER_LOST)  # on shm the Unix sockets tell it too
     pair.source.close()
     pair.target.close()
@@ -39,27 +41,31 @@ def test_a_lost_acknowledgement_that_only_the_source_notices(new_proxied_pair, l
 @pull_only
 def test_a_lost_acknowledgement_that_only_the_receiver_notices(new_proxied_pair):
     pair, proxy = new_proxied_pair(lease=1.0)
-    sending, receiving = pair.matched("unacknowledged")
-    proxy.stall_at(messages.Confirm)
-    receiving.ready()
-    proxy.await_stall()
-    proxy.cut(only="dialer")
-    ends(receiving, Status.PEER_LOST)
+    with clock.stopped(pair.prefill):
+        sending, receiving = pair.matched("unacknowledged")
+        proxy.stall_at(messages.Confirm)
+        receiving.ready()
+        proxy.await_stall()
+        proxy.cut(only="dialer")
+        ends(receiving, Status.PEER_LOST)
     ends(sending, Status.EXPIRED, Status.PEER_LOST)
-    retry = pair.send("unacknowledged", ready=False), pair.receive("unacknowledged")
-    retry[1].await_state("MATCHED")
-    pair.target.blank()
-    retry[0].ready()
-    succeed(*retry)
+    with clock.stopped(pair.prefill):
+        retry = pair.send("unacknowledged", ready=False), pair.receive("unacknowledged")
+        retry[1].await_state("MATCHED")
+        pair.target.blank()
+        retry[0].ready()
+        succeed(*retry)
     assert pair.has_arrived()
 
 
 @pull_only
 def test_a_lost_acknowledgement_that_nobody_notices_ends_by_each_sides_own_deadline(new_proxied_pair):
     pair, proxy = new_proxied_pair()
-    sending, receiving = pair.matched("unacknowledged", timeout=1.0, sending_timeout=1.5)
-    proxy.stall_at(messages.Confirm)
-    receiving.ready()
+    with clock.stopped(pair.prefill, pair.decode):
+        sending, receiving = pair.matched("unacknowledged", timeout=1.0, sending_timeout=1.5)
+        proxy.stall_at(messages.Confirm)
+        receiving.ready()
+        proxy.await_stall()
     ends(receiving, Status.TIMEOUT)
     ends(sending, Status.TIMEOUT)
     proxy.release()
@@ -72,11 +78,13 @@ def test_a_half_open_link_is_given_up_for_its_silence_and_made_anew(new_node, ne
     decode.patch("fsmkv.entities.limits.SILENCE_BEYOND_A_LEASE_SECONDS", 0.5)
     proxy = new_proxy(prefill)
     pair = Pair(prefill, decode, via=proxy.address)
-    sending, receiving = pair.matched("queued")
-    proxy.cut(only="listener")
-    ends(sending, Status.PEER_LOST)
+    with clock.stopped(decode):
+        sending, receiving = pair.matched("queued")
+        proxy.cut(only="listener")
+        ends(sending, Status.PEER_LOST)
     ends(receiving, Status.PEER_LOST)
-    pair.assert_works()
+    with clock.stopped(decode):
+        pair.assert_works()
 
 
 @pytest.mark.parametrize("lost", [messages.Want, messages.Describe, messages.Grant], ids=lambda m: m.__name__)

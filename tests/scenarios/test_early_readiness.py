@@ -4,7 +4,7 @@ import pytest
 
 from fsmkv import Status
 from fsmkv.entities import messages
-from support import contents, resident
+from support import clock, contents, resident
 from support.contents import PATIENCE, eventually
 from support.marks import every_route, every_route_and_some_pushes, pull_only, tcp_only
 from support.pairs import LARGE_BLOCKS, RECEIVED, SENT, ends, succeed
@@ -60,7 +60,9 @@ def test_nothing_is_written_before_the_receiver_declares_room(pair):
 
 def test_a_signal_that_never_comes_is_a_timeout_on_both_sides(pair):
     pair.link()
-    receiving, sending = pair.receive("unwritten"), pair.send("unwritten", ready=False, timeout=0.2)
+    with clock.stopped(pair.prefill):
+        receiving, sending = pair.receive("unwritten"), pair.send("unwritten", ready=False, timeout=0.2)
+        receiving.await_state("MATCHED")
     for operation in (sending, receiving):
         ends(operation, Status.TIMEOUT, naming="ready()")
     assert pair.target.is_blank_outside()

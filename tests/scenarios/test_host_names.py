@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from fsmkv import Status
-from support import hosts
+from support import clock, hosts
+from support.contents import eventually
 from support.pairs import RECEIVED, Pair, ends, succeed
 
 _name_server = None
@@ -102,10 +103,15 @@ def test_look_ups_take_a_bounded_number_of_threads(two_hosts, wire, new_node_on,
     decode.patch("fsmkv.runtime.dialing.MAX_LOOKUPS", 4)
     decode.patch("fsmkv.runtime.dialing.LOOKUP_SECONDS", 0.01)
 
-    redialled = decode.link([f"slow.test:{port}" for port in range(7000, 7020)], timeout=0.3)
+    with clock.stopped(decode):
+        redialled = decode.link([f"slow.test:{port}" for port in range(7000, 7020)], timeout=0.3)
+        eventually(lambda: decode.run(lookups))
     assert not redialled.wait(60).ok
     assert decode.run(lookups) == 1
-    decode.link([f"slow-{number}.test:7000" for number in range(20)], timeout=0.3).wait(60)
+    with clock.stopped(decode):
+        crowded = decode.link([f"slow-{number}.test:7000" for number in range(20)], timeout=0.3)
+        eventually(lambda: decode.run(lookups) >= 4)
+    crowded.wait(60)
     assert decode.run(lookups) == 4
     succeed(decode.link(prefill.address, timeout=60))  # A number needs no look-up.
 

@@ -6,7 +6,7 @@ import pytest
 
 from fsmkv import Status
 from fsmkv.entities import messages
-from support import resident
+from support import clock, resident
 from support.contents import eventually
 from support.marks import every_route, pull_only
 from support.pairs import RECEIVED, SENT, Pair, ends, succeed
@@ -30,7 +30,8 @@ def test_a_read_after_expiry_fails_at_once_and_writes_nothing(new_pair):
 @pull_only
 def test_an_expiry_mid_read_never_passes_off_the_next_tenants_bytes(new_pair):
     pair = new_pair(lease=LEASE)
-    sending, receiving = pair.paused_mid_copy("stale")
+    with clock.stopped(pair.prefill):
+        sending, receiving = pair.paused_mid_copy("stale")
     ends(sending, Status.EXPIRED, naming="silent")
     pair.source.scramble(2)
     pair.resume_decode()
@@ -40,9 +41,10 @@ def test_an_expiry_mid_read_never_passes_off_the_next_tenants_bytes(new_pair):
 @pull_only
 def test_an_expiry_that_the_reader_has_not_heard_of_is_caught_by_its_confirmation(new_proxied_pair):
     pair, proxy = new_proxied_pair(lease=LEASE)
-    sending, receiving = pair.matched("stale")
-    proxy.stall_at(messages.Ended)
-    pair.decode.pause()
+    with clock.stopped(pair.prefill):
+        sending, receiving = pair.matched("stale")
+        proxy.stall_at(messages.Ended)
+        pair.decode.pause()
     ends(sending, Status.EXPIRED)
     pair.source.scramble(2)
     pair.decode.resume()
@@ -55,17 +57,20 @@ def test_an_expiry_that_the_reader_has_not_heard_of_is_caught_by_its_confirmatio
 @pull_only
 def test_a_confirmation_that_comes_late_is_not_answered_by_the_keys_next_offer(new_proxied_pair):
     pair, proxy = new_proxied_pair(lease=LEASE)
-    sending, receiving = pair.matched("stale")
-    proxy.stall_at(messages.Confirm)
-    receiving.ready()
+    with clock.stopped(pair.prefill):
+        sending, receiving = pair.matched("stale")
+        proxy.stall_at(messages.Confirm)
+        receiving.ready()
+        proxy.await_stall()
     ends(sending, Status.EXPIRED)
-    retry = pair.send("stale", ready=False)
-    proxy.release()
-    ends(receiving, Status.EXPIRED)
-    second = pair.receive("stale")
-    second.await_state("MATCHED")
-    retry.ready()
-    succeed(retry, second)
+    with clock.stopped(pair.prefill):
+        retry = pair.send("stale", ready=False)
+        proxy.release()
+        ends(receiving, Status.EXPIRED)
+        second = pair.receive("stale")
+        second.await_state("MATCHED")
+        retry.ready()
+        succeed(retry, second)
     assert pair.has_arrived()
 
 
@@ -113,8 +118,9 @@ def test_a_killed_queued_reader_frees_the_source_without_waiting_for_the_lease(p
 
 def test_a_frozen_queued_reader_loses_its_lease(new_node):
     prefill, decode = new_node(lease=LEASE), new_node()
-    queued = [Pair(prefill, decode, way).matched(way) for way in ("pull", "push")]
-    decode.pause()
+    with clock.stopped(prefill):
+        queued = [Pair(prefill, decode, way).matched(way) for way in ("pull", "push")]
+        decode.pause()
     for sending, _ in queued:
         ends(sending, Status.EXPIRED, naming=["silent", decode.address])
     decode.resume()

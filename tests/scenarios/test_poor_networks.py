@@ -6,6 +6,7 @@ import pytest
 
 from fsmkv import Status
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from support import clock
 from support.marks import pull_only
 from support.pairs import Pair, ends, succeed
 from support.wire import BLOCKS, LAYOUT, assert_receiver_stops_alone, cut_mid_copy
@@ -63,7 +64,8 @@ def test_a_long_partition_ends_both_sides_and_nothing_lands_afterwards(new_pair,
     pair = new_pair(lease=SHORT_LEASE)
     for node in pair.prefill, pair.decode:
         node.patch("fsmkv.entities.limits.SILENCE_BEYOND_A_LEASE_SECONDS", 0.5)
-    sending, receiving = cut_mid_copy(pair, wire, only_from=two_hosts[0] if one_way else None)
+    with clock.stopped(pair.prefill, pair.decode):
+        sending, receiving = cut_mid_copy(pair, wire, only_from=two_hosts[0] if one_way else None)
     ends(receiving, Status.PEER_LOST)
     ends(sending, Status.EXPIRED, Status.PEER_LOST)
     pair.target.blank()

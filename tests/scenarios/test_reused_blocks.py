@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fsmkv import Error, Status
-from support import contents, resident
+from support import clock, contents, resident
 from support.contents import LAYOUT, PATIENCE
 from support.marks import every_route, every_route_and_some_pushes, pull_only, tcp_only
 from support.pairs import LARGE_BLOCKS, RECEIVED, SENT, ends, succeed
@@ -88,8 +88,10 @@ def test_a_stalled_write_does_not_land_in_the_request_that_took_over_its_blocks(
 def test_a_stalled_write_does_not_land_after_a_timeout(new_proxied_pair):
     pair, proxy = new_proxied_pair()
     sending, receiving = pair.matched("late", timeout=0.5)
-    proxy.stall_data_after(5001)
-    receiving.ready()
+    with clock.stopped(pair.decode):
+        proxy.stall_data_after(5001)
+        receiving.ready()
+        proxy.await_stall()
     ends(receiving, Status.TIMEOUT, naming="the copy did not finish")
     pair.target.blank()
     proxy.release()

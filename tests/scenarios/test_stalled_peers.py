@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from fsmkv import Status
-from support import resident
+from support import clock, resident
 from support.contents import LAYOUT
 from support.marks import every_route, pull_only
 from support.pairs import LARGE_BLOCKS, RECEIVED, SENT, Pair, ends, succeed
@@ -73,10 +73,11 @@ def test_a_reader_paused_mid_copy_holds_up_no_other_reader_and_then_finishes(pai
 
 @pull_only
 def test_a_source_paused_mid_copy_fails_the_pull_by_its_deadline(pair, new_node):
-    sending, receiving = pair.paused_mid_copy("slow", timeout=1.5)
-    pair.prefill.pause()
-    pair.resume_decode()
-    Pair(new_node(), pair.decode).assert_works()
+    with clock.stopped(pair.decode):
+        sending, receiving = pair.paused_mid_copy("slow", timeout=1.5)
+        pair.prefill.pause()
+        pair.resume_decode()
+        Pair(new_node(), pair.decode).assert_works()
     assert ends(receiving, Status.TIMEOUT, naming=pair.prefill.address).seconds >= 1.49
     pair.target.blank()
     pair.prefill.resume()
@@ -90,10 +91,11 @@ def test_a_frozen_peer_is_noticed_by_heartbeat_where_no_deadline_runs(new_node, 
     watcher, sleeper = new_node(lease=1.0), new_node()
     watcher.patch("fsmkv.entities.limits.SILENCE_BEYOND_A_LEASE_SECONDS", 0.0)
     pair = Pair(sleeper, watcher) if frozen == "prefill" else Pair(watcher, sleeper)
-    operations = pair.send("waiting", ready=False, timeout=600), pair.receive("waiting", ready=False)
-    operations[1].await_state("MATCHED")
-    own, other = operations[::-1] if frozen == "prefill" else operations
-    sleeper.pause()
+    with clock.stopped(watcher):
+        operations = pair.send("waiting", ready=False, timeout=600), pair.receive("waiting", ready=False)
+        operations[1].await_state("MATCHED")
+        own, other = operations[::-1] if frozen == "prefill" else operations
+        sleeper.pause()
     ends(own, Status.PEER_LOST, naming=["silent", sleeper.address])
     assert watcher.stats()["links"] == 0
     sleeper.resume()

@@ -13,7 +13,7 @@ import fsmkv
 from fsmkv import Error, Status
 from fsmkv.entities import messages
 from fsmkv.runtime.handshake import MAGIC, MAX_GREETING_BYTES, Hello, Join
-from support import resident
+from support import clock, resident
 from support.contents import PATIENCE, eventually
 from support.marks import built_in_only, pull_only, tcp_only
 from support.pairs import Pair, ends, succeed
@@ -176,11 +176,12 @@ def test_a_local_process_that_finds_the_shm_socket_gets_nothing_without_the_toke
 def test_a_connection_that_stalls_at_any_stage_is_closed_in_bounded_time(guarded, reserved_address, cleanup):
     before = guarded.prefill.holdings()
     guarded.prefill.patch("fsmkv.runtime.door.HANDSHAKE_SECONDS", 1.0)
-    stalled = [cleanup.enter_context(Wire.to(guarded.prefill.address)) for _ in range(4)]
-    stalled[1].write(MAGIC[:3])
-    stalled[2].write(preamble())
-    assert stalled[3].prove(SECRET)
-    stalled[3].write(framed(Hello("a1", reserved_address, 1.0, (guarded.prefill.route,))))
+    with clock.stopped(guarded.prefill):
+        stalled = [cleanup.enter_context(Wire.to(guarded.prefill.address)) for _ in range(4)]
+        stalled[1].write(MAGIC[:3])
+        stalled[2].write(preamble())
+        assert stalled[3].prove(SECRET)
+        stalled[3].write(framed(Hello("a1", reserved_address, 1.0, (guarded.prefill.route,))))
     for wire in stalled:
         assert messages.encode("Welcome") not in wire.last_words()
     eventually(lambda: guarded.prefill.holdings() == before)

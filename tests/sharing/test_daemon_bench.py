@@ -3,6 +3,7 @@ from pathlib import Path
 from fsmkv.cli.bench.contenders import FSMKV_SHM
 from fsmkv.cli.bench.daemon import DaemonTrial
 from fsmkv.cli.bench.heat import Findings, Heat
+from support.contents import eventually
 
 
 def test_the_benchmark_takes_every_figure_and_leaves_no_segment():
@@ -13,4 +14,5 @@ def test_the_benchmark_takes_every_figure_and_leaves_no_segment():
     for each in (getattr(figures, name) for name in figures.__struct_fields__):
         assert (each.ratio, each.met) == (each.seconds / each.unit_seconds, each.ratio < each.goal)
     assert figures.lock.unit_seconds > 0
-    assert set(Path("/dev/shm").glob("fsmkv-bench-*")) <= before
+    left = set(Path("/dev/shm").glob("fsmkv-bench-*")) - before
+    eventually(lambda: not any(path.exists() for path in left))  # as another test's benchmark ends

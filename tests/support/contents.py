@@ -1,6 +1,7 @@
 """Cache contents that differ at every element, and a check of them that shares nothing with the planner."""
 
 import time
+from time import monotonic  # the real one, while `clock` has stopped the engines'
 
 import numpy as np
 
@@ -62,9 +63,9 @@ def outcome_of(operation):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = monotonic() + PATIENCE
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
+        assert monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
 
 

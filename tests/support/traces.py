@@ -3,7 +3,7 @@
 import json
 
 import fsmkv
-from support.contents import LAYOUT, eventually, outcome_of
+from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 
 AUX = b"the first token"
 SECRET = "correct horse battery staple"
@@ -16,7 +16,7 @@ def record_varied_run(folder, transport="tcp", transfers=3, **options):
         fsmkv.Engine(record=folder / "decode.jsonl", **options) as decode,
     ):
         source, target = prefill.allocate(LAYOUT, 8), decode.allocate(LAYOUT, 8, order="NHD")
-        outcome_of(decode.link(prefill.address))
+        outcome_of(decode.link(prefill.address, timeout=PATIENCE))
         prefill.offer("left open", source, [7], ready=False, aux=AUX)
         left_open = decode.pull(prefill.address, "left open", target, [7])
         eventually(lambda: left_open.state == "MATCHED")

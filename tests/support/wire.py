@@ -18,7 +18,7 @@ import pytest
 
 import fsmkv
 from fsmkv import Status
-from support import hosts
+from support import clock, hosts
 from support.contents import eventually
 from support.nursery import Child
 from support.pairs import ends
@@ -77,7 +77,8 @@ def cut_mid_copy(pair, wire, only_from=None, **options):
 
 def assert_receiver_stops_alone(pair, wire):
     """At its deadline, in a partition. Nothing lands when the partition heals."""
-    sending, receiving = cut_mid_copy(pair, wire, timeout=1.0)
+    with clock.stopped(pair.decode):
+        sending, receiving = cut_mid_copy(pair, wire, timeout=1.0)
     ends(receiving, Status.TIMEOUT)
     pair.target.blank()
     wire.heal()

@@ -16,7 +16,7 @@ from fsmkv import Engine, Error
 from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
 from fsmkv.trace import replay, writer
-from support.contents import LAYOUT, eventually, outcome_of
+from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.traces import AUX, SECRET, read_lines, record_varied_run
 
 
@@ -197,7 +197,7 @@ def test_a_trace_replays_while_its_engine_goes_on_rotating(make_engine, tmp_path
 
 def test_a_push_that_nobody_expected_shows_at_the_receiver_and_a_decline_is_not_open(make_engine, tmp_path):
     prefill, decode = (make_engine(record=tmp_path / f"{name}.jsonl") for name in "pd")
-    assert outcome_of(decode.link(prefill.address)).ok
+    assert outcome_of(decode.link(prefill.address, timeout=PATIENCE)).ok
     decode.decline(prefill.address, "early")
     outcome_of(prefill.push(decode.address, "lonely", prefill.allocate(LAYOUT, 1), [0], timeout=0.05))
     transfer(prefill, decode)

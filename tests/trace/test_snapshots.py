@@ -19,8 +19,8 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
         twin = snapshot.restore(msgspec.json.decode(with_stand_ins(encode(snapshot.take(core)))))
         turn, twins_turn = step(core, now, event), step(twin, now, event)
         assert twins_turn.steps == turn.steps
-        assert without_aux(twins_turn.effects) == without_aux(turn.effects)
-        assert without_aux(snapshot.take(twin)) == without_aux(snapshot.take(core))
+        assert comparable(twins_turn.effects) == comparable(turn.effects)
+        assert comparable(snapshot.take(twin)) == comparable(snapshot.take(core))
         compared.append(type(event))
         return turn
 
@@ -30,13 +30,14 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
     assert len(set(compared)) > 15
 
 
+def comparable(value):
+    return without_aux(msgspec.json.decode(encode(value)))
+
+
 def without_aux(value):
     """The twin holds a stand-in for each aux."""
-    match value:
-        case ["Grant", *fields]:
-            return fields[:-1]
-        case list() | tuple():
-            return [without_aux(item) for item in msgspec.json.decode(encode(value))]
-        case dict():
-            return {name: without_aux(item) for name, item in value.items() if name != "aux"}
+    if type(value) is list:
+        return value[1:-1] if value[:1] == ["Grant"] else [without_aux(item) for item in value]
+    if type(value) is dict:
+        return {name: without_aux(item) for name, item in value.items() if name != "aux"}
     return value
