@@ -44,7 +44,11 @@ class Writer:
         self._busy = threading.Event()
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name="fsmkv-trace", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as problem:
+            self._file.close()
+            raise Error(f"record={str(path)!r} cannot be written: {problem}") from None
 
     @property
     def is_too_far_behind(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 from collections import deque
@@ -199,4 +200,6 @@ class Host:
 
 
 def explain(failure: Failure) -> str:
+    if failure == errno.EAGAIN:  # a socket's is never reported, so it is that of pthread_create
+        return "the system refused a new thread"
     return failure if isinstance(failure, str) else os.strerror(failure).lower()

@@ -37,7 +37,7 @@ def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memo
     size = blocks * layout.block_bytes
     need = _need(blocks, size)
     if size > (free := room.free_memory()).size:
-        raise Error(f"{need}, and only {_in_mib(free.size)} of memory is {free.source}")
+        raise Error(f"{need}, and only {_amount(free.size)} of memory is {free.source}")
     try:
         mapping, segment = _new_segment(size) if shared else (native.Mapping(-1, size, True), None)
     except (OSError, MemoryError, ValueError, posix_ipc.Error) as problem:
@@ -51,7 +51,7 @@ def allocate_on(device: int, layout: Layout, blocks: int, order: Order) -> Memor
     size, dtype = blocks * layout.block_bytes, view_dtype(layout)
     try:
         if size > (free := tensors.free_bytes(device)):
-            raise Error(f"{_need(blocks, size)}, and only {_in_mib(free)} is free on cuda:{device}")
+            raise Error(f"{_need(blocks, size)}, and only {_amount(free)} is free on cuda:{device}")
         elements = tensors.zeros(device, size // dtype.itemsize, dtype)
     except cuda.CudaError as problem:
         raise Error(f"{_need(blocks, size)} on cuda:{device}, and {cuda.failure(problem)}") from None
@@ -84,8 +84,8 @@ def _new_segment(size: int) -> tuple[native.Mapping, io.FileIO]:
 
 
 def _need(blocks: int, size: int) -> str:
-    return f"blocks={blocks:,} needs {_in_mib(size)}"
+    return f"blocks={blocks:,} needs {_amount(size)}"
 
 
-def _in_mib(size: float) -> str:
-    return f"{size / (1 << 20):,.1f} MiB"
+def _amount(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB" if size >= 1 << 20 else f"{size:,} bytes"

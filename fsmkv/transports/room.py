@@ -47,8 +47,11 @@ def free_shared_memory() -> Room:
 
 
 def _cgroup_rooms(root: Path) -> Iterator[Room]:
-    memberships = root / "proc/self/cgroup"
-    for membership in memberships.read_text().splitlines() if memberships.exists() else ():
+    try:
+        memberships = (root / "proc/self/cgroup").read_text()
+    except OSError:
+        return  # there are no cgroups, or no descriptor is free
+    for membership in memberships.splitlines():
         _, controllers, name = membership.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue

@@ -127,7 +127,12 @@ class Segment:
         self.words.wake(bell)
 
     def start_heart(self, slot: int, owner: int) -> native.Heart:
-        return native.Heart(self.words, offsets.BEATS[slot], offsets.OWNERS[slot], owner, HEARTBEAT_SECONDS)
+        try:
+            return native.Heart(
+                self.words, offsets.BEATS[slot], offsets.OWNERS[slot], owner, HEARTBEAT_SECONDS
+            )
+        except OSError:
+            raise Error("the worker cannot beat: the system refused a new thread") from None
 
     def start_lookout(self) -> native.Lookout:
         watched = offsets.DOORBELL, offsets.MAILBOX, offsets.DAEMON_BEAT, (*offsets.BEATS, *offsets.LOCKS)

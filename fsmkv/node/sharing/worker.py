@@ -44,10 +44,10 @@ class Worker:
         self._segment = segment = Segment.attach(checked_name(name))
         try:
             own_name, self._slot = registration.register(segment, self._process, self.devices[0], timeout)
+            self._locker = Locker(segment, own_name, self._slot)
         except BaseException:
             segment.close()
             raise
-        self._locker = Locker(segment, own_name, self._slot)
         self._recorder = None
         try:
             for device in self.devices:

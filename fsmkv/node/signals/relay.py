@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol, Self
 
 from fsmkv.entities import signals
@@ -81,15 +82,18 @@ class Relay:
         self._settled: deque[tuple[Future[None], str | None]] = deque()  # with why it failed
         self._stopped: str | None = None  # why
         self._source = open_source()
-        try:
+        with ExitStack() as on_failure:
+            on_failure.callback(self._source.close)
             self._recorder = start_recording(RELAY, self._core, self._source.name, record, record_limit)
-        except Error:
-            self._source.close()
-            raise
-        if self._recorder:
-            descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
-        self._thread = threading.Thread(target=self._run, name="fsmkv-relay", daemon=True)
-        self._thread.start()
+            if self._recorder:
+                on_failure.callback(self._recorder.close, "the relay did not start")
+                descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
+            self._thread = threading.Thread(target=self._run, name="fsmkv-relay", daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError as problem:
+                raise Error(f"the relay cannot start: {problem}") from None
+            on_failure.pop_all()
 
     def close(self) -> None:
         """Cancel the transfers that are still followed. What was shared stays, for the next relay."""

@@ -5,7 +5,7 @@ import io
 import mmap
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import posix_ipc
@@ -75,40 +75,42 @@ class Segment:
         with (
             self._open(self._names.step, WORD_BYTES)[0] as step,
             self._open(self._names.layer, WORD_BYTES)[0] as layer,
+            _refusals(self._names.step, "mapped"),
         ):
             return Outlet(step=step.fileno(), layer=layer.fileno())
 
     def _map(self, name: str, size: int) -> tuple[Words, bool]:
         file, is_new = self._open(name, size)
-        with file:
+        with file, _refusals(name, "mapped"):
             return Words(mmap.mmap(file.fileno(), size)), is_new
 
     def _open(self, name: str, size: int) -> tuple[io.FileIO, bool]:
-        try:
-            with contextlib.ExitStack() as on_failure:
-                memory, is_new = _open_or_create(f"/{name}", self._mode)
-                file = on_failure.enter_context(io.FileIO(memory.fd, "r+"))
-                status = os.fstat(memory.fd)
-                require_own(f"the shared memory {name!r}", status.st_uid, self._mode)
-                if status.st_size not in (0, size):
-                    raise Error(f"the shared memory {name!r} has {status.st_size:,} bytes, not {size}")
-                if is_new:
-                    os.fchmod(memory.fd, self._mode)  # whatever the umask
-                os.posix_fallocate(memory.fd, 0, size)  # so that a full folder is an error, and no SIGBUS
-                on_failure.pop_all()
-                return file, is_new
-        except (OSError, ValueError, posix_ipc.Error) as problem:
-            raise Error(f"the shared memory {name!r} cannot be opened: {problem}") from None
+        with _refusals(name, "opened"), contextlib.ExitStack() as on_failure:
+            memory, is_new = _open_or_create(f"/{name}", self._mode)
+            file = on_failure.enter_context(io.FileIO(memory.fd, "r+"))
+            status = os.fstat(memory.fd)
+            require_own(f"the shared memory {name!r}", status.st_uid, self._mode)
+            if status.st_size not in (0, size):
+                raise Error(f"the shared memory {name!r} has {status.st_size:,} bytes, not {size}")
+            if is_new:
+                os.fchmod(memory.fd, self._mode)  # whatever the umask
+            os.posix_fallocate(memory.fd, 0, size)  # so that a full folder is an error, and no SIGBUS
+            on_failure.pop_all()
+            return file, is_new
 
 
 def unlink(names: Names) -> None:
     for name in names:
-        try:
+        with _refusals(name, "removed"), contextlib.suppress(posix_ipc.ExistentialError):
             posix_ipc.unlink_shared_memory(f"/{name}")
-        except posix_ipc.ExistentialError:
-            pass
-        except (OSError, ValueError, posix_ipc.Error) as problem:
-            raise Error(f"the shared memory {name!r} cannot be removed: {problem}") from None
+
+
+@contextlib.contextmanager
+def _refusals(name: str, use: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, MemoryError, posix_ipc.Error) as problem:
+        raise Error(f"the shared memory {name!r} cannot be {use}: {problem}") from None
 
 
 def _open_or_create(name: str, mode: int) -> tuple[posix_ipc.SharedMemory, bool]:
