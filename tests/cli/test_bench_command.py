@@ -9,20 +9,23 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from xml.etree import ElementTree
 
 import attrs
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from fsmkv.cli.bench import figures, plan, ratios
-from fsmkv.cli.bench.contenders import CONTENDERS, Package
+from fsmkv.cli.bench.contenders import CONTENDERS, IPERF, Package
 from fsmkv.cli.bench.speed import SpeedTrial
-from fsmkv.cli.bench.workloads import KIB, MIB, Workload
+from fsmkv.cli.bench.workloads import KIB, MIB, SWEEP, Workload
 from fsmkv.cli.main import app
 from fsmkv.transports import room
 
 SMALL = Workload(name="A", layers=4, blocks=8, piece_bytes=4 * KIB, pool_bytes=MIB)
 BY_NAME = {contender.name: contender for contender in CONTENDERS}
+CHOICES = {*plan.MEASUREMENTS, *BY_NAME, *(each.name for each in IPERF)}
 
 
 def bench(*arguments):
@@ -49,23 +52,31 @@ def test_names_choose_the_heats():
         ("A", "memcpy-1", "memcpy-2"),
         ("A", "fsmkv-tcp"),
     ]
-    assert entrants([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in "ABCD"]
-    assert {name for heat in entrants([], []) for name in heat} == {*plan.MEASUREMENTS, *BY_NAME}
+    assert entrants([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in [*"ABCD", *SWEEP]]
+    assert entrants(["sweep"], ["ucx"]) == [(workload, "ucx-c") for workload in SWEEP]
+    assert {name for heat in entrants([], []) for name in heat} == CHOICES
 
 
 def test_help_names_every_choice():
     words = re.findall(r"[\w-]+", re.sub(r"-\s+", "-", bench("--help").stdout))
-    assert {*plan.MEASUREMENTS, *BY_NAME} <= set(words)
+    assert set(words) >= CHOICES
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--workloads", "A,Z"], "there is no workload 'Z'; choose from A, B, C, D, layerwise, scale"),
+        (["--workloads", "A,Z"], "there is no workload 'Z'; choose from A, B, C, D, 128B"),
         (["--workloads", ""], "there is no workload ''"),
         (["--contenders", "rdma"], "there is no contender 'rdma'; choose from memcpy, memcpy-1"),
         (["--workloads", "scale", "--contenders", "memcpy"], "scale needs fsmkv-shm or fsmkv-tcp"),
         (["--rounds", "0"], "--rounds"),
+        (["--markdown"], "choose one of --json and --markdown"),
+        (["--chart", "no/such/folder.svg"], "cannot be written to 'no/such/folder.svg'"),
+        (["--chart", "."], "cannot be written to '.'"),
+        (["--chart", "chart.svg", "--device", "cuda"], "no chart of a run on a GPU"),
+        (["--from", "missing.json"], "No such file"),
+        (["--from", __file__], "cannot be read as the --json report"),
+        (["--from", __file__, "-w", "A"], "takes no choice"),
     ],
 )
 def test_unusable_options_are_refused(arguments, message):
@@ -105,14 +116,17 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
     )
     assert own["min_seconds"] <= own["median_seconds"] <= own["p99_seconds"] <= own["max_seconds"]
     ratio = reference["median_seconds"] / own["median_seconds"]
+    by_round = np.divide(reference["round_seconds"], own["round_seconds"])
+    assert len(by_round) == 3
     assert report.pop("ratios") == [
         {
             "workload": "A",
             "contender": "fsmkv-shm",
             "against": "memcpy-1",
             "ratio": ratio,
-            "goal": 0.7,
-            "met": ratio >= 0.7,
+            "spread": pytest.approx(np.percentile(by_round, [10, 90])),
+            "goal": 1.0,
+            "met": ratio >= 1.0,
         }
     ]
     assert set(report.pop("machine")) == {"processor", "cores", "kernel", "python"}
@@ -121,12 +135,35 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         "ok": True,
         "rounds": {"A": 3},
         "layerwise": [],
-        "scale": [],
+        "timings": [],
+        "felt": [],
         "replay": [],
         "daemon": [],
         "skipped": [],
         "failed": [],
     }
+
+
+def test_a_saved_report_is_shown_again_as_tables_and_charts(monkeypatch, tmp_path):
+    shrink_a(monkeypatch)
+    saved, drawn = tmp_path / "report.json", tmp_path / "chart.svg"
+    report = json.loads(bench("-w", "A", "-c", "memcpy-1,fsmkv-shm", "-r", "1", "--json").stdout)
+    report["machine"]["processor"] = "<b>[red]"
+    report["ratios"][0] |= {"ratio": 0.5, "spread": [0.4, 0.6], "met": False}
+    saved.write_text(json.dumps(report))
+
+    shown = bench("--from", str(saved), "--chart", str(drawn)).stdout
+    assert re.search(r"A +fsmkv-shm +memcpy-1 +0.50 +0.40-0.60 +1.0 missed", shown)
+    assert re.search(r"shm, allocated, against memcpy\n +A {5}====\| +0.50 missed", shown)
+    page = bench("--from", str(saved), "--markdown").stdout
+    assert re.search(r"\| fsmkv-shm +\| memcpy +\| 0.50 \(0.40-0.60\); 1 missed \|", page)
+
+    chart = ElementTree.parse(drawn)
+    words = {text.text: text.get("class") for text in chart.iterfind("{*}text")}
+    assert words["0.50"] == "head missed"
+    assert any("<b>[red]" in each for each in words)
+    bar, goal = chart.find("{*}rect"), chart.find("{*}line[@class='goal']")
+    assert float(bar.get("x")) + float(bar.get("width")) == pytest.approx(float(goal.get("x1")), abs=0.1)
 
 
 def test_a_missing_peer_is_skipped_with_the_command_that_installs_it(monkeypatch):
@@ -149,13 +186,15 @@ def test_a_failed_transfer_gives_status_1_and_still_a_report(monkeypatch):
     assert [failure["contender"] for failure in report["failed"]] == ["memcpy-1"]
 
 
-def test_ratios_are_to_the_best_of_each_family_on_the_same_workload_and_medium():
+def test_ratios_are_to_the_best_of_each_kind_on_the_same_workload_and_medium():
     def speed(workload, name, seconds):
         times = dict.fromkeys(("median_seconds", "min_seconds", "p99_seconds", "max_seconds"), seconds)
+        times["round_seconds"] = [seconds]
         sizes = dict.fromkeys(("pieces", "bytes", "transfers", "gb_per_second"), 1)
         return figures.Speed(workload=workload, contender=name, medium=BY_NAME[name].medium, **times, **sizes)
 
     on_a = {"memcpy-1": 4, "memcpy-2": 2, "fsmkv-shm": 4, "nixl-shm": 8, "fsmkv-tcp": 8, "mooncake-tcp": 32}
+    on_a["nixl-packed-shm"] = 3
     on_c = {"memcpy-1": 1, "memcpy-2": 2, "fsmkv-shm": 4}
     speeds = [
         speed(workload, *each) for workload, times in (("A", on_a), ("C", on_c)) for each in times.items()
@@ -165,7 +204,8 @@ def test_ratios_are_to_the_best_of_each_family_on_the_same_workload_and_medium()
     ] == [
         ("A", "fsmkv-shm", "memcpy-2", 0.5, False),
         ("A", "fsmkv-shm", "nixl-shm", 2.0, True),
-        ("A", "fsmkv-tcp", "mooncake-tcp", 4.0, None),
+        ("A", "fsmkv-shm", "nixl-packed-shm", 0.75, False),
+        ("A", "fsmkv-tcp", "mooncake-tcp", 4.0, True),
         ("C", "fsmkv-shm", "memcpy-1", 0.25, None),
     ]
 

@@ -12,14 +12,13 @@ from pathlib import Path
 import attrs
 import pytest
 
-from fsmkv.cli.bench import isolation, workloads
+from fsmkv.cli.bench import compiled, isolation, workloads
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, Package
-from fsmkv.cli.bench.drivers import base, memcpy
+from fsmkv.cli.bench.drivers import base, engine, memcpy
 from fsmkv.cli.bench.errors import TrialError, UnavailableError
 from fsmkv.cli.bench.heat import Findings, Heat
 from fsmkv.cli.bench.layerwise import LayerwiseTrial
 from fsmkv.cli.bench.pair import Pair
-from fsmkv.cli.bench.scale import Load, ScaleTrial
 from fsmkv.cli.bench.speed import SpeedTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
 
@@ -93,7 +92,11 @@ def test_every_contender_delivers_the_bytes(contender):
 
 
 @pytest.mark.parametrize(
-    "name", ["memcpy-2", "fsmkv-shm", "fsmkv-registered", "nixl-pieces", "mpi-packed", "mpi-datatypes"]
+    "name",
+    [
+        *("memcpy-2", "fsmkv-shm", "fsmkv-registered", "sockets-256k", "nixl-packed-shm", "mooncake-tcp"),
+        *("nixl-pieces", "mpi-packed", "mpi-datatypes"),
+    ],
 )
 def test_a_quarter_of_the_heads_is_delivered_as_in_workload_d(name):
     (contender,) = [contender for contender in CONTENDERS if contender.name == name]
@@ -103,6 +106,14 @@ def test_a_quarter_of_the_heads_is_delivered_as_in_workload_d(name):
         pytest.skip(findings.skipped[0].reason)
     assert findings.failed == []
     assert [(speed.pieces, speed.bytes) for speed in findings.figures] == [(160, 160 * 512)]
+
+
+@pytest.mark.parametrize("name", workloads.SWEEP)
+def test_the_engine_is_given_the_pieces_of_the_sweep(name):
+    workload = workloads.SWEEP[name]
+    assert engine.layout_of(workload).block_bytes == workload.layers * workload.piece_bytes
+    assert workload.nbytes == pytest.approx(32 * MIB, rel=0.1)
+    assert len(set(next(workload.transfers()).source)) == workload.blocks
 
 
 def test_a_transfer_that_does_nothing_fails_its_contender_and_no_other():
@@ -132,6 +143,15 @@ def test_a_peer_that_does_not_load_is_skipped():
     assert findings.skipped[0].reason == "does not load (No module named 'no_such_peer'); get it"
 
 
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-cc", "needs a C compiler"), ("false", "not compile")]
+)
+def test_a_peer_in_c_is_skipped_without_a_compiler(monkeypatch, compiler, reason):
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(UnavailableError, match=reason):
+        compiled.load("sockets.c")
+
+
 def test_a_peer_is_paused_between_turns_and_gone_after_them(tmp_path):
     notes = tmp_path / "notes"
     with closing(Pair(variant(sender=partial(Witness, notes=notes), package=Package("numpy", "2")))) as pair:
@@ -151,9 +171,9 @@ def test_a_turn_that_hangs_is_ended(monkeypatch):
         pair.take_turn()
 
 
-def test_a_peer_that_binds_every_interface_gets_a_network_of_its_own(tmp_path):
+def test_a_peer_that_isolated_gets_a_network_of_its_own(tmp_path):
     notes = tmp_path / "notes"
-    findings = run(variant(sender=partial(Witness, notes=notes), binds_every_interface=True))
+    findings = run(variant(sender=partial(Witness, notes=notes), isolated=True))
     if findings.skipped:
         pytest.skip(findings.skipped[0].reason)
     assert findings.failed == []
@@ -170,7 +190,7 @@ def test_such_a_peer_never_starts_without_one(monkeypatch, tmp_path, unshare, ca
         (tmp_path / "unshare").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     isolation.launcher.cache_clear()
-    trial = variant(binds_every_interface=True)
+    trial = variant(isolated=True)
 
     (skip,) = run(trial).skipped
     assert "no network namespace can be made" in skip.reason
@@ -186,18 +206,3 @@ def test_layers_arrive_as_they_are_computed():
     for each in findings.figures:
         assert each.compute_seconds >= each.serial_seconds, "compute must be at least as slow as the link"
         assert each.share == each.left_seconds / each.serial_seconds > 0
-
-
-def test_both_loads_are_served_over_all_of_their_links():
-    loads = Load(links=2, operations=9), Load(links=5, operations=22)
-    findings = run(ScaleTrial(FSMKV_SHM, *loads), ScaleTrial(FSMKV_TCP, *loads))
-    assert findings.failed == []
-    assert [each.contender for each in findings.figures] == ["fsmkv-shm", "fsmkv-tcp"]
-    for each in findings.figures:
-        assert [(cost.links, cost.operations) for cost in (each.small, each.large)] == list(loads)
-        assert each.growth == each.large.cpu_seconds / each.small.cpu_seconds
-
-
-def test_a_load_beyond_the_limit_on_open_files_is_skipped():
-    (skip,) = run(ScaleTrial(FSMKV_SHM, large=Load(links=10**9, operations=10**9))).skipped
-    assert "open files" in skip.reason

@@ -2,10 +2,24 @@
 
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
+
+import msgspec
 
 from fsmkv.cli.bench import host, ratios
-from fsmkv.cli.bench.figures import Daemon, Layerwise, Replaying, Report, Scale, Speed
+from fsmkv.cli.bench.errors import UnusableError
+from fsmkv.cli.bench.felt import goals
+from fsmkv.cli.bench.figures import Daemon, Layerwise, Replaying, Report, Speed, Timings
 from fsmkv.cli.bench.heat import Findings, Heat
+
+
+def load(path: Path) -> Report:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Report)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise UnusableError(
+            f"{str(path)!r} cannot be read as the --json report of a run on the CPU: {error}"
+        ) from None
 
 
 def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
@@ -22,6 +36,7 @@ def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
 
     packages = {trial.contender.package for heat in heats for trial in heat.trials}
     speeds = [each for each in findings.figures if isinstance(each, Speed)]
+    timings = [each for each in findings.figures if isinstance(each, Timings)]
     return Report(
         ok=not findings.failed,
         machine=host.describe(),
@@ -32,8 +47,9 @@ def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
         rounds={heat.workload: heat.rounds for heat in heats},
         speed=speeds,
         ratios=list(ratios.compare(speeds)),
+        timings=timings,
+        felt=list(goals.judge(timings)),
         layerwise=[each for each in findings.figures if isinstance(each, Layerwise)],
-        scale=[each for each in findings.figures if isinstance(each, Scale)],
         replay=[each for each in findings.figures if isinstance(each, Replaying)],
         daemon=[each for each in findings.figures if isinstance(each, Daemon)],
         skipped=findings.skipped,

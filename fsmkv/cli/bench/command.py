@@ -1,6 +1,7 @@
 """The command line of `fsmkv bench`."""
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,20 +9,27 @@ import typer
 _WORKLOADS = (
     "Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for "
     "latency. D: 65,536 of 512 bytes, a quarter of the heads. "
-    "layerwise: the time left after the last layer. scale: 512 links and 10,000 open operations. "
+    "sweep: 32 MiB in pieces of 128B, 768B, 2KiB, 12KiB, 192KiB and 2MiB, each of which is a workload too. "
+    "calls: how long offer and pull keep their caller. flight: the rate of C with many in flight. "
+    "gil: A beside busy Python. tail: C during a stream of A. delay: A with 10 ms of round trip. "
+    "blocks: ten times the blocks. scale: ten times the links and open operations. "
+    "idle: processor time at rest. layerwise: the time left after the last layer. "
     "replay: the time to replay small transfers, against the time to record them. "
     "daemon: registration, locking and recovery under the node daemon."
 )
 _CONTENDERS = (
     "Comma-separated; all by default. memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded, "
-    "fsmkv-tcp, nixl-shm, nixl-tcp, mooncake-tcp, fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct, "
+    "ucx-c, nixl-shm, nixl-packed-shm, fsmkv-tcp, sockets-auto, sockets-256k, nixl-tcp, nixl-packed-tcp, "
+    "mooncake-tcp, iperf3-1, iperf3-8, fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct, "
     "nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes; or a name's first word, for all that share it."
 )
 _DEVICE = (
     "cpu, or a GPU such as cuda or cuda:1. There the workloads are A, B and D, and the contenders are "
     "ipc, copy, to-device, to-host, to-device-staged, to-host-staged and tcp."
 )
-_ROUNDS = "Timed turns for each contender; by default 5, 3 on a GPU, and 1 of scale and of replay."
+_ROUNDS = "Timed turns for each contender; by default 5, or fewer where they are long."
+_CHART = "Also draw the table of goals in this file, as SVG."
+_SAVED = "Measure nothing, and show the report that --json gave in this file."
 
 
 def bench(
@@ -34,6 +42,9 @@ def bench(
     rounds: Annotated[int | None, typer.Option("--rounds", "-r", min=1, metavar="N", help=_ROUNDS)] = None,
     device: Annotated[str, typer.Option(metavar="NAME", help=_DEVICE)] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
+    chart_file: Annotated[Path | None, typer.Option("--chart", metavar="FILE", help=_CHART)] = None,
+    saved: Annotated[Path | None, typer.Option("--from", metavar="FILE", help=_SAVED)] = None,
 ) -> None:
     """Measure fsmkv's speed beside memcpy and whichever peers are installed.
 
@@ -43,7 +54,7 @@ def bench(
     import msgspec
     from rich.console import Console
 
-    from fsmkv.cli.bench import benchmark, plan, tables
+    from fsmkv.cli.bench import benchmark, chart, plan, tables
     from fsmkv.cli.bench.errors import UnusableError
     from fsmkv.cli.bench.figures import DeviceReport, Report
     from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
@@ -53,7 +64,15 @@ def bench(
     report: Report | DeviceReport
     progress = partial(typer.echo, err=True)
     try:
-        if (gpu := options.device(device)) is None:
+        if as_json and markdown:
+            raise UnusableError("choose one of --json and --markdown")
+        if saved and (workloads or contenders or rounds or device != "cpu"):
+            raise UnusableError("--from shows a whole report, so it takes no choice of what to measure")
+        if chart_file:
+            chart.require_place(chart_file, on_a_gpu=device != "cpu")
+        if saved:
+            report = benchmark.load(saved)
+        elif (gpu := options.device(device)) is None:
             report = benchmark.run(plan.plan(workloads or [], contenders or [], rounds), progress)
         else:
             report = on_a_gpu.run(gpu, workloads or [], contenders or [], rounds, progress)
@@ -64,5 +83,10 @@ def bench(
     if as_json:
         typer.echo(msgspec.json.encode(report).decode())
     else:
-        tables.show(report, Console(highlight=False))
+        console = (
+            Console(highlight=False, width=1000, color_system=None) if markdown else Console(highlight=False)
+        )
+        tables.show(report, console, markdown=markdown)
+    if chart_file and isinstance(report, Report):
+        chart_file.write_text(chart.as_svg(report), encoding="utf-8")
     raise typer.Exit(0 if report.ok else 1)

@@ -9,10 +9,23 @@ from typing import Any, Literal
 
 import attrs
 
-from fsmkv.cli.bench import isolation
-from fsmkv.cli.bench.drivers import base, engine, memcpy, mooncake, mpi, nixl, packed, ucxx
+from fsmkv.cli.bench import isolation, long_link
+from fsmkv.cli.bench.drivers import (
+    base,
+    engine,
+    memcpy,
+    mooncake,
+    mpi,
+    nixl,
+    nixl_packed,
+    packed,
+    scattered,
+    sockets,
+    ucx,
+    ucxx,
+)
 from fsmkv.cli.bench.errors import UnavailableError
-from fsmkv.cli.bench.workloads import Workload
+from fsmkv.cli.bench.workloads import KIB, Workload
 
 Medium = Literal["shm", "tcp", "ucx", "nixl", "mpi"]
 
@@ -41,26 +54,32 @@ class Package:
 
 
 @attrs.frozen(kw_only=True)
-class Contender:
-    """One way to move a cache. It is compared with the others that use the same medium."""
+class Entrant:
+    """Who a trial measures. It is compared with the others that use the same medium."""
 
     name: str
     medium: Medium
-    sender: Callable[[Workload], base.Sender]
-    receiver: Callable[[Workload, Any], base.Receiver]
     package: Package | None = None
     environment: Mapping[str, str] = attrs.field(factory=dict)
     uses_dev_shm: bool = False
-    binds_every_interface: bool = False
+    isolated: bool = False
 
     def require(self) -> None:
         """Raise `UnavailableError` if it is plain, without starting it, that this host cannot run it."""
         if self.package:
             self.package.require()
-        if self.binds_every_interface:
+        if self.isolated:
             isolation.launcher()
         if self.medium == "mpi":
             mpiexec()
+
+
+@attrs.frozen(kw_only=True)
+class Contender(Entrant):
+    """One way to move a cache."""
+
+    sender: Callable[[Workload], base.Sender]
+    receiver: Callable[[Workload, Any], base.Receiver]
 
 
 def mpiexec() -> tuple[str, ...]:
@@ -77,10 +96,11 @@ def family_of(name: str) -> str:
 
 NIXL = Package("nixl-cu12", "1.5.1")
 MOONCAKE = Package("mooncake-transfer-engine-non-cuda", "0.3.13.post1")
+LIBUCX = Package("libucx-cu12", "1.21.0")  # The newest that UCXX takes.
 UCXX = Package("ucxx-cu12", "0.52.0", needs_its_dependencies=True)
 MPI4PY = Package("mpi4py", "4.1.2")
 MPICH = Package("mpich", "5.0.2")
-PACKAGES = (NIXL, MOONCAKE, UCXX, MPI4PY, MPICH)
+PACKAGES = (NIXL, MOONCAKE, LIBUCX, UCXX, MPI4PY, MPICH)
 
 
 def _memcpy(threads: int) -> Contender:
@@ -126,14 +146,37 @@ def _messages(
     )
 
 
-def _nixl(name: str, medium: Medium, **environment: str) -> Contender:
+def _in_c(
+    name: str, medium: Medium, carrier: Callable[[], scattered.Carrier], package: Package | None = None
+) -> Contender:
+    return Contender(
+        name=name,
+        medium=medium,
+        sender=partial(scattered.Sender, carrier=carrier),
+        receiver=partial(scattered.Receiver, carrier=carrier),
+        package=package,
+        environment={"UCX_NET_DEVICES": "lo"},
+    )
+
+
+def _nixl(name: str, medium: Medium) -> Contender:
+    over_tcp = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
     return Contender(
         name=name,
         medium=medium,
         sender=nixl.Sender,
         receiver=partial(nixl.Receiver, asks_for_writes=medium == "tcp"),
         package=NIXL,
-        environment={"NIXL_LOG_LEVEL": "ERROR", "UCX_NET_DEVICES": "lo", **environment},
+        environment={"NIXL_LOG_LEVEL": "ERROR", "UCX_NET_DEVICES": "lo"}
+        | (over_tcp if medium == "tcp" else {}),
+    )
+
+
+def _nixl_packed(medium: Medium) -> Contender:
+    return attrs.evolve(
+        _nixl(f"nixl-packed-{medium}", medium),
+        sender=partial(nixl_packed.Sender, writes=medium == "tcp"),
+        receiver=partial(nixl_packed.Receiver, writes=medium == "tcp"),
     )
 
 
@@ -141,15 +184,34 @@ FSMKV_SHM = _fsmkv("fsmkv-shm", "shm")
 FSMKV_RECORDED = _fsmkv("fsmkv-recorded", "shm", recorded=True)
 FSMKV_TCP = _fsmkv("fsmkv-tcp", "tcp")
 
+_FAR_OFF: dict[str, Any] = {
+    "transport": "tcp",
+    "listen": f"{long_link.NEAR}:0",
+    "advertise": long_link.FAR,
+    "secret": False,
+}
+FSMKV_TCP_FAR_OFF = attrs.evolve(
+    FSMKV_TCP,
+    sender=partial(engine.Sender, **_FAR_OFF),
+    receiver=partial(engine.Receiver, **_FAR_OFF),
+    isolated=True,
+)
+IPERF = tuple(Entrant(name=f"iperf3-{streams}", medium="tcp", isolated=True) for streams in (1, 8))
+
 CONTENDERS = (
     _memcpy(threads=1),
     _memcpy(threads=2),
     FSMKV_SHM,
     _fsmkv("fsmkv-registered", "shm", registered=True),
     FSMKV_RECORDED,
+    _in_c("ucx-c", "shm", ucx.Carrier, LIBUCX),
     _nixl("nixl-shm", "shm"),
+    _nixl_packed("shm"),
     FSMKV_TCP,
-    _nixl("nixl-tcp", "tcp", UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"),
+    _in_c("sockets-auto", "tcp", partial(sockets.Carrier, buffer_bytes=None)),
+    _in_c("sockets-256k", "tcp", partial(sockets.Carrier, buffer_bytes=256 * KIB)),
+    _nixl("nixl-tcp", "tcp"),
+    _nixl_packed("tcp"),
     Contender(
         name="mooncake-tcp",
         medium="tcp",
@@ -165,7 +227,7 @@ CONTENDERS = (
             "MC_TCP_PROTO": "1",  # The older framing, which is the faster.
             "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # The default refuses A's and B's batches.
         },
-        binds_every_interface=True,
+        isolated=True,  # It listens on every interface.
     ),
     _fsmkv_over("ucx", "ucx", UCXX),
     _messages("ucxx-packed", "ucx", UCXX, ucxx.Messenger),

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+Spread = tuple[float, float]  # The 10th and 90th percentiles of a figure, taken round by round.
+
 
 class Speed(Struct, frozen=True, kw_only=True):
     """One contender's times on one workload."""
@@ -17,6 +19,7 @@ class Speed(Struct, frozen=True, kw_only=True):
     min_seconds: float
     p99_seconds: float
     max_seconds: float
+    round_seconds: list[float]  # Each round's median.
 
 
 class Ratio(Struct, frozen=True, kw_only=True):
@@ -26,6 +29,7 @@ class Ratio(Struct, frozen=True, kw_only=True):
     contender: str
     against: str
     ratio: float
+    spread: Spread
     goal: float | None  # A floor.
     met: bool | None
 
@@ -59,23 +63,36 @@ class Layerwise(Struct, frozen=True, kw_only=True):
     met: bool
 
 
-class Cost(Struct, frozen=True, kw_only=True):
-    """What one operation costs an engine that has this much on its hands. The times are medians."""
+class Timing(Struct, frozen=True, kw_only=True):
+    """One percentile of a time that was taken `count` times."""
 
-    links: int
-    operations: int
-    cpu_seconds: float
-    wall_seconds: float
+    count: int
+    percentile: int
+    seconds: float
+    round_seconds: list[float]
 
 
-class Scale(Struct, frozen=True, kw_only=True):
-    """How the processor time of an operation grows with the engine's load."""
+class Timings(Struct, frozen=True, kw_only=True):
+    """The times that one contender gave towards the goals for what a scheduler feels."""
 
+    workload: str
     contender: str
-    small: Cost
-    large: Cost
-    growth: float
-    goal: float  # A ceiling.
+    medium: str
+    times: dict[str, Timing]
+
+
+class Felt(Struct, frozen=True, kw_only=True):
+    """One of those goals. Where it is a floor, the ratio is the other time over fsmkv's."""
+
+    workload: str
+    contender: str
+    what: str
+    seconds: float
+    against_seconds: float
+    ratio: float
+    spread: Spread
+    goal: float
+    goal_is_a_floor: bool
     met: bool
 
 
@@ -132,7 +149,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     python: str
 
 
-Figures = Speed | Layerwise | Scale | Replaying | Daemon
+Figures = Speed | Layerwise | Timings | Replaying | Daemon
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -142,8 +159,9 @@ class Report(Struct, frozen=True, kw_only=True):
     rounds: dict[str, int]  # By workload.
     speed: list[Speed]
     ratios: list[Ratio]
+    timings: list[Timings]
+    felt: list[Felt]
     layerwise: list[Layerwise]
-    scale: list[Scale]
     replay: list[Replaying]
     daemon: list[Daemon]
     skipped: list[Absence]

@@ -1,4 +1,4 @@
-"""A network namespace with nothing but loopback in it, for a peer that listens on every interface."""
+"""A network namespace with nothing but loopback in it, for a trial that must not touch the host's network."""
 
 import fcntl
 import functools
@@ -12,7 +12,7 @@ from fsmkv.cli.bench.errors import UnavailableError
 _LAUNCHERS = (("unshare", "--net"), ("unshare", "--map-root-user", "--net"))
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
-_IFREQ = struct.Struct("16sH22x")
+_IFREQ = struct.Struct("16s24s")
 
 
 @functools.cache
@@ -27,10 +27,15 @@ def launcher() -> tuple[str, ...]:
         if attempt.returncode == 0:
             return words
         cause = attempt.stderr.strip()
-    raise UnavailableError(f"binds every interface, and no network namespace can be made for it ({cause})")
+    raise UnavailableError(f"needs a network of its own, and no network namespace can be made ({cause})")
 
 
-def bring_up_loopback() -> None:
-    """Call this inside the new namespace, where loopback starts out down."""
+def bring_up(device: bytes) -> None:
+    """In a new namespace even loopback starts out down."""
+    configure(device, _SIOCSIFFLAGS, struct.pack("H", _IFF_UP))
+
+
+def configure(device: bytes, request: int, value: bytes) -> None:
+    """Make one of the requests of netdevice(7). Call this only inside the new namespace."""
     with socket.socket() as handle:
-        fcntl.ioctl(handle, _SIOCSIFFLAGS, _IFREQ.pack(b"lo", _IFF_UP))
+        fcntl.ioctl(handle, request, _IFREQ.pack(device, value))

@@ -12,7 +12,7 @@ import attrs
 from fsmkv.cli.bench import figures, pools
 from fsmkv.cli.bench.contenders import Contender
 from fsmkv.cli.bench.drivers import engine
-from fsmkv.cli.bench.speed import time_pull
+from fsmkv.cli.bench.exchange import time_pull
 from fsmkv.cli.bench.workloads import KIB, Transfer, Workload
 
 GOAL = 0.1

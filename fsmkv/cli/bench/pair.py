@@ -24,7 +24,7 @@ class Pair(Generic[Sample]):
     def __init__(self, trial: Trial[Sample]) -> None:
         self.trial = trial
         contender = trial.contender
-        launcher = isolation.launcher() if contender.binds_every_interface else ()
+        launcher = isolation.launcher() if contender.isolated else ()
 
         # A peer's threads may spin while it is idle, on a core that the contender being timed needs.
         self._pause_between_turns = contender.package is not None

@@ -12,37 +12,77 @@ from fsmkv.cli.bench.contenders import (
     FSMKV_RECORDED,
     FSMKV_SHM,
     FSMKV_TCP,
+    FSMKV_TCP_FAR_OFF,
+    IPERF,
     Contender,
+    Entrant,
     Medium,
     family_of,
 )
 from fsmkv.cli.bench.daemon import DaemonTrial
+from fsmkv.cli.bench.delay import DelayTrial, IperfTrial
 from fsmkv.cli.bench.errors import UnusableError
+from fsmkv.cli.bench.felt.blocks import BlocksTrial
+from fsmkv.cli.bench.felt.calls import CallsTrial, SubmitTrial
+from fsmkv.cli.bench.felt.flight import FlightTrial
+from fsmkv.cli.bench.felt.gil import GilTrial
+from fsmkv.cli.bench.felt.idle import IdleTrial
+from fsmkv.cli.bench.felt.scale import ScaleTrial
+from fsmkv.cli.bench.felt.tail import TailTrial
 from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.layerwise import LayerwiseTrial
 from fsmkv.cli.bench.replaying import ReplayTrial
-from fsmkv.cli.bench.scale import ScaleTrial
 from fsmkv.cli.bench.speed import SpeedTrial
 from fsmkv.cli.bench.trial import Trial
 
 
 @attrs.frozen
 class Measurement:
-    trial: Callable[[Contender], Trial[Any]]
-    open_to: Sequence[Contender]
+    trial: Callable[[Any], Trial[Any]]
+    open_to: Sequence[Entrant]
     rounds: int = 5
 
 
-# Mooncake's queue cannot be made long enough.
-_TAKE_65536_PIECES = [each for each in CONTENDERS if family_of(each.name) != "mooncake"]
+def _on_d(contender: Contender) -> SpeedTrial:
+    takes_seconds = contender.name in ("nixl-tcp", "mooncake-tcp")
+    return SpeedTrial(
+        contender, attrs.evolve(workloads.D, transfers_per_turn=1) if takes_seconds else workloads.D
+    )
+
+
+def _calls(contender: Contender) -> Trial[Any]:
+    return CallsTrial(contender) if contender is FSMKV_SHM else SubmitTrial(contender)
+
+
+def _delay(entrant: Entrant) -> Trial[Any]:
+    return DelayTrial(entrant) if isinstance(entrant, Contender) else IperfTrial(entrant)
+
+
+def _named(*names: str) -> list[Contender]:
+    return [each for each in CONTENDERS if each.name in names or family_of(each.name) in names]
+
+
+_BUILT_IN = FSMKV_SHM, FSMKV_TCP
+_SWEPT = _named("memcpy", "fsmkv-shm", "fsmkv-registered", "ucx-c", "fsmkv-tcp", "sockets")
 
 MEASUREMENTS = {
     "A": Measurement(partial(SpeedTrial, workload=workloads.A), CONTENDERS),
     "B": Measurement(partial(SpeedTrial, workload=workloads.B), CONTENDERS),
     "C": Measurement(partial(SpeedTrial, workload=workloads.C), CONTENDERS),
-    "D": Measurement(partial(SpeedTrial, workload=workloads.D), _TAKE_65536_PIECES),
-    "layerwise": Measurement(LayerwiseTrial, (FSMKV_SHM, FSMKV_TCP)),
-    "scale": Measurement(ScaleTrial, (FSMKV_SHM, FSMKV_TCP), rounds=1),  # A turn is thousands of operations.
+    "D": Measurement(_on_d, CONTENDERS),
+    **{
+        name: Measurement(partial(SpeedTrial, workload=workload), _SWEPT, rounds=3)
+        for name, workload in workloads.SWEEP.items()
+    },
+    "calls": Measurement(_calls, _named("fsmkv-shm", "nixl-shm")),
+    "flight": Measurement(FlightTrial, [*_BUILT_IN, *_named("nixl-shm", "nixl-tcp")]),
+    "gil": Measurement(GilTrial, _BUILT_IN),
+    "tail": Measurement(TailTrial, _BUILT_IN),
+    "delay": Measurement(_delay, (FSMKV_TCP_FAR_OFF, *IPERF), rounds=3),
+    "blocks": Measurement(BlocksTrial, _BUILT_IN),
+    "scale": Measurement(ScaleTrial, _BUILT_IN, rounds=3),
+    "idle": Measurement(IdleTrial, _BUILT_IN, rounds=3),
+    "layerwise": Measurement(LayerwiseTrial, _BUILT_IN),
     "replay": Measurement(ReplayTrial, (FSMKV_RECORDED,), rounds=1),
     "daemon": Measurement(DaemonTrial, (FSMKV_SHM,)),
 }
@@ -52,7 +92,8 @@ def plan(
     workload_names: Sequence[str], contender_names: Sequence[str], rounds: int | None = None
 ) -> list[Heat]:
     """One heat for each workload and medium. Naming no workloads, or no contenders, chooses them all."""
-    chosen_workloads = choose("workload", workload_names, {name: [name] for name in MEASUREMENTS})
+    workload_choices = {name: [name] for name in MEASUREMENTS} | {"sweep": list(workloads.SWEEP)}
+    chosen_workloads = choose("workload", workload_names, workload_choices)
     chosen_contenders = choose("contender", contender_names, _contender_choices())
 
     heats = []
@@ -70,7 +111,7 @@ def plan(
 
 def _contender_choices() -> dict[str, list[str]]:
     choices: dict[str, list[str]] = {}
-    for contender in CONTENDERS:
+    for contender in (*CONTENDERS, *IPERF):
         choices.setdefault(family_of(contender.name), []).append(contender.name)
         choices[contender.name] = [contender.name]
     return choices

@@ -32,11 +32,11 @@ def private_memory(workload: Workload) -> mmap.mmap:
     return memory
 
 
-def pool_in(memory: mmap.mmap, workload: Workload) -> Pool:
+def pool_in(memory: mmap.mmap | memoryview, workload: Workload) -> Pool:
     return list(np.frombuffer(memory, np.uint64).reshape(workload.layers, workload.pool_blocks, -1))
 
 
-def source_in(memory: mmap.mmap, workload: Workload) -> Pool:
+def source_in(memory: mmap.mmap | memoryview, workload: Workload) -> Pool:
     return moved_part(pool_in(memory, workload.source), workload)
 
 

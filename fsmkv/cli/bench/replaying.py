@@ -105,14 +105,7 @@ class ReplayTrial:
             return seconds
 
     def _keep_busy(self, side: fsmkv.Engine, count: int, start: Callable[[int], object]) -> None:
-        begun = ended = 0
-        while ended < count:
-            while begun < min(count, ended + self.in_flight):
-                start(begun)
-                begun += 1
-            outcomes = side.poll(None)
-            engine.require_success(outcomes)
-            ended += len(outcomes)
+        engine.keep_busy(side, count, self.in_flight, start)
         engine.require_recording(side)
 
     @property

@@ -4,26 +4,28 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Column, Table
 
+from fsmkv.cli.bench import chart, ratios, workloads
 from fsmkv.cli.bench.figures import (
     Absence,
-    Cost,
     Daemon,
     DeviceReport,
     DeviceSpeed,
+    Felt,
     Layerwise,
     Ratio,
     Replaying,
     Report,
-    Scale,
     Speed,
+    Spread,
+    Timings,
 )
 from fsmkv.cli.run import units
 
 
-def show(report: Report | DeviceReport, console: Console) -> None:
+def show(report: Report | DeviceReport, console: Console, *, markdown: bool = False) -> None:
     machine = report.machine
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     console.out(
@@ -34,24 +36,63 @@ def show(report: Report | DeviceReport, console: Console) -> None:
         tables, skipped = [_device_speeds(report.speed)], []
     else:
         console.out(versions)
-        tables, skipped = _host_tables(report), report.skipped
+        tables, skipped = _host_tables(report, markdown), report.skipped
     for table in tables:
         if table.rows:
             console.line()
-            console.print(table)
+            console.print(_in_markdown(table) if markdown else table)
+    if isinstance(report, Report) and not markdown:
+        for line in chart.as_text(report):
+            console.print(line)
     if absences := [*_absences("Skipped", skipped), *_absences("FAILED", report.failed)]:
         console.out("", *absences, sep="\n")
 
 
-def _host_tables(report: Report) -> list[Table]:
+def _in_markdown(table: Table) -> Group:
+    title, table.title = table.title, None
+    table.box, table.show_edge, table.pad_edge, table.collapse_padding = box.MARKDOWN, True, True, False
+    return Group(f"{title}:", table)
+
+
+def _host_tables(report: Report, by_columns: bool) -> list[Table]:
+    """A page has room for a column to each workload, and a terminal has not."""
     return [
-        _speeds(report.speed),
-        _ratios(report.ratios),
+        *(_in_columns(report) if by_columns else [_speeds(report.speed), _ratios(report.ratios)]),
+        _timings(report.timings),
+        _felt(report.felt),
         _layerwise(report.layerwise),
-        _scale(report.scale),
         _replay(report.replay),
         _daemon(report.daemon),
     ]
+
+
+def _in_columns(report: Report) -> Iterator[Table]:
+    for names in list(chart.COLUMNS), list(workloads.SWEEP), ["delay"]:
+        speeds: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+        for speed in report.speed:
+            figure = (
+                _duration(speed.median_seconds) if speed.workload == "C" else f"{speed.gb_per_second:.2f}"
+            )
+            speeds[(speed.contender,)][speed.workload] = figure
+        yield _grid("GB/s, or the time of a transfer", ["contender"], names, speeds)
+
+        compared: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+        for each in report.ratios:
+            goal = "" if each.met is None else f"; {_goal(f'{each.goal:g}', each.met)}"
+            figure = f"{_number(each.ratio)} ({_range(each.spread)}){goal}"
+            compared[each.contender, ratios.kind_of(each.against)][each.workload] = figure
+        yield _grid("Times as fast (spread); goal", ["contender", "against"], names, compared)
+
+
+def _grid(
+    title: str, labels: list[str], names: list[str], rows: dict[tuple[str, ...], dict[str, str]]
+) -> Table:
+    names = [name for name in names if any(name in row for row in rows.values())]
+    table = _table(title, labels, names)
+    for label, row in rows.items():
+        if any(name in row for name in names):
+            table.add_row(*label, *(row.get(name, "") for name in names))
+    return table
 
 
 def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
@@ -82,11 +123,20 @@ def _speeds(speeds: list[Speed]) -> Table:
     return table
 
 
-def _ratios(ratios: list[Ratio]) -> Table:
-    table = _table("Times as fast as each peer", ["workload", "contender", "against"], ["ratio", "goal"])
-    for ratio in ratios:
+def _ratios(results: list[Ratio]) -> Table:
+    table = _table(
+        "Times as fast as each peer", ["workload", "contender", "against"], ["ratio", "spread", "goal"]
+    )
+    for ratio in results:
         goal = "" if ratio.met is None else _goal(f"{ratio.goal}", ratio.met)
-        table.add_row(ratio.workload, ratio.contender, ratio.against, f"{ratio.ratio:.2f}", goal)
+        table.add_row(
+            ratio.workload,
+            ratio.contender,
+            ratio.against,
+            _number(ratio.ratio),
+            _range(ratio.spread),
+            goal,
+        )
     return table
 
 
@@ -98,18 +148,22 @@ def _layerwise(results: list[Layerwise]) -> Table:
     return table
 
 
-def _scale(results: list[Scale]) -> Table:
-    def cells(cost: Cost) -> list[str]:
-        return [
-            f"{cost.links:,}",
-            f"{cost.operations:,}",
-            *map(_duration, (cost.wall_seconds, cost.cpu_seconds)),
-        ]
-
-    table = _table("Cost of an operation", ["contender"], ["links", "open", "wall", "CPU", "growth", "goal"])
+def _timings(results: list[Timings]) -> Table:
+    table = _table("Times that a scheduler feels", ["workload", "contender", "what"], ["samples", "time"])
     for each in results:
-        table.add_row(each.contender, *cells(each.small))
-        table.add_row("", *cells(each.large), f"{each.growth:.2f}", _goal(f"{each.goal}", each.met))
+        for what, timing in each.times.items():
+            label = what if timing.percentile == 50 else f"{what}, p{timing.percentile}"
+            table.add_row(
+                each.workload, each.contender, label, f"{timing.count:,}", _duration(timing.seconds)
+            )
+    return table
+
+
+def _felt(results: list[Felt]) -> Table:
+    table = _table("Goals for those times", ["what", "contender"], ["ratio", "spread", "goal"])
+    for each in results:
+        goal = _goal(f"{'>=' if each.goal_is_a_floor else '<='} {each.goal:g}", each.met)
+        table.add_row(each.what, each.contender, _number(each.ratio), _range(each.spread), goal)
     return table
 
 
@@ -151,7 +205,13 @@ def _absences(heading: str, absences: list[Absence]) -> Iterator[str]:
 def _table(title: str, labels: Sequence[str], numbers: Sequence[str]) -> Table:
     columns = [*map(Column, labels), *(Column(name, justify="right") for name in numbers)]
     return Table(
-        *columns, title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, show_edge=False
+        *columns,
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        collapse_padding=True,
     )
 
 
@@ -159,5 +219,15 @@ def _goal(goal: str, met: bool) -> str:
     return f"{goal} [green]met[/]" if met else f"{goal} [red]missed[/]"
 
 
+def _number(ratio: float) -> str:
+    return f"{ratio:.{2 if abs(ratio) < 10 else 1 if abs(ratio) < 100 else 0}f}"
+
+
+def _range(spread: Spread) -> str:
+    return ("-" if min(spread) >= 0 else " to ").join(map(_number, spread))
+
+
 def _duration(seconds: float) -> str:
+    if seconds < 1e-5:
+        return f"{seconds * 1e6:.2f} us"
     return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from fsmkv.cli.bench.contenders import Contender
+from fsmkv.cli.bench.contenders import Entrant
 from fsmkv.cli.bench.figures import Figures
 
 Sample = TypeVar("Sample")
@@ -14,7 +14,7 @@ class Trial(Protocol[Sample]):
     """The scripts of a prefill and a decode process. Each is given a connection to the other."""
 
     @property
-    def contender(self) -> Contender: ...
+    def contender(self) -> Entrant: ...
 
     @property
     def pool_bytes(self) -> int:

@@ -38,8 +38,8 @@ def main(benchmark: Connection, *between_ranks: Connection) -> NoReturn:
 
 def _fork(benchmark: Connection) -> None:
     trial: Trial[object] = benchmark.recv()
-    if trial.contender.binds_every_interface:
-        isolation.bring_up_loopback()
+    if trial.contender.isolated:
+        isolation.bring_up(b"lo")
 
     to_prefill, to_decode = Pipe()
     if prefill := os.fork():

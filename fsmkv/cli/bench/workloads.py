@@ -22,6 +22,9 @@ class Transfer:
     source: Blocks
     destination: Blocks
 
+    def part(self, start: int, end: int) -> "Transfer":
+        return Transfer(f"{self.key}-{start}", self.source[start:end], self.destination[start:end])
+
 
 @attrs.frozen(kw_only=True)
 class Workload:
@@ -94,3 +97,22 @@ A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_turn=2)
 B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_turn=3)
 C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_turn=100)
 D = Workload(name="D", blocks=64, rows=16, piece_bytes=512, tp=4, transfers_per_turn=3)
+
+
+def _in_pieces_of(name: str, piece_bytes: int) -> Workload:
+    """About 32 MiB, from pools of eight times that."""
+    layers, blocks = 16, 2 * MIB // piece_bytes
+    pool_bytes = 8 * layers * blocks * piece_bytes
+    return Workload(
+        name=name,
+        layers=layers,
+        blocks=blocks,
+        piece_bytes=piece_bytes,
+        pool_bytes=pool_bytes,
+        transfers_per_turn=2,
+    )
+
+
+# None is a size of A to D, and some are not powers of two.
+_SWEPT = {"128B": 128, "768B": 768, "2KiB": 2 * KIB, "12KiB": 12 * KIB, "192KiB": 192 * KIB, "2MiB": 2 * MIB}
+SWEEP = {name: _in_pieces_of(name, size) for name, size in _SWEPT.items()}

@@ -1,10 +1,12 @@
 """fsmkv itself, through the public API and with default settings."""
 
 import contextlib
+import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +17,18 @@ from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.workloads import Transfer, Workload
 
 _BLOCK_TOKENS = 16
-_HEAD_DIM = 128
-_HEAD_BYTES = _BLOCK_TOKENS * _HEAD_DIM * np.float16().itemsize
+_MOST_HEAD_DIM = 128
 
 
 def layout_of(workload: Workload) -> fsmkv.Layout:
     """K and V count as layers of their own: side by side in a block, they would merge into one piece."""
+    token_elements = workload.source.block_bytes // (_BLOCK_TOKENS * np.float16().itemsize)
+    head_dim = math.gcd(token_elements, _MOST_HEAD_DIM)
     return fsmkv.Layout(
         layers=workload.layers,
         kv=1,
-        kv_heads=workload.source.block_bytes // _HEAD_BYTES,
-        head_dim=_HEAD_DIM,
+        kv_heads=token_elements // head_dim,
+        head_dim=head_dim,
         dtype="float16",
         block_tokens=_BLOCK_TOKENS,
         tp=workload.tp,
@@ -43,9 +46,9 @@ def register(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
     elements = np.frombuffer(pools.private_memory(workload), np.float16)
     blocks = workload.layers, workload.pool_blocks, 1
     if workload.rows == 1:
-        return engine.register(layout, list(elements.reshape(*blocks, -1, _BLOCK_TOKENS, _HEAD_DIM)))
+        return engine.register(layout, list(elements.reshape(*blocks, -1, _BLOCK_TOKENS, layout.head_dim)))
     return engine.register(
-        layout, list(elements.reshape(*blocks, _BLOCK_TOKENS, -1, _HEAD_DIM).swapaxes(3, 4))
+        layout, list(elements.reshape(*blocks, _BLOCK_TOKENS, -1, layout.head_dim).swapaxes(3, 4))
     )
 
 
@@ -61,6 +64,24 @@ def require_success(outcomes: Iterable[fsmkv.Outcome | None]) -> None:
             raise TrialError(f"{outcome.status.name}: {outcome.reason}")
 
 
+def keep_busy(engine: fsmkv.Engine, count: int, in_flight: int, start: Callable[[int], object]) -> None:
+    """See `count` operations through, starting the next as soon as one ends."""
+    begun = ended = 0
+    while ended < count:
+        while begun < min(count, ended + in_flight):
+            start(begun)
+            begun += 1
+        outcomes = engine.poll(None)
+        require_success(outcomes)
+        ended += len(outcomes)
+
+
+def withdraw(kept_offers: Iterable[fsmkv.Operation]) -> None:
+    for offer in kept_offers:
+        offer.cancel()
+        offer.wait()
+
+
 def require_recording(engine: fsmkv.Engine) -> None:
     """A trace that has stopped costs nothing, and would flatter the figures."""
     if (state := engine.stats()["trace"]) != "recording":
@@ -69,14 +90,14 @@ def require_recording(engine: fsmkv.Engine) -> None:
 
 class _Side:
     def __init__(
-        self, workload: Workload, *, transport: str, registered: bool = False, recorded: bool = False
+        self, workload: Workload, *, registered: bool = False, recorded: bool = False, **options: Any
     ) -> None:
         self._resources = contextlib.ExitStack()
         self._trace = None
         if recorded:
             folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="fsmkv-bench-"))
             self._trace = Path(folder, "trace.jsonl")
-        self.engine = self._resources.enter_context(fsmkv.Engine(transport=transport, record=self._trace))
+        self.engine = self._resources.enter_context(fsmkv.Engine(record=self._trace, **options))
         self.cache = (register if registered else allocate)(self.engine, workload)
         self.pool = pool_of(self.cache)
 
@@ -85,8 +106,8 @@ class _Side:
 
 
 class Sender(_Side, base.Sender):
-    def __init__(self, workload: Workload, *, transport: str, **manner: bool) -> None:
-        super().__init__(workload.source, transport=transport, **manner)
+    def __init__(self, workload: Workload, **manner: Any) -> None:
+        super().__init__(workload.source, **manner)
         self.pool = pools.moved_part(self.pool, workload)
         self.contact = self.engine.address
         self._keep = workload.tp > 1  # Only one of the destination's ranks will come.
@@ -100,23 +121,21 @@ class Sender(_Side, base.Sender):
 
     def serve(self, decode: Connection) -> None:
         decode.poll(None)  # The engine's own threads do the serving.
-        for offer in self._offers:
-            if self._keep:
-                offer.cancel()
-                offer.wait()
-            else:
-                require_success([offer.wait()])
+        if self._keep:
+            withdraw(self._offers)
+        else:
+            require_success(offer.wait() for offer in self._offers)
         if self._trace:
             require_recording(self.engine)
 
 
 class Receiver(_Side, base.Receiver):
-    def __init__(self, workload: Workload, contact: str, *, transport: str, **manner: bool) -> None:
-        super().__init__(workload, transport=transport, **manner)
-        self._source = contact
+    def __init__(self, workload: Workload, contact: str, **manner: Any) -> None:
+        super().__init__(workload, **manner)
+        self.source = contact
 
     def start(self, transfer: Transfer) -> fsmkv.Operation:
-        return self.engine.pull(self._source, transfer.key, self.cache, transfer.destination.tolist())
+        return self.engine.pull(self.source, transfer.key, self.cache, transfer.destination.tolist())
 
     def pull(self, transfer: Transfer) -> None:
         require_success([self.start(transfer).wait()])

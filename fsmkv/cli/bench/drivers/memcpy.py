@@ -1,6 +1,5 @@
 """The reference: a C loop of `memcpy` between two shared pools, with no protocol around it."""
 
-import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,24 +7,28 @@ from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.drivers import base
 from fsmkv.cli.bench.drivers._memcpy import copy_pieces
 from fsmkv.cli.bench.workloads import Transfer, Workload
-from fsmkv.native import linux
+from fsmkv.native import Mapping, linux
+
+
+def _shared_pool(workload: Workload) -> tuple[int, Mapping]:
+    """Mapped as a cache that fsmkv allocates is, so that it has huge pages just when that does."""
+    descriptor = linux.memfd_create("pool")
+    return descriptor, Mapping(descriptor, workload.pool_bytes, True)
 
 
 class Sender(base.Sender):
     def __init__(self, workload: Workload) -> None:
-        descriptor = linux.memfd_create("source")
-        os.ftruncate(descriptor, workload.pool_bytes)
-        self.pool = pools.source_in(mmap.mmap(descriptor, workload.pool_bytes), workload)
+        descriptor, memory = _shared_pool(workload)
+        self.pool = pools.source_in(memoryview(memory), workload)
         self.contact = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 class Receiver(base.Receiver):
     def __init__(self, workload: Workload, contact: str, *, threads: int) -> None:
         self._workload = workload
-        with open(contact, "rb") as file:
-            self._source = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-        # Shared, like a cache that fsmkv allocates, so that the pages are of the same size.
-        self._destination = mmap.mmap(-1, workload.pool_bytes, mmap.MAP_SHARED)
+        with open(contact, "r+b") as file:  # Only a writable mapping is faulted in at once.
+            self._source = Mapping(file.fileno(), workload.pool_bytes, True)
+        self._destination = memoryview(_shared_pool(workload)[1])
         self.pool = pools.pool_in(self._destination, workload)
         self._shares = [
             slice(workload.pieces * thread // threads, workload.pieces * (thread + 1) // threads)

@@ -9,6 +9,7 @@ from fsmkv.cli.bench.workloads import Blocks, Transfer, Workload
 
 _LIBRARIES = "on Debian, get the libraries it needs with: apt-get install libibverbs1 libnuma1 libcurl4"
 _HOST = "127.0.0.1"
+_BATCH_PIECES = 8192  # Its queue cannot be made long enough for all of D's.
 
 
 def _start_engine(pool: pools.Pool, workload: Workload) -> Any:
@@ -25,7 +26,7 @@ def _require_zero(call: str, status: int) -> None:
 
 class Sender(base.Sender):
     def __init__(self, workload: Workload) -> None:
-        self.pool = pools.pool_in(pools.private_memory(workload), workload)
+        self.pool = pools.source_in(pools.private_memory(workload), workload)
         self._engine = _start_engine(self.pool, workload)
         self.contact = (f"{_HOST}:{self._engine.get_rpc_port()}", pools.address_of(self.pool))
 
@@ -37,18 +38,17 @@ class Receiver(base.Receiver):
         self.pool = pools.pool_in(pools.private_memory(workload), workload)
         self._engine = _start_engine(self.pool, workload)
         self._address = pools.address_of(self.pool)
-        self._lengths = [workload.piece_bytes] * workload.pieces
-
-    def _addresses(self, pool_address: int, blocks: Blocks) -> list[int]:
-        offsets = self._workload.piece_indices(blocks) * self._workload.piece_bytes
-        addresses: list[int] = (pool_address + offsets).tolist()
-        return addresses
 
     def pull(self, transfer: Transfer) -> None:
-        status = self._engine.batch_transfer_sync_read(
-            self._source,
-            self._addresses(self._address, transfer.destination),
-            self._addresses(self._source_address, transfer.source),
-            self._lengths,
-        )
-        _require_zero("batch_transfer_sync_read", status)
+        written = _addresses(self._address, self._workload, transfer.destination)
+        read = _addresses(self._source_address, self._workload.source, transfer.source)
+        for start in range(0, len(read), _BATCH_PIECES):
+            batch = slice(start, start + _BATCH_PIECES)
+            lengths = [self._workload.piece_bytes] * len(read[batch])
+            status = self._engine.batch_transfer_sync_read(self._source, written[batch], read[batch], lengths)
+            _require_zero("batch_transfer_sync_read", status)
+
+
+def _addresses(pool_address: int, shape: Workload, blocks: Blocks) -> list[int]:
+    addresses: list[int] = (pool_address + shape.piece_indices(blocks) * shape.piece_bytes).tolist()
+    return addresses

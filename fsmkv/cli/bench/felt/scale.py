@@ -9,26 +9,23 @@ import contextlib
 import resource
 import time
 import uuid
-from collections.abc import Generator
 from multiprocessing.connection import Connection
-from statistics import median
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 import fsmkv
-from fsmkv.cli.bench import figures, pools
-from fsmkv.cli.bench.contenders import Contender
+from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.drivers import engine
 from fsmkv.cli.bench.errors import TrialError, UnavailableError
+from fsmkv.cli.bench.felt.trial import FeltTrial, Turns
 from fsmkv.cli.bench.workloads import KIB, Transfer, Workload
 
-GOAL = 2.0
-_BLOCK_BYTES = 4 * KIB
 _DESCRIPTORS_PER_SPOKE = 16  # An engine and its cache, and the links to it.
 _SPARE_DESCRIPTORS = 64
 _PATIENCE_SECONDS = 60.0
+WORKLOAD = Workload(name="scale", layers=1, blocks=1, piece_bytes=4 * KIB)
 
 
 class Load(NamedTuple):
@@ -48,11 +45,6 @@ SMALL = Load(links=51, operations=1_000)
 LARGE = Load(links=512, operations=10_000)
 
 
-class Seconds(NamedTuple):
-    cpu: float
-    wall: float
-
-
 @attrs.frozen
 class _Node:
     engine: fsmkv.Engine
@@ -60,17 +52,18 @@ class _Node:
 
 
 @attrs.frozen
-class ScaleTrial:
-    """A turn yields the seconds that an operation took under the small load, and under the large."""
+class ScaleTrial(FeltTrial):
+    """From the small load, first the links grow, and then the open operations too."""
 
-    contender: Contender
+    name = "scale"
+    workload: Workload = WORKLOAD
     small: Load = SMALL
     large: Load = LARGE
 
     @property
     def pool_bytes(self) -> int:
-        hub_blocks = self.small.operations + self.large.operations
-        return (hub_blocks + self.large.links * self._spoke_blocks) * _BLOCK_BYTES
+        hub_blocks = 2 * self.large.operations
+        return (hub_blocks + self.large.links * self._spoke_blocks) * self.workload.block_bytes
 
     @property
     def _spoke_blocks(self) -> int:
@@ -92,31 +85,42 @@ class ScaleTrial:
                 engine.require_success(offer.wait() for offer in offers)
                 decode.send("idle")
 
-    def decode(self, prefill: Connection) -> Generator[list[Seconds], None, None]:
+    def decode(self, prefill: Connection) -> Turns:
         self._raise_descriptor_limit()
         addresses = prefill.recv()
         with contextlib.ExitStack() as engines:
-            hubs = [(self._start_node(engines, load.operations), load) for load in (self.small, self.large)]
-            for hub, load in hubs:
-                pools.wipe(engine.pool_of(hub.cache))
-                linking = hub.engine.link(addresses[: load.links], timeout=_PATIENCE_SECONDS)
-                engine.require_success([linking.wait()])
-
-            # One operation on each link is enough to warm up.
-            yield [self._time(hub, Load(load.links, load.links), addresses, prefill) for hub, load in hubs]
+            few, many = (
+                self._start_hub(engines, addresses[: load.links]) for load in (self.small, self.large)
+            )
+            loads = {
+                "base": (few, self.small),
+                "more links": (many, Load(self.large.links, self.small.operations)),
+                "more of both": (many, self.large),
+            }
+            for hub, load in (few, self.small), (many, self.large):
+                self._time(hub, Load(load.links, load.links), addresses, prefill)
+            yield {}  # One operation on each link is enough to warm up.
             while True:
-                yield [self._time(hub, load, addresses, prefill) for hub, load in hubs]
+                yield {
+                    what: [self._time(hub, load, addresses, prefill)] for what, (hub, load) in loads.items()
+                }
 
-    def _time(self, hub: _Node, load: Load, addresses: list[str], prefill: Connection) -> Seconds:
+    def _start_hub(self, engines: contextlib.ExitStack, addresses: list[str]) -> _Node:
+        hub = self._start_node(engines, self.large.operations)
+        pools.wipe(engine.pool_of(hub.cache))
+        engine.require_success([hub.engine.link(addresses, timeout=_PATIENCE_SECONDS).wait()])
+        return hub
+
+    def _time(self, hub: _Node, load: Load, addresses: list[str], prefill: Connection) -> float:
         batch = uuid.uuid4().hex
         routes = load.routes()
-        started = Seconds(time.process_time(), time.perf_counter())
+        started = time.process_time()
         for operation, (_, index) in enumerate(routes):
             hub.engine.pull(addresses[index], f"{batch}-{operation}", hub.cache, [operation])
         # Nothing is offered until now, so all of the pulls are open at once.
         prefill.send((batch, load))
         outcomes = hub.engine.poll(_PATIENCE_SECONDS, at_least=load.operations)
-        cpu, wall = time.process_time() - started.cpu, time.perf_counter() - started.wall
+        seconds = time.process_time() - started
 
         engine.require_success(outcomes)
         if len(outcomes) < load.operations:
@@ -126,12 +130,10 @@ class ScaleTrial:
         read = np.array([index * self._spoke_blocks + block for block, index in routes])
         pools.check_and_wipe(engine.pool_of(hub.cache), Transfer(batch, read, np.arange(load.operations)))
         prefill.recv()
-        return Seconds(cpu / load.operations, wall / load.operations)
+        return seconds / load.operations
 
     def _start_node(self, engines: contextlib.ExitStack, blocks: int) -> _Node:
-        shape = Workload(
-            name="scale", layers=1, blocks=1, piece_bytes=_BLOCK_BYTES, pool_bytes=blocks * _BLOCK_BYTES
-        )
+        shape = attrs.evolve(self.workload, pool_bytes=blocks * self.workload.block_bytes)
         started = engines.enter_context(fsmkv.Engine(transport=self.contender.medium))
         return _Node(started, engine.allocate(started, shape))
 
@@ -141,25 +143,3 @@ class ScaleTrial:
         if allowed < needed:
             raise UnavailableError(f"needs {needed} open files, and the hard limit (ulimit -Hn) is {allowed}")
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))
-
-    def summarise(self, samples: list[list[Seconds]]) -> figures.Scale:
-        small = _typical_cost(self.small, [seconds for seconds, _ in samples])
-        large = _typical_cost(self.large, [seconds for _, seconds in samples])
-        growth = large.cpu_seconds / small.cpu_seconds
-        return figures.Scale(
-            contender=self.contender.name,
-            small=small,
-            large=large,
-            growth=growth,
-            goal=GOAL,
-            met=growth <= GOAL,
-        )
-
-
-def _typical_cost(load: Load, turns: list[Seconds]) -> figures.Cost:
-    return figures.Cost(
-        links=load.links,
-        operations=load.operations,
-        cpu_seconds=median(turn.cpu for turn in turns),
-        wall_seconds=median(turn.wall for turn in turns),
-    )
