@@ -27,6 +27,10 @@ def _give_back_the_real_clock():
     time.monotonic = real
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rewrite", action="store_true", help="Write specs/surface.md again from the code.")
+
+
 @pytest.fixture(params=USUAL_ROUTES)
 def transport(request):
     return request.param

@@ -1,15 +1,31 @@
 """`fsmkv check`: the conformance tests, run from the installed package."""
 
 import importlib.util
-import json
 import textwrap
 from typing import Annotated
 
+import msgspec
 import typer
 
 from fsmkv.machines import ALL_TABLES
 
 _MAX_SEED = 1 << 62
+
+
+class Check(msgspec.Struct, frozen=True):
+    name: str
+    ok: bool
+    detail: str
+    seconds: float
+
+
+class Report(msgspec.Struct, frozen=True):
+    """What `--json` prints."""
+
+    ok: bool
+    seed: int
+    checks: list[Check]
+    rows_never_reached: list[str]
 
 
 def check(
@@ -42,8 +58,8 @@ def check(
     ok = all(result.ok for result in results)
     missed = rows_never_reached((row for result in results for row in result.rows), ALL_TABLES)
     if as_json:
-        checks = [{"name": r.name, "ok": r.ok, "detail": r.detail, "seconds": r.seconds} for r in results]
-        typer.echo(json.dumps({"ok": ok, "seed": seed, "checks": checks, "rows_never_reached": missed}))
+        checks = [Check(r.name, r.ok, r.detail, r.seconds) for r in results]
+        typer.echo(msgspec.json.encode(Report(ok, seed, checks, missed)).decode())
     elif not ok:
         typer.echo(f"A check failed. To run it again: fsmkv check --seed {seed}")
     elif missed:

@@ -1,13 +1,31 @@
 """`fsmkv diagram`: the state machines, as Mermaid."""
 
-import json
 from typing import Annotated
 
+import msgspec
 import typer
 
 from fsmkv.machines import ALL_TABLES
 
 _TABLES = {table.name.replace(" ", "-"): table for table in ALL_TABLES}
+
+
+class Row(msgspec.Struct, frozen=True):
+    source: str
+    trigger: str
+    destination: str
+
+
+class Machine(msgspec.Struct, frozen=True):
+    initial: str
+    rows: list[Row]
+    mermaid: str
+
+
+class Report(msgspec.Struct, frozen=True):
+    """What `--json` prints."""
+
+    machines: dict[str, Machine]
 
 
 def diagram(
@@ -32,8 +50,8 @@ def diagram(
     names = list(_TABLES) if machine is None else [_recognised(machine)]
     drawings = {name: draw(_TABLES[name]) for name in names}
     if as_json:
-        machines = {name: {**_as_data(name), "mermaid": drawing} for name, drawing in drawings.items()}
-        typer.echo(json.dumps({"machines": machines}))
+        machines = {name: _as_data(name, drawing) for name, drawing in drawings.items()}
+        typer.echo(msgspec.json.encode(Report(machines)).decode())
     elif machine is None:
         typer.echo("\n\n".join(f"```mermaid\n{drawing}```" for drawing in drawings.values()))
     else:
@@ -50,10 +68,10 @@ def _recognised(machine: str) -> str:
     return name
 
 
-def _as_data(name: str) -> dict[str, object]:
+def _as_data(name: str, drawing: str) -> Machine:
     table = _TABLES[name]
     rows = [
-        {"source": source.name, "trigger": trigger.name, "destination": destination.name}
+        Row(source.name, trigger.name, destination.name)
         for (source, trigger), destination in table.rows.items()
     ]
-    return {"initial": table.initial.name, "rows": rows}
+    return Machine(table.initial.name, rows, drawing)

@@ -45,8 +45,8 @@ class Cache:
     def layers(self) -> tuple[Any, ...]:
         """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`.
 
-        The views are NumPy's for host memory, and CuPy's on a GPU. They are no copies, and each keeps the
-        memory alive until the caller drops it, even after `close`.
+        The views are NumPy's for host memory, and CuPy's on a GPU. They are the caller's, and keep the memory
+        alive until they are dropped, even after `close`.
         """
         if not self._views:
             raise Error("the cache is closed")

@@ -42,13 +42,16 @@ class Path(Protocol):
     """
 
     def expose(self, cache: int) -> None:
-        """Let the peer read a cache of this host's. It returns before the peer is told of the cache."""
+        """Let the peer read a cache of this host's. It returns before the peer is told of the cache.
+
+        It stays the engine's, and the peer may read it until its `detach`.
+        """
 
     def attach(self, cache: Geometry) -> None:
-        """The peer has exposed this cache."""
+        """The peer has exposed this cache. It stays the peer's, and may be read until `detach`."""
 
     def detach(self, cache: int) -> None:
-        """The peer has closed this cache, so let go of whatever `attach` took."""
+        """The peer has closed this cache. Let go of any mapping, which was the transport's until now."""
 
     def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
         """Start filling the targets. True if the peer must `send` the sources, tagged with `job`.
@@ -63,5 +66,5 @@ class Path(Protocol):
         """Let go of the peer. Jobs that need it fail."""
 
 
-# Both ends call it at once, and both get a path or both get None.
 Transport = Callable[[Meeting, Host], Awaitable[Path | None]]
+"""Both ends call it at once, and both get a path or both get None."""

@@ -49,6 +49,12 @@ def bench(
     """Measure fsmkv's speed beside memcpy and whichever peers are installed.
 
     Every byte is checked. A failed transfer or check gives exit status 1; a missed goal does not.
+
+    \b
+    Examples:
+      fsmkv bench
+      fsmkv bench --workloads A,C --contenders fsmkv,memcpy --rounds 9
+      fsmkv bench --device cuda --json
     """
     # Imported here, so that the other subcommands do not pay for them.
     import msgspec

@@ -26,6 +26,13 @@ _MARGIN = " " * (_NAME_COLUMNS + _STATUS_COLUMNS)
 _COLOURS = {Grade.OK: "green", Grade.WARNING: "yellow", Grade.FAILED: "red"}
 
 
+class Report(msgspec.Struct, frozen=True):
+    """What `--json` prints."""
+
+    ok: bool
+    checks: list[Finding]
+
+
 def doctor(
     address: Annotated[
         str | None,
@@ -61,7 +68,7 @@ def doctor(
     checks = asyncio.run(_gather(findings, show=not as_json))
     failed = [finding.name for finding in checks if finding.status is Grade.FAILED]
     if as_json:
-        typer.echo(msgspec.json.encode({"ok": not failed, "checks": checks}))
+        typer.echo(msgspec.json.encode(Report(not failed, checks)))
     else:
         typer.echo(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
     raise typer.Exit(1 if failed else 0)

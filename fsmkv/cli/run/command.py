@@ -136,7 +136,11 @@ def run(
     ] = None,
     side: Annotated[
         Role | None,
-        typer.Option(case_sensitive=False, help="Play this side alone, while another host plays the other."),
+        typer.Option(
+            metavar="prefill|decode",
+            case_sensitive=False,
+            help="Play this side alone, while another host plays the other.",
+        ),
     ] = None,
     listen: Annotated[
         str | None,

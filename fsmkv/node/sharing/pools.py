@@ -97,7 +97,8 @@ class Pool:
     """
 
     def __init__(self, segment: Segment, device: int, handle: int) -> None:
-        self.device, self.handle = device, handle
+        self.device = device
+        self.handle = handle
         self.size = segment.words.load64(offsets.POOL_SIZES[device])
         self._memory = self._map(segment) if segment.is_extended else None
         if segment.words.load64(offsets.POOL_HANDLES[device]) != handle:
