@@ -8,8 +8,8 @@ from support.installs import EXTENSIONS, EXTRAS, PROJECT, PYPROJECT, PYTHONS, lo
 
 # Between them, these use every dependency.
 SOME_TESTS = [
-    "tests/api/test_transfers.py",
-    "tests/api/test_mistakes.py",
+    "tests/api/test_ready.py",
+    "tests/api/test_outcomes.py",
     "tests/cli/test_diagram.py",
     "tests/cli/test_replay_command.py",
 ]

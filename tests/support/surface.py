@@ -199,6 +199,8 @@ def _shape(kind):
         is_map = isinstance(kind, types.DictType)
         name, inner = _shape(kind.value_type if is_map else kind.item_type)
         return f"{'map' if is_map else 'list'} of {name}", inner
+    if isinstance(kind, types.TupleType):
+        return f"[{', '.join(_shape(item)[0] for item in kind.item_types)}]", None
     if isinstance(kind, types.EnumType | types.LiteralType):
         return " or ".join(f'"{value}"' for value in getattr(kind, "values", None) or kind.cls), None
     if isinstance(kind, types.CustomType) and kind.cls is Path:
