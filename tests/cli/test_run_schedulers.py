@@ -11,7 +11,6 @@ from fsmkv.cli.run.decode import Decode
 from fsmkv.cli.run.messages import Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.prefill import Prefill
-from fsmkv.cli.run.sides import OutOfStepError
 from fsmkv.cli.workload import Request
 
 POOL_BLOCKS = 32
@@ -103,12 +102,29 @@ def test_a_failed_transfer_is_reported_and_its_blocks_serve_again(pair):
 
 
 @pytest.mark.parametrize("scheduler_class", [Prefill, Decode])
-def test_a_rank_that_lags_behind_its_sides_failure_gives_up_with_the_reason(make_engine, scheduler_class):
+def test_a_rank_that_lags_behind_its_sides_failure_reports_it_once(make_engine, scheduler_class):
     engines, options = [make_engine(), make_engine()], Options(model="tiny")
     ahead, behind = (fsmkv.Transceiver(engine, [it.address for it in engines]) for engine in engines)
-    caches = [engine.allocate(options.layout, POOL_BLOCKS) for engine in engines]
-    scheduler = scheduler_class(behind, caches[1], options, [make_engine().address])
-    ahead.offer("request-0", caches[0], [0], timeout=0.01)
+    caches, other_side = [engine.allocate(options.layout, POOL_BLOCKS) for engine in engines], make_engine()
+    scheduler = scheduler_class(behind, caches[1], options, [other_side.address])
+    for key in "request-0", "request-of-an-earlier-life":
+        if scheduler_class is Prefill:
+            ahead.offer(key, caches[0], [0], timeout=0.01).wait()
+        else:
+            ahead.pull(other_side.address, key, caches[0], [0], timeout=0.01).wait()
+    scheduler.add(Serve(0, SHARED))
     assert select.select([behind], [], [], 60)[0]
-    with pytest.raises(OutOfStepError, match="request-0"):
-        list(scheduler.step())
+    assert [(report.number, report.status) for report in scheduler.step()] == [(0, "TIMEOUT")]
+    assert (scheduler.pool.in_use, engines[1].stats()["open"]) == (0, 0)
+
+
+@pytest.mark.parametrize("pair", [False], indirect=True)
+def test_what_moved_is_checked_although_its_prefix_was_lost(pair):
+    pair.sender.refuse("request-0")
+    pair.add(SHARED, to_prefill=False)
+    pair.add(LONGER)
+    list(pair.prefill.step())
+    damage(pair.source)
+    first, second = pair.receive(2)
+    assert (first.status, first.wrong, second.status) == ("DECLINED", None, "OK")
+    assert second.wrong.startswith("wrong bytes in layer 1, K head 5, token 515 ")

@@ -13,10 +13,11 @@ import typer
 from fsmkv import transports
 from fsmkv.cli.run import display, mpi_job, one_host, two_hosts
 from fsmkv.cli.run.devices import require_device
-from fsmkv.cli.run.plan import MAX_IN_FLIGHT, Options, PlanError
+from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, Options, PlanError
 from fsmkv.cli.run.presets import PRESETS
 from fsmkv.cli.run.serving import GENERATED_REQUESTS, Invocation
 from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.soak import conductor
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import MAX_REQUESTS
 from fsmkv.errors import Error
@@ -127,9 +128,20 @@ def run(
             metavar="N", min=1, max=MAX_OPTION_TOKENS, help="Each rank's pool, in place of a fitted one."
         ),
     ] = None,
+    faults: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=MAX_FAULTS,
+            help="Kill or pause a rank N times, cut links and cancel requests, and check that all holds.",
+        ),
+    ] = 0,
     seed: Annotated[
         int,
-        typer.Option(metavar="N", min=0, max=2**32 - 1, help="Decides generated requests and block order."),
+        typer.Option(
+            metavar="N", min=0, max=2**32 - 1, help="Decides generated requests, block order and faults."
+        ),
     ] = 0,
     record: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each process's trace there, for fsmkv replay.")
@@ -162,6 +174,7 @@ def run(
       fsmkv run trace.jsonl --model tiny --transport tcp --json
       fsmkv run --push --layerwise --chunk-tokens 512 --layer-ms 2
       fsmkv run --prefill tp=4 --decode tp=2,pp=2
+      fsmkv run --model tiny --faults 10 --seed 1
       fsmkv run --device cuda --layerwise
       fsmkv run --side prefill --listen 10.0.0.1:7000    # on one host
       fsmkv run --side decode --peer 10.0.0.1:7000       # and on another
@@ -181,6 +194,7 @@ def run(
         layerwise=layerwise,
         chunk_tokens=chunk_tokens,
         layer_ms=layer_ms,
+        faults=faults,
     )
     for signal_number in signal.SIGINT, signal.SIGTERM:
         signal.signal(signal_number, _unwind)
@@ -199,6 +213,10 @@ def _launch(
     invocation: Invocation, side: Role | None, listen: str | None, peer: str | None
 ) -> Summary | None:
     mpi_size, by_mpi = mpi_job.launched_size(), invocation.options.transport == "mpi"
+    if invocation.options.faults:
+        if mpi_size > 1 or (side, listen, peer) != (None, None, None):
+            raise PlanError("--faults restarts its own ranks, so it goes with neither --side nor mpiexec")
+        return conductor.run(invocation)
     if (side, listen, peer) == (None, None, None):
         if by_mpi and not mpi_size:
             mpi_job.start_again_under_mpiexec(invocation.options)
@@ -222,7 +240,10 @@ def _report(summary: Summary, *, as_json: bool) -> None:
         display.show_summary(summary)
     if summary.error:
         _fail(summary.error, ExitStatus.FAILED)
-    if summary.failed:
+    if summary.faults:
+        for check, breach in summary.faults.breaches.items():
+            _fail(f"the check of {check} failed: {breach}", ExitStatus.FAILED)
+    elif summary.failed:
         _fail(f"{summary.failed:,} of {summary.requests:,} requests failed", ExitStatus.FAILED)
 
 

@@ -99,10 +99,10 @@ class Contents:
         written.record()
         return written
 
-    def find_fault(self, prompt: Prompt, blocks: Sequence[int]) -> str | None:
-        """Check every byte of the prompt, and say where one is wrong."""
+    def find_fault(self, prompt: Prompt, blocks: Sequence[int], start: int = 0) -> str | None:
+        """Check every byte of the prompt from token `start`, and say where one is wrong."""
         ids = np.asarray(blocks)
-        for batch, offsets in self._batches(range(prompt.tokens)):
+        for batch, offsets in self._batches(range(start, prompt.tokens)):
             for layer, view in enumerate(self._layers):
                 found = view[ids[batch], :, :, offsets]
                 wrong = (found.get() if self._cupy else found) != self._expected(

@@ -14,7 +14,7 @@ from rich.text import Text
 from fsmkv.cli.run import units
 from fsmkv.cli.run.plan import Options, Plan
 from fsmkv.cli.run.sides import Role
-from fsmkv.cli.run.summary import Percentiles, Summary
+from fsmkv.cli.run.summary import Check, Percentiles, Soak, Summary
 from fsmkv.cli.run.tally import Tally
 from fsmkv.handlers.reasons import printable
 
@@ -47,6 +47,10 @@ def show_plan(
         "Pools": f"{pools}, up to {units.count(options.in_flight, 'request')} in flight",
         "Transfer": f"{_manner(options)}, transport {transport}",
     }
+    if options.faults:
+        rows["Faults"] = (
+            f"{options.faults:,} kills and pauses, with cuts and cancels, from seed {options.seed}"
+        )
     if record is not None:
         moved = f" (the last run's are now in {earlier_traces})" if earlier_traces else ""
         rows["Traces"] = f"in {record}{moved}"
@@ -98,10 +102,45 @@ def show_summary(summary: Summary) -> None:
         console.print()
         console.print(_latency_table({"Transfer": summary.latency_ms, "End to end": summary.end_to_end_ms}))
     console.print()
+    if summary.faults:
+        _show_soak(console, summary, summary.faults)
+        return
     for failure in summary.failures:
         console.print(printable(failure), soft_wrap=True)
     if not summary.failed:
         console.print("Every byte was checked, and every byte was right.", style="bold green")
+
+
+def _show_soak(console: Console, summary: Summary, soak: Soak) -> None:
+    struck = {"kill": soak.kills, "pause": soak.pauses, "cut": soak.cuts, "cancel": soak.cancels}
+    rows = {
+        "Faults": ", ".join(units.count(count, noun) for noun, count in struck.items()),
+        "Endings": ", ".join(f"{count:,} {status}" for status, count in soak.statuses.items()) or "none",
+    }
+    _show_rows(console, rows | ({"Traces": f"in {soak.traces}"} if soak.traces else {}))
+    console.print()
+    served = sum(soak.statuses.values())
+    findings = {
+        Check.BYTES: "none was wrong behind an OK",
+        Check.OUTCOMES: "exactly one for each operation",
+        Check.SUCCESS: f"{summary.ok / max(served, 1):.1%} of requests were OK",
+        Check.RECOVERY: f"all {soak.calm_requests:,} requests with no fault about were OK",
+        Check.HELD: f"no operation, block or link was left, in {units.count(soak.audits, 'audit')}",
+        Check.MEMORY: f"no rank grew by more than {units.size(soak.growth.memory)}",
+        Check.DESCRIPTORS: "flat",
+        Check.THREADS: "flat",
+        Check.SEGMENTS: "flat",
+        Check.TRACES: f"{units.count(soak.replayed_events, 'event')} replayed",
+    }
+    is_complete = served == summary.requests and not summary.error
+    for check, finding in findings.items():
+        if breach := soak.breaches.get(check):
+            line = Text.assemble(("FAILED: ", "bold red"), printable(breach))
+        else:
+            line = Text(finding if is_complete else "no breach before the run stopped")
+        console.print(Text.assemble((f"{check.capitalize():<12}", "bold"), line), soft_wrap=True)
+    if is_complete and not soak.breaches:
+        console.print("\nEvery check held.", style="bold green")
 
 
 def _side(options: Options, role: Role) -> str:

@@ -8,6 +8,7 @@ from fsmkv.cli.run.plan import Plan
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import Request
+from fsmkv.trace.recorder import MAX_TRACE_BYTES
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -18,6 +19,7 @@ class Site(msgspec.Struct, frozen=True):
     secret: bytes
     record: bytes | None
     """The folder for traces, as the file system spells it."""
+    record_limit: int = MAX_TRACE_BYTES
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -89,10 +91,36 @@ class Serve(Message, frozen=True):
 
     number: int
     request: Request
+    timeout: float | None = None
 
     @property
     def key(self) -> str:
         return f"request-{self.number}"
+
+
+class CancelOne(Message, frozen=True):
+    """To one rank: cancel one of the operations that are open."""
+
+    choice: int
+
+
+class CutLink(Message, frozen=True):
+    """To one rank."""
+
+    choice: int
+    by_unlinking: bool
+
+
+class LetGo(Message, frozen=True):
+    """To every rank, once no request is in flight: unlink."""
+
+
+class Holdings(Message, frozen=True):
+    """A rank's answer to `LetGo`: what should not be there."""
+
+    operations: int
+    blocks: int
+    links: int
 
 
 class Sent(Message, frozen=True):
@@ -102,6 +130,7 @@ class Sent(Message, frozen=True):
     failure: str | None
     first_written_at: float
     last_written_at: float
+    status: str = "OK"
 
 
 class Received(Message, frozen=True):
@@ -115,18 +144,23 @@ class Received(Message, frozen=True):
     landed_at: float
     busy_seconds: float
     """Copying and confirming, without the waits for prefill that lie between a streamed transfer's pieces."""
+    status: str = "OK"
+    wrong: str | None = None
+    """What was amiss although the outcome was OK."""
 
 
 class Stopped(Message, frozen=True):
     """The sender cannot go on."""
 
     cause: str
+    by_surplus_outcome: bool = False
 
 
 AnyMessage = (
     (Posting | Joining | Proposal | Finished)
     | (Start | Listening | Clock | Meet | Ready)
     | (Serve | Sent | Received | Stopped)
+    | (CancelOne | CutLink | LetGo | Holdings)
 )
 Expected = TypeVar("Expected", bound=Message)
 

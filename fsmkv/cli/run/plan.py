@@ -21,6 +21,12 @@ PROCESS_BYTES = 128 << 20
 
 BASE_PATIENCE_SECONDS = 60.0
 SLOWEST_BYTES_A_SECOND = 50e6
+BRISK_LEASE_SECONDS = 2.0
+BRISK_BYTES_A_SECOND = 500e6
+
+MAX_FAULTS = 100_000
+FLIGHTS_A_FAULT = 20
+"""A process fault and a cut may each fail all that are in flight, and nine requests in ten must succeed."""
 
 
 class PlanError(Exception):
@@ -45,6 +51,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     layerwise: bool = False
     chunk_tokens: int | None = None
     layer_ms: float = 0.0
+    faults: int = 0
 
     @property
     def layout(self) -> fsmkv.Layout:
@@ -60,6 +67,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         """Whether bytes move while prefill is still running."""
         return self.layerwise or self.chunk_tokens is not None
 
+    @property
+    def fewest_requests(self) -> int:
+        return self.faults * self.in_flight * FLIGHTS_A_FAULT
+
     def side(self, role: Role) -> Parallelism:
         return self.prefill if role is Role.PREFILL else self.decode
 
@@ -71,6 +82,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         for role in Role:
             if misfit := self.side(role).misfit(self.layout):
                 raise PlanError(f"--{role} {self.side(role)} does not fit: {misfit}")
+        if self.faults and (self.transport not in ("auto", "shm", "tcp") or self.device != "cpu"):
+            raise PlanError("--faults needs --device cpu, and --transport auto, shm or tcp")
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -81,6 +94,12 @@ class Plan(msgspec.Struct, frozen=True):
     pool_blocks: int
     patience: float
     """Seconds that no healthy request takes, even at the back of the queue."""
+    brisk_lease: float | None = None
+    """With faults: short, as some of their victims can only wait it out."""
+
+    @property
+    def lease(self) -> float:
+        return self.brisk_lease or self.patience
 
     @property
     def pool_tokens(self) -> int:
@@ -97,6 +116,11 @@ def make_plan(
 ) -> Plan:
     """Size the pools for the workload, within `ram` and `shm` for those `here`. Raises `PlanError`."""
     layout = options.layout
+    if len(requests) < options.fewest_requests:
+        raise PlanError(
+            f"--faults {options.faults} with --in-flight {options.in_flight} needs at least "
+            f"{options.fewest_requests:,} requests, not {len(requests):,}, for nine in ten to succeed"
+        )
     longest = max(request.tokens for request in requests)
     if options.pool_tokens is not None and options.pool_tokens < longest:
         raise PlanError(f"--pool-tokens {options.pool_tokens} cannot hold the longest prompt, of {longest}")
@@ -122,7 +146,8 @@ def make_plan(
         )
         useful = sum(blocks_for(request.tokens, layout) for request in requests)
         blocks = max(least, min(affordable, useful, blocks_for(DEFAULT_POOL_TOKENS, layout)))
-    return Plan(options, transport, blocks, _patience(options, longest))
+    lease = BRISK_LEASE_SECONDS + _queue_seconds(options, longest, BRISK_BYTES_A_SECOND)
+    return Plan(options, transport, blocks, _patience(options, longest), lease if options.faults else None)
 
 
 def _larger_side(options: Options, size: int) -> int:
@@ -131,10 +156,14 @@ def _larger_side(options: Options, size: int) -> int:
 
 
 def _patience(options: Options, longest: int) -> float:
+    return BASE_PATIENCE_SECONDS + _queue_seconds(options, longest, SLOWEST_BYTES_A_SECOND)
+
+
+def _queue_seconds(options: Options, longest: int, bytes_a_second: float) -> float:
     passes = -(-longest // (options.chunk_tokens or longest))
     computing = passes * options.layout.layers * options.layer_seconds
-    moving = _larger_side(options, longest * options.layout.token_bytes) / SLOWEST_BYTES_A_SECOND
-    return BASE_PATIENCE_SECONDS + options.in_flight * (computing + moving)
+    moving = _larger_side(options, longest * options.layout.token_bytes) / bytes_a_second
+    return options.in_flight * (computing + moving)
 
 
 def _too_large(options: Options, longest: int, needed: int, room: Room, remedy: str = "") -> PlanError:

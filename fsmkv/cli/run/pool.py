@@ -30,6 +30,10 @@ class BlockPool:
         self._name_of: dict[int, int] = {}
         self._block_named: dict[int, int] = {}
 
+    @property
+    def in_use(self) -> int:
+        return len(self._users) - len(self._unused)
+
     def claim(self, count: int, names: Sequence[int] = ()) -> Claim | None:
         """Take `count` blocks, sharing any that bear the leading `names`. `None` if too few are unused."""
         shared = [self._block_named[it] for it in itertools.takewhile(self._block_named.__contains__, names)]

@@ -1,18 +1,19 @@
 """The prefill side's scheduler: it admits requests, "computes" their caches and offers or pushes them."""
 
+import functools
 import time
-from collections import deque
 from collections.abc import Iterator
 
 import attrs
 
 import fsmkv
 from fsmkv.cli.run.contents import Contents, Prompt
+from fsmkv.cli.run.ledger import Ledger
 from fsmkv.cli.run.messages import Sent, Serve
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.pool import BlockPool, Claim
 from fsmkv.cli.run.presets import blocks_for
-from fsmkv.cli.run.sides import Mover, OutOfStepError
+from fsmkv.cli.run.sides import Mover
 
 
 @attrs.define(eq=False)
@@ -41,39 +42,43 @@ class Prefill:
         self._destinations = destinations
         self._contents = Contents(cache)
         self._contents.wipe()
-        self._pool = BlockPool(cache.blocks, f"prefill {options.seed}")
-        self._queue: deque[Serve] = deque()
+        self.ledger = Ledger(mover)
+        self.pool = BlockPool(cache.blocks, f"prefill {options.seed}")
+        self._queue: dict[str, Serve] = {}
         self._admitted: dict[str, _Job] = {}
         self._computing: dict[str, _Computation] = {}
 
     def add(self, order: Serve) -> None:
-        self._queue.append(order)
+        self._queue[order.key] = order
 
     def idle_seconds(self) -> float | None:
         due = min((computation.due for computation in self._computing.values()), default=None)
         return None if due is None else max(0.0, due - time.monotonic())
 
     def step(self) -> Iterator[Sent]:
-        yield from map(self._retire, self._mover.poll())
+        yield from filter(None, map(self._retire, self.ledger.collect()))
         self._admit()
         self._compute()
 
-    def _retire(self, outcome: fsmkv.Outcome) -> Sent:
-        job = self._admitted.pop(outcome.key, None)
-        if job is None:
-            raise OutOfStepError(outcome)
-        self._computing.pop(outcome.key, None)  # A streamed transfer can fail before its prefill ends.
-        self._pool.release(job.claim)
-        failure = None if outcome.ok else f"{outcome.status.name} on prefill: {outcome.reason}"
-        return Sent(job.order.number, failure, job.first_written_at, job.last_written_at)
+    def _retire(self, outcome: fsmkv.Outcome) -> Sent | None:
+        status = outcome.status.name
+        failure = None if outcome.ok else f"{status} on prefill: {outcome.reason}"
+        if order := self._queue.pop(outcome.key, None):  # Another rank was ahead, and has failed it.
+            return Sent(order.number, failure, 0.0, 0.0, status)
+        if job := self._admitted.pop(outcome.key, None):
+            self._computing.pop(outcome.key, None)  # A transfer can fail before its prefill ends.
+            self.pool.release(job.claim)
+            return Sent(job.order.number, failure, job.first_written_at, job.last_written_at, status)
+        return None
 
     def _admit(self) -> None:
         # Both sides admit strictly in order of arrival, so their pools cannot wait on each other.
         while self._queue:
-            claim = self._pool.claim(blocks_for(self._queue[0].request.tokens, self._cache.layout))
+            order = next(iter(self._queue.values()))
+            claim = self.pool.claim(blocks_for(order.request.tokens, self._cache.layout))
             if claim is None:
                 return
-            job = _Job(self._queue.popleft(), claim)
+            job = _Job(self._queue.pop(order.key), claim)
             steps = self._prefill(job)
             self._admitted[job.order.key] = job
             self._computing[job.order.key] = _Computation(steps, time.monotonic() + next(steps))
@@ -113,12 +118,19 @@ class Prefill:
             self._send(job, ready=True, aux=aux, after=written)
 
     def _send(self, job: _Job, *, ready: bool, aux: bytes = b"", after: object = None) -> fsmkv.Operation:
-        key, blocks, end = job.order.key, job.claim.blocks, job.order.request.tokens
-        if self._options.push:
-            return self._mover.push(
-                self._destinations, key, self._cache, blocks, end=end, aux=aux, ready=ready, after=after
-            )
-        return self._mover.offer(key, self._cache, blocks, end=end, aux=aux, ready=ready, after=after)
+        order, mover = job.order, self._mover
+        send = functools.partial(mover.push, self._destinations) if self._options.push else mover.offer
+        operation = send(
+            order.key,
+            self._cache,
+            job.claim.blocks,
+            end=order.request.tokens,
+            aux=aux,
+            ready=ready,
+            after=after,
+            timeout=order.timeout,
+        )
+        return self.ledger.enter(operation)
 
 
 def _split(total: int, size: int | None) -> Iterator[range]:

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from fsmkv.cli.run import channel
 from fsmkv.cli.run.channel import Channel
@@ -49,8 +49,19 @@ class Process:
         return f"the {self.place} process (pid {self._process.pid})"
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    @property
     def has_crashed(self) -> bool:
         return bool(self._process.poll())
+
+    def send_signal(self, number: signal.Signals) -> None:
+        self._process.send_signal(number)
 
     def dismiss(self) -> None:
         self._lifeline.socket.close()
@@ -89,8 +100,12 @@ def start(to_router: Mapping[Place, Channel], site: Site) -> Iterator[list[Proce
                 raise PlanError(f"the {place} process could not start: {error.strerror}") from None
         yield processes
     finally:
-        for process in processes:
-            process.dismiss()
-        deadline = time.monotonic() + EXIT_GRACE_SECONDS + EXIT_GRACE_SECONDS_A_RANK * len(processes)
-        for process in processes:
-            process.reap(deadline)
+        stop(processes)
+
+
+def stop(processes: Sequence[Process], grace: float = EXIT_GRACE_SECONDS) -> None:
+    for process in processes:
+        process.dismiss()
+    deadline = time.monotonic() + grace + EXIT_GRACE_SECONDS_A_RANK * len(processes)
+    for process in processes:
+        process.reap(deadline)

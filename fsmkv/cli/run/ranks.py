@@ -12,6 +12,7 @@ from fsmkv.cli.run.messages import (
     AnyMessage,
     Clock,
     Expected,
+    LetGo,
     Listening,
     Meet,
     Message,
@@ -32,6 +33,10 @@ class RankLostError(Exception):
     """A rank died, gave up or stopped answering."""
 
 
+class OutcomeError(RankLostError):
+    """An operation has had no outcome long after its deadline, or has had two."""
+
+
 @attrs.define(eq=False)
 class Rank:
     place: Place
@@ -50,9 +55,16 @@ class Rank:
         try:
             return self.channel.receive()
         except EOFError:
-            if isinstance(self.home, str):
-                raise RankLostError(f"{self} has ended, or can no longer be reached") from None
-            raise RankLostError(self.home.obituary()) from None
+            raise RankLostError(self.obituary()) from None
+
+    def loss(self, last_word: Stopped) -> RankLostError:
+        kind = OutcomeError if last_word.by_surplus_outcome else RankLostError
+        return kind(f"{self} gave up: {last_word.cause}")
+
+    def obituary(self) -> str:
+        if isinstance(self.home, str):
+            return f"{self} has ended, or can no longer be reached"
+        return self.home.obituary()
 
     def compare_clocks(self) -> None:
         """As NTP does, by the quickest of a few round trips. Each host's clock starts at its own boot."""
@@ -71,15 +83,29 @@ class Rank:
 @contextlib.contextmanager
 def start_here(places: Sequence[Place], site: Site) -> Iterator[list[Rank]]:
     """Ranks in child processes. Raises `PlanError`."""
+    children: list[Process] = []
+    ranks = []
     with contextlib.ExitStack() as stack:
-        ours, theirs = {}, {}
         try:
             for place in places:
-                ours[place], theirs[place] = map(stack.enter_context, channel.pair())
-        except OSError as error:
-            raise PlanError(f"the {place} process could not start: {error.strerror}") from None
-        children = stack.enter_context(processes.start(theirs, site))
-        yield [Rank(child.place, ours[child.place], child) for child in children]
+                child, to_child = start_one(place, site)
+                children.append(child)
+                ranks.append(Rank(place, stack.enter_context(to_child), child))
+            yield ranks
+        finally:
+            processes.stop(children)
+
+
+def start_one(place: Place, site: Site) -> tuple[Process, Channel]:
+    """The caller must stop the process, and close the channel to it. Raises `PlanError`."""
+    try:
+        with contextlib.ExitStack() as on_failure:
+            ours, theirs = map(on_failure.enter_context, channel.pair())
+            child = Process(place, site, theirs)
+            on_failure.pop_all()
+    except OSError as error:
+        raise PlanError(f"the {place} process could not start: {error.strerror}") from None
+    return child, ours
 
 
 def make_ready(plan: Plan, ranks: Sequence[Rank]) -> set[str]:
@@ -89,16 +115,23 @@ def make_ready(plan: Plan, ranks: Sequence[Rank]) -> set[str]:
     """
     for rank in ranks:
         rank.channel.socket.settimeout(plan.patience)  # so that a paused rank cannot block the router
-    listening = _ask_all(plan, ranks, Start(plan), Listening)
+    listening = ask_all(plan, ranks, Start(plan), Listening)
     for rank in ranks:
         rank.compare_clocks()
     address_of = {rank.place: answer.address for rank, answer in listening.items()}
     sides = {role: [address_of[place] for place in plan.options.places(role)] for role in Role}
-    ready = _ask_all(plan, ranks, Meet(sides[Role.PREFILL], sides[Role.DECODE]), Ready)
+    ready = ask_all(plan, ranks, Meet(sides[Role.PREFILL], sides[Role.DECODE]), Ready)
     return {transport for answer in ready.values() for transport in answer.transports}
 
 
-def _ask_all(plan: Plan, ranks: Sequence[Rank], order: Message, kind: type[Expected]) -> dict[Rank, Expected]:
+def rejoin(plan: Plan, rank: Rank, meet: Meet) -> None:
+    """As `make_ready`, for a new process on this host that takes a dead one's place."""
+    rank.channel.socket.settimeout(plan.patience)
+    ask_all(plan, [rank], Start(plan), Listening)
+    ask_all(plan, [rank], meet, Ready)
+
+
+def ask_all(plan: Plan, ranks: Sequence[Rank], order: Message, kind: type[Expected]) -> dict[Rank, Expected]:
     for rank in ranks:
         rank.channel.send(order)
     answers: dict[Rank, Expected] = {}
@@ -106,9 +139,11 @@ def _ask_all(plan: Plan, ranks: Sequence[Rank], order: Message, kind: type[Expec
         # Those that have answered are watched too, as the rest may be waiting for one that has died.
         speakers = wait_for_any(ranks, plan.patience)
         if not speakers:
-            raise RankLostError(f"{silent[0]} did not start within {plan.patience:.0f} s")
+            raise RankLostError(f"{silent[0]} did not answer within {plan.patience:.0f} s")
         for rank in speakers:
             answer = rank.receive()
+            if isinstance(answer, Stopped) and isinstance(order, LetGo):
+                raise rank.loss(answer)
             if isinstance(answer, Stopped):
                 raise PlanError(f"the {rank.place} process could not start: {answer.cause}")
             answers[rank] = narrow(answer, kind)

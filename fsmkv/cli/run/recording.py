@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +22,10 @@ def trace_path(folder: Path, place: Place) -> Path:
     return folder / f"{place}.jsonl"
 
 
+def killed_path(trace: Path, death: int) -> Path:
+    return trace.with_suffix(f".killed-{death}.jsonl")
+
+
 def prepare(folder: Path, roles: Iterable[Role]) -> Path | None:
     """Make the folder ready for the traces of these sides. Raises `PlanError`.
 
@@ -33,6 +38,7 @@ def prepare(folder: Path, roles: Iterable[Role]) -> Path | None:
             raise _unusable(folder, "it is not writable")
         endings = ["", *(f"-{number}" for number in range(MAX_RANKS_A_SIDE))]
         paths = [folder / f"{role}{ending}.jsonl" for role in roles for ending in endings]
+        paths += [folder / name for name in sorted(_names_of_the_killed(folder, paths))]
         earlier = [path for path in (*paths, *map(earlier_part, paths)) if path.exists()]
         for path in earlier:
             _require_finished_trace(folder, path)
@@ -41,6 +47,12 @@ def prepare(folder: Path, roles: Iterable[Role]) -> Path | None:
         raise _unusable(folder, "it is not a folder") from None
     except OSError as problem:
         raise _unusable(folder, problem.strerror) from None
+
+
+def _names_of_the_killed(folder: Path, traces: list[Path]) -> set[str]:
+    ranks = {trace.stem for trace in traces}
+    found = (re.fullmatch(r"((.+)\.killed-\d+\.jsonl)(\.1)?", name) for name in os.listdir(folder))
+    return {match[1] for match in found if match and match[2] in ranks}
 
 
 def _require_finished_trace(folder: Path, path: Path) -> None:

@@ -14,7 +14,7 @@ from fsmkv.cli.run.router import Router
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.run.tally import Tally
-from fsmkv.cli.workload import Request, WorkloadError, generate_workload, read_workload
+from fsmkv.cli.workload import MAX_REQUESTS, Request, WorkloadError, generate_workload, read_workload
 from fsmkv.transports import room
 
 GENERATED_REQUESTS = 200
@@ -45,8 +45,9 @@ class Invocation:
 
     def _read_workload(self) -> tuple[str, Sequence[Request]]:
         if self.workload is None:
-            seed = self.options.seed
-            return f"from seed {seed}", generate_workload(self.requests or GENERATED_REQUESTS, seed)
+            seed, enough = self.options.seed, min(2 * self.options.fewest_requests, MAX_REQUESTS)
+            count = self.requests or max(GENERATED_REQUESTS, enough)
+            return f"from seed {seed}", generate_workload(count, seed)
         try:
             return f"from {self.workload}", read_workload(self.workload, self.requests)
         except WorkloadError as error:
@@ -60,7 +61,7 @@ def serve(plan: Plan, requests: Sequence[Request], ranks: Sequence[Rank]) -> Sum
         with display.show_progress(tally, len(requests)) as update:
             tally.transport = "+".join(sorted(make_ready(plan, ranks)))
             tally.start_clock()
-            for served in Router(plan, ranks, requests).serve():
+            for served in Router(plan, ranks, requests).serve(len(requests)):
                 tally.add(served)
                 update()
     except RankLostError as error:

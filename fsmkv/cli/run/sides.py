@@ -16,13 +16,6 @@ Mover = fsmkv.Engine | fsmkv.Transceiver
 _SIZE = re.compile(r"\s*(tp|pp)\s*=\s*([0-9]{1,9})\s*")
 
 
-class OutOfStepError(fsmkv.Error):
-    """Another rank of this side has failed a request that this one has not begun."""
-
-    def __init__(self, outcome: fsmkv.Outcome) -> None:
-        super().__init__(f"it had not begun a request that has failed on its side. {outcome.reason}")
-
-
 class Role(enum.StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"

@@ -1,5 +1,7 @@
 """A run's result."""
 
+import enum
+
 import msgspec
 
 from fsmkv.cli.run.sides import Parallelism
@@ -12,6 +14,46 @@ class Percentiles(msgspec.Struct, frozen=True):
     p90: float
     p99: float
     max: float
+
+
+class Check(enum.StrEnum):
+    """What a run with faults requires."""
+
+    BYTES = "bytes"
+    OUTCOMES = "outcomes"
+    SUCCESS = "success"
+    RECOVERY = "recovery"
+    HELD = "held"
+    MEMORY = "memory"
+    DESCRIPTORS = "descriptors"
+    THREADS = "threads"
+    SEGMENTS = "segments"
+    TRACES = "traces"
+
+
+class Usage(msgspec.Struct):
+    """Of one process."""
+
+    memory: int
+    descriptors: int
+    threads: int
+    segments: int
+
+
+class Soak(msgspec.Struct, frozen=True, kw_only=True):
+    """What the faults were, and what came of them."""
+
+    kills: int
+    pauses: int
+    cuts: int
+    cancels: int
+    statuses: dict[str, int]
+    calm_requests: int
+    audits: int
+    growth: Usage
+    replayed_events: int
+    traces: str | None
+    breaches: dict[Check, str]
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,3 +80,4 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     end_to_end_ms: Percentiles | None
     failures: list[str]
     error: str | None
+    faults: Soak | None = None

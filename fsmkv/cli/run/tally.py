@@ -35,7 +35,7 @@ class Tally:
         self.served += 1
         self._ended_at = time.monotonic()
         self._peak_in_flight = max(self._peak_in_flight, served.in_flight)
-        if failure := received.failure or sent.failure:
+        if failure := served.failure:
             self.failed += 1
             if len(self._failures) < MAX_LISTED_FAILURES:
                 self._failures.append(f"request {received.number}: {failure}")

@@ -22,8 +22,12 @@ from fsmkv.cli.run import recording
 from fsmkv.cli.run.channel import Channel
 from fsmkv.cli.run.decode import Decode
 from fsmkv.cli.run.devices import enter_device
+from fsmkv.cli.run.ledger import Ledger, SurplusOutcomeError
 from fsmkv.cli.run.messages import (
+    CancelOne,
     Clock,
+    CutLink,
+    LetGo,
     Listening,
     Meet,
     Message,
@@ -36,12 +40,17 @@ from fsmkv.cli.run.messages import (
     narrow,
 )
 from fsmkv.cli.run.plan import Plan
+from fsmkv.cli.run.pool import BlockPool
 from fsmkv.cli.run.prefill import Prefill
 from fsmkv.cli.run.sides import Mover, Place, Role
+from fsmkv.cli.run.soak import accomplice
 
 
 class Scheduler(Protocol):
     """One side's policy. None of its calls waits."""
+
+    ledger: Ledger
+    pool: BlockPool
 
     def add(self, order: Serve) -> None:
         """Queue a request."""
@@ -76,9 +85,9 @@ def work(router: Channel, place: Place, site: Site) -> None:
         try:
             plan = narrow(router.receive(), Start).plan
             with _new_engine(plan, place, site) as engine:
-                _serve(router, *_set_up(router, engine, plan, place))
-        except (fsmkv.Error, MemoryError) as error:
-            router.send(Stopped(str(error) or "out of memory"))
+                _serve(router, engine, plan, *_set_up(router, engine, plan, place))
+        except (fsmkv.Error, MemoryError, SurplusOutcomeError) as error:
+            router.send(Stopped(str(error) or "out of memory", isinstance(error, SurplusOutcomeError)))
             # Closing with orders unread would reset the connection, and might lose the cause.
             while True:
                 router.receive()
@@ -91,9 +100,10 @@ def _new_engine(plan: Plan, place: Place, site: Site) -> fsmkv.Engine:
         advertise=site.advertise,
         secret=site.secret or None,
         transport=plan.transport,
-        lease=plan.patience,
+        lease=plan.lease,
         timeout=plan.patience,
         record=None if folder is None else recording.trace_path(Path(os.fsdecode(folder)), place),
+        record_limit=site.record_limit,
     )
 
 
@@ -130,14 +140,22 @@ def _link(engine: fsmkv.Engine, peers: list[str], timeout: float) -> set[str]:
     return {name for peer, name in engine.stats()["transports"].items() if peer in peers}
 
 
-def _serve(router: Channel, mover: Mover, scheduler: Scheduler) -> NoReturn:
+def _serve(router: Channel, engine: fsmkv.Engine, plan: Plan, mover: Mover, scheduler: Scheduler) -> NoReturn:
     with selectors.DefaultSelector() as selector:
         selector.register(router, selectors.EVENT_READ)
         selector.register(mover, selectors.EVENT_READ)
         while True:
             selector.select(scheduler.idle_seconds())
             while router.has_message():
-                scheduler.add(narrow(router.receive(), Serve))
+                match router.receive():
+                    case CancelOne(choice):
+                        scheduler.ledger.cancel_one(choice)
+                    case CutLink() as order:
+                        accomplice.cut(engine, order)
+                    case LetGo():
+                        router.send(accomplice.let_go(engine, scheduler.pool.in_use, 2 * plan.lease))
+                    case order:
+                        scheduler.add(narrow(order, Serve))
             for report in scheduler.step():
                 router.send(report)
 

@@ -1,0 +1,93 @@
+"""The parts of a run with faults: its schedule, its books and its verdict."""
+
+import itertools
+import select
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fsmkv
+from fsmkv.cli.run.ledger import Ledger, SurplusOutcomeError
+from fsmkv.cli.run.messages import Received, Sent
+from fsmkv.cli.run.plan import Options
+from fsmkv.cli.run.router import Served
+from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.soak.schedule import Cancel, Cut, Kill, Pause, rounds
+from fsmkv.cli.run.soak.verdict import BreachError, Verdict
+from fsmkv.cli.workload import Request
+
+
+def options(**chosen):
+    return Options(model="tiny", prefill=Parallelism(tp=4), decode=Parallelism(pp=2), **chosen)
+
+
+@given(st.integers(1, 30), st.integers(1, 128), st.integers(0, 3000), st.integers(0, 2**32 - 1))
+def test_each_round_ends_calm_after_its_one_process_fault(faults, in_flight, extra, seed):
+    chosen = options(faults=faults, in_flight=in_flight, seed=seed)
+    schedule = list(rounds(chosen, chosen.fewest_requests + extra))
+    assert (len(schedule), schedule[-1].stop) == (faults + 2, chosen.fewest_requests + extra)
+    assert not schedule[0].blows
+    assert not schedule[-1].blows
+    assert 0 < schedule[0].stop <= schedule[-1].calm_from < schedule[-1].stop
+    for before, this in itertools.pairwise(schedule[:-1]):
+        *lesser, climax = this.blows
+        assert isinstance(climax.fault, Kill | Pause)
+        assert {type(blow.fault) for blow in lesser} == {Cut, Cancel}
+        assert before.stop < lesser[0].after <= lesser[-1].after < climax.after <= this.calm_from < this.stop
+
+
+def test_the_seed_alone_decides():
+    one, again, other = (list(rounds(options(faults=9, seed=seed), 9000)) for seed in (1, 1, 2))
+    assert one == again != other
+
+
+def test_all_ranks_are_paused_and_one_of_each_side_is_never_killed():
+    faults = [it.blows[-1].fault for it in rounds(options(faults=200), 100_000) if it.blows]
+    assert Counter(map(type, faults)) == {Kill: 100, Pause: 100}
+    killed, paused = ({it.place for it in faults if isinstance(it, kind)} for kind in (Kill, Pause))
+    assert Counter(place.role for place in killed) == {Role.PREFILL: 3, Role.DECODE: 1}
+    assert len(paused) == 6
+    assert max(it.seconds for it in faults) > 7.5
+
+
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_the_books_refuse_a_second_outcome_even_of_a_failure(make_engine, monkeypatch, in_a_group):
+    engine = make_engine()
+    mover = fsmkv.Transceiver(engine, [engine.address]) if in_a_group else engine
+    ledger = Ledger(mover)
+    operation = ledger.enter(mover.offer("key", engine.allocate(options().layout, 1), [0]))
+    ledger.cancel_one(choice=7)
+    assert select.select([mover], [], [], 60)[0]
+    assert [outcome.status.name for outcome in ledger.collect()] == ["CANCELLED"]
+    monkeypatch.setattr(type(mover), "poll", lambda _: [operation.outcome])
+    with pytest.raises(SurplusOutcomeError, match="key got one outcome too many"):
+        list(ledger.collect())
+
+
+def served(status="OK", wrong=None):
+    failure = wrong or (None if status == "OK" else status)
+    return Served(
+        Request(0, 1), 0, 1, Sent(7, None, 0, 0), Received(7, failure, 0, 0, 0, 0, 0, status, wrong)
+    )
+
+
+@pytest.mark.parametrize(("failures", "breached"), [(10, []), (11, ["success"])])
+def test_nine_requests_in_ten_must_succeed(failures, breached):
+    verdict = Verdict()
+    for number in range(100):
+        verdict.judge(served("PEER_LOST" if number < failures else "OK"), is_calm=False)
+    verdict.judge_the_whole()
+    assert list(verdict.breaches) == breached
+
+
+@pytest.mark.parametrize(
+    ("ended", "is_calm", "check"),
+    [(served(wrong="a bit"), False, "bytes"), (served("TIMEOUT"), True, "recovery")],
+)
+def test_a_wrong_byte_or_a_failure_in_calm_stops_the_run(ended, is_calm, check):
+    verdict = Verdict()
+    with pytest.raises(BreachError):
+        verdict.judge(ended, is_calm=is_calm)
+    assert list(verdict.breaches) == [check]
