@@ -130,6 +130,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         }
     ]
     assert set(report.pop("machine")) == {"processor", "cores", "kernel", "python"}
+    assert report.pop("other_work") >= 0
     assert set(report.pop("versions")) == {"fsmkv"}
     assert report == {
         "ok": True,
@@ -149,14 +150,17 @@ def test_a_saved_report_is_shown_again_as_tables_and_charts(monkeypatch, tmp_pat
     saved, drawn = tmp_path / "report.json", tmp_path / "chart.svg"
     report = json.loads(bench("-w", "A", "-c", "memcpy-1,fsmkv-shm", "-r", "1", "--json").stdout)
     report["machine"]["processor"] = "<b>[red]"
+    report["other_work"] = 1.5
     report["ratios"][0] |= {"ratio": 0.5, "spread": [0.4, 0.6], "met": False}
     saved.write_text(json.dumps(report))
 
     shown = bench("--from", str(saved), "--chart", str(drawn)).stdout
     assert re.search(r"A +fsmkv-shm +memcpy-1 +0.50 +0.40-0.60 +1.0 missed", shown)
     assert re.search(r"shm, allocated, against memcpy\n +A {5}====\| +0.50 missed", shown)
+    assert "Other processes kept 1.5 cores busy" in shown
     page = bench("--from", str(saved), "--markdown").stdout
     assert re.search(r"\| fsmkv-shm +\| memcpy +\| 0.50 \(0.40-0.60\); 1 missed \|", page)
+    assert "memcpy-1" in page.partition("Where a peer wins")[2].partition("Other")[0]
 
     chart = ElementTree.parse(drawn)
     words = {text.text: text.get("class") for text in chart.iterfind("{*}text")}

@@ -29,6 +29,7 @@ def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
     for heat in heats:
         host.require_room(heat)
 
+    other_work = host.watch_other_work()
     for number, heat in enumerate(heats, start=1):
         names = ", ".join(trial.contender.name for trial in heat.trials)
         progress(f"[{number}/{len(heats)}] {heat.workload}: {names}")
@@ -40,6 +41,7 @@ def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
     return Report(
         ok=not findings.failed,
         machine=host.describe(),
+        other_work=other_work(),
         versions={
             name: metadata.version(name)
             for name in ["fsmkv", *sorted(each.name for each in packages if each)]

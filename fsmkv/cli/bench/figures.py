@@ -155,6 +155,7 @@ Figures = Speed | Layerwise | Timings | Replaying | Daemon
 class Report(Struct, frozen=True, kw_only=True):
     ok: bool  # Every transfer succeeded and every byte was right. Goals have no say in it.
     machine: Machine
+    other_work: float  # Cores that other processes kept busy, on average.
     versions: dict[str, str]
     rounds: dict[str, int]  # By workload.
     speed: list[Speed]

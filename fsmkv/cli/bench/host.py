@@ -1,7 +1,9 @@
-"""The machine that the benchmark runs on: what it is, and whether a heat fits in it."""
+"""The machine that the benchmark runs on: what it is, what else it does, and whether a heat fits in it."""
 
 import os
 import platform
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from fsmkv.cli.bench.errors import UnusableError
@@ -23,6 +25,19 @@ def describe() -> Machine:
         kernel=platform.release(),
         python=platform.python_version(),
     )
+
+
+def watch_other_work() -> Callable[[], float]:
+    """Gives a call that says how many of our cores other processes have kept busy since, on average."""
+    started, spent = time.monotonic(), _others_seconds()
+    return lambda: max(0.0, _others_seconds() - spent) / (time.monotonic() - started)
+
+
+def _others_seconds() -> float:
+    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    lines = map(str.split, Path("/proc/stat").read_text().splitlines())
+    busy_ticks = sum(int(ticks) for name, *fields in lines if name in ours for ticks in fields[:3])
+    return busy_ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 def require_room(heat: Heat) -> None:

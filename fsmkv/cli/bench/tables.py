@@ -8,6 +8,7 @@ from rich.console import Console, Group
 from rich.table import Column, Table
 
 from fsmkv.cli.bench import chart, ratios, workloads
+from fsmkv.cli.bench.contenders import family_of
 from fsmkv.cli.bench.figures import (
     Absence,
     Daemon,
@@ -23,6 +24,8 @@ from fsmkv.cli.bench.figures import (
     Timings,
 )
 from fsmkv.cli.run import units
+
+_QUIET_CORES = 0.2
 
 
 def show(report: Report | DeviceReport, console: Console, *, markdown: bool = False) -> None:
@@ -44,6 +47,10 @@ def show(report: Report | DeviceReport, console: Console, *, markdown: bool = Fa
     if isinstance(report, Report) and not markdown:
         for line in chart.as_text(report):
             console.print(line)
+    if isinstance(report, Report) and report.other_work > _QUIET_CORES:
+        console.out(
+            f"\nOther processes kept {report.other_work:.1f} cores busy, so do not trust these figures."
+        )
     if absences := [*_absences("Skipped", skipped), *_absences("FAILED", report.failed)]:
         console.out("", *absences, sep="\n")
 
@@ -82,6 +89,9 @@ def _in_columns(report: Report) -> Iterator[Table]:
             figure = f"{_number(each.ratio)} ({_range(each.spread)}){goal}"
             compared[each.contender, ratios.kind_of(each.against)][each.workload] = figure
         yield _grid("Times as fast (spread); goal", ["contender", "against"], names, compared)
+
+    lost = [each for each in report.ratios if each.ratio < 1 and family_of(each.against) != "fsmkv"]
+    yield _ratios(lost, "Where a peer wins")
 
 
 def _grid(
@@ -123,10 +133,8 @@ def _speeds(speeds: list[Speed]) -> Table:
     return table
 
 
-def _ratios(results: list[Ratio]) -> Table:
-    table = _table(
-        "Times as fast as each peer", ["workload", "contender", "against"], ["ratio", "spread", "goal"]
-    )
+def _ratios(results: list[Ratio], title: str = "Times as fast as each peer") -> Table:
+    table = _table(title, ["workload", "contender", "against"], ["ratio", "spread", "goal"])
     for ratio in results:
         goal = "" if ratio.met is None else _goal(f"{ratio.goal}", ratio.met)
         table.add_row(
