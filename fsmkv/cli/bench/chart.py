@@ -18,7 +18,7 @@ _LEAST, _MOST = 1 / 4, 64  # A bar stops at these, and its label does not.
 _CELLS = 32
 _WIDTH, _LABEL_WIDTH, _COLUMN_WIDTH, _BAR_WIDTH = 840, 200, 160, 132
 _ROW_HEIGHT, _TOP = 22, 74
-# Each of these colours can be read on white and on near black, for a viewer that ignores the preference.
+# Each of these colours can be read on white and on near black.
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #767d86 }
 line { stroke: #767d86 }
@@ -26,6 +26,7 @@ line { stroke: #767d86 }
 .small { font-size: 11px }
 .met { fill: #3b8eda }
 .missed { fill: #dd7a1f }
+rect { opacity: .65 }
 .axis { opacity: .45 }
 .goal { stroke-width: 2 }
 """
@@ -101,13 +102,13 @@ def _bar(ratio: Ratio, column: int, y: int) -> list[str]:
         _x(column, value) for value in (1, ratio.ratio, ratio.goal or 1, *ratio.spread)
     )
     verdict = "met" if ratio.met else "missed"
-    label = f"{ratio.ratio:.2f}" if ratio.ratio < 10 else f"{ratio.ratio:.0f}"
+    label = f"{ratio.ratio:.2f}" if ratio.ratio < 9.995 else f"{ratio.ratio:.0f}"
     return [
         _line(equal, y - _ROW_HEIGHT / 2, equal, y + _ROW_HEIGHT / 2, "axis"),
         _rectangle(min(equal, end), max(equal, end), y, verdict),
         _line(low, y, high, y, "spread"),
         _line(goal, y - 8, goal, y + 8, "goal"),
-        _text(max(end, goal, high) + 5, y + 4, label, f"head {verdict}"),
+        _text(max(equal, end, goal, high) + 5, y + 4, label, f"head {verdict}"),
     ]
 
 

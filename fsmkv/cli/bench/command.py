@@ -89,10 +89,7 @@ def bench(
     if as_json:
         typer.echo(msgspec.json.encode(report).decode())
     else:
-        console = (
-            Console(highlight=False, width=1000, color_system=None) if markdown else Console(highlight=False)
-        )
-        tables.show(report, console, markdown=markdown)
+        tables.show(report, Console(highlight=False), markdown=markdown)
     if chart_file and isinstance(report, Report):
         chart_file.write_text(chart.as_svg(report), encoding="utf-8")
     raise typer.Exit(0 if report.ok else 1)

@@ -6,11 +6,31 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+import attrs
+
 from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.contenders import Contender
 from fsmkv.cli.bench.drivers import mpi
 from fsmkv.cli.bench.drivers.base import Receiver, Sender
 from fsmkv.cli.bench.workloads import Transfer, Workload
+
+
+@attrs.frozen
+class TransferTrial:
+    """A trial with one pool on each side. Unless it says otherwise, its orders are lists of transfers."""
+
+    contender: Contender
+    workload: Workload
+
+    @property
+    def pool_bytes(self) -> int:
+        return 2 * self.workload.pool_bytes
+
+    def prefill(self, decode: Connection) -> None:
+        with sender(self.contender, self.workload, decode) as source:
+            while True:
+                source.offer(decode.recv())
+                serve(source, decode)
 
 
 @contextlib.contextmanager
@@ -47,14 +67,6 @@ def serve(source: Sender, decode: Connection, answer: object = None) -> None:
     source.serve(decode)
     decode.recv()
     decode.send("idle")
-
-
-def serve_for_good(contender: Contender, workload: Workload, decode: Connection) -> None:
-    """The whole script of a prefill process whose orders are lists of transfers."""
-    with sender(contender, workload, decode) as source:
-        while True:
-            source.offer(decode.recv())
-            serve(source, decode)
 
 
 def time_pull(destination: Receiver, transfer: Transfer) -> float:

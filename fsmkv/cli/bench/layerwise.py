@@ -10,9 +10,8 @@ from typing import NamedTuple
 import attrs
 
 from fsmkv.cli.bench import figures, pools
-from fsmkv.cli.bench.contenders import Contender
 from fsmkv.cli.bench.drivers import engine
-from fsmkv.cli.bench.exchange import time_pull
+from fsmkv.cli.bench.exchange import TransferTrial, time_pull
 from fsmkv.cli.bench.workloads import KIB, Transfer, Workload
 
 GOAL = 0.1
@@ -27,15 +26,10 @@ class Seconds(NamedTuple):
 
 
 @attrs.frozen
-class LayerwiseTrial:
+class LayerwiseTrial(TransferTrial):
     """Compute is set to the pace of the link, the fastest that a transfer can be expected to keep up with."""
 
-    contender: Contender
     workload: Workload = WORKLOAD
-
-    @property
-    def pool_bytes(self) -> int:
-        return 2 * self.workload.pool_bytes
 
     def prefill(self, decode: Connection) -> None:
         with contextlib.closing(engine.Sender(self.workload, transport=self.contender.medium)) as sender:

@@ -7,23 +7,13 @@ import attrs
 import numpy as np
 
 from fsmkv.cli.bench import exchange, figures
-from fsmkv.cli.bench.contenders import Contender, Entrant
+from fsmkv.cli.bench.contenders import Entrant
 from fsmkv.cli.bench.workloads import Workload
 
 
 @attrs.frozen
-class SpeedTrial:
+class SpeedTrial(exchange.TransferTrial):
     """A turn yields the seconds that each of its transfers took."""
-
-    contender: Contender
-    workload: Workload
-
-    @property
-    def pool_bytes(self) -> int:
-        return 2 * self.workload.pool_bytes
-
-    def prefill(self, decode: Connection) -> None:
-        exchange.serve_for_good(self.contender, self.workload, decode)
 
     def decode(self, prefill: Connection) -> Generator[list[float], None, None]:
         with exchange.receiver(self.contender, self.workload, prefill) as receiver:

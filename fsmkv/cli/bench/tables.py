@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console
 from rich.table import Column, Table
 
 from fsmkv.cli.bench import chart, ratios, workloads
@@ -43,7 +43,10 @@ def show(report: Report | DeviceReport, console: Console, *, markdown: bool = Fa
     for table in tables:
         if table.rows:
             console.line()
-            console.print(_in_markdown(table) if markdown else table)
+            if markdown:
+                console.out(_in_markdown(table))
+            else:
+                console.print(table)
     if isinstance(report, Report) and not markdown:
         for line in chart.as_text(report):
             console.print(line)
@@ -55,10 +58,13 @@ def show(report: Report | DeviceReport, console: Console, *, markdown: bool = Fa
         console.out("", *absences, sep="\n")
 
 
-def _in_markdown(table: Table) -> Group:
+def _in_markdown(table: Table) -> str:
     title, table.title = table.title, None
     table.box, table.show_edge, table.pad_edge, table.collapse_padding = box.MARKDOWN, True, True, False
-    return Group(f"{title}:", table)
+    unwrapped = Console(width=1000, color_system=None)
+    with unwrapped.capture() as rows:
+        unwrapped.print(table)
+    return f"{title}:\n\n{rows.get().strip()}"
 
 
 def _host_tables(report: Report, by_columns: bool) -> list[Table]:

@@ -1,36 +1,23 @@
 """What these trials have in common."""
 
 from collections.abc import Generator, Mapping
-from multiprocessing.connection import Connection
 from typing import ClassVar
 
 import attrs
 import numpy as np
 
 from fsmkv.cli.bench import exchange, figures
-from fsmkv.cli.bench.contenders import Contender
-from fsmkv.cli.bench.workloads import Workload
 
 Times = dict[str, list[float]]  # The seconds that one turn measured, by name.
 Turns = Generator[Times, None, None]
 
 
 @attrs.frozen
-class FeltTrial:
+class FeltTrial(exchange.TransferTrial):
     """A time is summed up by its median, unless `percentiles` says otherwise."""
 
     name: ClassVar[str]
     percentiles: ClassVar[Mapping[str, int]] = {}
-
-    contender: Contender
-    workload: Workload
-
-    @property
-    def pool_bytes(self) -> int:
-        return 2 * self.workload.pool_bytes
-
-    def prefill(self, decode: Connection) -> None:
-        exchange.serve_for_good(self.contender, self.workload, decode)
 
     def summarise(self, samples: list[Times]) -> figures.Timings:
         return figures.Timings(
