@@ -6,9 +6,11 @@ from fsmkv.native._native import (
     Lookout,
     Mapping,
     Outlet,
+    Poller,
     Pool,
     Words,
     Workers,
+    copy_at_once,
     list_pieces,
     remote_pool,
 )
@@ -19,9 +21,11 @@ __all__ = [
     "Lookout",
     "Mapping",
     "Outlet",
+    "Poller",
     "Pool",
     "Words",
     "Workers",
+    "copy_at_once",
     "list_pieces",
     "remote_pool",
 ]

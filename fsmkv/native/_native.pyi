@@ -30,6 +30,36 @@ class Outlet:
         """Nothing is delivered after this, though callbacks may still run."""
 
 @final
+class Poller:
+    """Waits for descriptors to be readable: on one thread, or on any one other that stands in for it."""
+
+    def __new__(cls, loop: int, /) -> Poller:
+        """Only `wait` watches the descriptor `loop`."""
+    def add(self, descriptor: int, /) -> None: ...
+    def remove(self, descriptor: int, /) -> None: ...
+    def wait(self, timeout: float, /) -> list[int]:
+        """Some that are ready, or none. While there is a stand-in, it hears only of `loop`."""
+    def look(self) -> list[int]:
+        """Up to 64 that are ready now, taking turns. It is for any thread."""
+    def spin_for(self, seconds: float, /) -> None:
+        """For that long from now, waits spin before they sleep, unless other work wants the core."""
+    def has_news(self) -> bool:
+        """Whether `wait` has found something, and needs only the GIL. It makes no system call."""
+    def take_over(self) -> bool:
+        """Whether this thread now stands in. On the main thread, signals then wait: see `shield.h`."""
+    def wait_as_stand_in(self, timeout: float, /) -> list[int]:
+        """It does not wait just after `take_over` or `ring`. A signal makes it hand back."""
+    def ring(self) -> None: ...
+    def hand_back(self) -> None:
+        """It does nothing on a thread that does not stand in."""
+    def stand_in(self) -> int:
+        """Its thread's identifier, or 0."""
+    def receive(self, socket: int, /) -> bytes | None:
+        """Up to 64 KiB, or None if there is nothing yet. Like `send`, it keeps the GIL."""
+    def send(self, socket: int, data: bytes | bytearray, /) -> int: ...
+    def close(self) -> None: ...
+
+@final
 class Pool:
     """A cache's layers: five-dimensional buffers of one shape, which it keeps alive."""
 
@@ -39,6 +69,9 @@ class Pool:
 
 def remote_pool(pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /) -> Pool:
     """A pool in another process. Raises OSError if this one may not read there."""
+
+def copy_at_once(sources: list[_Walk], targets: list[_Walk], /) -> None:
+    """Copy within this process, on this thread, keeping the GIL."""
 
 def list_pieces(walks: list[_Walk], offset: int, length: int, most: int, /) -> bytes | None:
     """The address and length of each piece of a window, as native words; None if there are too many."""

@@ -11,7 +11,7 @@ enum {
 /* A staging slot, which has a byte for each token, is about to be read, and is best left in the cache. */
 static bool is_a_slot(const Route *route) { return route->count == 1 && route->walks[0].token_bytes == 1; }
 
-static void copy_here(const Job *job, uint64_t offset, uint64_t length) {
+void copy_here(const Job *job, uint64_t offset, uint64_t length) {
     bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES && !is_a_slot(&job->target);
     Cursor from, to;
     cursor_seek(&from, &job->source, job->source_start + offset);

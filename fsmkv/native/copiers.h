@@ -11,6 +11,8 @@ typedef struct {
     pthread_t threads[MAX_THREADS];
 } Copiers;
 
+void copy_here(const Job *job, uint64_t offset, uint64_t length); /* within this process */
+
 void copiers_init(Copiers *copiers, Jobs *jobs, int threads);
 void copiers_submit(Copiers *copiers, Job *job); /* with the lock */
 void copiers_join(Copiers *copiers);             /* without it, once the jobs are closing */

@@ -10,7 +10,8 @@
 #include <string.h>
 #include <unistd.h>
 
-extern PyType_Spec bell_spec, heart_spec, lookout_spec, mapping_spec, outlet_spec, pool_spec, words_spec, workers_spec;
+extern PyType_Spec bell_spec, heart_spec, lookout_spec, mapping_spec, outlet_spec;
+extern PyType_Spec poller_spec, pool_spec, words_spec, workers_spec;
 extern PyTypeObject *pool_type, *words_type;
 
 static inline PyObject *raise_errno(int error) {

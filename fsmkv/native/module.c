@@ -1,4 +1,4 @@
-#include "route.h"
+#include "workers.h"
 
 PyTypeObject *pool_type;
 
@@ -9,6 +9,7 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 }
 
 static PyMethodDef functions[] = {
+    {"copy_at_once", copy_at_once, METH_VARARGS, NULL},
     {"list_pieces", list_pieces, METH_VARARGS, NULL},
     {"remote_pool", remote_pool, METH_VARARGS, NULL},
     {0},
@@ -19,7 +20,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !((pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
-                    add_type(module, &bell_spec) && add_type(module, &outlet_spec) &&
+                    add_type(module, &bell_spec) && add_type(module, &outlet_spec) && add_type(module, &poller_spec) &&
                     add_type(module, &heart_spec) && add_type(module, &lookout_spec) &&
                     (words_type = add_type(module, &words_spec)) && add_type(module, &workers_spec)))
         Py_CLEAR(module);

@@ -77,6 +77,17 @@ static PyObject *workers_copy(PyObject *self, PyObject *arguments) {
     return submit((Workers *)self, new_job(number, sources, targets, NULL), NULL);
 }
 
+PyObject *copy_at_once(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *sources, *targets;
+    if (!PyArg_ParseTuple(arguments, "OO", &sources, &targets)) return NULL;
+    Job *job = new_job(0, sources, targets, NULL);
+    if (!job) return NULL;
+    bool is_remote = job->source.walks[0].pool->pid;
+    if (!is_remote) copy_here(job, 0, job->bytes);
+    free_job(job);
+    return is_remote ? raise_value("a source is in the wrong process") : Py_NewRef(Py_None);
+}
+
 static PyObject *workers_copy_window(PyObject *self, PyObject *arguments) {
     unsigned long long number, offset;
     PyObject *sources, *targets;

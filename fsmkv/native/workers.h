@@ -25,6 +25,7 @@ static inline void unlock(Workers *workers) { pthread_mutex_unlock(&workers->job
 /* In workers.c. A job that is not accepted is freed. */
 Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64_t *window);
 PyObject *submit(Workers *workers, Job *job, const int *stream_handle);
+PyObject *copy_at_once(PyObject *module, PyObject *arguments);
 
 /* In landing.c. */
 PyObject *workers_open_landing(PyObject *self, PyObject *memory);

@@ -8,11 +8,13 @@ import struct
 import termios
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Protocol
 
 from fsmkv.entities import messages
 from fsmkv.entities.events import Event, LinkBroke, Received
 from fsmkv.entities.limits import MAX_MESSAGE_BYTES, MIB
+from fsmkv.runtime.switchboard import Switchboard
 
 MAX_BACKLOG_BYTES = 256 * MIB
 MAX_BACKLOG_MESSAGES = 1 << 20
@@ -20,17 +22,24 @@ STALL_SECONDS = 1.0
 LINGER_SECONDS = 1.0
 READ_BYTES = 64 << 10
 READS_TO_CATCH_UP = 256
+MESSAGES_A_BATCH = 32
 
 _LENGTH = struct.Struct("<I")
 _LINGER_POLL_SECONDS = 0.002
 
 
-class Channel:
-    """Any thread may `send`. The rest belongs to the progress thread."""
+class Submit(Protocol):
+    def __call__(self, *batch: Event) -> object: ...
 
-    def __init__(self, link: int, connection: socket.socket, submit: Callable[[Event], object]) -> None:
+
+class Channel:
+    """Any thread may `send`, and the switchboard has it read. The progress thread makes and closes it."""
+
+    def __init__(self, link: int, connection: socket.socket, board: Switchboard, submit: Submit) -> None:
         self._link = link
         self._socket = connection
+        self._descriptor = connection.fileno()
+        self._board = board
         self._submit = submit
         self._loop = asyncio.get_running_loop()
         self._unparsed = bytearray()
@@ -42,16 +51,20 @@ class Channel:
         self._watchdog: asyncio.TimerHandle | None = None
         self._backlog_lock = threading.Lock()
         self._reading = self._sending = True
-        self._loop.add_reader(connection, self._read)
+        board.listen(self._descriptor, self._read)
 
-    def send(self, message: messages.AnyMessage) -> None:
+    def send(self, batch: Sequence[messages.AnyMessage]) -> None:
         """Never blocks: what the kernel will not take now waits in the backlog."""
         with self._backlog_lock:
             if not self._sending:
                 return
             was_clear = not self._encoded
-            self._backlog.append(message)
-            self._backlog_bytes += _rough_size(message)
+            for message in batch:
+                if len(self._encoded) < READ_BYTES:
+                    self._encode(message)
+                else:
+                    self._backlog.append(message)
+                    self._backlog_bytes += _rough_size(message)
             if was_clear and not self._flush():
                 self._loop.call_soon_threadsafe(self._await_room)
             elif len(self._backlog) > MAX_BACKLOG_MESSAGES:
@@ -64,9 +77,10 @@ class Channel:
                 return
 
     def break_off(self, cause: str, *, is_violation: bool = False) -> None:
-        if self._reading:
-            self._stop_reading()
-            self._submit(LinkBroke(self._link, cause, is_violation))
+        with self._board.lock:
+            if self._reading:
+                self._stop_reading()
+                self._submit(LinkBroke(self._link, cause, is_violation))
 
     async def close(self) -> None:
         """Closing with unread input resets the connection, which would drop what is not yet delivered."""
@@ -87,37 +101,42 @@ class Channel:
 
     def _read(self) -> bool:
         try:
-            data = self._socket.recv(READ_BYTES)
-            if not data:
-                self.break_off("the peer's process has ended, or its connection was cut")
-                return False
-            self._unparsed += data
-            self._parse()
-        except BlockingIOError:
-            return False
+            data = self._board.poller.receive(self._descriptor)
         except OSError as problem:
             self.break_off(f"the peer's process has ended, or its connection failed ({problem.strerror})")
-        except messages.ProtocolError as violation:
-            self.break_off(str(violation), is_violation=True)
-        return True
+            return False
+        if data:
+            self._unparsed += data
+            self._parse()
+        elif data is not None:
+            self.break_off("the peer's process has ended, or its connection was cut")
+        return bool(data)
 
     def _parse(self) -> None:
-        unparsed = self._unparsed
-        while len(unparsed) >= _LENGTH.size:
-            (size,) = _LENGTH.unpack_from(unparsed)
-            if size > MAX_MESSAGE_BYTES:
-                raise messages.ProtocolError(f"a message of {size:,} bytes, over the limit")
-            end = _LENGTH.size + size
-            if len(unparsed) < end:
-                return
-            message = messages.decode(unparsed[_LENGTH.size : end])
-            del unparsed[:end]
-            self._submit(Received(self._link, message))
+        """Messages that came together are stepped together, so that their answers go together."""
+        unparsed, batch, violation = self._unparsed, [], None
+        try:
+            while len(unparsed) >= _LENGTH.size:
+                (size,) = _LENGTH.unpack_from(unparsed)
+                if size > MAX_MESSAGE_BYTES:
+                    raise messages.ProtocolError(f"a message of {size:,} bytes, over the limit")
+                end = _LENGTH.size + size
+                if len(unparsed) < end:
+                    break
+                batch.append(Received(self._link, messages.decode(unparsed[_LENGTH.size : end])))
+                del unparsed[:end]
+        except messages.ProtocolError as problem:
+            violation = str(problem)
+        for first in range(0, len(batch), MESSAGES_A_BATCH):
+            self._submit(*batch[first : first + MESSAGES_A_BATCH])
+        if violation:
+            self.break_off(violation, is_violation=True)
 
     def _stop_reading(self) -> None:
-        if self._reading:
-            self._reading = False
-            self._loop.remove_reader(self._socket)
+        with self._board.lock:
+            if self._reading:
+                self._reading = False
+                self._board.ignore(self._descriptor)
 
     def _cut_off_for_not_reading(self) -> None:
         cause = f"the peer has left {len(self._backlog):,} messages unread"
@@ -126,23 +145,20 @@ class Channel:
 
     def _flush(self) -> bool:
         """Needs the lock. Says whether all has been sent; if not, some of the rest is encoded."""
-        self._encode_some()
         try:
-            del self._encoded[: self._socket.send(self._encoded, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
+            del self._encoded[: self._board.poller.send(self._descriptor, self._encoded)]
         except OSError:
             self._give_up_sending()  # the reader finds the same fault, after the peer's last words
-        self._encode_some()
-        return not self._encoded
-
-    def _encode_some(self) -> None:
         while self._backlog and len(self._encoded) < READ_BYTES:
             message = self._backlog.popleft()
             self._backlog_bytes -= _rough_size(message)
-            payload = messages.encode(message)
-            self._encoded += _LENGTH.pack(len(payload))
-            self._encoded += payload
+            self._encode(message)
+        return not self._encoded
+
+    def _encode(self, message: messages.AnyMessage) -> None:
+        payload = messages.encode(message)
+        self._encoded += _LENGTH.pack(len(payload))
+        self._encoded += payload
 
     def _give_up_sending(self) -> None:
         self._sending = False

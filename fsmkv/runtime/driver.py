@@ -1,4 +1,4 @@
-"""Feeds events to the core, and carries out its effects."""
+"""Feeds events to the core, and hands its effects to the performer."""
 
 import asyncio
 import logging
@@ -9,16 +9,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fsmkv.entities import effects, events
+from fsmkv.entities import events
 from fsmkv.entities.core import Core
-from fsmkv.entities.records import Feed
+from fsmkv.entities.effects import Effect
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
 from fsmkv.runtime.inbox import Inbox
 from fsmkv.runtime.meeting import Identity
 from fsmkv.runtime.network import Network
+from fsmkv.runtime.performer import Performer
+from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.trace.recorder import Recorder
-from fsmkv.transports.host import explain
 
 Result = TypeVar("Result")
 log = logging.getLogger("fsmkv.runtime")
@@ -47,13 +48,13 @@ class Driver:
         self,
         core: Core,
         inbox: Inbox,
+        board: Switchboard,
         listener: socket.socket,
         identity: Identity,
         new_number: Callable[[], int],
         recorder: Recorder | None,
     ) -> None:
-        self.drained = threading.Event()
-        self._stopped = threading.Event()
+        self.board = board
         self.halted = asyncio.Event()
         self.fault: str | None = None
         self._core = core
@@ -62,33 +63,17 @@ class Driver:
         self._host = identity.host
         self._loop = asyncio.get_running_loop()
         self._core_lock = threading.RLock()
-        self._events: deque[events.Event] = deque()  # the one being stepped, and any that interrupted it
-        self._performer = 0  # the thread that is carrying out effects
-        self._effects: deque[effects.Effect] = deque()
+        self._events: deque[events.Event] = deque()  # those being stepped, and any that interrupted them
+        self._effects: list[Effect] = []
+        self._performing_thread = 0
         self._accepting = True
-        self._timer: asyncio.TimerHandle | None = None
-        self._network = Network(listener, identity, new_number, self.submit)
-        self._loop.add_reader(self._host.fileno(), self._on_workers_news)
-        self._performers: dict[type[effects.Effect], Callable[[Any], object]] = {
-            effects.Dial: lambda dial: self._network.dial(dial.link, dial.address),
-            effects.Tell: self._tell,
-            effects.Disconnect: self._disconnect,
-            effects.Expose: self._use_path,
-            effects.Attach: self._use_path,
-            effects.Detach: self._use_path,
-            effects.Read: self._start_job,
-            effects.Send: self._start_job,
-            effects.CopyLocally: lambda copy: self._host.copy(copy.job, copy.sources, copy.targets),
-            effects.Stop: lambda stop: self._host.stop(stop.job),
-            effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
-            effects.Report: inbox.on_report,
-            effects.Announce: inbox.on_announce,
-            effects.Adopt: inbox.on_adopt,
-            effects.Drained: lambda _: self.drained.set(),
-            effects.Stopped: lambda _: self._stopped.set(),
-        }
+        self._network = Network(listener, identity, new_number, board, self.submit)
+        self._performer = Performer(core, inbox, board, self._network, self._host, self.submit)
+        self.drained = self._performer.drained
+        board.on_fault = self.abort
+        board.takes_stand_ins = not self._host.depot  # whose library belongs to the progress thread
 
-    def submit(self, event: events.Event) -> bool:
+    def submit(self, *batch: events.Event) -> bool:
         """False if the engine has stopped. Raises `Error` for a caller's mistake."""
         mistake: Error | None = None
         began = performs = False
@@ -97,19 +82,21 @@ class Driver:
                 if not self._accepting:
                     return False
                 if self._events:
-                    self._postpone(event)
+                    self._postpone(batch)
                     return True
                 began = True
-                mistake = self._step(event)
-                if self._effects and not self._performer:
-                    performs, self._performer = True, threading.get_ident()
-            if performs:
-                self._perform()
+                mistake = self._step(batch)
+                performs = not self._performing_thread
+                effects = self._take_effects() if performs else []
+            while effects:  # one thread at a time does so, and takes on those that others add meanwhile
+                self._performer.perform(effects)
+                with self._core_lock:
+                    effects = self._take_effects()
         except BaseException as fault:
             if began:
                 self.abort(fault)
-            if performs and self._performer == threading.get_ident():
-                self._performer = 0
+            if performs and self._performing_thread == threading.get_ident():
+                self._performing_thread = 0
             raise
         if mistake:
             raise mistake
@@ -118,8 +105,9 @@ class Driver:
     @property
     def is_interrupted(self) -> bool:
         """Whether this thread, now in a signal handler or a finaliser, is also amid engine work."""
-        locks: Any = self._core_lock, self._inbox.lock
-        return self._performer == threading.get_ident() or any(lock._is_owned() for lock in locks)
+        locks: Any = self._core_lock, self._inbox.lock, self.board.lock
+        threads = self._performing_thread, self.board.poller.stand_in()
+        return threading.get_ident() in threads or any(lock._is_owned() for lock in locks)
 
     def look(self, question: Callable[[Core], Result]) -> Result:
         with self._core_lock:
@@ -136,7 +124,7 @@ class Driver:
     def shut_down(self) -> None:
         """Cancel what is open, and return once it has ended and the peers have been told."""
         if self.submit(events.ShutdownCalled()):
-            self._stopped.wait()
+            self._performer.stopped.wait()
 
     def halt(self) -> None:
         """Take no more events, and have the progress thread wind up."""
@@ -147,9 +135,10 @@ class Driver:
 
     async def wind_up(self) -> None:
         """Once this returns, no thread touches a cache and no peer can confirm a read."""
-        while self._performer:
+        await self.board.dismiss_stand_ins()
+        while self._performing_thread:
             await asyncio.sleep(0.001)
-        self._loop.remove_reader(self._host.fileno())
+        self.board.ignore(self._host.fileno())
         try:
             await self._network.close()
             if self._host.depot:
@@ -160,83 +149,35 @@ class Driver:
             if self._recorder:
                 self._recorder.close(self.fault)
             self.drained.set()
-            self._stopped.set()
+            self._performer.stopped.set()
 
-    def _postpone(self, event: events.Event) -> None:
+    def _postpone(self, batch: tuple[events.Event, ...]) -> None:
         """This thread is in mid-step further up its stack, and has run a signal handler or a finaliser."""
-        if not isinstance(event, _CAN_BE_POSTPONED):
+        if not all(isinstance(event, _CAN_BE_POSTPONED) for event in batch):
             raise _InterruptingError("this call cannot be made from a signal handler or a finaliser")
-        self._events.append(event)
+        self._events += batch
 
-    def _step(self, event: events.Event) -> Error | None:
-        """Returns the caller's mistake, if the event was one. Those postponed have nobody to tell."""
+    def _step(self, batch: tuple[events.Event, ...]) -> Error | None:
+        """Returns the caller's mistake, if the first event was one. Those postponed have nobody to tell."""
         mistake = None
-        self._events.append(event)
+        self._events += batch
         while self._events:
+            event = self._events[0]
             try:
-                turn = step(self._core, time.monotonic(), self._events[0])
+                turn = step(self._core, time.monotonic(), event)
             except _InterruptingError:
                 raise  # out of the handler, and into the middle of this step
             except Error as problem:
-                mistake = problem if self._events[0] is event else mistake
+                mistake = problem if event is batch[0] else mistake
             else:
-                self._effects.extend(turn.effects)
+                self._effects += turn.effects
                 if self._recorder:
-                    self._recorder.record(self._events[0], turn)
+                    self._recorder.record(event, turn)
             self._events.popleft()
         return mistake
 
-    def _perform(self) -> None:
-        """One thread at a time does so, and takes on the effects that others add meanwhile."""
-        while True:
-            while self._effects and self._accepting:
-                effect = self._effects.popleft()
-                self._performers[type(effect)](effect)
-            with self._core_lock:
-                if not (self._effects and self._accepting):
-                    self._performer = 0
-                    return
-
-    def _tell(self, tell: effects.Tell) -> None:
-        self._network.connections[tell.link].channel.send(tell.message)
-
-    def _disconnect(self, disconnect: effects.Disconnect) -> None:
-        self._network.disconnect(disconnect.link)
-        if disconnect.fault:
-            log.warning("A link has ended: %s.", disconnect.fault)
-
-    def _use_path(self, effect: effects.Expose | effects.Attach | effects.Detach) -> None:
-        path = self._network.connections[effect.link].path
-        match effect:
-            case effects.Expose():
-                path.expose(effect.cache)
-            case effects.Attach():
-                path.attach(effect.cache)
-            case effects.Detach():
-                path.detach(effect.cache)
-
-    def _start_job(self, effect: effects.Read | effects.Send) -> None:
-        path = self._network.connections[effect.link].path
-        if isinstance(effect, effects.Send):
-            path.send(effect.job, effect.tag, effect.sources)
-        elif path.read(effect.job, effect.sources, effect.targets):
-            self.submit(events.SendNeeded(effect.job))
-
-    def _on_workers_news(self) -> None:
-        for number, error in self._host.finished():
-            failure = explain(error) if error else None
-            if owner := self._core.jobs.get(number):
-                if error and isinstance(owner, Feed):
-                    self._network.catch_up(owner.link.id)  # the source may have said why
-                self.submit(events.JobEnded(number, failure, is_local=isinstance(error, str)))
-            elif number in self._core.gates:
-                self.submit(events.GatePassed(number, failure))
-            elif failure:
-                self._network.on_path_broke(number, failure)
-
-    def _set_timer(self, at: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        # The second hop lets the sockets be read first. Else, after a pause of this process, leases would
-        # be judged while the beats that renew them lay unread.
-        self._timer = self._loop.call_at(at, self._loop.call_later, 0, self.submit, events.Tick())
+    def _take_effects(self) -> list[Effect]:
+        """Needs the lock. This thread is to perform them; or if there are none, to perform no more."""
+        effects, self._effects = self._effects if self._accepting else [], []
+        self._performing_thread = threading.get_ident() if effects else 0
+        return effects

@@ -5,15 +5,17 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fsmkv.entities.effects import Adopt, Announce, Report
-from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
+from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, MAX_SECONDS, UNLINKS_PAST_THE_LIMIT
 from fsmkv.entities.outcome import Outcome, Status, Verdict
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
 from fsmkv.runtime.statistics import Statistics
-from fsmkv.runtime.tray import Slot, Tray, unreleased_lock
+from fsmkv.runtime.tray import Slot, Tray
+from fsmkv.runtime.waiting import Waiting, awaited
 
 log = logging.getLogger("fsmkv.runtime")
 
@@ -24,6 +26,7 @@ class Inbox:
     def __init__(self) -> None:
         # Not a Condition, which takes its lock in Python: an interrupt there would leave it held for good.
         self.lock = threading.RLock()
+        self.waiting = Waiting()
         self._open: dict[int, Slot] = {}
         self._trays: dict[str, Tray] = {}  # by group
         self._users: Counter[int] = Counter()  # for each open cache, the operations that use it
@@ -112,14 +115,15 @@ class Inbox:
             return self.tray(group).take(at_most)
 
     def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
-        arrival = unreleased_lock()
+        arrival = awaited()
+        wake = partial(self.waiting.wake, arrival)
         try:
-            self.claim(slot, arrival.release)
-            arrival.acquire(timeout=-1 if timeout is None else timeout)
+            self.claim(slot, wake)
+            self.waiting.sleep(arrival, MAX_SECONDS if timeout is None else timeout)
         except BaseException:
-            self.release(slot, arrival.release, collect=False)
+            self.release(slot, wake, collect=False)
             raise
-        return self.release(slot, arrival.release, collect=True)
+        return self.release(slot, wake, collect=True)
 
     def claim(self, slot: Slot, wake: Callable[[], object]) -> None:
         """Have `wake` called when the outcome is there, which may be now. `release` must follow."""

@@ -66,11 +66,14 @@ class LiveService(Service):
                     self._recorder.begin(core, hello.incarnation, address, time.monotonic(), time.time())
                 identity = Identity(hello, secret, self._host)
                 self._progress = ProgressThread(
-                    lambda: Driver(core, self._inbox, listener, identity, self.new_number, self._recorder)
+                    lambda board: Driver(
+                        core, self._inbox, board, listener, identity, self.new_number, self._recorder
+                    )
                 )
             except (OSError, RuntimeError) as problem:
                 raise Error(f"the engine cannot start: {problem}") from None
             on_failure.pop_all()
+        self._inbox.waiting = self._progress.driver.board
         descriptors.on_fork(self, LiveService._note_fork)
         atexit.register(self.close, 0.0)
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import attrs
 
-from fsmkv.entities.events import Accepted, Connected, DialFailed, Event
+from fsmkv.entities.events import Accepted, Connected, DialFailed
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
 from fsmkv.runtime import meeting
-from fsmkv.runtime.channel import Channel
+from fsmkv.runtime.channel import Channel, Submit
 from fsmkv.runtime.door import Door
 from fsmkv.runtime.handshake import RefusedError
 from fsmkv.runtime.meeting import Identity, Met
+from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.base import Path
 
 # A peer that closes in good order says so on the control connection, which may be a little behind.
@@ -29,22 +30,26 @@ class Connection:
 
 
 class Network:
-    """Made on the progress thread. `dial` and `disconnect` are effects, and may come on any thread."""
+    """Made on the progress thread. Its public methods, but for `close`, are for any thread."""
 
     def __init__(
         self,
         listener: socket.socket,
         identity: Identity,
         new_number: Callable[[], int],
-        submit: Callable[[Event], object],
+        board: Switchboard,
+        submit: Submit,
     ) -> None:
         self.connections: dict[int, Connection] = {}
         self._identity = identity
+        self._board = board
         self._submit = submit
         self._loop = asyncio.get_running_loop()
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._door = Door(listener, identity, new_number, self._on_accepted)
+        self._door = Door(
+            listener, identity, new_number, lambda link, met: self._keep(met, Accepted(link, met.peer))
+        )
 
     def dial(self, link: int, address: str) -> None:
         self._loop.call_soon_threadsafe(self._start_dial, link, address)
@@ -59,7 +64,9 @@ class Network:
     def on_path_broke(self, link: int, failure: str) -> None:
         if connection := self.connections.get(link):
             cause = f"a data connection failed: {failure}"
-            self._loop.call_later(LAST_WORDS_SECONDS, connection.channel.break_off, cause)
+            self._loop.call_soon_threadsafe(
+                self._loop.call_later, LAST_WORDS_SECONDS, connection.channel.break_off, cause
+            )
 
     def catch_up(self, link: int) -> None:
         if connection := self.connections.get(link):
@@ -86,28 +93,27 @@ class Network:
             dial.cancel()
 
     async def _dial(self, link: int, address: str) -> None:
-        event: Event
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 met = await meeting.dial(self._identity, link, address)
         except RefusedError as refusal:
-            event = DialFailed(link, refusal.status, str(refusal))
+            failure = DialFailed(link, refusal.status, str(refusal))
         except (OSError, UnicodeError) as problem:
-            event = DialFailed(link, Status.PEER_LOST, _describe(problem))
+            failure = DialFailed(link, Status.PEER_LOST, _describe(problem))
         except Exception as problem:  # such as having no thread to look a name up on
-            event = DialFailed(link, Status.FAILED, repr(problem))
+            failure = DialFailed(link, Status.FAILED, repr(problem))
         else:
-            self._keep(link, met)
-            event = Connected(link, met.peer)
+            self._dials.pop(link, None)
+            self._keep(met, Connected(link, met.peer))
+            return
         self._dials.pop(link, None)
-        self._submit(event)
+        self._submit(failure)
 
-    def _on_accepted(self, link: int, met: Met) -> None:
-        self._keep(link, met)
-        self._submit(Accepted(link, met.peer))
-
-    def _keep(self, link: int, met: Met) -> None:
-        self.connections[link] = Connection(Channel(link, met.control, self._submit), met.path)
+    def _keep(self, met: Met, event: Connected | Accepted) -> None:
+        with self._board.lock:  # the core must hear of the link before any of its messages
+            channel = Channel(event.link, met.control, self._board, self._submit)
+            self.connections[event.link] = Connection(channel, met.path)
+            self._submit(event)
 
 
 def _describe(problem: Exception) -> str:

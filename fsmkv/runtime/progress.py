@@ -1,7 +1,6 @@
 """The thread that serves peers and renews leases, so that the caller need not poll."""
 
 import asyncio
-import selectors
 import socket
 import threading
 from collections.abc import Callable
@@ -9,11 +8,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from fsmkv.runtime.driver import Driver
+from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports import descriptors
 
 
 class ProgressThread:
-    def __init__(self, make_driver: Callable[[], Driver]) -> None:
+    def __init__(self, make_driver: Callable[[Switchboard], Driver]) -> None:
         started: Future[Driver] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(make_driver, started), name="fsmkv", daemon=True
@@ -29,11 +29,10 @@ class ProgressThread:
         self.driver.halt()
         self._thread.join()
 
-    def _run(self, make_driver: Callable[[], Driver], started: Future[Driver]) -> None:
+    def _run(self, make_driver: Callable[[Switchboard], Driver], started: Future[Driver]) -> None:
         try:
-            # A forked child closes the loop's descriptors, as closing the loop would edit the parent's.
-            selector = descriptors.on_fork(selectors.EpollSelector(), selectors.EpollSelector.close)
-            loop = asyncio.SelectorEventLoop(selector)
+            board = Switchboard()
+            loop = asyncio.SelectorEventLoop(board)
             for waker in vars(loop).values():
                 if isinstance(waker, socket.socket):
                     descriptors.adopt(waker)
@@ -41,7 +40,7 @@ class ProgressThread:
             started.set_exception(problem)
             return
         try:
-            loop.run_until_complete(self._serve(make_driver, started))
+            loop.run_until_complete(self._serve(lambda: make_driver(board), started))
         finally:
             loop.close()
 

@@ -74,8 +74,11 @@ class Service(ABC):
         return None
 
     def poll(self, group: str, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
-        if timeout != 0:
-            self.inbox.tray(group).wait_for(at_least, timeout)
+        inbox = self.inbox
+        if timeout == 0:
+            inbox.waiting.glance()
+        else:
+            inbox.tray(group).wait_for(at_least, timeout, inbox.waiting)
         return self.collect(group, at_most)
 
     def collect(self, group: str, at_most: int | None) -> list[Outcome]:

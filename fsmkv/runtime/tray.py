@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import attrs
 
 from fsmkv.entities.limits import MAX_SECONDS
 from fsmkv.entities.outcome import Kind, Outcome
 from fsmkv.errors import Error
+from fsmkv.runtime.waiting import Waiting, awaited
 from fsmkv.transports import descriptors
 
 
@@ -76,19 +77,20 @@ class Tray:
         if not slot.collected:
             slot.arrival, self._slots[place] = self._slots[place].arrival, slot
 
-    def wait_for(self, count: int, timeout: float | None) -> None:
+    def wait_for(self, count: int, timeout: float | None, waiting: Waiting) -> None:
         deadline = time.monotonic() + (MAX_SECONDS if timeout is None else timeout)
         while (seconds_left := deadline - time.monotonic()) > 0:
-            arrival = unreleased_lock()
+            arrival = awaited()
+            wake = partial(waiting.wake, arrival)
             try:
                 with self._lock:
                     if len(self._slots) >= count or self._closed:
                         return
-                    self._pollers[arrival.release] = count
-                arrival.acquire(timeout=seconds_left)
+                    self._pollers[wake] = count
+                waiting.sleep(arrival, seconds_left)
             finally:
                 with self._lock:
-                    self._pollers.pop(arrival.release, None)
+                    self._pollers.pop(wake, None)
 
     def fileno(self) -> int:
         if self._closed:
@@ -120,9 +122,3 @@ class Tray:
         eventfd, self._eventfd = self._eventfd, None
         if eventfd is not None:
             os.close(eventfd)
-
-
-def unreleased_lock() -> threading.Lock:
-    lock = threading.Lock()
-    lock.acquire()
-    return lock

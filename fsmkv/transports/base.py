@@ -59,6 +59,10 @@ class Path(Protocol):
         The targets are the transport's until the job is reported, and must not be touched after that.
         """
 
+    def read_at_once(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+        """Fill the targets on this thread and say so, if that is quicker than starting a job."""
+        return False
+
     def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
         """Start sending to the peer's job `tag`. The sources are the transport's until `job` is reported."""
 

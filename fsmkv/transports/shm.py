@@ -33,6 +33,7 @@ from fsmkv.transports.routes import route
 from fsmkv.transports.stream import LANES, StreamPath
 
 MAX_EXPOSURE_BYTES = 128 << 10
+AT_ONCE_BYTES = 512 << 10  # copied in about the time that it takes to wake a thread
 _NAME_PREFIX = b"\0fsmkv-"  # in the abstract namespace, so that there is no file to leave behind
 _NAME_BYTES = _TOKEN_BYTES = 16
 _BACKLOG = 8
@@ -103,6 +104,15 @@ class SharedPath(StreamPath):
             if self._read_with_gpu(job, sources, targets):
                 return False
         return super().read(job, sources, targets)
+
+    def read_at_once(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+        host = self._host
+        if len(sources) > 1 or sources[0].cache not in self._mapped or targets[0].cache not in host.pools:
+            return False
+        if host.measure(targets[0]) > AT_ONCE_BYTES:
+            return False
+        native.copy_at_once(route(self._pools, sources), host.route(targets))
+        return True
 
     def close(self) -> None:
         super().close()

@@ -9,6 +9,7 @@ from functools import partial
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import Walk
+from fsmkv.transports.base import Path
 from fsmkv.transports.devices.conveyor import Conveyor
 from fsmkv.transports.host import Host
 from fsmkv.transports.routes import flat
@@ -17,7 +18,7 @@ LANES = 2
 MAX_PINNED_SLOTS_A_LINK = 3
 
 
-class StreamPath:
+class StreamPath(Path):
     def __init__(self, host: Host, link: int, lanes: list[socket.socket]) -> None:
         self._host = host
         self._lanes = lanes

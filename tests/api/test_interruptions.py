@@ -103,16 +103,16 @@ def test_a_job_may_end_before_the_core_hears_that_it_needs_a_send(make_engine, m
     prefill.offer("k", prefill.allocate(LAYOUT, 1), [0])
     pull = decode.pull(prefill.address, "k", decode.allocate(LAYOUT, 1), [0], ready=False)
     eventually(lambda: pull.state == "MATCHED")
-    driver = decode._service.driver
-    submit = driver.submit
+    performer = decode._service.driver._performer
+    submit = performer._submit
 
-    def dawdle(event):
-        if isinstance(event, events.SendNeeded):
+    def dawdle(*batch):
+        if any(isinstance(event, events.SendNeeded) for event in batch):
             prefill.close()
             eventually(lambda: pull.state == "ENDED")
-        return submit(event)
+        return submit(*batch)
 
-    monkeypatch.setattr(driver, "submit", dawdle)
+    monkeypatch.setattr(performer, "_submit", dawdle)
     pull.ready()
     assert outcome_of(pull).status in (Status.CANCELLED, Status.PEER_LOST)
     assert outcome_of(decode.link([])).ok

@@ -45,9 +45,9 @@ def pull_and_stall(address, key, layout, blocks):
     """The process pauses as soon as it has asked for the bytes."""
     send = channel.Channel.send
 
-    def send_and_pause(self, message):
-        send(self, message)
-        if type(message).__name__ == "Fetch":
+    def send_and_pause(self, batch):
+        send(self, batch)
+        if type(batch[-1]).__name__ == "Fetch":
             os.kill(os.getpid(), signal.SIGSTOP)
 
     channel.Channel.send = send_and_pause

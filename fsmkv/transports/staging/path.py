@@ -29,7 +29,7 @@ _SAYING_BYTES = 2048
 log = logging.getLogger("fsmkv.transports")
 
 
-class StagedPath:
+class StagedPath(Path):
     """Its public methods may come on any thread, and pass the work to the progress thread."""
 
     def __init__(self, host: Host, depot: Depot, link: int, wire: Wire, connection: socket.socket) -> None:

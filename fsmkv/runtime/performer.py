@@ -1,0 +1,139 @@
+"""Carries out the core's effects, and turns what comes of them into events."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from fsmkv.entities import effects, events
+from fsmkv.entities.core import Core
+from fsmkv.entities.messages import AnyMessage, Beat
+from fsmkv.entities.records import Feed
+from fsmkv.runtime.channel import Submit
+from fsmkv.runtime.inbox import Inbox
+from fsmkv.runtime.network import Network
+from fsmkv.runtime.switchboard import Switchboard
+from fsmkv.transports.host import Host, explain
+
+# After a message, whoever waits spins for this long before it sleeps, since an answer is likely.
+SPIN_SECONDS = 0.0005
+
+log = logging.getLogger("fsmkv.runtime")
+
+
+class Performer:
+    """Made on the progress thread. One thread at a time may call `perform`."""
+
+    def __init__(
+        self, core: Core, inbox: Inbox, board: Switchboard, network: Network, host: Host, submit: Submit
+    ) -> None:
+        self.drained = threading.Event()
+        self.stopped = threading.Event()
+        self._core = core
+        self._board = board
+        self._network = network
+        self._host = host
+        self._submit = submit
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._outbox: dict[int, list[AnyMessage]] = {}  # by link
+        self._at_once: dict[type[effects.Effect], Callable[[Any], object]] = {
+            effects.Dial: lambda dial: network.dial(dial.link, dial.address),
+            effects.Tell: lambda tell: self._outbox.setdefault(tell.link, []).append(tell.message),
+            effects.Disconnect: self._disconnect,
+            effects.Expose: self._use_path,
+            effects.Attach: self._use_path,
+            effects.Detach: self._use_path,
+            effects.Read: self._read,
+            effects.Send: self._send,
+            effects.CopyLocally: lambda copy: host.copy(copy.job, copy.sources, copy.targets),
+            effects.Stop: lambda stop: host.stop(stop.job),
+            effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
+        }
+        # A caller may exit as soon as it hears, so these wait until the peers have been told.
+        self._for_the_caller: dict[type[effects.Effect], Callable[[Any], object]] = {
+            effects.Report: inbox.on_report,
+            effects.Announce: inbox.on_announce,
+            effects.Adopt: inbox.on_adopt,
+            effects.Drained: lambda _: self.drained.set(),
+            effects.Stopped: lambda _: self.stopped.set(),
+        }
+        board.listen(host.fileno(), self._on_workers_news)
+
+    def perform(self, batch: list[effects.Effect]) -> None:
+        """In order, except that each link's messages go in one write."""
+        first = batch[0]
+        if type(first) is effects.Read and len(batch) == 1 and self._read_at_once(first):
+            return
+        news = []
+        for effect in batch:
+            if carry_out := self._at_once.get(type(effect)):
+                carry_out(effect)
+            else:
+                news.append(effect)
+        self._write()
+        for effect in news:
+            self._for_the_caller[type(effect)](effect)
+
+    def _write(self) -> None:
+        for link, messages in self._outbox.items():
+            self._network.connections[link].channel.send(messages)
+            if type(messages[-1]) is not Beat:
+                self._board.poller.spin_for(SPIN_SECONDS)
+        self._outbox.clear()
+
+    def _disconnect(self, disconnect: effects.Disconnect) -> None:
+        self._write()
+        self._network.disconnect(disconnect.link)
+        if disconnect.fault:
+            log.warning("A link has ended: %s.", disconnect.fault)
+
+    def _use_path(self, effect: effects.Expose | effects.Attach | effects.Detach) -> None:
+        path = self._network.connections[effect.link].path
+        match effect:
+            case effects.Expose():
+                path.expose(effect.cache)
+            case effects.Attach():
+                path.attach(effect.cache)
+            case effects.Detach():
+                path.detach(effect.cache)
+
+    def _read_at_once(self, read: effects.Read) -> bool:
+        """Not inside a caller's `ready()`, which must not wait for a copy."""
+        path = self._network.connections[read.link].path
+        if not (self._board.lock._is_owned() and path.read_at_once(read.sources, read.targets)):
+            return False
+        self._submit(events.JobEnded(read.job, None))
+        return True
+
+    def _read(self, read: effects.Read) -> None:
+        if self._network.connections[read.link].path.read(read.job, read.sources, read.targets):
+            self._submit(events.SendNeeded(read.job))
+
+    def _send(self, send: effects.Send) -> None:
+        self._network.connections[send.link].path.send(send.job, send.tag, send.sources)
+
+    def _on_workers_news(self) -> None:
+        batch: list[events.Event] = []
+        for number, error in self._host.finished():
+            failure = explain(error) if error else None
+            if owner := self._core.jobs.get(number):
+                if error and isinstance(owner, Feed):
+                    self._network.catch_up(owner.link.id)  # the source may have said why
+                batch.append(events.JobEnded(number, failure, is_local=isinstance(error, str)))
+            elif number in self._core.gates:
+                batch.append(events.GatePassed(number, failure))
+            elif failure:
+                self._network.on_path_broke(number, failure)
+        self._submit(*batch)
+
+    def _set_timer(self, at: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(at, self._tick)
+
+    def _tick(self) -> None:
+        # Else, after a pause of this process, leases would be judged with their renewals unread.
+        self._board.catch_up()
+        self._submit(events.Tick())

@@ -1,0 +1,106 @@
+"""Hears of peers' messages and ended jobs, on the progress thread or on a caller's that is waiting anyway."""
+
+import asyncio
+import selectors
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fsmkv import native
+from fsmkv.entities.limits import MAX_SECONDS
+from fsmkv.runtime.waiting import Arrival, Waiting
+from fsmkv.transports import descriptors
+
+_DESCRIPTORS_A_LOOK = 64
+
+
+class Switchboard(selectors.EpollSelector, Waiting):
+    """The progress loop's selector. The descriptors that it `listen`s to bypass the loop.
+
+    A caller that stands in for the progress thread saves a hand-over between threads at each message.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop_descriptor = self.fileno()
+        try:
+            self.poller = native.Poller(self._loop_descriptor)
+        except OSError:
+            super().close()
+            raise
+        self.lock: Any = threading.RLock()  # held while listeners run
+        self.takes_stand_ins = False
+        self.on_fault: Callable[[BaseException], object] = lambda fault: None
+        self._listeners: dict[int, Callable[[], object]] = {}
+        # A forked child closes the loop's descriptors, as closing the loop would edit the parent's.
+        descriptors.on_fork(self, Switchboard.close)
+
+    def listen(self, descriptor: int, listener: Callable[[], object]) -> None:
+        """Call `listener`, on any one thread, while the descriptor is readable and now and then besides."""
+        self._listeners[descriptor] = listener
+        self.poller.add(descriptor)
+
+    def ignore(self, descriptor: int) -> None:
+        """Once this returns, its listener is not running on another thread."""
+        with self.lock:
+            if self._listeners.pop(descriptor, None):
+                self.poller.remove(descriptor)
+
+    def catch_up(self) -> None:
+        """Hear what is ready now, whoever else is about to."""
+        for _ in range(len(self._listeners) // _DESCRIPTORS_A_LOOK + 1):
+            self._hear(self.poller.look())
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        ready = self.poller.wait(MAX_SECONDS if timeout is None else timeout)
+        if ready:
+            self._hear(ready)
+        return super().select(0) if self._loop_descriptor in ready else []
+
+    def sleep(self, arrival: Arrival, timeout: float) -> None:
+        deadline, poller = time.monotonic() + timeout, self.poller
+        if not self.lock._is_owned():  # else this is a finaliser or a signal handler, inside a listener
+            try:
+                while arrival.locked() and timeout > 0 and self.takes_stand_ins and poller.take_over():
+                    if ready := poller.wait_as_stand_in(timeout):
+                        self._hear(ready)
+                    timeout = deadline - time.monotonic()
+            finally:
+                poller.hand_back()
+        if arrival.locked():
+            super().sleep(arrival, max(0.0, timeout))
+
+    def wake(self, arrival: Arrival) -> None:
+        arrival.release()
+        self.poller.ring()
+
+    def glance(self) -> None:
+        """A caller that polls without a pause would keep the GIL from the progress thread, 5 ms a time."""
+        if self.poller.has_news() and self.takes_stand_ins and not self.lock._is_owned():
+            try:
+                if self.poller.take_over():
+                    self._hear(self.poller.wait_as_stand_in(0))
+            finally:
+                self.poller.hand_back()
+
+    async def dismiss_stand_ins(self) -> None:
+        self.takes_stand_ins = False
+        while self.poller.stand_in():
+            self.poller.ring()
+            await asyncio.sleep(0.001)
+
+    def close(self) -> None:
+        self.poller.close()
+        super().close()
+
+    def _hear(self, ready: list[int]) -> None:
+        try:
+            with self.lock:
+                for descriptor in ready:
+                    if listener := self._listeners.get(descriptor):
+                        listener()
+        except BaseException as fault:  # what it had read is lost
+            self.on_fault(fault)
+            if not isinstance(fault, Exception):
+                raise
