@@ -9,6 +9,8 @@ from fsmkv.layout.numbers import is_listing
 
 
 def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
     if not is_listing(value) and value in (True, False):
         return bool(value)
     raise Error(f"{name} must be True or False, not {value!r:.60}")
@@ -16,9 +18,9 @@ def flag(name: str, value: Any) -> bool:
 
 def seconds(name: str, value: Any, least: float = 0.0) -> float:
     """Any longer time than `MAX_SECONDS`, infinity included, is taken as that."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) not in (float, int) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise Error(f"{name} must be a number of seconds, not {value!r:.60}")
-    duration = limits.MAX_SECONDS if value >= limits.MAX_SECONDS else float(value)  # type: ignore[operator]
+    duration = limits.MAX_SECONDS if value >= limits.MAX_SECONDS else float(value)
     if not least <= duration:
         raise Error(f"{name} must be at least {least:g} seconds, not {value!r}")
     return duration

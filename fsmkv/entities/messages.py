@@ -4,7 +4,8 @@ A `pull` field is the receiver's number for one attempt, so nothing late can tou
 The annotations are the size checks: `decode` refuses whatever breaks them.
 """
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import attrs
 import msgspec
@@ -15,7 +16,7 @@ from fsmkv.entities.outcome import Status, TransferKind
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Axes, Geometry
 from fsmkv.layout.layout import MAX_AXIS, MAX_LAYERS, MAX_RANKS
-from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS
 
 Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
@@ -107,7 +108,7 @@ class Source(msgspec.Struct, frozen=True, array_like=True):
     """How one cache of an offer stands. `blocks` holds only those that the reader has not been sent."""
 
     cache: Number
-    blocks: Annotated[bytes, Meta(max_length=MAX_LISTED_BLOCKS * BLOCK_ID.itemsize)]
+    blocks: Annotated[bytes, Meta(max_length=MAX_LISTED_BLOCKS * BLOCK_ID_BYTES)]
     start: Token
     end: Token | None
     marks: Annotated[tuple[Token, ...], Meta(max_length=MAX_LAYERS)]
@@ -229,20 +230,28 @@ def decode(payload: bytes | bytearray | memoryview) -> AnyMessage:
         message: AnyMessage = _decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as problem:
         raise ProtocolError(f"a message that cannot be decoded ({problem!s:.200})") from None
-    match message:
-        case Describe():
-            _check_geometry(message.cache)
-        case Fetch():
-            for portion in message.portions:
-                _check_axes(portion.axes)
-        case Want() | Invite() | Seating() if message.rank >= message.ranks:
-            raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
-        case TurnAway() | Decline() | Ended() | Withdraw() | Veto() | Halt() if message.status is Status.OK:
-            raise ProtocolError("a failure whose status is OK")
+    if check := _CHECKS.get(type(message)):
+        check(message)
     return message
 
 
-def _check_geometry(cache: Geometry) -> None:
+def _check_rank(message: Want | Invite | Seating) -> None:
+    if message.rank >= message.ranks:
+        raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
+
+
+def _check_failure(message: TurnAway | Decline | Ended | Withdraw | Veto | Halt) -> None:
+    if message.status is Status.OK:
+        raise ProtocolError("a failure whose status is OK")
+
+
+def _check_portions(fetch: Fetch) -> None:
+    for portion in fetch.portions:
+        _check_axes(portion.axes)
+
+
+def _check_geometry(message: Describe) -> None:
+    cache = message.cache
     try:
         attrs.evolve(cache.layout)  # decoding bypasses the constructor, and so its checks
     except Error as problem:
@@ -255,3 +264,11 @@ def _check_geometry(cache: Geometry) -> None:
 def _check_axes(axes: Axes) -> None:
     if sorted(axes) != [0, 1, 2, 3]:
         raise ProtocolError(f"{axes} as an order of axes")
+
+
+_CHECKS: dict[type[Message], Callable[[Any], None]] = {
+    Describe: _check_geometry,
+    Fetch: _check_portions,
+    **dict.fromkeys((Want, Invite, Summon, Enrol), _check_rank),
+    **dict.fromkeys((TurnAway, Decline, Ended, Withdraw, Veto, Halt), _check_failure),
+}

@@ -7,7 +7,7 @@ from fsmkv.entities.messages import Describe, Forget, Grant, ProtocolError, Sour
 from fsmkv.entities.records import Link
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout.extent import Extent, Geometry
-from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS, highest_block
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, highest_block
 from fsmkv.machines.pull import PullState
 
 
@@ -47,30 +47,31 @@ def granted_extents(link: Link, before: tuple[Extent, ...], grant: Grant) -> tup
     """The source's extents after a grant. No block or range from a peer is used without passing here."""
     if before and (before[0].final or [e.cache.id for e in before] != [s.cache for s in grant.sources]):
         raise ProtocolError("a grant that contradicts an earlier one")
-    known = [extent.blocks for extent in before] or [b""] * len(grant.sources)
-    after = tuple(
-        _granted_extent(link, blocks, source, grant.final)
-        for blocks, source in zip(known, grant.sources, strict=True)
-    )
-    if sum(extent.block_count for extent in after) > MAX_LISTED_BLOCKS:
+    after: list[Extent] = []
+    listed = 0
+    for position, source in enumerate(grant.sources):
+        extent = _granted_extent(link, before[position].blocks if before else b"", source, grant.final)
+        if position and extent.begun != after[0].begun:
+            raise ProtocolError("marks for only some of an offer's caches")
+        listed += len(extent.blocks)
+        after.append(extent)
+    if listed > MAX_LISTED_BLOCKS * BLOCK_ID_BYTES:
         raise ProtocolError(f"more than {MAX_LISTED_BLOCKS:,} blocks")
-    if len({extent.begun for extent in after}) > 1:
-        raise ProtocolError("marks for only some of an offer's caches")
-    return after
+    return tuple(after)
 
 
 def _granted_extent(link: Link, known_blocks: bytes, source: Source, final: bool) -> Extent:
     cache = link.caches.get(source.cache)
     if cache is None:
         raise ProtocolError(f"a grant from cache {source.cache}, which it never described")
-    if len(source.blocks) % BLOCK_ID.itemsize:
+    if len(source.blocks) % BLOCK_ID_BYTES:
         raise ProtocolError("a list of blocks that ends part-way through one")
     if highest_block(source.blocks) >= cache.blocks:
         raise ProtocolError(f"a block outside its cache of {cache.blocks:,}")
     extent = Extent(cache, known_blocks + source.blocks, source.start, source.end, final, source.marks)
-    usable = extent.usable()
-    if len(usable) != len(cache.layout.own_layers):
+    if not final and len(source.marks) not in (0, len(cache.layout.own_layers)):
         raise ProtocolError("marks that do not match its layers")
-    if min(usable) < extent.start or max(usable) > extent.capacity:
+    least, greatest = extent.usable_span()
+    if least < extent.start or greatest > extent.capacity:
         raise ProtocolError("a range outside the blocks that it lists")
     return extent

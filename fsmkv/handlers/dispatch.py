@@ -43,14 +43,16 @@ from fsmkv.machines.link import CLIENT_LINK, LinkState, LinkTrigger
 
 def step(core: Core, now: float, event: events.Event) -> Turn:
     """Apply an event. A caller's mistake raises `Error`, and leaves the core as it was."""
-    if core.closing and type(event) in (_ANY_WORK if core.shut_down else _NEW_WORK):
+    kind: Any = type(event)
+    if core.closing and kind in (_ANY_WORK if core.shut_down else _NEW_WORK):
         raise Error("the engine is closed")
     turn = Turn(core, now)
-    if isinstance(event, events.TransferCall) and event.group:
-        ballots.on_call(turn, event, _ON_EVENT[type(event)])
+    if kind in _TRANSFER_CALLS and event.group:  # type: ignore[attr-defined]
+        ballots.on_call(turn, event, _ON_EVENT[kind])  # type: ignore[arg-type]
     else:
-        _ON_EVENT[type(event)](turn, event)
-    _follow_up(turn)
+        _ON_EVENT[kind](turn, event)
+    while turn.reports or turn.to_itself or turn.maybe_idle:
+        _follow_up(turn)
     if (due := core.timers.earliest()) < core.wake_at:
         core.wake_at = due
         turn.emit(Wake(due))
@@ -61,16 +63,15 @@ def step(core: Core, now: float, event: events.Event) -> Turn:
 
 def _follow_up(turn: Turn) -> None:
     """What would surprise a handler in the middle of its work waits until it is done."""
-    while turn.reports or turn.to_itself or turn.maybe_idle:
-        if turn.reports:
-            report = turn.reports.popleft()
-            if ballot := turn.core.ballots.get(report.operation):
-                ballots.on_reported(turn, ballot, report)
-        elif turn.to_itself:
-            seat, motion = turn.to_itself.popleft()
-            _ON_MOTION[type(motion)](turn, seat, motion)
-        else:
-            unlinking.close_if_idle(turn, turn.maybe_idle.popitem()[1])
+    if turn.reports:
+        report = turn.reports.pop(0)
+        if ballot := turn.core.ballots.get(report.operation):
+            ballots.on_reported(turn, ballot, report)
+    elif turn.to_itself:
+        seat, motion = turn.to_itself.pop(0)
+        _ON_MOTION[type(motion)](turn, seat, motion)
+    else:
+        unlinking.close_if_idle(turn, turn.maybe_idle.popitem()[1])
 
 
 def _on_motion(turn: Turn, link: Link, motion: messages.Motion) -> None:
@@ -159,7 +160,8 @@ def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
         unlinking.close(turn, link, LinkTrigger.FORCE, Verdict(Status.PEER_LOST, "the engine was closed"))
 
 
-_NEW_WORK = {*get_args(events.TransferCall), events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
+_TRANSFER_CALLS = set(get_args(events.TransferCall))
+_NEW_WORK = {*_TRANSFER_CALLS, events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
 _ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled, events.BackedOut}
 _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-import attrs
-import msgspec
+from msgspec.structs import replace
 
 from fsmkv.entities.events import ReadyCalled
 from fsmkv.entities.outcome import Status, Verdict
@@ -29,10 +28,10 @@ def advanced(extents: Sequence[Extent], call: ReadyCalled) -> tuple[Extent, ...]
 def within(targets: Sequence[Extent], call: ReadyCalled) -> ReadyCalled:
     """Room that a receiver makes beyond its `end` does not move that end."""
     progress = tuple(
-        each if each.end is None or target.end is None else attrs.evolve(each, end=min(each.end, target.end))
+        each if each.end is None or target.end is None else replace(each, end=min(each.end, target.end))
         for target, each in zip(targets, call.progress, strict=True)
     )
-    return msgspec.structs.replace(call, progress=progress)
+    return replace(call, progress=progress)
 
 
 def repeats_the_last(extents: Sequence[Extent], call: ReadyCalled) -> bool:

@@ -3,7 +3,7 @@
 A declaration is checked when it is made, so that a mistake raises in that call. They take effect in order.
 """
 
-import attrs
+from msgspec.structs import replace
 
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Stop
@@ -19,7 +19,7 @@ def declared(record: Offer | Pull) -> tuple[Extent, ...]:
 
 
 def begin(turn: Turn, record: Offer | Pull, extents: tuple[Extent, ...], gate: int) -> None:
-    record.extents = tuple(attrs.evolve(extent, final=False) for extent in extents) if gate else extents
+    record.extents = tuple(replace(extent, final=False) for extent in extents) if gate else extents
     declare(turn, record, extents, gate)
 
 

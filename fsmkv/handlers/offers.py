@@ -35,7 +35,8 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
     offer.deadline = turn.now + _timeout(turn, call)
     _note_progress(turn, offer)
     readers.admit_waiting(turn, offer)
-    _invite(turn, offer, call.destinations)
+    if call.destinations:
+        _invite(turn, offer, call.destinations)
 
 
 def on_ready(turn: Turn, offer: Offer, call: ReadyCalled) -> None:

@@ -56,9 +56,8 @@ def ask(turn: Turn, pull: Pull, place: int, link: Link) -> None:
 
 def require_room(turn: Turn, pull: Pull) -> None:
     """A pull that could never fit does not wait for its offer. An expect does, so that the push is told."""
-    if pull.state is PullState.ASKING:
-        causes = (plan.shortfall(target, target.end or 0) for target in gates.declared(pull))
-        if cause := next(filter(None, causes), None):
+    for target in gates.declared(pull):
+        if target.end and pull.state is PullState.ASKING and (cause := plan.shortfall(target, target.end)):
             fail(turn, pull, PullTrigger.MISMATCH, Verdict(Status.INVALID, cause))
 
 
@@ -112,7 +111,8 @@ def on_job_ended(turn: Turn, feed: Feed, event: JobEnded) -> None:
     if pull.state is PullState.ENDED:
         finish(turn, pull)
     elif pull.state in _CAN_COPY:
-        _proceed(turn, feed)
+        if not feed.is_copied:
+            _proceed(turn, feed)
         _confirm_if_copied(turn, pull)
 
 
@@ -209,9 +209,10 @@ def _confirm_if_copied(turn: Turn, pull: Pull) -> None:
     """An offer may have ended, and its blocks been reused, at any time during the copy."""
     if pull.jobs or pull.held or pull.granted < pull.sources:
         return
-    if not all(feed.is_copied for feed in pull.feeds.values()):
-        return
-    if verdict := feeds.ends_differ(pull):
+    for feed in pull.feeds.values():
+        if not feed.is_copied:
+            return
+    if pull.sources > 1 and (verdict := feeds.ends_differ(pull)):
         fail(turn, pull, PullTrigger.MISMATCH, verdict)
         return
     turn.advance(pull, PullTrigger.CONFIRM)

@@ -65,14 +65,16 @@ def admit_waiting(turn: Turn, offer: Offer) -> None:
 def grant(turn: Turn, reader: Reader) -> None:
     """Tell a reader how the offer stands, leaving out the blocks that it knows."""
     offer = reader.offer
-    sent = reader.known or (0,) * len(offer.extents)
-    reader.known = tuple(len(extent.blocks) for extent in offer.extents)
-    sources = tuple(
-        Source(extent.cache.id, extent.blocks[offset:], extent.start, extent.end, extent.marks)
-        for extent, offset in zip(offer.extents, sent, strict=True)
-    )
+    sources, known = [], []
+    for position, extent in enumerate(offer.extents):
+        offset = reader.known[position] if reader.known else 0
+        sources.append(
+            Source(extent.cache.id, extent.blocks[offset:], extent.start, extent.end, extent.marks)
+        )
+        known.append(len(extent.blocks))
+    reader.known = tuple(known)
     final = offer.extents[0].final
-    turn.tell(reader.link, Grant(reader.pull, sources, final, offer.aux if final else b""))
+    turn.tell(reader.link, Grant(reader.pull, tuple(sources), final, offer.aux if final else b""))
 
 
 def on_follow(turn: Turn, link: Link, follow: Follow) -> None:

@@ -32,9 +32,14 @@ def reach(turn: Turn, address: str) -> Link | Verdict:
 
 def reach_all(turn: Turn, addresses: tuple[str, ...]) -> tuple[list[Link], tuple[str, Verdict] | None]:
     """The links, and an address that can have none. The rest are reached even so, to hear of the failure."""
-    found = [(address, reach(turn, address)) for address in addresses]
-    failures = ((address, verdict) for address, verdict in found if isinstance(verdict, Verdict))
-    return [link for _, link in found if isinstance(link, Link)], next(failures, None)
+    links, unreached = [], None
+    for address in addresses:
+        found = reach(turn, address)
+        if isinstance(found, Link):
+            links.append(found)
+        elif unreached is None:
+            unreached = address, found
+    return links, unreached
 
 
 def dial(turn: Turn, link: Link) -> None:

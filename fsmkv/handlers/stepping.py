@@ -19,6 +19,9 @@ class Step(NamedTuple):
     destination: StrEnum
 
 
+_new = tuple.__new__  # a third of the cost of calling a NamedTuple
+
+
 class Stateful(Protocol[State, Trigger]):
     id: int
     state: State
@@ -40,9 +43,9 @@ class BaseTurn(Generic[AnyCore, AnyEffect]):
 
     def advance(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
         """The only place where a state changes."""
-        table = record.table
-        destination = table.next(record.state, trigger, record.id)
-        self.steps.append(Step(table.name, record.id, record.state, trigger, destination))
+        table, source = record.table, record.state
+        destination = table.rows.get((source, trigger)) or table.next(source, trigger, record.id)
+        self.steps.append(_new(Step, (table.name, record.id, source, trigger, destination)))
         record.state = destination
 
     def late(self, table: Table[Any, Trigger], final_state: StrEnum, trigger: Trigger, entity: int) -> None:

@@ -1,7 +1,5 @@
 """One event's passage through an engine's core."""
 
-from collections import deque
-
 from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Effect, Report, Tell
 from fsmkv.entities.messages import AnyMessage, Motion, ProtocolError
@@ -9,21 +7,23 @@ from fsmkv.entities.outcome import Outcome
 from fsmkv.entities.records import Link, Seat
 from fsmkv.handlers.stepping import BaseTurn, Stateful
 from fsmkv.machines.link import COMING_UP, LinkState
-from fsmkv.machines.table import State, Trigger
+from fsmkv.machines.table import MissingRowError, State, Trigger
 
 
 class Turn(BaseTurn[Core, Effect]):
     __slots__ = ("maybe_idle", "reports", "to_itself")
 
     def __init__(self, core: Core, now: float) -> None:
-        super().__init__(core, now)
+        BaseTurn.__init__(self, core, now)
         self.maybe_idle: dict[int, Link] = {}
-        self.reports: deque[Report] = deque()
-        self.to_itself: deque[tuple[Seat, Motion]] = deque()  # what rank 0 says to rank 0
+        self.reports: list[Report] = []  # that a group may be waiting for
+        self.to_itself: list[tuple[Seat, Motion]] = []  # what rank 0 says to rank 0
 
     def advance_for_peer(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
-        self.require_row(record, trigger)
-        self.advance(record, trigger)
+        try:
+            self.advance(record, trigger)
+        except MissingRowError:
+            self.require_row(record, trigger)
 
     def require_row(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
         """For a trigger that a peer chose, a missing row is the peer's fault and not a bug."""
@@ -46,4 +46,5 @@ class Turn(BaseTurn[Core, Effect]):
         del self.core.operations[operation]
         report = Report(operation, outcome, peer_bytes if peer_bytes and len(peer_bytes) > 1 else {})
         self.effects.append(report)
-        self.reports.append(report)
+        if self.core.groups:
+            self.reports.append(report)

@@ -1,10 +1,12 @@
 """One side's share in a transfer: which blocks of which cache hold which tokens."""
 
 import attrs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.layout.numbers import BLOCK_ID, MAX_LISTED_BLOCKS, require_distinct
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, require_distinct
 
 MAX_TOKEN = 1 << 48
 
@@ -21,8 +23,7 @@ class Geometry:
     axes: Axes  # kv (0), head (1), token (2) and dim (3), outermost in memory first
 
 
-@attrs.frozen
-class Progress:
+class Progress(Struct, frozen=True):
     """What one `ready()` call declares about one cache."""
 
     blocks: bytes = b""
@@ -35,8 +36,7 @@ class Progress:
         return self == Progress()
 
 
-@attrs.frozen
-class Extent:
+class Extent(Struct, frozen=True):
     """Tokens from `start`, which lies at offset `start % block_tokens` of the first block.
 
     Until it is `final`, only what lies below `marks` may be read from a source or written to a target.
@@ -55,13 +55,15 @@ class Extent:
 
     @property
     def block_count(self) -> int:
-        return len(self.blocks) // BLOCK_ID.itemsize
+        return len(self.blocks) // BLOCK_ID_BYTES
 
     @property
     def capacity(self) -> int:
         """The token position at which the blocks run out."""
+        if not self.blocks:
+            return self.start
         block_tokens = self.cache.layout.block_tokens
-        return max(self.start, (self.start // block_tokens + self.block_count) * block_tokens)
+        return (self.start // block_tokens + len(self.blocks) // BLOCK_ID_BYTES) * block_tokens
 
     @property
     def stop(self) -> int:
@@ -71,6 +73,13 @@ class Extent:
         """For each view, the token position up to which it may be used now."""
         views = len(self.cache.layout.own_layers)
         return (self.stop,) * views if self.final else self.marks or (self.start,) * views
+
+    def usable_span(self) -> tuple[int, int]:
+        """The least and the greatest of those."""
+        if self.marks and not self.final:
+            return min(self.marks), max(self.marks)
+        mark = self.stop if self.final else self.start
+        return mark, mark
 
     def require_room_for(self, end: int) -> None:
         if end > self.capacity:
@@ -84,7 +93,7 @@ class Extent:
         grown = self._grown(progress)
         end = progress.end
         if final:
-            grown = attrs.evolve(grown, end=grown.end if end is None else end, final=True, marks=())
+            grown = replace(grown, end=grown.end if end is None else end, final=True, marks=())
             declared = max((grown.start, *self.marks))
             if grown.end is not None and grown.end < declared:
                 raise Error(f"end={grown.end} is before token {declared}, which was already declared")
@@ -95,13 +104,13 @@ class Extent:
         marks = grown.usable()
         layers = len(marks) if progress.layers is None else progress.layers
         marks = (*(max(mark, end) for mark in marks[:layers]), *marks[layers:])
-        return attrs.evolve(grown, end=None if grown.end is None else max(grown.end, *marks), marks=marks)
+        return replace(grown, end=None if grown.end is None else max(grown.end, *marks), marks=marks)
 
     def _grown(self, progress: Progress) -> "Extent":
         start = self.start if progress.start is None else progress.start
         if start != self.start and self.begun:
             raise Error(f"start={start} comes too late: an earlier ready() fixed it at {self.start}")
-        grown = attrs.evolve(self, blocks=self.blocks + progress.blocks, start=start)
+        grown = replace(self, blocks=self.blocks + progress.blocks, start=start)
         if grown.block_count > MAX_LISTED_BLOCKS:
             raise Error(f"blocks would grow to {grown.block_count:,}; the limit is {MAX_LISTED_BLOCKS:,}")
         if progress.blocks:

@@ -91,7 +91,7 @@ class Layout:
     def own_heads(self) -> range:
         """This rank's heads. With more ranks than heads, neighbouring ranks hold the same one."""
         first = self.tp_rank * self.kv_heads // self.tp
-        return range(first, first + max(1, self.kv_heads // self.tp))
+        return range(first, first + (self.kv_heads // self.tp or 1))
 
     @property
     def token_bytes(self) -> int:

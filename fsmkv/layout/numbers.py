@@ -1,6 +1,7 @@
 """Checks on the whole numbers that describe a cache: sizes, token positions and block ids."""
 
 import operator
+import struct
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -11,8 +12,10 @@ from fsmkv.errors import Error
 
 MAX_LISTED_BLOCKS = 1 << 21
 BLOCK_ID = np.dtype("<u4")
+BLOCK_ID_BYTES = BLOCK_ID.itemsize
 
-_SHORT_LIST = 200
+# NumPy takes microseconds to get going, and lets go of the GIL, neither of which a short list repays.
+_SHORT_LIST = 512
 
 
 def whole(name: str, value: Any, least: int, most: int) -> int:
@@ -32,12 +35,14 @@ def whole(name: str, value: Any, least: int, most: int) -> int:
 def is_listing(value: Any) -> bool:
     """Text, and arrays of no dimensions, only claim to be iterable."""
     return (
-        isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+        not isinstance(value, (str, bytes)) and isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
     )
 
 
 def pack_blocks(name: str, blocks: Any, pool_size: int) -> bytes:
     """A caller's block list as an immutable array, every id of which is in the pool."""
+    if _is_a_short_list(blocks) and 0 <= min(blocks) <= max(blocks) < pool_size:
+        return struct.pack(f"<{len(blocks)}I", *blocks)
     ids = _as_array(name, blocks)
     if ids.size == 0:
         return b""
@@ -56,16 +61,23 @@ def unpack_blocks(packed: bytes) -> NDArray[np.uint32]:
 
 
 def highest_block(packed: bytes) -> int:
-    """NumPy takes microseconds to get going, which a short list does not repay."""
-    ids = unpack_blocks(packed)
-    return max(ids.tolist(), default=0) if len(ids) < _SHORT_LIST else int(ids.max())
+    if (count := len(packed) // BLOCK_ID_BYTES) > _SHORT_LIST:
+        return int(unpack_blocks(packed).max())
+    return max(struct.unpack(f"<{count}I", packed)) if count else 0
 
 
 def require_distinct(name: str, packed: bytes) -> None:
+    count = len(packed) // BLOCK_ID_BYTES
+    if count <= _SHORT_LIST and len(set(struct.unpack(f"<{count}I", packed))) == count:
+        return
     ids = np.sort(unpack_blocks(packed))
     repeats = ids[1:] == ids[:-1]
     if repeats.any():
         raise Error(f"{name} lists block {ids[repeats.argmax()]} twice")
+
+
+def _is_a_short_list(blocks: Any) -> bool:
+    return type(blocks) is list and 0 < len(blocks) <= _SHORT_LIST and {*map(type, blocks)} == {int}
 
 
 def _as_array(name: str, blocks: Any) -> NDArray[Any]:

@@ -5,15 +5,17 @@ that end at either side's block boundaries; within a segment, through the axes a
 A copy zips the two walks, and a socket carries the bytes of one into the other.
 """
 
-import attrs
+from msgspec import Struct
 
 from fsmkv.layout.extent import Axes, Extent
-from fsmkv.layout.numbers import BLOCK_ID
+from fsmkv.layout.layout import MAX_LAYERS
+from fsmkv.layout.numbers import BLOCK_ID_BYTES
 from fsmkv.layout.shares import Share
 
+_EVERY_VIEW = tuple(range(MAX_LAYERS))
 
-@attrs.frozen
-class Slice:
+
+class Slice(Struct, frozen=True):
     """Layers, heads and tokens in the model's own numbering, whichever ranks hold them."""
 
     layers: tuple[int, ...]
@@ -23,8 +25,7 @@ class Slice:
     end: int
 
 
-@attrs.frozen
-class Walk:
+class Walk(Struct, frozen=True):
     """A slice in one cache's numbering. The cache's strides turn it into addresses.
 
     It takes `heads` heads from `head`, and the tokens from `start` to `end`, in the listed `views` of
@@ -55,11 +56,11 @@ def misfit(source: Extent, target: Extent) -> str | None:
     if not (source.begun and target.begun):
         return shortfall(target, target.end or 0)
     end = agreed_end(source, target)
-    if source.final and max(target.start, end or 0) > source.stop:
-        return f"the range reaches token {max(target.start, end or 0)}, but the source ends at {source.stop}"
+    if source.final and (reach := max(target.start, end or 0)) > source.stop:
+        return f"the range reaches token {reach}, but the source ends at {source.stop}"
     if target.start < source.start and end != target.start:
         return f"the range starts at token {target.start}, but the source starts at {source.start}"
-    return shortfall(target, max(source.usable()) if end is None else end)
+    return shortfall(target, source.usable_span()[1] if end is None else end)
 
 
 def frontier(source: Extent, target: Extent, share: Share) -> tuple[int, ...]:
@@ -85,15 +86,15 @@ def slices_between(share: Share, copied: tuple[int, ...], goal: tuple[int, ...])
 
 def covers(source: Extent, part: Slice) -> bool:
     """Whether all of a slice is in the source, and written."""
-    layout, written = source.cache.layout, _usable_by_layer(source)
-    return (
-        part.heads > 0
-        and part.head in layout.own_heads
-        and part.head + part.heads - 1 in layout.own_heads
-        and source.start <= part.start < part.end
-        and 0 < len(part.layers) <= len(written)
-        and all(part.end <= written.get(layer, 0) for layer in part.layers)
-    )
+    layout, heads = source.cache.layout, source.cache.layout.own_heads
+    if not (part.heads > 0 and part.head in heads and part.head + part.heads - 1 in heads):
+        return False
+    if not (source.start <= part.start < part.end and 0 < len(part.layers) <= len(layout.own_layers)):
+        return False
+    if part.layers == layout.own_layers:
+        return part.end <= source.usable_span()[0]
+    written = _usable_by_layer(source)
+    return all(part.end <= written.get(layer, 0) for layer in part.layers)
 
 
 def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> Walk:
@@ -104,7 +105,7 @@ def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> Walk:
     return Walk(
         cache=extent.cache.id,
         views=_views(layout.own_layers, part.layers),
-        blocks=extent.blocks[first * BLOCK_ID.itemsize : (last + 1) * BLOCK_ID.itemsize],
+        blocks=extent.blocks[first * BLOCK_ID_BYTES : (last + 1) * BLOCK_ID_BYTES],
         head=part.head - layout.own_heads[0],
         heads=part.heads,
         start=part.start,
@@ -131,7 +132,7 @@ def shortfall(target: Extent, end: int) -> str | None:
 
 def _views(own_layers: tuple[int, ...], layers: tuple[int, ...]) -> tuple[int, ...]:
     if layers == own_layers:
-        return tuple(range(len(layers)))
+        return _EVERY_VIEW[: len(layers)]
     view_of = {layer: view for view, layer in enumerate(own_layers)}
     return tuple(view_of[layer] for layer in layers)
 

@@ -1,12 +1,11 @@
 """Who reads what from whom: a rank's layers and heads, divided among the sources that hold them."""
 
-import attrs
+from msgspec import Struct
 
 from fsmkv.layout.layout import Layout, view_dtype
 
 
-@attrs.frozen
-class Share:
+class Share(Struct, frozen=True):
     """Some heads of some layers, in the model's own numbering."""
 
     layers: tuple[int, ...]

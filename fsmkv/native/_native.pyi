@@ -43,8 +43,8 @@ class Poller:
         """Up to 64 that are ready now, taking turns. It is for any thread."""
     def spin_for(self, seconds: float, /) -> None:
         """For that long from now, waits spin before they sleep, unless other work wants the core."""
-    def has_news(self) -> bool:
-        """Whether `wait` has found something, and needs only the GIL. It makes no system call."""
+    def is_parked(self) -> bool:
+        """Whether a thread is in `wait`, and has found nothing yet. It makes no system call."""
     def take_over(self) -> bool:
         """Whether this thread now stands in. On the main thread, signals then wait: see `shield.h`."""
     def wait_as_stand_in(self, timeout: float, /) -> list[int]:

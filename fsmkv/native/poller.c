@@ -26,7 +26,7 @@ typedef struct {
     int loop, bell;
     _Atomic unsigned long stand_in; /* a thread, or 0 */
     bool is_shielded, is_waiting, was_rung;
-    atomic_bool has_news; /* the progress thread has found some, and waits for the GIL */
+    atomic_bool is_parked; /* the progress thread waits for news, and not for the GIL */
     _Atomic double spin_until, crowded_until;
     char received[RECEIVE_BYTES];
 } Poller;
@@ -67,11 +67,12 @@ static int spin_then_sleep(Poller *poller, int epoll, struct epoll_event *events
 
 /* Returns how many events there are, or a negative errno. */
 static int await_events(Poller *poller, int epoll, struct epoll_event *events, double timeout) {
-    bool may_stay = timeout <= 0 && epoll == poller->busy;
-    PyThreadState *thread = may_stay ? NULL : PyEval_SaveThread();
+    bool is_stand_in = epoll == poller->busy;
+    if (!is_stand_in) poller->is_parked = true;
+    PyThreadState *thread = is_stand_in && timeout <= 0 ? NULL : PyEval_SaveThread();
     int count = spin_then_sleep(poller, epoll, events, now() + timeout);
     if (count < 0) count = -errno;
-    for (int index = 0; index < count; index++) poller->has_news |= events[index].data.fd == poller->busy;
+    if (!is_stand_in) poller->is_parked = false;
     if (thread) PyEval_RestoreThread(thread);
     return count;
 }
@@ -97,7 +98,8 @@ static PyObject *poller_wait(PyObject *self, PyObject *seconds) {
     if (PyErr_Occurred()) return NULL;
     int count = await_events(poller, poller->all, events, timeout);
     if (count < 0 && count != -EINTR) return raise_errno(-count);
-    bool has_news = atomic_exchange(&poller->has_news, false), loop_is_ready = count > has_news;
+    bool has_news = count == 2 || (count == 1 && events[0].data.fd == poller->busy);
+    bool loop_is_ready = count > has_news;
     count = has_news && !poller->stand_in ? epoll_wait(poller->busy, events, EVENTS_A_WAIT, 0) : 0;
     if (count < 0) count = 0;
     if (loop_is_ready) events[count++].data.fd = poller->loop;
@@ -159,8 +161,8 @@ static PyObject *poller_spin_for(PyObject *self, PyObject *seconds) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *poller_has_news(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return PyBool_FromLong(((Poller *)self)->has_news);
+static PyObject *poller_is_parked(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(((Poller *)self)->is_parked);
 }
 
 static PyObject *poller_stand_in(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -237,7 +239,7 @@ static PyMethodDef poller_methods[] = {
     {"wait", poller_wait, METH_O, NULL},
     {"look", poller_look, METH_NOARGS, NULL},
     {"spin_for", poller_spin_for, METH_O, NULL},
-    {"has_news", poller_has_news, METH_NOARGS, NULL},
+    {"is_parked", poller_is_parked, METH_NOARGS, NULL},
     {"take_over", poller_take_over, METH_NOARGS, NULL},
     {"wait_as_stand_in", poller_wait_as_stand_in, METH_O, NULL},
     {"ring", poller_ring, METH_NOARGS, NULL},

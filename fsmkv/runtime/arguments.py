@@ -1,5 +1,6 @@
 """Checks on what callers pass. Each error names the argument and says what is wrong with it."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from fsmkv.entities.checks import seconds as seconds
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
 from fsmkv.layout.numbers import (
-    BLOCK_ID,
+    BLOCK_ID_BYTES,
     MAX_LISTED_BLOCKS,
     is_listing,
     pack_blocks,
@@ -24,6 +25,8 @@ from fsmkv.runtime import addresses
 
 
 def key(value: Any) -> str:
+    if type(value) is str and value.isascii() and len(value) <= limits.MAX_KEY_BYTES:
+        return value
     if not isinstance(value, str):
         raise Error(f"key must be a string, not {type(value).__name__}")
     try:
@@ -36,7 +39,7 @@ def key(value: Any) -> str:
 
 
 def aux(value: Any) -> bytes:
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if not isinstance(value, (bytes, bytearray, memoryview)):
         raise Error(f"aux must be bytes, not {type(value).__name__}")
     if (size := memoryview(value).nbytes) > limits.MAX_AUX_BYTES:
         raise Error(f"aux has {size:,} bytes; the limit is {limits.MAX_AUX_BYTES:,}")
@@ -69,7 +72,14 @@ def address_list(name: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, listed)))
 
 
+@functools.lru_cache(maxsize=limits.MAX_LINKS)
+def _one_address(name: str, address: str) -> tuple[str, ...]:
+    return address_list(name, address)
+
+
 def some_addresses(name: str, value: Any) -> tuple[str, ...]:
+    if type(value) is str:
+        return _one_address(name, value)
     listed = address_list(name, value)
     if not listed:
         raise Error(f"{name} lists no address")
@@ -100,6 +110,12 @@ class CacheArgument:
     def extents(
         self, blocks: Any, start: Any, end: Any, *, final: bool, name: str = "blocks", distinct: bool = True
     ) -> tuple[Extent, ...]:
+        if not self._is_list:
+            cache = self.geometries[0]
+            packed = pack_blocks(name, blocks, cache.blocks)
+            if distinct:
+                require_distinct(name, packed)
+            return (_extent(cache, packed, start, end, final),)
         starts, ends = self._each("start", start), self._each("end", end)
         extents = []
         listed: dict[int, bytes] = {}  # a cache may come more than once
@@ -109,10 +125,7 @@ class CacheArgument:
             if distinct:
                 listed[cache.id] = listed.get(cache.id, b"") + packed
                 require_distinct(name, listed[cache.id])
-            extent = Extent(cache, packed, whole("start", first, 0, MAX_TOKEN), _token("end", last), final)
-            if extent.end is not None and extent.end < extent.start:
-                raise Error(f"end={extent.end} is before start={extent.start}")
-            extents.append(extent)
+            extents.append(_extent(cache, packed, first, last, final))
         return tuple(extents)
 
     def progress(self, blocks: Any, start: Any, layers: Any, end: Any) -> tuple[Progress, ...]:
@@ -138,7 +151,7 @@ class CacheArgument:
             pack_blocks(name, listed, cache.blocks)
             for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True)
         ]
-        if (count := sum(map(len, packed)) // BLOCK_ID.itemsize) > MAX_LISTED_BLOCKS:
+        if (count := sum(map(len, packed)) // BLOCK_ID_BYTES) > MAX_LISTED_BLOCKS:
             raise Error(f"{name} lists {count:,} blocks; the limit is {MAX_LISTED_BLOCKS:,}")
         return packed
 
@@ -157,6 +170,13 @@ class CacheArgument:
         if len(listed) != len(self.geometries):
             raise Error(f"{name} has {len(listed)} entries, but there are {len(self.geometries)} caches")
         return listed
+
+
+def _extent(cache: Geometry, blocks: bytes, start: Any, end: Any, final: bool) -> Extent:
+    extent = Extent(cache, blocks, whole("start", start, 0, MAX_TOKEN), _token("end", end), final)
+    if extent.end is not None and extent.end < extent.start:
+        raise Error(f"end={extent.end} is before start={extent.start}")
+    return extent
 
 
 def _token(name: str, value: Any) -> int | None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import attrs
@@ -64,9 +65,8 @@ class Network:
     def on_path_broke(self, link: int, failure: str) -> None:
         if connection := self.connections.get(link):
             cause = f"a data connection failed: {failure}"
-            self._loop.call_soon_threadsafe(
-                self._loop.call_later, LAST_WORDS_SECONDS, connection.channel.break_off, cause
-            )
+            break_off = partial(connection.channel.break_off, cause)
+            self._loop.call_soon_threadsafe(lambda: self._loop.call_later(LAST_WORDS_SECONDS, break_off))
 
     def catch_up(self, link: int) -> None:
         if connection := self.connections.get(link):

@@ -3,7 +3,9 @@
 import bisect
 import itertools
 import math
+import operator
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from fsmkv.entities.outcome import Kind, Outcome, Status
@@ -11,6 +13,7 @@ from fsmkv.entities.outcome import Kind, Outcome, Status
 MAX_PEERS_IN_STATISTICS = 1024
 BUCKETS_A_DOUBLING = 16  # so a percentile is within 2.2% of the truth
 SHORTEST_SECONDS = 1e-7
+OUTCOMES_A_BATCH = 64
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf)
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -20,22 +23,27 @@ _SPANS = {  # of an outcome, by direction
     "received": ("seconds", "waiting", "copying", "confirming"),
     "copied": ("seconds", "waiting", "copying"),
 }
+_alike = operator.attrgetter("kind", "status", "peer")
+_figures = operator.attrgetter("waiting", "copying", "confirming", "nbytes")
+
+Spans = dict[str, Sequence[float]]  # the times that several outcomes took, by span
 
 
 class Histogram:
     def __init__(self) -> None:
-        self._buckets: dict[int, int] = {}
+        self._buckets: Counter[int] = Counter()
         self._count = 0
         self._total = self._most = 0.0
         self._least = math.inf
 
-    def add(self, seconds: float) -> None:
-        bucket = math.floor(math.log2(max(seconds, SHORTEST_SECONDS)) * BUCKETS_A_DOUBLING)
-        self._buckets[bucket] = self._buckets.get(bucket, 0) + 1
-        self._count += 1
-        self._total += seconds
-        self._least = min(self._least, seconds)
-        self._most = max(self._most, seconds)
+    def extend(self, times: Sequence[float]) -> None:
+        self._buckets.update(
+            [math.floor(math.log2(max(time, SHORTEST_SECONDS)) * BUCKETS_A_DOUBLING) for time in times]
+        )
+        self._count += len(times)
+        self._total += sum(times)
+        self._least = min(self._least, *times)
+        self._most = max(self._most, *times)
 
     def summary(self) -> dict[str, float]:
         least = self._least if self._count else 0.0
@@ -58,9 +66,10 @@ class FixedHistogram:
         self._counts = [0] * len(BOUNDS)
         self._total = 0.0
 
-    def add(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(BOUNDS, seconds)] += 1
-        self._total += seconds
+    def extend(self, times: Sequence[float]) -> None:
+        for time in times:
+            self._counts[bisect.bisect_left(BOUNDS, time)] += 1
+        self._total += sum(times)
 
     def summary(self) -> dict[str, Any]:
         at_most = zip(map("{:g}".format, BOUNDS), itertools.accumulate(self._counts), strict=True)
@@ -75,15 +84,13 @@ class Tally:
         self._bytes = dict.fromkeys(_DIRECTIONS.values(), 0)
         self._phases = {phase: Histogram() for phase in ("waiting", "copying", "confirming")}
 
-    def add(self, outcome: Outcome, nbytes: int) -> None:
-        self._statuses[outcome.status] += 1
-        if direction := _DIRECTIONS.get(outcome.kind):
-            self._bytes[direction] += nbytes
-            if outcome.status is Status.OK:
-                self._phases["waiting"].add(outcome.waiting)
-                self._phases["copying"].add(outcome.copying)
-                if direction == "received":
-                    self._phases["confirming"].add(outcome.confirming)
+    def add(self, kind: Kind, status: Status, nbytes: Sequence[int], spans: Spans) -> None:
+        self._statuses[status] += len(nbytes)
+        if direction := _DIRECTIONS.get(kind):
+            self._bytes[direction] += sum(nbytes)
+        for span, times in spans.items():
+            if span in self._phases:
+                self._phases[span].extend(times)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -94,26 +101,51 @@ class Tally:
 
 
 class Statistics:
+    """Outcomes are counted a batch at a time, which costs less for each and spares most waits."""
+
     def __init__(self) -> None:
         self._all = Tally()
         self._by_peer: dict[str, Tally] = {}  # least recently used first
         self._by_kind = {kind: dict.fromkeys(Status.__members__, 0) for kind in get_args(Kind)}
         self._histograms = {way: {span: FixedHistogram() for span in spans} for way, spans in _SPANS.items()}
+        self._uncounted: list[tuple[tuple[Any, ...], tuple[float, ...]]] = []
 
     def add(self, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
-        self._all.add(outcome, outcome.nbytes)
-        self._by_kind[outcome.kind][outcome.status] += 1
-        if outcome.ok and (direction := _DIRECTIONS.get(outcome.kind)):
-            for span, histogram in self._histograms[direction].items():
-                histogram.add(getattr(outcome, span))
-        for peer, nbytes in (peer_bytes or ({outcome.peer: outcome.nbytes} if outcome.peer else {})).items():
+        alike: tuple[Any, ...] = _alike(outcome)
+        figures: tuple[float, ...] = _figures(outcome)
+        if peer_bytes:  # among several
+            alike, figures = (*alike[:2], *peer_bytes), (*figures, *peer_bytes.values())
+        self._uncounted.append((alike, figures))
+        if len(self._uncounted) >= OUTCOMES_A_BATCH:
+            self._count()
+
+    def _count(self) -> None:
+        groups: dict[tuple[Any, ...], list[tuple[float, ...]]] = {}
+        uncounted, self._uncounted = self._uncounted, []
+        for alike, figures in uncounted:
+            groups.setdefault(alike, []).append(figures)
+        for (kind, status, *peers), rows in groups.items():
+            self._count_alike(kind, status, peers, *zip(*rows, strict=True))
+
+    def _count_alike(self, kind: Kind, status: Status, peers: list[str], *columns: Sequence[Any]) -> None:
+        waiting, copying, confirming, nbytes, *peer_bytes = columns
+        spans: Spans = {}
+        if status is Status.OK and (direction := _DIRECTIONS.get(kind)):
+            seconds = list(map(sum, zip(waiting, copying, confirming, strict=True)))
+            spans = dict(zip(_SPANS[direction], (seconds, waiting, copying, confirming), strict=False))
+            for span, times in spans.items():
+                self._histograms[direction][span].extend(times)
+        self._all.add(kind, status, nbytes, spans)
+        self._by_kind[kind][status] += len(nbytes)
+        for peer, share in zip(filter(None, peers), peer_bytes or [nbytes], strict=False):
             tally = self._by_peer.pop(peer) if peer in self._by_peer else Tally()
             self._by_peer[peer] = tally
-            tally.add(outcome, nbytes)
+            tally.add(kind, status, share, spans)
             if len(self._by_peer) > MAX_PEERS_IN_STATISTICS:
                 del self._by_peer[next(iter(self._by_peer))]
 
     def summary(self) -> dict[str, Any]:
+        self._count()
         return self._all.summary() | {
             "by_link": {peer: tally.summary() for peer, tally in self._by_peer.items()},
             "by_kind": {kind: dict(statuses) for kind, statuses in self._by_kind.items()},

@@ -77,12 +77,15 @@ class Switchboard(selectors.EpollSelector, Waiting):
 
     def glance(self) -> None:
         """A caller that polls without a pause would keep the GIL from the progress thread, 5 ms a time."""
-        if self.poller.has_news() and self.takes_stand_ins and not self.lock._is_owned():
-            try:
-                if self.poller.take_over():
-                    self._hear(self.poller.wait_as_stand_in(0))
-            finally:
-                self.poller.hand_back()
+        if self.poller.is_parked() or not self.takes_stand_ins or self.lock._is_owned():
+            return
+        try:
+            if self.poller.take_over() and self.lock.acquire(blocking=False):
+                self._hear(self.poller.look())
+        finally:
+            if self.lock._is_owned():
+                self.lock.release()
+            self.poller.hand_back()
 
     async def dismiss_stand_ins(self) -> None:
         self.takes_stand_ins = False

@@ -154,8 +154,8 @@ def test_statistics_are_plain_data_by_status_phase_and_link(prefill, decode):
 
 def test_percentiles_are_close_in_little_memory():
     times, histogram = np.random.default_rng(0).lognormal(-6, 2, 50_000), Histogram()
-    for seconds in times.tolist():
-        histogram.add(seconds)
+    for batch in np.split(times, 500):
+        histogram.extend(batch.tolist())
     summary = histogram.summary()
     assert [summary["p50"], summary["p90"], summary["p99"]] == pytest.approx(
         np.percentile(times, [50, 90, 99]), rel=0.025

@@ -5,7 +5,7 @@ import select
 import subprocess
 import sys
 
-import attrs
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -126,9 +126,9 @@ def test_a_segment_may_be_longer_than_32_bits_can_count(gpu):
 def test_a_walk_that_would_leave_its_pool_never_reaches_the_kernel(change, words):
     assert moves.pack([Move(Leg(POOL, WALK), Flat(0, 0), 0, 2048)]).tiles == 1
     with pytest.raises(ValueError, match=words):
-        moves.pack([Move(Leg(POOL, attrs.evolve(WALK, **change)), Flat(0, 0), 0, 2048)])
+        moves.pack([Move(Leg(POOL, msgspec.structs.replace(WALK, **change)), Flat(0, 0), 0, 2048)])
 
 
 def test_two_walks_must_have_one_shape():
     with pytest.raises(ValueError, match="differ in shape"):
-        moves.pack([Move(Leg(POOL, WALK), Leg(POOL, attrs.evolve(WALK, views=(0,))), 0, 16)])
+        moves.pack([Move(Leg(POOL, WALK), Leg(POOL, msgspec.structs.replace(WALK, views=(0,))), 0, 16)])

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import attrs
+import msgspec
 import pytest
 
 import fsmkv
@@ -45,7 +45,7 @@ class ReadsAfterAStop(PiecewisePath):
 
 class MisplacesBytes(PiecewisePath):
     def send(self, job, tag, sources):
-        super().send(job, tag, [attrs.evolve(walk, views=walk.views[::-1]) for walk in sources])
+        super().send(job, tag, [msgspec.structs.replace(walk, views=walk.views[::-1]) for walk in sources])
 
 
 class WritesPastTheRange(PiecewisePath):
