@@ -192,6 +192,8 @@ class Channel:
         await asyncio.sleep(_LINGER_POLL_SECONDS)
 
     def _undelivered_bytes(self) -> int:
+        if self._socket.family == socket.AF_UNIX:
+            return 0  # what was sent is in the peer's queue already
         (count,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
         return int(count) - 1 if count else 0  # the end of the stream counts as one
 

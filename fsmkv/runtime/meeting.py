@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import struct
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
@@ -19,6 +20,7 @@ from fsmkv.transports.base import Path, UnreachableError
 from fsmkv.transports.host import Host
 
 _HELLO = msgspec.msgpack.Decoder(Hello)
+_PORTS = struct.Struct("<HH")
 
 
 @attrs.frozen
@@ -45,8 +47,9 @@ class Meeting:
     ) -> None:
         self.link = link
         self.dialing = dialing
-        far, near = line.socket.getpeername()[0], line.socket.getsockname()[0]
+        (far, far_port, *_), (near, near_port, *_) = line.socket.getpeername(), line.socket.getsockname()
         self.is_local = addresses.is_loopback(far) or far == near
+        self.ports = _PORTS.pack(near_port, far_port) if dialing else _PORTS.pack(far_port, near_port)
         self._line = line
         self._another = another
 
@@ -58,6 +61,10 @@ class Meeting:
 
     async def another_connection(self) -> socket.socket:
         return await self._another()
+
+    def move_to(self, connection: socket.socket) -> None:
+        self._line.socket.close()
+        self._line.socket = connection
 
     async def conclude(self, identity: Identity, theirs: Hello, address: str) -> Met:
         """Try the transports that both have, in the dialer's order."""

@@ -17,12 +17,13 @@ class Meeting(Protocol):
     """Two engines that have proved the secret to each other, and are looking for a transport.
 
     `link` is the number by which to report that the path has broken. One end is `dialing`, and `is_local`
-    says that the connection stays on this host.
+    says that the connection stays on this host. Both ends see the same `ports` unless a relay lies between.
     """
 
     link: int
     dialing: bool
     is_local: bool
+    ports: bytes
 
     async def say(self, words: bytes) -> None:
         """Send a short message to the other end."""
@@ -32,6 +33,9 @@ class Meeting(Protocol):
 
     async def another_connection(self) -> socket.socket:
         """One more authenticated TCP connection between the two. Both ends call this in step."""
+
+    def move_to(self, connection: socket.socket) -> None:
+        """Give the link a quicker connection for its messages. Both ends do so after their last word."""
 
 
 class Path(Protocol):

@@ -39,7 +39,7 @@ _NAME_BYTES = _TOKEN_BYTES = 16
 _BACKLOG = 8
 _ROW_BYTES = 48
 _CREDENTIALS = struct.Struct("iII")
-_YES, _NO = b"y", b"n"
+_YES, _DIRECT, _NO = b"y", b"d", b"n"
 
 
 class Exposure(msgspec.Struct, frozen=True, array_like=True):
@@ -140,13 +140,20 @@ async def open_path(meeting: Meeting, host: Host) -> Path | None:
         sockets = await (_call if meeting.dialing else _answer)(meeting, on_failure)
         if not sockets:
             return None
-        path = SharedPath(host, meeting.link, sockets[1:], sockets[0])
+        side, *lanes = sockets
+        path = SharedPath(host, meeting.link, lanes[:LANES], side)
+        if len(lanes) > LANES:
+            meeting.move_to(lanes[LANES])
         on_failure.pop_all()
         return path
 
 
 async def _call(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
-    """Connect to the name that the peer gives, and hand it one end of each lane."""
+    """Connect to the name that the peer gives, and hand it one end of each lane.
+
+    One more pair takes over the control connection, as TCP costs three times as much a message. But whoever
+    dials through a relay means the link to depend on it.
+    """
     invitation = await meeting.hear()
     side = owner.enter_context(descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     reached = side.connect_ex(_NAME_PREFIX + invitation[:_NAME_BYTES].hex().encode()) == 0
@@ -154,11 +161,13 @@ async def _call(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
         await meeting.say(_NO)
         await meeting.hear()  # raises if the name has gone only because the peer has
         return []
+    token, ports = invitation[_NAME_BYTES:][:_TOKEN_BYTES], invitation[_NAME_BYTES + _TOKEN_BYTES :]
+    is_direct = bool(ports) and ports == meeting.ports
     with ExitStack() as given_away:
-        pairs = [descriptors.socket_pair() for _ in range(LANES)]
+        pairs = [descriptors.socket_pair() for _ in range(LANES + is_direct)]
         ours = [owner.enter_context(pair[0]) for pair in pairs]
-        _send(side, invitation[_NAME_BYTES:], [given_away.enter_context(pair[1]).fileno() for pair in pairs])
-    await meeting.say(_YES)
+        _send(side, token, [given_away.enter_context(pair[1]).fileno() for pair in pairs])
+    await meeting.say(_DIRECT if is_direct else _YES)
     return [side, *ours] if await meeting.hear() == _YES else []
 
 
@@ -167,14 +176,15 @@ async def _answer(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
     with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(_NAME_PREFIX + name.hex().encode())
         listener.listen(_BACKLOG)
-        await meeting.say(name + token)
-        called = _accept_caller(listener, token) if await meeting.hear() == _YES else []
+        await meeting.say(name + token + meeting.ports)
+        pairs = {_YES: LANES, _DIRECT: LANES + 1}.get(await meeting.hear())
+        called = _accept_caller(listener, token, pairs) if pairs else []
         sockets = [owner.enter_context(opened) for opened in called]
     await meeting.say(_YES if sockets else _NO)
     return sockets
 
 
-def _accept_caller(listener: socket.socket, token: bytes) -> list[socket.socket]:
+def _accept_caller(listener: socket.socket, token: bytes, pairs: int) -> list[socket.socket]:
     """Any local process can see the name and connect, but only the peer was told the token."""
     for _ in range(_BACKLOG + 1):
         nothing_there = contextlib.suppress(BlockingIOError, ConnectionError)
@@ -182,10 +192,10 @@ def _accept_caller(listener: socket.socket, token: bytes) -> list[socket.socket]
             side = on_failure.enter_context(descriptors.accept(listener))
             if not _is_same_user(side):
                 continue
-            shown, numbers = _receive(side, LANES)
+            shown, numbers = _receive(side, pairs)
             lanes = [on_failure.enter_context(descriptors.adopt(socket.socket(fileno=n))) for n in numbers]
             if hmac.compare_digest(shown, token):
-                if len(lanes) < LANES:  # the kernel drops those that it has no room for
+                if len(lanes) < pairs:  # the kernel drops those that it has no room for
                     raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
                 on_failure.pop_all()
                 return [side, *lanes]

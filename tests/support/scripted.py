@@ -121,7 +121,7 @@ class ScriptedPeer(contextlib.ExitStack):
         side = self.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         side.connect(b"\0fsmkv-" + invitation[:16].hex().encode())
         pairs = [socket.socketpair() for _ in range(LANES)]
-        socket.send_fds(side, [invitation[16:]], [theirs.fileno() for _, theirs in pairs])
+        socket.send_fds(side, [invitation[16:32]], [theirs.fileno() for _, theirs in pairs])
         for ours, theirs in pairs:
             theirs.close()
             self.lanes.append(self.enter_context(Wire(ours)))

@@ -139,6 +139,7 @@ class _Meeting:
     connections: asyncio.Queue[socket.socket]
     link: int = LINK
     is_local: bool = True
+    ports: bytes = b""
 
     async def say(self, words: bytes) -> None:
         self.said.put_nowait(words)
@@ -156,6 +157,9 @@ class _Meeting:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connections.put_nowait(far)
         return near
+
+    def move_to(self, connection: socket.socket) -> None:
+        connection.close()  # these ends have no messages to exchange
 
 
 class _Progress:
