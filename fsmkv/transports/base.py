@@ -64,7 +64,10 @@ class Path(Protocol):
         """
 
     def read_at_once(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
-        """Fill the targets on this thread and say so, if that is quicker than starting a job."""
+        """Fill the targets on this thread and say so, if that is quicker than starting a job.
+
+        Either way, they are the transport's only until this returns.
+        """
         return False
 
     def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:

@@ -1,6 +1,7 @@
 """What a rank does for a run with faults: it cuts its own links, and owns up to what it holds."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Iterator
@@ -10,13 +11,13 @@ from fsmkv.cli.run.messages import CutLink, Holdings
 
 
 def cut(engine: fsmkv.Engine, order: CutLink) -> None:
-    """Break one TCP connection under the engine's feet, or unlink one peer by force."""
+    """Break one connection under the engine's feet, or unlink one peer by force."""
     if order.by_unlinking:
         if peers := list(engine.stats()["transports"]):
             engine.unlink(peers[order.choice % len(peers)], force=True).wait()
         return
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError):  # The peer may have closed it.
-        if connections := [stack.enter_context(it) for it in _tcp_connections()]:
+        if connections := [stack.enter_context(it) for it in _connections()]:
             connections[order.choice % len(connections)].shutdown(socket.SHUT_RDWR)
 
 
@@ -30,8 +31,8 @@ def let_go(engine: fsmkv.Engine, blocks: int, timeout: float) -> Holdings:
     return Holdings(stats["open"], blocks, busy_links)
 
 
-def _tcp_connections() -> Iterator[socket.socket]:
-    """A copy of each. They are all the engine's, as a rank's channels are Unix sockets."""
+def _connections() -> Iterator[socket.socket]:
+    """A copy of each that is surely the engine's."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
@@ -39,7 +40,15 @@ def _tcp_connections() -> Iterator[socket.socket]:
             copy = socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM)
             with contextlib.ExitStack() as unless_wanted:
                 unless_wanted.enter_context(copy)
-                domain = copy.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
-                if domain == socket.AF_INET and not copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                if _leads_to_a_peer(copy):
                     unless_wanted.pop_all()
                     yield copy
+
+
+def _leads_to_a_peer(connection: socket.socket) -> bool:
+    """A rank's channels are Unix sockets too, but it or its parent made those."""
+    option = functools.partial(connection.getsockopt, socket.SOL_SOCKET)
+    if option(socket.SO_TYPE) != socket.SOCK_STREAM or option(socket.SO_ACCEPTCONN):
+        return False
+    maker = option(socket.SO_PEERCRED)
+    return option(socket.SO_DOMAIN) == socket.AF_INET or maker not in (0, os.getpid(), os.getppid())
