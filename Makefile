@@ -36,4 +36,4 @@ $(TEST_TOOLS): $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
 	touch $@
 
--include bench.mk conformance.mk daemon.mk explore.mk fuzz.mk gpu.mk install.mk long.mk signals.mk soak.mk transformers.mk transports.mk vllm.mk
+-include bench.mk conformance.mk daemon.mk explore.mk fuzz.mk gpu.mk hardship.mk install.mk long.mk signals.mk soak.mk transformers.mk transports.mk vllm.mk

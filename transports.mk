@@ -2,7 +2,8 @@
 .PHONY: extras scenarios test-all
 
 EVERY_CHECK = lint test scenarios test-long test-gpu-double test-gpu signals-race model churn properties explore \
-	simulate mutants soak test-transformers test-connector test-install
+	simulate mutants soak test-transformers test-connector test-install \
+	test-asan test-tsan test-loaded
 ALL_LOG = build/test-all.log
 API_TESTS = tests/api/test_transfers.py tests/api/test_ready.py tests/api/test_many_sources.py
 
@@ -19,11 +20,12 @@ scenarios: extras
 	FSMKV_TEST_TRANSPORTS=mpi $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS)
 
 # It goes on after a failure, and simulates a tenth of the transfers of `make simulate`, and soaks a tenth too.
+# Of `make test-loaded` it runs one round.
 test-all: SHELL := bash
 test-all:
 	-.ci/prepare spin
 	@mkdir -p $(dir $(ALL_LOG))
-	@set -o pipefail; $(MAKE) --keep-going TRANSFERS=100000 SOAK_TRANSFERS=50000 SOAK_FAULTS=20 \
+	@set -o pipefail; $(MAKE) --keep-going TRANSFERS=100000 ROUNDS=1 SOAK_TRANSFERS=50000 SOAK_FAULTS=20 \
 		extras $(EVERY_CHECK) 2>&1 | tee $(ALL_LOG); \
 		status=$$?; \
 		echo; echo "Skipped:"; grep '^SKIPPED' $(ALL_LOG) | sort --unique; \

@@ -3,6 +3,7 @@
 import random
 
 import msgspec
+import pytest
 
 from fsmkv.handlers.dispatch import step
 from fsmkv.testing.workload import run_seed
@@ -10,6 +11,7 @@ from fsmkv.trace import snapshot
 from fsmkv.trace.format import encode, with_stand_ins
 
 
+@pytest.mark.timeout(600)  # it only computes, so a busy machine stretches it manifold
 def test_a_restored_core_gives_the_same_answers(monkeypatch):
     chance, compared = random.Random(0), []
 

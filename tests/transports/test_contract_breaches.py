@@ -13,6 +13,7 @@ import pytest
 import fsmkv
 from fsmkv.testing.contract import BreachError, TransportContract, check_transport, suite
 from fsmkv.transports import TRANSPORTS, tcp
+from support import clock
 from support.contents import LAYOUT, outcome_of, scramble, tokens
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_transport.py"
@@ -124,7 +125,8 @@ def test_a_broken_transport_fails(path, check, complaint):
 
 
 def test_a_stop_that_needs_the_peer_fails_and_does_not_hang():
-    with pytest.raises(BreachError, match="was not reported"):
+    """The wait for a report is in real time, and the meeting's is not."""
+    with clock.stopped(), pytest.raises(BreachError, match="was not reported"):
         check_named(contract_of(NeedsItsPeerToStop, patience=1.0), "with_no_help")()
 
 

@@ -1,0 +1,114 @@
+"""Descriptors, memory, threads and shared memory run out, at each step of what a user does in turn."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from fsmkv import Error, Layout
+from support import hosts, resident, shortages
+from support.nodes import Node
+from support.pairs import RECEIVED, SENT, Pair, succeed
+
+
+@pytest.fixture(params=["shm", "tcp", "worker", "signals"])
+def activity(request):
+    if request.param == "worker":
+        daemon = request.getfixturevalue("daemon")
+        for path in daemon.files():
+            path.chmod(0o666)
+        return partial(shortages.take_a_turn, daemon.name)
+    if request.param == "signals":
+        return shortages.signal_layers
+    return partial(shortages.transfer, request.param, "localhost" if request.param == "tcp" else "127.0.0.1")
+
+
+@pytest.fixture
+def obstacles(new_child, activity):
+    """What stands in the activity's way with each amount left, up to the first that is enough."""
+
+    def meet(shortage, amounts, prepare=None):
+        met = []
+        for left in amounts:
+            child = new_child()
+            child.run(resident.patch, "fsmkv.entities.limits.TRANSFER_REDIAL_SECONDS", 0.0)
+            if prepare:
+                child.run(prepare)
+            if (obstacle := child.run(shortages.attempt, activity, shortage, left)) is None:
+                break
+            met.append(obstacle)
+            child.kill()
+        return met
+
+    return meet
+
+
+def test_too_few_descriptors(obstacles):
+    met = obstacles(shortages.descriptors, range(40))
+    assert "open" in met[0]
+    assert [words for words in met if not ("open" in words or "link" in words)] == []
+
+
+@pytest.mark.measures_memory
+def test_a_low_cap_on_memory(obstacles):
+    met = obstacles(shortages.address_space, [0, *range(1, 80, 4)])
+    assert met
+    assert [words for words in met if not any(cause in words for cause in ("memory", "thread", "link"))] == []
+
+
+def test_a_low_cap_on_threads(other_users, obstacles):
+    met = obstacles(shortages.threads, range(16), shortages.become_a_user_with_no_other_process)
+    assert "thread" in met[0]
+    assert [words for words in met if not ("thread" in words or "link" in words)] == []
+
+
+@pytest.mark.parametrize("activity", ["shm", "signals"], indirect=True)
+def test_a_full_shared_memory_folder(obstacles):
+    hosts.require_namespaces()
+    met = obstacles(shortages.shared_memory, [0, 4, 8, 40], shortages.have_own_shared_memory)
+    assert met
+    assert all("shared memory" in words and "No space left" in words for words in met)
+
+
+@pytest.mark.parametrize("options", ["size=4k", "nr_inodes=1", "ro"])
+@pytest.mark.parametrize("route", ["shm-registered", "tcp"])
+def test_registered_caches_and_tcp_need_no_shared_memory(new_child, route, options):
+    hosts.require_namespaces()
+    prefill = new_child(Node, route)
+    prefill.run(shortages.have_own_shared_memory, options)
+    pair = Pair(prefill.start(), new_child(Node, route).start())
+    succeed(pair.send("key"), pair.receive("key"))
+    assert pair.has_arrived()
+    if route != "tcp":
+        with pytest.raises(Error, match=r"of shared memory \(/dev/shm\), which the system refused"):
+            prefill.target()
+
+
+@pytest.mark.measures_memory
+def test_a_reader_with_no_room_to_map_its_sources_cache_is_sent_the_bytes(new_child):
+    pair = Pair(new_child(Node, "shm").start(), new_child(Node, "shm").start())
+    pair.assert_works()
+    layout = Layout(layers=1, kv_heads=8, head_dim=128, dtype="bfloat16", block_tokens=256)  # 1 MiB a block
+    source, target = pair.prefill.source(32, layout), pair.decode.target(8, layout)
+    mapped = pair.decode.holdings().segments
+    pair.decode.run(shortages.suffer, shortages.address_space, 16)
+    succeed(pair.send("key", cache=source), pair.receive("key", cache=target))
+    assert pair.decode.holdings().segments <= mapped
+    pair.decode.run(shortages.relieve)
+    assert target.digest(RECEIVED) == source.digest(SENT)
+
+
+@pytest.mark.parametrize("command", ["run --requests 2 --model tiny --transport shm", "daemon --host"])
+def test_a_command_says_that_the_shared_memory_folder_is_full(command):
+    hosts.require_namespaces()
+    script = f'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$0" -m fsmkv {command}'
+    ran = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, sys.executable],
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert ran.returncode in (1, 2)
+    assert "shared memory" in ran.stderr or "/dev/shm" in ran.stderr, ran.stderr
+    assert "Traceback" not in ran.stderr
