@@ -1,10 +1,15 @@
 """Each extra alone, at its lowest and at its newest versions, doing what it is for."""
 
+import re
+
 import pytest
 
 from support.installs import EXTRAS, PYTHONS, ROOT, lowest
 
 LARGE = {"cuda12", "cuda13", "nixl", "transformers"}
+NEED_TORCH = {"nixl", "transformers"}
+# pip has this one at hand already, and another would be gigabytes more to fetch.
+TESTED_TORCH = re.search(r"^torch==.*", (ROOT / "tests/requirements.txt").read_text(), re.M)[0]
 
 COMPILE_THE_KERNEL = """
 from cupy.cuda.compiler import nvrtc
@@ -90,5 +95,8 @@ USES = {
 @pytest.mark.parametrize("extra", EXTRAS, ids=lambda extra: f"large-{extra}" if extra in LARGE else extra)
 def test_an_extra_works_alone(new_environment, wheel, extra, versions):
     environment = new_environment(PYTHONS[0])
-    environment.install(f"{wheel}[{extra}]", *(lowest(EXTRAS[extra]) if versions == "lowest" else []))
+    pins = lowest(EXTRAS[extra]) if versions == "lowest" else []
+    if extra in NEED_TORCH and not any(pin.startswith("torch") for pin in pins):
+        pins.append(TESTED_TORCH)
+    environment.install(f"{wheel}[{extra}]", *pins)
     USES[extra](environment)
