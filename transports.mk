@@ -19,7 +19,7 @@ scenarios: extras
 	FSMKV_TEST_TRANSPORTS=nixl $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS) tests/scenarios
 	FSMKV_TEST_TRANSPORTS=mpi $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS)
 
-# It goes on after a failure, and simulates a tenth of the transfers of `make simulate`, and soaks a tenth too.
+# It goes on after a failure, and takes a tenth of the transfers of `make simulate` and `make soak`.
 # Of `make test-loaded` it runs one round.
 test-all: SHELL := bash
 test-all:

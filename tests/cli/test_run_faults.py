@@ -140,7 +140,7 @@ def planted(folder, *names):
 
 
 def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
-    shape = "--prefill=tp=2", "--layerwise", "--in-flight=6", "--faults=4", "--requests=800", "--seed=28"
+    shape = "--prefill=tp=2", "--layerwise", "--in-flight=4", "--faults=4", "--seed=5"
     done = run(*SMALL, *shape, "--json", env=os.environ | {"TMPDIR": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
@@ -148,7 +148,7 @@ def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
     soak = result["faults"]
     assert (soak["kills"], soak["pauses"], soak["cuts"], soak["cancels"], soak["audits"]) == (2, 2, 4, 4, 6)
     assert (soak["breaches"], soak["traces"], result["error"]) == ({}, None, None)
-    assert 720 <= result["ok"] == soak["statuses"]["OK"] < 800 == sum(soak["statuses"].values())
+    assert 540 <= result["ok"] == soak["statuses"]["OK"] < 600 == sum(soak["statuses"].values())
     assert soak["statuses"]["KILLED"] > 0
     assert soak["replayed_events"] > 1000
     assert not list(tmp_path.iterdir())
@@ -194,6 +194,33 @@ def test_a_recorded_run_keeps_every_life_whole_and_sets_the_last_runs_aside(tmp_
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    "manner", ["--prefill=tp=2 --decode=tp=2", "--transport=tcp --push --layerwise --chunk-tokens=256"]
+)
+def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
+    code = PLANTER + textwrap.dedent("""
+        from fsmkv.trace.reader import find_traces
+
+        @wrap(traces.Traces, "set_aside")
+        def set_aside(real, self, place):
+            kept.extend([time.monotonic(), str(place)])
+            real(self, place)
+
+        @wrap(traces.Traces, "forget_the_killed")
+        def forget_the_killed(real, self):
+            for trace in find_traces([self.folder]) if kept else ():
+                if trace.name != kept[1]:
+                    print(trace.header.first > 0, trace.header.time < kept[0])
+            kept.clear()
+            real(self)
+    """)
+    shape = "--faults=1", "--in-flight=8", "--requests=400", "--json", *manner.split()
+    done = run(*SMALL, *shape, env=runs.with_startup_code(tmp_path, code))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert set(done.stdout.splitlines()[:-1]) == {"True True"}
+
+
+@pytest.mark.long
 def test_a_rank_that_dies_unbidden_fails_the_run(tmp_path):
     with runs.started(*SMALL, "--faults=1", "--requests=100000", "--json", "--record", tmp_path) as process:
         runs.await_serving(process, tmp_path / "decode.jsonl")
@@ -230,7 +257,7 @@ def test_a_paused_rank_does_not_outlive_the_run(tmp_path, ending):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--requests=100", "--faults 2 with --in-flight 16 needs at least 640 requests, not 100"),
+        ("--requests=100", "--faults 2 with --in-flight 16 needs at least 1,020 requests, not 100"),
         ("--transport=mpi", "--faults needs --device cpu, and --transport auto, shm or tcp"),
         ("--side=decode --peer=127.0.0.1:1", "goes with neither --side nor mpiexec"),
     ],

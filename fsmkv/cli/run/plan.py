@@ -25,8 +25,8 @@ BRISK_LEASE_SECONDS = 2.0
 BRISK_BYTES_A_SECOND = 500e6
 
 MAX_FAULTS = 100_000
-FLIGHTS_A_FAULT = 20
-"""A process fault and a cut may each fail all that are in flight, and nine requests in ten must succeed."""
+FLIGHTS_A_FAULT = 30
+"""A round's cut and its process fault may each fail all that are in flight, yet nine in ten must succeed."""
 
 
 class PlanError(Exception):
@@ -69,7 +69,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def fewest_requests(self) -> int:
-        return self.faults * self.in_flight * FLIGHTS_A_FAULT
+        return self.faults * (self.in_flight + 1) * FLIGHTS_A_FAULT
 
     def side(self, role: Role) -> Parallelism:
         return self.prefill if role is Role.PREFILL else self.decode

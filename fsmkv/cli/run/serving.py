@@ -45,7 +45,7 @@ class Invocation:
 
     def _read_workload(self) -> tuple[str, Sequence[Request]]:
         if self.workload is None:
-            seed, enough = self.options.seed, min(2 * self.options.fewest_requests, MAX_REQUESTS)
+            seed, enough = self.options.seed, min(self.options.fewest_requests, MAX_REQUESTS)
             count = self.requests or max(GENERATED_REQUESTS, enough)
             return f"from seed {seed}", generate_workload(count, seed)
         try:

@@ -145,8 +145,8 @@ def _serve(router: Channel, engine: fsmkv.Engine, plan: Plan, mover: Mover, sche
         selector.register(router, selectors.EVENT_READ)
         selector.register(mover, selectors.EVENT_READ)
         while True:
-            selector.select(scheduler.idle_seconds())
-            while router.has_message():
+            has_orders = any(key.fileobj is router for key, _ in selector.select(scheduler.idle_seconds()))
+            while has_orders:
                 match router.receive():
                     case CancelOne(choice):
                         scheduler.ledger.cancel_one(choice)
@@ -156,6 +156,7 @@ def _serve(router: Channel, engine: fsmkv.Engine, plan: Plan, mover: Mover, sche
                         router.send(accomplice.let_go(engine, scheduler.pool.in_use, 2 * plan.lease))
                     case order:
                         scheduler.add(narrow(order, Serve))
+                has_orders = router.has_message()
             for report in scheduler.step():
                 router.send(report)
 

@@ -35,7 +35,7 @@ def run(invocation: Invocation) -> Summary:
     plan, requests = invocation.prepare(invocation.options.places(*Role), *Role)
     tally = Tally(plan, requests)
     with contextlib.ExitStack() as stack:
-        traces = stack.enter_context(contextlib.closing(Traces(plan.options, invocation.record)))
+        traces = stack.enter_context(contextlib.closing(Traces(plan.options, requests, invocation.record)))
         site = msgspec.structs.replace(
             invocation.site(), record=os.fsencode(traces.folder), record_limit=traces.limit
         )

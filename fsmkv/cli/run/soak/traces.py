@@ -5,24 +5,28 @@ import os
 import shutil
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from fsmkv.cli.run import recording
 from fsmkv.cli.run.plan import Options, PlanError
 from fsmkv.cli.run.sides import Place, Role
+from fsmkv.cli.workload import Request
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import closed
-from fsmkv.trace.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.recorder import MAX_TRACE_BYTES, MIN_TRACE_BYTES
 from fsmkv.trace.writer import earlier_part
 
-TAIL_BYTES_A_TRANSFER = 24 << 10
-"""For each request in flight and each peer: enough that a round's process fault stays in the trace."""
+LINE_BYTES_A_TRANSFER = 2 << 10
+LINE_BYTES_A_PIECE = 1 << 10
+FLIGHTS_IN_A_TAIL = 9
+"""Up to four may follow a round's process fault, and a trace is sure to keep only 45% of its limit."""
 
 
 class Traces:
     """In the user's folder they are whole, and stay. In a temporary one, they are tails, which soon go."""
 
-    def __init__(self, options: Options, folder: Path | None) -> None:
+    def __init__(self, options: Options, requests: Sequence[Request], folder: Path | None) -> None:
         self.events = 0
         """How many have been replayed."""
         self.are_whole = folder is not None
@@ -30,8 +34,7 @@ class Traces:
         self._deaths: Counter[Place] = Counter()
         self._of_the_killed: list[Path] = []
         self._is_evidence = False
-        peers = len(self._places) - 1
-        self.limit = MAX_TRACE_BYTES if folder else TAIL_BYTES_A_TRANSFER * max(options.in_flight, 4) * peers
+        self.limit = MAX_TRACE_BYTES if folder else _tail_bytes(options, requests)
         try:
             self.folder = folder or Path(tempfile.mkdtemp(prefix="fsmkv-traces-"))
         except OSError as problem:
@@ -75,3 +78,13 @@ class Traces:
     def close(self) -> None:
         if not (self.are_whole or self._is_evidence):
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _tail_bytes(options: Options, requests: Sequence[Request]) -> int:
+    """Enough that a round's process fault is still in every trace when the round ends."""
+    tokens = sum(request.tokens for request in requests) / len(requests)
+    chunks = 1 + tokens / options.chunk_tokens if options.chunk_tokens else 1
+    pieces = chunks * (options.layout.layers if options.layerwise else 1)
+    peers = max(options.side(role).ranks for role in Role)
+    a_request = peers * (LINE_BYTES_A_TRANSFER + pieces * LINE_BYTES_A_PIECE)
+    return min(MIN_TRACE_BYTES + round(FLIGHTS_IN_A_TAIL * options.in_flight * a_request), MAX_TRACE_BYTES)
