@@ -75,14 +75,15 @@ class Service(ABC):
 
     def poll(self, group: str, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
         inbox = self.inbox
-        if timeout == 0:
-            inbox.waiting.glance()
-        else:
-            inbox.tray(group).wait_for(at_least, timeout, inbox.waiting)
+        if timeout != 0:
+            return self._hand_over(inbox.tray(group).take_when(at_least, at_most, timeout, inbox.waiting))
+        inbox.waiting.glance()
         return self.collect(group, at_most)
 
     def collect(self, group: str, at_most: int | None) -> list[Outcome]:
-        slots = self.inbox.take(group, at_most)
+        return self._hand_over(self.inbox.take(group, at_most))
+
+    def _hand_over(self, slots: list[Slot]) -> list[Outcome]:
         for slot in slots:
             if not slot.is_asked:
                 self.feed(events.Collected(slot.number))

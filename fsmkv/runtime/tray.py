@@ -36,7 +36,7 @@ class Slot:
 
 
 class Tray:
-    """Its methods need the lock, except for `wait_for`, which takes it."""
+    """Its methods need the lock, except for `take_when`, which takes it."""
 
     def __init__(self, lock: AbstractContextManager[object]) -> None:
         self._lock = lock
@@ -77,20 +77,16 @@ class Tray:
         if not slot.collected:
             slot.arrival, self._slots[place] = self._slots[place].arrival, slot
 
-    def wait_for(self, count: int, timeout: float | None, waiting: Waiting) -> None:
+    def take_when(
+        self, count: int, at_most: int | None, timeout: float | None, waiting: Waiting
+    ) -> list[Slot]:
+        """A poller that another has beaten to the outcomes goes on waiting."""
         deadline = time.monotonic() + (MAX_SECONDS if timeout is None else timeout)
-        while (seconds_left := deadline - time.monotonic()) > 0:
-            arrival = awaited()
-            wake = partial(waiting.wake, arrival)
-            try:
-                with self._lock:
-                    if len(self._slots) >= count or self._closed:
-                        return
-                    self._pollers[wake] = count
-                waiting.sleep(arrival, seconds_left)
-            finally:
-                with self._lock:
-                    self._pollers.pop(wake, None)
+        while True:
+            with self._lock:
+                if self._has(count) or (seconds_left := deadline - time.monotonic()) <= 0:
+                    return self.take(at_most)
+            self._sleep_until(count, seconds_left, waiting)
 
     def fileno(self) -> int:
         if self._closed:
@@ -107,9 +103,26 @@ class Tray:
         self._close_eventfd()
         self._wake_pollers()
 
+    def _has(self, count: int) -> bool:
+        """That many, or all that it ever will."""
+        return len(self._slots) >= count or self._closed
+
+    def _sleep_until(self, count: int, timeout: float, waiting: Waiting) -> None:
+        arrival = awaited()
+        wake = partial(waiting.wake, arrival)
+        try:
+            with self._lock:
+                if self._has(count):
+                    return
+                self._pollers[wake] = count
+            waiting.sleep(arrival, timeout)
+        finally:
+            with self._lock:
+                self._pollers.pop(wake, None)
+
     def _wake_pollers(self) -> None:
         for wake, count in list(self._pollers.items()):
-            if len(self._slots) >= count or self._closed:
+            if self._has(count):
                 del self._pollers[wake]
                 wake()
 

@@ -75,6 +75,23 @@ def test_every_call_at_once_gives_the_right_bytes_and_leaves_nothing_open(prefil
     assert [(engine.stats()["open"], engine.poll()) for engine in (prefill, decode)] == [(0, [])] * 2
 
 
+def test_each_outcome_goes_to_exactly_one_of_many_pollers(prefill, decode):
+    source, target = scramble(prefill.allocate(LAYOUT, 1)), decode.allocate(LAYOUT, THREADS * ROUNDS)
+
+    def serve(number):
+        keys = []
+        for block in range(number * ROUNDS, (number + 1) * ROUNDS):
+            prefill.offer(str(block), source, [0])
+            decode.pull(prefill.address, str(block), target, [block])
+            (outcome,) = decode.poll(PATIENCE, at_most=1)  # as likely as not another thread's
+            assert np.array_equal(tokens(target, [int(outcome.key)]), tokens(source, [0]))
+            keys.append(int(outcome.key))
+        return keys
+
+    assert sorted(key for keys in together(serve) for key in keys) == list(range(THREADS * ROUNDS))
+    assert decode.poll() == []
+
+
 def test_one_thread_gets_a_key_that_all_want_and_all_see_its_one_outcome(make_engine):
     engine = make_engine()
     cache = engine.allocate(LAYOUT, 1)
