@@ -1,7 +1,6 @@
 """An engine's connections: it dials, answers the door, and holds each link's channel and path."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -19,6 +18,7 @@ from fsmkv.runtime.handshake import RefusedError
 from fsmkv.runtime.meeting import Identity, Met
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.base import Path
+from fsmkv.transports.host import explain
 
 # A peer that closes in good order says so on the control connection, which may be a little behind.
 LAST_WORDS_SECONDS = 0.25
@@ -119,5 +119,5 @@ class Network:
 def _describe(problem: Exception) -> str:
     number = getattr(problem, "errno", None)
     if number and number > 0:
-        return os.strerror(number).lower()
+        return explain(number)
     return str(problem) or f"the peer did not finish the handshake within {HANDSHAKE_SECONDS:.0f} s"

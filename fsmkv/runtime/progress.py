@@ -12,6 +12,11 @@ from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports import descriptors
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def __del__(self) -> None:
+        """Its thread closes it. One that found no descriptors to start with would print a traceback here."""
+
+
 class ProgressThread:
     def __init__(self, make_driver: Callable[[Switchboard], Driver]) -> None:
         started: Future[Driver] = Future()
@@ -32,7 +37,7 @@ class ProgressThread:
     def _run(self, make_driver: Callable[[Switchboard], Driver], started: Future[Driver]) -> None:
         try:
             board = Switchboard()
-            loop = asyncio.SelectorEventLoop(board)
+            loop = _Loop(board)
             for waker in vars(loop).values():
                 if isinstance(waker, socket.socket):
                     descriptors.adopt(waker)

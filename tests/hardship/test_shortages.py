@@ -99,7 +99,7 @@ def test_a_reader_with_no_room_to_map_its_sources_cache_is_sent_the_bytes(new_ch
     assert target.digest(RECEIVED) == source.digest(SENT)
 
 
-@pytest.mark.parametrize("command", ["run --requests 2 --model tiny --transport shm", "daemon --host"])
+@pytest.mark.parametrize("command", ["run --requests 2 --model tiny --transport shm", "daemon --host-memory"])
 def test_a_command_says_that_the_shared_memory_folder_is_full(command):
     hosts.require_namespaces()
     script = f'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$0" -m fsmkv {command}'

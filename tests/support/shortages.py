@@ -7,6 +7,7 @@ import os
 import resource
 import secrets
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -93,7 +94,7 @@ def become_a_user_with_no_other_process():
 def attempt(activity, shortage, left):
     """What stood in its way, or None. Nothing may stay held, and it must work once the shortage is over."""
     before, stray = resident.holdings(), []
-    threading.excepthook = stray.append
+    sys.unraisablehook = threading.excepthook = stray.append
     try:
         with shortage(left):
             obstacle = activity(timeout=0.3)
