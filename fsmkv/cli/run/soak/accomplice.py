@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import fsmkv
 from fsmkv.cli.run.messages import CutLink, Holdings
 
+_STDERR = 2  # It is the user's, and may be a socket.
+
 
 def cut(engine: fsmkv.Engine, order: CutLink) -> None:
     """Break one connection under the engine's feet, or unlink one peer by force."""
@@ -35,7 +37,7 @@ def _connections() -> Iterator[socket.socket]:
     """A copy of each that is surely the engine's."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+            if int(name) <= _STDERR or not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
                 continue
             copy = socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM)
             with contextlib.ExitStack() as unless_wanted:
