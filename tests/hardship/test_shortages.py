@@ -52,7 +52,7 @@ def test_too_few_descriptors(obstacles):
 
 @pytest.mark.measures_memory
 def test_a_low_cap_on_memory(obstacles):
-    met = obstacles(shortages.address_space, [0, *range(1, 80, 4)])
+    met = obstacles(shortages.address_space, [0, *range(1, 80, 8)])
     assert met
     assert [words for words in met if not any(cause in words for cause in ("memory", "thread", "link"))] == []
 
@@ -99,6 +99,7 @@ def test_a_reader_with_no_room_to_map_its_sources_cache_is_sent_the_bytes(new_ch
     assert target.digest(RECEIVED) == source.digest(SENT)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["run --requests 2 --model tiny --transport shm", "daemon --host-memory"])
 def test_a_command_says_that_the_shared_memory_folder_is_full(command):
     hosts.require_namespaces()

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -96,19 +97,20 @@ def attempt(activity, shortage, left):
     before, stray = resident.holdings(), []
     sys.unraisablehook = threading.excepthook = stray.append
     try:
-        with shortage(left):
-            obstacle = activity(timeout=0.3)
+        # A listener with no descriptor cannot take a call, so the dialer waits out the handshake.
+        with mock.patch("fsmkv.runtime.network.HANDSHAKE_SECONDS", 0.3), shortage(left):
+            obstacle = activity()
     except fsmkv.Error as refusal:
         obstacle = str(refusal)
     gc.collect()
     eventually(lambda: resident.holdings() == before)
-    assert activity(timeout=PATIENCE) is None
+    assert activity() is None
     assert not stray, repr(stray[0].exc_value)
     return obstacle
 
 
-def transfer(transport, host, *, timeout):
-    options = {"transport": transport, "timeout": timeout}
+def transfer(transport, host):
+    options = {"transport": transport}
     with fsmkv.Engine(record=os.devnull, **options) as prefill, fsmkv.Engine(**options) as decode:
         decode.fileno()
         source, target = scramble(prefill.allocate(LAYOUT, 2)), decode.allocate(LAYOUT, 2)
@@ -119,15 +121,15 @@ def transfer(transport, host, *, timeout):
         return None if outcome.ok else outcome.reason
 
 
-def take_a_turn(name, *, timeout):
-    with Worker(name=name, record=os.devnull, timeout=PATIENCE) as worker, worker.lock(timeout=timeout):
+def take_a_turn(name):
+    with Worker(name=name, record=os.devnull, timeout=PATIENCE) as worker, worker.lock(timeout=PATIENCE):
         worker.pool().memory[:] = 1
 
 
-def signal_layers(*, timeout):
+def signal_layers():
     words = LayerWords(uuid=f"test-{secrets.token_hex(6)}")
     try:
-        with words.relay(LAYOUT, timeout=timeout, record=os.devnull), words.producer() as producer:
+        with words.relay(LAYOUT, record=os.devnull), words.producer() as producer:
             producer.begin_step()
             producer.layer_done(0)
     finally:
