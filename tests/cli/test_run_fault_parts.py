@@ -14,6 +14,7 @@ from fsmkv.cli.run.messages import Received, Sent
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.router import Served
 from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.soak.audit import Allowance
 from fsmkv.cli.run.soak.schedule import Cancel, Cut, Kill, Pause, rounds
 from fsmkv.cli.run.soak.verdict import BreachError, Verdict
 from fsmkv.cli.workload import Request
@@ -64,6 +65,13 @@ def test_the_books_refuse_a_second_outcome_even_of_a_failure(make_engine, monkey
     monkeypatch.setattr(type(mover), "poll", lambda _: [operation.outcome])
     with pytest.raises(SurplusOutcomeError, match="key got one outcome too many"):
         list(ledger.collect())
+
+
+def test_memory_may_grow_only_by_the_failures_that_are_remembered_at_once():
+    allowance = Allowance()
+    for second in range(10_000):
+        allowance.note_failure(now=second)
+    assert allowance.nbytes == (8 << 20) + 301 * (5 << 10)
 
 
 def served(status="OK", wrong=None):

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,18 +16,35 @@ from fsmkv.cli.run.ranks import RankLostError, ask_all
 from fsmkv.cli.run.sides import Place
 from fsmkv.cli.run.soak.fleet import Fleet
 from fsmkv.cli.run.summary import Check, Usage
+from fsmkv.entities.limits import MAX_REMEMBERED_KEYS, MEMORY_OF_A_FAILURE_SECONDS
 
-MAX_MEMORY_GROWTH_BYTES = 12 << 20
-"""Room for the engine's bounded tables to fill, and for the allocator's own slack."""
+MEMORY_SLACK_BYTES = 8 << 20
+BYTES_A_REMEMBERED_FAILURE = 5 << 10
 
 SETTLE_SECONDS = 10.0
 STEADY_SECONDS = 0.25
+
+
+class Allowance:
+    """How far a rank's memory may grow: by some slack, and by the failures that its engine must remember."""
+
+    def __init__(self) -> None:
+        self.nbytes = MEMORY_SLACK_BYTES
+        self._failed_at: deque[float] = deque(maxlen=MAX_REMEMBERED_KEYS)
+
+    def note_failure(self, now: float) -> None:
+        self._failed_at.append(now)
+        while self._failed_at[0] < now - MEMORY_OF_A_FAILURE_SECONDS:
+            self._failed_at.popleft()
+        # It never shrinks, as an allocator seldom gives memory back.
+        self.nbytes = max(self.nbytes, MEMORY_SLACK_BYTES + len(self._failed_at) * BYTES_A_REMEMBERED_FAILURE)
 
 
 class Auditor:
     def __init__(self, plan: Plan, fleet: Fleet) -> None:
         self.growth = Usage(0, 0, 0, 0)
         """The most that any rank has shown."""
+        self.allowance = Allowance()
         self._plan = plan
         self._fleet = fleet
         self._baselines: dict[Place, Usage] = {}
@@ -55,7 +73,7 @@ class Auditor:
             before, now = getattr(baseline, name), getattr(usage, name)
             setattr(self.growth, name, max(getattr(self.growth, name), now - before))
             check = Check(name)
-            if check is Check.MEMORY and now - before > MAX_MEMORY_GROWTH_BYTES:
+            if check is Check.MEMORY and now - before > self.allowance.nbytes:
                 yield check, f"{place} grew from {units.size(before)} to {units.size(now)}"
             elif check is not Check.MEMORY and now > before:
                 yield check, f"{place} went from {before} {name} to {now}"

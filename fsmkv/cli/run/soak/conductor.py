@@ -110,6 +110,8 @@ class _Conductor:
         for served in ended:
             self._tally.add(served)
             self._update()
+            if served.failure:
+                self._auditor.allowance.note_failure(time.monotonic())
             self._verdict.judge(served, is_calm=is_calm)
 
     def _audit(self) -> None:
