@@ -1,8 +1,10 @@
 # The tests under sanitizers, and on a loaded machine. docs/testing.md describes these targets.
 ASAN_TESTS ?= tests
 # Many other tests race on purpose: they watch a cache being filled, or fill the same blocks over and over.
+# The burst starts no job in C, and its 320 MiB of messages crawl under this sanitizer.
 TSAN_TESTS ?= tests/hardship/test_threads.py tests/node tests/sharing/test_workers.py tests/signals/test_word_producer.py \
-	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py
+	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py \
+	--deselect tests/api/test_transfers.py::test_a_burst_of_large_aux_keeps_its_link
 LOADED_TESTS ?= tests
 ROUNDS ?= 20
 BUSY_LOOPS ?= $(shell nproc)

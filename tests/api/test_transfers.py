@@ -278,7 +278,10 @@ def test_a_burst_of_large_aux_keeps_its_link(prefill, decode):
     for key in range(40):
         prefill.offer(str(key), source, [0], aux=aux)
     pulls = [decode.pull(prefill.address, str(key), target, [], start=16) for key in range(40)]
-    assert all(outcome_of(pulls.pop()).aux == aux for _ in range(40))
+    while pulls:
+        outcome = outcome_of(pulls.pop())
+        assert outcome.ok, outcome.reason
+        assert outcome.aux == aux
 
 
 def test_a_request_that_could_never_fit_does_not_wait_for_its_offer(prefill, decode):
