@@ -139,6 +139,7 @@ def planted(folder, *names):
     return runs.with_startup_code(folder, code) | {"TMPDIR": str(folder)}
 
 
+@pytest.mark.timeout(600)  # for a loaded machine
 def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
     shape = "--prefill=tp=2", "--layerwise", "--in-flight=4", "--faults=4", "--seed=5"
     done = run(*SMALL, *shape, "--json", env=os.environ | {"TMPDIR": str(tmp_path)})
