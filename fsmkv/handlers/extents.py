@@ -44,8 +44,8 @@ def disagreement(sources: Sequence[Extent], targets: Sequence[Extent]) -> Verdic
     if len(sources) != len(targets):
         counts = f"the source lists {len(sources)} caches and the receiver {len(targets)}"
         return Verdict(Status.INCOMPATIBLE, counts)
-    for position, (source, target) in enumerate(zip(sources, targets, strict=True)):
-        if cause := layout.disagreement(source.cache.layout, target.cache.layout):
+    for position, source in enumerate(sources):
+        if cause := layout.disagreement(source.cache.layout, targets[position].cache.layout):
             return Verdict(Status.INCOMPATIBLE, _which(targets, position) + cause)
     return None
 
@@ -67,10 +67,10 @@ def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
 
 
 def payload_bytes(ranges: Sequence[tuple[int, int]], targets: Sequence[Extent]) -> int:
-    return sum(
-        (end - start) * target.cache.layout.token_bytes
-        for (start, end), target in zip(ranges, targets, strict=True)
-    )
+    total = 0
+    for position, (start, end) in enumerate(ranges):
+        total += (end - start) * targets[position].cache.layout.token_bytes
+    return total
 
 
 def _which(targets: Sequence[Extent], position: int) -> str:

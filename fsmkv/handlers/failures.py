@@ -65,11 +65,12 @@ def let_go(turn: Turn, feed: Feed) -> None:
 def finish(turn: Turn, pull: Pull) -> None:
     del turn.core.pulls[pull.key]
     turn.core.timers.clear(pull)
-    for feed in _unconfirmed(pull):
-        let_go(turn, feed)
-    ok = pull.verdict.status is Status.OK
-    several = pull.feeds.values() if ok and pull.sources > 1 else ()
-    peer_bytes = {feed.link.address: feeds.payload_bytes(feed) for feed in several}
+    ok, peer_bytes = pull.verdict.status is Status.OK, {}
+    if not ok:
+        for feed in _unconfirmed(pull):
+            let_go(turn, feed)
+    elif pull.sources > 1:
+        peer_bytes = {feed.link.address: feeds.payload_bytes(feed) for feed in pull.feeds.values()}
     ranges = feeds.ranges(pull) if ok else extents.asked(gates.declared(pull))
     outcome = Outcome(
         key=pull.key,

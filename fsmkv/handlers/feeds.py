@@ -15,9 +15,8 @@ Batch = list[tuple[Portion, plan.Walk, plan.Walk]]
 def claim_first_choices(feed: Feed) -> None:
     """A source is chosen as soon as it is seen, so an early pipeline stage need not wait for a late one."""
     pull = feed.pull
-    shift = zlib.crc32(pull.key.encode())  # so that requests spread over a slice's holders, as readers do
-    for position, (source, target) in enumerate(zip(feed.extents, pull.extents, strict=True)):
-        if pull.sources == 1 or shares.is_first_choice(source.cache.layout, target.cache.layout, shift):
+    for position in range(len(pull.extents)):
+        if pull.sources == 1 or _is_first_choice(feed, position):
             _claim(feed, position)
 
 
@@ -74,8 +73,11 @@ def ends_differ(pull: Pull) -> Verdict | None:
 
 def ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
     """The range of each cache in a pull that is complete."""
-    ends = {claim.position: _end(feed, claim) for feed in pull.feeds.values() for claim in feed.claims}
-    return tuple((target.start, ends[position]) for position, target in enumerate(pull.extents))
+    found = [(0, 0)] * len(pull.extents)
+    for feed in pull.feeds.values():
+        for claim in feed.claims:
+            found[claim.position] = pull.extents[claim.position].start, _end(feed, claim)
+    return tuple(found)
 
 
 def payload_bytes(feed: Feed) -> int:
@@ -93,7 +95,16 @@ def aux(pull: Pull) -> bytes:
         layout = feed.extents[0].cache.layout
         return layout.pp_rank, bool(feed.aux), -layout.tp_rank
 
-    return max(pull.feeds.values(), key=precedence).aux
+    first, *others = pull.feeds.values()
+    return (max(first, *others, key=precedence) if others else first).aux
+
+
+def _is_first_choice(feed: Feed, position: int) -> bool:
+    source, target = feed.extents[position], feed.pull.extents[position]
+    shift = zlib.crc32(
+        feed.pull.key.encode()
+    )  # so that requests spread over a slice's holders, as readers do
+    return shares.is_first_choice(source.cache.layout, target.cache.layout, shift)
 
 
 def _claim(feed: Feed, position: int) -> None:

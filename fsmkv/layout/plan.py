@@ -102,17 +102,10 @@ def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> Walk:
     origin = extent.start // layout.block_tokens
     first = part.start // layout.block_tokens - origin
     last = (part.end - 1) // layout.block_tokens - origin
-    return Walk(
-        cache=extent.cache.id,
-        views=_views(layout.own_layers, part.layers),
-        blocks=extent.blocks[first * BLOCK_ID_BYTES : (last + 1) * BLOCK_ID_BYTES],
-        head=part.head - layout.own_heads[0],
-        heads=part.heads,
-        start=part.start,
-        end=part.end,
-        grain=grain,
-        axes=axes,
-    )
+    views = _views(layout.own_layers, part.layers)
+    blocks = extent.blocks[first * BLOCK_ID_BYTES : (last + 1) * BLOCK_ID_BYTES]
+    head = part.head - layout.own_heads[0]
+    return Walk(extent.cache.id, views, blocks, head, part.heads, part.start, part.end, grain, axes)
 
 
 def walks(source: Extent, target: Extent, part: Slice) -> tuple[Walk, Walk]:

@@ -65,10 +65,11 @@ class Cache:
 
 
 def cache_argument(service: Service, name: str, value: Any, *, to_write: bool) -> CacheArgument:
-    is_list = isinstance(value, list | tuple)
+    is_list = isinstance(value, (list, tuple))
     caches = value if is_list else [value]
     if not 1 <= len(caches) <= MAX_CACHES_AN_OPERATION:
         raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(caches):,}")
+    geometries = []
     for cache in caches:
         if not isinstance(cache, Cache):
             raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
@@ -78,4 +79,5 @@ def cache_argument(service: Service, name: str, value: Any, *, to_write: bool) -
             raise Error(f"{name} is closed")
         if to_write and cache._unwritable:
             raise Error(f"{name} cannot receive: {cache._unwritable}")
-    return CacheArgument([cache._geometry for cache in caches], is_list=is_list)
+        geometries.append(cache._geometry)
+    return CacheArgument(geometries, is_list=is_list)

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,7 +28,7 @@ class Inbox:
         self.waiting = Waiting()
         self._open: dict[int, Slot] = {}
         self._trays: dict[str, Tray] = {}  # by group
-        self._users: Counter[int] = Counter()  # for each open cache, the operations that use it
+        self._users: dict[int, int] = {}  # for each open cache, the operations that use it
         self._statistics = Statistics()
         self._arrivals = itertools.count()
         self._closed = False
@@ -57,7 +56,7 @@ class Inbox:
     def remove_cache(self, cache: int) -> bool:
         """False if it was closed already."""
         with self.lock:
-            if self._users[cache]:
+            if self._users.get(cache):
                 raise Error(f"the cache is in use by {self._users[cache]:,} operation(s) with no outcome yet")
             return self._users.pop(cache, None) is not None
 
@@ -65,8 +64,9 @@ class Inbox:
         with self.lock:
             if self._closed:
                 raise Error("the engine is closed")
-            if not all(cache in self._users for cache in slot.caches):
-                raise Error("cache is closed")
+            for cache in slot.caches:
+                if cache not in self._users:
+                    raise Error("cache is closed")
             # An unlink may be the very call that makes room.
             limit = MAX_OPEN_OPERATIONS + (UNLINKS_PAST_THE_LIMIT if slot.kind == "unlink" else 0)
             if len(self._open) + self.uncollected >= limit:

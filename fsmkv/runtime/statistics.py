@@ -13,7 +13,7 @@ from fsmkv.entities.outcome import Kind, Outcome, Status
 MAX_PEERS_IN_STATISTICS = 1024
 BUCKETS_A_DOUBLING = 16  # so a percentile is within 2.2% of the truth
 SHORTEST_SECONDS = 1e-7
-OUTCOMES_A_BATCH = 64
+OUTCOMES_A_BATCH = 32
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf)
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -23,9 +23,10 @@ _SPANS = {  # of an outcome, by direction
     "received": ("seconds", "waiting", "copying", "confirming"),
     "copied": ("seconds", "waiting", "copying"),
 }
-_alike = operator.attrgetter("kind", "status", "peer")
-_figures = operator.attrgetter("waiting", "copying", "confirming", "nbytes")
+_row = operator.attrgetter("kind", "status", "waiting", "copying", "confirming", "nbytes")
+_kind_and_status = operator.itemgetter(0, 1)
 
+Row = tuple[Any, ...]
 Spans = dict[str, Sequence[float]]  # the times that several outcomes took, by span
 
 
@@ -77,80 +78,92 @@ class FixedHistogram:
 
 
 class Tally:
-    """Every outcome is counted. Only transfers that succeeded are timed."""
+    """Every outcome is counted, and transfers that succeeded are timed.
+
+    That is done a batch at a time, which costs less for each and spares most waits.
+    """
 
     def __init__(self) -> None:
         self._statuses: Counter[Status] = Counter()
         self._bytes = dict.fromkeys(_DIRECTIONS.values(), 0)
         self._phases = {phase: Histogram() for phase in ("waiting", "copying", "confirming")}
+        self._uncounted: list[Row] = []
 
-    def add(self, kind: Kind, status: Status, nbytes: Sequence[int], spans: Spans) -> None:
-        self._statuses[status] += len(nbytes)
-        if direction := _DIRECTIONS.get(kind):
-            self._bytes[direction] += sum(nbytes)
-        for span, times in spans.items():
-            if span in self._phases:
-                self._phases[span].extend(times)
+    def add(self, row: Row) -> None:
+        self._uncounted.append(row)
+        if len(self._uncounted) >= OUTCOMES_A_BATCH:
+            self._catch_up()
 
     def summary(self) -> dict[str, Any]:
+        self._catch_up()
         return {
             "statuses": {status.name: self._statuses[status] for status in Status},
             "bytes": dict(self._bytes),
             "timings": {phase: histogram.summary() for phase, histogram in self._phases.items()},
         }
 
+    def _catch_up(self) -> None:
+        rows, self._uncounted = sorted(self._uncounted, key=_kind_and_status), []
+        for (kind, status), alike in itertools.groupby(rows, _kind_and_status):
+            _, _, *phases, nbytes = zip(*alike, strict=True)
+            spans: Spans = {}
+            if status is Status.OK and (direction := _DIRECTIONS.get(kind)):
+                seconds = list(map(sum, zip(*phases, strict=True)))
+                spans = dict(zip(_SPANS[direction], (seconds, *phases), strict=False))
+            self._count(kind, status, nbytes, spans)
 
-class Statistics:
-    """Outcomes are counted a batch at a time, which costs less for each and spares most waits."""
+    def _count(self, kind: Kind, status: Status, nbytes: Sequence[int], spans: Spans) -> None:
+        self._statuses[status] += len(nbytes)
+        if direction := _DIRECTIONS.get(kind):
+            self._bytes[direction] += sum(nbytes)
+        for phase in spans.keys() & self._phases.keys():
+            self._phases[phase].extend(spans[phase])
+
+
+class Total(Tally):
+    """That of all links, which also goes by kind."""
 
     def __init__(self) -> None:
-        self._all = Tally()
-        self._by_peer: dict[str, Tally] = {}  # least recently used first
+        super().__init__()
         self._by_kind = {kind: dict.fromkeys(Status.__members__, 0) for kind in get_args(Kind)}
         self._histograms = {way: {span: FixedHistogram() for span in spans} for way, spans in _SPANS.items()}
-        self._uncounted: list[tuple[tuple[Any, ...], tuple[float, ...]]] = []
-
-    def add(self, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
-        alike: tuple[Any, ...] = _alike(outcome)
-        figures: tuple[float, ...] = _figures(outcome)
-        if peer_bytes:  # among several
-            alike, figures = (*alike[:2], *peer_bytes), (*figures, *peer_bytes.values())
-        self._uncounted.append((alike, figures))
-        if len(self._uncounted) >= OUTCOMES_A_BATCH:
-            self._count()
-
-    def _count(self) -> None:
-        groups: dict[tuple[Any, ...], list[tuple[float, ...]]] = {}
-        uncounted, self._uncounted = self._uncounted, []
-        for alike, figures in uncounted:
-            groups.setdefault(alike, []).append(figures)
-        for (kind, status, *peers), rows in groups.items():
-            self._count_alike(kind, status, peers, *zip(*rows, strict=True))
-
-    def _count_alike(self, kind: Kind, status: Status, peers: list[str], *columns: Sequence[Any]) -> None:
-        waiting, copying, confirming, nbytes, *peer_bytes = columns
-        spans: Spans = {}
-        if status is Status.OK and (direction := _DIRECTIONS.get(kind)):
-            seconds = list(map(sum, zip(waiting, copying, confirming, strict=True)))
-            spans = dict(zip(_SPANS[direction], (seconds, waiting, copying, confirming), strict=False))
-            for span, times in spans.items():
-                self._histograms[direction][span].extend(times)
-        self._all.add(kind, status, nbytes, spans)
-        self._by_kind[kind][status] += len(nbytes)
-        for peer, share in zip(filter(None, peers), peer_bytes or [nbytes], strict=False):
-            tally = self._by_peer.pop(peer) if peer in self._by_peer else Tally()
-            self._by_peer[peer] = tally
-            tally.add(kind, status, share, spans)
-            if len(self._by_peer) > MAX_PEERS_IN_STATISTICS:
-                del self._by_peer[next(iter(self._by_peer))]
 
     def summary(self) -> dict[str, Any]:
-        self._count()
-        return self._all.summary() | {
-            "by_link": {peer: tally.summary() for peer, tally in self._by_peer.items()},
+        return super().summary() | {
             "by_kind": {kind: dict(statuses) for kind, statuses in self._by_kind.items()},
             "histograms": {
                 direction: {span: histogram.summary() for span, histogram in spans.items()}
                 for direction, spans in self._histograms.items()
             },
         }
+
+    def _count(self, kind: Kind, status: Status, nbytes: Sequence[int], spans: Spans) -> None:
+        super()._count(kind, status, nbytes, spans)
+        self._by_kind[kind][status] += len(nbytes)
+        for span, times in spans.items():
+            self._histograms[_DIRECTIONS[kind]][span].extend(times)
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._total = Total()
+        self._by_peer: dict[str, Tally] = {}  # least recently used first
+
+    def add(self, outcome: Outcome, peer_bytes: dict[str, int] | None = None) -> None:
+        self._total.add(row := _row(outcome))
+        if peer_bytes:
+            for peer, nbytes in peer_bytes.items():
+                self._tally_of(peer).add((*row[:-1], nbytes))
+        elif outcome.peer:
+            self._tally_of(outcome.peer).add(row)
+
+    def summary(self) -> dict[str, Any]:
+        by_link = {peer: tally.summary() for peer, tally in self._by_peer.items()}
+        return self._total.summary() | {"by_link": by_link}
+
+    def _tally_of(self, peer: str) -> Tally:
+        tally = self._by_peer.pop(peer) if peer in self._by_peer else Tally()
+        self._by_peer[peer] = tally
+        if len(self._by_peer) > MAX_PEERS_IN_STATISTICS:
+            del self._by_peer[next(iter(self._by_peer))]
+        return tally

@@ -1,5 +1,6 @@
 """The calls that `Engine` and `Transceiver` share. Each checks its arguments, and becomes one event."""
 
+import operator
 from collections.abc import Iterable, Sequence
 
 from fsmkv.entities import events
@@ -16,6 +17,8 @@ from fsmkv.runtime.tray import Slot
 
 Caches = Cache | Sequence[Cache]
 Addresses = str | Iterable[str]
+
+_cache_id = operator.attrgetter("cache.id")
 
 
 class Transfers:
@@ -211,7 +214,7 @@ class Transfers:
 
     def _slot(self, kind: Kind, key: str | None = None, extents: Sequence[Extent] = ()) -> Slot:
         number = self._service.new_number()
-        caches = tuple(extent.cache.id for extent in extents)
+        caches = tuple(map(_cache_id, extents))
         return Slot(number, kind, f"{kind}-{number}" if key is None else key, caches, self._group)
 
     def _start(

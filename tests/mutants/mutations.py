@@ -123,7 +123,7 @@ HANDLERS = {
         "layout/plan", "origin = extent.start // layout.block_tokens", "origin = 0"
     ),
     "every rank reads the first heads": _change(
-        "layout/plan", "head=part.head - layout.own_heads[0]", "head=0"
+        "layout/plan", "head = part.head - layout.own_heads[0]", "head = 0"
     ),
     "a grant repeats known blocks": _change("handlers/readers", "extent.blocks[offset:]", "extent.blocks"),
     "the last ready() loses its aux": _change("handlers/offers", "if call.aux is not None:", "if False:"),
