@@ -1,6 +1,7 @@
 """The C extension: copy loops, socket scatter/gather and atomics, off the GIL. `_native.pyi` describes it."""
 
 from fsmkv.native._native import (
+    RING_BYTES,
     Bell,
     Heart,
     Lookout,
@@ -16,6 +17,7 @@ from fsmkv.native._native import (
 )
 
 __all__ = [
+    "RING_BYTES",
     "Bell",
     "Heart",
     "Lookout",

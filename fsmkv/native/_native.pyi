@@ -4,6 +4,8 @@ from typing import Any, TypeAlias, final
 # pool, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.Walk`.
 _Walk: TypeAlias = tuple[Pool, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]]
 
+RING_BYTES: int
+
 @final
 class Mapping:
     """Memory that is mapped for as long as this object or a view of it lives. It holds no descriptor."""
@@ -87,8 +89,11 @@ class Workers:
     def copy(self, job: int, sources: list[_Walk], targets: list[_Walk], /) -> None: ...
     def copy_window(self, job: int, sources: list[_Walk], targets: list[_Walk], offset: int, /) -> None:
         """Move the whole of the shorter side, to or from the longer side's bytes from `offset` on."""
-    def open_stream(self, number: int, sockets: list[int], /) -> int:
-        """Start serving connected sockets, which stay the caller's to close. Returns the stream's handle."""
+    def open_stream(self, number: int, sockets: list[int], rings: int = -1, is_first: bool = False, /) -> int:
+        """Start serving connected sockets, which stay the caller's to close. Returns the stream's handle.
+
+        `rings` is a file that both ends map, of two `RING_BYTES` a socket. Just one of them `is_first`.
+        """
     def send(self, job: int, stream: int, tag: int, sources: list[_Walk], offset: int = 0, /) -> None:
         """The sources are the fetch's bytes from `offset` on."""
     def receive(self, job: int, stream: int, targets: list[_Walk], /) -> None:

@@ -3,10 +3,7 @@
 
 #include <limits.h>
 
-enum {
-    SHARE_BYTES = 1 << 20,      /* what a stop, or a small job, may have to wait for */
-    UNCACHED_JOB_BYTES = 4 << 20, /* a larger job would only push everything else out of the cache */
-};
+enum { SHARE_BYTES = 1 << 20 }; /* what a stop, or a small job, may have to wait for */
 
 /* A staging slot, which has a byte for each token, is about to be read, and is best left in the cache. */
 static bool is_a_slot(const Route *route) { return route->count == 1 && route->walks[0].token_bytes == 1; }
@@ -16,16 +13,7 @@ void copy_here(const Job *job, uint64_t offset, uint64_t length) {
     Cursor from, to;
     cursor_seek(&from, &job->source, job->source_start + offset);
     cursor_seek(&to, &job->target, job->target_start + offset);
-    while (length) {
-        uint64_t piece = least(length, least(from.left, to.left));
-        const char *source = from.at;
-        char *target = to.at;
-        cursor_advance(&from, piece);
-        cursor_advance(&to, piece);
-        copy_piece(target, source, piece, from.at, uncached);
-        length -= piece;
-    }
-    finish_copying(uncached);
+    copy_along(&to, &from, length, uncached);
 }
 
 static int copy_from_process(const Job *job, pid_t pid, uint64_t offset, uint64_t length) {
@@ -67,6 +55,7 @@ static void *run_copier(void *argument) {
         pthread_mutex_lock(&jobs->lock);
         if (error) jobs_halt(jobs, job, error);
         jobs_leave(jobs, job, length);
+        if (!list_is_empty(&copiers->queue)) jobs_give_way(jobs);
     }
     pthread_mutex_unlock(&jobs->lock);
     return NULL;

@@ -1,7 +1,9 @@
 /* Moves frames between a socket and a cache.
  *
  * A frame names its job by number, and the job is looked up for each system call. Once it has gone, a
- * sender pads the rest of the frame and a receiver discards it, so neither needs its peer in order to stop. */
+ * sender pads the rest of the frame and a receiver discards it, so neither needs its peer in order to stop.
+ * On a lane with a ring, only headers cross the socket. */
+#include "kernel.h"
 #include "streams.h"
 
 #include <endian.h>
@@ -31,12 +33,14 @@ static void leave_job(Jobs *jobs, Frame *frame, Job *job, uint64_t moved) {
     if (job) jobs_leave(jobs, job, moved);
 }
 
-static void exchange_with_bounce(Cursor *cursor, char *bounce, uint64_t bytes, bool into_cache) {
-    for (uint64_t done = 0, piece; done < bytes; done += piece) {
-        piece = least(cursor->left, bytes - done);
-        memcpy(into_cache ? cursor->at : bounce + done, into_cache ? bounce + done : cursor->at, piece);
-        cursor_advance(cursor, piece);
-    }
+static void pack(char *buffer, Cursor *source, uint64_t bytes) {
+    Cursor flat = cursor_on(buffer);
+    copy_along(&flat, source, bytes, false);
+}
+
+static void unpack(const Job *job, Cursor *target, char *buffer, uint64_t bytes) {
+    Cursor flat = cursor_on(buffer);
+    copy_along(target, &flat, bytes, job->bytes >= UNCACHED_JOB_BYTES);
 }
 
 /* Returns the bytes received, or a negative errno. */
@@ -45,10 +49,14 @@ static ssize_t receive_pieces(int socket, struct iovec *pieces, size_t count) {
     return received > 0 ? received : received == 0 ? -ECONNRESET : -errno;
 }
 
-static ssize_t receive_payload(const Lane *lane, const Job *job) {
+static ssize_t receive_payload(Lane *lane, const Job *job) {
     struct iovec pieces[IOV_MAX];
     Cursor cursor;
     if (job) cursor_seek(&cursor, &job->target, lane->in.offset);
+    if (lane->ring.slots) {
+        if (job) unpack(job, &cursor, ring_unread(&lane->ring), lane->in.left);
+        return ring_read(&lane->ring, lane->socket, lane->in.left, lane->in.left);
+    }
     if (job && cursor.run >= SMALL_PIECE_BYTES) {
         size_t count = IOV_MAX;
         cursor_list(&cursor, lane->in.left, pieces, &count);
@@ -56,7 +64,7 @@ static ssize_t receive_payload(const Lane *lane, const Job *job) {
     }
     pieces[0] = (struct iovec){lane->porter->bounce, least(lane->in.left, BOUNCE_BYTES)};
     ssize_t received = receive_pieces(lane->socket, pieces, 1);
-    if (job && received > 0) exchange_with_bounce(&cursor, lane->porter->bounce, (uint64_t)received, true);
+    if (job && received > 0) unpack(job, &cursor, lane->porter->bounce, (uint64_t)received);
     return received;
 }
 
@@ -74,6 +82,7 @@ static int receive_header(Jobs *jobs, Lane *lane) {
     frame->job = le64toh(words[0]);
     frame->offset = le64toh(words[1]);
     frame->left = le64toh(words[2]);
+    if (lane->ring.slots) return frame->left > SLOT_BYTES ? EPROTO : frame->left ? 0 : ring_take_back(&lane->ring);
     return frame->left == 0 || frame->left > MAX_FRAME_BYTES ? EPROTO : 0;
 }
 
@@ -89,7 +98,9 @@ static int receive_into_berth(Jobs *jobs, Lane *lane, Job *job) {
     uint64_t wanted = least(frame->left, BERTH_BYTES - frame->offset % BERTH_BYTES);
     struct iovec room = {landing->memory + landing_place(landing, berth, frame->offset), wanted};
     pthread_mutex_unlock(&jobs->lock);
-    ssize_t received = receive_pieces(lane->socket, &room, 1);
+    if (lane->ring.slots) memcpy(room.iov_base, ring_unread(&lane->ring), wanted);
+    ssize_t received = lane->ring.slots ? ring_read(&lane->ring, lane->socket, wanted, frame->left)
+                                        : receive_pieces(lane->socket, &room, 1);
     pthread_mutex_lock(&jobs->lock);
     uint64_t moved = received > 0 ? (uint64_t)received : 0;
     landing_leave(berth, moved);
@@ -119,13 +130,18 @@ static ssize_t send_frame(Lane *lane, const Job *job) {
     Cursor cursor;
     pieces[0] = (struct iovec){frame->header + FRAME_HEADER_BYTES - frame->header_left, frame->header_left};
     if (job) cursor_seek(&cursor, &job->source, frame->offset);
+    if (lane->ring.slots) { /* the frame has only just begun, so its job is there */
+        pack(ring_vacant(&lane->ring), &cursor, frame->left);
+        int error = ring_lend(&lane->ring, lane->socket, frame->header);
+        return error ? -error : (ssize_t)(FRAME_HEADER_BYTES + frame->left);
+    }
     if (job && cursor.run >= SMALL_PIECE_BYTES) {
         cursor_list(&cursor, frame->left, pieces + 1, &count);
     } else {
         count = 1;
         pieces[1] = (struct iovec){lane->porter->bounce, least(frame->left, BOUNCE_BYTES)};
         if (job)
-            exchange_with_bounce(&cursor, lane->porter->bounce, pieces[1].iov_len, false);
+            pack(lane->porter->bounce, &cursor, pieces[1].iov_len);
         else
             memset(lane->porter->bounce, 0, pieces[1].iov_len);
     }
@@ -136,7 +152,9 @@ static ssize_t send_frame(Lane *lane, const Job *job) {
 
 static bool begin_frame(Lane *lane) {
     Frame *frame = &lane->out;
-    const Job *job = jobs_claim(&lane->stream->sends, FRAME_BYTES, &frame->offset, &frame->left);
+    if (ring_is_full(&lane->ring)) return false;
+    uint64_t most = lane->ring.slots ? SLOT_BYTES : FRAME_BYTES;
+    const Job *job = jobs_claim(&lane->stream->sends, most, &frame->offset, &frame->left);
     if (!job) return false;
     const uint64_t words[3] = {htole64(job->tag), htole64(job->target_start + frame->offset),
                                htole64(frame->left)};

@@ -1,4 +1,5 @@
 #include "jobs.h"
+#include "courtesy.h"
 
 #include <signal.h>
 #include <sys/eventfd.h>
@@ -15,6 +16,12 @@ Job *jobs_find(Jobs *jobs, uint64_t number) { return *slot_of(jobs, number); }
 void jobs_add(Jobs *jobs, Job *job) { *slot_of(jobs, job->number) = job; }
 
 void jobs_announce(Jobs *jobs) { eventfd_write(jobs->news, 1); }
+
+void jobs_give_way(Jobs *jobs) {
+    pthread_mutex_unlock(&jobs->lock);
+    give_way();
+    pthread_mutex_lock(&jobs->lock);
+}
 
 static void finish_if_done(Jobs *jobs, Job *job) {
     if (job->busy || !(job->error || job->moved >= job->bytes)) return;

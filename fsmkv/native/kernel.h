@@ -1,49 +1,76 @@
-/* The innermost loop of a copy. */
+/* The innermost loop of a copy.
+ *
+ * The processor's own prefetcher stops at each page and cannot guess the next piece. So a scout, which is a
+ * second cursor on the source, runs a fixed distance ahead, and a line is asked for as each one is copied. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
-
-enum { LINE = 64, HEAD_START_BYTES = 512 };
-
-/* The start of the next piece is on its way while this one is copied. */
-static inline void copy_through_cache(char *target, const char *source, uint64_t bytes, const char *next_source) {
-    for (uint64_t ahead = 0; ahead < HEAD_START_BYTES && ahead < bytes; ahead += LINE)
-        __builtin_prefetch((const char *)((uintptr_t)next_source + ahead), 0, 2);
-    memmove(target, source, bytes);
-}
+#include "route.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#endif
 
-enum { PREFETCH_BYTES = 4096, STREAMED_PIECE_BYTES = 2048 };
+enum {
+    LINE = 64,
+    LEAD_BYTES = 4096,
+    UNALIGNED_STREAM_BYTES = 256,   /* a shorter piece that shares lines with others is mostly head and tail */
+    UNCACHED_JOB_BYTES = 128 << 10, /* a larger job would only push everything else out of the core's cache */
+};
 
-/* The processor's own prefetcher stops at each page and cannot guess the next piece, so this one runs
- * ahead into it. Streaming stores spare the read of each line that is about to be overwritten. */
-__attribute__((target("avx2"))) static inline void stream_piece(char *target, const char *source,
-                                                                uint64_t bytes, const char *next_source) {
-    uint64_t done = -(uintptr_t)target % LINE;
-    uint64_t lead = bytes < PREFETCH_BYTES ? bytes : PREFETCH_BYTES;
-    if (done) memmove(target, source, done);
-    for (; done + LINE <= bytes; done += LINE) {
-        uint64_t ahead = done + lead;
-        uintptr_t wanted = ahead < bytes ? (uintptr_t)source + ahead : (uintptr_t)next_source + ahead - bytes;
-        _mm_prefetch((const char *)wanted, _MM_HINT_T0);
-        __m256i low = _mm256_loadu_si256((const __m256i *)(source + done));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(source + done + LINE / 2));
-        _mm256_stream_si256((__m256i *)(target + done), low);
-        _mm256_stream_si256((__m256i *)(target + done + LINE / 2), high);
+static inline void scout_ahead(Cursor *scout, uint64_t bytes) {
+    while (bytes && scout->left) {
+        uint64_t stretch = least(bytes, scout->left);
+        for (uint64_t at = 0; at < stretch; at += LINE) __builtin_prefetch(scout->at + at);
+        cursor_advance(scout, stretch);
+        bytes -= stretch;
     }
-    if (done < bytes) memmove(target + done, source + done, bytes - done);
 }
 
-static inline void copy_piece(char *target, const char *source, uint64_t bytes, const char *next_source,
-                              bool uncached) {
-    if (uncached && bytes >= STREAMED_PIECE_BYTES && __builtin_cpu_supports("avx2"))
-        stream_piece(target, source, bytes, next_source);
-    else
-        copy_through_cache(target, source, bytes, next_source);
+static inline void copy_portably(char *target, const char *source, uint64_t bytes, Cursor *scout) {
+    while (bytes) {
+        uint64_t stretch = least(bytes, LEAD_BYTES / 4);
+        scout_ahead(scout, stretch);
+        memmove(target, source, stretch);
+        target += stretch, source += stretch, bytes -= stretch;
+    }
+}
+
+#if defined(__x86_64__)
+
+/* Streaming stores spare the read of each line that is about to be overwritten. */
+__attribute__((target("avx2"))) static inline void copy_lines(char *target, const char *source, uint64_t bytes,
+                                                              Cursor *scout, bool streaming) {
+    while (bytes) {
+        if (scout->left && scout->left < LINE) scout_ahead(scout, scout->left);
+        uint64_t stretch = scout->left >= LINE ? least(bytes, scout->left / LINE * LINE) : LINE;
+        const char *wanted = scout->at;
+        for (uint64_t at = 0; at < stretch; at += LINE) {
+            __builtin_prefetch(wanted + at);
+            __m256i low = _mm256_loadu_si256((const __m256i *)(source + at));
+            __m256i high = _mm256_loadu_si256((const __m256i *)(source + at + LINE / 2));
+            if (streaming) {
+                _mm256_stream_si256((__m256i *)(target + at), low);
+                _mm256_stream_si256((__m256i *)(target + at + LINE / 2), high);
+            } else {
+                _mm256_storeu_si256((__m256i *)(target + at), low);
+                _mm256_storeu_si256((__m256i *)(target + at + LINE / 2), high);
+            }
+        }
+        if (scout->left >= LINE) cursor_advance(scout, stretch);
+        target += stretch, source += stretch, bytes -= stretch;
+    }
+}
+
+static inline void copy_piece(char *target, const char *source, uint64_t bytes, Cursor *scout, bool uncached) {
+    bool is_aligned = ((uintptr_t)target | bytes) % LINE == 0;
+    if (!(is_aligned || bytes >= UNALIGNED_STREAM_BYTES) || !__builtin_cpu_supports("avx2")) {
+        copy_portably(target, source, bytes, scout);
+        return;
+    }
+    uint64_t head = -(uintptr_t)target % LINE, lines = (bytes - head) / LINE * LINE;
+    copy_portably(target, source, head, scout);
+    copy_lines(target + head, source + head, lines, scout, uncached);
+    copy_portably(target + head + lines, source + head + lines, bytes - head - lines, scout);
 }
 
 /* Streaming stores are not ordered by the lock that follows them. */
@@ -53,12 +80,24 @@ static inline void finish_copying(bool uncached) {
 
 #else
 
-static inline void copy_piece(char *target, const char *source, uint64_t bytes, const char *next_source,
-                              bool uncached) {
+static inline void copy_piece(char *target, const char *source, uint64_t bytes, Cursor *scout, bool uncached) {
     (void)uncached;
-    copy_through_cache(target, source, bytes, next_source);
+    copy_portably(target, source, bytes, scout);
 }
 
 static inline void finish_copying(bool uncached) { (void)uncached; }
 
 #endif
+
+static inline void copy_along(Cursor *to, Cursor *from, uint64_t bytes, bool uncached) {
+    Cursor scout = *from;
+    scout_ahead(&scout, LEAD_BYTES);
+    while (bytes) {
+        uint64_t piece = least(bytes, least(from->left, to->left));
+        copy_piece(to->at, from->at, piece, &scout, uncached);
+        cursor_advance(from, piece);
+        cursor_advance(to, piece);
+        bytes -= piece;
+    }
+    finish_copying(uncached);
+}

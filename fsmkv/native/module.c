@@ -19,7 +19,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && !((pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
+    if (module && !(PyModule_AddIntConstant(module, "RING_BYTES", RING_BYTES) == 0 &&
+                    (pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
                     add_type(module, &bell_spec) && add_type(module, &outlet_spec) && add_type(module, &poller_spec) &&
                     add_type(module, &heart_spec) && add_type(module, &lookout_spec) &&
                     (words_type = add_type(module, &words_spec)) && add_type(module, &workers_spec)))

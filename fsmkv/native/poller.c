@@ -3,6 +3,7 @@
  * Beside busy Python, each release of the GIL costs a switch interval. So a wait releases it once, and
  * sending and receiving, which never block, keep it. The fields need the GIL unless they are atomic. */
 #include "glue.h"
+#include "courtesy.h"
 #include "shield.h"
 
 #include <poll.h>
@@ -12,12 +13,11 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <time.h>
 
 enum { EVENTS_A_WAIT = 64, RECEIVE_BYTES = 64 << 10 };
 
 /* A yield that lasts this long gave the core to other work, which a sleeping thread would have preempted. */
-static const double CROWDED_YIELD_SECONDS = 1e-3, CROWDED_FOR_SECONDS = 0.05;
+static const double CROWDED_YIELD_SECONDS = 0.001, CROWDED_FOR_SECONDS = 0.05;
 
 typedef struct {
     PyObject_HEAD
@@ -31,19 +31,13 @@ typedef struct {
     char received[RECEIVE_BYTES];
 } Poller;
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 static int watch(int epoll, int operation, int descriptor, uint32_t events) {
     return epoll_ctl(epoll, operation, descriptor, &(struct epoll_event){events, {.fd = descriptor}});
 }
 
 /* `epoll_wait` would round the timeout up to a millisecond. */
 static int sleep_until(int epoll, struct epoll_event *events, double deadline) {
-    double left = deadline - now();
+    double left = deadline - monotonic_seconds();
     struct timespec timeout = {(time_t)left, (long)((left - (double)(time_t)left) * 1e9)};
     if (left > 0 && ppoll(&(struct pollfd){.fd = epoll, .events = POLLIN}, 1, &timeout, NULL) < 0) return -1;
     return epoll_wait(epoll, events, EVENTS_A_WAIT, 0);
@@ -52,13 +46,13 @@ static int sleep_until(int epoll, struct epoll_event *events, double deadline) {
 /* Waking an idle core takes longer than a peer on this host takes to answer. */
 static int spin_then_sleep(Poller *poller, int epoll, struct epoll_event *events, double deadline) {
     bool is_stand_in = epoll == poller->busy;
-    for (double time = now(); time < deadline && time < poller->spin_until && time >= poller->crowded_until;) {
-        if (!is_stand_in && poller->stand_in) break;
+    while (is_stand_in || !poller->stand_in) {
+        double time = monotonic_seconds();
+        if (time >= deadline || time >= poller->spin_until || time < poller->crowded_until) break;
         int count = epoll_wait(epoll, events, EVENTS_A_WAIT, 0);
         if (count) return count;
         sched_yield();
-        double before = time;
-        if ((time = now()) - before > CROWDED_YIELD_SECONDS) poller->crowded_until = time + CROWDED_FOR_SECONDS;
+        if (monotonic_seconds() - time > CROWDED_YIELD_SECONDS) poller->crowded_until = time + CROWDED_FOR_SECONDS;
     }
     if (!(is_stand_in && poller->is_shielded && shield_was_hit())) return sleep_until(epoll, events, deadline);
     errno = EINTR;
@@ -70,7 +64,7 @@ static int await_events(Poller *poller, int epoll, struct epoll_event *events, d
     bool is_stand_in = epoll == poller->busy;
     if (!is_stand_in) poller->is_parked = true;
     PyThreadState *thread = is_stand_in && timeout <= 0 ? NULL : PyEval_SaveThread();
-    int count = spin_then_sleep(poller, epoll, events, now() + timeout);
+    int count = spin_then_sleep(poller, epoll, events, monotonic_seconds() + timeout);
     if (count < 0) count = -errno;
     if (!is_stand_in) poller->is_parked = false;
     if (thread) PyEval_RestoreThread(thread);
@@ -157,7 +151,8 @@ static PyObject *poller_ring(PyObject *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *poller_spin_for(PyObject *self, PyObject *seconds) {
-    ((Poller *)self)->spin_until = now() + PyFloat_AsDouble(seconds);
+    expect_an_answer();
+    ((Poller *)self)->spin_until = monotonic_seconds() + PyFloat_AsDouble(seconds);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 

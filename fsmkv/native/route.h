@@ -50,6 +50,9 @@ static inline void cursor_advance(Cursor *cursor, uint64_t bytes) {
     if ((cursor->left -= bytes) == 0) cursor_next_run(cursor);
 }
 
+/* A cursor on a plain buffer, which never comes to an end. */
+static inline Cursor cursor_on(char *buffer) { return (Cursor){.at = buffer, .left = UINT64_MAX}; }
+
 /* Lists up to `bytes` in at most `*count` pieces, joining neighbours. Returns how many bytes it listed. */
 uint64_t cursor_list(Cursor *cursor, uint64_t bytes, struct iovec *pieces, size_t *count);
 

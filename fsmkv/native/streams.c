@@ -3,6 +3,8 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 
 enum { EVENTS_A_WAIT = 64, CALLS_A_TURN = 8 };
 
@@ -37,8 +39,10 @@ static void halt_stream(Streams *streams, Stream *stream, int error) {
 /* A bounded turn in one direction, so that one busy lane cannot starve the others. */
 static int take_turn(Jobs *jobs, Lane *lane, int (*move_some)(Jobs *, Lane *)) {
     int error = 0;
-    for (int calls = 0; calls < CALLS_A_TURN && !error && !lane->stream->error; calls++)
-        error = move_some(jobs, lane);
+    for (int calls = 0; calls < CALLS_A_TURN && !error && !lane->stream->error; calls++) {
+        if (calls && calls % 2 == 0) jobs_give_way(jobs); /* a frame takes two: its header, and its payload */
+        error = lane->stream->error ? 0 : move_some(jobs, lane);
+    }
     return error == EAGAIN || error == EINTR ? 0 : error;
 }
 
@@ -51,7 +55,8 @@ static void serve(Streams *streams, Lane *lane, uint32_t events) {
         set_waiting(lane, true);
         error = 0;
     }
-    if (!error && lane->sending && (error = take_turn(streams->jobs, lane, send_some)) == ENODATA) {
+    bool may_send = lane->sending || lane->ring.slots; /* a slot may have come back */
+    if (!error && may_send && (error = take_turn(streams->jobs, lane, send_some)) == ENODATA) {
         set_sending(lane, false);
         error = 0;
     }
@@ -93,7 +98,7 @@ static int start_porter(Streams *streams) {
     if (streams->farewell < 0 && (streams->farewell = eventfd(0, EFD_CLOEXEC)) < 0) return errno;
     if ((porter->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0) return errno;
     int error = 0;
-    if (!(porter->bounce = malloc(BOUNCE_BYTES)) ||
+    if (!(porter->bounce = aligned_alloc(4096, BOUNCE_BYTES)) ||
         epoll_ctl(porter->epoll, EPOLL_CTL_ADD, streams->farewell, &farewell))
         error = errno;
     if (error || (error = start_thread(&porter->thread, "fsmkv-socket", run_porter, porter))) {
@@ -116,12 +121,29 @@ static int make_slot(Streams *streams, size_t socket) {
     return 0;
 }
 
-static int add_lane(Streams *streams, Stream *stream, int socket) {
+static int map_rings(Stream *stream, int file, int lanes) {
+    struct stat status;
+    size_t bytes = (size_t)lanes * 2 * RING_BYTES;
+    if (fstat(file, &status)) return errno;
+    if ((size_t)status.st_size < bytes) return EPROTO;
+    char *rings = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (rings == MAP_FAILED) return errno;
+    madvise(rings, bytes, MADV_DONTFORK);
+    stream->rings = rings;
+    stream->rings_bytes = bytes;
+    return 0;
+}
+
+static int add_lane(Streams *streams, Stream *stream, int socket, bool is_first) {
     int error = streams->started < streams->wanted ? start_porter(streams) : 0;
     if (!streams->started) return error;
     streams->next_porter = (streams->next_porter + 1) % streams->started;
     Lane *lane = &stream->lanes[stream->lane_count];
     *lane = (Lane){.stream = stream, .porter = &streams->porters[streams->next_porter], .socket = socket};
+    if (stream->rings) {
+        char *pair = stream->rings + (size_t)stream->lane_count * 2 * RING_BYTES;
+        lane->ring = (Ring){.slots = pair + !is_first * RING_BYTES, .peers_slots = pair + is_first * RING_BYTES};
+    }
     if ((error = watch(lane, EPOLL_CTL_ADD))) return error;
     if ((error = make_slot(streams, (size_t)socket))) {
         watch(lane, EPOLL_CTL_DEL);
@@ -132,15 +154,15 @@ static int add_lane(Streams *streams, Stream *stream, int socket) {
     return 0;
 }
 
-int streams_open(Streams *streams, uint64_t number, const int *sockets, int count) {
+int streams_open(Streams *streams, uint64_t number, const int *sockets, int count, int rings, bool is_first) {
     Stream *stream = calloc(1, sizeof(Stream));
     if (!stream) return ENOMEM;
     stream->number = number;
     list_init(&stream->jobs);
     list_init(&stream->sends);
     list_init(&stream->in_broken);
-    int error = 0;
-    for (int index = 0; index < count && !error; index++) error = add_lane(streams, stream, sockets[index]);
+    int error = rings < 0 ? 0 : map_rings(stream, rings, count);
+    for (int index = 0; index < count && !error; index++) error = add_lane(streams, stream, sockets[index], is_first);
     if (error) streams_close(streams, stream);
     return error;
 }
@@ -171,6 +193,7 @@ void streams_close(Streams *streams, Stream *stream) {
     for (int index = 0; index < stream->lane_count; index++) streams->by_socket[stream->lanes[index].socket] = NULL;
     for (int index = 0; index < stream->lane_count; index++)
         while (stream->lanes[index].busy) pthread_cond_wait(&streams->lane_idle, &streams->jobs->lock);
+    if (stream->rings) munmap(stream->rings, stream->rings_bytes);
     free(stream);
 }
 

@@ -3,11 +3,12 @@
 
 #include "jobs.h"
 #include "landing.h"
+#include "ring.h"
 
-enum { MAX_LANES = 8, FRAME_HEADER_BYTES = 24, FRAME_BYTES = BERTH_BYTES, BOUNCE_BYTES = 128 << 10 };
+enum { MAX_LANES = 8, FRAME_BYTES = BERTH_BYTES, BOUNCE_BYTES = 128 << 10 };
 
 typedef struct {
-    unsigned char header[FRAME_HEADER_BYTES]; /* tag, offset and length, little-endian */
+    unsigned char header[FRAME_HEADER_BYTES]; /* tag, offset and length, little-endian, and then zeros */
     size_t header_left;
     uint64_t job, offset, left;
 } Frame;
@@ -19,6 +20,7 @@ typedef struct Lane {
     bool busy, sending;
     bool waits; /* for a berth */
     Frame in, out;
+    Ring ring;
 } Lane;
 
 typedef struct Stream {
@@ -28,6 +30,8 @@ typedef struct Stream {
     List in_broken;
     int lane_count, next_lane;
     Lane lanes[MAX_LANES];
+    char *rings;
+    size_t rings_bytes;
 } Stream;
 
 /* A thread that serves some lanes. */
@@ -55,8 +59,9 @@ void streams_init(Streams *streams, Jobs *jobs, int threads);
 void streams_join(Streams *streams); /* without the lock, once the jobs are closing */
 void streams_close_descriptors(Streams *streams);
 
-/* The rest need the lock. A stream's handle is its first socket. */
-int streams_open(Streams *streams, uint64_t number, const int *sockets, int count);
+/* The rest need the lock. A stream's handle is its first socket. `rings` is a file of two rings a lane, or -1, and
+ * the end that `is_first` writes the first of each pair. */
+int streams_open(Streams *streams, uint64_t number, const int *sockets, int count, int rings, bool is_first);
 Stream *streams_find(Streams *streams, int handle);
 void streams_submit(Streams *streams, Stream *stream, Job *job);
 void streams_close(Streams *streams, Stream *stream);

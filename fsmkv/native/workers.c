@@ -130,8 +130,8 @@ static PyObject *workers_open_stream(PyObject *self, PyObject *arguments) {
     Workers *workers = (Workers *)self;
     unsigned long long number;
     PyObject *listed;
-    int sockets[MAX_LANES];
-    if (!PyArg_ParseTuple(arguments, "KO!", &number, &PyList_Type, &listed)) return NULL;
+    int sockets[MAX_LANES], rings = -1, is_first = false;
+    if (!PyArg_ParseTuple(arguments, "KO!|ip", &number, &PyList_Type, &listed, &rings, &is_first)) return NULL;
     Py_ssize_t count = PyList_Size(listed);
     if (count < 1 || count > MAX_LANES) return raise_value("a stream has from 1 to 8 sockets");
     for (Py_ssize_t index = 0; index < count; index++) {
@@ -139,7 +139,7 @@ static PyObject *workers_open_stream(PyObject *self, PyObject *arguments) {
         if (!socket || (sockets[index] = PyObject_AsFileDescriptor(socket)) < 0) return NULL;
     }
     if (!lock(workers)) return NULL;
-    int error = streams_open(&workers->streams, number, sockets, (int)count);
+    int error = streams_open(&workers->streams, number, sockets, (int)count, rings, is_first);
     unlock(workers);
     return error ? raise_errno(error) : PyLong_FromLong(sockets[0]);
 }

@@ -16,7 +16,7 @@ from fsmkv.runtime import addresses, meeting
 from fsmkv.runtime.handshake import Hello, Join, Line, RefusedError, prove_as_listener
 from fsmkv.runtime.meeting import Identity, Met
 from fsmkv.transports import descriptors
-from fsmkv.transports.stream import LANES
+from fsmkv.transports.stream import MAX_LANES
 
 MAX_UNPROVED_CONNECTIONS = 1024
 MAX_MEETINGS = 1024
@@ -140,7 +140,7 @@ class Door:
         if len(self._tickets) >= MAX_MEETINGS:
             return False  # the peer dials again
         link, ticket = self._new_number(), secrets.token_bytes(16)
-        joined = self._tickets[ticket] = asyncio.Queue(LANES)
+        joined = self._tickets[ticket] = asyncio.Queue(MAX_LANES)
         try:
             met = await meeting.answer(self._identity, link, line, theirs, ticket, joined)
         finally:

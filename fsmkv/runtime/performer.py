@@ -17,6 +17,7 @@ from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.host import Host, explain
 
 # After a message, whoever waits spins for this long before it sleeps, since an answer is likely.
+
 SPIN_SECONDS = 0.0005
 
 log = logging.getLogger("fsmkv.runtime")

@@ -1,18 +1,14 @@
 """Between processes of one user on one host, the receiver reads the source's memory itself.
 
 It maps an allocated cache, read-only, reads a registered one with `process_vm_readv`, and reads a device
-cache by CUDA IPC. Where it cannot, the source sends the bytes over Unix sockets. Segments have no name: their
-descriptors travel on a socket of their own, whose existence is also the proof that the two share a host.
+cache by CUDA IPC. Where it cannot, or that call would be slow, the source packs the bytes into a shared ring.
+Segments have no name: their descriptors travel on the link's `side` socket.
 """
 
 import contextlib
-import errno
-import hmac
 import io
 import os
-import secrets
 import socket
-import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -24,7 +20,7 @@ from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import Walk
-from fsmkv.transports import descriptors
+from fsmkv.transports import descriptors, side
 from fsmkv.transports.base import Meeting, Path
 from fsmkv.transports.devices.stretches import Stretch, reaches
 from fsmkv.transports.host import Host
@@ -32,14 +28,11 @@ from fsmkv.transports.memory import Order, lay_out
 from fsmkv.transports.routes import route
 from fsmkv.transports.stream import LANES, StreamPath
 
-MAX_EXPOSURE_BYTES = 128 << 10
 AT_ONCE_BYTES = 512 << 10  # copied in about the time that it takes to wake a thread
-_NAME_PREFIX = b"\0fsmkv-"  # in the abstract namespace, so that there is no file to leave behind
-_NAME_BYTES = _TOKEN_BYTES = 16
-_BACKLOG = 8
+# `process_vm_readv` pins each piece's pages. With more pieces than this in its first MiB, a job is packed.
+PIECES_WORTH_PACKING = 128
+_SAMPLE_BYTES = 1 << 20
 _ROW_BYTES = 48
-_CREDENTIALS = struct.Struct("iII")
-_YES, _DIRECT, _NO = b"y", b"d", b"n"
 
 
 class Exposure(msgspec.Struct, frozen=True, array_like=True):
@@ -52,13 +45,14 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
 
 
 class SharedPath(StreamPath):
-    def __init__(self, host: Host, link: int, lanes: list[socket.socket], side: socket.socket) -> None:
-        self._side = side
-        self._pid = _credentials(side)[0]
+    def __init__(self, host: Host, meeting: Meeting, shared: side.Shared) -> None:
+        self._side = shared.side
+        self._pid = side.credentials(shared.side)[0]
         self._pools: dict[int, native.Pool] = {}
         self._mapped: set[int] = set()
         self._imports: dict[int, ipc.Import] = {}
-        super().__init__(host, link, lanes)
+        rings = shared.rings.fileno() if shared.rings else -1
+        super().__init__(host, meeting.link, shared.pairs[:LANES], rings, meeting.dialing)
 
     def expose(self, cache: int) -> None:
         memory = self._host.memories[cache]
@@ -67,17 +61,19 @@ class SharedPath(StreamPath):
         exposure = Exposure(cache, memory.order, rows, exported)
         segments = [memory.segment.fileno()] if memory.segment else []
         with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
-            _send(self._side, msgspec.msgpack.encode(exposure), segments)
+            side.send(self._side, msgspec.msgpack.encode(exposure), segments)
 
     def attach(self, cache: Geometry) -> None:
         with contextlib.suppress(OSError, ValueError, OverflowError), ExitStack() as cleanup:
             with descriptors.no_fork:
                 # Exposures come in the order of the caches' descriptions, but one may be missing.
-                peeked = self._side.recv(MAX_EXPOSURE_BYTES, socket.MSG_PEEK)
+                peeked = self._side.recv(side.MAX_EXPOSURE_BYTES, socket.MSG_PEEK)
                 exposure = msgspec.msgpack.decode(peeked, type=Exposure)
                 if exposure.cache != cache.id:
                     return
-                segments = [cleanup.enter_context(descriptors.as_file(n)) for n in _receive(self._side, 1)[1]]
+                segments = [
+                    cleanup.enter_context(descriptors.as_file(n)) for n in side.receive(self._side, 1)[1]
+                ]
             layers = len(cache.layout.own_layers)
             shape, itemsize = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout).itemsize
             if segments:
@@ -97,7 +93,8 @@ class SharedPath(StreamPath):
         caches = {walk.cache for walk in sources}
         on_host = caches - self._imports.keys()
         # One job reads host memory in one way.
-        if on_host <= self._mapped or (on_host <= self._pools.keys() and on_host.isdisjoint(self._mapped)):
+        is_remote = on_host <= self._pools.keys() and on_host.isdisjoint(self._mapped)
+        if on_host <= self._mapped or (is_remote and not self._is_worth_packing(sources, targets)):
             if on_host == caches and not self._host.needs_gpu(targets):
                 self._host.workers.copy(job, route(self._pools, sources), self._host.route(targets))
                 return False
@@ -121,6 +118,12 @@ class SharedPath(StreamPath):
         self._mapped.clear()
         self._imports.clear()
 
+    def _is_worth_packing(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+        if sources[0].cache not in self._pools:
+            return False
+        sample = min(self._host.measure(targets[0]), _SAMPLE_BYTES)
+        return native.list_pieces(route(self._pools, sources[:1]), 0, sample, PIECES_WORTH_PACKING) is None
+
     def _read_with_gpu(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
         """False, and nothing has started, if some device cache is out of its target's reach."""
         written, read = self._host.devices.stretches(targets), []
@@ -137,69 +140,16 @@ class SharedPath(StreamPath):
 
 async def open_path(meeting: Meeting, host: Host) -> Path | None:
     with ExitStack() as on_failure:
-        sockets = await (_call if meeting.dialing else _answer)(meeting, on_failure)
-        if not sockets:
+        shared = await (side.call if meeting.dialing else side.answer)(meeting, on_failure)
+        if shared is None:
             return None
-        side, *lanes = sockets
-        path = SharedPath(host, meeting.link, lanes[:LANES], side)
-        if len(lanes) > LANES:
-            meeting.move_to(lanes[LANES])
+        path = SharedPath(host, meeting, shared)
+        if shared.rings:
+            shared.rings.close()  # the mapping stays
+        if len(shared.pairs) > LANES:
+            meeting.move_to(shared.pairs[LANES])
         on_failure.pop_all()
         return path
-
-
-async def _call(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
-    """Connect to the name that the peer gives, and hand it one end of each lane.
-
-    One more pair takes over the control connection, as TCP costs three times as much a message. But whoever
-    dials through a relay means the link to depend on it.
-    """
-    invitation = await meeting.hear()
-    side = owner.enter_context(descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-    reached = side.connect_ex(_NAME_PREFIX + invitation[:_NAME_BYTES].hex().encode()) == 0
-    if not (reached and _is_same_user(side)):
-        await meeting.say(_NO)
-        await meeting.hear()  # raises if the name has gone only because the peer has
-        return []
-    token, ports = invitation[_NAME_BYTES:][:_TOKEN_BYTES], invitation[_NAME_BYTES + _TOKEN_BYTES :]
-    is_direct = bool(ports) and ports == meeting.ports
-    with ExitStack() as given_away:
-        pairs = [descriptors.socket_pair() for _ in range(LANES + is_direct)]
-        ours = [owner.enter_context(pair[0]) for pair in pairs]
-        _send(side, token, [given_away.enter_context(pair[1]).fileno() for pair in pairs])
-    await meeting.say(_DIRECT if is_direct else _YES)
-    return [side, *ours] if await meeting.hear() == _YES else []
-
-
-async def _answer(meeting: Meeting, owner: ExitStack) -> list[socket.socket]:
-    name, token = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_TOKEN_BYTES)
-    with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(_NAME_PREFIX + name.hex().encode())
-        listener.listen(_BACKLOG)
-        await meeting.say(name + token + meeting.ports)
-        pairs = {_YES: LANES, _DIRECT: LANES + 1}.get(await meeting.hear())
-        called = _accept_caller(listener, token, pairs) if pairs else []
-        sockets = [owner.enter_context(opened) for opened in called]
-    await meeting.say(_YES if sockets else _NO)
-    return sockets
-
-
-def _accept_caller(listener: socket.socket, token: bytes, pairs: int) -> list[socket.socket]:
-    """Any local process can see the name and connect, but only the peer was told the token."""
-    for _ in range(_BACKLOG + 1):
-        nothing_there = contextlib.suppress(BlockingIOError, ConnectionError)
-        with nothing_there, ExitStack() as on_failure, descriptors.no_fork:
-            side = on_failure.enter_context(descriptors.accept(listener))
-            if not _is_same_user(side):
-                continue
-            shown, numbers = _receive(side, pairs)
-            lanes = [on_failure.enter_context(descriptors.adopt(socket.socket(fileno=n))) for n in numbers]
-            if hmac.compare_digest(shown, token):
-                if len(lanes) < pairs:  # the kernel drops those that it has no room for
-                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-                on_failure.pop_all()
-                return [side, *lanes]
-    return []
 
 
 def _mapped_pool(cache: Geometry, order: Order, segment: io.FileIO) -> native.Pool:
@@ -209,23 +159,3 @@ def _mapped_pool(cache: Geometry, order: Order, segment: io.FileIO) -> native.Po
     mapping = native.Mapping(segment.fileno(), size, False)
     elements = np.frombuffer(mapping, view_dtype(cache.layout))  # type: ignore[call-overload]
     return native.Pool(lay_out(elements, cache.layout, cache.blocks, order))
-
-
-def _send(side: socket.socket, words: bytes, numbers: list[int]) -> None:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(numbers)}i", *numbers))]
-    side.sendmsg([words], rights if numbers else [], socket.MSG_NOSIGNAL)
-
-
-def _receive(side: socket.socket, most: int) -> tuple[bytes, list[int]]:
-    """As `socket.recv_fds`, which drops its flags, and would let the descriptors survive an exec."""
-    words, rights, _, _ = side.recvmsg(MAX_EXPOSURE_BYTES, socket.CMSG_LEN(4 * most), socket.MSG_CMSG_CLOEXEC)
-    return words, [number for _, _, packed in rights for (number,) in struct.iter_unpack("i", packed)]
-
-
-def _credentials(side: socket.socket) -> tuple[int, ...]:
-    """The pid, uid and gid at the other end."""
-    return _CREDENTIALS.unpack(side.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-
-
-def _is_same_user(side: socket.socket) -> bool:
-    return _credentials(side)[1] == os.geteuid()

@@ -15,14 +15,17 @@ from fsmkv.transports.host import Host
 from fsmkv.transports.routes import flat
 
 LANES = 2
+MAX_LANES = 8
 MAX_PINNED_SLOTS_A_LINK = 3
 
 
 class StreamPath(Path):
-    def __init__(self, host: Host, link: int, lanes: list[socket.socket]) -> None:
+    def __init__(
+        self, host: Host, link: int, lanes: list[socket.socket], rings: int = -1, dialing: bool = False
+    ) -> None:
         self._host = host
         self._lanes = lanes
-        self._stream = host.workers.open_stream(link, [lane.fileno() for lane in lanes])
+        self._stream = host.workers.open_stream(link, [lane.fileno() for lane in lanes], rings, dialing)
         self._conveyor = Conveyor(host, MAX_PINNED_SLOTS_A_LINK)
         self._closing = threading.RLock()  # windows are sent from the progress thread, and handles are reused
 

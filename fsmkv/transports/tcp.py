@@ -1,5 +1,6 @@
 """Scatter and gather straight between a cache and a few lasting TCP connections."""
 
+import asyncio
 import socket
 import struct
 from contextlib import ExitStack
@@ -7,11 +8,13 @@ from contextlib import ExitStack
 from fsmkv.native import linux
 from fsmkv.transports.base import Meeting, Path
 from fsmkv.transports.host import Host
-from fsmkv.transports.stream import LANES, StreamPath
+from fsmkv.transports.stream import LANES, MAX_LANES, StreamPath
 
-# Within one host, small buffers keep the bytes in the processor's cache between the two copies.
-LOCAL_BUFFER_BYTES = 256 << 10
-NEARBY_SECONDS = 0.0005  # with a longer round trip, as on a loopback that is made slow, they would starve it
+# The kernel limits the window of each connection, so beyond this round trip a link opens all that it may.
+NEAR_SECONDS = 0.001
+# Within one host, buffers of this size keep the bytes in the processor's cache between the two copies.
+
+LOCAL_BUFFER_BYTES = 1 << 20
 # Between hosts the kernel sizes the buffers, and this bounds what a small transfer can queue behind.
 UNSENT_BYTES = 512 << 10
 
@@ -20,9 +23,19 @@ _MIN_RTT = struct.Struct("=148xI")  # in `struct tcp_info`, in microseconds
 
 async def open_path(meeting: Meeting, host: Host) -> Path:
     with ExitStack() as on_failure:
-        lanes = [on_failure.enter_context(await meeting.another_connection()) for _ in range(LANES)]
+
+        async def new_lane() -> socket.socket:
+            return on_failure.enter_context(await meeting.another_connection())
+
+        lanes = [await new_lane()]
+        is_near = _shortest_round_trip(lanes[0]) < NEAR_SECONDS
+        count = await _agree_on_lanes(meeting, LANES if is_near else MAX_LANES)
+        for lane in await asyncio.gather(*(new_lane() for _ in range(count - 1)), return_exceptions=True):
+            if isinstance(lane, BaseException):
+                raise lane
+            lanes.append(lane)
         for lane in lanes:
-            if meeting.is_local and _shortest_round_trip(lane) < NEARBY_SECONDS:
+            if meeting.is_local and is_near:
                 lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LOCAL_BUFFER_BYTES)
                 lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOCAL_BUFFER_BYTES)
             else:
@@ -30,6 +43,17 @@ async def open_path(meeting: Meeting, host: Host) -> Path:
         path = StreamPath(host, meeting.link, lanes)
         on_failure.pop_all()
         return path
+
+
+async def _agree_on_lanes(meeting: Meeting, wanted: int) -> int:
+    """The dialer decides."""
+    if meeting.dialing:
+        await meeting.say(bytes([wanted]))
+        return wanted
+    word = await meeting.hear()
+    if len(word) != 1 or not 1 <= word[0] <= MAX_LANES:
+        raise ConnectionError(f"the peer did not ask for 1 to {MAX_LANES} data connections")
+    return word[0]
 
 
 def _shortest_round_trip(lane: socket.socket) -> float:

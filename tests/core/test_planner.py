@@ -15,6 +15,7 @@ from fsmkv.layout import plan
 from fsmkv.transports.routes import route
 from support.contents import PATIENCE
 from support.plans import SOURCE, TARGET, common_slice, expected_storages, transfers
+from support.scripted import FRAME_HEADER
 
 
 def finish(workers, jobs):
@@ -36,14 +37,14 @@ def copy_in_shuffled_frames(workers, sources, targets, chance):
     with near, far:
         stream = workers.open_stream(0, [near.fileno()])
         workers.send(1, stream, 3, sources)
-        size = int.from_bytes(far.recv(24, socket.MSG_WAITALL)[16:], "little")
+        _, _, size = FRAME_HEADER.unpack(far.recv(FRAME_HEADER.size, socket.MSG_WAITALL))
         payload = far.recv(size, socket.MSG_WAITALL)
         workers.receive(3, stream, targets)
         cuts = sorted({0, size, *(chance.randrange(size) for _ in range(8))})
         spans = list(itertools.pairwise(cuts))
         chance.shuffle(spans)
         for start, end in spans:
-            far.sendall(np.array([3, start, end - start], "<u8").tobytes() + payload[start:end])
+            far.sendall(FRAME_HEADER.pack(3, start, end - start) + payload[start:end])
         finish(workers, 2)
         workers.close_stream(stream)
 

@@ -8,7 +8,7 @@ import attrs
 
 from support.contents import PATIENCE
 
-FRAME_HEADER = struct.Struct("<QQQ")  # tag, offset and length
+FRAME_HEADER = struct.Struct("<QQQ40x")  # tag, offset and length
 REFUSALS = (ValueError, TypeError, OverflowError)
 
 

@@ -4,7 +4,6 @@ import errno
 import itertools
 import select
 import socket
-import struct
 import time
 from contextlib import closing
 
@@ -23,6 +22,7 @@ from support.double import machine
 from support.gpus import GPU, double_only, has_arrived, real_only
 from support.libraries import needs
 from support.pairs import ends, succeed
+from support.scripted import FRAME_HEADER
 
 SENT, RECEIVED = [7, 3, 9], [0, 5, 2, 11, 8]
 FINER = attrs.evolve(LAYOUT, block_tokens=10)
@@ -238,7 +238,7 @@ def test_frames_that_find_no_berth_wait_and_none_is_lost():
     sent = {job: random.bytes(size) for job in (1, 3)}
     cuts = sorted({0, size, *random.integers(0, size, 12).tolist()})
     frames = [
-        struct.pack("<3Q", job, start, stop - start) + sent[job][start:stop]
+        FRAME_HEADER.pack(job, start, stop - start) + sent[job][start:stop]
         for job in sent
         for start, stop in itertools.pairwise(cuts)
     ]
@@ -266,6 +266,6 @@ def test_frames_that_find_no_berth_wait_and_none_is_lost():
         with pytest.raises(ValueError, match="not handed over"):
             workers.vacate(0)
         workers.receive_into_landing(5, stream, 10)
-        far.send(struct.pack("<3Q", 5, 8, 3) + b"abc")
+        far.send(FRAME_HEADER.pack(5, 8, 3) + b"abc")
         assert select.select([workers], [], [], PATIENCE)[0]
         assert (5, errno.EPROTO) in workers.finished()

@@ -1,4 +1,4 @@
-"""Blocks that lie side by side reach the kernel as one piece. A mapped copy has no list of pieces at all."""
+"""Blocks that lie side by side reach the kernel as one piece. A mapping or a ring needs no list of pieces."""
 
 import contextlib
 import ctypes
@@ -35,7 +35,7 @@ def pieces_listed():
 
 
 @pull_only
-@pytest.mark.parametrize("route", ["shm-registered", "shm-unreadable", "tcp"])
+@pytest.mark.parametrize("route", ["shm-registered", "tcp"])
 def test_adjacent_blocks_are_merged_and_scattered_ones_are_not(pair):
     source, target = pair.prefill.source(2 * PIECES, PAGED), pair.decode.target(PIECES, PAGED)
 

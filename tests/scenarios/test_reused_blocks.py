@@ -61,7 +61,7 @@ def test_a_source_paused_mid_copy_changes_no_byte_when_it_resumes_after_a_cancel
 
 
 @tcp_only
-@pytest.mark.parametrize("delivered", [0, 10, 24, 5001], ids=["none", "half-a-header", "a-header", "some"])
+@pytest.mark.parametrize("delivered", [0, 10, 64, 5001], ids=["none", "half-a-header", "a-header", "some"])
 @pull_only
 def test_a_stalled_write_does_not_land_in_the_request_that_took_over_its_blocks(new_proxied_pair, delivered):
     pair, proxy = new_proxied_pair()

@@ -15,7 +15,8 @@ _ENGINE_CALLS = ("offer", "push", "pull", "expect", "decline", "refuse", "link",
 class Node(Child):
     """It has the engine's methods. `route` is a transport, or one of shm's two ways with registered memory.
 
-    On "shm-registered" a peer reads with `process_vm_readv`, and on "shm-unreadable" it is not allowed to.
+    On "shm-registered" a peer reads with `process_vm_readv`, however small the pieces. On "shm-unreadable" it
+    is not allowed to, and the source packs them into a ring.
     """
 
     def __init__(self, nursery, route):
@@ -23,6 +24,8 @@ class Node(Child):
         self.route = route
         self.address = None
         self.expects_a_fault = False
+        if route == "shm-registered":
+            self.patch("fsmkv.transports.shm.SharedPath._is_worth_packing", resident.never)
         if route == "shm-unreadable":
             self.patch("fsmkv.native.remote_pool", resident.not_permitted)
 

@@ -100,6 +100,10 @@ def shift_clock(seconds):
     time.monotonic = lambda: monotonic() + seconds
 
 
+def never(*_):
+    return False
+
+
 def not_permitted(*_):
     raise PermissionError("the test forbids this")
 

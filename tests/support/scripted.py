@@ -14,7 +14,7 @@ from fsmkv.transports.stream import LANES
 from support.contents import PATIENCE
 
 LENGTH = struct.Struct("<I")
-FRAME_HEADER = struct.Struct("<QQQ")  # tag, offset, length
+FRAME_HEADER = struct.Struct("<QQQ40x")  # tag, offset, length
 _NONCE_BYTES = _PROOF_BYTES = 32
 
 
@@ -101,6 +101,7 @@ class ScriptedPeer(contextlib.ExitStack):
     def join(self):
         if self._node.route == "tcp":
             self.lanes = [self.proved_connection() for _ in range(LANES)]
+            self.control.write(framed(bytes([LANES])))
             for lane in self.lanes:
                 lane.write(framed(Join(self.ticket)))
         else:

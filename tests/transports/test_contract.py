@@ -7,11 +7,14 @@ import os
 import pytest
 
 from fsmkv import native
+from fsmkv.native import linux
 from fsmkv.testing.contract import TransportContract
 from fsmkv.testing.contract.rig import LINK
 from fsmkv.testing.contract.suite import SMALL, laps, large_caches
 from fsmkv.transports import mpi, nixl, shm, tcp, ucx
 from fsmkv.transports.staging import path
+from fsmkv.transports.stream import MAX_LANES
+from support import resident
 from support.libraries import needs
 
 
@@ -70,6 +73,10 @@ class TestMappedMemory(OurContract):
 class TestPrivateMemory(OurContract):
     open_path, reads_in_place = shm.open_path, True
 
+    @pytest.fixture(autouse=True)
+    def _read_even_small_pieces_in_place(self, monkeypatch):
+        monkeypatch.setattr(shm.SharedPath, "_is_worth_packing", lambda *_: False)
+
 
 class TestForbiddenMemory(OurContract):
     open_path, reads_in_place = shm.open_path, False
@@ -82,8 +89,24 @@ class TestForbiddenMemory(OurContract):
         monkeypatch.setattr(native, "remote_pool", forbidden)
 
 
+class TestForbiddenMemoryWithNoRings(TestForbiddenMemory):
+    @pytest.fixture(autouse=True)
+    def _forbid_rings(self, monkeypatch):
+        monkeypatch.setattr(linux, "memfd_create", resident.not_permitted)
+
+
 class TestTcp(OurContract):
     open_path, reads_in_place = tcp.open_path, False
+
+
+class TestTcpToADistantPeer(TestTcp):
+    @pytest.fixture(autouse=True)
+    def _take_any_round_trip_as_long(self, monkeypatch):
+        monkeypatch.setattr(tcp, "NEAR_SECONDS", 0.0)
+
+    def test_it_opens_all_the_connections_that_it_may(self):
+        with self.ends() as ends:
+            assert [len(end.path._lanes) for end in ends] == [MAX_LANES, MAX_LANES]
 
 
 class StagedContract(OurContract):

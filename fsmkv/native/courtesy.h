@@ -1,0 +1,7 @@
+/* A thread that is woken for a message can wait milliseconds for a core that is copying. So for a short while
+ * after this process sends one, its busy threads give way between stretches of work. */
+#pragma once
+
+double monotonic_seconds(void);
+void expect_an_answer(void);
+void give_way(void);

@@ -1,0 +1,128 @@
+"""The shared ring through which a source packs small pieces, and when it is used."""
+
+import contextlib
+import errno
+import mmap
+import os
+import select
+import socket
+
+import numpy as np
+import pytest
+
+from fsmkv import Layout, native
+from fsmkv.native import linux
+from fsmkv.testing.contract.rig import joined
+from fsmkv.transports import shm
+from fsmkv.transports.routes import flat
+from support.contents import PATIENCE
+from support.scripted import FRAME_HEADER
+
+SLOT_BYTES, SLOTS, STREAM = 256 << 10, 4, 2
+GIVE_BACK = FRAME_HEADER.pack(0, 0, 0)
+
+
+@pytest.fixture
+def ends():
+    """Workers with one lane, and the far end of its socket and of its rings."""
+    near, far = socket.socketpair()
+    with (
+        near,
+        far,
+        open(linux.memfd_create("rings"), "r+b") as file,
+        contextlib.closing(native.Workers(1)) as workers,
+    ):
+        file.truncate(2 * native.RING_BYTES)
+        far.settimeout(PATIENCE)
+        yield (
+            workers,
+            workers.open_stream(STREAM, [near.fileno()], file.fileno(), True),
+            far,
+            mmap.mmap(file.fileno(), 0),
+        )
+
+
+def news(workers, count):
+    heard = []
+    while len(heard) < count:
+        assert select.select([workers], [], [], PATIENCE)[0]
+        heard += workers.finished()
+    return sorted(heard)
+
+
+def header_from(far):
+    return FRAME_HEADER.unpack(far.recv(FRAME_HEADER.size, socket.MSG_WAITALL))
+
+
+def test_a_slot_is_not_written_again_until_it_is_given_back(ends):
+    workers, stream, far, rings = ends
+    payload = np.random.default_rng(0).bytes((SLOTS + 1) * SLOT_BYTES)
+    workers.send(1, stream, 9, flat(memoryview(payload)))
+    assert [header_from(far) for _ in range(SLOTS)] == [(9, n * SLOT_BYTES, SLOT_BYTES) for n in range(SLOTS)]
+    assert not select.select([far], [], [], 0.05)[0]
+    assert rings[: native.RING_BYTES] == payload[: native.RING_BYTES]
+    far.sendall(GIVE_BACK)
+    assert header_from(far) == (9, SLOTS * SLOT_BYTES, SLOT_BYTES)
+    assert (news(workers, 1), rings[:SLOT_BYTES]) == ([(1, 0)], payload[-SLOT_BYTES:])
+
+
+def test_a_send_stops_though_the_peer_keeps_every_slot(ends):
+    workers, stream, far, _ = ends
+    workers.send(1, stream, 9, flat(memoryview(bytes(2 * native.RING_BYTES))))
+    header_from(far)
+    workers.stop(1)
+    assert news(workers, 1) == [(1, errno.ECANCELED)]
+
+
+def test_a_slot_that_nobody_wants_is_given_back_unread(ends):
+    workers, stream, far, rings = ends
+    target = bytearray(4)
+    workers.receive(1, stream, flat(memoryview(target)))
+    for slot, (tag, words) in enumerate([(7, b"late"), (1, b"good")]):
+        start = native.RING_BYTES + slot * SLOT_BYTES
+        rings[start : start + 4] = words
+        far.sendall(FRAME_HEADER.pack(tag, 0, 4))
+        assert header_from(far) == (0, 0, 0)
+    assert (news(workers, 1), target) == ([(1, 0)], b"good")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [GIVE_BACK, FRAME_HEADER.pack(1, 0, SLOT_BYTES + 1), FRAME_HEADER.pack(1, native.RING_BYTES, 1)],
+    ids=["a slot that was not lent", "more than a slot", "outside the job"],
+)
+def test_an_illegal_header_breaks_the_stream_and_writes_nothing(ends, header):
+    workers, stream, far, _ = ends
+    target = bytearray(b"x" * native.RING_BYTES)
+    workers.receive(1, stream, flat(memoryview(target)))
+    far.sendall(header)
+    assert (news(workers, 2), set(target)) == ([(1, errno.EPROTO), (STREAM, errno.EPROTO)], {ord("x")})
+
+
+def test_a_file_too_short_for_the_rings_is_refused():
+    near, far = socket.socketpair()
+    with (
+        near,
+        far,
+        open(linux.memfd_create("rings"), "r+b") as file,
+        contextlib.closing(native.Workers(1)) as workers,
+    ):
+        file.truncate(native.RING_BYTES)
+        with pytest.raises(OSError, match=os.strerror(errno.EPROTO)):
+            workers.open_stream(STREAM, [near.fileno()], file.fileno(), True)
+
+
+@pytest.mark.parametrize(
+    ("piece_bytes", "pieces", "is_packed"),
+    [(512, 1000, True), (4096, 300, True), (4096, 64, False), (16384, 300, False)],
+)
+def test_only_many_small_pieces_of_registered_memory_are_packed(piece_bytes, pieces, is_packed):
+    layout = Layout(
+        layers=pieces, kv=1, kv_heads=1, head_dim=piece_bytes // 2, dtype="float16", block_tokens=1
+    )
+    with joined(shm.open_path, shared_memory=False, patience=PATIENCE) as (reader, owner):
+        source, target = owner.exposed_cache(layout, 2), reader.cache(layout, 2)
+        read = reader.read((source.extent([1]), target.extent([0])))
+        assert read.needs_send == is_packed
+        reader.complete(read)
+        assert np.array_equal(np.stack(source.layers)[:, 1], np.stack(target.layers)[:, 0])
