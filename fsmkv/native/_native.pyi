@@ -43,8 +43,8 @@ class Poller:
         """Some that are ready, or none. While there is a stand-in, it hears only of `loop`."""
     def look(self) -> list[int]:
         """Up to 64 that are ready now, taking turns. It is for any thread."""
-    def spin_for(self, seconds: float, /) -> None:
-        """For that long from now, waits spin before they sleep, unless other work wants the core."""
+    def expect(self, spin: float, give_way: float, /) -> None:
+        """For so many seconds, waits spin before they sleep, and the process's copies give way to others."""
     def is_parked(self) -> bool:
         """Whether a thread is in `wait`, and has found nothing yet. It makes no system call."""
     def take_over(self) -> bool:

@@ -3,7 +3,7 @@
 #include <sched.h>
 #include <time.h>
 
-static const double ANSWER_SECONDS = 0.003, CREDIT_SECONDS = 0.02;
+static const double CREDIT_SECONDS = 0.02;
 static _Atomic double answer_due_until;
 
 double monotonic_seconds(void) {
@@ -12,7 +12,7 @@ double monotonic_seconds(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-void expect_an_answer(void) { answer_due_until = monotonic_seconds() + ANSWER_SECONDS; }
+void expect_an_answer_within(double seconds) { answer_due_until = monotonic_seconds() + seconds; }
 
 /* Work that never sleeps would take the core at every yield. So a thread gives at most twice the time that it gets. */
 void give_way(void) {

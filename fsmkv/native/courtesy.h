@@ -3,5 +3,5 @@
 #pragma once
 
 double monotonic_seconds(void);
-void expect_an_answer(void);
+void expect_an_answer_within(double seconds);
 void give_way(void);

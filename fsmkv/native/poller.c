@@ -150,10 +150,12 @@ static PyObject *poller_ring(PyObject *self, PyObject *Py_UNUSED(unused)) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *poller_spin_for(PyObject *self, PyObject *seconds) {
-    expect_an_answer();
-    ((Poller *)self)->spin_until = monotonic_seconds() + PyFloat_AsDouble(seconds);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+static PyObject *poller_expect(PyObject *self, PyObject *arguments) {
+    double spin, give_way;
+    if (!PyArg_ParseTuple(arguments, "dd", &spin, &give_way)) return NULL;
+    ((Poller *)self)->spin_until = monotonic_seconds() + spin;
+    expect_an_answer_within(give_way);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *poller_is_parked(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -233,7 +235,7 @@ static PyMethodDef poller_methods[] = {
     {"remove", poller_remove, METH_O, NULL},
     {"wait", poller_wait, METH_O, NULL},
     {"look", poller_look, METH_NOARGS, NULL},
-    {"spin_for", poller_spin_for, METH_O, NULL},
+    {"expect", poller_expect, METH_VARARGS, NULL},
     {"is_parked", poller_is_parked, METH_NOARGS, NULL},
     {"take_over", poller_take_over, METH_NOARGS, NULL},
     {"wait_as_stand_in", poller_wait_as_stand_in, METH_O, NULL},

@@ -8,17 +8,20 @@ from typing import Any
 
 from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core
-from fsmkv.entities.messages import AnyMessage, Beat
+from fsmkv.entities.messages import AnyMessage, Beat, Fetch
 from fsmkv.entities.records import Feed
+from fsmkv.layout.plan import Walk
 from fsmkv.runtime.channel import Submit
 from fsmkv.runtime.inbox import Inbox
 from fsmkv.runtime.network import Network
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.host import Host, explain
 
-# After a message, whoever waits spins for this long before it sleeps, since an answer is likely.
-
+# After a message an answer is likely. So whoever waits spins before it sleeps, unless a large job needs the
+# cores, and the threads that copy give way to whoever has to answer.
 SPIN_SECONDS = 0.0005
+GIVE_WAY_SECONDS = 0.003
+LARGE_JOB_BYTES = 1 << 20
 
 log = logging.getLogger("fsmkv.runtime")
 
@@ -39,6 +42,7 @@ class Performer:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._outbox: dict[int, list[AnyMessage]] = {}  # by link
+        self._large_jobs: set[int] = set()
         self._at_once: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: network.dial(dial.link, dial.address),
             effects.Tell: lambda tell: self._outbox.setdefault(tell.link, []).append(tell.message),
@@ -80,8 +84,9 @@ class Performer:
     def _write(self) -> None:
         for link, messages in self._outbox.items():
             self._network.connections[link].channel.send(messages)
-            if type(messages[-1]) is not Beat:
-                self._board.poller.spin_for(SPIN_SECONDS)
+            last = messages[-1]
+            if not (type(last) is Beat or (type(last) is Fetch and last.tag in self._large_jobs)):
+                self._board.poller.expect(0.0 if self._large_jobs else SPIN_SECONDS, GIVE_WAY_SECONDS)
         self._outbox.clear()
 
     def _disconnect(self, disconnect: effects.Disconnect) -> None:
@@ -109,15 +114,24 @@ class Performer:
         return True
 
     def _read(self, read: effects.Read) -> None:
+        self._make_room_for(read.job, read.targets)
         if self._network.connections[read.link].path.read(read.job, read.sources, read.targets):
             self._submit(events.SendNeeded(read.job))
 
     def _send(self, send: effects.Send) -> None:
+        self._make_room_for(send.job, send.sources)
         self._network.connections[send.link].path.send(send.job, send.tag, send.sources)
+
+    def _make_room_for(self, job: int, walks: tuple[Walk, ...]) -> None:
+        if sum(map(self._host.measure, walks)) > LARGE_JOB_BYTES:
+            is_alone = len(self._core.pulls) + self._core.readers == 1
+            self._board.poller.expect(0.0, 0.0 if is_alone else GIVE_WAY_SECONDS)
+            self._large_jobs.add(job)
 
     def _on_workers_news(self) -> None:
         batch: list[events.Event] = []
         for number, error in self._host.finished():
+            self._large_jobs.discard(number)
             failure = explain(error) if error else None
             if owner := self._core.jobs.get(number):
                 if error and isinstance(owner, Feed):
