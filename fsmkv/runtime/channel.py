@@ -9,7 +9,7 @@ import termios
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from fsmkv.entities import messages
 from fsmkv.entities.events import Event, LinkBroke, Received
@@ -49,23 +49,24 @@ class Channel:
         self._encoded = bytearray()
         self._has_had_room = False
         self._watchdog: asyncio.TimerHandle | None = None
-        self._backlog_lock = threading.Lock()
+        self._backlog_lock: Any = threading.RLock()
         self._reading = self._sending = True
         board.listen(self._descriptor, self._read)
 
     def send(self, batch: Sequence[messages.AnyMessage]) -> None:
         """Never blocks: what the kernel will not take now waits in the backlog."""
+        is_in_a_finaliser = self._backlog_lock._is_owned()  # which must leave the encoded bytes alone
         with self._backlog_lock:
             if not self._sending:
                 return
             was_clear = not self._encoded
             for message in batch:
-                if len(self._encoded) < READ_BYTES:
+                if len(self._encoded) < READ_BYTES and not (self._backlog or is_in_a_finaliser):
                     self._encode(message)
                 else:
                     self._backlog.append(message)
                     self._backlog_bytes += _rough_size(message)
-            if was_clear and not self._flush():
+            if is_in_a_finaliser or (was_clear and not self._flush()):
                 self._loop.call_soon_threadsafe(self._await_room)
             elif len(self._backlog) > MAX_BACKLOG_MESSAGES:
                 self._cut_off_for_not_reading()
@@ -88,7 +89,7 @@ class Channel:
         try:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(LINGER_SECONDS):
-                    while self._encoded:
+                    while self._encoded or self._backlog:
                         await self._linger()
                     self._socket.shutdown(socket.SHUT_WR)
                     while self._undelivered_bytes():
@@ -173,7 +174,7 @@ class Channel:
     def _use_room(self) -> None:
         self._has_had_room = True
         with self._backlog_lock:
-            if not self._encoded or self._flush():
+            if not (self._encoded or self._backlog) or self._flush():
                 self._loop.remove_writer(self._socket)
 
     def _check_for_a_stall(self) -> None:

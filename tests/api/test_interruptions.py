@@ -4,10 +4,11 @@ import gc
 import itertools
 import sys
 import threading
+import traceback
 
 import fsmkv
 from fsmkv import Error, Status
-from fsmkv.entities import events
+from fsmkv.entities import events, messages
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 
 
@@ -116,3 +117,25 @@ def test_a_job_may_end_before_the_core_hears_that_it_needs_a_send(make_engine, m
     pull.ready()
     assert outcome_of(pull).status in (Status.CANCELLED, Status.PEER_LOST)
     assert outcome_of(decode.link([])).ok
+
+
+def test_a_finaliser_can_cancel_while_a_backlog_is_being_sent(make_engine, monkeypatch):
+    prefill, decode = make_engine(), make_engine()
+    source, target = prefill.allocate(LAYOUT, 1), decode.allocate(LAYOUT, 64)
+    offer = prefill.offer("abandoned", source, [0], ready=False)
+    waiting = decode.pull(prefill.address, "abandoned", decode.allocate(LAYOUT, 1), [0])
+    eventually(lambda: waiting.state != "ASKING")
+    for number in range(64):
+        prefill.offer(f"k{number}", source, [0], aux=bytes(60_000))
+    encode = messages.encode
+
+    def encoding(message):
+        if any(frame.f_code.co_name == "_use_room" for frame, _ in traceback.walk_stack(None)):
+            offer.cancel()
+        return encode(message)
+
+    monkeypatch.setattr(messages, "encode", encoding)
+    with prefill._service.driver.board.lock:  # so that the requests are heard together
+        pulls = [decode.pull(prefill.address, f"k{number}", target, [number]) for number in range(64)]
+    assert {outcome_of(pull).status for pull in pulls} == {Status.OK}
+    assert outcome_of(waiting).status is Status.CANCELLED
