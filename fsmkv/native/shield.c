@@ -24,9 +24,13 @@ static void hold_back(int number) {
     errno = error;
 }
 
+/* One that was installed meanwhile, as by the handler of another signal, stays. */
 static void restore_handlers(void) {
-    for (int index = 0; index < SIGNALS; index++)
-        if (covered >> numbers[index] & 1) sigaction(numbers[index], &displaced[index], NULL);
+    for (int index = 0; index < SIGNALS; index++) {
+        struct sigaction found;
+        if (!(covered >> numbers[index] & 1) || sigaction(numbers[index], &displaced[index], &found)) continue;
+        if (found.sa_handler != hold_back) sigaction(numbers[index], &found, NULL);
+    }
     covered = 0;
 }
 

@@ -70,7 +70,7 @@ class Driver:
         self._network = Network(listener, identity, new_number, board, self.submit)
         self._performer = Performer(core, inbox, board, self._network, self._host, self.submit)
         self.drained = self._performer.drained
-        board.on_fault = self.abort
+        board.on_fault, board.is_amid_work = self.abort, self._holds_a_lock
         board.takes_stand_ins = not self._host.depot  # whose library belongs to the progress thread
 
     def submit(self, *batch: events.Event) -> bool:
@@ -105,9 +105,8 @@ class Driver:
     @property
     def is_interrupted(self) -> bool:
         """Whether this thread, now in a signal handler or a finaliser, is also amid engine work."""
-        locks: Any = self._core_lock, self._inbox.lock, self.board.lock
         threads = self._performing_thread, self.board.poller.stand_in()
-        return threading.get_ident() in threads or any(lock._is_owned() for lock in locks)
+        return threading.get_ident() in threads or self._holds_a_lock()
 
     def look(self, question: Callable[[Core], Result]) -> Result:
         with self._core_lock:
@@ -150,6 +149,11 @@ class Driver:
                 self._recorder.close(self.fault)
             self.drained.set()
             self._performer.stopped.set()
+
+    def _holds_a_lock(self) -> bool:
+        core: Any = self._core_lock
+        inbox: Any = self._inbox.lock
+        return bool(core._is_owned() or inbox._is_owned() or self.board.lock._is_owned())
 
     def _postpone(self, batch: tuple[events.Event, ...]) -> None:
         """This thread is in mid-step further up its stack, and has run a signal handler or a finaliser."""

@@ -31,6 +31,7 @@ class Switchboard(selectors.EpollSelector, Waiting):
             raise
         self.lock: Any = threading.RLock()  # held while listeners run
         self.takes_stand_ins = False
+        self.is_amid_work: Callable[[], bool] = lambda: False  # true only in a finaliser or a signal handler
         self.on_fault: Callable[[BaseException], object] = lambda fault: None
         self._listeners: dict[int, Callable[[], object]] = {}
         # A forked child closes the loop's descriptors, as closing the loop would edit the parent's.
@@ -60,7 +61,7 @@ class Switchboard(selectors.EpollSelector, Waiting):
 
     def sleep(self, arrival: Arrival, timeout: float) -> None:
         deadline, poller = time.monotonic() + timeout, self.poller
-        if not self.lock._is_owned():  # else this is a finaliser or a signal handler, inside a listener
+        if not self.is_amid_work():
             try:
                 while arrival.locked() and timeout > 0 and self.takes_stand_ins and poller.take_over():
                     if ready := poller.wait_as_stand_in(timeout):
@@ -77,15 +78,18 @@ class Switchboard(selectors.EpollSelector, Waiting):
 
     def glance(self) -> None:
         """A caller that polls without a pause would keep the GIL from the progress thread, 5 ms a time."""
-        if self.poller.is_parked() or not self.takes_stand_ins or self.lock._is_owned():
+        if self.poller.is_parked() or not self.takes_stand_ins or self.is_amid_work():
             return
         try:
             if self.poller.take_over() and self.lock.acquire(blocking=False):
                 self._hear(self.poller.look())
         finally:
-            if self.lock._is_owned():
-                self.lock.release()
-            self.poller.hand_back()
+            try:
+                self.lock.release()  # without asking first, as an interrupt could come between the two
+            except RuntimeError:
+                pass
+            finally:
+                self.poller.hand_back()
 
     async def dismiss_stand_ins(self) -> None:
         self.takes_stand_ins = False

@@ -1,14 +1,17 @@
 """A caller that waits does the progress thread's work, and must be no worse off for it."""
 
 import contextlib
+import itertools
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -152,6 +155,57 @@ def test_peers_are_served_while_a_signal_handler_runs(engine, source, pull, numb
     ):
         operation.wait()
     assert seen == [Status.OK]
+
+
+def test_a_signal_that_comes_to_be_ignored_meanwhile_stays_ignored(engine, source, pull, monkeypatch):
+    before_each_grant(monkeypatch, lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    operation = pull("late")
+    offering = once_this_thread_stands_in(engine, lambda: source.offer("late", source.source(), [0]))
+    with handling(signal.SIGHUP, signal.default_int_handler), offering:
+        assert outcome_of(operation).ok
+        ignored = re.search(r"SigIgn:\s*(\w+)", Path("/proc/self/status").read_text())[1]
+    assert int(ignored, 16) >> (signal.SIGHUP - 1) & 1
+
+
+def test_a_handler_that_waits_in_the_middle_of_a_step_does_not_stand_in(engine, source, pull, monkeypatch):
+    operation, step, seen = pull("late"), driver.step, []
+    offering = threading.Timer(0.02, source.offer, ("late", source.source(), [0]))
+
+    def stepping(core, now, event):
+        if isinstance(event, events.RefuseCalled):
+            offering.start()
+            seen.append(operation.wait(0.1))
+        return step(core, now, event)
+
+    monkeypatch.setattr(driver, "step", stepping)
+    engine.refuse("other")
+    offering.join()
+    assert (seen, outcome_of(operation).status) == ([None], Status.OK)
+
+
+def test_an_exception_at_any_point_of_a_poll_leaves_nobody_standing_in(make_engine):
+    """A profile function is called after each C function, which is where signal handlers run too."""
+
+    def interrupted_at(point):
+        engine, returns = make_engine(), itertools.count()
+        board = engine._service.driver.board
+
+        def profile(frame, event, argument):
+            if event == "c_return" and frame.f_code.co_name == "glance" and next(returns) == point:
+                raise KeyboardInterrupt
+
+        free = threading.Event()
+        engine._service.driver._loop.call_soon_threadsafe(free.wait, PATIENCE)
+        eventually(lambda: not board.poller.is_parked())
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(profile)
+            engine.poll()
+        sys.setprofile(None)
+        free.set()
+        assert (stand_in(engine), board.lock._is_owned()) == (0, False)
+        return next(returns) > point
+
+    assert len(list(itertools.takewhile(interrupted_at, itertools.count()))) > 4
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
