@@ -22,24 +22,21 @@ SLOT_BYTES, SLOTS, STREAM = 256 << 10, 4, 2
 GIVE_BACK = FRAME_HEADER.pack(0, 0, 0)
 
 
+@contextlib.contextmanager
+def parts(file_bytes):
+    near, far = socket.socketpair()
+    file, workers = os.fdopen(linux.memfd_create("rings"), "r+b"), native.Workers(1)
+    with near, far, file, contextlib.closing(workers):
+        file.truncate(file_bytes)
+        far.settimeout(PATIENCE)
+        yield workers, near, far, file.fileno()
+
+
 @pytest.fixture
 def ends():
     """Workers with one lane, and the far end of its socket and of its rings."""
-    near, far = socket.socketpair()
-    with (
-        near,
-        far,
-        open(linux.memfd_create("rings"), "r+b") as file,
-        contextlib.closing(native.Workers(1)) as workers,
-    ):
-        file.truncate(2 * native.RING_BYTES)
-        far.settimeout(PATIENCE)
-        yield (
-            workers,
-            workers.open_stream(STREAM, [near.fileno()], file.fileno(), True),
-            far,
-            mmap.mmap(file.fileno(), 0),
-        )
+    with parts(2 * native.RING_BYTES) as (workers, near, far, file):
+        yield workers, workers.open_stream(STREAM, [near.fileno()], file, True), far, mmap.mmap(file, 0)
 
 
 def news(workers, count):
@@ -100,16 +97,9 @@ def test_an_illegal_header_breaks_the_stream_and_writes_nothing(ends, header):
 
 
 def test_a_file_too_short_for_the_rings_is_refused():
-    near, far = socket.socketpair()
-    with (
-        near,
-        far,
-        open(linux.memfd_create("rings"), "r+b") as file,
-        contextlib.closing(native.Workers(1)) as workers,
-    ):
-        file.truncate(native.RING_BYTES)
-        with pytest.raises(OSError, match=os.strerror(errno.EPROTO)):
-            workers.open_stream(STREAM, [near.fileno()], file.fileno(), True)
+    refusal = pytest.raises(OSError, match=os.strerror(errno.EPROTO))
+    with parts(native.RING_BYTES) as (workers, near, _, file), refusal:
+        workers.open_stream(STREAM, [near.fileno()], file, True)
 
 
 @pytest.mark.parametrize(
