@@ -67,7 +67,7 @@ def receive(name: str) -> Finding:
             raise Error("the bytes that arrived are not those that were sent")
     moved = f"{BLOCKS * LAYOUT.block_bytes >> 20} MiB went between two processes {trial.way}"
     if obstacle:
-        detail = f"{moved}, but over Unix sockets, which is slower: process_vm_readv fails ({obstacle})."
+        detail = f"{moved}, but by two copies, which is slower: process_vm_readv fails ({obstacle})."
         return Finding(name, Grade.WARNING, detail, _how_to_allow_reading())
     return Finding(name, Grade.OK, f"{moved}{', with process_vm_readv' * trial.is_registered}.")
 
