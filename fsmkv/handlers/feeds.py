@@ -101,9 +101,8 @@ def aux(pull: Pull) -> bytes:
 
 def _is_first_choice(feed: Feed, position: int) -> bool:
     source, target = feed.extents[position], feed.pull.extents[position]
-    shift = zlib.crc32(
-        feed.pull.key.encode()
-    )  # so that requests spread over a slice's holders, as readers do
+    # The shift spreads requests over a slice's holders, as readers are spread.
+    shift = zlib.crc32(feed.pull.key.encode())
     return shares.is_first_choice(source.cache.layout, target.cache.layout, shift)
 
 

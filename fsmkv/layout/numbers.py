@@ -61,19 +61,22 @@ def unpack_blocks(packed: bytes) -> NDArray[np.uint32]:
 
 
 def highest_block(packed: bytes) -> int:
-    if (count := len(packed) // BLOCK_ID_BYTES) > _SHORT_LIST:
-        return int(unpack_blocks(packed).max())
-    return max(struct.unpack(f"<{count}I", packed)) if count else 0
+    ids = _unpack_if_short(packed)
+    return int(unpack_blocks(packed).max()) if ids is None else max(ids, default=0)
 
 
 def require_distinct(name: str, packed: bytes) -> None:
-    count = len(packed) // BLOCK_ID_BYTES
-    if count <= _SHORT_LIST and len(set(struct.unpack(f"<{count}I", packed))) == count:
+    if (short := _unpack_if_short(packed)) is not None and len(set(short)) == len(short):
         return
     ids = np.sort(unpack_blocks(packed))
     repeats = ids[1:] == ids[:-1]
     if repeats.any():
         raise Error(f"{name} lists block {ids[repeats.argmax()]} twice")
+
+
+def _unpack_if_short(packed: bytes) -> tuple[int, ...] | None:
+    count = len(packed) // BLOCK_ID_BYTES
+    return struct.unpack(f"<{count}I", packed) if count <= _SHORT_LIST else None
 
 
 def _is_a_short_list(blocks: Any) -> bool:

@@ -43,7 +43,7 @@ class Performer:
         self._timer: asyncio.TimerHandle | None = None
         self._outbox: dict[int, list[AnyMessage]] = {}  # by link
         self._large_jobs: set[int] = set()
-        self._at_once: dict[type[effects.Effect], Callable[[Any], object]] = {
+        self._in_order: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: network.dial(dial.link, dial.address),
             effects.Tell: lambda tell: self._outbox.setdefault(tell.link, []).append(tell.message),
             effects.Disconnect: self._disconnect,
@@ -73,7 +73,7 @@ class Performer:
             return
         news = []
         for effect in batch:
-            if carry_out := self._at_once.get(type(effect)):
+            if carry_out := self._in_order.get(type(effect)):
                 carry_out(effect)
             else:
                 news.append(effect)
