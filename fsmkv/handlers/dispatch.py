@@ -20,23 +20,12 @@ from fsmkv.entities.records import (
     Seat,
 )
 from fsmkv.errors import Error
-from fsmkv.handlers import (
-    caches,
-    copies,
-    endings,
-    failures,
-    gates,
-    heartbeats,
-    invitations,
-    linking,
-    offers,
-    pulls,
-    readers,
-    reasons,
-    unlinking,
-)
+from fsmkv.handlers import copies, gates, reasons
 from fsmkv.handlers.cancelling import cancel
 from fsmkv.handlers.groups import ballots, joining, losses, seats, tallies
+from fsmkv.handlers.links import caches, heartbeats, linking, unlinking
+from fsmkv.handlers.receiving import invitations, pull_endings, pulls
+from fsmkv.handlers.sending import offer_endings, offers, readers
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, LinkState, LinkTrigger
 
@@ -94,6 +83,13 @@ def _on_received(turn: Turn, event: events.Received) -> None:
         unlinking.on_violation(turn, link, str(violation))
 
 
+def _on_pull_called(turn: Turn, call: events.PullCalled) -> None:
+    if call.sources:
+        pulls.on_pull_called(turn, call)
+    else:
+        invitations.on_expect_called(turn, call)
+
+
 def _on_ready_called(turn: Turn, call: events.ReadyCalled) -> None:
     match turn.core.operations.get(call.operation):
         case Offer() as offer:
@@ -115,7 +111,7 @@ def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
         case Feed() as feed:
             pulls.on_job_ended(turn, feed, event)
         case Offer() as offer:
-            endings.on_send_ended(turn, offer, event)
+            offer_endings.on_send_ended(turn, offer, event)
         case Copy() as copy:
             copies.on_job_ended(turn, copy, event)
 
@@ -167,13 +163,13 @@ _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, message
 
 _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.OfferCalled: offers.on_offer_called,
-    events.PullCalled: invitations.on_pull_called,
+    events.PullCalled: _on_pull_called,
     events.CopyCalled: copies.on_copy_called,
     events.LinkCalled: linking.on_link_called,
     events.UnlinkCalled: unlinking.on_unlink_called,
     events.ReadyCalled: _on_ready_called,
     events.CancelCalled: _on_cancel_called,
-    events.DeclineCalled: invitations.on_decline_called,
+    events.DeclineCalled: pulls.on_decline_called,
     events.RefuseCalled: offers.on_refuse_called,
     events.GroupCalled: joining.on_group_called,
     events.BackedOut: ballots.on_backed_out,
@@ -227,7 +223,7 @@ _ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
     Link: unlinking.on_link_due,
     LinkRequest: unlinking.on_request_due,
     Offer: offers.on_due,
-    Pull: failures.on_due,
+    Pull: pull_endings.on_due,
     Invitation: invitations.drop,
     Seat: losses.on_due,
     Ballot: ballots.on_due,

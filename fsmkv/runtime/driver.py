@@ -14,9 +14,9 @@ from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Effect
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
-from fsmkv.runtime.inbox import Inbox
-from fsmkv.runtime.meeting import Identity
-from fsmkv.runtime.network import Network
+from fsmkv.runtime.control.meeting import Identity
+from fsmkv.runtime.control.network import Network
+from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.runtime.performer import Performer
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.trace.recorder import Recorder

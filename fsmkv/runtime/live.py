@@ -15,11 +15,11 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.gpu.events import as_event
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
+from fsmkv.runtime.control.handshake import Hello
+from fsmkv.runtime.control.meeting import Identity
 from fsmkv.runtime.driver import Driver
-from fsmkv.runtime.handshake import Hello
-from fsmkv.runtime.inbox import Inbox
-from fsmkv.runtime.meeting import Identity
+from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.runtime.progress import ProgressThread
 from fsmkv.runtime.service import Gate, Result, Service
 from fsmkv.trace.recorder import Recorder

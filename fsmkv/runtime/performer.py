@@ -11,9 +11,9 @@ from fsmkv.entities.core import Core
 from fsmkv.entities.messages import AnyMessage, Beat, Fetch
 from fsmkv.entities.records import Feed
 from fsmkv.layout.plan import Walk
-from fsmkv.runtime.channel import Submit
-from fsmkv.runtime.inbox import Inbox
-from fsmkv.runtime.network import Network
+from fsmkv.runtime.control.channel import Submit
+from fsmkv.runtime.control.network import Network
+from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.host import Host, explain
 

@@ -11,8 +11,8 @@ from fsmkv.entities.limits import MAX_OPEN_CACHES
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.inbox import Inbox
-from fsmkv.runtime.tray import Slot
+from fsmkv.runtime.outcomes.inbox import Inbox
+from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.transports.memory import Memory, Order
 
 Result = TypeVar("Result")

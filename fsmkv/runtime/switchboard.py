@@ -9,7 +9,7 @@ from typing import Any
 
 from fsmkv import native
 from fsmkv.entities.limits import MAX_SECONDS
-from fsmkv.runtime.waiting import Arrival, Waiting
+from fsmkv.runtime.outcomes.waiting import Arrival, Waiting
 from fsmkv.transports import descriptors
 
 _DESCRIPTORS_A_LOOK = 64

@@ -11,8 +11,8 @@ import attrs
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.errors import Error
-from fsmkv.runtime.operation import Operation
-from fsmkv.runtime.transfers import Addresses
+from fsmkv.runtime.api.operation import Operation
+from fsmkv.runtime.api.transfers import Addresses
 from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import LONGEST_JOB_LAG_SECONDS
 from fsmkv.testing.judge import BreachError

@@ -16,8 +16,8 @@ from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
+from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import Gate, Result, Service
-from fsmkv.runtime.tray import Slot
 from fsmkv.testing.agenda import Agenda, Process
 from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Blow, Luck

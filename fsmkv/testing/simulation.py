@@ -11,8 +11,9 @@ from fsmkv.entities import limits
 from fsmkv.entities.core import Settings
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import whole
-from fsmkv.runtime import addresses, arguments, options
-from fsmkv.runtime.engine import Engine
+from fsmkv.runtime.api import arguments, options
+from fsmkv.runtime.api.engine import Engine
+from fsmkv.runtime.control import addresses
 from fsmkv.testing.event import SimulatedEvent
 from fsmkv.testing.faults import Faults, Luck
 from fsmkv.testing.judge import BreachError

@@ -10,7 +10,8 @@ from hypothesis import settings
 
 from fsmkv.entities.effects import Wake
 from fsmkv.entities.messages import Confirm, Confirmed
-from fsmkv.handlers import dispatch, endings
+from fsmkv.handlers import dispatch
+from fsmkv.handlers.sending import offer_endings
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout.extent import Extent
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
@@ -91,7 +92,9 @@ def _confirm_anything(turn, link, confirm):
 # A quick sample. `make mutants` plants many more.
 BROKEN_RULES = {
     "an ended offer still confirms": lambda patch: (
-        patch.setattr(endings, "dismiss", lambda turn, reader, verdict: endings.drop(turn, reader)),
+        patch.setattr(
+            offer_endings, "dismiss", lambda turn, reader, verdict: offer_endings.drop(turn, reader)
+        ),
         patch.setitem(dispatch._ON_MESSAGE, Confirm, _confirm_anything),
     ),
     "a pull ends before its copy has stopped": lambda patch: patch.setitem(

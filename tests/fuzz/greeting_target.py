@@ -12,8 +12,8 @@ from spoiling import spoil, spoil_bytes
 from fsmkv.entities import events, limits
 from fsmkv.entities.core import Core, Settings
 from fsmkv.handlers.dispatch import step
-from fsmkv.runtime import handshake, meeting
-from fsmkv.runtime.handshake import Hello, Join, RefusedError
+from fsmkv.runtime.control import handshake, meeting
+from fsmkv.runtime.control.handshake import Hello, Join, RefusedError
 
 GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), Join(b"ticket"))
 # With no transport of its own, every meeting ends in a refusal before it needs a socket.

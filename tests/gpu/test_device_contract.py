@@ -6,7 +6,7 @@ import pytest
 
 from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
-from fsmkv.runtime.views import physical_order
+from fsmkv.runtime.api.views import physical_order
 from fsmkv.testing.contract import Host, TransportContract, suite
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.specimens import Specimen

@@ -11,7 +11,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 import fsmkv
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.integrations.prometheus import Collector
-from fsmkv.runtime.statistics import Statistics
+from fsmkv.runtime.outcomes.statistics import Statistics
 from fsmkv.transports import TRANSPORTS
 from support import libraries, pages
 

@@ -43,24 +43,24 @@ _DISMISSING = "turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict
 # Without any one of these, the promises break on some transport.
 NECESSARY_RULES = {
     "no confirming after the copy": _change(
-        "handlers/pulls",
+        "handlers/receiving/pulls",
         _CONFIRMING,
         f"{_CONFIRMING}; on_confirmed(turn, feed.link, Confirmed(pull.id))",
     ),
     "an ended offer still confirms": [
-        *_remove("handlers/endings", _DISMISSING),
+        *_remove("handlers/sending/offer_endings", _DISMISSING),
         *_change(
-            "handlers/readers",
+            "handlers/sending/readers",
             "    if reader := _sender(turn, link, confirm.pull",
             "    if confirm.pull not in link.readers:\n"
             "        turn.tell(link, Confirmed(confirm.pull))\n"
             "    if reader := _sender(turn, link, confirm.pull",
         ),
     ],
-    "the source does not stop its sends": _remove("handlers/endings", "turn.emit(Stop(job))"),
-    "the receiver does not stop alone": _remove("handlers/failures", "turn.emit(Stop(job))"),
+    "the source does not stop its sends": _remove("handlers/sending/offer_endings", "turn.emit(Stop(job))"),
+    "the receiver does not stop alone": _remove("handlers/receiving/pull_endings", "turn.emit(Stop(job))"),
     "readers renew the deadline": _change(
-        "handlers/offers",
+        "handlers/sending/offers",
         "offer.lease_ends_at = max((offer.lease_ends_at, *renewals))",
         "offer.lease_ends_at = max((offer.lease_ends_at, *renewals))\n"
         "        offer.deadline = max(offer.deadline, offer.lease_ends_at)",
@@ -96,10 +96,10 @@ TABLES = {
 
 HANDLERS = {
     "an offer ends before its sends": _change(
-        "handlers/endings", "OfferState.STOPPING or offer.sends:", "OfferState.STOPPING:"
+        "handlers/sending/offer_endings", "OfferState.STOPPING or offer.sends:", "OfferState.STOPPING:"
     ),
     "a failed copy counts as done": _change(
-        "handlers/pulls", "if event.failure is not None and pull.state", "if False and pull.state"
+        "handlers/receiving/pulls", "if event.failure is not None and pull.state", "if False and pull.state"
     ),
     "a failed local copy succeeds": _remove(
         "handlers/copies", "copy.verdict = Verdict(Status.FAILED, event.failure)"
@@ -108,10 +108,10 @@ HANDLERS = {
         "handlers/copies", "copy.verdict = verdict\n        turn.emit(Stop(copy.job))"
     ),
     "a pull confirms before the last ready()": _change(
-        "handlers/feeds", "return feed.extents[0].final and all(", "return all("
+        "handlers/receiving/feeds", "return feed.extents[0].final and all(", "return all("
     ),
     "a pull confirms when one layer is copied": _change(
-        "handlers/feeds", "min(claim.copied) >=", "max(claim.copied) >="
+        "handlers/receiving/feeds", "min(claim.copied) >=", "max(claim.copied) >="
     ),
     "a pull reads what is not yet written": _change(
         "layout/plan", "min(written[layer], room[layer])", "min(source.stop, source.capacity, room[layer])"
@@ -125,46 +125,58 @@ HANDLERS = {
     "every rank reads the first heads": _change(
         "layout/plan", "head = part.head - layout.own_heads[0]", "head = 0"
     ),
-    "a grant repeats known blocks": _change("handlers/readers", "extent.blocks[offset:]", "extent.blocks"),
-    "the last ready() loses its aux": _change("handlers/offers", "if call.aux is not None:", "if False:"),
+    "a grant repeats known blocks": _change(
+        "handlers/sending/readers", "extent.blocks[offset:]", "extent.blocks"
+    ),
+    "the last ready() loses its aux": _change(
+        "handlers/sending/offers", "if call.aux is not None:", "if False:"
+    ),
     "layouts are not compared": _change(
         "handlers/extents", "if cause := layout.disagreement(", "if cause := None and layout.disagreement("
     ),
     "the first rank releases the offer": _change(
-        "handlers/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
+        "handlers/sending/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
     ),
     "a withdrawing pull tells nobody": _remove(
-        "handlers/failures", "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause))"
+        "handlers/receiving/pull_endings", "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause))"
     ),
     "waiting readers do not renew the lease": _change(
-        "handlers/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"
+        "handlers/sending/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"
     ),
     "a lease never runs out": _remove(
-        "handlers/offers", "offer.lease_ends_at = turn.now + turn.core.settings.lease"
+        "handlers/sending/offers", "offer.lease_ends_at = turn.now + turn.core.settings.lease"
     ),
-    "a pull's ready() starts no timeout": _change("handlers/pulls", "if not before[0].begun:", "if False:"),
+    "a pull's ready() starts no timeout": _change(
+        "handlers/receiving/pulls", "if not before[0].begun:", "if False:"
+    ),
     "nothing wakes the core": _remove("handlers/dispatch", "turn.emit(Wake(due))"),
     "a failure is remembered for ever": _remove(
-        "handlers/endings", "turn.core.timers.set(offer, turn.now + duration)"
+        "handlers/sending/offer_endings", "turn.core.timers.set(offer, turn.now + duration)"
     ),
-    "a lost link leaves its readers": _remove("handlers/unlinking", "readers.fail(turn, reader, verdict)"),
-    "a lost link leaves its invitations": _remove("handlers/unlinking", "invitations.drop(turn, invitation)"),
-    "a closed link keeps its route": _remove("handlers/unlinking", "del core.routes[link.address]"),
+    "a lost link leaves its readers": _remove(
+        "handlers/links/unlinking", "readers.fail(turn, reader, verdict)"
+    ),
+    "a lost link leaves its invitations": _remove(
+        "handlers/links/unlinking", "invitations.drop(turn, invitation)"
+    ),
+    "a closed link keeps its route": _remove("handlers/links/unlinking", "del core.routes[link.address]"),
     "a silent peer is never given up": _remove(
-        "handlers/heartbeats", "link.silent_for += _interval(turn, link)"
+        "handlers/links/heartbeats", "link.silent_for += _interval(turn, link)"
     ),
     "a cache is not exposed to its reader": _remove(
-        "handlers/caches", "turn.emit(Expose(link.id, cache.id))"
+        "handlers/links/caches", "turn.emit(Expose(link.id, cache.id))"
     ),
     "one source's confirmation is enough": _change(
-        "handlers/pulls", "is_last = pull.confirmed + 1 == pull.sources", "is_last = True"
+        "handlers/receiving/pulls", "is_last = pull.confirmed + 1 == pull.sources", "is_last = True"
     ),
     "a pull confirms before every source has granted": _change(
-        "handlers/pulls",
+        "handlers/receiving/pulls",
         "if pull.jobs or pull.held or pull.granted < pull.sources:",
         "if pull.jobs or pull.held:",
     ),
-    "a chosen source is not followed": _remove("handlers/pulls", "turn.tell(feed.link, Follow(pull.id))"),
+    "a chosen source is not followed": _remove(
+        "handlers/receiving/pulls", "turn.tell(feed.link, Follow(pull.id))"
+    ),
     "an event holds nothing back": _change("handlers/gates", "if not (gate or record.held):", "if True:"),
     "a later event opens an earlier one": _change(
         "handlers/gates", "while record.held and not record.held[0].gate:", "while record.held:"

@@ -48,7 +48,7 @@ def test_a_paused_peer_with_full_buffers_blocks_no_call_and_no_other_peer(pair, 
 
 @pull_only
 def test_a_peer_that_leaves_too_much_unread_loses_its_link(pair):
-    pair.decode.patch("fsmkv.runtime.channel.MAX_BACKLOG_BYTES", 1 << 20)
+    pair.decode.patch("fsmkv.runtime.control.channel.MAX_BACKLOG_BYTES", 1 << 20)
     _, receiving = pair.matched("queued")
     pair.prefill.pause()
     flooded = pair.decode.with_engine(flood, "pull", pair.prefill.address, pair.target, None)

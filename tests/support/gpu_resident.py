@@ -9,7 +9,7 @@ import numpy as np
 
 import fsmkv
 from fsmkv.gpu import cuda
-from fsmkv.runtime import channel
+from fsmkv.runtime.control import channel
 from support import gpus
 from support.contents import LAYOUT, outcome_of
 from support.double import machine

@@ -9,7 +9,7 @@ import struct
 import msgspec
 
 from fsmkv.entities import messages
-from fsmkv.runtime.handshake import MAGIC, PROTOCOL_VERSION, Hello, Join
+from fsmkv.runtime.control.handshake import MAGIC, PROTOCOL_VERSION, Hello, Join
 from fsmkv.transports.stream import LANES
 from support.contents import PATIENCE
 

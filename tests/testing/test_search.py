@@ -4,7 +4,10 @@ import pytest
 
 from fsmkv.entities.effects import Stop
 from fsmkv.entities.messages import Confirm, Confirmed
-from fsmkv.handlers import dispatch, endings, failures, heartbeats, pulls, readers, reasons
+from fsmkv.handlers import dispatch, reasons
+from fsmkv.handlers.links import heartbeats
+from fsmkv.handlers.receiving import pull_endings, pulls
+from fsmkv.handlers.sending import offer_endings, readers
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OPEN
@@ -83,7 +86,9 @@ def test_it_needs_an_ended_offer_to_refuse(monkeypatch, way):
             turn.tell(link, Confirmed(confirm.pull))
         readers.on_confirm(turn, link, confirm)
 
-    monkeypatch.setattr(endings, "dismiss", lambda turn, reader, verdict: endings.drop(turn, reader))
+    monkeypatch.setattr(
+        offer_endings, "dismiss", lambda turn, reader, verdict: offer_endings.drop(turn, reader)
+    )
     monkeypatch.setitem(dispatch._ON_MESSAGE, Confirm, confirm_anything)
     assert violation(way).startswith("invariant 2")
 
@@ -94,14 +99,14 @@ def test_it_needs_the_source_to_stop_its_sends(monkeypatch):
 
 
 def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
-    finish = endings._finish_if_stopped
+    finish = offer_endings._finish_if_stopped
 
     def finish_at_once(turn, offer):
         if offer.state not in OPEN:
             offer.sends.clear()
         finish(turn, offer)
 
-    monkeypatch.setattr(endings, "_finish_if_stopped", finish_at_once)
+    monkeypatch.setattr(offer_endings, "_finish_if_stopped", finish_at_once)
     assert violation(STREAMED).startswith("invariant 3")
 
 
@@ -147,7 +152,7 @@ def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
 
 
 def test_it_sees_a_reader_that_is_never_let_go(monkeypatch):
-    monkeypatch.setattr(failures, "_withdraw", lambda turn, feed, culprit: None)
+    monkeypatch.setattr(pull_endings, "_withdraw", lambda turn, feed, culprit: None)
     assert violation(IN_PLACE) == "invariant 7: all is over, and P holds an offer"
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fsmkv.entities.effects import Report
-from fsmkv.handlers import dispatch, pulls
+from fsmkv.handlers import dispatch
+from fsmkv.handlers.receiving import pulls
 from fsmkv.handlers.turn import Turn
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.kind import ENGINE

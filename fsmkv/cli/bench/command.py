@@ -65,7 +65,7 @@ def bench(
     from fsmkv.cli.bench.figures import DeviceReport, Report
     from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
     from fsmkv.errors import Error
-    from fsmkv.runtime import options
+    from fsmkv.runtime.api import options
 
     report: Report | DeviceReport
     progress = partial(typer.echo, err=True)

@@ -16,7 +16,8 @@ from fsmkv.cli.doctor.limits import LIMITS
 from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
-from fsmkv.runtime import addresses, options
+from fsmkv.runtime.api import options
+from fsmkv.runtime.control import addresses
 
 MAX_TIMEOUT_SECONDS = 3600
 CHECKS = (*LIMITS, *trials.TRIALS)

@@ -10,8 +10,14 @@ from fsmkv.cli.doctor import apart
 from fsmkv.cli.doctor.findings import Finding, Grade
 from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
-from fsmkv.runtime import addresses, dialing
-from fsmkv.runtime.handshake import PROTOCOL_VERSION, Line, RefusedError, VersionError, prove_as_dialer
+from fsmkv.runtime.control import addresses, dialing
+from fsmkv.runtime.control.handshake import (
+    PROTOCOL_VERSION,
+    Line,
+    RefusedError,
+    VersionError,
+    prove_as_dialer,
+)
 from fsmkv.transports import LIBRARIES
 
 _NOBODY = (

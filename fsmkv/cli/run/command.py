@@ -21,7 +21,7 @@ from fsmkv.cli.run.soak import conductor
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import MAX_REQUESTS
 from fsmkv.errors import Error
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
 
 MAX_LAYER_MS = 10_000
 MAX_OPTION_TOKENS = 10**9

@@ -24,7 +24,7 @@ from fsmkv.cli.run.rendezvous import RENDEZVOUS_SECONDS, Reception
 from fsmkv.cli.run.serving import Invocation, serve
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
 from fsmkv.transports import mpi
 
 _INSTALL = "pip install '.[mpi]'"

@@ -11,8 +11,8 @@ from fsmkv.cli.run.channel import Channel, wait_for_any
 from fsmkv.cli.run.plan import PlanError
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.errors import Error
-from fsmkv.runtime import addresses, door
-from fsmkv.runtime.handshake import Line, RefusedError, prove_as_dialer, prove_as_listener
+from fsmkv.runtime.control import addresses, door
+from fsmkv.runtime.control.handshake import Line, RefusedError, prove_as_dialer, prove_as_listener
 
 RENDEZVOUS_SECONDS = 60.0
 REDIAL_SECONDS = 0.2

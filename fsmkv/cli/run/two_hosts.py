@@ -23,7 +23,7 @@ from fsmkv.cli.run.sides import Role
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.run.tally import Tally
 from fsmkv.cli.workload import Request
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
 
 SECRET_VARIABLE = "FSMKV_SECRET"
 

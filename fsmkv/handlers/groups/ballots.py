@@ -11,9 +11,11 @@ from fsmkv.entities.messages import Decision, Halt, ProtocolError, Veto, Vote
 from fsmkv.entities.outcome import Outcome, Status, TransferKind, Verdict
 from fsmkv.entities.records import NEVER, Ballot, Group, LinkRequest, Offer, Pull, Seat
 from fsmkv.errors import Error
-from fsmkv.handlers import failures, invitations, offers, reasons
+from fsmkv.handlers import reasons
 from fsmkv.handlers.cancelling import cancel
 from fsmkv.handlers.groups import seats, tallies
+from fsmkv.handlers.receiving import invitations, pull_endings
+from fsmkv.handlers.sending import offers
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import BallotState, BallotTrigger, SeatState
 
@@ -192,7 +194,7 @@ def _announce(turn: Turn, ballot: Ballot) -> None:
 def _release_the_sources(turn: Turn, ballot: Ballot) -> None:
     """If this rank has had its share, they may be waiting for one that will now never come."""
     if ballot.outcome and ballot.outcome.ok:
-        notice = failures.notice(ballot.key, ballot.verdict, turn.now - ballot.drained_at)
+        notice = pull_endings.notice(ballot.key, ballot.verdict, turn.now - ballot.drained_at)
         for address in ballot.peer_bytes or [ballot.outcome.peer]:
             if link := turn.core.routes.get(address):
                 turn.tell(link, notice)

@@ -6,8 +6,8 @@ from fsmkv.entities.messages import Enrol, ProtocolError, Seating, Summon
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import Group, Link
 from fsmkv.errors import Error
-from fsmkv.handlers import unlinking
 from fsmkv.handlers.groups import losses, seats, tallies
+from fsmkv.handlers.links import unlinking
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import SeatState
 from fsmkv.machines.link import LinkTrigger

@@ -2,8 +2,9 @@
 
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import Link, Seat
-from fsmkv.handlers import heartbeats, reasons
+from fsmkv.handlers import reasons
 from fsmkv.handlers.groups import ballots, seats, tallies
+from fsmkv.handlers.links import heartbeats
 from fsmkv.handlers.turn import Turn
 
 

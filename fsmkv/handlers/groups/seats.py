@@ -8,7 +8,7 @@ from fsmkv.entities import limits
 from fsmkv.entities.messages import Enrol, Motion, ProtocolError, Seating, Summon
 from fsmkv.entities.outcome import Status, TransferKind, Verdict
 from fsmkv.entities.records import Group, Link, Seat
-from fsmkv.handlers import heartbeats, routes
+from fsmkv.handlers.links import heartbeats, routes
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import SeatState, SeatTrigger
 

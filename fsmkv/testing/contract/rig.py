@@ -14,7 +14,7 @@ from fsmkv.gpu.workers import Failure
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.views import physical_order
+from fsmkv.runtime.api.views import physical_order
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.testing.judge import BreachError
 from fsmkv.transports import descriptors, memory

@@ -14,7 +14,7 @@ from fsmkv.cli.bench.workloads import MIB, Transfer
 from fsmkv.gpu import buffers, cuda, device, moves, tensors
 from fsmkv.layout.numbers import BLOCK_ID
 from fsmkv.layout.plan import Walk
-from fsmkv.runtime.views import physical_order
+from fsmkv.runtime.api.views import physical_order
 
 _SPACER_BYTES = 256 * MIB  # More than a GPU's cache holds, and longer to set than a launch takes.
 

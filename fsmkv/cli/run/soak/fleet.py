@@ -13,7 +13,7 @@ from fsmkv.cli.run.plan import Plan, PlanError
 from fsmkv.cli.run.processes import Process
 from fsmkv.cli.run.ranks import Rank, RankLostError, make_ready, rejoin, start_one
 from fsmkv.cli.run.sides import Place, Role
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
 
 
 class Fleet:

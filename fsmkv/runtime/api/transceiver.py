@@ -8,9 +8,9 @@ from fsmkv.entities.events import BackedOut, GroupCalled
 from fsmkv.entities.limits import MAX_GROUP_RANKS
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import is_listing
-from fsmkv.runtime import arguments
-from fsmkv.runtime.engine import Engine
-from fsmkv.runtime.transfers import Addresses, Transfers
+from fsmkv.runtime.api import arguments
+from fsmkv.runtime.api.engine import Engine
+from fsmkv.runtime.api.transfers import Addresses, Transfers
 
 _NAME_DIGITS = 16
 

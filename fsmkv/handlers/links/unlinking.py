@@ -5,8 +5,11 @@ from fsmkv.entities.events import LinkBroke, UnlinkCalled
 from fsmkv.entities.messages import Goodbye, Notice
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import NEVER, Link, LinkRequest
-from fsmkv.handlers import failures, heartbeats, invitations, offers, readers, reasons, requests, routes
+from fsmkv.handlers import reasons
 from fsmkv.handlers.groups import losses
+from fsmkv.handlers.links import heartbeats, requests, routes
+from fsmkv.handlers.receiving import invitations, pull_endings
+from fsmkv.handlers.sending import offers, readers
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, UP, LinkState, LinkTrigger
 from fsmkv.machines.link_request import RequestTrigger
@@ -119,7 +122,7 @@ def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict) -> Non
 
 def _fail_transfers(turn: Turn, link: Link, verdict: Verdict) -> None:
     for feed in list(link.feeds.values()):
-        failures.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
+        pull_endings.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
     # Ending one offer can drop others of these, so each is looked up afresh.
     for number in list(link.readers):
         if reader := link.readers.get(number):

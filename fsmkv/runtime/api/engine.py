@@ -7,11 +7,12 @@ from typing import Any, Literal, Self
 from fsmkv.entities import events, limits
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import whole
-from fsmkv.runtime import arguments, door, options, views
-from fsmkv.runtime.cache import Cache
+from fsmkv.runtime.api import arguments, options, views
+from fsmkv.runtime.api.cache import Cache
+from fsmkv.runtime.api.operation import Operation
+from fsmkv.runtime.api.transfers import Addresses, Transfers
+from fsmkv.runtime.control import door
 from fsmkv.runtime.live import LiveService
-from fsmkv.runtime.operation import Operation
-from fsmkv.runtime.transfers import Addresses, Transfers
 from fsmkv.trace.recorder import MAX_TRACE_BYTES, checked_options
 from fsmkv.transports.memory import allocate_on
 

@@ -10,7 +10,8 @@ from fsmkv.errors import Error
 from fsmkv.gpu import cuda
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
-from fsmkv.runtime import addresses, arguments
+from fsmkv.runtime.api import arguments
+from fsmkv.runtime.control import addresses
 from fsmkv.transports import AUTO, choices
 from fsmkv.transports.memory import Order
 

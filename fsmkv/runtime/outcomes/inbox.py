@@ -12,9 +12,9 @@ from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, MAX_SECONDS, UNLINKS_PAST
 from fsmkv.entities.outcome import Outcome, Status, Verdict
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
-from fsmkv.runtime.statistics import Statistics
-from fsmkv.runtime.tray import Slot, Tray
-from fsmkv.runtime.waiting import Waiting, awaited
+from fsmkv.runtime.outcomes.statistics import Statistics
+from fsmkv.runtime.outcomes.tray import Slot, Tray
+from fsmkv.runtime.outcomes.waiting import Waiting, awaited
 
 log = logging.getLogger("fsmkv.runtime")
 

@@ -4,7 +4,8 @@ from fsmkv.entities.effects import Stop
 from fsmkv.entities.messages import Decline, Withdraw
 from fsmkv.entities.outcome import Outcome, Status, Verdict
 from fsmkv.entities.records import Feed, Pull
-from fsmkv.handlers import extents, feeds, gates, reasons
+from fsmkv.handlers import extents, gates, reasons
+from fsmkv.handlers.receiving import feeds
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.pull import PullState, PullTrigger
 

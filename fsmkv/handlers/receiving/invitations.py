@@ -1,21 +1,18 @@
-"""How a pull finds its sources: from its caller, or from the invitation that each rank's push sends."""
+"""How an expect finds its sources: each rank's push sends an invitation, before the expect or after."""
 
 from fsmkv.entities import limits
-from fsmkv.entities.events import DeclineCalled, PullCalled
+from fsmkv.entities.events import PullCalled
 from fsmkv.entities.messages import Decline, Invite, Revoke
-from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.outcome import Status
 from fsmkv.entities.records import Invitation, Link, Pull
-from fsmkv.errors import Error
-from fsmkv.handlers import pulls, routes
+from fsmkv.handlers.receiving import pulls
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.pull import PullState, PullTrigger
 
 
-def on_pull_called(turn: Turn, call: PullCalled) -> None:
+def on_expect_called(turn: Turn, call: PullCalled) -> None:
     pull = pulls.open_pull(turn, call)
-    if call.sources:
-        pulls.ask_addresses(turn, pull, call.sources)
-    elif invitations := turn.core.invitations.get(call.key):
+    if invitations := turn.core.invitations.get(call.key):
         for invitation in list(invitations.values()):
             pull.sources = invitation.ranks
             pulls.ask(turn, pull, invitation.rank, invitation.link)
@@ -23,13 +20,6 @@ def on_pull_called(turn: Turn, call: PullCalled) -> None:
     else:
         turn.advance(pull, PullTrigger.EXPECT)
     pulls.require_room(turn, pull)
-
-
-def on_decline_called(turn: Turn, call: DeclineCalled) -> None:
-    link = routes.reach(turn, call.source)
-    if isinstance(link, Verdict):
-        raise Error(f"source {call.source} cannot be told: {link.cause}")
-    turn.tell(link, Decline(call.key, Status.DECLINED, "its caller declined it"))
 
 
 def on_invite(turn: Turn, link: Link, invite: Invite) -> None:

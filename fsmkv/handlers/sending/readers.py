@@ -20,7 +20,9 @@ from fsmkv.entities.messages import (
 )
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import NEVER, Link, Offer, Reader
-from fsmkv.handlers import caches, endings, reasons
+from fsmkv.handlers import reasons
+from fsmkv.handlers.links import caches
+from fsmkv.handlers.sending import offer_endings
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OFFER, OPEN, OfferState, OfferTrigger
@@ -52,7 +54,7 @@ def on_want(turn: Turn, link: Link, want: Want) -> None:
     if offer.state in OPEN:
         _admit(turn, reader)
     elif offer.state is not OfferState.AWAITED and offer.verdict.status is not Status.OK:
-        endings.dismiss(turn, reader, offer.verdict)
+        offer_endings.dismiss(turn, reader, offer.verdict)
     elif core.closing:
         turn_away(turn, reader, CLOSING)
 
@@ -111,10 +113,10 @@ def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
         if not offer.keep:
             offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + confirm.nbytes
             if link in offer.destinations:
-                endings.revoke(turn, offer, link, failed=False)  # it needs nothing more, and may close
+                offer_endings.revoke(turn, offer, link, failed=False)  # it needs nothing more, and may close
         if offer.released == offer.ranks:
-            endings.drop(turn, reader)
-            endings.end(turn, offer, OfferTrigger.RELEASED, SUCCESS)
+            offer_endings.drop(turn, reader)
+            offer_endings.end(turn, offer, OfferTrigger.RELEASED, SUCCESS)
         else:
             _leave(turn, reader)
 
@@ -135,8 +137,8 @@ def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:
     offer = reader.offer
     if offer.state in OPEN and not offer.keep:
         offer.peer = reader.link.address
-        endings.drop(turn, reader)
-        endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(verdict, reader=offer.peer))
+        offer_endings.drop(turn, reader)
+        offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(verdict, reader=offer.peer))
     else:
         _leave(turn, reader)
 
@@ -172,13 +174,13 @@ def _admit(turn: Turn, reader: Reader) -> None:
 def _leave(turn: Turn, reader: Reader) -> None:
     offer = reader.offer
     turn.advance(offer, OfferTrigger.READER_LEFT)
-    endings.drop(turn, reader)
+    offer_endings.drop(turn, reader)
     if offer.lease_ends_at != NEVER:
         offer.lease_ends_at = max(offer.lease_ends_at, reader.link.heard_at + turn.core.settings.lease)
     if not offer.readers and offer.state is OfferState.SERVING:
         turn.advance(offer, OfferTrigger.UNATTENDED)
     elif not offer.readers and offer.state is OfferState.AWAITED:
-        endings.forget(turn, offer, OfferTrigger.UNATTENDED)
+        offer_endings.forget(turn, offer, OfferTrigger.UNATTENDED)
 
 
 def _checked_walk(offer: Offer, portion: Portion) -> plan.Walk:

@@ -1,25 +1,46 @@
 """The receiving side: ask every source, copy what is written, then confirm with each.
 
-`feeds` has what is read from whom, and `failures` how a pull fails and ends.
+`feeds` has what is read from whom, and `pull_endings` how a pull fails and ends.
 """
 
 from collections.abc import Iterable
 
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Read
-from fsmkv.entities.events import JobEnded, PullCalled, ReadyCalled, SendNeeded
-from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Want
+from fsmkv.entities.events import DeclineCalled, JobEnded, PullCalled, ReadyCalled, SendNeeded
+from fsmkv.entities.messages import Confirm, Confirmed, Decline, Ended, Fetch, Follow, Grant, Want
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import Feed, Link, Pull
 from fsmkv.errors import Error
-from fsmkv.handlers import caches, extents, feeds, gates, reasons, routes
-from fsmkv.handlers.failures import fail, finish, let_go
+from fsmkv.handlers import extents, gates, reasons
+from fsmkv.handlers.links import caches, routes
+from fsmkv.handlers.receiving import feeds
+from fsmkv.handlers.receiving.pull_endings import fail, finish, let_go
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan, shares
 from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 
 _CAN_COPY = (PullState.MATCHED, PullState.COPYING)
+
+
+def on_pull_called(turn: Turn, call: PullCalled) -> None:
+    pull = open_pull(turn, call)
+    pull.sources = len(call.sources)
+    links, unreached = routes.reach_all(turn, call.sources)
+    for place, link in enumerate(links):
+        ask(turn, pull, place, link)
+    if unreached:
+        pull.peer, verdict = unreached
+        fail(turn, pull, PullTrigger.LINK_LOST, verdict)
+    require_room(turn, pull)
+
+
+def on_decline_called(turn: Turn, call: DeclineCalled) -> None:
+    link = routes.reach(turn, call.source)
+    if isinstance(link, Verdict):
+        raise Error(f"source {call.source} cannot be told: {link.cause}")
+    turn.tell(link, Decline(call.key, Status.DECLINED, "its caller declined it"))
 
 
 def open_pull(turn: Turn, call: PullCalled) -> Pull:
@@ -34,16 +55,6 @@ def open_pull(turn: Turn, call: PullCalled) -> Pull:
     if call.extents[0].final:
         _start_the_clock(turn, pull)
     return pull
-
-
-def ask_addresses(turn: Turn, pull: Pull, addresses: tuple[str, ...]) -> None:
-    pull.sources = len(addresses)
-    links, unreached = routes.reach_all(turn, addresses)
-    for place, link in enumerate(links):
-        ask(turn, pull, place, link)
-    if unreached:
-        pull.peer, verdict = unreached
-        fail(turn, pull, PullTrigger.LINK_LOST, verdict)
 
 
 def ask(turn: Turn, pull: Pull, place: int, link: Link) -> None:

@@ -8,8 +8,11 @@ from fsmkv.entities.events import Accepted, Connected, DialFailed, LinkCalled, P
 from fsmkv.entities.messages import Decline, Motion, Seating, TurnAway, Welcome
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import Link
-from fsmkv.handlers import failures, heartbeats, offers, reasons, requests, routes, unlinking
+from fsmkv.handlers import reasons
 from fsmkv.handlers.groups import losses
+from fsmkv.handlers.links import heartbeats, requests, routes, unlinking
+from fsmkv.handlers.receiving import pull_endings
+from fsmkv.handlers.sending import offers
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, SERVER_LINK, LinkState, LinkTrigger
 from fsmkv.machines.pull import PullTrigger
@@ -109,7 +112,7 @@ def _give_up_on_unsent(turn: Turn, link: Link, verdict: Verdict) -> None:
             continue
         del link.unsent[number]
         if feed := link.feeds.get(number):
-            failures.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
+            pull_endings.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
         elif number in link.pushes:
             offers.on_destination_lost(turn, link.pushes[number], link, verdict)
     turn.release(link)

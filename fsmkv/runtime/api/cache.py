@@ -6,8 +6,8 @@ from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
 from fsmkv.errors import Error
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime import views
-from fsmkv.runtime.arguments import CacheArgument
+from fsmkv.runtime.api import views
+from fsmkv.runtime.api.arguments import CacheArgument
 from fsmkv.runtime.service import Service
 from fsmkv.transports.memory import Memory
 

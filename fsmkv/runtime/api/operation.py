@@ -8,10 +8,10 @@ from typing import Any
 from fsmkv.entities.events import CancelCalled, ReadyCalled
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
-from fsmkv.runtime import arguments
-from fsmkv.runtime.arguments import CacheArgument
+from fsmkv.runtime.api import arguments
+from fsmkv.runtime.api.arguments import CacheArgument
+from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import Service
-from fsmkv.runtime.tray import Slot
 
 Blocks = Sequence[int] | Sequence[Sequence[int]] | Any  # arrays and tensors of integers too
 PerCache = int | Sequence[int]

@@ -12,9 +12,9 @@ import msgspec
 
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.errors import Error
-from fsmkv.runtime import addresses, meeting
-from fsmkv.runtime.handshake import Hello, Join, Line, RefusedError, prove_as_listener
-from fsmkv.runtime.meeting import Identity, Met
+from fsmkv.runtime.control import addresses, meeting
+from fsmkv.runtime.control.handshake import Hello, Join, Line, RefusedError, prove_as_listener
+from fsmkv.runtime.control.meeting import Identity, Met
 from fsmkv.transports import descriptors
 from fsmkv.transports.stream import MAX_LANES
 

@@ -12,9 +12,9 @@ import msgspec
 from fsmkv.entities.events import Peer
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
-from fsmkv.runtime import addresses
-from fsmkv.runtime.dialing import Endpoint, connect, resolve
-from fsmkv.runtime.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
+from fsmkv.runtime.control import addresses
+from fsmkv.runtime.control.dialing import Endpoint, connect, resolve
+from fsmkv.runtime.control.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
 from fsmkv.transports import TRANSPORTS
 from fsmkv.transports.base import Path, UnreachableError
 from fsmkv.transports.host import Host

@@ -6,7 +6,7 @@ from fsmkv.entities.effects import Dial
 from fsmkv.entities.messages import Notice
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import Link
-from fsmkv.handlers import heartbeats
+from fsmkv.handlers.links import heartbeats
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, LinkState, LinkTrigger
 

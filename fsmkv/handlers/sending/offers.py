@@ -8,7 +8,9 @@ from fsmkv.entities.messages import Decline, Invite
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import NEVER, Link, Offer
 from fsmkv.errors import Error
-from fsmkv.handlers import endings, extents, gates, readers, reasons, routes
+from fsmkv.handlers import extents, gates, reasons
+from fsmkv.handlers.links import routes
+from fsmkv.handlers.sending import offer_endings, readers
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.offer import OPEN, OfferState, OfferTrigger
@@ -29,7 +31,7 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
     offer.extents, offer.aux, offer.keep = call.extents, call.aux, call.keep
     offer.kind, offer.peer = call.kind, call.destinations[0] if call.destinations else offer.peer
     if declined:
-        endings.end(turn, offer, OfferTrigger.DECLINE, offer.verdict)
+        offer_endings.end(turn, offer, OfferTrigger.DECLINE, offer.verdict)
         return
     gates.begin(turn, offer, call.extents, call.gate)
     offer.deadline = turn.now + _timeout(turn, call)
@@ -68,11 +70,11 @@ def on_declared(turn: Turn, offer: Offer) -> None:
 def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
     offer = readers.record_of(turn, call.key)
     if offer.operation:
-        endings.end(turn, offer, OfferTrigger.REFUSE, _REFUSED)
+        offer_endings.end(turn, offer, OfferTrigger.REFUSE, _REFUSED)
     elif offer.state is OfferState.DECLINED:
         turn.advance(offer, OfferTrigger.REFUSE)
     else:
-        endings.back_out(turn, offer, OfferTrigger.REFUSE, _REFUSED)
+        offer_endings.back_out(turn, offer, OfferTrigger.REFUSE, _REFUSED)
 
 
 def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
@@ -88,27 +90,28 @@ def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
             readers.turn_away(turn, reader, verdict)
     else:
         offer.peer = link.address
-        (endings.end if offer.operation else endings.back_out)(turn, offer, OfferTrigger.DECLINE, verdict)
+        end = offer_endings.end if offer.operation else offer_endings.back_out
+        end(turn, offer, OfferTrigger.DECLINE, verdict)
 
 
 def give_up(turn: Turn, key: str) -> None:
     """The offer that an early decline waits for will not be made, and the next is a retry."""
     offer = turn.core.offers.get(key)
     if offer and offer.state is OfferState.DECLINED:
-        endings.forget(turn, offer, OfferTrigger.FORGET)
+        offer_endings.forget(turn, offer, OfferTrigger.FORGET)
 
 
 def on_destination_lost(turn: Turn, offer: Offer, link: Link, verdict: Verdict) -> None:
     if offer.keep and offer.granted_at != NEVER:
-        endings.leave_destination(turn, offer, link)  # it has become a shared prefix like any other
+        offer_endings.leave_destination(turn, offer, link)  # it has become a shared prefix like any other
     else:
         offer.peer = link.address
-        endings.end(turn, offer, OfferTrigger.LINK_LOST, attrs.evolve(verdict, reader=offer.peer))
+        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, attrs.evolve(verdict, reader=offer.peer))
 
 
 def on_due(turn: Turn, offer: Offer) -> None:
     if not offer.operation:
-        endings.forget(turn, offer, OfferTrigger.FORGET)
+        offer_endings.forget(turn, offer, OfferTrigger.FORGET)
         return
     lease = turn.core.settings.lease
     if offer.lease_ends_at != NEVER:
@@ -163,14 +166,14 @@ def _invite(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
         turn.tell(link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation)
     if unreached:
         offer.peer, verdict = unreached
-        endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
+        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
 
 
 def _time_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
     if link := next((link for link in offer.destinations if link.dial_failure), None):
         offer.peer = link.address
         verdict = Verdict(Status.PEER_LOST, f"no link was made in time: {link.dial_failure}")
-    endings.end(turn, offer, trigger, verdict)
+    offer_endings.end(turn, offer, trigger, verdict)
 
 
 def _awaited(offer: Offer) -> str:

@@ -13,7 +13,7 @@ import attrs
 from fsmkv.entities.limits import MAX_SECONDS
 from fsmkv.entities.outcome import Kind, Outcome
 from fsmkv.errors import Error
-from fsmkv.runtime.waiting import Waiting, awaited
+from fsmkv.runtime.outcomes.waiting import Waiting, awaited
 from fsmkv.transports import descriptors
 
 

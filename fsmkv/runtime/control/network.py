@@ -11,11 +11,11 @@ import attrs
 from fsmkv.entities.events import Accepted, Connected, DialFailed
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
-from fsmkv.runtime import meeting
-from fsmkv.runtime.channel import Channel, Submit
-from fsmkv.runtime.door import Door
-from fsmkv.runtime.handshake import RefusedError
-from fsmkv.runtime.meeting import Identity, Met
+from fsmkv.runtime.control import meeting
+from fsmkv.runtime.control.channel import Channel, Submit
+from fsmkv.runtime.control.door import Door
+from fsmkv.runtime.control.handshake import RefusedError
+from fsmkv.runtime.control.meeting import Identity, Met
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.base import Path
 from fsmkv.transports.host import explain

@@ -8,12 +8,12 @@ from fsmkv.entities.outcome import Kind, Outcome
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.layout import MAX_AXIS
 from fsmkv.layout.numbers import whole
-from fsmkv.runtime import arguments
-from fsmkv.runtime.arguments import CacheArgument
-from fsmkv.runtime.cache import Cache, cache_argument
-from fsmkv.runtime.operation import Blocks, Operation, PerCache
+from fsmkv.runtime.api import arguments
+from fsmkv.runtime.api.arguments import CacheArgument
+from fsmkv.runtime.api.cache import Cache, cache_argument
+from fsmkv.runtime.api.operation import Blocks, Operation, PerCache
+from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import NO_GATE, Gate, Service
-from fsmkv.runtime.tray import Slot
 
 Caches = Cache | Sequence[Cache]
 Addresses = str | Iterable[str]

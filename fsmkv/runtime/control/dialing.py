@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
 from fsmkv.transports import descriptors
 
 MAX_LOOKUPS = 64

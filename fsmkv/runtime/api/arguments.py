@@ -21,7 +21,7 @@ from fsmkv.layout.numbers import (
     unpack_blocks,
     whole,
 )
-from fsmkv.runtime import addresses
+from fsmkv.runtime.control import addresses
 
 
 def key(value: Any) -> str:

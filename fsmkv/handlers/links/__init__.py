@@ -1,0 +1,1 @@
+"""The handlers of links and link requests, and what transfers ask of a link."""

@@ -1,0 +1,1 @@
+"""The pull machine's handlers. Start at `pulls`."""

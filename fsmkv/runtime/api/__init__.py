@@ -1,0 +1,1 @@
+"""What callers hold. Each call checks its arguments, and becomes one event."""

@@ -1,0 +1,1 @@
+"""The control connections: dialling, answering, the handshake, and messages."""

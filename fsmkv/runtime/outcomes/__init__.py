@@ -1,0 +1,1 @@
+"""Outcomes, from when the core reports them until the caller collects them."""
