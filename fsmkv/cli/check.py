@@ -36,7 +36,7 @@ def check(
 ) -> None:
     """Run the conformance tests, and list the table rows that none of them reached.
 
-    They are a seeded simulation, Hypothesis state machines, scenario stories, a small exhaustive search,
+    They are a seeded simulation, Hypothesis state machines, scripted races, a small exhaustive search,
     and the transport contract on shm and tcp. The same seed gives the same runs.
 
     \b

@@ -19,7 +19,7 @@ from fsmkv.runtime.control.network import Network
 from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.runtime.performer import Performer
 from fsmkv.runtime.switchboard import Switchboard
-from fsmkv.trace.recorder import Recorder
+from fsmkv.trace.recording.recorder import Recorder
 
 Result = TypeVar("Result")
 log = logging.getLogger("fsmkv.runtime")

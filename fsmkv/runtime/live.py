@@ -22,8 +22,8 @@ from fsmkv.runtime.driver import Driver
 from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.runtime.progress import ProgressThread
 from fsmkv.runtime.service import Gate, Result, Service
-from fsmkv.trace.recorder import Recorder
-from fsmkv.trace.writer import Writer
+from fsmkv.trace.recording.recorder import Recorder
+from fsmkv.trace.recording.writer import Writer
 from fsmkv.transports import descriptors, library_of
 from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Memory, Order, allocate

@@ -12,12 +12,12 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from fsmkv.testing import sharing
 from fsmkv.testing.contract import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
-from fsmkv.testing.drills import run_drills
+from fsmkv.testing.races import run_races
 from fsmkv.testing.search import search
 from fsmkv.testing.signals import run_signals
-from fsmkv.testing.state_machines import MACHINES, run_machine
-from fsmkv.testing.stories import run_stories
-from fsmkv.testing.workload import run_seed
+from fsmkv.testing.workloads.drills import run_drills
+from fsmkv.testing.workloads.seeded import run_seed
+from fsmkv.testing.workloads.state_machines import MACHINES, run_machine
 from fsmkv.transports import AUTO, TRANSPORTS
 
 SEEDS = 50
@@ -68,13 +68,13 @@ def _state_machines(seed: int) -> Finding:
     return str(coverage), coverage.rows
 
 
-def _stories(_: int) -> Finding:
-    tellings = run_stories()
-    if not tellings:
-        raise CheckFailedError("this installation has no story files")
-    if problems := [telling.problem for telling in tellings if telling.problem]:
+def _races(_: int) -> Finding:
+    playbacks = run_races()
+    if not playbacks:
+        raise CheckFailedError("this installation has no scripts of races")
+    if problems := [playback.problem for playback in playbacks if playback.problem]:
         raise CheckFailedError("\n".join(problems))
-    return f"{len(tellings)} races", [row for telling in tellings for row in telling.rows]
+    return f"{len(playbacks)} races", [row for playback in playbacks for row in playback.rows]
 
 
 def _search(_: int) -> Finding:
@@ -107,7 +107,7 @@ def _daemon(seed: int) -> Finding:
 CHECKS: dict[str, Callable[[int], Finding]] = {
     "simulation": _simulation,
     "state machines": _state_machines,
-    "stories": _stories,
+    "races": _races,
     "search": _search,
     "layer signals": _signals,
     "daemon": _daemon,

@@ -6,21 +6,22 @@ from typing import TYPE_CHECKING
 __all__ = ["Breach", "Divergence", "NotATraceError", "Process", "Replay", "Stage", "Story", "replay"]
 
 if TYPE_CHECKING:
-    from fsmkv.trace.reader import NotATraceError
-    from fsmkv.trace.replaying import Process, Replay, replay
-    from fsmkv.trace.rerun import Divergence
-    from fsmkv.trace.stories import Stage, Story
-    from fsmkv.trace.watch import Breach
+    from fsmkv.trace.checking.breach import Breach
+    from fsmkv.trace.replaying.reader import NotATraceError
+    from fsmkv.trace.replaying.rerun import Divergence
+    from fsmkv.trace.replaying.summary import Process, Replay
+    from fsmkv.trace.replaying.together import replay
+    from fsmkv.trace.story import Stage, Story
 else:
     _HOMES = {
-        "Breach": "watch",
-        "Divergence": "rerun",
-        "NotATraceError": "reader",
-        "Process": "replaying",
-        "Replay": "replaying",
-        "Stage": "stories",
-        "Story": "stories",
-        "replay": "replaying",
+        "Breach": "checking.breach",
+        "Divergence": "replaying.rerun",
+        "NotATraceError": "replaying.reader",
+        "Process": "replaying.summary",
+        "Replay": "replaying.summary",
+        "Stage": "story",
+        "Story": "story",
+        "replay": "replaying.together",
     }
 
     def __getattr__(name: str) -> object:

@@ -200,7 +200,7 @@ def test_a_recorded_run_keeps_every_life_whole_and_sets_the_last_runs_aside(tmp_
 )
 def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
     code = PLANTER + textwrap.dedent("""
-        from fsmkv.trace.reader import find_traces
+        from fsmkv.trace.replaying.reader import find_traces
 
         @wrap(traces.Traces, "set_aside")
         def set_aside(real, self, place):

@@ -18,12 +18,12 @@ from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.testing import BreachError, Simulation
 from fsmkv.testing.coverage import Coverage, rows_never_reached
-from fsmkv.testing.drills import run_drills
-from fsmkv.testing.state_machines import MACHINES, Calls, run_machine
-from fsmkv.testing.stories import run_stories
-from fsmkv.testing.workload import Workload, run_seed
-from fsmkv.trace.reader import find_traces
-from fsmkv.trace.rerun import Rerun
+from fsmkv.testing.races import run_races
+from fsmkv.testing.workloads.drills import run_drills
+from fsmkv.testing.workloads.seeded import Workload, run_seed
+from fsmkv.testing.workloads.state_machines import MACHINES, Calls, run_machine
+from fsmkv.trace.replaying.reader import find_traces
+from fsmkv.trace.replaying.rerun import Rerun
 
 SEEDS = range(100, 400)  # not those of `fsmkv check`, which has a test of its own
 
@@ -39,7 +39,7 @@ def traces(monkeypatch, tmp_path):
 def test_the_promises_hold_and_every_row_is_taken():
     """It takes as many seeds as it needs, so that a change in the core need not find lucky ones again."""
     coverage = run_drills()
-    coverage.rows.update(*(telling.rows for telling in run_stories()))
+    coverage.rows.update(*(playback.rows for playback in run_races()))
     for seed in SEEDS:
         coverage.add(run_seed(seed))
         if coverage.successes > 3000 and not rows_never_reached(coverage.rows):
@@ -55,7 +55,7 @@ def test_the_promises_hold_in_any_order_of_calls(machine):
 
 def test_a_seed_gives_the_same_run_in_any_process(tmp_path):
     program = (
-        "import sys; from fsmkv.testing.workload import Simulation, Workload\n"
+        "import sys; from fsmkv.testing.workloads.seeded import Simulation, Workload\n"
         "simulation = Simulation(int(sys.argv[1])); Workload(simulation).run()\n"
         "simulation.write_traces(sys.argv[2])"
     )

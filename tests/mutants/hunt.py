@@ -24,7 +24,7 @@ from fsmkv.testing import conformance
 
 if pathlib.Path.cwd() not in pathlib.Path(conformance.__file__).parents:
     raise SystemExit("the checks did not come from the scratch copy")
-for name in ("simulation", "search", "stories"):
+for name in ("simulation", "search", "races"):
     if not conformance.run_check(name, seed=0).ok:
         print(name)
 """

@@ -20,10 +20,11 @@ from fsmkv.node.signals import word_source
 from fsmkv.testing import BreachError
 from fsmkv.testing.coverage import rows_never_reached, rows_taken
 from fsmkv.testing.signals import MOVES, SlotsRun, WordsRun, run_signals
-from fsmkv.testing.signals.referee import SETTINGS
+from fsmkv.testing.signals.run import SETTINGS
 from fsmkv.trace import replay
-from fsmkv.trace.recorder import MIN_TRACE_BYTES, Recorder
-from fsmkv.trace.signals import RELAY, SIGNALLED_FIRST
+from fsmkv.trace.checking.signals import SIGNALLED_FIRST
+from fsmkv.trace.recording.node_kinds import RELAY
+from fsmkv.trace.recording.recorder import MIN_TRACE_BYTES, Recorder
 from support.contents import LAYOUT, PATIENCE, outcome_of
 from support.signals import Declarations
 

@@ -166,11 +166,11 @@ def test_it_sees_a_missing_row(monkeypatch):
     assert "no row for OFFER_ENDED in state DRAINING" in violation(IN_PLACE)
 
 
-def test_a_violation_is_told_by_its_shortest_story(monkeypatch):
+def test_a_violation_is_told_by_its_shortest_history(monkeypatch):
     skip_confirmation(monkeypatch)
-    headline, *story = str(explore(Configuration(faults=0))).splitlines()
+    headline, *history = str(explore(Configuration(faults=0))).splitlines()
     assert headline.startswith("in place, no faults: invariant 2")
-    assert story == [
+    assert history == [
         "  1. P offers: offer WRITING; offer OFFERED.",
         "  2. D pulls: pull ASKING; tells Want.",
         "  3. P receives Want: offer SERVING; tells Describe; tells Grant.",

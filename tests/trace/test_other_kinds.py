@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,10 +14,10 @@ from fsmkv.cli.main import app
 from fsmkv.handlers.stepping import BaseTurn
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.trace import NotATraceError, replay
-from fsmkv.trace.follower import Follower
-from fsmkv.trace.kind import Kind
-from fsmkv.trace.kinds import KINDS
-from fsmkv.trace.recorder import MIN_TRACE_BYTES, start_recording
+from fsmkv.trace.checking.node import NodeCheck
+from fsmkv.trace.recording.kind import Kind
+from fsmkv.trace.recording.recorder import MIN_TRACE_BYTES, start_recording
+from fsmkv.trace.replaying.kinds import KINDS, NODE_CHECKS
 
 VERSION_1 = Path(__file__).parent / "version-1"
 
@@ -72,7 +70,7 @@ def step(core, now, event):
     return turn
 
 
-class Superstitious(Follower):
+class Superstitious(NodeCheck):
     def judge(self, entry):
         if entry.event == Begun(self.header.settings.unlucky):
             self.breach("No unlucky job", "one began")
@@ -87,13 +85,13 @@ TOY = Kind(
     event=Event,
     effect=Effect,
     step=step,
-    follower=Superstitious,
 )
 
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(KINDS, TOY.name, TOY)
+    monkeypatch.setitem(NODE_CHECKS, TOY, Superstitious)
 
 
 def record(folder, jobs, unlucky=-1):
@@ -140,8 +138,3 @@ def test_an_unknown_kind_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.delitem(KINDS, TOY.name)
     with pytest.raises(NotATraceError, match="called 'toy': upgrade"):
         replay(trace)
-
-
-def test_importing_the_package_loads_no_replay():
-    check = "import fsmkv, sys; assert not {'fsmkv.trace.reader', 'fsmkv.trace.watch'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)

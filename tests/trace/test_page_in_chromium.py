@@ -9,11 +9,11 @@ from playwright.sync_api import expect, sync_playwright
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
 from fsmkv.trace import Replay, replay
-from fsmkv.trace import page as page_module
-from fsmkv.trace.page import PageExport
-from fsmkv.trace.replaying import Process
-from fsmkv.trace.rerun import Divergence
-from fsmkv.trace.stories import Stage, Story
+from fsmkv.trace.exporting import page as page_module
+from fsmkv.trace.exporting.page import PageExport
+from fsmkv.trace.replaying.rerun import Divergence
+from fsmkv.trace.replaying.summary import Process
+from fsmkv.trace.story import Stage, Story
 from support import night
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -9,8 +9,8 @@ from collections import defaultdict
 import pytest
 
 from fsmkv.trace import Replay, replay
-from fsmkv.trace.perfetto import PerfettoExport
-from fsmkv.trace.stories import Story
+from fsmkv.trace.exporting.perfetto import PerfettoExport
+from fsmkv.trace.story import Story
 from support import night
 
 

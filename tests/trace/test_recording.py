@@ -15,7 +15,8 @@ import pytest
 from fsmkv import Engine, Error
 from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
-from fsmkv.trace import replay, writer
+from fsmkv.trace import replay
+from fsmkv.trace.recording import writer
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.traces import AUX, SECRET, read_lines, record_varied_run
 

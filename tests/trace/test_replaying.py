@@ -14,7 +14,7 @@ from fsmkv.handlers import dispatch
 from fsmkv.handlers.receiving import pulls
 from fsmkv.handlers.turn import Turn
 from fsmkv.trace import NotATraceError, replay
-from fsmkv.trace.kind import ENGINE
+from fsmkv.trace.recording.kind import ENGINE
 from support.traces import read_lines, record_varied_run, write_lines
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -242,7 +242,7 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
     if change == "a handler":
         monkeypatch.setattr(Turn, "report", lambda turn, number, outcome: turn.emit(Report(0, outcome)))
     else:
-        monkeypatch.setattr("fsmkv.trace.snapshot._MUTABLE", {})
+        monkeypatch.setattr("fsmkv.trace.recording.snapshot._MUTABLE", {})
         monkeypatch.setattr(dispatch, "_ON_EVENT", {})
     after = replay(VERSION_1, key="layered")
     assert after.ok

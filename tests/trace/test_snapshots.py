@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from fsmkv.handlers.dispatch import step
-from fsmkv.testing.workload import run_seed
-from fsmkv.trace import snapshot
+from fsmkv.testing.workloads.seeded import run_seed
 from fsmkv.trace.format import encode, with_stand_ins
+from fsmkv.trace.recording import snapshot
 
 
 @pytest.mark.timeout(600)  # it only computes, so a busy machine stretches it manifold
@@ -26,7 +26,7 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
         compared.append(type(event))
         return turn
 
-    monkeypatch.setattr("fsmkv.testing.service.step", step_twins)
+    monkeypatch.setattr("fsmkv.testing.simulator.service.step", step_twins)
     for seed in range(12):
         run_seed(seed)
     assert len(set(compared)) > 15

@@ -12,7 +12,7 @@ from fsmkv.cli.replay.near_keys import NearKeys
 from fsmkv.errors import Error
 from fsmkv.trace import Replay
 from fsmkv.trace import replay as replay_traces
-from fsmkv.trace.stories import Story
+from fsmkv.trace.story import Story
 
 
 def replay(

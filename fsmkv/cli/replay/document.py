@@ -10,7 +10,8 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from fsmkv.cli.replay.faults import located_breaches
-from fsmkv.trace import Divergence, Replay, Story, telling
+from fsmkv.trace import Divergence, Replay, Story
+from fsmkv.trace.exporting import wording
 
 
 class Breach(Struct, frozen=True, kw_only=True):
@@ -96,7 +97,7 @@ def as_json(result: Replay, key: str | None) -> str:
         slowest=listed(result.slowest),
         open=listed(result.open),
         key=UNSET if key is None else key,
-        attempts=UNSET if key is None else [listed(each) for each in telling.attempts(result.stories)],
+        attempts=UNSET if key is None else [listed(each) for each in wording.attempts(result.stories)],
     )
     return json.dumps(msgspec.to_builtins(document, enc_hook=str))
 

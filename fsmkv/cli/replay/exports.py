@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fsmkv.errors import Error
 from fsmkv.trace import NotATraceError, Replay
-from fsmkv.trace.page import PageExport
-from fsmkv.trace.perfetto import PerfettoExport
-from fsmkv.trace.reader import read_part
-from fsmkv.trace.stories import Story
+from fsmkv.trace.exporting.page import PageExport
+from fsmkv.trace.exporting.perfetto import PerfettoExport
+from fsmkv.trace.replaying.reader import read_part
+from fsmkv.trace.story import Story
 
 
 class Exports:

@@ -7,8 +7,9 @@ from fsmkv.cli.replay import screen
 from fsmkv.cli.replay.faults import located_breaches
 from fsmkv.cli.replay.screen import BLANK, Cell, Line, heading
 from fsmkv.cli.run import units
-from fsmkv.trace import Replay, telling
-from fsmkv.trace.stories import Story
+from fsmkv.trace import Replay
+from fsmkv.trace.exporting import wording
+from fsmkv.trace.story import Story
 
 MAX_SHOWN_BREACHES = 20
 
@@ -29,7 +30,7 @@ def lines(result: Replay) -> Iterator[Line]:
 def processes(result: Replay) -> Iterator[Line]:
     yield [heading("Processes")]
     yield from screen.table(
-        [each.name, each.address, Cell(units.count(each.events, "event"), is_number=True), telling.fate(each)]
+        [each.name, each.address, Cell(units.count(each.events, "event"), is_number=True), wording.fate(each)]
         for each in result.processes
     )
     yield BLANK
@@ -100,7 +101,7 @@ def _troubles(title: str, stories: Sequence[Story], total: int) -> Iterator[Line
     )
     for story, row in zip(stories, rows, strict=True):
         yield row
-        yield ["    ", telling.explanation(story)]
+        yield ["    ", wording.explanation(story)]
     yield BLANK
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from fsmkv.cli.run.plan import PlanError
 from fsmkv.cli.run.sides import MAX_RANKS_A_SIDE, Place, Role
 from fsmkv.trace import NotATraceError
-from fsmkv.trace.reader import read_part
-from fsmkv.trace.writer import earlier_part
+from fsmkv.trace.recording.writer import earlier_part
+from fsmkv.trace.replaying.reader import read_part
 
 
 def trace_path(folder: Path, place: Place) -> Path:

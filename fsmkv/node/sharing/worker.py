@@ -14,8 +14,8 @@ from fsmkv.node.sharing.errors import LockTimeoutError
 from fsmkv.node.sharing.locker import Locker
 from fsmkv.node.sharing.pools import Pool
 from fsmkv.node.sharing.segment import Segment, checked_name
-from fsmkv.trace.recorder import MAX_TRACE_BYTES, start_recording
-from fsmkv.trace.sharing import WORKER_KIND
+from fsmkv.trace.recording.node_kinds import WORKER_KIND
+from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, start_recording
 
 
 class Worker:

@@ -18,9 +18,9 @@ from fsmkv.entities.signals import Core, Event, Settings
 from fsmkv.errors import Error
 from fsmkv.handlers.signals import dispatch
 from fsmkv.layout.layout import Layout
-from fsmkv.trace.recorder import start_recording
-from fsmkv.trace.signals import RELAY
-from fsmkv.trace.writer import Writer
+from fsmkv.trace.recording.node_kinds import RELAY
+from fsmkv.trace.recording.recorder import start_recording
+from fsmkv.trace.recording.writer import Writer
 from fsmkv.transports import descriptors
 
 BUSY_POLL_SECONDS = 0.001

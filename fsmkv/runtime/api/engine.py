@@ -13,7 +13,7 @@ from fsmkv.runtime.api.operation import Operation
 from fsmkv.runtime.api.transfers import Addresses, Transfers
 from fsmkv.runtime.control import door
 from fsmkv.runtime.live import LiveService
-from fsmkv.trace.recorder import MAX_TRACE_BYTES, checked_options
+from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, checked_options
 from fsmkv.transports.memory import allocate_on
 
 

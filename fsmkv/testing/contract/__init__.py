@@ -2,8 +2,8 @@
 
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import Walk
+from fsmkv.testing.breach import BreachError
 from fsmkv.testing.contract.suite import TransportContract, check_transport
-from fsmkv.testing.judge import BreachError
 from fsmkv.transports.base import Meeting, Path, Transport
 from fsmkv.transports.host import Host
 

@@ -15,8 +15,8 @@ from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.api.views import physical_order
+from fsmkv.testing.breach import BreachError
 from fsmkv.testing.contract.specimens import Specimen
-from fsmkv.testing.judge import BreachError
 from fsmkv.transports import descriptors, memory
 from fsmkv.transports.base import Path, Transport
 from fsmkv.transports.host import Host, explain

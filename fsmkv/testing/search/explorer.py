@@ -1,4 +1,4 @@
-"""A breadth-first search of the pair's states, so that the first violation has the shortest story."""
+"""A breadth-first search of the pair's states, so that the first violation has the shortest history."""
 
 import contextlib
 from collections import deque
@@ -22,7 +22,7 @@ class Exploration:
     states: int
     rows: frozenset[Row]
     violation: str | None = None
-    story: tuple[str, ...] = ()  # the shortest way to the violation
+    history: tuple[str, ...] = ()  # the shortest way to the violation
 
     @property
     def ok(self) -> bool:
@@ -31,7 +31,7 @@ class Exploration:
     def __str__(self) -> str:
         if self.ok:
             return f"{self.configuration.name}: {self.states:,} states, and no violation"
-        lines = [f"{number:3}. {line}" for number, line in enumerate(self.story, 1)]
+        lines = [f"{number:3}. {line}" for number, line in enumerate(self.history, 1)]
         return "\n".join([f"{self.configuration.name}: {self.violation}", *lines])
 
 
@@ -43,16 +43,16 @@ def explore(configuration: Configuration) -> Exploration:
     parents: dict[Pair, Pair | None] = {start: None}
     frontier = deque([start])
 
-    def result(violation: str | None = None, *story: str) -> Exploration:
-        return Exploration(configuration, len(parents), frozenset(atlas.rows), violation, story)
+    def result(violation: str | None = None, *history: str) -> Exploration:
+        return Exploration(configuration, len(parents), frozenset(atlas.rows), violation, history)
 
     while frontier:
         pair = frontier.popleft()
         if violation := leak(pair):
-            return result(violation, *_story(parents, pair))
+            return result(violation, *_history(parents, pair))
         for edge, following in successors(pair):
             if edge and edge.violation:
-                return result(edge.violation, *_story(parents, pair), _sentence(pair, edge))
+                return result(edge.violation, *_history(parents, pair), _sentence(pair, edge))
             if following not in parents:
                 parents[following] = pair
                 frontier.append(following)
@@ -61,7 +61,7 @@ def explore(configuration: Configuration) -> Exploration:
     return result()
 
 
-def _story(parents: dict[Pair, Pair | None], last: Pair) -> list[str]:
+def _history(parents: dict[Pair, Pair | None], last: Pair) -> list[str]:
     path = [last]
     while parent := parents[path[-1]]:
         path.append(parent)
@@ -76,7 +76,7 @@ def _sentence(pair: Pair, edge: Edge | None) -> str:
         return "The link is cut."
     name, position = ("P", pair.p) if edge.end.side.is_source else ("D", pair.d)
     side = position.copy()
-    with contextlib.suppress(Exception):  # the last move of a story may be the one that raises
+    with contextlib.suppress(Exception):  # the last move of a history may be the one that raises
         edge.move.action(side, *edge.move.arguments)
     output = side.output
     results = [

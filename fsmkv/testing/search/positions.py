@@ -18,7 +18,7 @@ from fsmkv.testing.search import moves, settling
 from fsmkv.testing.search.memory import Frame
 from fsmkv.testing.search.moves import Move
 from fsmkv.testing.search.side import BrokenPromiseError, Output, Side
-from fsmkv.trace import snapshot
+from fsmkv.trace.recording import snapshot
 
 # No decision depends on these: they are an outcome's timings, and an index of the timers.
 _INCIDENTAL = ("began_at", "phase_began_at", "copying", "confirming", "_heap")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import attrs
 
 from fsmkv.testing.coverage import Row, rows_taken
+from fsmkv.testing.sharing.run import PATIENCE_SECONDS, Role, Run, Scene
 from fsmkv.testing.sharing.scheduler import Fault, ViolationError
-from fsmkv.testing.sharing.stage import PATIENCE_SECONDS, Role, Scene, Stage
 
 _LONG = 2.5 * PATIENCE_SECONDS
 
@@ -94,11 +94,11 @@ def _faults(scene: Scene, steps: dict[str, int]) -> Iterator[Fault]:
 
 
 def _run(scene: Scene, seed: int, fault: Fault | None, total: Simulated) -> dict[str, int]:
-    stage = Stage(scene, seed, fault)
+    run = Run(scene, seed, fault)
     try:
-        return stage.run()
+        return run.run()
     except Exception as problem:
         raise ViolationError(f"{scene.name}, seed {seed}, {fault}: {problem!r}") from problem
     finally:
         total.runs += 1
-        total.rows |= rows_taken(stage.steps)
+        total.rows |= rows_taken(run.steps)

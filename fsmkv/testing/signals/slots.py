@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import attrs
 
 from fsmkv.entities import signals
-from fsmkv.testing.signals.referee import SETTINGS, Moves, Prompt, Referee
+from fsmkv.testing.signals.run import SETTINGS, Moves, Prompt, RelayRun
 
 SLOTS = 3
 QUEUE_MESSAGES = 2
@@ -21,7 +21,7 @@ class _Tenant:
     cached: int
 
 
-class SlotsRun(Referee):
+class SlotsRun(RelayRun):
     def __init__(self, chance: random.Random, *, has_faults: bool) -> None:
         super().__init__(chance, has_faults=has_faults)
         self._tenants: dict[int, _Tenant] = {}

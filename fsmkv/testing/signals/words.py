@@ -9,7 +9,7 @@ from fsmkv.entities.signals import STEPS, UNSET, StepFollowed
 from fsmkv.node.signals.lifelines import Lock, Process
 from fsmkv.node.signals.segment import Owner
 from fsmkv.node.signals.word_source import WordSource
-from fsmkv.testing.signals.referee import SETTINGS, Moves, Prompt, Referee
+from fsmkv.testing.signals.run import SETTINGS, Moves, Prompt, RelayRun
 
 
 class _Lock(Lock):
@@ -32,7 +32,7 @@ class _Process(Process):
         return has_ended
 
 
-class WordsRun(Referee):
+class WordsRun(RelayRun):
     """It also stands in for the segment."""
 
     is_new = False

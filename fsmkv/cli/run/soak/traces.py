@@ -14,8 +14,8 @@ from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.workload import Request
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import closed
-from fsmkv.trace.recorder import MAX_TRACE_BYTES, MIN_TRACE_BYTES
-from fsmkv.trace.writer import earlier_part
+from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, MIN_TRACE_BYTES
+from fsmkv.trace.recording.writer import earlier_part
 
 LINE_BYTES_A_TRANSFER = 2 << 10
 LINE_BYTES_A_PIECE = 1 << 10

@@ -1,0 +1,12 @@
+"""How every check here fails."""
+
+
+class BreachError(AssertionError):
+    """An engine broke one of fsmkv's promises, or a transport its contract. The caller is never at fault."""
+
+    __module__ = "fsmkv.testing"
+
+
+def require(condition: object, breach: str) -> None:
+    if not condition:
+        raise BreachError(breach)

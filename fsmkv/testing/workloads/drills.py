@@ -1,0 +1,189 @@
+"""Each blow to a link or a transfer, in each of its states. Chance alone takes long to pair some."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from fsmkv.entities.limits import NOTICE_ANSWER_SECONDS
+from fsmkv.entities.messages import AnyMessage, Goodbye
+from fsmkv.testing.breach import BreachError
+from fsmkv.testing.coverage import Coverage
+from fsmkv.testing.simulator.faults import Faults
+from fsmkv.testing.simulator.judge import ILLEGAL_MESSAGES
+from fsmkv.testing.simulator.simulation import Simulation
+from fsmkv.testing.workloads.fleet import ADDRESSES, LONGEST_TIMEOUT, SILENCE, Fleet
+from fsmkv.testing.workloads.pools import TOKENS
+
+_MOMENT = 0.01  # ample for an exchange of messages
+
+
+class LinkDrill:
+    """A busy link, seen from one end. Its peer is paused, so that it stays in a state until the blow."""
+
+    def __init__(self, simulation: Simulation, *, as_client: bool) -> None:
+        self.simulation = simulation
+        self.fleet = Fleet(simulation, "shm", max_links=len(ADDRESSES))
+        client, server, _ = self.fleet.callers
+        self.subject, self.peer = (client, server) if as_client else (server, client)
+        client.receive("x", server.engine.address, ready=False)
+        self.fleet.agenda.run(_MOMENT, until=lambda: server.service.station.ends)
+
+    def greeting(self) -> None:
+        self._pause_the_peer()
+        self.simulation.run(_MOMENT)
+
+    def linked(self) -> None:
+        self.simulation.run(_MOMENT)
+        self._pause_the_peer()
+
+    def notified(self) -> None:
+        self.simulation.run(_MOMENT)
+        self.peer.unlink([self.subject.engine.address], LONGEST_TIMEOUT, force=False)
+        self.linked()
+
+    def leaving(self) -> None:
+        """So late that the peer is given up before the notice is."""
+        self.linked()
+        (link,) = self.subject.service.core.links.values()
+        self.fleet.agenda.run(2 * SILENCE, until=lambda: link.silent_for >= SILENCE)
+        self.unlink()
+
+    def draining(self) -> None:
+        self.linked()
+        self.unlink()
+        self.simulation.run(1.5 * NOTICE_ANSWER_SECONDS)
+
+    def silence(self) -> None:
+        self.simulation.run(2 * SILENCE)
+        if self.subject.service.core.links:
+            raise BreachError("a link outlasted its peer's silence")
+
+    def late_answer(self) -> None:
+        self.simulation.resume(self.peer.engine)
+
+    def cut(self) -> None:
+        self.simulation.cut(self.subject.engine)
+
+    def unlink(self) -> None:
+        self.subject.unlink([self.peer.engine.address], LONGEST_TIMEOUT, force=False)
+
+    def force(self) -> None:
+        self.subject.unlink([self.peer.engine.address], LONGEST_TIMEOUT, force=True)
+
+    def goodbye(self) -> None:
+        self._hear(Goodbye("it has had enough"))
+
+    def violation(self) -> None:
+        self._hear(ILLEGAL_MESSAGES[0])
+
+    def _pause_the_peer(self) -> None:
+        self.simulation.pause(self.peer.engine)
+
+    def _hear(self, message: AnyMessage) -> None:
+        for end in self.subject.service.station.ends.values():
+            end.forge(message)
+
+
+class TransferDrill:
+    """A push to one engine, which another pulls a part at a time."""
+
+    def __init__(self, simulation: Simulation, transport: str) -> None:
+        self.simulation = simulation
+        self.fleet = Fleet(simulation, transport, max_links=len(ADDRESSES))
+        self.source, self.reader, self.destination = self.fleet.callers
+        simulation.faults = Faults(slow_copy=1, longest_delay=10 * _MOMENT)
+
+    def awaited(self) -> None:
+        self.reader.receive("x", self.source.engine.address, ready=False)
+        self.make_room()
+        self.simulation.run(_MOMENT)
+
+    def writing(self) -> None:
+        self.awaited()
+        if push := self.source.send("x", self.destination.engine.address, ready=False):
+            self.source.declare(push, layers=1, end=TOKENS // 2)
+        self.simulation.run(_MOMENT / 10)
+
+    def written(self) -> None:
+        self.writing()
+        for push in self.source.unready():
+            self.source.declare_all(push)
+
+    def confirming(self) -> None:
+        self.written()
+        (pull,) = self.reader.recent()
+        self.fleet.agenda.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
+
+    def cramped(self) -> None:
+        """All is written, but the reader has room for only one layer."""
+        if pull := self.reader.receive("x", self.source.engine.address, ready=False):
+            self.reader.declare(pull, layers=1, end=TOKENS)
+        self.source.send("x", self.destination.engine.address)
+        self.simulation.run(100 * _MOMENT)
+
+    def make_room(self) -> None:
+        for pull in self.reader.unready():
+            self.reader.declare_all(pull)
+
+    def cancel_the_pull(self) -> None:
+        for pull in self.reader.recent():
+            self.reader.cancel(pull)
+
+    def cancel_the_push(self) -> None:
+        for push in self.source.recent():
+            self.source.cancel(push)
+
+    def decline(self) -> None:
+        self.destination.decline(self.source.engine.address, "x")
+
+    def refuse(self) -> None:
+        self.source.engine.refuse("x")
+
+    def pull_from_elsewhere(self) -> None:
+        self.destination.receive("x", self.source.engine.address)
+
+    def cut_off_the_destination(self) -> None:
+        self.simulation.cut(self.destination.engine)
+
+    def crash_the_source(self) -> None:
+        self.simulation.crash(self.source.engine)
+
+
+Drill = TypeVar("Drill", LinkDrill, TransferDrill)
+
+
+def run_drills() -> Coverage:
+    link, transfer = LinkDrill, TransferDrill
+    link_drills = itertools.product(
+        [partial(link, as_client=True), partial(link, as_client=False)],
+        [link.greeting, link.linked, link.notified, link.leaving, link.draining],
+        [link.silence, link.late_answer, link.cut, link.unlink, link.force, link.goodbye, link.violation],
+    )
+    transfer_drills = itertools.product(
+        [partial(transfer, transport="shm"), partial(transfer, transport="tcp")],
+        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming, transfer.cramped],
+        [
+            transfer.make_room,
+            transfer.cancel_the_pull,
+            transfer.cancel_the_push,
+            transfer.decline,
+            transfer.refuse,
+            transfer.pull_from_elsewhere,
+            transfer.cut_off_the_destination,
+            transfer.crash_the_source,
+        ],
+    )
+    return Coverage.sum([*(_run(*each) for each in link_drills), *(_run(*each) for each in transfer_drills)])
+
+
+def _run(
+    set_up: Callable[[Simulation], Drill], approach: Callable[[Drill], None], blow: Callable[[Drill], None]
+) -> Coverage:
+    with Simulation() as simulation:
+        drill = set_up(simulation)
+        approach(drill)
+        blow(drill)
+        simulation.run(_MOMENT)
+        drill.fleet.recover()
+    return drill.fleet.coverage()

@@ -1,0 +1,1 @@
+"""Shows a replay: as a page, as a Perfetto timeline, and in words."""

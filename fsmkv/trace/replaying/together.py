@@ -1,0 +1,118 @@
+"""Replays several traces together: reruns each, checks the promises across them, and sums up."""
+
+import itertools
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+
+from fsmkv.trace.checking.checker import Checker
+from fsmkv.trace.checking.engine import EngineCheck
+from fsmkv.trace.checking.node import NodeCheck
+from fsmkv.trace.replaying.kinds import NODE_CHECKS
+from fsmkv.trace.replaying.reader import Part, Trace, find_traces
+from fsmkv.trace.replaying.rerun import Rerun
+from fsmkv.trace.replaying.storyteller import Storyteller
+from fsmkv.trace.replaying.summary import Process, Replay, Row, Summary
+from fsmkv.trace.story import Story
+
+ENTRIES_A_TURN = 256
+
+PathLike = str | os.PathLike[str]
+
+
+def replay(
+    traces: PathLike | Iterable[PathLike],
+    *,
+    key: str | None = None,
+    on_story: Callable[[Story], object] | None = None,
+) -> Replay:
+    """Replay files or folders, up to the first divergence. Raises `NotATraceError` for unusable input.
+
+    It streams: memory follows the open operations, and `on_story` is given each one as it ends.
+    """
+    found = find_traces([traces] if isinstance(traces, str | os.PathLike) else traces)
+    result, checker = Replay(), Checker()
+    summary = Summary(result, key, on_story)
+    runs = [_Run(trace, name, checker, summary) for trace, name in zip(found, _names(found), strict=True)]
+    going = list(runs)
+    while going and result.divergence is None:
+        # The trace that the others are waiting for goes next, so few attempts are held unpaired.
+        run = min(going, key=lambda run: (run.lead, run.rerun.count))
+        if not run.advance(result.rows):
+            going.remove(run)
+            result.divergence = run.rerun.divergence
+    result.breaches, result.paired = checker.finish(), checker.pairing.paired
+    offsets = {t.header.incarnation: t.header.wall_time - t.header.time for t in found}
+    offsets |= checker.pairing.clock_offsets()
+    for run in runs:
+        if result.divergence is None:  # else what looks open may only be unread
+            run.storyteller.finish()
+        result.notes += run.rerun.notes
+        result.processes.append(run.process(offsets))
+    summary.finish(offsets)
+    for trace in found:
+        for copy in trace.copies:
+            _check_copy(result, copy)
+    return result
+
+
+def _check_copy(result: Replay, copy: Part) -> None:
+    """Its events are counted already, but a file that was named is never vouched for unread."""
+    rerun = Rerun(Trace((copy,)))
+    deque(rerun, maxlen=0)
+    result.divergence = result.divergence or rerun.divergence
+    result.notes.append(
+        f"{copy.path} covers the same events as another file, and was only compared with the core."
+    )
+
+
+class _Run:
+    def __init__(self, trace: Trace, name: str, checker: Checker, summary: Summary) -> None:
+        self.name = name
+        self.rerun = Rerun(trace)
+        self._entries = iter(self.rerun)
+        self._check: EngineCheck | None = None
+        self.storyteller: Storyteller | NodeCheck
+        if node_check := NODE_CHECKS.get(trace.kind):
+            self.storyteller = node_check(trace.header, trace.kind.tables, name, summary.add, checker.note)
+        else:
+            self._check = checker.add_engine(trace.header, name)
+            self.storyteller = Storyteller(trace.header, name, summary.add)
+
+    @property
+    def lead(self) -> int:
+        return self._check.side.lead if self._check else 0
+
+    def advance(self, rows: Counter[Row]) -> bool:
+        """False once the trace has ended."""
+        count = 0
+        taken: list[Row] = []
+        for entry in itertools.islice(self._entries, ENTRIES_A_TURN):
+            count += 1
+            if self._check:
+                self._check.see(entry)
+            self.storyteller.see(entry)
+            taken += [(step[0], step[2], step[3]) for step in entry.steps]
+        rows.update(taken)
+        if count < ENTRIES_A_TURN and self._check:
+            self._check.side.finish(is_closed=self.rerun.was_closed)
+        return count == ENTRIES_A_TURN
+
+    def process(self, offsets: dict[str, float]) -> Process:
+        trace = self.rerun.trace
+        return Process(
+            name=self.name,
+            address=trace.header.address,
+            incarnation=trace.header.incarnation,
+            files=tuple(part.path for part in trace.parts),
+            events=self.rerun.count,
+            dropped=trace.header.first,
+            ending=self.rerun.ending,
+            clock_offset=offsets[trace.header.incarnation],
+            kind=trace.header.kind,
+        )
+
+
+def _names(traces: list[Trace]) -> list[str]:
+    counts = Counter(trace.name for trace in traces)
+    return [t.name if counts[t.name] == 1 else f"{t.name} ({t.header.incarnation[:6]})" for t in traces]
