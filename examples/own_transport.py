@@ -15,7 +15,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from fsmkv.testing.contract import Geometry, Host, Meeting, TransportContract, Walk
+from fsmkv.layout.extent import Geometry
+from fsmkv.layout.plan import Walk
+from fsmkv.testing.contract import TransportContract
+from fsmkv.transports.base import Meeting
+from fsmkv.transports.host import Host
 
 HEADER = struct.Struct("<QQ")  # tag and length
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from fsmkv.cli import output
 from fsmkv.machines import ALL_TABLES
 
 _MAX_SEED = 1 << 62
@@ -14,7 +15,7 @@ _MAX_SEED = 1 << 62
 
 class Check(msgspec.Struct, frozen=True):
     name: str
-    ok: bool
+    status: output.Grade
     detail: str
     seconds: float
 
@@ -32,7 +33,7 @@ def check(
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=_MAX_SEED, help="The first seed of the random checks.")
     ] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: output.AsJson = False,
 ) -> None:
     """Run the conformance tests, and list the table rows that none of them reached.
 
@@ -58,19 +59,19 @@ def check(
     ok = all(result.ok for result in results)
     missed = rows_never_reached((row for result in results for row in result.rows), ALL_TABLES)
     if as_json:
-        checks = [Check(r.name, r.ok, r.detail, r.seconds) for r in results]
-        typer.echo(msgspec.json.encode(Report(ok, seed, checks, missed)).decode())
+        grades = {True: output.Grade.OK, False: output.Grade.FAILED}
+        checks = [Check(it.name, grades[it.ok], it.detail, it.seconds) for it in results]
+        output.print_json(Report(ok, seed, checks, missed))
     elif not ok:
         typer.echo(f"A check failed. To run it again: fsmkv check --seed {seed}")
     elif missed:
         typer.echo("\n  ".join(["All checks passed. These table rows were never reached:", *missed]))
     else:
         typer.echo("All checks passed, and every row of every table was reached.")
-    raise typer.Exit(0 if ok else 1)
+    output.finish(ok=ok)
 
 
 def _require_the_extra() -> None:
     if importlib.util.find_spec("hypothesis") is None:
         remedy = "Install the testing extra, fsmkv[testing]. In a clone: pip install '.[testing]'"
-        typer.echo(f"Error: fsmkv check needs hypothesis. {remedy}", err=True)
-        raise typer.Exit(2)
+        output.fail(f"fsmkv check needs hypothesis. {remedy}", output.ExitStatus.UNUSABLE)

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
-from fsmkv.cli.run import units
+from fsmkv.cli import output, units
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.daemon import PATIENCE_SECONDS, SUSPICION_SECONDS
 from fsmkv.errors import Error
@@ -31,7 +30,6 @@ _PATIENCE = "How long a live worker may keep the mailbox, or its place in a lock
 _EVICT = "Take the slot and locks of a live worker that is silent this long. It may then still write."
 
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help=_NAME)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the status as one JSON object.")]
 
 daemon = typer.Typer(rich_markup_mode=None)
 
@@ -49,7 +47,7 @@ def serve(
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a trace, for fsmkv replay.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: output.AsJson = False,
 ) -> None:
     """Own each device's memory, so that several servers can take turns on it.
 
@@ -67,7 +65,7 @@ def serve(
         signal.signal(number, lambda caught, _: signals.append(caught))
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.addFilter(_can_be_written_at_once)
-    with _errors_end_the_command():
+    with output.refusing_unusable_input():
         service = Service(
             checked_name(name),
             pool_size=None if pool_size is None else _bytes(pool_size),
@@ -84,7 +82,7 @@ def serve(
 
 
 @daemon.command()
-def status(context: typer.Context, name: Name = None, as_json: AsJson = False) -> None:
+def status(context: typer.Context, name: Name = None, as_json: output.AsJson = False) -> None:
     """Show the workers, the holders and their ages. Exit status 1 means that no daemon is running.
 
     \b
@@ -93,7 +91,7 @@ def status(context: typer.Context, name: Name = None, as_json: AsJson = False) -
       fsmkv daemon status --name /my-servers --json
     """
     earlier = context.parent.params if context.parent else {}
-    with _errors_end_the_command():
+    with output.refusing_unusable_input():
         name = checked_name(earlier.get("name") if name is None else name)
         try:
             with contextlib.closing(Segment.attach(name)) as segment:
@@ -101,16 +99,7 @@ def status(context: typer.Context, name: Name = None, as_json: AsJson = False) -
         except DaemonLostError:
             found = statuses.absent(name)
     _show(found, as_json or earlier.get("as_json", False))
-    raise typer.Exit(0 if found.daemon.running else 1)
-
-
-@contextlib.contextmanager
-def _errors_end_the_command() -> Iterator[None]:
-    try:
-        yield
-    except Error as problem:
-        typer.echo(f"Error: {problem}", err=True)
-        raise typer.Exit(2) from None
+    output.finish(ok=found.daemon.running)
 
 
 def _can_be_written_at_once(_: logging.LogRecord) -> bool:
@@ -131,11 +120,14 @@ def _bytes(text: str) -> int:
 
 
 def _show(found: statuses.Status, as_json: bool) -> None:
-    typer.echo(msgspec.json.encode(found).decode() if as_json else "\n".join(_lines(found)))
+    if as_json:
+        output.print_json(found)
+    else:
+        typer.echo("\n".join(_lines(found)))
 
 
 def _lines(found: statuses.Status) -> Iterator[str]:
-    pid, beat = found.daemon.pid, _ago(found.daemon.heartbeat_age)
+    pid, beat = found.daemon.pid, _ago(found.daemon.heartbeat_age_seconds)
     if found.daemon.running:
         yield f"{found.name}: daemon {pid}, last heartbeat {beat} ago"
     else:
@@ -147,18 +139,17 @@ def _lines(found: statuses.Status) -> Iterator[str]:
     for each in found.devices:
         lock = "free" + (f", last held by {each.last_holder}" if each.last_holder else "")
         if each.holder is not None:
-            lock = f"held by {each.holder} for {_ago(each.held_for)}"
+            lock = f"held by {each.holder} for {_ago(each.held_seconds)}"
         queue = f"; slots waiting: {', '.join(map(str, each.waiting))}" if each.waiting else ""
-        yield f"device {each.device}: {units.size(each.size)} of {each.memory} memory, {lock}{queue}"
+        yield f"device {each.device}: {units.size(each.bytes)} of {each.memory} memory, {lock}{queue}"
     row = "{:>4}  {:>8}  {:<6}  {:>6}  {:<8}{:>10}{:>12}".format
     if found.workers:
         yield "\n" + row("slot", "tgid", "kind", "device", "state", "heartbeat", "age")
     for worker in found.workers:
         kind, device = "plain" if worker.plain else "fsmkv", "?" if worker.device is None else worker.device
-        yield row(
-            worker.slot, worker.tgid, kind, device, worker.state, _ago(worker.heartbeat_age), _ago(worker.age)
-        )
+        ages = map(_ago, (worker.heartbeat_age_seconds, worker.age_seconds))
+        yield row(worker.slot, worker.tgid, kind, device, worker.state, *ages)
 
 
 def _ago(age: float | None) -> str:
-    return "?" if age is None else f"{age * 1e3:.1f} ms" if age < 1 else f"{age:,.1f} s"
+    return "?" if age is None else units.duration(age)

@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from fsmkv.cli import output
 from fsmkv.machines import ALL_TABLES
 
 _TABLES = {table.name.replace(" ", "-"): table for table in ALL_TABLES}
@@ -32,13 +33,12 @@ def diagram(
     machine: Annotated[
         str | None, typer.Argument(metavar="[MACHINE]", help=f"One of {', '.join(_TABLES)}.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one object, with each machine's rows.")
-    ] = False,
+    as_json: output.AsJson = False,
 ) -> None:
     """Draw the state machines as Mermaid.
 
     One machine is printed bare, for a .mmd file. With no argument, all are printed as Markdown.
+    The JSON also has each machine's rows.
 
     \b
     Examples:
@@ -51,7 +51,7 @@ def diagram(
     drawings = {name: draw(_TABLES[name]) for name in names}
     if as_json:
         machines = {name: _as_data(name, drawing) for name, drawing in drawings.items()}
-        typer.echo(msgspec.json.encode(Report(machines)).decode())
+        output.print_json(Report(machines))
     elif machine is None:
         typer.echo("\n\n".join(f"```mermaid\n{drawing}```" for drawing in drawings.values()))
     else:

@@ -12,19 +12,30 @@ Kind = Literal[TransferKind, "link", "unlink"]
 
 
 class Status(StrEnum):
-    """How an operation ended. Each is equal to its name, and `docs/troubleshooting.md` has the causes."""
+    """How an operation ended. Each is equal to its name, and the outcome's `reason` has the particulars."""
 
     OK = "OK"
-    CANCELLED = "CANCELLED"  # by this caller, the other side's, or a closing engine
-    DECLINED = "DECLINED"  # by decline() or refuse()
-    EXPIRED = "EXPIRED"  # the offer's lease ran out, or another reader has taken it
+    """It succeeded."""
+    CANCELLED = "CANCELLED"
+    """By this caller, the other side's, or a closing engine."""
+    DECLINED = "DECLINED"
+    """By `decline` or `refuse`."""
+    EXPIRED = "EXPIRED"
+    """The offer's lease ran out, or another reader has taken it."""
     TIMEOUT = "TIMEOUT"
-    PEER_LOST = "PEER_LOST"  # unreachable, dead, silent or unlinked
-    INCOMPATIBLE = "INCOMPATIBLE"  # in layout, protocol version or transport
-    INVALID = "INVALID"  # the two sides' ranges or blocks do not fit
-    DENIED = "DENIED"  # the secrets differ
+    """Its timeout passed."""
+    PEER_LOST = "PEER_LOST"
+    """The peer is unreachable, dead, silent or unlinked, or broke the protocol."""
+    INCOMPATIBLE = "INCOMPATIBLE"
+    """The layouts, protocol versions or transports differ."""
+    INVALID = "INVALID"
+    """The two sides' ranges, blocks or slices do not fit."""
+    DENIED = "DENIED"
+    """The secrets differ."""
     LIMIT = "LIMIT"
-    FAILED = "FAILED"  # a fault on this host
+    """One of the named limits was reached."""
+    FAILED = "FAILED"
+    """A fault in this process, such as a CUDA error."""
 
 
 def _short_enough_to_send(cause: str) -> str:

@@ -10,7 +10,7 @@ import attrs
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from fsmkv.testing import sharing
-from fsmkv.testing.contract import check_transport
+from fsmkv.testing.contract.suite import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.races import run_races
 from fsmkv.testing.search import search

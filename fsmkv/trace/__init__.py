@@ -3,7 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-__all__ = ["Breach", "Divergence", "NotATraceError", "Process", "Replay", "Stage", "Story", "replay"]
+__all__ = ["Breach", "Divergence", "NotATraceError", "Process", "Replay", "Stay", "Story", "replay"]
 
 if TYPE_CHECKING:
     from fsmkv.trace.checking.breach import Breach
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fsmkv.trace.replaying.rerun import Divergence
     from fsmkv.trace.replaying.summary import Process, Replay
     from fsmkv.trace.replaying.together import replay
-    from fsmkv.trace.story import Stage, Story
+    from fsmkv.trace.story import Stay, Story
 else:
     _HOMES = {
         "Breach": "checking.breach",
@@ -19,7 +19,7 @@ else:
         "NotATraceError": "replaying.reader",
         "Process": "replaying.summary",
         "Replay": "replaying.summary",
-        "Stage": "story",
+        "Stay": "story",
         "Story": "story",
         "replay": "replaying.together",
     }

@@ -4,14 +4,17 @@ import attrs
 
 from fsmkv.entities.outcome import Outcome
 
-MAX_STAGES_IN_A_STORY = 1024
+MAX_STATES_IN_A_STORY = 1024
 
 AttemptName = tuple[str, int]  # the receiver's incarnation, and its number for the pull
 
 
 @attrs.define
-class Stage:
-    """The `seconds` that an operation spent in a `state`, to which `trigger` led it at `began_at`."""
+class Stay:
+    """The `seconds` that an operation spent in a `state`, to which `trigger` led it at `began_at`.
+
+    Both names are in lower case, as the trace has them.
+    """
 
     state: str
     trigger: str
@@ -21,10 +24,11 @@ class Stage:
 
 @attrs.define(eq=False)
 class Story:
-    """One operation on `key` in one `process`: its `peer`, its `stages`, and its `outcome` if it has one.
+    """One operation on `key` in one `process`: its `peer`, its `states`, and its `outcome` if it has one.
 
     `began_at` and `ended_at` are on the clock of that `incarnation` of the engine. If it is still open, the
-    latter is the end of the trace, and `waits_for` says what it lacks. Other fields serve the replay.
+    latter is the end of the trace, and `waits_for` says what it lacks. `attempts` names each pull
+    that it took part in, by incarnation and number, so the two sides of a transfer have one in common.
 
     Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
     "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected" for
@@ -37,14 +41,11 @@ class Story:
     key: str
     began_at: float
     peer: str = ""
-    stages: list[Stage] = attrs.Factory(list)
-    attempts: list[AttemptName] = attrs.Factory(list)  # shared with the other side's story
+    states: list[Stay] = attrs.Factory(list)
+    attempts: list[AttemptName] = attrs.Factory(list)
     ended_at: float = 0.0
     outcome: Outcome | None = None
     waits_for: str | None = None
-    lacks_ready: bool = False
-    has_asked: bool = False
-    is_for_a_group: bool = False
 
     @property
     def seconds(self) -> float:
@@ -56,13 +57,22 @@ class Story:
         """The outcome's status; OPEN; or NONE for the kinds that have no outcome."""
         return self.outcome.status.name if self.outcome else "OPEN" if self.waits_for else "NONE"
 
+
+@attrs.define(eq=False)
+class Draft(Story):
+    """A story while it is being told."""
+
+    lacks_ready: bool = False
+    has_asked: bool = False
+    is_for_a_group: bool = False
+
     def enter(self, state: str, trigger: str, time: float) -> None:
         self.stop_clock(time)
-        if len(self.stages) == MAX_STAGES_IN_A_STORY:  # a kept offer can change state for ever
-            self.stages[-2].seconds += self.stages.pop().seconds
-        self.stages.append(Stage(state, trigger, time))
+        if len(self.states) == MAX_STATES_IN_A_STORY:  # a kept offer can change state for ever
+            self.states[-2].seconds += self.states.pop().seconds
+        self.states.append(Stay(state, trigger, time))
 
     def stop_clock(self, time: float) -> None:
         self.ended_at = time
-        if self.stages:
-            self.stages[-1].seconds = time - self.stages[-1].began_at
+        if self.states:
+            self.states[-1].seconds = time - self.states[-1].began_at

@@ -35,7 +35,7 @@ class Host:
     """One engine's memory and workers. A job's blocks are the transport's until the job is reported.
 
     `memories[cache].views` are a cache's layers. With `run_elsewhere` and `report`, that is all that a
-    transport outside this package may rely on.
+    transport in plain Python needs.
     """
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ COMMANDS = dict(surface.commands())
 # A call deals in memory if it takes one of these arguments, or if it is named below.
 MEMORY_ARGUMENTS = {"blocks", "cache", "into", "layer", "operation", "sources", "targets"}
 DEAL_IN_MEMORY = """
-    Cache Cache.close Cache.layers Engine Engine.close Engine.poll Engine.register FsmkvConnector Hold Host
+    Cache Cache.close Cache.layers Engine Engine.close Engine.poll Engine.register FsmkvConnector Hold
     LayerQueue LayerWords OfferedCache OfferedCache.close Operation Operation.cancel Outcome Pool Pool.memory
     PulledCache PulledCache.rebuild SimulatedEngine Transceiver Worker Worker.lock Worker.pool
 """

@@ -288,7 +288,7 @@ def test_a_groups_run_replays_with_its_verdicts(scene, tmp_path):
     result = replay(tmp_path, key="k")
     pulls = [story for story in result.stories if story.kind == "pull"]
     assert (result.ok, [story.status for story in pulls]) == (True, ["TIMEOUT"] * 3)
-    assert [story.stages[-1].state for story in pulls if story.stages] == ["voted"] * 2
+    assert [story.states[-1].state for story in pulls if story.states] == ["voted"] * 2
 
 
 @pytest.mark.parametrize(

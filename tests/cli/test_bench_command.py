@@ -75,7 +75,7 @@ def test_help_names_every_choice():
         (["--chart", "."], "cannot be written to '.'"),
         (["--chart", "chart.svg", "--device", "cuda"], "no chart of a run on a GPU"),
         (["--from", "missing.json"], "No such file"),
-        (["--from", __file__], "cannot be read as the --json report"),
+        (["--from", __file__], "cannot be read as this version's --json report"),
         (["--from", __file__, "-w", "A"], "takes no choice"),
     ],
 )
@@ -106,8 +106,17 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
     assert result.exit_code == 0
     assert result.stderr == "[1/1] A: memcpy-1, fsmkv-shm\n"
 
-    report = json.loads(result.stdout)
+    document = json.loads(result.stdout)
+    report = document.pop("details")
     reference, own = report.pop("speed")
+    assert document.pop("speed")[1] == {
+        "workload": "A",
+        "contender": "fsmkv-shm",
+        "bytes": 128 * KIB,
+        "median_seconds": own["median_seconds"],
+        "bytes_per_second": pytest.approx(128 * KIB / own["median_seconds"]),
+    }
+    assert document == {name: report[name] for name in ("ok", "machine", "versions", "skipped", "failed")}
     assert (own["workload"], own["contender"], own["bytes"], own["transfers"]) == (
         "A",
         "fsmkv-shm",
@@ -137,7 +146,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         "rounds": {"A": 3},
         "layerwise": [],
         "timings": [],
-        "felt": [],
+        "timing_goals": [],
         "replay": [],
         "daemon": [],
         "skipped": [],
@@ -148,15 +157,17 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
 def test_a_saved_report_is_shown_again_as_tables_and_charts(monkeypatch, tmp_path):
     shrink_a(monkeypatch)
     saved, drawn = tmp_path / "report.json", tmp_path / "chart.svg"
-    report = json.loads(bench("-w", "A", "-c", "memcpy-1,fsmkv-shm", "-r", "1", "--json").stdout)
+    report = json.loads(bench("-w", "A", "-c", "memcpy-1,fsmkv-shm", "-r", "1", "--json").stdout)["details"]
     report["machine"]["processor"] = "<b>[red]"
     report["other_work"] = 1.5
+    report["speed"][0]["bytes_per_second"] = 12.34e9
     report["ratios"][0] |= {"ratio": 0.5, "spread": [0.4, 0.6], "met": False}
-    saved.write_text(json.dumps(report))
+    saved.write_text(json.dumps({"details": report}))
 
     shown = bench("--from", str(saved), "--chart", str(drawn)).stdout
     assert re.search(r"A +fsmkv-shm +memcpy-1 +0.50 +0.40-0.60 +1.0 missed", shown)
     assert re.search(r"shm, allocated, against memcpy\n +A {5}====\| +0.50 missed", shown)
+    assert re.search(r"GB/s.*\n.*\n +A +memcpy-1 +12.34 ", shown)
     assert "Other processes kept 1.5 cores busy" in shown
     page = bench("--from", str(saved), "--markdown").stdout
     assert re.search(r"\| fsmkv-shm +\| memcpy +\| 0.50 \(0.40-0.60\); 1 missed \|", page)
@@ -194,7 +205,7 @@ def test_ratios_are_to_the_best_of_each_kind_on_the_same_workload_and_medium():
     def speed(workload, name, seconds):
         times = dict.fromkeys(("median_seconds", "min_seconds", "p99_seconds", "max_seconds"), seconds)
         times["round_seconds"] = [seconds]
-        sizes = dict.fromkeys(("pieces", "bytes", "transfers", "gb_per_second"), 1)
+        sizes = dict.fromkeys(("pieces", "bytes", "transfers", "bytes_per_second"), 1)
         return figures.Speed(workload=workload, contender=name, medium=BY_NAME[name].medium, **times, **sizes)
 
     on_a = {"memcpy-1": 4, "memcpy-2": 2, "fsmkv-shm": 4, "nixl-shm": 8, "fsmkv-tcp": 8, "mooncake-tcp": 32}

@@ -37,14 +37,14 @@ def bench(monkeypatch, tmp_path):
 def test_recording_is_set_against_the_same_engine_without_it(bench):
     report = json.loads(bench("-w", "B", "-c", "memcpy-1,fsmkv-shm,fsmkv-recorded", "--json"))
     medians = {speed["contender"]: speed["median_seconds"] for speed in report["speed"]}
-    (ratio,) = [ratio for ratio in report["ratios"] if ratio["contender"] == "fsmkv-recorded"]
+    (ratio,) = [ratio for ratio in report["details"]["ratios"] if ratio["contender"] == "fsmkv-recorded"]
     assert ratio["against"] == "fsmkv-shm"
     assert ratio["ratio"] == medians["fsmkv-shm"] / medians["fsmkv-recorded"]
     assert 1 / ratio["goal"] == pytest.approx(1.05, abs=0.001)
 
 
 def test_replay_is_set_against_the_time_of_recording(bench):
-    (figures,) = json.loads(bench("-w", "replay", "--json"))["replay"]
+    (figures,) = json.loads(bench("-w", "replay", "--json"))["details"]["replay"]
     assert figures["events"] > 4 * figures["transfers"] == 800
     assert figures["ratio"] == figures["replay_seconds"] / figures["recording_seconds"]
     assert figures["met"] == (figures["ratio"] < 1)

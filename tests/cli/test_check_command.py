@@ -24,7 +24,7 @@ def test_every_check_passes_and_every_row_is_reached(monkeypatch, tmp_path):
     result = check("--json")
     assert list(tmp_path.iterdir()) == []
     report = json.loads(result.stdout)
-    assert [each["detail"] for each in report["checks"] if not each["ok"]] == []
+    assert [each["detail"] for each in report["checks"] if each["status"] != "ok"] == []
     assert [each["name"] for each in report["checks"]] == list(conformance.CHECKS)
     assert (result.exit_code, report["ok"], report["rows_never_reached"]) == (0, True, [])
 
@@ -43,7 +43,8 @@ def test_a_failed_check_gives_its_seed_and_the_others_still_run(monkeypatch):
     assert result.exit_code == 1
     for words in ("FAILED", "wrong bytes", "seed was 41", "all is well", "fsmkv check --seed 41"):
         assert words in result.stdout
-    assert json.loads(check("--json").stdout)["ok"] is False
+    report = json.loads(check("--json").stdout)
+    assert (report["ok"], "failed" in {each["status"] for each in report["checks"]}) == (False, True)
 
 
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch):

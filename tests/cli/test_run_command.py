@@ -32,10 +32,10 @@ from support.runs import (
         ("shm", ""),
         ("tcp", ""),
         ("tcp", "--push"),
-        ("shm", "--layerwise --layer-ms 0.5"),
+        ("shm", "--layerwise --layer-seconds 0.0005"),
         ("tcp", "--chunk-tokens 100"),
-        ("shm", "--push --layerwise --chunk-tokens 333 --layer-ms 0.1"),
-        ("tcp", "--push --layerwise --chunk-tokens 333 --layer-ms 0.1"),
+        ("shm", "--push --layerwise --chunk-tokens 333 --layer-seconds 0.0001"),
+        ("tcp", "--push --layerwise --chunk-tokens 333 --layer-seconds 0.0001"),
     ],
 )
 def test_a_small_pool_serves_every_byte_in_every_manner(transport, manner):
@@ -47,8 +47,8 @@ def test_a_small_pool_serves_every_byte_in_every_manner(transport, manner):
     assert result["prompt_tokens"] > 5 * result["pool_tokens"]
     assert result["peak_in_flight"] >= 8
     assert result["bytes_per_second"] > 0
-    assert result["latency_ms"]["p50"] > 0
-    assert list(result["latency_ms"].values()) == sorted(result["latency_ms"].values())
+    assert result["latency_seconds"]["p50"] > 0
+    assert list(result["latency_seconds"].values()) == sorted(result["latency_seconds"].values())
 
 
 def test_equal_hash_ids_are_hits_while_the_pool_holds_them(tmp_path):
@@ -121,7 +121,7 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
         ("--prefill pp=5 --model tiny", "pp cannot exceed the 4 layers of tiny"),
         ("--side decode", "--listen on one and --peer on the other"),
         ("--side decode --peer localhost", "--peer must be an address"),
-        ("--layer-ms nan", "--layer-ms"),
+        ("--layer-seconds nan", "--layer-seconds"),
         ("--pool-tokens 5", "cannot hold the longest prompt"),
     ],
 )

@@ -90,4 +90,4 @@ def test_a_sides_ranks_hold_the_whole_model_between_them(model, tp, pp):
 
 
 def test_deadlines_allow_for_simulated_compute():
-    assert plan_for([1000], chunk_tokens=10, layer_ms=1000).patience > 100 * 32
+    assert plan_for([1000], chunk_tokens=10, layer_seconds=1).patience > 100 * 32

@@ -12,7 +12,7 @@ from support.libraries import each
 from support.runs import ENDLESS, TINY, finish, result_of, run
 
 SMALL_POOL = ["--requests=40", "--pool-tokens=4096"]
-MANNERS = ["", "--push", "--layerwise --layer-ms 0.2", "--push --layerwise --chunk-tokens 333"]
+MANNERS = ["", "--push", "--layerwise --layer-seconds 0.0002", "--push --layerwise --chunk-tokens 333"]
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ def test_waiting_for_prefill_or_for_blocks_is_not_transfer_time():
         requests=2,
     )
     assert (summary.transfer_seconds, summary.bytes_per_second) == (2, 4096)
-    assert (summary.latency_ms.max, summary.end_to_end_ms.max) == (1000, 21_000)
+    assert (summary.latency_seconds.max, summary.end_to_end_seconds.max) == (1, 21)
 
 
 def test_transfers_that_queue_behind_each_other_share_their_time():
@@ -47,7 +47,7 @@ def test_transfers_that_queue_behind_each_other_share_their_time():
 
 def test_compute_between_the_pieces_of_a_stream_is_not_transfer_time():
     summary = summary_of(served(written=(1, 32), landed=32.25, busy=8), requests=1)
-    assert (summary.transfer_seconds, summary.latency_ms.max) == (8, 250)
+    assert (summary.transfer_seconds, summary.latency_seconds.max) == (8, 0.25)
 
 
 def test_a_request_fails_if_either_side_says_so_or_it_was_never_served():

@@ -56,7 +56,7 @@ def test_two_hosts_with_clocks_of_their_own_give_one_result_over_a_poor_network(
     result = success(finish(listener))
     assert success(finish(caller)) == result
     assert (result["transport"], result["requests"]) == ("tcp", 20)
-    assert 2 <= result["latency_ms"]["p50"] <= result["end_to_end_ms"]["max"] < 120_000
+    assert 0.002 <= result["latency_seconds"]["p50"] <= result["end_to_end_seconds"]["max"] < 120
     assert replay(tmp_path / "traces").ok
     assert not wire.has_carried(hosts.SECRET.encode())
 
@@ -126,7 +126,7 @@ def test_the_agreed_plan_fits_the_smaller_host():
         (proposal(Role.PREFILL), "both hosts have --side prefill"),
         (proposal(Role.DECODE, workload=b"another"), "their requests differ"),
         (proposal(Role.DECODE, decode=Parallelism(2)), "--decode is tp=1,pp=1 for prefill and tp=2,pp=1 for"),
-        (proposal(Role.DECODE, layer_ms=2.0), "--layer-ms is 0.0 for prefill and 2.0 for decode"),
+        (proposal(Role.DECODE, layer_seconds=2.0), "--layer-seconds is 0.0 for prefill and 2.0 for decode"),
     ],
 )
 def test_a_disagreement_is_named(theirs, message):

@@ -61,9 +61,14 @@ def bench(gpu, monkeypatch):
 def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
     result = bench("-w", "D", "--json")
     assert result.exit_code == 0, result.output
-    speeds = json.loads(result.stdout)["speed"]
-    assert {each["route"] for each in speeds} == {route.name for route in trials.ROUTES}
-    assert [each["timing"] for each in speeds if each["route"] == "copy"] == ["kernel", "whole", "in flight"]
+    document = json.loads(result.stdout)
+    assert [each["contender"] for each in document["speed"]] == [route.name for route in trials.ROUTES]
+    speeds = document["details"]["speed"]
+    assert [each["timing"] for each in speeds if each["contender"] == "copy"] == [
+        "kernel",
+        "whole",
+        "in flight",
+    ]
     for each in speeds:
         assert each["ratio"] == pytest.approx(each["baseline_seconds"] / each["median_seconds"])
         assert each["met"] == (each["goal"] and each["ratio"] >= each["goal"])

@@ -7,10 +7,11 @@ import pytest
 from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
 from fsmkv.runtime.api.views import physical_order
-from fsmkv.testing.contract import Host, TransportContract, suite
+from fsmkv.testing.contract import TransportContract, suite
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import memory, mpi, nixl, shm, tcp, ucx
+from fsmkv.transports.host import Host
 from support import gpus
 from support.double import machine
 from support.libraries import needs
@@ -65,7 +66,7 @@ class DeviceContract(TransportContract):
             monkeypatch.setattr(suite, "LAPS", 5)  # still longer than all the staging together
 
     def test_the_source_sends_only_what_cannot_be_read_in_place(self):
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             source, target = owner.exposed_cache(suite.SMALL, 1), reader.cache(suite.SMALL, 1)
             read = reader.read((source.extent(), target.extent()))
             assert read.needs_send != self.reads_in_place
@@ -130,7 +131,7 @@ class StagedContract(DeviceContract):
         self.stages_on_device = request.param == "in device memory"
 
     def test_the_pool_has_device_slots_if_the_library_takes_them(self):
-        with self.ends() as (reader, _):
+        with self._ends() as (reader, _):
             reader.cache(suite.SMALL, 1)
             if self.stages_on_device and not reader.host.depot.library.takes_device_memory():
                 pytest.skip("this build of the library is not CUDA-aware")

@@ -47,7 +47,7 @@ def test_each_gpu_has_a_pool_that_workers_share_and_engines_can_fill(gpu, name, 
     engine, count = make_engine(), gpu.cuda.runtime.getDeviceCount()
     source = contents.scramble(engine.allocate(LAYOUT, 4), 0)
     with daemon_on(name) as (daemon, devices), Worker(range(count), name=name) as worker:
-        assert [(each["memory"], each["size"]) for each in devices] == [("cuda", 4 << 20)] * count
+        assert [(each["memory"], each["bytes"]) for each in devices] == [("cuda", 4 << 20)] * count
         pool = worker.pool(count - 1)
         assert (pool.memory.data.device_id, pool.handle) == (count - 1, devices[-1]["handle"])
         with worker.lock():

@@ -142,7 +142,7 @@ def test_it_does_not_clean_up_after_its_successor(node):
     node.start()
     os.kill(first.pid, signal.SIGTERM)
     first.result()
-    assert node.worker().pool().size == node.word(0)
+    assert node.worker().pool().nbytes == node.word(0)
 
 
 def test_a_log_that_nobody_reads_does_not_stop_it(bare):
@@ -161,7 +161,7 @@ def test_status_shows_workers_holders_and_ages(node, command):
 
     def settled():
         shown = json.loads(command("status", "--json").stdout)
-        return shown["devices"][0]["waiting"] and shown["devices"][0]["held_for"] > 0.1 and shown
+        return shown["devices"][0]["waiting"] and shown["devices"][0]["held_seconds"] > 0.1 and shown
 
     shown = eventually(settled)
     assert (shown["daemon"]["pid"], shown["free_slots"], shown["mailbox"]) == (node.daemon.pid, 58, "idle")
@@ -170,7 +170,9 @@ def test_status_shows_workers_holders_and_ages(node, command):
         (waiter.pid, False),
         (holder.pid, True),
     ]
-    assert 0.02 < shown["workers"][1]["heartbeat_age"] <= shown["workers"][1]["age"] < PATIENCE
+    assert (
+        0.02 < shown["workers"][1]["heartbeat_age_seconds"] <= shown["workers"][1]["age_seconds"] < PATIENCE
+    )
     text = command("--name", node.name, "status", name="/elsewhere")
     assert text.exit_code == 0
     assert re.search(
@@ -199,7 +201,7 @@ def test_the_traces_of_a_daemon_and_a_worker_replay(bare, tmp_path):
     node.stop()
     result = replay(tmp_path, key=str(plain.pid))
     assert (result.ok, sorted(process.kind for process in result.processes)) == (True, ["daemon", "worker"])
-    assert [story.stages[0].state for story in result.stories] == ["alive"]
+    assert [story.states[0].state for story in result.stories] == ["alive"]
     assert CliRunner().invoke(app, ["replay", str(tmp_path), "--key", "mailbox"]).exit_code == 0
     trace = tmp_path / "daemon.jsonl"
     trace.write_text(trace.read_text().replace('"Assign","slot":1', '"Assign","slot":0'))

@@ -168,7 +168,7 @@ def test_a_worker_does_not_use_a_pool_that_has_been_replaced(node):
     node.start("--pool-size", "2MiB")
     with pytest.raises(EvictedError, match="replaced the pool of device 0"):
         turn(worker)
-    assert node.worker().pool().size == 2 << 20
+    assert node.worker().pool().nbytes == 2 << 20
 
 
 def test_a_paused_daemon_makes_a_registration_time_out_and_lose_no_slot(node):
@@ -278,7 +278,7 @@ def test_it_speaks_the_plain_protocol_to_another_daemon(bare):
         struct.pack_into("Q", bare.memory, 408, 5)
         bare.memory[384] = 3
     worker = registering.result()
-    assert (worker.slot, bare.mailbox, worker.pool().size, worker.pool().handle) == (5, 0, 4096, 0xABCD)
+    assert (worker.slot, bare.mailbox, worker.pool().nbytes, worker.pool().handle) == (5, 0, 4096, 0xABCD)
     assert [turn(worker), turn(worker), bare.lock] == [(0,), (), os.getpid()]
     eventually(lambda: bare.word(448 + 64 * 5))
     worker.close()

@@ -13,7 +13,7 @@ COMMAND = [sys.executable, "-m", "fsmkv", "run"]
 TINY = ["--model", "tiny"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 # Minutes of work, most of it waiting.
-ENDLESS = [*TINY, "--requests=20000", "--pool-tokens=8192", "--layerwise", "--layer-ms=100", "--json"]
+ENDLESS = [*TINY, "--requests=20000", "--pool-tokens=8192", "--layerwise", "--layer-seconds=0.1", "--json"]
 
 
 def run(*arguments, under=(), **options):

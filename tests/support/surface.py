@@ -16,13 +16,15 @@ from msgspec import inspect as types
 
 import fsmkv
 from fsmkv.cli import check, diagram
-from fsmkv.cli.bench import figures
+from fsmkv.cli.bench import document as bench
 from fsmkv.cli.doctor import command as doctor
 from fsmkv.cli.main import app
-from fsmkv.cli.replay import document
+from fsmkv.cli.replay import document as replay
 from fsmkv.cli.run import summary
+from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
 from fsmkv.integrations.prometheus import Collector
 from fsmkv.node.sharing import status
+from fsmkv.node.sharing.segment import NAME_VARIABLE
 from fsmkv.testing import Faults
 
 MODULES = [
@@ -38,23 +40,15 @@ MODULES = [
 ]
 JSON = {
     "fsmkv run": summary.Summary,
-    "fsmkv replay": document.Document,
+    "fsmkv replay": replay.Document,
     "fsmkv check": check.Report,
     "fsmkv diagram": diagram.Report,
-    "fsmkv bench": figures.Report,
-    "fsmkv bench --device cuda": figures.DeviceReport,
+    "fsmkv bench": bench.Document,
     "fsmkv doctor": doctor.Report,
     "fsmkv daemon": status.Status,
     "fsmkv daemon status": status.Status,
 }
-# Of these, only some members are for users. The rest serve the package itself, pytest or vLLM.
-_ONLY = {
-    "FsmkvConnector": "",
-    "Host": "memories report run_elsewhere",
-    "Story": "began_at ended_at incarnation key kind outcome peer process seconds stages status waits_for",
-    "TransportContract": "open_path patience shared_memory",
-}
-_MADE_ELSEWHERE = {"FsmkvConnector", "Host"}
+_FOR_VLLM = "FsmkvConnector"  # It makes the connector, and names its methods.
 _PROTOCOLS = {"__enter__": "with", "__await__": "await"}
 _INTRODUCTION = """\
 # The public surface
@@ -62,7 +56,18 @@ _INTRODUCTION = """\
 Programs may rely on all that is listed here, and on nothing else in the package. The [API](../docs/api.md),
 the docstrings and each `--help` give the meanings. A class with no arguments shown is never made by its user.
 
+Times are seconds and sizes are bytes, in arguments, flags and JSON alike. A count of bytes is `nbytes` in
+Python and `bytes` in JSON. Every command exits with 0 if all is well, 1 for a failed transfer or check, and 2
+for unusable input. A later release may add names, fields and values, and may reword what is meant for people.
+
 A test holds this page against the code. `pytest tests/api/test_surface.py --rewrite` writes it again."""
+_JSON_NOTE = """\
+What `--json` prints: one object, in ASCII. `?` marks a field that may be absent. A number that is not finite
+is `null`."""
+_ENVIRONMENT = {
+    SECRET_VARIABLE: "the secret of `fsmkv run --side`, `fsmkv doctor ADDRESS` and the vLLM connector",
+    NAME_VARIABLE: "the node daemon's segment",
+}
 
 
 @functools.cache
@@ -77,8 +82,8 @@ def exports(module):
 
 def members(kind):
     """Inherited ones too, unless the base is listed itself."""
-    names = _ONLY[kind.name].split() if kind.name in _ONLY else set(kind.all_members) - _from_bases(kind)
-    return [_target(kind.all_members[name]) for name in sorted(names) if not name.startswith("_")]
+    names = set() if kind.name == _FOR_VLLM else set(kind.all_members) - _from_bases(kind)
+    return [_target(kind.all_members[name]) for name in sorted(names) if not name.startswith(("_", "test_"))]
 
 
 def commands(command=None, name="fsmkv"):
@@ -92,11 +97,12 @@ def listing():
     sections = [_INTRODUCTION, "## Python"]
     sections += [_section(module, _python(module)) for module in MODULES]
     sections += ["## Commands", *(_section(name, _flags(command)) for name, command in commands())]
-    sections += ["## JSON", "What `--json` prints. `?` marks a field that may be absent."]
+    sections += ["## JSON", _JSON_NOTE]
     for kind in dict.fromkeys(JSON.values()):
         names = ", ".join(name for name in JSON if JSON[name] is kind)
         sections.append(_section(names, _fields(types.type_info(kind))))
     sections += ["## Statistics", *_statistics()]
+    sections += ["## Environment", "\n".join(f"- `{name}`: {use}." for name, use in _ENVIRONMENT.items())]
     return "\n\n".join(sections) + "\n"
 
 
@@ -138,7 +144,7 @@ def _constructor(kind):
     if kind.name == "Faults":  # attrs writes it
         fields = (f"{field.name}={field.default}" for field in attrs.fields(Faults))
         return f"(*, {', '.join(fields)})"
-    is_made_elsewhere = kind.name in _MADE_ELSEWHERE or (kind.docstring and "Made by" in kind.docstring.value)
+    is_made_elsewhere = kind.name == _FOR_VLLM or (kind.docstring and "Made by" in kind.docstring.value)
     return "" if is_made_elsewhere or "__init__" not in kind.members else _arguments(kind["__init__"])
 
 
@@ -156,6 +162,8 @@ def _arguments(function):
         default = each.default
         if isinstance(default, griffe.ExprName | griffe.ExprAttribute):
             default = repr(pkgutil.resolve_name(default.canonical_path))
+        if each.name == "mode":
+            default = oct(int(default, 0))
         if each.name != "self":
             words.append(each.name if default is None else f"{each.name}={default}")
     return f"({', '.join(words)})"
@@ -164,7 +172,7 @@ def _arguments(function):
 def _flags(command):
     for each in command.params:
         if each.param_type_name == "argument":
-            name = each.name.upper() + "..." * (each.nargs < 0)
+            name = (each.metavar or each.name.upper()).strip("[]")
             yield name if each.required else f"[{name}]"
             continue
         words = [", ".join([*each.opts, *each.secondary_opts])]
@@ -205,6 +213,8 @@ def _shape(kind):
         return " or ".join(f'"{value}"' for value in getattr(kind, "values", None) or kind.cls), None
     if isinstance(kind, types.CustomType) and kind.cls is Path:
         return "string", None
+    if isinstance(kind, types.AnyType):
+        return "not promised", None
     names = {"Bool": "boolean", "Int": "integer", "Float": "number", "Str": "string", "None": "null"}
     return names[type(kind).__name__.removesuffix("Type")], None
 
@@ -224,6 +234,8 @@ def _keys(statistics, address, indent=""):
     shapes = {}
     for key, value in statistics.items():
         inner = tuple(_keys(value, address, indent + "    ")) if isinstance(value, dict) else ()
+        if key == "at_most":  # The bounds may change.
+            inner = (f"{indent}    SECONDS, {list(value)[-1]}",)
         shapes.setdefault(inner, []).append("ADDRESS" if key == address else key)
     for inner, keys in shapes.items():
         yield indent + ", ".join(keys)

@@ -13,7 +13,7 @@ from fsmkv.trace.exporting import page as page_module
 from fsmkv.trace.exporting.page import PageExport
 from fsmkv.trace.replaying.rerun import Divergence
 from fsmkv.trace.replaying.summary import Process
-from fsmkv.trace.story import Stage, Story
+from fsmkv.trace.story import Stay, Story
 from support import night
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -64,7 +64,7 @@ def made_up(statuses, key=None):
     for number, pulled in enumerate(statuses):
         for name, kind in SIDES.items():
             story = Story(name, name, kind, f"request-{number}", number, ended_at=number + 0.5)
-            story.stages, story.attempts = [Stage("copying", "copy", number, 0.5)], [("decode", number)]
+            story.states, story.attempts = [Stay("copying", "copy", number, 0.5)], [("decode", number)]
             status = pulled if kind == "pull" else "OK"
             if status == "OPEN":
                 story.waits_for = "its copy to finish"

@@ -56,15 +56,15 @@ def test_failed_transfers_are_listed_and_are_no_divergence(folder):
 
 def test_a_story_has_each_state_on_each_side(folder):
     offer, pull = replay(folder, key="plain 1").stories
-    assert [stage.state for stage in offer.stages] == ["writing", "offered", "serving", "stopping"]
-    assert [stage.state for stage in pull.stages] == ["asking", "matched", "copying", "matched", "confirming"]
+    assert [stay.state for stay in offer.states] == ["writing", "offered", "serving", "stopping"]
+    assert [stay.state for stay in pull.states] == ["asking", "matched", "copying", "matched", "confirming"]
     assert offer.attempts == pull.attempts
-    assert sum(stage.seconds for stage in pull.stages) == pytest.approx(pull.outcome.seconds)
+    assert sum(stay.seconds for stay in pull.states) == pytest.approx(pull.outcome.seconds)
 
 
 def test_the_source_shows_that_a_key_was_asked_for_and_never_offered(folder):
     (story,) = replay(folder / "prefill.jsonl", key="never offered").stories
-    assert (story.kind, [stage.state for stage in story.stages]) == ("unoffered", ["awaited"])
+    assert (story.kind, [stay.state for stay in story.states]) == ("unoffered", ["awaited"])
 
 
 def test_what_is_open_at_the_end_says_what_it_waits_for(trace):
@@ -248,7 +248,7 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
     assert after.ok
     assert ["explained as recorded" in note for note in after.notes] == [True, True]
     assert (after.statuses, after.rows, after.paired) == (before.statuses, before.rows, before.paired)
-    assert [(s.stages, s.outcome) for s in after.stories] == [(s.stages, s.outcome) for s in before.stories]
+    assert [(s.states, s.outcome) for s in after.stories] == [(s.states, s.outcome) for s in before.stories]
 
 
 @pytest.mark.long

@@ -28,7 +28,7 @@ class OurContract(TransportContract):
         assert len(os.listdir("/proc/self/fd")) <= before
 
     def test_the_source_sends_only_what_cannot_be_read_in_place(self):
-        with self.ends() as ends:
+        with self._ends() as ends:
             for reader in ends:
                 read = reader.read(
                     (reader.peer.exposed_cache(SMALL, 1).extent(), reader.cache(SMALL, 1).extent())
@@ -37,7 +37,7 @@ class OurContract(TransportContract):
                 reader.complete(read)
 
     def test_a_stopped_send_that_nobody_awaits_leaves_the_path_whole(self):
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             source, target = large_caches(reader)
             abandoned = reader.ask(*laps(source, target))
             reader.host.stop(abandoned.job)
@@ -50,14 +50,14 @@ class OurContract(TransportContract):
 
     @pytest.mark.parametrize("closer", [0, 1])
     def test_closing_breaks_the_other_end_and_fails_only_jobs_that_need_it(self, closer):
-        with self.ends() as ends:
+        with self._ends() as ends:
             read = ends[0].ask(*laps(*large_caches(ends[0])))
             ends[closer].close_path()
             assert (ends[0].end_of(read.job) != 0) == read.needs_send
             assert ends[1 - closer].end_of(LINK) != 0
 
     def test_a_cache_that_was_detached_is_no_longer_read_in_place(self):
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             source, target = owner.exposed_cache(SMALL, 1), reader.cache(SMALL, 1)
             reader.path.detach(source.geometry.id)
             read = reader.read((source.extent(), target.extent()))
@@ -105,7 +105,7 @@ class TestTcpToADistantPeer(TestTcp):
         monkeypatch.setattr(tcp, "NEAR_SECONDS", 0.0)
 
     def test_it_opens_all_the_connections_that_it_may(self):
-        with self.ends() as ends:
+        with self._ends() as ends:
             assert [len(end.path._lanes) for end in ends] == [MAX_LANES, MAX_LANES]
 
 
@@ -115,7 +115,7 @@ class StagedContract(OurContract):
     @pytest.fixture(autouse=True, scope="class")
     @classmethod
     def _let_the_library_open_what_it_keeps(cls):
-        with cls().ends():
+        with cls()._ends():
             pass
 
 

@@ -11,7 +11,9 @@ import msgspec
 import pytest
 
 import fsmkv
-from fsmkv.testing.contract import BreachError, TransportContract, check_transport, suite
+from fsmkv.testing import BreachError
+from fsmkv.testing.contract import TransportContract, suite
+from fsmkv.testing.contract.suite import check_transport
 from fsmkv.transports import TRANSPORTS, tcp
 from support import clock
 from support.contents import LAYOUT, outcome_of, scramble, tokens

@@ -2,24 +2,11 @@
 
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
-
-import msgspec
 
 from fsmkv.cli.bench import host, ratios
-from fsmkv.cli.bench.errors import UnusableError
-from fsmkv.cli.bench.felt import goals
 from fsmkv.cli.bench.figures import Daemon, Layerwise, Replaying, Report, Speed, Timings
 from fsmkv.cli.bench.heat import Findings, Heat
-
-
-def load(path: Path) -> Report:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=Report)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise UnusableError(
-            f"{str(path)!r} cannot be read as the --json report of a run on the CPU: {error}"
-        ) from None
+from fsmkv.cli.bench.responsiveness import goals
 
 
 def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
@@ -50,7 +37,7 @@ def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:
         speed=speeds,
         ratios=list(ratios.compare(speeds)),
         timings=timings,
-        felt=list(goals.judge(timings)),
+        timing_goals=list(goals.judge(timings)),
         layerwise=[each for each in findings.figures if isinstance(each, Layerwise)],
         replay=[each for each in findings.figures if isinstance(each, Replaying)],
         daemon=[each for each in findings.figures if isinstance(each, Daemon)],

@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from fsmkv.cli import output
+from fsmkv.errors import Error
+
 _WORKLOADS = (
     "Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for "
     "latency. D: 65,536 of 512 bytes, a quarter of the heads. "
@@ -41,7 +44,7 @@ def bench(
     ] = None,
     rounds: Annotated[int | None, typer.Option("--rounds", "-r", min=1, metavar="N", help=_ROUNDS)] = None,
     device: Annotated[str, typer.Option(metavar="NAME", help=_DEVICE)] = "cpu",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    as_json: output.AsJson = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
     chart_file: Annotated[Path | None, typer.Option("--chart", metavar="FILE", help=_CHART)] = None,
     saved: Annotated[Path | None, typer.Option("--from", metavar="FILE", help=_SAVED)] = None,
@@ -57,39 +60,33 @@ def bench(
       fsmkv bench --device cuda --json
     """
     # Imported here, so that the other subcommands do not pay for them.
-    import msgspec
     from rich.console import Console
 
-    from fsmkv.cli.bench import benchmark, chart, plan, tables
-    from fsmkv.cli.bench.errors import UnusableError
+    from fsmkv.cli.bench import benchmark, chart, document, plan, tables
     from fsmkv.cli.bench.figures import DeviceReport, Report
     from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
-    from fsmkv.errors import Error
     from fsmkv.runtime.api import options
 
     report: Report | DeviceReport
     progress = partial(typer.echo, err=True)
-    try:
+    with output.refusing_unusable_input():
         if as_json and markdown:
-            raise UnusableError("choose one of --json and --markdown")
+            raise Error("choose one of --json and --markdown")
         if saved and (workloads or contenders or rounds or device != "cpu"):
-            raise UnusableError("--from shows a whole report, so it takes no choice of what to measure")
+            raise Error("--from shows a whole report, so it takes no choice of what to measure")
         if chart_file:
             chart.require_place(chart_file, on_a_gpu=device != "cpu")
         if saved:
-            report = benchmark.load(saved)
+            report = document.load(saved)
         elif (gpu := options.device(device)) is None:
             report = benchmark.run(plan.plan(workloads or [], contenders or [], rounds), progress)
         else:
             report = on_a_gpu.run(gpu, workloads or [], contenders or [], rounds, progress)
-    except (UnusableError, Error) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2) from None
 
     if as_json:
-        typer.echo(msgspec.json.encode(report).decode())
+        output.print_json(document.of(report))
     else:
         tables.show(report, Console(highlight=False), markdown=markdown)
     if chart_file and isinstance(report, Report):
         chart_file.write_text(chart.as_svg(report), encoding="utf-8")
-    raise typer.Exit(0 if report.ok else 1)
+    output.finish(ok=report.ok)

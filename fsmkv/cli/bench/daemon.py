@@ -10,7 +10,6 @@ import random
 import secrets
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -21,6 +20,7 @@ from typing import NamedTuple
 
 import attrs
 
+from fsmkv.cli import children
 from fsmkv.cli.bench import figures
 from fsmkv.cli.bench.contenders import Contender
 from fsmkv.cli.bench.errors import TrialError
@@ -91,7 +91,7 @@ class DaemonTrial:
     @contextlib.contextmanager
     def _daemon(self, name: str) -> Iterator[int]:
         options = ["--name", name, "--host-memory", "--pool-size", str(self.pool_bytes)]
-        command = [sys.executable, "-P", "-m", "fsmkv", "daemon", *options]
+        command = [*children.python("fsmkv"), "daemon", *options]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as daemon:
             try:
                 if not (daemon.stdout and daemon.stdout.readline()):

@@ -1,7 +1,9 @@
 """The three ways in which the benchmark can fail to give a figure."""
 
+from fsmkv.errors import Error
 
-class UnusableError(Exception):
+
+class UnusableError(Error):
     """The run cannot start as it was asked for."""
 
 

@@ -1,4 +1,4 @@
-"""What a run finds. `--json` prints a `Report` as it stands, so these names are part of the interface."""
+"""What a run finds."""
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ class Speed(Struct, frozen=True, kw_only=True):
     pieces: int
     bytes: int
     transfers: int
-    gb_per_second: float
+    bytes_per_second: float
     median_seconds: float
     min_seconds: float
     p99_seconds: float
@@ -38,10 +38,10 @@ class DeviceSpeed(Struct, frozen=True, kw_only=True):
     """One route's median time on a GPU, beside that of a contiguous copy of as many bytes, timed alike."""
 
     workload: str
-    route: str
+    contender: str
     timing: str  # "kernel", "whole" or "in flight".
     bytes: int
-    gb_per_second: float
+    bytes_per_second: float
     median_seconds: float
     baseline_seconds: float
     ratio: float
@@ -81,7 +81,7 @@ class Timings(Struct, frozen=True, kw_only=True):
     times: dict[str, Timing]
 
 
-class Felt(Struct, frozen=True, kw_only=True):
+class TimingGoal(Struct, frozen=True, kw_only=True):
     """One of those goals. Where it is a floor, the ratio is the other time over fsmkv's."""
 
     workload: str
@@ -161,7 +161,7 @@ class Report(Struct, frozen=True, kw_only=True):
     speed: list[Speed]
     ratios: list[Ratio]
     timings: list[Timings]
-    felt: list[Felt]
+    timing_goals: list[TimingGoal]
     layerwise: list[Layerwise]
     replay: list[Replaying]
     daemon: list[Daemon]
@@ -174,6 +174,6 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     machine: Machine
     gpu: str
     versions: dict[str, str]
-    rounds: int
+    rounds: dict[str, int]  # By workload.
     speed: list[DeviceSpeed]
     failed: list[Absence]

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from fsmkv.cli import units
 from fsmkv.cli.bench.errors import UnusableError
 from fsmkv.cli.bench.figures import Machine
 from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.workloads import MIB
-from fsmkv.cli.run import units
 from fsmkv.transports import room
 
 _PAIR_BYTES = 384 * MIB  # What two interpreters and a library take beyond the pools.

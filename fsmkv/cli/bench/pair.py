@@ -4,11 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from multiprocessing import Pipe
 from typing import Generic, cast
 
+from fsmkv.cli import children
 from fsmkv.cli.bench import isolation
 from fsmkv.cli.bench.contenders import mpiexec
 from fsmkv.cli.bench.errors import TrialError
@@ -39,7 +39,7 @@ class Pair(Generic[Sample]):
         with contextlib.ExitStack() as given_away:
             descriptors = [given_away.enter_context(end).fileno() for end in inherited]
             self._process = subprocess.Popen(
-                [*launcher, sys.executable, "-P", "-m", f"{__package__}.worker", *map(str, descriptors)],
+                [*launcher, *children.python(f"{__package__}.worker"), *map(str, descriptors)],
                 pass_fds=descriptors,
                 # NumPy would start a thread for each core, and the worker is about to fork.
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **contender.environment},

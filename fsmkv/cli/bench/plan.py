@@ -22,16 +22,16 @@ from fsmkv.cli.bench.contenders import (
 from fsmkv.cli.bench.daemon import DaemonTrial
 from fsmkv.cli.bench.delay import DelayTrial, IperfTrial
 from fsmkv.cli.bench.errors import UnusableError
-from fsmkv.cli.bench.felt.blocks import BlocksTrial
-from fsmkv.cli.bench.felt.calls import CallsTrial, SubmitTrial
-from fsmkv.cli.bench.felt.flight import FlightTrial
-from fsmkv.cli.bench.felt.gil import GilTrial
-from fsmkv.cli.bench.felt.idle import IdleTrial
-from fsmkv.cli.bench.felt.scale import ScaleTrial
-from fsmkv.cli.bench.felt.tail import TailTrial
 from fsmkv.cli.bench.heat import Heat
 from fsmkv.cli.bench.layerwise import LayerwiseTrial
 from fsmkv.cli.bench.replaying import ReplayTrial
+from fsmkv.cli.bench.responsiveness.blocks import BlocksTrial
+from fsmkv.cli.bench.responsiveness.calls import CallsTrial, SubmitTrial
+from fsmkv.cli.bench.responsiveness.flight import FlightTrial
+from fsmkv.cli.bench.responsiveness.gil import GilTrial
+from fsmkv.cli.bench.responsiveness.idle import IdleTrial
+from fsmkv.cli.bench.responsiveness.scale import ScaleTrial
+from fsmkv.cli.bench.responsiveness.tail import TailTrial
 from fsmkv.cli.bench.speed import SpeedTrial
 from fsmkv.cli.bench.trial import Trial
 

@@ -1,7 +1,6 @@
 """Whether a trace of small transfers at full load replays faster than it was recorded."""
 
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Generator
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 
 import fsmkv
+from fsmkv.cli import children
 from fsmkv.cli.bench import figures, pools, replayer
 from fsmkv.cli.bench.contenders import Contender
 from fsmkv.cli.bench.drivers import engine
@@ -115,9 +115,7 @@ class ReplayTrial:
 
 
 def _replay(folder: Path, count: int) -> replayer.Replayed:
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", replayer.__name__, folder], capture_output=True, text=True
-    )
+    done = subprocess.run([*children.python(replayer.__name__), folder], capture_output=True, text=True)
     if done.returncode:
         last_words = done.stderr.strip().rpartition("\n")[2]
         raise TrialError(f"the replay failed: {last_words}")

@@ -35,7 +35,7 @@ def summarise(contender: Entrant, workload: Workload, samples: list[list[float]]
         pieces=workload.pieces,
         bytes=workload.nbytes,
         transfers=sum(map(len, samples)),
-        gb_per_second=workload.nbytes / median / 1e9,
+        bytes_per_second=workload.nbytes / median,
         median_seconds=median,
         min_seconds=fastest,
         p99_seconds=p99,

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from fsmkv.cli import units
 from fsmkv.cli.bench import chart, ratios, workloads
 from fsmkv.cli.bench.contenders import family_of
 from fsmkv.cli.bench.figures import (
@@ -14,16 +15,15 @@ from fsmkv.cli.bench.figures import (
     Daemon,
     DeviceReport,
     DeviceSpeed,
-    Felt,
     Layerwise,
     Ratio,
     Replaying,
     Report,
     Speed,
     Spread,
+    TimingGoal,
     Timings,
 )
-from fsmkv.cli.run import units
 
 _QUIET_CORES = 0.2
 
@@ -72,7 +72,7 @@ def _host_tables(report: Report, by_columns: bool) -> list[Table]:
     return [
         *(_in_columns(report) if by_columns else [_speeds(report.speed), _ratios(report.ratios)]),
         _timings(report.timings),
-        _felt(report.felt),
+        _timing_goals(report.timing_goals),
         _layerwise(report.layerwise),
         _replay(report.replay),
         _daemon(report.daemon),
@@ -84,7 +84,9 @@ def _in_columns(report: Report) -> Iterator[Table]:
         speeds: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
         for speed in report.speed:
             figure = (
-                _duration(speed.median_seconds) if speed.workload == "C" else f"{speed.gb_per_second:.2f}"
+                _duration(speed.median_seconds)
+                if speed.workload == "C"
+                else f"{speed.bytes_per_second / 1e9:.2f}"
             )
             speeds[(speed.contender,)][speed.workload] = figure
         yield _grid("GB/s, or the time of a transfer", ["contender"], names, speeds)
@@ -118,10 +120,10 @@ def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
         times = map(_duration, (each.median_seconds, each.baseline_seconds))
         goal = "" if each.met is None else _goal(f"{each.goal}", each.met)
         table.add_row(
-            each.route,
+            each.contender,
             each.workload,
             each.timing,
-            f"{each.gb_per_second:.1f}",
+            f"{each.bytes_per_second / 1e9:.1f}",
             *times,
             f"{each.ratio:.2f}",
             goal,
@@ -135,7 +137,7 @@ def _speeds(speeds: list[Speed]) -> Table:
     )
     for speed in speeds:
         times = map(_duration, (speed.median_seconds, speed.min_seconds, speed.p99_seconds))
-        table.add_row(speed.workload, speed.contender, f"{speed.gb_per_second:.2f}", *times)
+        table.add_row(speed.workload, speed.contender, f"{speed.bytes_per_second / 1e9:.2f}", *times)
     return table
 
 
@@ -173,7 +175,7 @@ def _timings(results: list[Timings]) -> Table:
     return table
 
 
-def _felt(results: list[Felt]) -> Table:
+def _timing_goals(results: list[TimingGoal]) -> Table:
     table = _table("Goals for those times", ["what", "contender"], ["ratio", "spread", "goal"])
     for each in results:
         goal = _goal(f"{'>=' if each.goal_is_a_floor else '<='} {each.goal:g}", each.met)

@@ -17,9 +17,10 @@ from typing import IO
 
 import msgspec
 
-from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli import children
+from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.doctor.limits import MORE_DESCRIPTORS
-from fsmkv.cli.run import processes
+from fsmkv.cli.output import Grade
 
 EXIT_SECONDS = 2.0
 MAX_QUOTED_BYTES = 400
@@ -35,7 +36,7 @@ class _EndedError(Exception):
 def command(timeout: float, *arguments: str) -> list[str]:
     """Its process ends by itself soon after the timeout, even if the doctor has been killed."""
     lifetime = math.ceil(timeout + 3 * EXIT_SECONDS)
-    return [*processes.python("fsmkv.cli.doctor.patient"), str(lifetime), *arguments]
+    return [*children.python("fsmkv.cli.doctor.patient"), str(lifetime), *arguments]
 
 
 async def run(name: str, commands: Sequence[Sequence[str]], timeout: float, remedy: str) -> Finding:
@@ -52,36 +53,35 @@ async def run(name: str, commands: Sequence[Sequence[str]], timeout: float, reme
 
 
 async def _watch(name: str, commands: Sequence[Sequence[str]], timeout: float, stderr: IO[bytes]) -> Finding:
-    children: list[Process] = []
+    started: list[Process] = []
     finding = None
     try:
         for words in commands:
-            children.append(await _start(words, stderr))
+            started.append(await _start(words, stderr))
         async with asyncio.timeout(timeout):
-            finding = await _first_finding(children)
+            finding = await _first_finding(started)
         return finding
     except TimeoutError:
         return Finding(name, Grade.FAILED, f"It did not finish within {timeout:g} s.{_last_words(stderr)}")
     except _EndedError as ended:
         (status,) = ended.args
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"died of signal {-status} ({signal.strsignal(-status)})"
         hint = _FORBIDDEN_CALL if -status == signal.SIGSYS else ""
-        return Finding(name, Grade.FAILED, f"Its process {how}.{_last_words(stderr)}", hint)
+        return Finding(
+            name, Grade.FAILED, f"Its process {children.ending(status)}.{_last_words(stderr)}", hint
+        )
     finally:
         is_tidying_up = finding is not None and finding.status in (Grade.OK, Grade.WARNING)
-        await asyncio.gather(*(_stop(child, is_tidying_up) for child in children))
+        await asyncio.gather(*(_stop(child, is_tidying_up) for child in started))
 
 
 async def _start(words: Sequence[str], stderr: IO[bytes]) -> Process:
     return await asyncio.create_subprocess_exec(
-        *words, stdin=PIPE, stdout=PIPE, stderr=stderr, env=processes.environment(), start_new_session=True
+        *words, stdin=PIPE, stdout=PIPE, stderr=stderr, env=children.environment(), start_new_session=True
     )
 
 
-async def _first_finding(children: Sequence[Process]) -> Finding:
-    listeners = [asyncio.create_task(_listen(child, children[0])) for child in children]
+async def _first_finding(started: Sequence[Process]) -> Finding:
+    listeners = [asyncio.create_task(_listen(child, started[0])) for child in started]
     try:
         for listener in asyncio.as_completed(listeners):
             if finding := await listener:

@@ -10,9 +10,11 @@ from typing import Annotated
 import msgspec
 import typer
 
+from fsmkv.cli import output
 from fsmkv.cli.doctor import peer, trials
-from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.doctor.limits import LIMITS
+from fsmkv.cli.output import Grade
 from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
@@ -47,7 +49,7 @@ def doctor(
         str | None, typer.Option(metavar="NAME", help="With an address, link with this transport, not auto.")
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long each check may take.")] = 60,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: output.AsJson = False,
 ) -> None:
     """Say what works on this host, what does not, why, and the remedy.
 
@@ -61,18 +63,15 @@ def doctor(
       fsmkv doctor --only shm --only gpu --json
       FSMKV_SECRET=... fsmkv doctor 10.0.0.1:7000
     """
-    try:
+    with output.refusing_unusable_input():
         findings = _plan(address, only or [], transport, timeout)
-    except Error as problem:
-        typer.echo(f"Error: {printable(str(problem))}", err=True)
-        raise typer.Exit(2) from None
     checks = asyncio.run(_gather(findings, show=not as_json))
     failed = [finding.name for finding in checks if finding.status is Grade.FAILED]
     if as_json:
-        typer.echo(msgspec.json.encode(Report(not failed, checks)))
+        output.print_json(Report(not failed, checks))
     else:
         typer.echo(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
-    raise typer.Exit(1 if failed else 0)
+    output.finish(ok=not failed)
 
 
 def _plan(

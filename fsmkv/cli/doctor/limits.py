@@ -2,7 +2,8 @@
 
 import resource
 
-from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli.doctor.findings import Finding
+from fsmkv.cli.output import Grade
 from fsmkv.entities.limits import MAX_LINKS
 from fsmkv.transports import room
 

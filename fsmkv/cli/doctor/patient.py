@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from fsmkv import Cache, Engine, Error, Layout, Operation, native
 from fsmkv.cli.doctor import peer
 from fsmkv.cli.doctor.apart import MARK
-from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.doctor.limits import MORE_DESCRIPTORS, MORE_SHARED_MEMORY
 from fsmkv.cli.doctor.trials import TRIALS, Trial
+from fsmkv.cli.output import Grade
 from fsmkv.gpu import cuda
 from fsmkv.layout.layout import view_shape
 from fsmkv.transports import mpi

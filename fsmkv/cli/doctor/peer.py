@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 
 from fsmkv import Engine, Status
 from fsmkv.cli.doctor import apart
-from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli.doctor.findings import Finding
+from fsmkv.cli.output import Grade
 from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.runtime.control import addresses, dialing

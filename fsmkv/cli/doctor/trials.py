@@ -5,7 +5,8 @@ from importlib.util import find_spec
 import attrs
 
 from fsmkv.cli.doctor import apart
-from fsmkv.cli.doctor.findings import Finding, Grade
+from fsmkv.cli.doctor.findings import Finding
+from fsmkv.cli.output import Grade
 from fsmkv.cli.run.mpi_job import find_mpiexec
 
 _UNIX_SOCKETS = "Let processes of this user make Unix sockets, and connect to each other on 127.0.0.1."

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from fsmkv.cli import output
 from fsmkv.cli.replay import document, report, screen, story
 from fsmkv.cli.replay.exports import Exports
 from fsmkv.cli.replay.near_keys import NearKeys
 from fsmkv.errors import Error
-from fsmkv.trace import Replay
+from fsmkv.trace import Replay, Story
 from fsmkv.trace import replay as replay_traces
-from fsmkv.trace.story import Story
 
 
 def replay(
@@ -26,7 +26,7 @@ def replay(
         Path | None, typer.Option(metavar="FILE", help="Write a timeline that Perfetto opens.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: output.AsJson = False,
 ) -> None:
     """Replay recorded traces through the core, check them, and explain what they show.
 
@@ -38,17 +38,14 @@ def replay(
       fsmkv replay prefill.jsonl decode.jsonl --key request-17
       fsmkv replay traces/ --html night.html --perfetto night.json
     """
-    try:
+    with output.refusing_unusable_input(OSError):
         result = _replay_and_export(traces, key, perfetto, html)
-    except (Error, OSError) as error:
-        screen.show_error(str(error))
-        raise typer.Exit(2) from None
 
     if as_json:
-        typer.echo(document.as_json(result, key))
+        output.print_json(document.of(result, key))
     else:
         screen.show(report.lines(result) if key is None else story.lines(result, key))
-    raise typer.Exit(0 if result.ok else 1)
+    output.finish(ok=result.ok)
 
 
 def _replay_and_export(

@@ -1,16 +1,12 @@
 """What `--json` prints. `docs/replay.md` explains the fields."""
 
-import json
-import math
 from pathlib import Path
 
 import attrs
-import msgspec
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
 
 from fsmkv.cli.replay.faults import located_breaches
-from fsmkv.trace import Divergence, Replay, Story
+from fsmkv.trace import Divergence, Process, Replay, Story
 from fsmkv.trace.exporting import wording
 
 
@@ -23,22 +19,10 @@ class Breach(Struct, frozen=True, kw_only=True):
     line: int | None
 
 
-class Process(Struct, frozen=True, kw_only=True):
-    name: str
-    address: str
-    incarnation: str
-    files: tuple[Path, ...]
-    events: int
-    dropped: int
-    ending: str | None
-    clock_offset: float | None
-    kind: str
-
-
-class State(Struct, frozen=True):
+class Stay(Struct, frozen=True):
     state: str
     trigger: str
-    seconds: float | None
+    seconds: float
 
 
 class Operation(Struct, frozen=True, kw_only=True):
@@ -50,9 +34,9 @@ class Operation(Struct, frozen=True, kw_only=True):
     reason: str | None
     waits_for: str | None
     bytes: int
-    began_at: float | None
-    seconds: float | None
-    states: list[State]
+    began_at: float
+    seconds: float
+    states: list[Stay]
 
 
 class Document(Struct, frozen=True, kw_only=True):
@@ -71,14 +55,13 @@ class Document(Struct, frozen=True, kw_only=True):
     attempts: list[list[Operation]] | UnsetType = UNSET
 
 
-def as_json(result: Replay, key: str | None) -> str:
-    """In ASCII, so that it is safe on any terminal."""
+def of(result: Replay, key: str | None) -> Document:
     offsets = {process.incarnation: process.clock_offset for process in result.processes}
 
     def listed(stories: list[Story]) -> list[Operation]:
         return [_operation(story, offsets[story.incarnation]) for story in stories]
 
-    document = Document(
+    return Document(
         ok=result.ok,
         divergence=result.divergence,
         breaches=[
@@ -86,10 +69,7 @@ def as_json(result: Replay, key: str | None) -> str:
             for breach, path, line in located_breaches(result)
         ],
         notes=result.notes,
-        processes=[
-            replace(Process(**attrs.asdict(process)), clock_offset=_finite(process.clock_offset))
-            for process in result.processes
-        ],
+        processes=result.processes,
         events=sum(process.events for process in result.processes),
         paired=result.paired,
         statuses=dict(result.statuses.most_common()),
@@ -99,7 +79,6 @@ def as_json(result: Replay, key: str | None) -> str:
         key=UNSET if key is None else key,
         attempts=UNSET if key is None else [listed(each) for each in wording.attempts(result.stories)],
     )
-    return json.dumps(msgspec.to_builtins(document, enc_hook=str))
 
 
 def _operation(story: Story, clock_offset: float) -> Operation:
@@ -112,11 +91,7 @@ def _operation(story: Story, clock_offset: float) -> Operation:
         reason=story.outcome.reason if story.outcome else None,
         waits_for=story.waits_for,
         bytes=story.outcome.nbytes if story.outcome else 0,
-        began_at=_finite(story.began_at + clock_offset),
-        seconds=_finite(story.seconds),
-        states=[State(s.state.upper(), s.trigger.upper(), _finite(s.seconds)) for s in story.stages],
+        began_at=story.began_at + clock_offset,
+        seconds=story.seconds,
+        states=[Stay(s.state.upper(), s.trigger.upper(), s.seconds) for s in story.states],
     )
-
-
-def _finite(seconds: float) -> float | None:
-    return seconds if math.isfinite(seconds) else None

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from fsmkv.cli import units
 from fsmkv.cli.replay import screen
 from fsmkv.cli.replay.faults import located_breaches
 from fsmkv.cli.replay.screen import BLANK, Cell, Line, heading
-from fsmkv.cli.run import units
 from fsmkv.trace import Replay
 from fsmkv.trace.exporting import wording
 from fsmkv.trace.story import Story
@@ -83,8 +83,8 @@ def _slowest(stories: Sequence[Story]) -> Iterator[Line]:
 
 def _longest_state(story: Story) -> str:
     totals: dict[str, float] = {}
-    for stage in story.stages:
-        totals[stage.state] = totals.get(stage.state, 0.0) + stage.seconds
+    for stay in story.states:
+        totals[stay.state] = totals.get(stay.state, 0.0) + stay.seconds
     if not totals:
         return ""
     state = max(totals, key=totals.__getitem__)
@@ -106,6 +106,6 @@ def _troubles(title: str, stories: Sequence[Story], total: int) -> Iterator[Line
 
 
 def _condition(story: Story) -> Cell:
-    if story.status == "OPEN" and story.stages:
-        return Cell(f"in {story.stages[-1].state.upper()}", "yellow", bold=True)
+    if story.status == "OPEN" and story.states:
+        return Cell(f"in {story.states[-1].state.upper()}", "yellow", bold=True)
     return screen.status(story.status)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import typer
 
+from fsmkv.cli import units
 from fsmkv.handlers.reasons import printable
 
 MAX_PADDED_CHARACTERS = 48  # one long key does not push every other row aside
@@ -31,13 +32,7 @@ def status(name: str) -> Cell:
 
 
 def duration(seconds: float) -> Cell:
-    if seconds < 1e-3:
-        text = f"{seconds * 1e6:.0f} us"
-    elif seconds < 1:
-        text = f"{seconds * 1e3:.1f} ms"
-    else:
-        text = f"{seconds:,.2f} s"
-    return Cell(text, is_number=True)
+    return Cell(units.duration(seconds), is_number=True)
 
 
 def table(rows: Iterable[Line], indent: int = 2) -> Iterator[Line]:
@@ -55,15 +50,11 @@ def table(rows: Iterable[Line], indent: int = 2) -> Iterator[Line]:
         yield line
 
 
-def show(lines: Iterable[Line], *, err: bool = False) -> None:
-    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+def show(lines: Iterable[Line]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         text = "".join(_styled(_cell(each)) for each in line).rstrip(" ")
-        typer.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
-
-
-def show_error(message: str) -> None:
-    show([[Cell("Error: ", "red", bold=True), message]], err=True)
+        typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _cell(item: Cell | str) -> Cell:

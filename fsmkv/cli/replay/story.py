@@ -32,8 +32,8 @@ def _side(story: Story, delay: float) -> Iterator[Line]:
     yield ["  ", heading(story.process), f"{later}: {wording.action(story)}"]
     yield from screen.table(
         (
-            [stage.state.upper(), screen.duration(stage.seconds), f"entered on {stage.trigger.upper()}"]
-            for stage in story.stages
+            [stay.state.upper(), screen.duration(stay.seconds), f"entered on {stay.trigger.upper()}"]
+            for stay in story.states
         ),
         indent=4,
     )

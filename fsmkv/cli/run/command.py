@@ -1,16 +1,15 @@
 """The options and exit status of `fsmkv run`."""
 
-import enum
 import math
 import signal
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-import msgspec
 import typer
 
 from fsmkv import transports
+from fsmkv.cli import output
 from fsmkv.cli.run import display, mpi_job, one_host, two_hosts
 from fsmkv.cli.run.devices import require_device
 from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, Options, PlanError
@@ -20,17 +19,11 @@ from fsmkv.cli.run.sides import Parallelism, Role
 from fsmkv.cli.run.soak import conductor
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import MAX_REQUESTS
-from fsmkv.errors import Error
 from fsmkv.runtime.control import addresses
 
-MAX_LAYER_MS = 10_000
+MAX_LAYER_SECONDS = 10
 MAX_OPTION_TOKENS = 10**9
 TRANSPORTS = transports.choices()
-
-
-class ExitStatus(enum.IntEnum):
-    FAILED = 1
-    UNUSABLE = 2
 
 
 def _one_of(names: Collection[str]) -> Callable[[str], str]:
@@ -104,20 +97,24 @@ def run(
             metavar="N", min=1, max=MAX_OPTION_TOKENS, help="Prefill N tokens at a time, and move each chunk."
         ),
     ] = None,
-    layer_ms: Annotated[
+    layer_seconds: Annotated[
         float,
         typer.Option(
-            metavar="MS",
+            metavar="SECONDS",
             min=0,
-            max=MAX_LAYER_MS,
+            max=MAX_LAYER_SECONDS,
             callback=_finite,
             help="Simulated compute time for one layer of one chunk.",
         ),
     ] = 0.0,
-    paced: Annotated[bool, typer.Option("--paced", help="Follow the recorded arrival times.")] = False,
     speed: Annotated[
         float | None,
-        typer.Option(metavar="X", min=0.001, callback=_finite, help="Follow them, X times as fast."),
+        typer.Option(
+            metavar="X",
+            min=0.001,
+            callback=_finite,
+            help="Follow the recorded arrival times, X times as fast. By default, ignore them.",
+        ),
     ] = None,
     in_flight: Annotated[
         int, typer.Option(metavar="N", min=1, max=MAX_IN_FLIGHT, help="The most requests to serve at once.")
@@ -164,7 +161,7 @@ def run(
     peer: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="With --side, call the host that listens there.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: output.AsJson = False,
 ) -> None:
     """Serve a workload with real prefill and decode processes, and check every byte.
 
@@ -172,7 +169,7 @@ def run(
     Examples:
       fsmkv run
       fsmkv run trace.jsonl --model tiny --transport tcp --json
-      fsmkv run --push --layerwise --chunk-tokens 512 --layer-ms 2
+      fsmkv run --push --layerwise --chunk-tokens 512 --layer-seconds 0.002
       fsmkv run --prefill tp=4 --decode tp=2,pp=2
       fsmkv run --model tiny --faults 10 --seed 1
       fsmkv run --device cuda --layerwise
@@ -189,22 +186,20 @@ def run(
         seed=seed,
         in_flight=in_flight,
         pool_tokens=pool_tokens,
-        speed=speed or (1.0 if paced else None),
+        speed=speed,
         push=push,
         layerwise=layerwise,
         chunk_tokens=chunk_tokens,
-        layer_ms=layer_ms,
+        layer_seconds=layer_seconds,
         faults=faults,
     )
     for signal_number in signal.SIGINT, signal.SIGTERM:
         signal.signal(signal_number, _unwind)
 
-    try:
+    with output.refusing_unusable_input():
         options.require_fit()
         require_device(device)
         summary = _launch(Invocation(options, workload, requests, record), side, listen, peer)
-    except (PlanError, Error) as error:
-        _fail(str(error), ExitStatus.UNUSABLE)
     if summary is not None:
         _report(summary, as_json=as_json)
 
@@ -235,23 +230,18 @@ def _launch(
 
 def _report(summary: Summary, *, as_json: bool) -> None:
     if as_json:
-        typer.echo(msgspec.json.encode(summary).decode())
+        output.print_json(summary)
     else:
         display.show_summary(summary)
     if summary.error:
-        _fail(summary.error, ExitStatus.FAILED)
+        output.fail(summary.error)
     if summary.faults:
         for check, breach in summary.faults.breaches.items():
-            _fail(f"the check of {check} failed: {breach}", ExitStatus.FAILED)
+            output.fail(f"the check of {check} failed: {breach}")
     elif summary.failed:
-        _fail(f"{summary.failed:,} of {summary.requests:,} requests failed", ExitStatus.FAILED)
+        output.fail(f"{summary.failed:,} of {summary.requests:,} requests failed")
 
 
 def _unwind(signal_number: int, _frame: object) -> NoReturn:
     """Leave through the `finally` clauses, with the status that a shell gives a signal."""
     raise SystemExit(128 + signal_number)
-
-
-def _fail(message: str, status: ExitStatus) -> NoReturn:
-    display.show_error(message)
-    raise typer.Exit(status)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fsmkv.cli.run import units
+from fsmkv.cli import units
 from fsmkv.cli.run.plan import Options, Plan
 from fsmkv.cli.run.sides import Role
 from fsmkv.cli.run.summary import Check, Percentiles, Soak, Summary
@@ -19,10 +19,6 @@ from fsmkv.cli.run.tally import Tally
 from fsmkv.handlers.reasons import printable
 
 LOG_INTERVAL_SECONDS = 5.0
-
-
-def show_error(message: str) -> None:
-    _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
 
 
 def show_note(message: str) -> None:
@@ -98,9 +94,11 @@ def show_summary(summary: Summary) -> None:
         "Moved": f"{units.size(summary.bytes)} at {rate}, over {summary.transfer_seconds:.2f} s of transfer",
     }
     _show_rows(console, rows)
-    if summary.latency_ms and summary.end_to_end_ms:
+    if summary.latency_seconds and summary.end_to_end_seconds:
         console.print()
-        console.print(_latency_table({"Transfer": summary.latency_ms, "End to end": summary.end_to_end_ms}))
+        console.print(
+            _latency_table({"Transfer": summary.latency_seconds, "End to end": summary.end_to_end_seconds})
+        )
     console.print()
     if summary.faults:
         _show_soak(console, summary, summary.faults)
@@ -126,7 +124,7 @@ def _show_soak(console: Console, summary: Summary, soak: Soak) -> None:
         Check.SUCCESS: f"{summary.ok / max(served, 1):.1%} of requests were OK",
         Check.RECOVERY: f"all {soak.calm_requests:,} requests with no fault about were OK",
         Check.HELD: f"no operation, block or link was left, in {units.count(soak.audits, 'audit')}",
-        Check.MEMORY: f"no rank grew by more than {units.size(soak.growth.memory)}",
+        Check.MEMORY: f"no rank grew by more than {units.size(soak.growth.memory_bytes)}",
         Check.DESCRIPTORS: "flat",
         Check.THREADS: "flat",
         Check.SEGMENTS: "flat",
@@ -155,8 +153,8 @@ def _manner(options: Options) -> str:
         parts.append("layer by layer")
     if options.chunk_tokens:
         parts.append(f"in chunks of {units.count(options.chunk_tokens, 'token')}")
-    if options.layer_ms:
-        parts.append(f"{options.layer_ms:g} ms of compute a layer")
+    if options.layer_seconds:
+        parts.append(f"{options.layer_seconds * 1e3:g} ms of compute a layer")
     return ", ".join(parts)
 
 
@@ -170,7 +168,7 @@ def _latency_table(rows: dict[str, Percentiles]) -> Table:
     for name in Percentiles.__struct_fields__:
         table.add_column(name, justify="right", min_width=7)
     for label, percentiles in rows.items():
-        table.add_row(label, *(f"{value:,.2f}" for value in msgspec.structs.astuple(percentiles)))
+        table.add_row(label, *(f"{value * 1e3:,.2f}" for value in msgspec.structs.astuple(percentiles)))
     return table
 
 

@@ -16,7 +16,8 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any, NamedTuple, NoReturn
 
-from fsmkv.cli.run import channel, display, processes, rendezvous, units, worker
+from fsmkv.cli import children, units
+from fsmkv.cli.run import channel, display, rendezvous, worker
 from fsmkv.cli.run.messages import Joining, Site, narrow
 from fsmkv.cli.run.plan import Options, PlanError
 from fsmkv.cli.run.ranks import Rank
@@ -57,9 +58,9 @@ def start_again_under_mpiexec(options: Options) -> NoReturn:
         raise PlanError("--transport mpi needs mpiexec, and there is none. To install one: pip install mpich")
     size = str(len(options.places(*Role)))
     display.show_note(f"Starting again under {mpiexec} -n {size}")
-    command = [mpiexec, "-n", size, *processes.python("fsmkv"), *sys.argv[1:]]
+    command = [mpiexec, "-n", size, *children.python("fsmkv"), *sys.argv[1:]]
     try:
-        os.execve(mpiexec, command, processes.environment() | {_OWN_SIZE_VARIABLE: size})
+        os.execve(mpiexec, command, children.environment() | {_OWN_SIZE_VARIABLE: size})
     except OSError as error:
         raise PlanError(f"{mpiexec} could not start: {error.strerror}") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 import fsmkv
-from fsmkv.cli.run import units
+from fsmkv.cli import units
 from fsmkv.cli.run.presets import PRESETS, blocks_for
 from fsmkv.cli.run.sides import Parallelism, Place, Role
 from fsmkv.cli.workload import Request
@@ -29,7 +29,7 @@ FLIGHTS_A_FAULT = 30
 """A round's cut and its process fault may each fail all that are in flight, yet nine in ten must succeed."""
 
 
-class PlanError(Exception):
+class PlanError(fsmkv.Error):
     """The run cannot be made as asked."""
 
 
@@ -50,17 +50,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     push: bool = False
     layerwise: bool = False
     chunk_tokens: int | None = None
-    layer_ms: float = 0.0
+    layer_seconds: float = 0.0
     faults: int = 0
 
     @property
     def layout(self) -> fsmkv.Layout:
         """The whole model's."""
         return PRESETS[self.model]
-
-    @property
-    def layer_seconds(self) -> float:
-        return self.layer_ms / 1000
 
     @property
     def streamed(self) -> bool:

@@ -1,13 +1,12 @@
 """Starts the ranks that are this process's children, and sees that none outlives it."""
 
 import contextlib
-import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from fsmkv.cli import children
 from fsmkv.cli.run import channel
 from fsmkv.cli.run.channel import Channel
 from fsmkv.cli.run.messages import Posting, Site
@@ -16,15 +15,6 @@ from fsmkv.cli.run.sides import Place
 
 EXIT_GRACE_SECONDS = 3.0
 EXIT_GRACE_SECONDS_A_RANK = 0.25
-
-
-def python(module: str) -> list[str]:
-    """The command that runs a module of this very fsmkv, given `environment()`."""
-    return [sys.executable, "-P", "-m", module]
-
-
-def environment() -> dict[str, str]:
-    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Process:
@@ -36,8 +26,8 @@ class Process:
         with theirs, to_router:
             # The place is there for whoever reads `ps`.
             self._process = subprocess.Popen(
-                [*python("fsmkv.cli.run.worker"), str(place), str(to_router.fileno())],
-                env=environment(),
+                [*children.python("fsmkv.cli.run.worker"), str(place), str(to_router.fileno())],
+                env=children.environment(),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[to_router.fileno()],
@@ -82,10 +72,8 @@ class Process:
         status = self._process.returncode
         if status is None:
             return f"{self} has stopped answering"
-        if status >= 0:
-            return f"{self} exited unexpectedly, with status {status}"
         hint = "; the kernel does that when memory runs out" if -status == signal.SIGKILL else ""
-        return f"{self} died of signal {-status} ({signal.strsignal(-status)}){hint}"
+        return f"{self} {children.ending(status)}{hint}"
 
 
 @contextlib.contextmanager

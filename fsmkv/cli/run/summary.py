@@ -8,8 +8,6 @@ from fsmkv.cli.run.sides import Parallelism
 
 
 class Percentiles(msgspec.Struct, frozen=True):
-    """Milliseconds."""
-
     p50: float
     p90: float
     p99: float
@@ -34,7 +32,7 @@ class Check(enum.StrEnum):
 class Usage(msgspec.Struct):
     """Of one process."""
 
-    memory: int
+    memory_bytes: int
     descriptors: int
     threads: int
     segments: int
@@ -76,8 +74,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float
     transfer_seconds: float
     bytes_per_second: float
-    latency_ms: Percentiles | None
-    end_to_end_ms: Percentiles | None
+    latency_seconds: Percentiles | None
+    end_to_end_seconds: Percentiles | None
     failures: list[str]
     error: str | None
     faults: Soak | None = None

@@ -71,8 +71,8 @@ class Tally:
             seconds=round(self._ended_at - self._started_at, 6),
             transfer_seconds=round(transfer_seconds, 6),
             bytes_per_second=round(self.nbytes / transfer_seconds) if transfer_seconds else 0,
-            latency_ms=_percentiles(self._unblocked, self._landed),
-            end_to_end_ms=_percentiles(self._arrived, self._landed),
+            latency_seconds=_percentiles(self._unblocked, self._landed),
+            end_to_end_seconds=_percentiles(self._arrived, self._landed),
             failures=self._failures,
             error=error,
         )
@@ -89,5 +89,5 @@ def covered_seconds(starts: Sequence[float], ends: Sequence[float]) -> float:
 def _percentiles(starts: Sequence[float], ends: Sequence[float]) -> Percentiles | None:
     if not starts:
         return None
-    milliseconds = np.subtract(ends, starts).clip(0) * 1000  # Two hosts' clocks are not matched exactly.
-    return Percentiles(*(round(float(it), 3) for it in np.percentile(milliseconds, [50, 90, 99, 100])))
+    seconds = np.subtract(ends, starts).clip(0)  # Two hosts' clocks are not matched exactly.
+    return Percentiles(*(round(float(it), 6) for it in np.percentile(seconds, [50, 90, 99, 100])))

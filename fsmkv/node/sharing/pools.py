@@ -93,13 +93,13 @@ def _size_of(name: str) -> int:
 class Pool:
     """Made by `Worker.pool`. The memory is the daemon's: touch it only while holding the device's lock.
 
-    It is `size` bytes on `device`. `handle` is the word that the daemon published for it.
+    It is `nbytes` bytes on `device`. `handle` is the word that the daemon published for it.
     """
 
     def __init__(self, segment: Segment, device: int, handle: int) -> None:
         self.device = device
         self.handle = handle
-        self.size = segment.words.load64(offsets.POOL_SIZES[device])
+        self.nbytes = segment.words.load64(offsets.POOL_SIZES[device])
         self._memory = self._map(segment) if segment.is_extended else None
         if segment.words.load64(offsets.POOL_HANDLES[device]) != handle:
             raise EvictedError(f"a restarted daemon has replaced the pool of device {device}")
@@ -131,10 +131,10 @@ class Pool:
             raise Error(f"layout must be a Layout, not {type(layout).__name__}")
         if order not in ("HND", "NHD"):
             raise Error(f'order must be "HND" or "NHD", not {order!r:.60}')
-        dtype, offset = view_dtype(layout), whole("offset", offset, 0, self.size)
+        dtype, offset = view_dtype(layout), whole("offset", offset, 0, self.nbytes)
         if offset % dtype.itemsize:
             raise Error(f"offset must be a multiple of {dtype.itemsize}, the size of {layout.dtype}")
-        fit = (self.size - offset) // layout.block_bytes
+        fit = (self.nbytes - offset) // layout.block_bytes
         blocks = max(fit, 1) if blocks is None else whole("blocks", blocks, 1, offsets.ALL_BITS)
         if blocks > fit:
             raise Error(f"the pool has room for {fit:,} blocks from offset {offset:,}, not {blocks:,}")
@@ -142,12 +142,12 @@ class Pool:
         return list(lay_out(elements, layout, blocks, order))
 
     def __repr__(self) -> str:
-        return f"<fsmkv.node.Pool of {self.size:,} bytes on device {self.device}>"
+        return f"<fsmkv.node.Pool of {self.nbytes:,} bytes on device {self.device}>"
 
     def _map(self, segment: Segment) -> Any:
         if record := record_of(self.handle):
             words = map(segment.words.load64, range(record, record + _RECORD_WORDS.size, 8))
-            return gpus.attach(_RECORD_WORDS.pack(*words), self.size)
+            return gpus.attach(_RECORD_WORDS.pack(*words), self.nbytes)
         name = host_pool_name(segment.name)
         with open_file(name) as file, refusals_of(name):
-            return np.frombuffer(native.Mapping(file.fileno(), self.size, True), np.uint8)  # type: ignore[call-overload]
+            return np.frombuffer(native.Mapping(file.fileno(), self.nbytes, True), np.uint8)  # type: ignore[call-overload]

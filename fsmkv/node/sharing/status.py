@@ -11,16 +11,16 @@ from fsmkv.node.sharing.segment import DAEMON, Segment
 class Daemon(Struct, frozen=True, kw_only=True):
     running: bool
     pid: int | None  # None, like the age, if it was not fsmkv's
-    heartbeat_age: float | None
+    heartbeat_age_seconds: float | None
 
 
 class Device(Struct, frozen=True, kw_only=True):
     device: int
     memory: str
-    size: int
+    bytes: int
     handle: int
     holder: int | None
-    held_for: float | None
+    held_seconds: float | None
     last_holder: int | None
     waiting: list[int]  # slots, in order of arrival
 
@@ -31,8 +31,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     plain: bool
     device: int | None
     state: str
-    heartbeat_age: float
-    age: float | None
+    heartbeat_age_seconds: float
+    age_seconds: float | None
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def absent(name: str) -> Status:
-    nobody = Daemon(running=False, pid=None, heartbeat_age=None)
+    nobody = Daemon(running=False, pid=None, heartbeat_age_seconds=None)
     return Status(name=name, daemon=nobody, mailbox=None, devices=[], workers=[], free_slots=0)
 
 
@@ -61,7 +61,7 @@ def read(segment: Segment, *, is_the_daemon: bool = False) -> Status:
         daemon=Daemon(
             running=is_the_daemon or segment.is_announced(DAEMON),
             pid=words.load64(offsets.DAEMON_PID) if is_ours else None,
-            heartbeat_age=_age(segment, offsets.DAEMON_BEAT) if is_ours else None,
+            heartbeat_age_seconds=_age(segment, offsets.DAEMON_BEAT) if is_ours else None,
         ),
         mailbox=states[mailbox].value if mailbox < len(states) else f"{mailbox:#x}",
         devices=[_device(segment, device) for device in sorted(in_use)],
@@ -78,10 +78,10 @@ def _device(segment: Segment, device: int) -> Device:
     return Device(
         device=device,
         memory="unknown" if not is_ours else "cuda" if pools.record_of(handle) else "host",
-        size=words.load64(offsets.POOL_SIZES[device]),
+        bytes=words.load64(offsets.POOL_SIZES[device]),
         handle=handle,
         holder=tgid if is_held else None,
-        held_for=(_age(segment, offsets.HELD_SINCE[device]) or 0.0) if is_held and is_ours else None,
+        held_seconds=(_age(segment, offsets.HELD_SINCE[device]) or 0.0) if is_held and is_ours else None,
         last_holder=tgid if tgid and not is_held else None,
         waiting=sorted(places, key=places.__getitem__),
     )
@@ -98,8 +98,8 @@ def _worker(segment: Segment, slot: int, owner: int) -> Worker:
         plain=not (is_ours and name.ticket),
         device=words.load64(offsets.SLOT_DEVICES[slot]) if is_ours else None,
         state="stalled" if is_stalled else "suspect" if silence > SUSPICION_SECONDS else "alive",
-        heartbeat_age=round(silence, 6),
-        age=_age(segment, offsets.REGISTERED_AT[slot]) if is_ours else None,
+        heartbeat_age_seconds=round(silence, 6),
+        age_seconds=_age(segment, offsets.REGISTERED_AT[slot]) if is_ours else None,
     )
 
 

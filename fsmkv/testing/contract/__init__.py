@@ -1,20 +1,10 @@
-"""The contract that every transport must keep, as a test suite, and the types with which to write one."""
+"""The contract that every transport must keep, as a test suite.
 
-from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import Walk
-from fsmkv.testing.breach import BreachError
-from fsmkv.testing.contract.suite import TransportContract, check_transport
-from fsmkv.transports.base import Meeting, Path, Transport
-from fsmkv.transports.host import Host
+It is for whoever adds a transport to `fsmkv/transports/`. An `Engine` takes only the transports that are
+there, by name, so one that lives elsewhere can pass the suite and still not be used. The interface that a
+transport is written to, in `fsmkv.transports.base`, is the package's own and may change in any release.
+"""
 
-__all__ = [
-    "BreachError",
-    "Geometry",
-    "Host",
-    "Meeting",
-    "Path",
-    "Transport",
-    "TransportContract",
-    "Walk",
-    "check_transport",
-]
+from fsmkv.testing.contract.suite import TransportContract
+
+__all__ = ["TransportContract"]

@@ -26,20 +26,22 @@ ENDLESS_LAPS = 4096
 
 
 class TransportContract:
-    """Subclass this under a name that starts with `Test`, and set `open_path`.
+    """The tests for a transport that is to be added to `fsmkv/transports/`, as an `Engine` takes no other.
 
-    Set `shared_memory` for sources as from `allocate`, and `patience` to the seconds that a report may take.
+    Subclass this under a name that starts with `Test`, and set `open_path`. Set `shared_memory` for sources
+    as from `allocate`, and `patience` to the seconds that a report may take. The suite makes the caches. A
+    job's blocks are the transport's until it reports the job, and a test fails if it touches them later.
     """
 
     open_path: ClassVar[Transport]
     shared_memory: ClassVar[bool] = False
     patience: ClassVar[float] = 20.0
 
-    def ends(self) -> AbstractContextManager[tuple[End, End]]:
+    def _ends(self) -> AbstractContextManager[tuple[End, End]]:
         return joined(type(self).open_path, shared_memory=self.shared_memory, patience=self.patience)
 
     def test_either_end_reads_exactly_a_range(self) -> None:
-        with self.ends() as ends:
+        with self._ends() as ends:
             for reader in ends:
                 source = reader.peer.exposed_cache(SMALL, 8)
                 target = reader.cache(attrs.evolve(SMALL, block_tokens=6), 8, "NHD")
@@ -53,7 +55,7 @@ class TransportContract:
                 require(np.array_equal(before, after), "a read changed its source")
 
     def test_one_job_takes_some_heads_and_layers_of_several_caches(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             share = Layout(3, 2, 8, "bfloat16", 2, tp=2, tp_rank=1, pp=2, pp_rank=1, own_layers=(2, 1))
             sources = owner.exposed_cache(SMALL, 2), owner.exposed_cache(SMALL, 2, "NHD")
             pairs = [(source, reader.cache(share, 4)) for source in sources]
@@ -65,7 +67,7 @@ class TransportContract:
                 )
 
     def test_many_jobs_run_at_once_in_both_directions(self) -> None:
-        with self.ends() as ends:
+        with self._ends() as ends:
             ways = [(end, end.peer.exposed_cache(SMALL, 200), end.cache(SMALL, 200)) for end in ends]
             reads = [
                 (reader, reader.read((source.extent([block]), target.extent([block]))))
@@ -77,20 +79,20 @@ class TransportContract:
             require(all(source.equals(target) for _, source, target in ways), "bytes were misplaced")
 
     def test_a_send_is_reported_too(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             read = reader.ask((owner.exposed_cache(SMALL, 1).extent(), reader.cache(SMALL, 1).extent()))
             require(not read.needs_send or owner.end_of(owner.send(read)) == 0, "a send failed")
             reader.complete(read)
 
     def test_large_jobs_run_at_once(self) -> None:
-        with self.ends() as (reader, _):
+        with self._ends() as (reader, _):
             source, target = large_caches(reader)
             for read in [reader.read(*laps(source, target)) for _ in range(4)]:
                 reader.complete(read)
             require(source.equals(target), "bytes were misplaced")
 
     def test_a_small_job_overtakes_large_ones(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             deep = owner.exposed_cache(DEEP, 1), reader.cache(DEEP, 1)
             small = owner.exposed_cache(SMALL, 1).extent(), reader.cache(SMALL, 1).extent()
             endless = deep[0].extent([0] * ENDLESS_LAPS), deep[1].extent([0] * ENDLESS_LAPS)
@@ -105,7 +107,7 @@ class TransportContract:
                         end.host.stop(job)
 
     def test_a_stopped_read_writes_nothing_after_its_report_and_the_path_goes_on(self) -> None:
-        with self.ends() as (reader, _):
+        with self._ends() as (reader, _):
             source, target = large_caches(reader)
             _stop(reader, reader.read(*laps(source, target)).job)
             target.blank()
@@ -113,7 +115,7 @@ class TransportContract:
             require(target.is_blank(), "a read wrote after its report")
 
     def test_a_read_stops_with_no_help_from_the_source_and_discards_what_comes_later(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             source, target = large_caches(reader)
             read = reader.ask(*laps(source, target))
             error = _stop(reader, read.job)
@@ -124,7 +126,7 @@ class TransportContract:
             require(target.is_blank(), "a read wrote after its report")
 
     def test_a_stopped_send_reads_nothing_after_its_report_and_the_path_goes_on(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             source, target = large_caches(reader)
             other = owner.exposed_cache(LARGE, LARGE_BLOCKS)
             read = reader.ask(*laps(source, target))
@@ -136,7 +138,7 @@ class TransportContract:
             require(not target.count(REUSED), "a send read its blocks after its report")
 
     def test_stopping_a_job_that_has_ended_does_nothing(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             source = owner.exposed_cache(SMALL, 1)
             read = reader.read((source.extent(), reader.cache(SMALL, 1).extent()))
             reader.complete(read)
@@ -144,15 +146,15 @@ class TransportContract:
             _require_a_working_path(reader, source)
 
     def test_closing_its_own_end_leaves_no_job_waiting(self) -> None:
-        with self.ends() as (reader, _):
+        with self._ends() as (reader, _):
             _close_under_a_read(reader, closer=reader)
 
     def test_closing_the_other_end_leaves_no_job_waiting(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             _close_under_a_read(reader, closer=owner)
 
     def test_detaching_a_cache_leaves_the_others_readable(self) -> None:
-        with self.ends() as (reader, owner):
+        with self._ends() as (reader, owner):
             gone, kept = owner.exposed_cache(SMALL, 1), owner.exposed_cache(SMALL, 1)
             owner.host.remove(gone.geometry.id)
             reader.path.detach(gone.geometry.id)
@@ -162,7 +164,7 @@ class TransportContract:
         # A library may open some for good when it is first used, so the first round is not counted.
         counts = []
         for _ in range(2):
-            with self.ends() as (reader, owner):
+            with self._ends() as (reader, owner):
                 _require_a_working_path(reader, owner.exposed_cache(SMALL, 1))
                 reader.read(*laps(*large_caches(reader)))
             counts.append(len(os.listdir("/proc/self/fd")))

@@ -7,7 +7,7 @@ from fsmkv.entities.outcome import Outcome
 from fsmkv.machines.table import Table
 from fsmkv.trace.checking.breach import ALONG_ROWS, Breach
 from fsmkv.trace.format import Entry, Header
-from fsmkv.trace.story import Story
+from fsmkv.trace.story import Draft, Story
 
 
 class NodeCheck:
@@ -25,7 +25,7 @@ class NodeCheck:
         self._process, self._on_story, self._on_breach = process, on_story, on_breach
         self._number, self._now = header.first, header.time
         self._lasting = {(t.name, state) for t in tables for (state, _), to in t.rows.items() if to != state}
-        self._stories: dict[tuple[str, int], Story] = {}  # by machine and entity
+        self._stories: dict[tuple[str, int], Draft] = {}  # by machine and entity
         for each in header.operations:
             story = self._begin(each.kind, each.entity, each.key, each.began_at)
             story.enter(each.state, "earlier events", each.began_at)
@@ -61,12 +61,12 @@ class NodeCheck:
             story = self._stories.get((machine, entity))
             if story is None:
                 story = self._begin(machine, entity, self.key(machine, entity, entry), entry.time)
-            elif (was := story.stages[-1].state) != source:
+            elif (was := story.states[-1].state) != source:
                 self.breach(ALONG_ROWS, f"{machine} {entity} stepped from {source!r} while it was in {was!r}")
             if (machine, destination) not in self._lasting:
                 story.outcome = self.outcome(story, entry)
                 self._end(machine, entity)
-            elif source != destination or not story.stages:
+            elif source != destination or not story.states:
                 story.enter(destination, trigger, entry.time)
 
     def finish(self) -> None:
@@ -74,8 +74,8 @@ class NodeCheck:
             story.waits_for = self.awaited(story)
             self._end(machine, entity)
 
-    def _begin(self, machine: str, entity: int, key: str, time: float) -> Story:
-        story = Story(self._process, self.header.incarnation, machine, key, time)
+    def _begin(self, machine: str, entity: int, key: str, time: float) -> Draft:
+        story = Draft(self._process, self.header.incarnation, machine, key, time)
         self._stories[machine, entity] = story
         return story
 

@@ -58,7 +58,7 @@ class RelayCheck(NodeCheck):
         return None
 
     def awaited(self, story: Story) -> str | None:
-        return _AWAITED.get(story.stages[-1].state)
+        return _AWAITED.get(story.states[-1].state)
 
     def _note(self, message: signals.MessageRead) -> None:
         for slot, cached, tokens in message.chunks:

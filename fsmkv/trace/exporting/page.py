@@ -45,7 +45,7 @@ class PageExport:
 
     def add(self, story: Story) -> None:
         self._seen += 1
-        self._stages += len(story.stages)
+        self._stages += len(story.states)
         if story.status in _UNTROUBLED and story.key != self._key:
             self._well.append(story)
         else:
@@ -79,7 +79,7 @@ class PageExport:
             self._troubled_keys[story.key] -= 1
             if not self._troubled_keys[story.key]:
                 del self._troubled_keys[story.key]
-        self._stages -= len(story.stages)
+        self._stages -= len(story.states)
 
     def _data(self, result: Replay) -> Json:
         offsets = {process.incarnation: process.clock_offset for process in result.processes}
@@ -141,7 +141,7 @@ def _operation(story: Story, start: float) -> Json:
         "start": _rounded(start),
         "seconds": _rounded(story.seconds),
         "stages": [
-            [each.state.upper(), each.trigger.upper(), _rounded(each.seconds)] for each in story.stages
+            [each.state.upper(), each.trigger.upper(), _rounded(each.seconds)] for each in story.states
         ],
     }
 

@@ -143,11 +143,11 @@ def _slices(story: Story, place: _Place, end: int) -> Iterator[_Slice]:
     mark = "" if story.status in ("OK", "NONE") else f" [{story.status}]"
     yield _Slice(place, end - place.time, f"{story.kind} {story.key}{mark}", "operation", details)
 
-    times = [*(stage.began_at for stage in story.stages), story.ended_at]
-    for stage, (start, stop) in zip(story.stages, itertools.pairwise(map(_microseconds, times)), strict=True):
+    times = [*(stay.began_at for stay in story.states), story.ended_at]
+    for stay, (start, stop) in zip(story.states, itertools.pairwise(map(_microseconds, times)), strict=True):
         if place.time <= start < stop <= end:
             within = _Place(place.process, place.lane, start)
-            yield _Slice(within, stop - start, stage.state.upper(), "state", {"on": stage.trigger.upper()})
+            yield _Slice(within, stop - start, stay.state.upper(), "state", {"on": stay.trigger.upper()})
 
 
 def _track_names(process_id: int, name: str, lanes: int) -> Iterator[Event]:

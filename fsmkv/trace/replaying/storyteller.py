@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.outcome import Outcome
 from fsmkv.trace.format import Entry, Header
-from fsmkv.trace.story import Story
+from fsmkv.trace.story import Draft, Story
 
 MAX_ATTEMPTS_IN_A_STORY = 64
 
@@ -35,10 +35,10 @@ class Storyteller:
         self._on_story = on_story
         self._now = header.time
         self._peers = {each.link: each.peer for each in header.links if each.peer}
-        self._stories: dict[int, Story] = {}  # by entity
+        self._stories: dict[int, Draft] = {}  # by entity
         self._entities: dict[int, int] = {}  # by operation
-        self._voted: dict[int, Story] = {}  # by operation, until its group has decided
-        self._invitations: dict[int, dict[str, Story]] = {}  # by link and key
+        self._voted: dict[int, Draft] = {}  # by operation, until its group has decided
+        self._invitations: dict[int, dict[str, Draft]] = {}  # by link and key
         for each in header.operations:
             story = self._begin(each.entity, each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
@@ -110,11 +110,11 @@ class Storyteller:
         outcome = announce.outcome
         story = self._voted.pop(announce.operation, None)
         self._tell(
-            story or Story(self._process, self._incarnation, outcome.kind, outcome.key, self._now), outcome
+            story or Draft(self._process, self._incarnation, outcome.kind, outcome.key, self._now), outcome
         )
 
     def _begin_invitation(self, link: int, key: str) -> None:
-        story = Story(self._process, self._incarnation, "unexpected", key, self._now, self._address(link))
+        story = Draft(self._process, self._incarnation, "unexpected", key, self._now, self._address(link))
         story.enter("invited", "invite", self._now)
         self._invitations.setdefault(link, {})[key] = story
 
@@ -171,22 +171,22 @@ class Storyteller:
     def _address(self, link: int) -> str:
         return self._peers[link].address if link in self._peers else ""
 
-    def _open(self, operation: int, entity: int, kind: str, key: str, peer: str | None) -> Story:
+    def _open(self, operation: int, entity: int, kind: str, key: str, peer: str | None) -> Draft:
         """An offer takes over the story of the readers that came before it."""
         story = self._stories.get(entity) or self._begin(entity, kind, key, "")
         story.kind, story.peer = kind, peer or story.peer
         self._entities[operation] = entity
         return story
 
-    def _begin(self, entity: int, kind: str, key: str, peer: str) -> Story:
-        story = self._stories[entity] = Story(self._process, self._incarnation, kind, key, self._now, peer)
+    def _begin(self, entity: int, kind: str, key: str, peer: str) -> Draft:
+        story = self._stories[entity] = Draft(self._process, self._incarnation, kind, key, self._now, peer)
         return story
 
     def _end(self, entity: int, outcome: Outcome | None = None) -> None:
         if story := self._stories.pop(entity, None):
             self._tell(story, outcome)
 
-    def _tell(self, story: Story, outcome: Outcome | None = None) -> None:
+    def _tell(self, story: Draft, outcome: Outcome | None = None) -> None:
         story.stop_clock(self._now)
         story.outcome = outcome
         story.peer = story.peer or (outcome.peer if outcome else "")
@@ -202,8 +202,8 @@ def _offer_entity(entry: Entry) -> int:
     return next((step[1] for step in entry.steps if step[0] == "offer"), 0)
 
 
-def _awaited(story: Story) -> str | None:
-    state = story.stages[-1].state if story.stages else ""
+def _awaited(story: Draft) -> str | None:
+    state = story.states[-1].state if story.states else ""
     if state == "asking":
         return "the source to offer this key" if story.has_asked else "a link to the source"
     if state == "matched":

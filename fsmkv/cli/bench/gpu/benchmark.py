@@ -51,7 +51,7 @@ def run(
             "cupy": cuda.cupy().__version__,
             "CUDA": f"{cuda_version // 1000}.{cuda_version % 1000 // 10}",
         },
-        rounds=rounds,
+        rounds=dict.fromkeys(names, rounds),
         speed=speeds,
         failed=failed,
     )

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import fsmkv
+from fsmkv.cli import children
 from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.gpu import contents
 from fsmkv.cli.bench.workloads import Transfer, Workload
@@ -45,7 +46,7 @@ class Source:
 def started(device: int) -> Iterator[Source]:
     ours, theirs = Pipe()
     with theirs:
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(device)]
+        command = [*children.python(__name__), str(theirs.fileno()), str(device)]
         process = subprocess.Popen(
             command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
         )

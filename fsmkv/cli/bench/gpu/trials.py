@@ -138,10 +138,10 @@ class Trial:
         goal = self._route.goals.get(self._workload.name)
         return DeviceSpeed(
             workload=self._workload.name,
-            route=self._route.name,
+            contender=self._route.name,
             timing=timing,
             bytes=self._workload.nbytes,
-            gb_per_second=self._workload.nbytes / seconds / 1e9,
+            bytes_per_second=self._workload.nbytes / seconds,
             median_seconds=seconds,
             baseline_seconds=baseline,
             ratio=baseline / seconds,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from fsmkv.cli.run import units
+from fsmkv.cli import units
 from fsmkv.cli.run.messages import Holdings, LetGo
 from fsmkv.cli.run.plan import Plan
 from fsmkv.cli.run.ranks import RankLostError, ask_all
@@ -52,7 +52,7 @@ class Auditor:
     def audit(self) -> Iterator[tuple[Check, str]]:
         """The breaches. No request may be in flight. Raises `RankLostError`."""
         # Memory is measured while the links stand, as what one of them has gathered would go with it.
-        memory = {place: self._usage(place).memory for place in self._fleet.pids}
+        memory = {place: self._usage(place).memory_bytes for place in self._fleet.pids}
         for rank, holdings in ask_all(self._plan, self._fleet.ranks, LetGo(), Holdings).items():
             for name, count in msgspec.structs.asdict(holdings).items():
                 if count:
@@ -62,17 +62,17 @@ class Auditor:
                     )
         if not self._baselines:
             for place, usage in self._steady_usages().items():
-                self._baselines[place] = msgspec.structs.replace(usage, memory=memory[place])
+                self._baselines[place] = msgspec.structs.replace(usage, memory_bytes=memory[place])
             return
         for place, baseline in self._baselines.items():
-            usage = msgspec.structs.replace(self._settled_usage(place), memory=memory[place])
+            usage = msgspec.structs.replace(self._settled_usage(place), memory_bytes=memory[place])
             yield from self._compare(place, baseline, usage)
 
     def _compare(self, place: Place, baseline: Usage, usage: Usage) -> Iterator[tuple[Check, str]]:
         for name in Usage.__struct_fields__:
             before, now = getattr(baseline, name), getattr(usage, name)
             setattr(self.growth, name, max(getattr(self.growth, name), now - before))
-            check = Check(name)
+            check = Check(name.removesuffix("_bytes"))
             if check is Check.MEMORY and now - before > self.allowance.nbytes:
                 yield check, f"{place} grew from {units.size(before)} to {units.size(now)}"
             elif check is not Check.MEMORY and now > before:
@@ -110,7 +110,7 @@ def usage_of(pid: int) -> Usage:
     folder = Path(f"/proc/{pid}")
     status = dict(re.findall(r"(\w+):\s+(\d+)", (folder / "status").read_text()))
     return Usage(
-        memory=(int(status["RssAnon"]) + int(status["VmSwap"])) << 10,
+        memory_bytes=(int(status["RssAnon"]) + int(status["VmSwap"])) << 10,
         descriptors=len(os.listdir(folder / "fd")),
         threads=int(status["Threads"]),
         segments=len(re.findall(rb"(?m)^\S+ ...s .* /(?:dev/|memfd:|SYSV)", (folder / "maps").read_bytes())),

@@ -19,7 +19,7 @@ import fsmkv
 from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.drivers import engine
 from fsmkv.cli.bench.errors import TrialError, UnavailableError
-from fsmkv.cli.bench.felt.trial import FeltTrial, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Turns
 from fsmkv.cli.bench.workloads import KIB, Transfer, Workload
 
 _DESCRIPTORS_PER_SPOKE = 16  # An engine and its cache, and the links to it.
@@ -52,7 +52,7 @@ class _Node:
 
 
 @attrs.frozen
-class ScaleTrial(FeltTrial):
+class ScaleTrial(ResponsivenessTrial):
     """From the small load, first the links grow, and then the open operations too."""
 
     name = "scale"

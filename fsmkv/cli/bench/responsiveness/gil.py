@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection
 import attrs
 
 from fsmkv.cli.bench import compiled, exchange, pools, workloads
-from fsmkv.cli.bench.felt.trial import FeltTrial, Times, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Times, Turns
 from fsmkv.cli.bench.workloads import Workload
 
 
 @attrs.frozen
-class GilTrial(FeltTrial):
+class GilTrial(ResponsivenessTrial):
     name = "gil"
     workload: Workload = workloads.A
 

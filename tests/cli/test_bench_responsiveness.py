@@ -6,15 +6,15 @@ import pytest
 from fsmkv.cli.bench import figures, long_link, ratios
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, FSMKV_TCP_FAR_OFF, IPERF
 from fsmkv.cli.bench.delay import DelayTrial, IperfTrial
-from fsmkv.cli.bench.felt import goals
-from fsmkv.cli.bench.felt.blocks import BlocksTrial
-from fsmkv.cli.bench.felt.calls import CallsTrial, SubmitTrial
-from fsmkv.cli.bench.felt.flight import FlightTrial
-from fsmkv.cli.bench.felt.gil import GilTrial
-from fsmkv.cli.bench.felt.idle import IdleTrial
-from fsmkv.cli.bench.felt.scale import Load, ScaleTrial
-from fsmkv.cli.bench.felt.tail import TailTrial
 from fsmkv.cli.bench.heat import Findings, Heat
+from fsmkv.cli.bench.responsiveness import goals
+from fsmkv.cli.bench.responsiveness.blocks import BlocksTrial
+from fsmkv.cli.bench.responsiveness.calls import CallsTrial, SubmitTrial
+from fsmkv.cli.bench.responsiveness.flight import FlightTrial
+from fsmkv.cli.bench.responsiveness.gil import GilTrial
+from fsmkv.cli.bench.responsiveness.idle import IdleTrial
+from fsmkv.cli.bench.responsiveness.scale import Load, ScaleTrial
+from fsmkv.cli.bench.responsiveness.tail import TailTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
 
 SMALL = Workload(name="small", layers=2, blocks=20, piece_bytes=4 * KIB, pool_bytes=MIB, transfers_per_turn=2)

@@ -7,7 +7,7 @@ import attrs
 
 from fsmkv.cli.bench import exchange, pools, workloads
 from fsmkv.cli.bench.drivers import engine
-from fsmkv.cli.bench.felt.trial import FeltTrial, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Turns
 from fsmkv.cli.bench.workloads import Transfer, Workload
 
 IN_FLIGHT = 64
@@ -16,7 +16,7 @@ WORKLOAD = attrs.evolve(workloads.C, name="flight", blocks=1000)
 
 
 @attrs.frozen
-class FlightTrial(FeltTrial):
+class FlightTrial(ResponsivenessTrial):
     name = "flight"
     workload: Workload = WORKLOAD
 

@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 import attrs
 
 from fsmkv.cli.bench import exchange
-from fsmkv.cli.bench.felt.trial import FeltTrial, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Turns
 from fsmkv.cli.bench.workloads import KIB, Workload
 
 # With one layer, little copying hides the bookkeeping.
@@ -13,7 +13,7 @@ WORKLOAD = Workload(name="blocks", layers=1, blocks=60_000, piece_bytes=4 * KIB,
 
 
 @attrs.frozen
-class BlocksTrial(FeltTrial):
+class BlocksTrial(ResponsivenessTrial):
     name = "blocks"
     workload: Workload = WORKLOAD
 

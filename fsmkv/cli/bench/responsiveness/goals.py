@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv.cli.bench.contenders import family_of
-from fsmkv.cli.bench.figures import Felt, Timing, Timings
+from fsmkv.cli.bench.figures import Timing, TimingGoal, Timings
 from fsmkv.cli.bench.ratios import spread_of
 
 
@@ -40,7 +40,7 @@ GOALS = (
 )
 
 
-def judge(timings: list[Timings]) -> Iterator[Felt]:
+def judge(timings: list[Timings]) -> Iterator[TimingGoal]:
     """A goal is left out unless both of its times were taken."""
     by_entry = {(each.workload, each.medium, family_of(each.contender)): each for each in timings}
     for goal in GOALS:
@@ -50,7 +50,7 @@ def judge(timings: list[Timings]) -> Iterator[Felt]:
                 yield _judge(goal, ours, other)
 
 
-def _judge(goal: Goal, ours: Timings, other: Timings) -> Felt:
+def _judge(goal: Goal, ours: Timings, other: Timings) -> TimingGoal:
     own, against = (
         _overall_then_by_round(ours.times[goal.own]),
         _overall_then_by_round(other.times[goal.against]),
@@ -58,7 +58,7 @@ def _judge(goal: Goal, ours: Timings, other: Timings) -> Felt:
     if goal.less:
         own -= _overall_then_by_round(ours.times[goal.less])
     ratio, *by_round = (against / own if goal.ahead_of else own / against).tolist()
-    return Felt(
+    return TimingGoal(
         workload=goal.workload,
         contender=ours.contender,
         what=goal.what,

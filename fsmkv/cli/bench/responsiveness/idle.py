@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 import attrs
 
 from fsmkv.cli.bench import exchange, workloads
-from fsmkv.cli.bench.felt.trial import FeltTrial, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Turns
 from fsmkv.cli.bench.workloads import MIB, Workload
 
 _SETTLING_SECONDS = 0.05
@@ -14,7 +14,7 @@ WORKLOAD = attrs.evolve(workloads.B, pool_bytes=128 * MIB, transfers_per_turn=2)
 
 
 @attrs.frozen
-class IdleTrial(FeltTrial):
+class IdleTrial(ResponsivenessTrial):
     """The wait falls between two transfers, so it shows a thread that goes on spinning after one."""
 
     name = "idle"

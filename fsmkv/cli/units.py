@@ -1,4 +1,4 @@
-"""Sizes and counts, in words."""
+"""Sizes, times and counts, in words."""
 
 
 def size(nbytes: float) -> str:
@@ -7,6 +7,12 @@ def size(nbytes: float) -> str:
             break
         nbytes /= 1024
     return f"{nbytes:,.1f}".removesuffix(".0") + f" {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"
 
 
 def count(number: int, noun: str) -> str:

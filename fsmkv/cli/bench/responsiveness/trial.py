@@ -13,7 +13,7 @@ Turns = Generator[Times, None, None]
 
 
 @attrs.frozen
-class FeltTrial(exchange.TransferTrial):
+class ResponsivenessTrial(exchange.TransferTrial):
     """A time is summed up by its median, unless `percentiles` says otherwise."""
 
     name: ClassVar[str]

@@ -10,7 +10,7 @@ import attrs
 import fsmkv
 from fsmkv.cli.bench import exchange, pools, workloads
 from fsmkv.cli.bench.drivers import engine
-from fsmkv.cli.bench.felt.trial import FeltTrial, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Turns
 from fsmkv.cli.bench.workloads import Transfer, Workload
 
 _STREAM_SECONDS = 2.0  # Ends a turn early if every small transfer has to wait for a large one.
@@ -19,7 +19,7 @@ STREAM = attrs.evolve(workloads.A, transfers_per_turn=2)
 
 
 @attrs.frozen
-class TailTrial(FeltTrial):
+class TailTrial(ResponsivenessTrial):
     """The stream is two kept offers, each pulled again when it has arrived, so the link is never empty."""
 
     name = "tail"

@@ -9,7 +9,7 @@ import attrs
 
 from fsmkv.cli.bench import exchange, pools, workloads
 from fsmkv.cli.bench.drivers import engine
-from fsmkv.cli.bench.felt.trial import FeltTrial, Times, Turns
+from fsmkv.cli.bench.responsiveness.trial import ResponsivenessTrial, Times, Turns
 from fsmkv.cli.bench.workloads import Workload
 
 WORKLOAD = attrs.evolve(workloads.A, transfers_per_turn=3)
@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 @attrs.frozen
-class CallsTrial(FeltTrial):
+class CallsTrial(ResponsivenessTrial):
     """fsmkv's `offer` and `pull`, given block ids in a list, as a scheduler has them."""
 
     name = "calls"
@@ -50,7 +50,7 @@ class CallsTrial(FeltTrial):
 
 
 @attrs.frozen
-class SubmitTrial(FeltTrial):
+class SubmitTrial(ResponsivenessTrial):
     """NIXL, from block ids until `transfer` returns."""
 
     name = "calls"
