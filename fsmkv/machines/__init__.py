@@ -26,6 +26,7 @@ TABLES: tuple[Table[Any, Any], ...] = (
     TALLY,
     SEAT,
 )
+TABLES_BY_NAME = {table.name: table for table in TABLES}
 
 # Those of one host's shared-memory protocols, which have cores of their own.
 NODE_TABLES: tuple[Table[Any, Any], ...] = (MAILBOX, DEVICE_LOCK, LIVENESS, LAYER_SIGNAL)

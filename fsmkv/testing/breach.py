@@ -8,5 +8,6 @@ class BreachError(AssertionError):
 
 
 def require(condition: object, breach: str) -> None:
+    __tracebackhide__ = True
     if not condition:
         raise BreachError(breach)

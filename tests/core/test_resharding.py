@@ -68,7 +68,7 @@ def declare_in_steps(simulation, sources, offers, chance):
 def test_every_byte_arrives_once_and_every_source_is_released(sides, tokens, seed):
     first, start, end, last = tokens
     with Simulation(seed, Faults(delay=0.2, slow_copy=0.2, longest_delay=0.002)) as simulation:
-        chance = simulation._world.luck
+        chance = simulation._world.chance
         transport = chance.choice(["shm", "tcp"])
         is_pushed, is_layered = chance.random() < 0.4, chance.random() < 0.5
 

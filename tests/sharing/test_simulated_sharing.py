@@ -4,8 +4,8 @@ import pytest
 
 from fsmkv.handlers.sharing import members, requests
 from fsmkv.node.sharing import locks
+from fsmkv.testing import BreachError
 from fsmkv.testing.sharing import simulate
-from fsmkv.testing.sharing.scheduler import ViolationError
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ from fsmkv.testing.sharing.scheduler import ViolationError
 )
 def test_a_planted_bug_is_found(monkeypatch, owner, name, stand_in, complaint):
     monkeypatch.setattr(owner, name, stand_in)
-    with pytest.raises(ViolationError, match=complaint):
+    with pytest.raises(BreachError, match=complaint):
         simulate(seed=0)

@@ -12,7 +12,7 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.records import NEVER
 from fsmkv.errors import Error
 from fsmkv.handlers import dispatch
-from fsmkv.testing.coverage import Row
+from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.races import narration
 
 LEASE, TIMEOUT = 30.0, 60.0
@@ -95,8 +95,8 @@ class ScriptedEngine:
             self._say(f"raises: {mistake}")
             return
         names = {**names, **narration.names_in(self.core)}
+        self.cluster.rows |= rows_taken(turn.steps)
         for step in turn.steps:
-            self.cluster.rows.add((step.machine, step.source.name, step.trigger.name))
             passing = getattr(event, "key", None) if step.machine in ("offer", "pull", "copy") else None
             self._say(narration.of_step(step, names.get((step.machine, step.entity), passing)))
         answers = []

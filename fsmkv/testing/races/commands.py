@@ -11,7 +11,7 @@ from fsmkv.entities import effects, events, messages
 from fsmkv.entities.outcome import Status
 from fsmkv.layout.extent import Extent, Geometry, Progress
 from fsmkv.layout.layout import Layout
-from fsmkv.layout.numbers import BLOCK_ID_BYTES
+from fsmkv.layout.numbers import pack_blocks
 from fsmkv.testing.races.cluster import Cluster, ScriptedEngine, ScriptError
 
 _BLOCK_TOKENS, _BLOCKS = 4, 2
@@ -260,7 +260,7 @@ def _extent(
     final: bool, end: int | None = None, *, dtype: str = "int8", tp: int = 1, rank: int = 0
 ) -> Extent:
     layout = Layout(1, 2, 1, dtype, _BLOCK_TOKENS, tp=tp, tp_rank=rank)
-    blocks = b"".join(block.to_bytes(BLOCK_ID_BYTES, "little") for block in range(_BLOCKS))
+    blocks = pack_blocks("blocks", range(_BLOCKS), _BLOCKS)
     return Extent(Geometry(0, layout, _BLOCKS, (0, 1, 2, 3)), blocks, 0, end, final)
 
 

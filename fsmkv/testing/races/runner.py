@@ -42,8 +42,8 @@ def run_race(path: Path) -> Playback:
         _require_an_ending(cluster)
     except ScriptError as problem:
         return Playback(path, frozenset(cluster.rows), None, f"{path.name}: {problem}")
-    lines = (text.splitlines(keepends=True) for text in (script.render(scenes), rewritten))
-    difference = "".join(difflib.unified_diff(next(lines), next(lines), path.name, "what happened"))
+    said, happened = (text.splitlines(keepends=True) for text in (script.render(scenes), rewritten))
+    difference = "".join(difflib.unified_diff(said, happened, path.name, "what happened"))
     return Playback(path, frozenset(cluster.rows), rewritten, difference or None)
 
 

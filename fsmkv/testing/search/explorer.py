@@ -10,7 +10,7 @@ from fsmkv.testing.coverage import Row
 from fsmkv.testing.search import moves
 from fsmkv.testing.search.configurations import Configuration
 from fsmkv.testing.search.pair import Pair, leak, successors
-from fsmkv.testing.search.positions import Atlas, Edge
+from fsmkv.testing.search.positions import Edge, Positions
 from fsmkv.testing.search.side import HANG_UP
 
 _MOST_STATES = 2_500_000  # about a gigabyte
@@ -37,14 +37,14 @@ class Exploration:
 
 def explore(configuration: Configuration) -> Exploration:
     """Visit every state that one P and one D can reach, or stop at the first that breaks a promise."""
-    atlas = Atlas()
-    p, d = (atlas.position(moves.linked_side(configuration, is_source=role)) for role in (True, False))
+    known = Positions()
+    p, d = (known.position(moves.linked_side(configuration, is_source=role)) for role in (True, False))
     start = Pair(p, d, faults_left=configuration.faults)
     parents: dict[Pair, Pair | None] = {start: None}
     frontier = deque([start])
 
     def result(violation: str | None = None, *history: str) -> Exploration:
-        return Exploration(configuration, len(parents), frozenset(atlas.rows), violation, history)
+        return Exploration(configuration, len(parents), frozenset(known.rows), violation, history)
 
     while frontier:
         pair = frontier.popleft()

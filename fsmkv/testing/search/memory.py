@@ -6,7 +6,7 @@ import attrs
 
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
-from fsmkv.layout.numbers import BLOCK_ID_BYTES, unpack_blocks
+from fsmkv.layout.numbers import pack_blocks, unpack_blocks
 from fsmkv.layout.plan import Walk
 
 TOKENS = ("token 0", "token 1")
@@ -40,8 +40,7 @@ def new_job(own: Sequence[Walk], in_place: Sequence[Walk] = (), tag: int | None 
 
 
 def extent(blocks: Sequence[int], *, final: bool) -> Extent:
-    packed = b"".join(block.to_bytes(BLOCK_ID_BYTES, "little") for block in blocks)
-    return Extent(CACHE, packed, 0, len(blocks), final)
+    return Extent(CACHE, pack_blocks("blocks", list(blocks), CACHE.blocks), 0, len(blocks), final)
 
 
 def _blocks(walks: Sequence[Walk]) -> tuple[int, ...]:

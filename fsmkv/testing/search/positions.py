@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import attrs
 import msgspec
 
-from fsmkv.machines import TABLES
+from fsmkv.machines import TABLES_BY_NAME
 from fsmkv.machines.table import Table
-from fsmkv.testing.coverage import Row
+from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.search import moves, settling
 from fsmkv.testing.search.memory import Frame
 from fsmkv.testing.search.moves import Move
@@ -36,12 +36,12 @@ class Edge(NamedTuple):
 class Position:
     """One state of a side. `side` is for reading; a move is made on a copy."""
 
-    def __init__(self, atlas: "Atlas", side: Side) -> None:
+    def __init__(self, known: "Positions", side: Side) -> None:
         self.side = side
         self.is_listening = side.link is not None
         self.is_idle = side.operation is None
         self.leftovers = settling.leftovers(side.core)
-        self._atlas = atlas
+        self._known = known
         self._frozen = _freeze(side)
         self._edges: dict[Move, Edge | None] = {}
         self._unaided: list[Edge] | None = None
@@ -79,23 +79,23 @@ class Position:
         except Exception as problem:
             return Edge(move, self, (), frozenset(), _explained(problem))
         output, side.output = side.output, Output()
-        self._atlas.rows.update((s.machine, s.source.name, s.trigger.name) for s in output.steps)
-        end = self._atlas.position(side)
+        self._known.rows.update(rows_taken(output.steps))
+        end = self._known.position(side)
         return Edge(move, end, tuple(output.messages), frozenset(output.frames), end.violation)
 
 
-class Atlas:
+class Positions:
     """Every position that a search has met, and the rows that it took on the way."""
 
     def __init__(self) -> None:
         self.rows: set[Row] = set()
-        self._positions: dict[bytes, Position] = {}
+        self._by_fingerprint: dict[bytes, Position] = {}
 
     def position(self, side: Side) -> Position:
         fingerprint = _fingerprint(side)
-        if fingerprint not in self._positions:
-            self._positions[fingerprint] = Position(self, side)
-        return self._positions[fingerprint]
+        if fingerprint not in self._by_fingerprint:
+            self._by_fingerprint[fingerprint] = Position(self, side)
+        return self._by_fingerprint[fingerprint]
 
 
 def _explained(problem: Exception) -> str:
@@ -119,4 +119,4 @@ def _freeze(side: Side) -> bytes:
 
 
 def _table_named(name: str) -> Table[Any, Any]:
-    return next(table for table in TABLES if table.name == name)
+    return TABLES_BY_NAME[name]

@@ -14,13 +14,13 @@ from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.testing.search import memory
 from fsmkv.testing.search.configurations import Configuration
 from fsmkv.testing.search.memory import Frame, Job
+from fsmkv.trace.format import FINAL_STATES
 
 KEY, AUX = "the key", b"aux"
 LEASE, TIMEOUT = 200.0, 350.0  # long enough for a silent link to be closed before a deadline
 HANG_UP = b""  # follows a link's last message
 
 _LONGEST_TIMER = max(TIMEOUT, limits.MEMORY_OF_A_FAILURE_SECONDS)
-_FINAL_STATES = ("ENDED", "FORGOTTEN", "CLOSED")
 
 
 class BrokenPromiseError(Exception):
@@ -175,7 +175,7 @@ class Side:
             if record in states:
                 follows = states[record] is step.source
             else:
-                follows = step.source.name in (LinkState.NEW.name, *_FINAL_STATES)
+                follows = step.source in (LinkState.NEW, *FINAL_STATES)
             if not follows:
                 raise BrokenPromiseError(6, f"the {step.machine} jumped to {step.source.name}")
             states[record] = step.destination

@@ -16,8 +16,9 @@ from fsmkv.node.sharing.errors import DaemonLostError, EvictedError, LockTimeout
 from fsmkv.node.sharing.locker import Locker
 from fsmkv.node.sharing.registration import register
 from fsmkv.node.sharing.segment import DAEMON
+from fsmkv.testing.breach import BreachError
 from fsmkv.testing.sharing.host import Host, SimulatedProcesses, SimulatedSegment
-from fsmkv.testing.sharing.scheduler import QUANTUM_SECONDS, Fault, Interrupted, Process, ViolationError
+from fsmkv.testing.sharing.scheduler import QUANTUM_SECONDS, Fault, Interrupted, Process
 
 PATIENCE_SECONDS = 0.06
 
@@ -50,11 +51,13 @@ class Run:
         self._scene = scene
         self._host = Host(seed, fault)
         self._scheduler, self._words = self._host.scheduler, self._host.words
-        self._inside: dict[int, tuple[Process, bool]] = {}  # by device: who, and whether it can be robbed
+        self._inside: dict[
+            int, tuple[Process, bool]
+        ] = {}  # by device: who, and whether the daemon may evict it
         self._last_inside: dict[int, Process] = {}
 
     def run(self) -> dict[str, int]:
-        """Raises `ViolationError`. Returns how many steps each process took."""
+        """Raises `BreachError`. Returns how many steps each process took."""
         scheduler = self._scheduler
         scheduler.spawn(Process("supervisor", 1), self._supervise)
         for role in self._scene.roles:
@@ -120,7 +123,7 @@ class Run:
                     scheduler.pause(role.rests_for)
             except (Interrupted, LockTimeoutError, DaemonLostError, EvictedError) as problem:
                 if isinstance(problem, EvictedError) and self._scene.evict_after is None:
-                    raise ViolationError(f"{role.name} lost its slot while it lived") from None
+                    raise BreachError(f"{role.name} lost its slot while it lived") from None
                 process.is_interruptible = False
                 locker.give_up()
         process.is_interruptible = False
@@ -171,15 +174,15 @@ class Run:
 
     def _take_a_turn(self, role: Role, disturbed: int) -> None:
         scheduler, process = self._scheduler, self._scheduler.current
-        can_be_robbed = self._scene.evict_after is not None or not role.is_visible
+        may_lose_it = self._scene.evict_after is not None or not role.is_visible
         devices = offsets.devices_in(role.devices)
         for device in devices:
-            other, other_can_be_robbed = self._inside.get(device, (None, False))
-            if other and not other.is_dead and not (other_can_be_robbed and other.paused_until):
-                raise ViolationError(f"{role.name} and {other.name} both hold device {device}")
+            other, other_may_lose_it = self._inside.get(device, (None, False))
+            if other and not other.is_dead and not (other_may_lose_it and other.paused_until):
+                raise BreachError(f"{role.name} and {other.name} both hold device {device}")
             if not disturbed >> device & 1 and self._last_inside.get(device) is not process:
-                raise ViolationError(f"{role.name} was told that nobody had touched device {device}")
-            self._inside[device], self._last_inside[device] = (process, can_be_robbed), process
+                raise BreachError(f"{role.name} was told that nobody had touched device {device}")
+            self._inside[device], self._last_inside[device] = (process, may_lose_it), process
         with contextlib.suppress(Interrupted):
             scheduler.step()
         scheduler.sleep(role.holds_for)

@@ -1,12 +1,13 @@
-"""The casts, and the search that puts each fault before each store of each process."""
+"""The scenes, and the search that puts each fault before each store of each process."""
 
 from collections.abc import Iterator
 
 import attrs
 
+from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.sharing.run import PATIENCE_SECONDS, Role, Run, Scene
-from fsmkv.testing.sharing.scheduler import Fault, ViolationError
+from fsmkv.testing.sharing.scheduler import Fault
 
 _LONG = 2.5 * PATIENCE_SECONDS
 
@@ -98,7 +99,7 @@ def _run(scene: Scene, seed: int, fault: Fault | None, total: Simulated) -> dict
     try:
         return run.run()
     except Exception as problem:
-        raise ViolationError(f"{scene.name}, seed {seed}, {fault}: {problem!r}") from problem
+        raise BreachError(f"{scene.name}, seed {seed}, {fault}: {problem!r}") from problem
     finally:
         total.runs += 1
         total.rows |= rows_taken(run.steps)

@@ -7,13 +7,11 @@ from typing import Literal, NamedTuple
 
 import attrs
 
+from fsmkv.testing.breach import BreachError
+
 QUANTUM_SECONDS = 0.01  # by which the clock moves, once every process waits
 _LONGEST_RUN_SECONDS = 20.0
 _SWITCH_CHANCE = 0.3
-
-
-class ViolationError(Exception):
-    """An invariant was broken."""
 
 
 class Killed(BaseException):
@@ -138,7 +136,7 @@ class Scheduler:
             self.now += QUANTUM_SECONDS
             self._on_time()
             if self.now > self._limit:
-                self._fail(ViolationError(f"wedged: {', '.join(process.name for process in left)}"))
+                self._fail(BreachError(f"wedged: {', '.join(process.name for process in left)}"))
         self._done.set()
         return None
 

@@ -7,13 +7,13 @@ import attrs
 
 from fsmkv.errors import Error
 
-Blow = Literal["cut", "pause", "crash", "failed_copy", "cancel"]
+Fault = Literal["cut", "pause", "crash", "failed_copy", "cancel"]
 
 USUAL_SECONDS = 1e-4  # for a message to arrive, or a job to move a few pieces
 LONGEST_JOB_LAG_SECONDS = 0.25
 WORST_CLOCK_DRIFT = 0.05
 
-_BLOWS: tuple[Blow, ...] = ("cut", "pause", "crash", "failed_copy", "cancel")
+_FAULTS: tuple[Fault, ...] = ("cut", "pause", "crash", "failed_copy", "cancel")
 
 
 def _within(least: float, most: float) -> Any:
@@ -45,7 +45,7 @@ class Faults:
     longest_pause: float = attrs.field(default=60.0, validator=_within(0, 1e6))
 
 
-class Luck(random.Random):
+class Chance(random.Random):
     """Every choice that a simulation makes."""
 
     def __init__(self, seed: int, faults: Faults) -> None:
@@ -54,13 +54,13 @@ class Luck(random.Random):
 
     def adopt(self, faults: Faults) -> None:
         self.faults = faults
-        self._weights = [getattr(faults, blow) for blow in _BLOWS]
-        self._chance_of_a_blow = sum(self._weights)
+        self._weights = [getattr(faults, fault) for fault in _FAULTS]
+        self._chance_of_any = sum(self._weights)
 
-    def blow(self) -> Blow | None:
-        if self.random() >= self._chance_of_a_blow:
+    def next_fault(self) -> Fault | None:
+        if self.random() >= self._chance_of_any:
             return None
-        return self.choices(_BLOWS, self._weights)[0]
+        return self.choices(_FAULTS, self._weights)[0]
 
     def latency(self) -> float:
         return self._duration(self.faults.delay, self.faults.longest_delay)

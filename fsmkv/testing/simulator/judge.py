@@ -7,7 +7,7 @@ from fsmkv.entities.events import Event
 from fsmkv.entities.messages import Forget, TurnAway
 from fsmkv.entities.outcome import Status
 from fsmkv.handlers.turn import Turn
-from fsmkv.machines import TABLES
+from fsmkv.machines import TABLES_BY_NAME
 from fsmkv.machines.link import LinkTrigger
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
@@ -18,7 +18,6 @@ from fsmkv.trace.format import FINAL_STATES, Entry, Header, entry_line, header_l
 ILLEGAL_MESSAGES = (Forget(cache=1), TurnAway(Status.LIMIT, ""))
 
 _BREACHES_SHOWN = 5
-_TABLES = {table.name: table for table in TABLES}
 
 
 class Judge:
@@ -62,7 +61,7 @@ def _require_steps_along_rows(header: Header, entries: list[Entry]) -> None:
     for entry in entries:
         for step in entry.steps:
             machine, entity, source, trigger, destination = step
-            table, is_late = _TABLES[machine], source in FINAL_STATES
+            table, is_late = TABLES_BY_NAME[machine], source in FINAL_STATES
             has_skipped = not (is_late or entity in begun or source == table.initial)
             if has_skipped or table.rows.get((source, trigger)) != destination:
                 raise BreachError(f"{header.address}, event {entry.number}: {step} is not along the rows")

@@ -1,4 +1,4 @@
-"""Connections between simulated processes. Each keeps its order, and is as slow as luck has it."""
+"""Connections between simulated processes. Each keeps its order, and has a latency that the seed decides."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,13 +6,22 @@ from functools import partial
 
 import attrs
 
-from fsmkv.entities import messages
-from fsmkv.entities.events import Accepted, Connected, DialFailed, Event, LinkBroke, Peer, Received
+from fsmkv.entities import effects, messages
+from fsmkv.entities.events import (
+    Accepted,
+    Connected,
+    DialFailed,
+    Event,
+    LinkBroke,
+    Peer,
+    Received,
+    SendNeeded,
+)
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
 from fsmkv.testing.simulator.agenda import Process
-from fsmkv.testing.simulator.faults import Luck
-from fsmkv.testing.simulator.workers import Workers
+from fsmkv.testing.simulator.faults import Chance
+from fsmkv.testing.simulator.workers import Job, Workers, pieces
 from fsmkv.transports.memory import Memory
 
 
@@ -43,7 +52,7 @@ class End:
 
     def expect(self, event: Event) -> None:
         self.arriving.append(event)
-        self.station.process.after(self.station.luck.latency(), self._deliver)
+        self.station.process.after(self.station.chance.latency(), self._deliver)
 
     def forge(self, message: messages.AnyMessage) -> None:
         """Have this end hear something that the other did not say."""
@@ -72,12 +81,13 @@ class End:
 
 @attrs.define(eq=False)
 class Station:
-    """One process's place on the network."""
+    """One process's place on the network: it dials, and moves bytes over its links."""
 
     identity: Identity
     process: Process
     workers: Workers
-    luck: Luck
+    memories: dict[int, Memory]
+    chance: Chance
     directory: dict[str, "Station"]  # who listens at each address
     new_number: Callable[[], int]
     submit: Callable[[Event], object]
@@ -89,20 +99,41 @@ class Station:
         fail = partial(self._fail_dial, link, attempt)
         server = self.directory.get(address)
         if server is None:
-            self.process.after(self.luck.latency(), partial(fail, Status.PEER_LOST, "connection refused"))
+            self.process.after(self.chance.latency(), partial(fail, Status.PEER_LOST, "connection refused"))
             return
-        server.process.after(self.luck.latency(), partial(self._meet, server, link, attempt))
+        server.process.after(self.chance.latency(), partial(self._meet, server, link, attempt))
         self.process.after(HANDSHAKE_SECONDS, partial(fail, Status.PEER_LOST, "the handshake timed out"))
 
     def disconnect(self, link: int) -> None:
         if end := self.ends.pop(link, None):
             end.hang_up()
 
+    def expose(self, expose: effects.Expose) -> None:
+        self.ends[expose.link].other.exposed[expose.cache] = self.memories[expose.cache]
+
+    def read(self, read: effects.Read) -> None:
+        end, targets = self.ends[read.link], pieces(self.memories, read.targets)
+        if end.streams:
+            self._start_stream(Job(read.job, read.operation, deque(), targets, read.link))
+            self.submit(SendNeeded(read.job))
+        else:
+            self.workers.start(Job(read.job, read.operation, pieces(end.exposed, read.sources), targets))
+
+    def send(self, send: effects.Send) -> None:
+        receiver = self.ends[send.link].other.station.workers, send.tag
+        sources = pieces(self.memories, send.sources)
+        self._start_stream(Job(send.job, send.operation, sources, deque(), send.link, receiver))
+
     def close(self) -> None:
         del self.directory[self.identity.address]
         self._dials.clear()
         for link in list(self.ends):
             self.disconnect(link)
+
+    def _start_stream(self, job: Job) -> None:
+        self.workers.start(job)
+        if job.stream and self.ends[job.stream].is_broken:
+            self.workers.break_stream(job.stream)
 
     def _meet(self, server: "Station", link: int, attempt: object) -> None:
         if self._dials.get(link) is not attempt:
@@ -117,7 +148,7 @@ class Station:
             del self._dials[link]
             self._connect(server, link, common[0])
             return
-        self.process.after(self.luck.latency(), partial(self._fail_dial, link, attempt, *refusal))
+        self.process.after(self.chance.latency(), partial(self._fail_dial, link, attempt, *refusal))
 
     def _connect(self, server: "Station", link: int, transport: str) -> None:
         near, far = End(self, link, transport == "tcp"), End(server, server.new_number(), transport == "tcp")

@@ -15,19 +15,19 @@ from fsmkv.entities.messages import Beat
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
-from fsmkv.layout.layout import Layout, view_dtype, view_shape
+from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import Gate, Result, Service
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.simulator.agenda import Agenda, Process
 from fsmkv.testing.simulator.event import SimulatedEvent
-from fsmkv.testing.simulator.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Blow, Luck
+from fsmkv.testing.simulator.faults import USUAL_SECONDS, WORST_CLOCK_DRIFT, Chance, Fault
 from fsmkv.testing.simulator.judge import Judge
 from fsmkv.testing.simulator.network import Identity, Station
 from fsmkv.testing.simulator.workers import Job, Workers, pieces
 from fsmkv.trace.format import Header
 from fsmkv.trace.recording.kind import ENGINE
-from fsmkv.transports.memory import Memory, Order
+from fsmkv.transports.memory import Memory, Order, lay_out
 
 LONGEST_WAIT_SECONDS = 3600.0  # for a wait with no timeout, which would otherwise hang the test
 
@@ -40,7 +40,7 @@ _CORE_VERSION = ENGINE.version
 class World:
     """What the engines of one simulation share."""
 
-    luck: Luck
+    chance: Chance
     agenda: Agenda = attrs.Factory(Agenda)
     judge: Judge = attrs.Factory(Judge)
     directory: dict[str, Station] = attrs.Factory(dict)
@@ -49,15 +49,22 @@ class World:
 class SimulatedService(Service):
     def __init__(self, world: World, settings: Settings, identity: Identity) -> None:
         super().__init__(settings)
-        luck = self._luck = world.luck
+        chance = self._chance = world.chance
         self.address = identity.address
         self.core = Core(settings)
         self.memories: dict[int, Memory] = {}
-        drift = luck.uniform(-WORST_CLOCK_DRIFT, WORST_CLOCK_DRIFT)
-        self.process = Process(world.agenda, clock_offset=luck.uniform(0, 1e4), clock_rate=1 + drift)
-        self.workers = Workers(self.process, luck, self.feed)
+        drift = chance.uniform(-WORST_CLOCK_DRIFT, WORST_CLOCK_DRIFT)
+        self.process = Process(world.agenda, clock_offset=chance.uniform(0, 1e4), clock_rate=1 + drift)
+        self.workers = Workers(self.process, chance, self.feed)
         self.station = world.directory[self.address] = Station(
-            identity, self.process, self.workers, luck, world.directory, self.new_number, self.feed
+            identity,
+            self.process,
+            self.workers,
+            self.memories,
+            chance,
+            world.directory,
+            self.new_number,
+            self.feed,
         )
         self._agenda = world.agenda
         self._record = world.judge.watch(self._header(identity))
@@ -70,17 +77,17 @@ class SimulatedService(Service):
             effects.Dial: lambda dial: self.station.dial(dial.link, dial.address),
             effects.Tell: lambda tell: self.station.ends[tell.link].tell(tell.message),
             effects.Disconnect: lambda disconnect: self.station.disconnect(disconnect.link),
-            effects.Expose: self._expose,
+            effects.Expose: self.station.expose,
             effects.Attach: lambda attach: self.station.ends[attach.link].exposed[attach.cache.id],
             effects.Detach: lambda detach: self.station.ends[detach.link].exposed.pop(detach.cache),
-            effects.Read: self._read,
-            effects.Send: self._send,
+            effects.Read: self.station.read,
+            effects.Send: self.station.send,
             effects.CopyLocally: self._copy,
             effects.Stop: self._stop,
             effects.Wake: self._set_timer,
             effects.Report: self._report,
             effects.Announce: self._announce,
-            effects.Adopt: self._announce,
+            effects.Adopt: self._adopt,
             effects.Drained: self._note_idle,
             effects.Stopped: self._note_idle,
         }
@@ -100,18 +107,16 @@ class SimulatedService(Service):
             self._perform()
         else:
             self.process.after(0, self._perform)
-        if not _is_heartbeat(event) and (blow := self._luck.blow()):
-            self.process.after(0, partial(self._suffer, blow))
+        if not _is_heartbeat(event) and (fault := self._chance.next_fault()):
+            self.process.after(0, partial(self._inject, fault))
         return True
 
     def look(self, question: Callable[[Core], Result]) -> Result:
         return question(self.core)
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
-        _, kv, heads, tokens, dim = view_shape(layout, blocks)
-        inner = (heads, tokens) if order == "HND" else (tokens, heads)
-        layers = np.zeros((len(layout.own_layers), blocks, kv, *inner, dim), view_dtype(layout))
-        return Memory(tuple(layers if order == "HND" else layers.swapaxes(3, 4)), order=order)
+        elements = np.zeros(blocks * layout.block_bytes, np.uint8).view(view_dtype(layout))
+        return Memory(lay_out(elements, layout, blocks, order), order=order)
 
     def hold_memory(self, cache: int, memory: Memory) -> None:
         if memory.device is not None:
@@ -180,20 +185,20 @@ class SimulatedService(Service):
         if not self._agenda.run(limit, lambda: until() or not self.process.is_alive) and limit != timeout:
             raise Error(f"this wait has no timeout, and has lasted {limit:.0f} simulated seconds")
 
-    def _suffer(self, blow: Blow) -> None:
-        if not getattr(self._luck.faults, blow):
+    def _inject(self, fault: Fault) -> None:
+        if not getattr(self._chance.faults, fault):
             return  # it waited out a pause, during which the faults were stopped
-        match blow:
+        match fault:
             case "cut" if self.station.ends:
-                self._luck.choice(list(self.station.ends.values())).cut()
+                self._chance.choice(list(self.station.ends.values())).cut()
             case "pause":
-                self.process.pause(self._luck.length_of_a_pause())
+                self.process.pause(self._chance.length_of_a_pause())
             case "crash":
                 self.halt(CRASHED)
             case "failed_copy" if self.workers.jobs:
                 self.workers.copies_to_fail = 1
             case "cancel" if self.core.operations:
-                self.feed(events.CancelCalled(self._luck.choice(list(self.core.operations))))
+                self.feed(events.CancelCalled(self._chance.choice(list(self.core.operations))))
 
     def _perform(self) -> None:
         while self._effects:
@@ -202,27 +207,6 @@ class SimulatedService(Service):
                 self._performers[type(effect)](effect)
             except LookupError as bug:
                 raise BreachError(f"{self.address} has no such link, cache or job: {effect!r:.300}") from bug
-
-    def _expose(self, expose: effects.Expose) -> None:
-        self.station.ends[expose.link].other.exposed[expose.cache] = self.memories[expose.cache]
-
-    def _read(self, read: effects.Read) -> None:
-        end, targets = self.station.ends[read.link], pieces(self.memories, read.targets)
-        if end.streams:
-            self._start_stream(Job(read.job, read.operation, deque(), targets, read.link))
-            self.feed(events.SendNeeded(read.job))
-        else:
-            self.workers.start(Job(read.job, read.operation, pieces(end.exposed, read.sources), targets))
-
-    def _send(self, send: effects.Send) -> None:
-        receiver = self.station.ends[send.link].other.station.workers, send.tag
-        sources = pieces(self.memories, send.sources)
-        self._start_stream(Job(send.job, send.operation, sources, deque(), send.link, receiver))
-
-    def _start_stream(self, job: Job) -> None:
-        self.workers.start(job)
-        if job.stream and self.station.ends[job.stream].is_broken:
-            self.workers.break_stream(job.stream)
 
     def _copy(self, copy: effects.CopyLocally) -> None:
         sources, targets = pieces(self.memories, copy.sources), pieces(self.memories, copy.targets)
@@ -246,12 +230,13 @@ class SimulatedService(Service):
         self._inbox.on_report(report)
         self._tell_the_watcher(report.operation)
 
-    def _announce(self, effect: effects.Announce | effects.Adopt) -> None:
-        if isinstance(effect, effects.Announce):
-            self._inbox.on_announce(effect)
-        else:
-            self._inbox.on_adopt(effect)
-        self._tell_the_watcher(effect.operation)
+    def _announce(self, announce: effects.Announce) -> None:
+        self._inbox.on_announce(announce)
+        self._tell_the_watcher(announce.operation)
+
+    def _adopt(self, adopt: effects.Adopt) -> None:
+        self._inbox.on_adopt(adopt)
+        self._tell_the_watcher(adopt.operation)
 
     def _tell_the_watcher(self, operation: int) -> None:
         if operation in self._watchers and self._watchers[operation][0].outcome:

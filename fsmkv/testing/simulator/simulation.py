@@ -16,7 +16,7 @@ from fsmkv.runtime.api.engine import Engine
 from fsmkv.runtime.control import addresses
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.simulator.event import SimulatedEvent
-from fsmkv.testing.simulator.faults import Faults, Luck
+from fsmkv.testing.simulator.faults import Chance, Faults
 from fsmkv.testing.simulator.network import Identity
 from fsmkv.testing.simulator.service import CRASHED, SimulatedService, World
 
@@ -50,7 +50,7 @@ class Simulation:
 
     def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
         self.seed = whole("seed", seed, 0, _LAST_SEED)
-        self._world = World(Luck(self.seed, Faults()))
+        self._world = World(Chance(self.seed, Faults()))
         self._services: list[SimulatedService] = []
         self.faults = Faults() if faults is None else faults
 
@@ -62,13 +62,13 @@ class Simulation:
     @property
     def faults(self) -> Faults:
         """The random faults, which may be set at any time."""
-        return self._world.luck.faults
+        return self._world.chance.faults
 
     @faults.setter
     def faults(self, faults: Faults) -> None:
         if not isinstance(faults, Faults):
             raise Error(f"faults must be a Faults, not {type(faults).__name__}")
-        self._world.luck.adopt(faults)
+        self._world.chance.adopt(faults)
 
     def engine(
         self,

@@ -14,7 +14,7 @@ from fsmkv.entities.events import Event, JobEnded
 from fsmkv.layout.numbers import unpack_blocks
 from fsmkv.layout.plan import Walk
 from fsmkv.testing.simulator.agenda import Process
-from fsmkv.testing.simulator.faults import Luck
+from fsmkv.testing.simulator.faults import Chance
 from fsmkv.transports.memory import Memory
 
 Piece = NDArray[Any]  # a view of one layer's tokens, within one block of either side
@@ -52,11 +52,11 @@ class Job:
 class Workers:
     """One process's jobs. Each is reported once, some time after it last touched memory."""
 
-    def __init__(self, process: Process, luck: Luck, submit: Callable[[Event], object]) -> None:
+    def __init__(self, process: Process, chance: Chance, submit: Callable[[Event], object]) -> None:
         self.jobs: dict[int, Job] = {}
         self.copies_to_fail = 0
         self._process = process
-        self._luck = luck
+        self._chance = chance
         self._submit = submit
 
     def start(self, job: Job) -> None:
@@ -76,13 +76,13 @@ class Workers:
                 self.stop(job.number, "its connection broke")
 
     def _go_on(self, job: Job) -> None:
-        self._process.after(self._luck.job_lag(), partial(self._work, job))
+        self._process.after(self._chance.job_lag(), partial(self._work, job))
 
     def _work(self, job: Job) -> None:
         """A job that was told to stop may still move something before it notices."""
         if job.has_ended:
             return
-        count = min(len(job.sources), int(self._luck.random() * 2 * len(job.targets or job.sources)) + 1)
+        count = min(len(job.sources), int(self._chance.random() * 2 * len(job.targets or job.sources)) + 1)
         if job.receiver:
             self._send(job, count, *job.receiver)
         else:
@@ -124,7 +124,7 @@ class Workers:
     def _end(self, job: Job, *, is_complete: bool) -> None:
         job.has_ended = True
         ending = JobEnded(job.number, None if is_complete else job.failure)
-        self._process.after(self._luck.job_lag(), partial(self._report, ending))
+        self._process.after(self._chance.job_lag(), partial(self._report, ending))
 
     def _report(self, ending: JobEnded) -> None:
         del self.jobs[ending.job]

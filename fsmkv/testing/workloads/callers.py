@@ -6,40 +6,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import attrs
-
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
-from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.runtime.api.operation import Operation
 from fsmkv.runtime.api.transfers import Addresses
-from fsmkv.testing.breach import BreachError
+from fsmkv.testing.breach import BreachError, require
 from fsmkv.testing.simulator.event import SimulatedEvent
 from fsmkv.testing.simulator.faults import LONGEST_JOB_LAG_SECONDS
 from fsmkv.testing.simulator.simulation import SimulatedEngine
+from fsmkv.testing.workloads.calls import GPU_FAULT, Call
 from fsmkv.testing.workloads.pools import LAYERS, SHARES, TOKENS, Holding, Pool
 
 # For an engine's own jobs to notice a stop and be reported. No peer has any part in it.
 GRACE_SECONDS = 3 * LONGEST_JOB_LAG_SECONDS
-
-_GPU_FAULT = "a simulated fault of the GPU"
-
-
-@attrs.define(eq=False)
-class Call:
-    """An operation, and what its caller knows of it."""
-
-    role: str  # "send", "receive", "copy" or "link": each has its own keys
-    timeout: float
-    sources: Sequence[Holding] = ()
-    targets: Sequence[Holding] = ()
-    end: int = TOKENS
-    addresses: Sequence[str] = ()
-    is_ready: bool = True
-    is_released: bool = False
-    withheld: list[list[int]] | None = None  # blocks that the first ready() will append
-    due: float = math.inf  # in the process's uptime, so that its own pauses are not held against it
-    operation: Operation = attrs.field(init=False)
 
 
 class Caller:
@@ -90,7 +70,9 @@ class Caller:
         options: dict[str, Any] = {"start": start, "end": TOKENS, "keep": keep, "timeout": timeout}
         aux = key.encode() if ready else b""
         return self._start(
-            call, key, lambda: offer(key, *_listed(call), aux=aux, ready=ready, after=after, **options)
+            call,
+            key,
+            lambda: offer(key, *call.cache_and_blocks(), aux=aux, ready=ready, after=after, **options),
         )
 
     def receive(
@@ -112,7 +94,9 @@ class Caller:
         call.end = TOKENS if end is None else end
         pull = self.engine.expect if source is None else partial(self.engine.pull, source)
         options: dict[str, Any] = {"start": start, "end": end, "ready": ready, "timeout": timeout}
-        return self._start(call, key, lambda: pull(key, *_listed(call), after=self._clear(call), **options))
+        return self._start(
+            call, key, lambda: pull(key, *call.cache_and_blocks(), after=self._clear(call), **options)
+        )
 
     def copy(self, key: str, *, share: str = "whole", start: int = 0) -> Call | None:
         origin, goal = self._pool("whole", 0), self._pool(share, 1)
@@ -167,23 +151,23 @@ class Caller:
             try:
                 pool.cache.close()
             except Error:
-                _require(is_used, "a cache that nothing uses could not be closed")
+                require(is_used, "a cache that nothing uses could not be closed")
             else:
-                _require(not is_used, "a cache was closed while in use")
+                require(not is_used, "a cache was closed while in use")
                 self.pools.pop(name).require_untouched()
 
     def poll(self, timeout: float = 0, **options: Any) -> None:
         for outcome in self.engine.poll(timeout, **options):
-            _require(self._uncollected.pop(id(outcome), None), f"poll() repeated this: {outcome.reason}")
+            require(self._uncollected.pop(id(outcome), None), f"poll() repeated this: {outcome.reason}")
 
     def wait(self, call: Call, timeout: float) -> None:
         outcome = call.operation.wait(timeout)
-        _require(outcome is call.operation.outcome, "wait() did not give the operation's outcome")
+        require(outcome is call.operation.outcome, "wait() did not give the operation's outcome")
         self._uncollected.pop(id(outcome), None)
 
     def require_all_collected(self) -> None:
         self.poll()
-        _require(not self._uncollected, f"poll() never gave {list(self._uncollected.values())}")
+        require(not self._uncollected, f"poll() never gave {list(self._uncollected.values())}")
 
     def _write(self, call: Call, layers: int, end: int) -> SimulatedEvent | None:
         """Fill the sources now, or on a GPU that will have done so when the returned event passes."""
@@ -208,7 +192,7 @@ class Caller:
     def _on_the_gpu(self, call: Call, work: Callable[[], None]) -> SimulatedEvent | None:
         if (lag := self.gpu_lag()) is None:
             return None
-        event, failure = SimulatedEvent(), _GPU_FAULT if lag < 0 else None
+        event, failure = SimulatedEvent(), GPU_FAULT if lag < 0 else None
 
         def run() -> None:
             if not (call.is_released or failure):
@@ -234,10 +218,10 @@ class Caller:
         try:
             call.operation = begin()
         except Error as problem:
-            _require(is_taken, f"a call that is no mistake raised: {problem}")
-            _release(call)
+            require(is_taken, f"a call that is no mistake raised: {problem}")
+            call.release()
             return None
-        _require(not is_taken, f"key {key!r} is open twice")
+        require(not is_taken, f"key {key!r} is open twice")
         self.open[call.role, call.operation.key] = call
         if call.is_ready or call.role == "send":
             self._expect_within(call, call.timeout)
@@ -263,49 +247,6 @@ class Caller:
         self._tally[f"{call.role} {outcome.status}"] += 1
         if not self.engine.crashed:
             lateness = self.service.process.uptime - call.due
-            _require(lateness <= 0, f"this outcome came {lateness:.3f} s too late: {outcome.reason}")
-            (_judge_batch if call.role == "link" else _judge_transfer)(call, outcome)
-        _release(call)
-
-
-def _listed(call: Call) -> tuple[Any, Any]:
-    """The `cache` and `blocks` of a transfer. One that is not ready starts with only its first blocks."""
-    held = call.sources or call.targets
-    blocks = [holding.blocks if call.is_ready else holding.blocks[:1] for holding in held]
-    call.withheld = None if call.is_ready else [holding.blocks[1:] for holding in held]
-    return ([holding.pool.cache for holding in held], blocks) if held[1:] else (held[0].pool.cache, blocks[0])
-
-
-def _judge_transfer(call: Call, outcome: Outcome) -> None:
-    if not outcome.ok:
-        _require(repr(outcome.key) in outcome.reason, f"this does not name its key: {outcome.reason}")
-        may_fail = call.role == "copy" or _GPU_FAULT in outcome.reason
-        _require(may_fail or outcome.status is not Status.FAILED, outcome.reason)
-        for target in call.targets:
-            target.require_untouched_outside(call.end, outcome.reason)
-        return
-    if call.targets:
-        aux = b"" if call.role == "copy" else outcome.key.encode()
-        ranges = tuple((target.start, call.end) for target in call.targets)
-        if (outcome.ranges, outcome.aux) != (ranges, aux):
-            raise BreachError(f"{outcome} with aux {outcome.aux!r} should have {ranges} and {aux!r}")
-    for target in call.targets:
-        _require(not target.pool.is_foreign, f"{outcome.reason} But the two sides hold different models.")
-        target.require_filled(call.end, outcome.reason)
-
-
-def _judge_batch(call: Call, outcome: Outcome) -> None:
-    _require(set(outcome.peers) == set(call.addresses), f"{outcome.peers} does not match {call.addresses}")
-    is_ok = all(status is Status.OK for status in outcome.peers.values())
-    _require(outcome.ok == is_ok, f"{outcome.status} does not sum up {outcome.peers}")
-
-
-def _release(call: Call) -> None:
-    call.is_released = True
-    for holding in (*call.sources, *call.targets):
-        holding.release()
-
-
-def _require(condition: object, breach: str) -> None:
-    if not condition:
-        raise BreachError(breach)
+            require(lateness <= 0, f"this outcome came {lateness:.3f} s too late: {outcome.reason}")
+            call.judge(outcome)
+        call.release()

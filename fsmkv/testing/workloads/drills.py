@@ -1,4 +1,4 @@
-"""Each blow to a link or a transfer, in each of its states. Chance alone takes long to pair some."""
+"""Each fault of a link or a transfer, in each of its states. Chance alone takes long to pair some."""
 
 import itertools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _MOMENT = 0.01  # ample for an exchange of messages
 
 
 class LinkDrill:
-    """A busy link, seen from one end. Its peer is paused, so that it stays in a state until the blow."""
+    """A busy link, seen from one end. Its peer is paused, so that it stays in a state until the fault."""
 
     def __init__(self, simulation: Simulation, *, as_client: bool) -> None:
         self.simulation = simulation
@@ -115,7 +115,7 @@ class TransferDrill:
         (pull,) = self.reader.recent()
         self.fleet.agenda.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
 
-    def cramped(self) -> None:
+    def short_of_room(self) -> None:
         """All is written, but the reader has room for only one layer."""
         if pull := self.reader.receive("x", self.source.engine.address, ready=False):
             self.reader.declare(pull, layers=1, end=TOKENS)
@@ -162,7 +162,7 @@ def run_drills() -> Coverage:
     )
     transfer_drills = itertools.product(
         [partial(transfer, transport="shm"), partial(transfer, transport="tcp")],
-        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming, transfer.cramped],
+        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming, transfer.short_of_room],
         [
             transfer.make_room,
             transfer.cancel_the_pull,
@@ -178,12 +178,14 @@ def run_drills() -> Coverage:
 
 
 def _run(
-    set_up: Callable[[Simulation], Drill], approach: Callable[[Drill], None], blow: Callable[[Drill], None]
+    set_up: Callable[[Simulation], Drill],
+    reach_the_state: Callable[[Drill], None],
+    fault: Callable[[Drill], None],
 ) -> Coverage:
     with Simulation() as simulation:
         drill = set_up(simulation)
-        approach(drill)
-        blow(drill)
+        reach_the_state(drill)
+        fault(drill)
         simulation.run(_MOMENT)
         drill.fleet.recover()
     return drill.fleet.coverage()

@@ -9,7 +9,8 @@ from fsmkv.entities.outcome import Status
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.simulator.simulation import SimulatedEngine, Simulation
-from fsmkv.testing.workloads.callers import GRACE_SECONDS, Call, Caller
+from fsmkv.testing.workloads.callers import GRACE_SECONDS, Caller
+from fsmkv.testing.workloads.calls import Call
 
 LEASE = 2.0
 TIMEOUT = 8.0

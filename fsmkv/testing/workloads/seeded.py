@@ -1,6 +1,6 @@
 """Seeded calls and faults, over the whole API.
 
-Rare states are reached only by doing a few things often, so each seed has a bent of its own: a few habits
+Rare states are reached only by doing a few things often, so each seed has a bias of its own: a few actions
 and faults at one pace, sometimes all about one key between two engines.
 """
 
@@ -15,13 +15,14 @@ from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.simulator.faults import Faults
 from fsmkv.testing.simulator.judge import ILLEGAL_MESSAGES
 from fsmkv.testing.simulator.simulation import Simulation
-from fsmkv.testing.workloads.callers import Call, Caller
+from fsmkv.testing.workloads.callers import Caller
+from fsmkv.testing.workloads.calls import Call
 from fsmkv.testing.workloads.fleet import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Fleet
 from fsmkv.testing.workloads.pools import LAYERS, SHARES, TOKENS
 from fsmkv.testing.workloads.servers import Servers
 
 Option = TypeVar("Option")
-Habit = Callable[[Caller], object]
+Action = Callable[[Caller], object]
 
 ACTS = 400
 SEEDS_FOR_ONE_OF_GROUPS = 4
@@ -50,7 +51,7 @@ class Workload:
         self._pace = choose([2e-4, 2e-4, 2e-3, 2e-2, 0.1])
         self._chance_of_an_event = choose([0, 0, 0.1, 0.5])
         self._acts_left, self._lull = ACTS, 0.0
-        self._habits = self._choose_habits()
+        self._actions = self._choose_actions()
         simulation.faults = self._choose_faults()
 
     def run(self) -> None:
@@ -62,17 +63,17 @@ class Workload:
     def _choose(self, options: Sequence[Option]) -> Option:
         return options[int(self._chance.random() * len(options))]
 
-    def _choose_habits(self) -> list[Habit]:
-        halves: list[Habit] = [self._send, self._receive, self._declare]
-        others: list[Habit] = [self._cancel, self._back_out, self._copy, self._link, self._unlink]
-        others += [self._garble, self._fall_silent, self._close, self._close_caches]
-        usual: list[Habit] = halves * 4 if self._is_crowded else [self._request] * 12 + halves
+    def _choose_actions(self) -> list[Action]:
+        halves: list[Action] = [self._send, self._receive, self._declare]
+        others: list[Action] = [self._cancel, self._back_out, self._copy, self._link, self._unlink]
+        others += [self._forge, self._fall_silent, self._close, self._close_caches]
+        usual: list[Action] = halves * 4 if self._is_crowded else [self._request] * 12 + halves
         return usual + self._choose(
             [others, self._chance.sample(others, 3), self._chance.sample(others, 2) * 2]
         )
 
     def _choose_faults(self) -> Faults:
-        blows = {name: self._choose([0, 0, 0.002, 0.02]) for name in ("cut", "failed_copy", "cancel")}
+        faults = {name: self._choose([0, 0, 0.002, 0.02]) for name in ("cut", "failed_copy", "cancel")}
         return Faults(
             delay=self._choose([0.01, 0.01, 0.1, 0.5]),
             slow_copy=self._choose([0.05, 0.5, 1]),
@@ -80,7 +81,7 @@ class Workload:
             pause=self._choose([0, 0.002, 0.01]),
             longest_pause=self._choose([20 * self._pace, 2 * SILENCE]),
             crash=self._choose([0, 0, 0.003]),
-            **blows,
+            **faults,
         )
 
     def _act(self) -> None:
@@ -95,7 +96,7 @@ class Workload:
             self._lull = 0.0
         if caller.takes_work:
             caller.gpu_lag = self._gpu_lag
-            self._choose(self._habits)(caller)
+            self._choose(self._actions)(caller)
         elif not caller.service.process.is_alive and self._choose([False, True]):
             self.fleet.restart(caller)
 
@@ -192,7 +193,7 @@ class Workload:
         addresses = [self._address(caller), self._address(caller)]
         caller.unlink(addresses, self._choose([1.0, 3.0, 15.0]), force=self._choose([False, False, True]))
 
-    def _garble(self, caller: Caller) -> None:
+    def _forge(self, caller: Caller) -> None:
         """A peer breaks the protocol, or leaves abruptly."""
         if ends := [end for end in caller.service.station.ends.values() if not end.is_broken]:
             self._choose(ends).forge(self._choose(_FORGERIES))

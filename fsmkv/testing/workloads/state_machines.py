@@ -16,7 +16,8 @@ from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.simulator.faults import USUAL_SECONDS, Faults
 from fsmkv.testing.simulator.simulation import Simulation
-from fsmkv.testing.workloads.callers import Call, Caller
+from fsmkv.testing.workloads.callers import Caller
+from fsmkv.testing.workloads.calls import Call
 from fsmkv.testing.workloads.fleet import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Fleet
 from fsmkv.testing.workloads.pools import BLOCKS, LAYERS, SHARES, TOKENS
 

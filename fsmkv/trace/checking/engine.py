@@ -8,8 +8,7 @@ import attrs
 
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
-from fsmkv.entities.outcome import Outcome
-from fsmkv.layout.plan import Walk
+from fsmkv.trace.checking.account import Account
 from fsmkv.trace.checking.breach import (
     ALONG_ROWS,
     BLOCKS_BACK,
@@ -27,21 +26,11 @@ from fsmkv.trace.format import FINAL_STATES, Entry, Header
 
 
 @attrs.define
-class Account:
-    """The books on one open operation."""
+class _Reader:
+    """A peer's pull, as its source sees it."""
 
     key: str
-    call: Any = None  # None if it began before the trace did, and then less can be checked
-    deadline: float = math.inf
-    final: bool = True  # its caller has declared all
-    doomed: bool = False  # cancelled or out of time
-    jobs: dict[int, bool] = attrs.Factory(dict)  # whether each has been told to stop
-    gates: set[int] = attrs.Factory(set)  # that have not been passed
-    grants: dict[int, messages.Grant] = attrs.Factory(dict)  # the latest on each link
-    cells: int = 0  # layers times heads times tokens, of the reads begun
-    spoilt: bool = False  # a read did not finish
-    confirmations: dict[int, bool] = attrs.Factory(dict)  # whether each link that was asked has answered
-    sources: int = 0  # that were asked
+    granted: int | None = None  # the operation that it is reading
 
 
 class EngineCheck:
@@ -54,8 +43,9 @@ class EngineCheck:
         self._accounts = {each.operation: Account(each.key) for each in header.operations}
         self._offers = {e.key: e.operation for e in header.operations if e.kind in ("offer", "push")}
         self._owners: dict[int, int] = {}  # of jobs and gates
-        self._wants: dict[int, dict[int, str]] = {each.link: dict(each.readers) for each in header.links}
-        self._granted: dict[tuple[int, int], int] = {}  # the operation that each link's pull is reading
+        self._readers = {  # by link and pull
+            each.link: {pull: _Reader(key) for pull, key in each.readers.items()} for each in header.links
+        }
         self._states: dict[int, str] = {}
         self._groups = GroupCheck(header, lambda detail: self._breach(ONE_VERDICT, detail))
         self.side = pairing.add_side(header, lambda detail: self._breach(RIGHT_BYTES, detail))
@@ -90,7 +80,12 @@ class EngineCheck:
 
     def _require_stopping(self, operation: int) -> None:
         account = self._accounts.get(operation)
-        if account and account.doomed and account.call and not (account.jobs and all(account.jobs.values())):
+        if (
+            account
+            and account.must_stop
+            and account.call
+            and not (account.jobs and all(account.jobs.values()))
+        ):
             self._breach(STOPS_ALONE, f"{account.key!r} is cancelled or out of time, and still waits")
 
     # Events. Each may return the operations that it should have ended or begun to stop.
@@ -135,19 +130,19 @@ class EngineCheck:
         if account and event.failure is None:
             account.gates.discard(event.gate)
 
-    def _doom(self, operations: Iterable[int]) -> list[int]:
-        doomed = [operation for operation in operations if operation in self._accounts]
-        for operation in doomed:
-            self._accounts[operation].doomed = True
-        return doomed
+    def _expect_to_stop(self, operations: Iterable[int]) -> list[int]:
+        still_open = [operation for operation in operations if operation in self._accounts]
+        for operation in still_open:
+            self._accounts[operation].must_stop = True
+        return still_open
 
     def _on_tick(self, _: events.Tick) -> list[int]:
         now = self._entry.time
         if now < self._earliest_deadline:
             return []
-        deadlines = {number: each.deadline for number, each in self._accounts.items() if not each.doomed}
+        deadlines = {number: each.deadline for number, each in self._accounts.items() if not each.must_stop}
         self._earliest_deadline = min((at for at in deadlines.values() if at > now), default=math.inf)
-        return self._doom(number for number, at in deadlines.items() if at <= now)
+        return self._expect_to_stop(number for number, at in deadlines.items() if at <= now)
 
     def _on_job_ended(self, event: events.JobEnded) -> list[int]:
         operation = self._owners.pop(event.job, 0)
@@ -158,8 +153,8 @@ class EngineCheck:
     def _on_received(self, event: events.Received) -> None:
         message = event.message
         if type(message) is messages.Want:
-            if event.link in self._wants:
-                self._wants[event.link].setdefault(message.pull, message.key)
+            if event.link in self._readers:
+                self._readers[event.link].setdefault(message.pull, _Reader(message.key))
         elif type(message) is messages.Grant:
             if account := self._accounts.get(message.pull):
                 account.grants[event.link] = message
@@ -171,13 +166,13 @@ class EngineCheck:
             self._forget_reader(event.link, message.pull)
 
     def _on_link(self, event: events.Connected | events.Accepted) -> None:
-        self._wants[event.link] = {}
+        self._readers[event.link] = {}
 
     # Effects.
 
     def _on_job(self, job: effects.Read | effects.Send | effects.CopyLocally) -> None:
         account = self._accounts.get(job.operation)
-        if account is None or account.doomed:
+        if account is None or account.must_stop:
             self._breach(BLOCKS_BACK, f"job {job.job} began for operation {job.operation}, which is over")
             return
         self._owners[job.job] = job.operation
@@ -186,7 +181,7 @@ class EngineCheck:
             self._breach(WRITTEN_FIRST, f"job {job.job} began before the event of {account.key!r} had passed")
         if isinstance(job, effects.CopyLocally) or account.call is None:
             return
-        if not all(_is_written(walk, account.grants.get(job.link)) for walk in job.sources):
+        if not account.was_granted(job):
             self._breach(WRITTEN_FIRST, f"job {job.job} reads more of {account.key!r} than was granted")
         if type(job) is effects.Read:
             account.cells += sum(
@@ -218,32 +213,35 @@ class EngineCheck:
             self._forget_reader(tell.link, message.pull)
 
     def _on_granting(self, link: int, grant: messages.Grant) -> None:
-        key = self._wants.get(link, {}).get(grant.pull)
-        operation = self._offers.get(key, 0) if key is not None else 0
+        reader = self._readers.get(link, {}).get(grant.pull)
+        operation = self._offers.get(reader.key, 0) if reader else 0
         account = self._accounts.get(operation)
-        if account is None or self._granted.setdefault((link, grant.pull), operation) != operation:
+        if not (reader and account and reader.granted in (None, operation)):
             self._breach(RIGHT_BYTES, f"pull {grant.pull} was granted an offer that it had not asked for")
             return
-        account.grants[link] = grant
+        reader.granted, account.grants[link] = operation, grant
         if grant.final and (account.gates or not account.final):
-            self._breach(WRITTEN_FIRST, f"{key!r} was granted in full before its last ready()")
+            self._breach(WRITTEN_FIRST, f"{reader.key!r} was granted in full before its last ready()")
 
     def _on_confirming(self, link: int, pull: int) -> None:
-        key = self._wants.get(link, {}).get(pull)
-        current = self._offers.get(key, 0) if key is not None else 0
-        account = self._accounts.get(current)
-        granted = self._granted.get((link, pull), current if account and account.call is None else None)
-        if account is None or granted != current or account.doomed or not account.final:
+        reader = self._forget_reader(link, pull)
+        if not (reader and self._still_stands(reader)):
+            key = reader and reader.key
             self._breach(RIGHT_BYTES, f"pull {pull} of {key!r} was confirmed by an offer that did not stand")
-        self._forget_reader(link, pull)
 
-    def _forget_reader(self, link: int, pull: int) -> None:
-        self._wants.get(link, {}).pop(pull, None)
-        self._granted.pop((link, pull), None)
+    def _still_stands(self, reader: _Reader) -> bool:
+        operation = self._offers.get(reader.key, 0)
+        account = self._accounts.get(operation)
+        if account is None or account.must_stop or not account.final:
+            return False
+        # The grant of an offer that began before the trace did may have come before it too.
+        return reader.granted == operation or (reader.granted is None and account.call is None)
+
+    def _forget_reader(self, link: int, pull: int) -> _Reader | None:
+        return self._readers.get(link, {}).pop(pull, None)
 
     def _on_disconnect(self, disconnect: effects.Disconnect) -> None:
-        for pull in self._wants.pop(disconnect.link, ()):
-            self._granted.pop((disconnect.link, pull), None)
+        self._readers.pop(disconnect.link, None)
 
     def _on_report(self, report: effects.Report) -> None:
         outcome = report.outcome
@@ -259,49 +257,15 @@ class EngineCheck:
             self._breach(
                 BLOCKS_BACK, f"{account.key!r} was reported while job {min(account.jobs)} was running"
             )
-        if (
-            not outcome.ok
-            and outcome.kind not in ("link", "unlink")
-            and repr(account.key) not in outcome.reason
-        ):
+        if not (outcome.ok or outcome.kind in ("link", "unlink") or repr(account.key) in outcome.reason):
             self._breach(NAMES_THE_KEY, f"{account.key!r} failed with the reason {outcome.reason!r}")
-        if outcome.ok and isinstance(account.call, events.PullCalled):
-            self._require_earned(account, outcome)
-
-    def _require_earned(self, account: Account, outcome: Outcome) -> None:
-        layouts = [extent.cache.layout for extent in account.call.extents]
-        cells = sum(
-            len(layout.own_layers) * len(layout.own_heads) * (end - start)
-            for layout, (start, end) in zip(layouts, outcome.ranges, strict=False)
-        )
-        grants = account.grants.values()
-        if sum(account.confirmations.values()) < max(1, account.sources, len(account.call.sources)):
-            self._breach(RIGHT_BYTES, f"{account.key!r} succeeded without the source's confirmation")
-        elif not (all(grant.final for grant in grants) and any(grant.aux == outcome.aux for grant in grants)):
-            self._breach(
-                RIGHT_BYTES, f"{account.key!r} succeeded without the source's last grant and its aux"
-            )
-        elif cells != account.cells:
-            self._breach(
-                RIGHT_BYTES, f"{account.key!r} succeeded after reading {account.cells} of {cells} cells"
-            )
+        is_pull = isinstance(account.call, events.PullCalled)
+        if outcome.ok and is_pull and (flaw := account.flaw_in_success(outcome)):
+            self._breach(RIGHT_BYTES, f"{account.key!r} succeeded {flaw}")
 
     def _on_stopped(self, _: effects.Stopped) -> None:
         for account in self._accounts.values():
             self._breach(ONE_OUTCOME, f"the engine stopped with no outcome for {account.key!r}")
-
-
-def _is_written(walk: Walk, grant: messages.Grant | None) -> bool:
-    return grant is not None and any(
-        source.cache == walk.cache
-        and source.start <= walk.start
-        and (
-            (source.end is None or walk.end <= source.end)
-            if grant.final
-            else all(view < len(source.marks) and walk.end <= source.marks[view] for view in walk.views)
-        )
-        for source in grant.sources
-    )
 
 
 _ON_EVENT: dict[type, Callable[[EngineCheck, Any], list[int] | None]] = {
@@ -311,8 +275,8 @@ _ON_EVENT: dict[type, Callable[[EngineCheck, Any], list[int] | None]] = {
     events.LinkCalled: EngineCheck._on_call,
     events.UnlinkCalled: EngineCheck._on_call,
     events.ReadyCalled: EngineCheck._on_ready,
-    events.CancelCalled: lambda check, call: check._doom([call.operation]),
-    events.ShutdownCalled: lambda check, _: check._doom(check._accounts),
+    events.CancelCalled: lambda check, call: check._expect_to_stop([call.operation]),
+    events.ShutdownCalled: lambda check, _: check._expect_to_stop(check._accounts),
     events.Tick: EngineCheck._on_tick,
     events.GatePassed: EngineCheck._on_gate_passed,
     events.JobEnded: EngineCheck._on_job_ended,

@@ -15,7 +15,7 @@ from fsmkv.entities import records
 from fsmkv.entities.core import Core
 from fsmkv.entities.outcome import Outcome
 from fsmkv.entities.timers import Timers
-from fsmkv.machines import TABLES
+from fsmkv.machines import TABLES_BY_NAME
 from fsmkv.machines.table import Table
 from fsmkv.trace.format import OpenLink, OpenOperation, digest, without_aux
 
@@ -121,5 +121,5 @@ def _rebuild(value: Any, hint: Any, found: list[Any]) -> Any:
     if origin is tuple and ... not in arguments:
         return tuple(_rebuild(item, part, found) for item, part in zip(value, arguments, strict=True))
     if origin is Table:
-        return {table.name: table for table in TABLES}[value]
+        return TABLES_BY_NAME[value]
     return msgspec.convert(value, hint)
