@@ -72,6 +72,11 @@ def _ranges(copy: Copy) -> tuple[tuple[int, int], ...]:
     )
 
 
+def _payload_bytes(copy: Copy) -> int:
+    sizes = (target.cache.layout.token_bytes for target in copy.targets)
+    return sum((end - start) * size for (start, end), size in zip(_ranges(copy), sizes, strict=True))
+
+
 def _walks(copy: Copy) -> list[tuple[plan.Walk, plan.Walk]]:
     walks = []
     for source, target in zip(copy.sources, copy.targets, strict=True):
@@ -93,7 +98,7 @@ def _end(turn: Turn, copy: Copy, trigger: CopyTrigger) -> None:
         status=copy.verdict.status,
         reason=reasons.sentence("copy", copy.key, "", copy.verdict),
         ranges=ranges,
-        nbytes=extents.payload_bytes(ranges, copy.targets) if ok else 0,
+        nbytes=_payload_bytes(copy) if ok else 0,
         copying=turn.now - copy.began_at,
     )
     turn.report(copy.id, outcome)

@@ -66,12 +66,5 @@ def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
     return tuple((target.start, target.start if target.end is None else target.end) for target in targets)
 
 
-def payload_bytes(ranges: Sequence[tuple[int, int]], targets: Sequence[Extent]) -> int:
-    total = 0
-    for position, (start, end) in enumerate(ranges):
-        total += (end - start) * targets[position].cache.layout.token_bytes
-    return total
-
-
 def _which(targets: Sequence[Extent], position: int) -> str:
     return f"in cache {position}, " if len(targets) > 1 else ""

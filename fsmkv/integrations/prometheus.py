@@ -78,7 +78,7 @@ def _samples(stats: dict[str, Any]) -> Iterator[Sample]:
     yield "uncollected_outcomes", "", {}, stats["uncollected"]
     # A series that vanished with its last peer could not raise an alert.
     linked = Counter(stats["transports"].values())
-    for transport in "shm", "tcp", "ucx", "nixl", "mpi":
+    for transport in dict.fromkeys(("shm", "tcp", "ucx", "nixl", "mpi", *linked)):
         yield "linked_peers", "", {"transport": transport}, linked[transport]
     if staging := stats.get("staging"):
         yield "staging_slots", "", {}, staging["slots"]

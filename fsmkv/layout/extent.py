@@ -63,7 +63,7 @@ class Extent(Struct, frozen=True):
         if not self.blocks:
             return self.start
         block_tokens = self.cache.layout.block_tokens
-        return (self.start // block_tokens + len(self.blocks) // BLOCK_ID_BYTES) * block_tokens
+        return (self.start // block_tokens + self.block_count) * block_tokens
 
     @property
     def stop(self) -> int:
@@ -73,13 +73,6 @@ class Extent(Struct, frozen=True):
         """For each view, the token position up to which it may be used now."""
         views = len(self.cache.layout.own_layers)
         return (self.stop,) * views if self.final else self.marks or (self.start,) * views
-
-    def usable_span(self) -> tuple[int, int]:
-        """The least and the greatest of those."""
-        if self.marks and not self.final:
-            return min(self.marks), max(self.marks)
-        mark = self.stop if self.final else self.start
-        return mark, mark
 
     def require_room_for(self, end: int) -> None:
         if end > self.capacity:

@@ -96,8 +96,7 @@ class Layout:
     @property
     def token_bytes(self) -> int:
         """The size of one token in all of this rank's layers."""
-        elements = len(self.own_layers) * self.kv * len(self.own_heads) * self.head_dim
-        return elements * view_dtype(self).itemsize
+        return len(self.own_layers) * len(self.own_heads) * head_bytes(self)
 
     @property
     def block_bytes(self) -> int:
@@ -112,6 +111,11 @@ def rank_among_all(layout: Layout) -> tuple[int, int]:
 
 def view_dtype(layout: Layout) -> np.dtype[Any]:
     return _DTYPES[layout.dtype]
+
+
+def head_bytes(layout: Layout) -> int:
+    """The size of one token in one head of one layer."""
+    return layout.kv * layout.head_dim * view_dtype(layout).itemsize
 
 
 def view_shape(layout: Layout, blocks: int) -> tuple[int, int, int, int, int]:

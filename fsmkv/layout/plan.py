@@ -60,7 +60,7 @@ def misfit(source: Extent, target: Extent) -> str | None:
         return f"the range reaches token {reach}, but the source ends at {source.stop}"
     if target.start < source.start and end != target.start:
         return f"the range starts at token {target.start}, but the source starts at {source.start}"
-    return shortfall(target, source.usable_span()[1] if end is None else end)
+    return shortfall(target, max(source.usable()) if end is None else end)
 
 
 def frontier(source: Extent, target: Extent, share: Share) -> tuple[int, ...]:
@@ -92,7 +92,7 @@ def covers(source: Extent, part: Slice) -> bool:
     if not (source.start <= part.start < part.end and 0 < len(part.layers) <= len(layout.own_layers)):
         return False
     if part.layers == layout.own_layers:
-        return part.end <= source.usable_span()[0]
+        return part.end <= min(source.usable())
     written = _usable_by_layer(source)
     return all(part.end <= written.get(layer, 0) for layer in part.layers)
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from fsmkv.layout.layout import Layout, view_dtype
+from fsmkv.layout.layout import Layout, head_bytes
 
 
 class Share(Struct, frozen=True):
@@ -27,7 +27,7 @@ def all_of(layout: Layout) -> Share:
 
 
 def token_bytes(share: Share, layout: Layout) -> int:
-    return len(share.layers) * layout.kv * share.heads * layout.head_dim * view_dtype(layout).itemsize
+    return len(share.layers) * share.heads * head_bytes(layout)
 
 
 def divide(wanted: list[Share], source: Layout) -> tuple[list[Share], list[Share]]:

@@ -1,6 +1,7 @@
 """The C extension: copy loops, socket scatter/gather and atomics, off the GIL. `_native.pyi` describes it."""
 
 from fsmkv.native._native import (
+    DESCRIPTORS_A_LOOK,
     RING_BYTES,
     Bell,
     Heart,
@@ -17,6 +18,7 @@ from fsmkv.native._native import (
 )
 
 __all__ = [
+    "DESCRIPTORS_A_LOOK",
     "RING_BYTES",
     "Bell",
     "Heart",

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias, final
 # pool, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.Walk`.
 _Walk: TypeAlias = tuple[Pool, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]]
 
+DESCRIPTORS_A_LOOK: int
 RING_BYTES: int
 
 @final
@@ -42,7 +43,7 @@ class Poller:
     def wait(self, timeout: float, /) -> list[int]:
         """Some that are ready, or none. While there is a stand-in, it hears only of `loop`."""
     def look(self) -> list[int]:
-        """Up to 64 that are ready now, taking turns. It is for any thread."""
+        """Up to `DESCRIPTORS_A_LOOK` that are ready now, taking turns. It is for any thread."""
     def expect(self, spin: float, give_way: float, /) -> None:
         """For so many seconds, waits spin before they sleep, and the process's copies give way to others."""
     def is_parked(self) -> bool:

@@ -1,16 +1,10 @@
 #include "courtesy.h"
+#include "clock.h"
 
 #include <sched.h>
-#include <time.h>
 
 static const double CREDIT_SECONDS = 0.02;
 static _Atomic double answer_due_until;
-
-double monotonic_seconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 void expect_an_answer_within(double seconds) { answer_due_until = monotonic_seconds() + seconds; }
 

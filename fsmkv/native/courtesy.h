@@ -2,6 +2,5 @@
  * after this process sends one, its busy threads give way between stretches of work. */
 #pragma once
 
-double monotonic_seconds(void);
 void expect_an_answer_within(double seconds);
 void give_way(void);

@@ -10,6 +10,8 @@
 #include <string.h>
 #include <unistd.h>
 
+enum { DESCRIPTORS_A_LOOK = 64 }; /* of a Poller */
+
 extern PyType_Spec bell_spec, heart_spec, lookout_spec, mapping_spec, outlet_spec;
 extern PyType_Spec poller_spec, pool_spec, words_spec, workers_spec;
 extern PyTypeObject *pool_type, *words_type;

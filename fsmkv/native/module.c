@@ -19,7 +19,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && !(PyModule_AddIntConstant(module, "RING_BYTES", RING_BYTES) == 0 &&
+    if (module && !(PyModule_AddIntMacro(module, RING_BYTES) == 0 &&
+                    PyModule_AddIntMacro(module, DESCRIPTORS_A_LOOK) == 0 &&
                     (pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
                     add_type(module, &bell_spec) && add_type(module, &outlet_spec) && add_type(module, &poller_spec) &&
                     add_type(module, &heart_spec) && add_type(module, &lookout_spec) &&

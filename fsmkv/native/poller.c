@@ -3,6 +3,7 @@
  * Beside busy Python, each release of the GIL costs a switch interval. So a wait releases it once, and
  * sending and receiving, which never block, keep it. The fields need the GIL unless they are atomic. */
 #include "glue.h"
+#include "clock.h"
 #include "courtesy.h"
 #include "shield.h"
 
@@ -14,7 +15,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-enum { EVENTS_A_WAIT = 64, RECEIVE_BYTES = 64 << 10 };
+enum { RECEIVE_BYTES = 64 << 10 };
 
 /* A yield that lasts this long gave the core to other work, which a sleeping thread would have preempted. */
 static const double CROWDED_YIELD_SECONDS = 0.001, CROWDED_FOR_SECONDS = 0.05;
@@ -40,7 +41,7 @@ static int sleep_until(int epoll, struct epoll_event *events, double deadline) {
     double left = deadline - monotonic_seconds();
     struct timespec timeout = {(time_t)left, (long)((left - (double)(time_t)left) * 1e9)};
     if (left > 0 && ppoll(&(struct pollfd){.fd = epoll, .events = POLLIN}, 1, &timeout, NULL) < 0) return -1;
-    return epoll_wait(epoll, events, EVENTS_A_WAIT, 0);
+    return epoll_wait(epoll, events, DESCRIPTORS_A_LOOK, 0);
 }
 
 /* Waking an idle core takes longer than a peer on this host takes to answer. */
@@ -49,7 +50,7 @@ static int spin_then_sleep(Poller *poller, int epoll, struct epoll_event *events
     while (is_stand_in || !poller->stand_in) {
         double time = monotonic_seconds();
         if (time >= deadline || time >= poller->spin_until || time < poller->crowded_until) break;
-        int count = epoll_wait(epoll, events, EVENTS_A_WAIT, 0);
+        int count = epoll_wait(epoll, events, DESCRIPTORS_A_LOOK, 0);
         if (count) return count;
         sched_yield();
         if (monotonic_seconds() - time > CROWDED_YIELD_SECONDS) poller->crowded_until = time + CROWDED_FOR_SECONDS;
@@ -87,14 +88,14 @@ static PyObject *list_descriptors(Poller *poller, const struct epoll_event *even
 
 static PyObject *poller_wait(PyObject *self, PyObject *seconds) {
     Poller *poller = (Poller *)self;
-    struct epoll_event events[EVENTS_A_WAIT + 1];
+    struct epoll_event events[DESCRIPTORS_A_LOOK + 1];
     double timeout = PyFloat_AsDouble(seconds);
     if (PyErr_Occurred()) return NULL;
     int count = await_events(poller, poller->all, events, timeout);
     if (count < 0 && count != -EINTR) return raise_errno(-count);
     bool has_news = count == 2 || (count == 1 && events[0].data.fd == poller->busy);
     bool loop_is_ready = count > has_news;
-    count = has_news && !poller->stand_in ? epoll_wait(poller->busy, events, EVENTS_A_WAIT, 0) : 0;
+    count = has_news && !poller->stand_in ? epoll_wait(poller->busy, events, DESCRIPTORS_A_LOOK, 0) : 0;
     if (count < 0) count = 0;
     if (loop_is_ready) events[count++].data.fd = poller->loop;
     return list_descriptors(poller, events, count);
@@ -102,8 +103,8 @@ static PyObject *poller_wait(PyObject *self, PyObject *seconds) {
 
 static PyObject *poller_look(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Poller *poller = (Poller *)self;
-    struct epoll_event events[EVENTS_A_WAIT];
-    return list_descriptors(poller, events, epoll_wait(poller->busy, events, EVENTS_A_WAIT, 0));
+    struct epoll_event events[DESCRIPTORS_A_LOOK];
+    return list_descriptors(poller, events, epoll_wait(poller->busy, events, DESCRIPTORS_A_LOOK, 0));
 }
 
 static PyObject *poller_take_over(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -129,7 +130,7 @@ static PyObject *poller_hand_back(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *poller_wait_as_stand_in(PyObject *self, PyObject *seconds) {
     Poller *poller = (Poller *)self;
-    struct epoll_event events[EVENTS_A_WAIT];
+    struct epoll_event events[DESCRIPTORS_A_LOOK];
     double timeout = PyFloat_AsDouble(seconds);
     if (PyErr_Occurred()) return NULL;
     if (poller->stand_in != PyThread_get_thread_ident()) return PyList_New(0);

@@ -2,14 +2,9 @@
  * interpreter would miss its beats, and an idle one would spend a few percent of a core on looking. */
 #include "jobs.h"
 #include "words.h"
+#include "clock.h"
 
 enum { MAX_PULSES = 128, FIRST_NAP_MICROSECONDS = 50 };
-
-static uint64_t microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
-}
 
 static bool is_a_duration(double seconds) {
     return (seconds >= 0 && seconds <= 3600) || raise_value("a duration must be from 0 to 3,600 seconds");

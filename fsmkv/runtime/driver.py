@@ -153,7 +153,7 @@ class Driver:
     def _holds_a_lock(self) -> bool:
         core: Any = self._core_lock
         inbox: Any = self._inbox.lock
-        return bool(core._is_owned() or inbox._is_owned() or self.board.lock._is_owned())
+        return bool(core._is_owned() or inbox._is_owned() or self.board.is_in_a_listener())
 
     def _postpone(self, batch: tuple[events.Event, ...]) -> None:
         """This thread is in mid-step further up its stack, and has run a signal handler or a finaliser."""

@@ -47,9 +47,9 @@ class Performer:
             effects.Dial: lambda dial: network.dial(dial.link, dial.address),
             effects.Tell: lambda tell: self._outbox.setdefault(tell.link, []).append(tell.message),
             effects.Disconnect: self._disconnect,
-            effects.Expose: self._use_path,
-            effects.Attach: self._use_path,
-            effects.Detach: self._use_path,
+            effects.Expose: lambda expose: network.path(expose.link).expose(expose.cache),
+            effects.Attach: lambda attach: network.path(attach.link).attach(attach.cache),
+            effects.Detach: lambda detach: network.path(detach.link).detach(detach.cache),
             effects.Read: self._read,
             effects.Send: self._send,
             effects.CopyLocally: lambda copy: host.copy(copy.job, copy.sources, copy.targets),
@@ -83,7 +83,7 @@ class Performer:
 
     def _write(self) -> None:
         for link, messages in self._outbox.items():
-            self._network.connections[link].channel.send(messages)
+            self._network.send(link, messages)
             last = messages[-1]
             if not (type(last) is Beat or (type(last) is Fetch and last.tag in self._large_jobs)):
                 self._board.poller.expect(0.0 if self._large_jobs else SPIN_SECONDS, GIVE_WAY_SECONDS)
@@ -95,32 +95,22 @@ class Performer:
         if disconnect.fault:
             log.warning("A link has ended: %s.", disconnect.fault)
 
-    def _use_path(self, effect: effects.Expose | effects.Attach | effects.Detach) -> None:
-        path = self._network.connections[effect.link].path
-        match effect:
-            case effects.Expose():
-                path.expose(effect.cache)
-            case effects.Attach():
-                path.attach(effect.cache)
-            case effects.Detach():
-                path.detach(effect.cache)
-
     def _read_at_once(self, read: effects.Read) -> bool:
         """Not inside a caller's `ready()`, which must not wait for a copy."""
-        path = self._network.connections[read.link].path
-        if not (self._board.lock._is_owned() and path.read_at_once(read.sources, read.targets)):
+        path = self._network.path(read.link)
+        if not (self._board.is_in_a_listener() and path.read_at_once(read.sources, read.targets)):
             return False
         self._submit(events.JobEnded(read.job, None))
         return True
 
     def _read(self, read: effects.Read) -> None:
         self._make_room_for(read.job, read.targets)
-        if self._network.connections[read.link].path.read(read.job, read.sources, read.targets):
+        if self._network.path(read.link).read(read.job, read.sources, read.targets):
             self._submit(events.SendNeeded(read.job))
 
     def _send(self, send: effects.Send) -> None:
         self._make_room_for(send.job, send.sources)
-        self._network.connections[send.link].path.send(send.job, send.tag, send.sources)
+        self._network.path(send.link).send(send.job, send.tag, send.sources)
 
     def _make_room_for(self, job: int, walks: tuple[Walk, ...]) -> None:
         if sum(map(self._host.measure, walks)) > LARGE_JOB_BYTES:

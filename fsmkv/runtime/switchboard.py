@@ -12,8 +12,6 @@ from fsmkv.entities.limits import MAX_SECONDS
 from fsmkv.runtime.outcomes.waiting import Arrival, Waiting
 from fsmkv.transports import descriptors
 
-_DESCRIPTORS_A_LOOK = 64
-
 
 class Switchboard(selectors.EpollSelector, Waiting):
     """The progress loop's selector. The descriptors that it `listen`s to bypass the loop.
@@ -48,9 +46,13 @@ class Switchboard(selectors.EpollSelector, Waiting):
             if self._listeners.pop(descriptor, None):
                 self.poller.remove(descriptor)
 
+    def is_in_a_listener(self) -> bool:
+        """Whether this thread is hearing some news, and so is not in a call that must return at once."""
+        return bool(self.lock._is_owned())
+
     def catch_up(self) -> None:
         """Hear what is ready now, whoever else is about to."""
-        for _ in range(len(self._listeners) // _DESCRIPTORS_A_LOOK + 1):
+        for _ in range(len(self._listeners) // native.DESCRIPTORS_A_LOOK + 1):
             self._hear(self.poller.look())
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:

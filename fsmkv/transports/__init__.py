@@ -1,34 +1,22 @@
-"""One file a transport, behind the interface in `base`."""
+"""One file a transport, behind the interface in `base`, and one row here."""
 
 import pkgutil
 from functools import partial
 from typing import TYPE_CHECKING
 
 from fsmkv.transports import shm, tcp
-from fsmkv.transports.base import Meeting, Path, Transport
-from fsmkv.transports.host import Host
+from fsmkv.transports.base import Transport
 
 if TYPE_CHECKING:
     from fsmkv.transports.staging.library import Library
 
-
-async def _open_once_loaded(module: str, meeting: Meeting, host: Host) -> Path | None:
-    open_path: Transport = pkgutil.resolve_name(f"{__name__}.{module}:open_path")
-    return await open_path(meeting, host)
-
-
+# Those that need no extra.
 TRANSPORTS: dict[str, Transport] = {
     "shm": shm.open_path,
     "tcp": tcp.open_path,
-    "ucx": partial(_open_once_loaded, "ucx"),
-    "nixl": partial(_open_once_loaded, "nixl"),
-    "mpi": partial(_open_once_loaded, "mpi"),
 }
 
-# Those that need no extra, in the order in which `auto` tries them.
-AUTO = ("shm", "tcp")
-
-# What an engine loads and starts for each of the others. A peer hears only the library's name.
+# Those that stage their bytes for a library, which is loaded on demand. A peer hears only its `name`.
 LIBRARIES = {
     "ucx": "fsmkv.transports.ucx:Ucx",
     "nixl": "fsmkv.transports.nixl:Nixl",
@@ -36,11 +24,21 @@ LIBRARIES = {
     "mpi": "fsmkv.transports.mpi:Mpi",
 }
 
-
-def library_of(transport: str) -> "type[Library] | None":
-    return pkgutil.resolve_name(LIBRARIES[transport]) if transport in LIBRARIES else None
+AUTO = ("shm", "tcp")  # in the order in which they are tried
 
 
 def choices() -> tuple[str, ...]:
     """What `Engine(transport=...)` takes."""
-    return "auto", *(TRANSPORTS | LIBRARIES)
+    return "auto", *TRANSPORTS, *LIBRARIES
+
+
+def library_of(name: str) -> "type[Library] | None":
+    return pkgutil.resolve_name(LIBRARIES[name]) if name in LIBRARIES else None
+
+
+def by_name(name: str) -> Transport:
+    if library := library_of(name):
+        from fsmkv.transports.staging.path import open_path  # other engines never load staging
+
+        return partial(open_path, library)
+    return TRANSPORTS[name]

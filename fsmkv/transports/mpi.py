@@ -20,7 +20,6 @@ from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.base import UnreachableError
 from fsmkv.transports.host import Host
-from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load
 from fsmkv.transports.staging.pool import Parcel, Pool
 
@@ -179,6 +178,3 @@ def _is_all_here() -> bool:
     is_under_slurm = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
     counts = [(os.environ.get(here), os.environ.get(everywhere)) for here, everywhere in _COUNTS]
     return not is_under_slurm and all(here is None or here == everywhere for here, everywhere in counts)
-
-
-open_path = functools.partial(path.open_path, Mpi)

@@ -5,7 +5,6 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,7 +16,6 @@ from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.moves import span
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
-from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import (
     QUIET_UCX,
     Library,
@@ -206,6 +204,3 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             merged.append((start, end))
     return merged
-
-
-open_path = partial(path.open_path, Nixl)

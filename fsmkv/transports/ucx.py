@@ -7,7 +7,6 @@ from typing import Any
 
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.host import Host
-from fsmkv.transports.staging import path
 from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
 from fsmkv.transports.staging.pool import Parcel, Pool
 
@@ -88,6 +87,3 @@ def _has_ended(request: Any) -> bool:
         return False
     request.check_error()
     return True
-
-
-open_path = partial(path.open_path, Ucx)

@@ -168,7 +168,7 @@ def test_allocations(engine, arguments, words):
         ({"listen": "0.0.0.0:0", "secret": "s"}, "advertise must give"),
         ({"listen": "127.0.0.1"}, "listen must be an address"),
         ({"advertise": "0.0.0.0:1"}, "wildcard"),
-        ({"transport": "rdma"}, "transport must be one of auto, shm, tcp, ucx, nixl, mpi"),
+        ({"transport": "rdma"}, "transport must be one of auto, shm, tcp, ucx, nixl, nixl-direct, mpi"),
         ({"lease": 0}, "lease must be at least"),
         ({"timeout": 0}, "timeout must be more than 0"),
         ({"secret": ""}, "secret must be"),

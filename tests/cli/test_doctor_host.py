@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 from fsmkv.cli.doctor.command import CHECKS
 from fsmkv.cli.main import app
-from fsmkv.transports import TRANSPORTS
 from support import hosts, libraries, pages
+from support.libraries import NAMES_ON_THE_WIRE
 
 DOCTOR = [sys.executable, "-m", "fsmkv", "doctor"]
 REFUSE, KILL, ALLOW = 0x50000 | errno.EPERM, 0x80000000, 0x7FFF0000  # SECCOMP_RET_*
@@ -68,7 +68,7 @@ def is_running(pid):
 
 def test_every_transport_has_a_check_and_every_check_is_on_the_page():
     page = (pages.DOCS / "troubleshooting.md").read_text()
-    assert set(TRANSPORTS) <= set(CHECKS)
+    assert set(CHECKS) >= NAMES_ON_THE_WIRE
     assert [name for name in CHECKS if f"`{name}`" not in page] == []
 
 

@@ -10,7 +10,7 @@ from fsmkv.runtime.api.views import physical_order
 from fsmkv.testing.contract import TransportContract, suite
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.specimens import Specimen
-from fsmkv.transports import memory, mpi, nixl, shm, tcp, ucx
+from fsmkv.transports import by_name, memory, mpi, nixl, shm, tcp, ucx
 from fsmkv.transports.host import Host
 from support import gpus
 from support.double import machine
@@ -141,16 +141,16 @@ class StagedContract(DeviceContract):
 @pytest.mark.long
 @needs("ucx")
 class TestUcx(StagedContract):
-    open_path, library = staticmethod(ucx.open_path), ucx.Ucx
+    open_path, library = staticmethod(by_name("ucx")), ucx.Ucx
 
 
 @pytest.mark.long
 @needs("nixl")
 class TestNixl(StagedContract):
-    open_path, library = staticmethod(nixl.open_path), nixl.Nixl
+    open_path, library = staticmethod(by_name("nixl")), nixl.Nixl
 
 
 @pytest.mark.long
 @needs("mpi")
 class TestMpi(StagedContract):
-    open_path, library = staticmethod(mpi.open_path), mpi.Mpi
+    open_path, library = staticmethod(by_name("mpi")), mpi.Mpi

@@ -12,8 +12,8 @@ import fsmkv
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.integrations.prometheus import Collector
 from fsmkv.runtime.outcomes.statistics import Statistics
-from fsmkv.transports import TRANSPORTS
 from support import libraries, pages
+from support.libraries import NAMES_ON_THE_WIRE
 
 LAYOUT = fsmkv.Layout(layers=2, kv_heads=2, head_dim=8, dtype="float16", block_tokens=4)
 
@@ -75,7 +75,7 @@ def test_no_key_or_peer_adds_a_series(make_engine):
     for number in range(3):
         assert transfer(make_engine(), decode, f'key-{number}"}} 1\n').ok
     assert scrape(decode).keys() == before
-    assert {name[1] for name in before if name[0] == "fsmkv_linked_peers"} == set(TRANSPORTS)
+    assert {name[1] for name in before if name[0] == "fsmkv_linked_peers"} == NAMES_ON_THE_WIRE
 
 
 def test_several_engines_are_told_apart_and_outlive_their_closing(make_engine):

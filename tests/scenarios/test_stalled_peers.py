@@ -21,7 +21,7 @@ def flood(engine, call, address, cache, timeout):
 
 
 def unsent_bytes(engine):
-    connections = engine._service.driver._network.connections.values()
+    connections = engine._service.driver._network._connections.values()
     return sum(len(connection.channel._backlog) for connection in connections)
 
 

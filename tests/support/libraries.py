@@ -5,6 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
+from fsmkv.transports import LIBRARIES, TRANSPORTS, library_of
+
+NAMES_ON_THE_WIRE = {*TRANSPORTS, *(library_of(name).name for name in LIBRARIES)}
+
 _MODULES = {"ucx": "ucxx", "nixl": "nixl_cu12", "mpi": "mpi4py"}
 
 # `make scenarios` names here the transports that the tests are to use in place of shm and tcp.

@@ -1,7 +1,6 @@
 """The contract, for each way in which our transports read, and what they promise beyond it."""
 
 import errno
-import functools
 import os
 
 import pytest
@@ -11,8 +10,7 @@ from fsmkv.native import linux
 from fsmkv.testing.contract import TransportContract
 from fsmkv.testing.contract.rig import LINK
 from fsmkv.testing.contract.suite import SMALL, laps, large_caches
-from fsmkv.transports import mpi, nixl, shm, tcp, ucx
-from fsmkv.transports.staging import path
+from fsmkv.transports import by_name, shm, tcp
 from fsmkv.transports.stream import MAX_LANES
 from support import resident
 from support.libraries import needs
@@ -121,19 +119,19 @@ class StagedContract(OurContract):
 
 @needs("ucx")
 class TestUcx(StagedContract):
-    open_path = staticmethod(ucx.open_path)
+    open_path = staticmethod(by_name("ucx"))
 
 
 @needs("nixl")
 class TestNixl(StagedContract):
-    open_path = staticmethod(nixl.open_path)
+    open_path = staticmethod(by_name("nixl"))
 
 
 @needs("nixl")
 class TestDirectNixl(StagedContract):
-    open_path = staticmethod(functools.partial(path.open_path, nixl.DirectNixl))
+    open_path = staticmethod(by_name("nixl-direct"))
 
 
 @needs("mpi")
 class TestMpi(StagedContract):
-    open_path = staticmethod(mpi.open_path)
+    open_path = staticmethod(by_name("mpi"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from functools import partial
 
 import pytest
 
@@ -75,7 +74,6 @@ class FakeWire(Wire):
 @pytest.fixture
 def fabric(monkeypatch):
     monkeypatch.setattr(FakeLibrary, "fabric", Fabric())
-    monkeypatch.setitem(transports.TRANSPORTS, "fake", partial(path.open_path, FakeLibrary))
     monkeypatch.setitem(transports.LIBRARIES, "fake", f"{__name__}:FakeLibrary")
     monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
     monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 600)

@@ -71,7 +71,7 @@ def _granted_extent(link: Link, known_blocks: bytes, source: Source, final: bool
     extent = Extent(cache, known_blocks + source.blocks, source.start, source.end, final, source.marks)
     if not final and len(source.marks) not in (0, len(cache.layout.own_layers)):
         raise ProtocolError("marks that do not match its layers")
-    least, greatest = extent.usable_span()
-    if least < extent.start or greatest > extent.capacity:
+    usable = extent.usable()
+    if min(usable) < extent.start or max(usable) > extent.capacity:
         raise ProtocolError("a range outside the blocks that it lists")
     return extent

@@ -88,6 +88,13 @@ def payload_bytes(feed: Feed) -> int:
     return total
 
 
+def bytes_by_peer(pull: Pull) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for feed in pull.feeds.values():
+        found[feed.link.address] = found.get(feed.link.address, 0) + payload_bytes(feed)
+    return found
+
+
 def aux(pull: Pull) -> bytes:
     """That of the last stage's first rank that has any, so that every receiver gets the same."""
 

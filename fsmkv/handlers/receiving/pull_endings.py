@@ -66,12 +66,10 @@ def let_go(turn: Turn, feed: Feed) -> None:
 def finish(turn: Turn, pull: Pull) -> None:
     del turn.core.pulls[pull.key]
     turn.core.timers.clear(pull)
-    ok, peer_bytes = pull.verdict.status is Status.OK, {}
-    if not ok:
-        for feed in _unconfirmed(pull):
-            let_go(turn, feed)
-    elif pull.sources > 1:
-        peer_bytes = {feed.link.address: feeds.payload_bytes(feed) for feed in pull.feeds.values()}
+    ok = pull.verdict.status is Status.OK
+    for feed in _unconfirmed(pull):
+        let_go(turn, feed)
+    peer_bytes = feeds.bytes_by_peer(pull) if ok else {}
     ranges = feeds.ranges(pull) if ok else extents.asked(gates.declared(pull))
     outcome = Outcome(
         key=pull.key,
@@ -81,7 +79,7 @@ def finish(turn: Turn, pull: Pull) -> None:
         peer=pull.peer,
         aux=feeds.aux(pull) if ok else b"",
         ranges=ranges,
-        nbytes=extents.payload_bytes(ranges, pull.extents) if ok else 0,
+        nbytes=sum(peer_bytes.values()),
         waiting=max(0.0, turn.now - pull.began_at - pull.copying - pull.confirming),
         copying=pull.copying,
         confirming=pull.confirming,

@@ -7,7 +7,7 @@ from fsmkv.errors import Error
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.api import views
-from fsmkv.runtime.api.arguments import CacheArgument
+from fsmkv.runtime.api.blocks import CacheArgument
 from fsmkv.runtime.service import Service
 from fsmkv.transports.memory import Memory
 

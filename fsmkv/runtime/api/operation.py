@@ -9,7 +9,7 @@ from fsmkv.entities.events import CancelCalled, ReadyCalled
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.runtime.api import arguments
-from fsmkv.runtime.api.arguments import CacheArgument
+from fsmkv.runtime.api.blocks import CacheArgument
 from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import Service
 

@@ -9,7 +9,7 @@ from fsmkv.layout.extent import Extent
 from fsmkv.layout.layout import MAX_AXIS
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime.api import arguments
-from fsmkv.runtime.api.arguments import CacheArgument
+from fsmkv.runtime.api.blocks import CacheArgument, require_apart, require_covered
 from fsmkv.runtime.api.cache import Cache, cache_argument
 from fsmkv.runtime.api.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.outcomes.tray import Slot
@@ -142,8 +142,8 @@ class Transfers:
         goal = cache_argument(self._service, "to_cache", to_cache, to_write=True)
         sources = origin.extents(blocks, start, end, final=True, distinct=False)
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
-        arguments.require_covered(sources)
-        arguments.require_apart(sources, targets)
+        require_covered(sources)
+        require_apart(sources, targets)
         slot = self._slot("copy", arguments.key(key), sources + targets)
         call = events.CopyCalled(slot.number, slot.key, sources, targets, gate.number, self._group)
         return self._start(slot, call, gate)
@@ -183,7 +183,7 @@ class Transfers:
         caches = cache_argument(self._service, "cache", cache, to_write=False)
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
         if ready:
-            arguments.require_covered(extents)
+            require_covered(extents)
         slot = self._slot("push" if destinations else "offer", arguments.key(key), extents)
         keep, timeout = arguments.flag("keep", keep), arguments.optional_deadline("timeout", timeout)
         aux = arguments.aux(aux)

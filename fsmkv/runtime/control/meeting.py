@@ -9,13 +9,13 @@ from contextlib import ExitStack
 import attrs
 import msgspec
 
+from fsmkv import transports
 from fsmkv.entities.events import Peer
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
 from fsmkv.runtime.control import addresses
 from fsmkv.runtime.control.dialing import Endpoint, connect, resolve
 from fsmkv.runtime.control.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
-from fsmkv.transports import TRANSPORTS
 from fsmkv.transports.base import Path, UnreachableError
 from fsmkv.transports.host import Host
 
@@ -74,7 +74,7 @@ class Meeting:
         obstacle = "shm needs both on one host, in one network namespace and under one user"
         for name in common:
             try:
-                if path := await TRANSPORTS[name](self, identity.host):
+                if path := await transports.by_name(name)(self, identity.host):
                     return Met(self._line.socket, path, Peer(theirs.incarnation, address, theirs.lease, name))
             except UnreachableError as problem:
                 obstacle = str(problem)

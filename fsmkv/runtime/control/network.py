@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import attrs
 
 from fsmkv.entities.events import Accepted, Connected, DialFailed
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from fsmkv.entities.messages import AnyMessage
 from fsmkv.entities.outcome import Status
 from fsmkv.runtime.control import meeting
 from fsmkv.runtime.control.channel import Channel, Submit
@@ -41,7 +42,7 @@ class Network:
         board: Switchboard,
         submit: Submit,
     ) -> None:
-        self.connections: dict[int, Connection] = {}
+        self._connections: dict[int, Connection] = {}
         self._identity = identity
         self._board = board
         self._submit = submit
@@ -55,26 +56,32 @@ class Network:
     def dial(self, link: int, address: str) -> None:
         self._loop.call_soon_threadsafe(self._start_dial, link, address)
 
+    def send(self, link: int, messages: Sequence[AnyMessage]) -> None:
+        self._connections[link].channel.send(messages)
+
+    def path(self, link: int) -> Path:
+        return self._connections[link].path
+
     def disconnect(self, link: int) -> None:
-        if connection := self.connections.pop(link, None):
+        if connection := self._connections.pop(link, None):
             connection.path.close()
             self._loop.call_soon_threadsafe(self._start, connection.channel.close())
         else:
             self._loop.call_soon_threadsafe(self._cancel_dial, link)
 
     def on_path_broke(self, link: int, failure: str) -> None:
-        if connection := self.connections.get(link):
+        if connection := self._connections.get(link):
             cause = f"a data connection failed: {failure}"
             break_off = partial(connection.channel.break_off, cause)
             self._loop.call_soon_threadsafe(lambda: self._loop.call_later(LAST_WORDS_SECONDS, break_off))
 
     def catch_up(self, link: int) -> None:
-        if connection := self.connections.get(link):
+        if connection := self._connections.get(link):
             connection.channel.catch_up()
 
     async def close(self) -> None:
         await self._door.close()
-        for link in [*self._dials, *self.connections]:
+        for link in [*self._dials, *self._connections]:
             self.disconnect(link)
         await asyncio.sleep(0)  # lets the last disconnections begin
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -112,7 +119,7 @@ class Network:
     def _keep(self, met: Met, event: Connected | Accepted) -> None:
         with self._board.lock:  # the core must hear of the link before any of its messages
             channel = Channel(event.link, met.control, self._board, self._submit)
-            self.connections[event.link] = Connection(channel, met.path)
+            self._connections[event.link] = Connection(channel, met.path)
             self._submit(event)
 
 
