@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import signal
 import time
 
 import pytest
@@ -11,6 +12,9 @@ from support.libraries import CHOSEN
 from support.marks import USUAL_ROUTES
 
 collect_ignore = ["vllm_connector"]  # left to `make test-connector`, which has vLLM
+
+# A shell's background jobs ignore Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Seeded, so that a red run means a change in the code. `--hypothesis-profile=long` searches afresh.
 _UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}

@@ -189,7 +189,7 @@ time.sleep(100)
             doctor.send_signal(signal.SIGINT)
         else:
             assert b"did not finish within 3 s" in doctor.stdout.read()
-        assert doctor.wait() != 0
+        assert doctor.wait() == (128 + signal.SIGINT if is_interrupted else 1)
     assert [file for file in tmp_path.glob("*.pid") if is_running(file.stem)] == []
 
 
