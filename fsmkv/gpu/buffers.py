@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,8 +27,8 @@ class Buffer(NamedTuple):
 class _Allocation:
     """Whichever thread drops the last reference does not wait for the memory to be freed."""
 
-    def __init__(self, device: int, address: int, free: Any) -> None:
-        weakref.finalize(self, cuda.in_background(device, partial(free, address))).atexit = False
+    def __init__(self, device: int, address: int, free: Callable[[int], object]) -> None:
+        cuda.release_with(self, device, partial(free, address))
 
 
 def pinned(device: int, nbytes: int) -> Buffer:
@@ -42,8 +42,12 @@ def pinned(device: int, nbytes: int) -> Buffer:
 def on_device(device: int, nbytes: int) -> Buffer:
     with cuda.on(device):
         address = cuda.runtime().malloc(nbytes)
-    owner = _Allocation(device, address, cuda.runtime().free)
-    cupy = cuda.cupy()
+    return adopt(device, address, nbytes, cuda.runtime().free)
+
+
+def adopt(device: int, address: int, nbytes: int, free: Callable[[int], object]) -> Buffer:
+    """Device memory that is given to `free` once no view of it is left."""
+    cupy, owner = cuda.cupy(), _Allocation(device, address, free)
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, device), 0)
     return Buffer(address, nbytes, device, cupy.ndarray((nbytes,), "uint8", pointer))
 
@@ -54,7 +58,7 @@ def pin(device: int, array: NDArray[Any]) -> None:
     with contextlib.suppress(cuda.CudaError), cuda.on(device):
         runtime.hostRegister(address, array.nbytes, _PORTABLE_AND_MAPPED)
         unpin = partial(lambda _still_mapped: runtime.hostUnregister(address), array.base)
-        weakref.finalize(array, cuda.in_background(device, unpin)).atexit = False
+        cuda.release_with(array, device, unpin)
 
 
 def is_pinned(device: int, pool: Pool) -> bool:

@@ -10,6 +10,7 @@ import functools
 import importlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
@@ -48,7 +49,7 @@ SLOW_CALLS = {
 }
 BELL_CALLS = "cuThreadExchangeStreamCaptureMode", "cuCtxSetCurrent", "cuEventSynchronize"
 
-_chores: set[threading.Thread] = set()
+_releasing: set[threading.Thread] = set()
 
 
 @functools.cache
@@ -165,29 +166,32 @@ def can_read(reader: int, owner: int) -> bool:
     return True
 
 
-def in_background(device: int, chore: Callable[[], object]) -> Callable[[], None]:
-    """Wraps a chore that gives memory back. CUDA makes those wait for whatever the device is running."""
+def release_with(owner: object, device: int, release: Callable[[], object]) -> None:
+    """Once `owner` is collected, give its memory back on a thread of its own.
+
+    CUDA makes such calls wait for whatever the device is running.
+    """
     process = os.getpid()
 
     def run() -> None:
         with contextlib.suppress(CudaError), on(device):  # after a fault, only an exit frees anything
-            chore()
-        _chores.discard(threading.current_thread())
+            release()
+        _releasing.discard(threading.current_thread())
 
     def start() -> None:
         if os.getpid() == process:
             thread = threading.Thread(target=run, name="fsmkv-release", daemon=False)
-            _chores.add(thread)
+            _releasing.add(thread)
             try:
                 thread.start()
             except RuntimeError:  # the interpreter is ending, or has no thread left
-                _chores.discard(thread)
+                _releasing.discard(thread)
 
-    return start
+    weakref.finalize(owner, start).atexit = False
 
 
-def finish_chores(seconds: float) -> None:
-    for thread in list(_chores):
+def wait_for_releases(seconds: float) -> None:
+    for thread in list(_releasing):
         if thread.is_alive() and thread is not threading.current_thread():
             thread.join(seconds)
 

@@ -38,21 +38,21 @@ class Device:
     def __init__(self, number: int) -> None:
         self.number = number
         self._held: list[buffers.Buffer] = []  # until the end, since freeing would wait for the whole device
-        outbound, plans = self._room(MAX_COPY_STREAMS * _PLAN_BYTES)
+        outbound, plans = self._allocate_plan_buffers(MAX_COPY_STREAMS * _PLAN_BYTES)
         with cuda.on_for_kernels(number):
             self._kernel = kernel().kernel
             parts = [
                 (outbound.part(at, _PLAN_BYTES), plans.part(at, _PLAN_BYTES))
                 for at in range(0, plans.nbytes, _PLAN_BYTES)
             ]
-            self._lanes = [Lane(cuda.new_stream(_PRIORITY), cuda.new_event(), *room) for room in parts]
+            self._lanes = [Lane(cuda.new_stream(_PRIORITY), cuda.new_event(), *pair) for pair in parts]
         self.idle = list(self._lanes)
 
     def launch(self, lane: Lane, plan: Plan, bell: native.Bell, job: int) -> None:
         """If this raises, the bell will not ring and the kernel is not running."""
         size, runtime = len(plan.packed), cuda.runtime()
         if size > lane.plan.nbytes:
-            lane.outbound, lane.plan = self._room(1 << size.bit_length())
+            lane.outbound, lane.plan = self._allocate_plan_buffers(1 << size.bit_length())
         lane.outbound.memory[:size] = plan.packed
         with cuda.on_for_kernels(self.number):
             try:
@@ -72,10 +72,10 @@ class Device:
                 cuda.runtime().eventDestroy(lane.done)
                 cuda.runtime().streamDestroy(lane.ptr)
 
-    def _room(self, nbytes: int) -> tuple[buffers.Buffer, buffers.Buffer]:
-        room = buffers.pinned(self.number, nbytes), buffers.on_device(self.number, nbytes)
-        self._held += room
-        return room
+    def _allocate_plan_buffers(self, nbytes: int) -> tuple[buffers.Buffer, buffers.Buffer]:
+        pair = buffers.pinned(self.number, nbytes), buffers.on_device(self.number, nbytes)
+        self._held += pair
+        return pair
 
 
 def source() -> str:

@@ -26,12 +26,12 @@ class Event(NamedTuple):
 def as_event(value: Any) -> Event:
     """Raises `Error` for anything but a CuPy or PyTorch event, and loads neither library to find out."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    any_accelerators: Any = getattr(torch, "Event", ())
+    generic_event: Any = getattr(torch, "Event", ())
     if cupy and isinstance(value, cupy.cuda.Event):
         event = Event(value.ptr, None, value)
     elif torch and isinstance(value, torch.cuda.Event):
         event = Event(value.cuda_event, value.device and value.device.index, value)
-    elif isinstance(value, any_accelerators) and value.device.type == "cuda":
+    elif isinstance(value, generic_event) and value.device.type == "cuda":
         event = Event(value.event_id, value.device.index, value)
     else:
         raise Error(f"after must be a CuPy or PyTorch event, not {type(value).__name__}")

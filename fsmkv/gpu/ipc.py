@@ -65,20 +65,20 @@ class Import:
         mappings = _Mappings(device)
         with cuda.on(device):
             opened = [mappings.open(handle) for handle in handles]
-        homes = [opened[index] for index in allocations]
-        rows = list(zip(homes, ROW.iter_unpack(offsets), strict=True))
-        if any(offset >= len(home) for home, (offset, *_) in rows):
+        regions = [opened[index] for index in allocations]
+        rows = list(zip(regions, ROW.iter_unpack(offsets), strict=True))
+        if any(offset >= len(region) for region, (offset, *_) in rows):
             raise ValueError("a layer starts outside its allocation")
-        packed = b"".join(ROW.pack(home.start + offset, *strides) for home, (offset, *strides) in rows)
+        packed = b"".join(ROW.pack(region.start + offset, *strides) for region, (offset, *strides) in rows)
         pool = Pool(device, self._shape, self._itemsize, packed, mappings)
-        _require_within(pool, homes)
+        _require_within(pool, regions)
         return pool
 
 
 class _Mappings:
     def __init__(self, device: int) -> None:
         self._addresses: list[int] = []
-        weakref.finalize(self, cuda.in_background(device, partial(_close, self._addresses))).atexit = False
+        cuda.release_with(self, device, partial(_close, self._addresses))
 
     def open(self, handle: bytes) -> range:
         self._addresses.append(cuda.open_handle(handle))
@@ -93,17 +93,17 @@ def _close(addresses: list[int]) -> None:
 def _export(pool: Pool, token: bytes) -> Export:
     assert pool.device is not None
     with cuda.on(pool.device):
-        homes = [cuda.allocation_holding(span.start) for span in pool.spans()]
-        _require_within(pool, homes)
-        indexes = {home.start: index for index, home in enumerate(dict.fromkeys(homes))}
+        regions = [cuda.allocation_holding(span.start) for span in pool.spans()]
+        _require_within(pool, regions)
+        indexes = {region.start: index for index, region in enumerate(dict.fromkeys(regions))}
         handles = [cuda.runtime().ipcGetMemHandle(start) for start in indexes]
-    rows = zip(homes, ROW.iter_unpack(pool.rows), strict=True)
-    offsets = b"".join(ROW.pack(address - home.start, *strides) for home, (address, *strides) in rows)
-    return Export(token, handles, [indexes[home.start] for home in homes], offsets)
+    rows = zip(regions, ROW.iter_unpack(pool.rows), strict=True)
+    offsets = b"".join(ROW.pack(address - region.start, *strides) for region, (address, *strides) in rows)
+    return Export(token, handles, [indexes[region.start] for region in regions], offsets)
 
 
-def _require_within(pool: Pool, homes: list[range]) -> None:
+def _require_within(pool: Pool, regions: list[range]) -> None:
     """A stray access would end all CUDA work in this process."""
-    for span, home in zip(pool.spans(), homes, strict=True):
-        if span.start < home.start or span.stop > home.stop:
+    for span, region in zip(pool.spans(), regions, strict=True):
+        if span.start < region.start or span.stop > region.stop:
             raise ValueError("a layer reaches outside its allocation")

@@ -17,7 +17,7 @@ _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "boo
 _ONE_BYTE_FLOATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _NARROW_TYPES = {(code, 8, 1): f"float8_{name}" for code, name in enumerate(_ONE_BYTE_FLOATS, start=7)}
 _NARROW_TYPES[17, 4, 2] = "float4_e2m1fn_x2"
-_SLOW_CHORE_SECONDS = 5.0
+_SLOW_RELEASE_SECONDS = 5.0
 
 
 class _Tensor(ctypes.Structure):
@@ -65,10 +65,8 @@ class Tensor(NamedTuple):
 
     def view(self, dtype: np.dtype[Any]) -> Any:
         # CuPy's DLPack divides a negative stride as if it were unsigned, which wrapping around undoes.
-        cupy, strides = (
-            cuda.cupy(),
-            tuple(ctypes.c_int64(step * self.itemsize).value for step in self.strides),
-        )
+        strides = tuple(ctypes.c_int64(step * self.itemsize).value for step in self.strides)
+        cupy = cuda.cupy()
         extent = span(self.address, self.shape, strides, self.itemsize)
         memory = cupy.cuda.UnownedMemory(extent.start, len(extent), self.owner, self.device)
         pointer = cupy.cuda.MemoryPointer(memory, self.address - extent.start)
@@ -88,7 +86,7 @@ def describe(tensor: Any) -> Tensor | None:
 
 def free_bytes(device: int) -> int:
     cuda.require_device(device)
-    cuda.finish_chores(_SLOW_CHORE_SECONDS)
+    cuda.wait_for_releases(_SLOW_RELEASE_SECONDS)
     with cuda.on(device):
         return int(cuda.runtime().memGetInfo()[0])
 

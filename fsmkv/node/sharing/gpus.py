@@ -5,15 +5,13 @@ CUDA_VISIBLE_DEVICES differs has another number for it.
 """
 
 import struct
-import weakref
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fsmkv.entities.daemon import MAX_DEVICES
 from fsmkv.errors import Error
-from fsmkv.gpu import cuda, tensors
+from fsmkv.gpu import buffers, cuda, tensors
 
 RECORD = struct.Struct(f"{cuda.HANDLE_BYTES}s64s")
 
@@ -42,20 +40,13 @@ def allocate(device: int, size: int | None) -> tuple[Any, bytes]:
 
 def attach(record: bytes, size: int) -> Any:
     handle, padded = RECORD.unpack(record)
-    cupy, pci_address = cuda.cupy(), padded.rstrip(b"\0").decode(errors="replace")
+    pci_address = padded.rstrip(b"\0").decode(errors="replace")
     try:
         device = cuda.runtime().deviceGetByPCIBusId(pci_address)
         with cuda.on(device):
-            mapping = _Mapping(device, cuda.open_handle(handle))
+            address = cuda.open_handle(handle)
     except cuda.CudaError as problem:
         raise Error(
             f"the pool on the GPU at {pci_address} cannot be mapped: {cuda.failure(problem)}"
         ) from None
-    memory = cupy.cuda.UnownedMemory(mapping.address, size, mapping, device)
-    return cupy.ndarray((size,), np.uint8, cupy.cuda.MemoryPointer(memory, 0))
-
-
-class _Mapping:
-    def __init__(self, device: int, address: int) -> None:
-        self.address = address
-        weakref.finalize(self, cuda.in_background(device, partial(cuda.close_handle, address))).atexit = False
+    return buffers.adopt(device, address, size, cuda.close_handle).memory

@@ -57,7 +57,7 @@ def installed(builds):
 
 def settle():
     gc.collect()
-    cuda.finish_chores(10)
+    cuda.wait_for_releases(10)
 
 
 def _disown_what_is_left():
