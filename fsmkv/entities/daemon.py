@@ -16,6 +16,7 @@ HEARTBEAT_SECONDS = 0.001
 SUSPICION_SECONDS = 0.020
 PATIENCE_SECONDS = 1.0
 REGISTER_WORKER = 1  # the only type of request
+IDLE, PREPARING, REQUESTED, ANSWERED = range(4)  # the mailbox's word
 
 
 class Refusal(IntEnum):
@@ -60,7 +61,7 @@ class Member:
 class Mailbox:
     id: int = 0
     state: MailboxState = MailboxState.IDLE
-    word: int = 0
+    word: int = IDLE
     since: float = 0.0
     addressee: int | None = None  # the member whose slot is the response
 

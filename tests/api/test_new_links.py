@@ -1,21 +1,17 @@
 """What is said to a peer before its link is up."""
 
-import socket
-
 import pytest
 
 from fsmkv import Status
-from support import clock
+from support import clock, peers
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.resident import look
 
 
 @pytest.fixture
 def vacant_address():
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{holder.getsockname()[1]}"
+    with peers.vacant_address() as address:
+        yield address
 
 
 @pytest.fixture

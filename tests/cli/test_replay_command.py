@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 import fsmkv
 from fsmkv.cli.main import app
 from fsmkv.handlers.reasons import printable
-from support import night
+from support import eventful_run
 
 
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
-    return night.record(tmp_path_factory.mktemp("night"))
+    return eventful_run.record(tmp_path_factory.mktemp("eventful_run"))
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_json_is_one_object(traces):
     ]
 
 
-@pytest.mark.parametrize("key", night.AWKWARD_KEYS)
+@pytest.mark.parametrize("key", eventful_run.AWKWARD_KEYS)
 def test_keys_stay_text(traces, key):
     story = replay(traces, "--key", key, color=True)
     assert printable(key) in story
@@ -119,7 +119,7 @@ def test_odd_file_names_and_a_plain_terminal_do_no_harm(copies):
     (copies / "decode.jsonl").rename(copies / os.fsdecode(b"\x1b[2J\xff.jsonl"))
     exports = ["--html", copies / "page.html", "--perfetto", copies / "timeline.json"]
     done = subprocess.run(
-        [sys.executable, "-m", "fsmkv", "replay", copies, "--key", night.AWKWARD_KEYS[5], *exports],
+        [sys.executable, "-m", "fsmkv", "replay", copies, "--key", eventful_run.AWKWARD_KEYS[5], *exports],
         capture_output=True,
         env=os.environ | {"PYTHONIOENCODING": "latin-1"},
     )

@@ -14,10 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
+from fsmkv.node.sharing.service import Service
 from fsmkv.trace import replay
 from support import sharing
-from support.contents import PATIENCE
-from support.sharing import HELD, WELL_PAST_THE_TIMEOUT, eventually
+from support.contents import PATIENCE, eventually
+from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
 
 ROOT = Path(__file__).parents[2]
 
@@ -206,6 +207,14 @@ def test_the_traces_of_a_daemon_and_a_worker_replay(bare, tmp_path):
     trace = tmp_path / "daemon.jsonl"
     trace.write_text(trace.read_text().replace('"Assign","slot":1', '"Assign","slot":0'))
     assert replay(trace).divergence
+
+
+def test_the_trace_of_a_daemon_that_stops_on_a_bug_says_so(bare, tmp_path):
+    service = Service(bare.name, pool_size=8192, host=True, record=tmp_path / "daemon.jsonl")
+    with pytest.raises(ZeroDivisionError):
+        service.serve(lambda: 1 / 0)
+    (process,) = replay(tmp_path).processes
+    assert process.ending == "the daemon stopped on ZeroDivisionError('division by zero')"
 
 
 def test_sixty_workers_come_and_go_under_kills_and_pauses():

@@ -17,8 +17,8 @@ from fsmkv.node.sharing import offsets
 from fsmkv.node.sharing.daemon import Daemon
 from fsmkv.node.sharing.processes import Processes
 from fsmkv.node.sharing.segment import Segment
-from support.contents import PATIENCE
-from support.sharing import HELD, WELL_PAST_THE_TIMEOUT, eventually
+from support.contents import PATIENCE, eventually
+from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
 
 STEPS = ("claim", "fill", "submit", "await")
 

@@ -19,8 +19,8 @@ from fsmkv.node import DaemonLostError, EvictedError, LockTimeoutError, Worker
 from fsmkv.node.sharing import status
 from fsmkv.node.sharing.segment import Segment
 from support import sharing
-from support.contents import PATIENCE
-from support.sharing import HELD, WELL_PAST_THE_TIMEOUT, eventually
+from support.contents import PATIENCE, eventually
+from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
 
 LAYOUT = fsmkv.Layout(layers=2, kv_heads=2, head_dim=8, dtype="float16", block_tokens=4)
 
@@ -263,6 +263,19 @@ def test_a_forked_child_neither_frees_its_parents_lock_nor_hides_its_death(node)
         assert ("forked" in refusal, node.lock) == (True, HELD | parent.pid)
         parent.kill()
         eventually(lambda: node.lock == parent.pid)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_forked_child_does_not_keep_a_restarted_worker_from_its_trace(node, tmp_path):
+    parent = node.remote(record=tmp_path / "worker.jsonl")
+    parent.run(sharing.lock)
+    parent.run(exec, f"import sys; sys.path.append({str(Path(__file__).parent)!r})")
+    child, _ = parent.run(fork_a_lingerer)
+    try:
+        parent.kill()
+        node.worker(record=tmp_path / "worker.jsonl")
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["worker.jsonl", "worker.jsonl.1"]
     finally:
         os.kill(child, signal.SIGKILL)
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import fsmkv
-from fsmkv.node.signals import LayerWords, lifelines, streams
+from fsmkv.node.signals import LayerWords, liveness, streams
 from fsmkv.node.signals import producer as producer_module
 from support.contents import LAYOUT
 from support.signals import path_of, read_words, write_word
@@ -87,7 +87,7 @@ def test_a_segment_of_another_size_is_left_alone(words):
 
 
 def test_a_second_producer_is_refused_until_the_first_closes(words, monkeypatch):
-    monkeypatch.setattr(lifelines, "CLAIM_SECONDS", 0.01)
+    monkeypatch.setattr(liveness, "CLAIM_SECONDS", 0.01)
     with words.producer(), pytest.raises(fsmkv.Error, match="another producer"):
         words.producer()
     words.producer().close()

@@ -20,6 +20,7 @@ from pathlib import Path
 from fsmkv.native import Words
 from fsmkv.node import DaemonLostError, LockTimeoutError, Worker
 from support import sharing
+from support.contents import eventually
 
 WORKERS = 60
 PLAIN_SHARE = 0.2
@@ -123,13 +124,13 @@ def churn(node, program, kills, seed):
                 crowd.counts["kills of the daemon"] += 1
             print(f"{crowd.counts['kills']:,} kills", end="\r", file=sys.stderr)
             goal = pool.load64(TURNS) + 10
-            sharing.eventually(lambda goal=goal: crowd.tend() or pool.load64(TURNS) >= goal)
+            eventually(lambda goal=goal: crowd.tend() or pool.load64(TURNS) >= goal)
             assert not pool.load64(WITNESS), (
                 f"worker {pool.load64(WITNESS)} was not alone, or was misinformed"
             )
     finally:
         crowd.disperse()
-    sharing.eventually(lambda: not node.slots and not node.mailbox and node.lock < sharing.HELD)
+    eventually(lambda: not node.slots and not node.mailbox and node.lock < sharing.HELD)
     assert [node.worker().slot for _ in range(WORKERS)] == list(range(WORKERS))
     return crowd.counts + collections.Counter(turns=pool.load64(TURNS))
 

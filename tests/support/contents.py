@@ -64,9 +64,10 @@ def outcome_of(operation):
 
 def eventually(condition):
     deadline = monotonic() + PATIENCE
-    while not condition():
+    while not (result := condition()):
         assert monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
+    return result
 
 
 def _untouched(view):

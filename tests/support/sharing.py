@@ -9,12 +9,11 @@ import shlex
 import signal
 import struct
 import subprocess
-import time
 from pathlib import Path
 
 from fsmkv.cli.main import app
 from fsmkv.node import Worker
-from support.contents import PATIENCE
+from support.contents import PATIENCE, eventually
 from support.nursery import Child, Nursery
 
 HELD = 1 << 32
@@ -33,14 +32,6 @@ def compile_plain_worker(folder):
     source, program = Path(__file__).with_name("plain_worker.c"), folder / "plain_worker"
     subprocess.run([*shlex.split(os.environ.get("CC", "cc")), "-pthread", source, "-o", program], check=True)
     return program
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never came about"
-        time.sleep(0.001)
-    return result
 
 
 def serve(name, options):

@@ -13,10 +13,12 @@ from typer.testing import CliRunner
 from fsmkv.cli.main import app
 from fsmkv.handlers.stepping import BaseTurn
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
+from fsmkv.node.recording import start_recording
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.checking.node import NodeCheck
+from fsmkv.trace.format import Entry, Header
 from fsmkv.trace.recording.kind import Kind
-from fsmkv.trace.recording.recorder import MIN_TRACE_BYTES, start_recording
+from fsmkv.trace.recording.recorder import MIN_TRACE_BYTES
 from fsmkv.trace.replaying.kinds import KINDS, NODE_CHECKS
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -116,6 +118,16 @@ def test_an_edit_diverges_and_its_own_invariants_are_checked(tmp_path):
     assert [breach.invariant for breach in replay(trace).breaches] == ["No unlucky job"]
     trace.write_text(trace.read_text().replace('"left":1', '"left":2'))
     assert replay(trace).divergence.expected == "Count.left = 1"
+
+
+def test_a_jump_between_states_is_named_in_plain_words():
+    header = Header(core="", incarnation="", address="", settings=Settings(-1), time=0.0, wall_time=0.0)
+    breaches = []
+    check = NodeCheck(header, TOY.tables, "toy", lambda _: None, breaches.append)
+    for number in range(2):
+        turn = step(Core(header.settings), 0.0, Begun(7))
+        check.see(Entry(number, 0.0, Begun(7), turn.steps, turn.effects))
+    assert [breach.detail for breach in breaches] == ["copy 7 stepped from NEW while it was in COPYING"]
 
 
 def test_the_command_takes_a_folder_of_mixed_kinds(tmp_path):

@@ -14,7 +14,7 @@ from fsmkv.trace.exporting.page import PageExport
 from fsmkv.trace.replaying.rerun import Divergence
 from fsmkv.trace.replaying.summary import Process
 from fsmkv.trace.story import Stay, Story
-from support import night
+from support import eventful_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 SIDES = {"prefill": "offer", "decode": "pull"}
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium o
 
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
-    return night.record(tmp_path_factory.mktemp("night"))
+    return eventful_run.record(tmp_path_factory.mktemp("eventful_run"))
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_the_keyboard_is_enough(page):
 
 def test_keys_stay_text(page):
     spelled = {ord(each): f"\\u{{{ord(each):x}}}" for each in "\x1b\x07\x9b\r\n\u2028\u202e"}
-    for key in night.AWKWARD_KEYS:
+    for key in eventful_run.AWKWARD_KEYS:
         shown = key.translate(spelled)
         page.fill("#key", shown)
         page.select_option("#status", "OK")

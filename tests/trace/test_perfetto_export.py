@@ -11,12 +11,12 @@ import pytest
 from fsmkv.trace import Replay, replay
 from fsmkv.trace.exporting.perfetto import PerfettoExport
 from fsmkv.trace.story import Story
-from support import night
+from support import eventful_run
 
 
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
-    return night.record(tmp_path_factory.mktemp("night"))
+    return eventful_run.record(tmp_path_factory.mktemp("eventful_run"))
 
 
 def events_of(traces):
@@ -55,7 +55,7 @@ def test_operations_never_overlap_on_a_track_and_states_nest_in_them(traces):
     for operation in sorted(only(events, cat="operation"), key=lambda event: event["ts"]):
         assert operation["ts"] > free_at[operation["tid"]]
         free_at[operation["tid"]] = end_of(operation)
-    assert len(free_at) <= 2 * (len(night.OVERLAPPING) + 1)
+    assert len(free_at) <= 2 * (len(eventful_run.OVERLAPPING) + 1)
     states = {(operation_at(events, state)["name"], state["name"]) for state in only(events, cat="state")}
     assert {("pull hung [OPEN]", "MATCHED"), ("pull retried [TIMEOUT]", "ASKING")} <= states
 
@@ -70,7 +70,7 @@ def test_a_flow_joins_the_two_sides_of_each_transfer(traces):
         (key,) = {operation_at(events, end)["args"]["key"] for end in (start, finish)}
         joined.append(key)
     assert len(joined) == replay(traces).paired
-    assert {"hung", *night.AWKWARD_KEYS} <= set(joined)
+    assert {"hung", *eventful_run.AWKWARD_KEYS} <= set(joined)
     assert only(events_of(traces / "decode.jsonl"), cat="transfer") == []
 
 

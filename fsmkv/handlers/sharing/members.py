@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fsmkv.entities.daemon import (
+    IDLE,
     SUSPICION_SECONDS,
     Core,
     Effect,
@@ -105,7 +106,7 @@ def end(turn: Turn, member: Member, trigger: LivenessTrigger) -> None:
     if mailbox.state is MailboxState.ANSWERED and mailbox.addressee == member.id:
         turn.advance(mailbox, MailboxTrigger.ABANDON)
         turn.emit(ResetMailbox(mailbox.word))
-        mailbox.word, mailbox.addressee = 0, None
+        mailbox.word, mailbox.addressee = IDLE, None
 
 
 def _drop(turn: Turn, member: Member, trigger: LivenessTrigger) -> None:

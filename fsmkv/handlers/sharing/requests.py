@@ -1,6 +1,8 @@
 """Registrations, and the mailbox through which plain workers make them."""
 
 from fsmkv.entities.daemon import (
+    ANSWERED,
+    IDLE,
     MAX_WORKERS,
     REGISTER_WORKER,
     Answer,
@@ -18,14 +20,12 @@ from fsmkv.handlers.sharing.members import Turn
 from fsmkv.machines.liveness import LivenessTrigger
 from fsmkv.machines.mailbox import MailboxState, MailboxTrigger
 
-IDLE, PREPARING, REQUESTED, ANSWERED = range(4)
-
 
 def on_requested(turn: Turn, request: Requested) -> None:
     mailbox = turn.core.mailbox
     result = _register(turn, request)
-    is_refused = isinstance(result, Refusal)
     if not request.name.ticket:
+        is_refused = isinstance(result, Refusal)
         turn.advance(mailbox, MailboxTrigger.SUBMIT)
         turn.advance(mailbox, MailboxTrigger.REFUSE if is_refused else MailboxTrigger.ANSWER)
         mailbox.word, mailbox.since = ANSWERED, turn.now

@@ -6,10 +6,9 @@ It may be killed between any two stores, so their order leaves a segment from wh
 from collections.abc import Callable
 
 from fsmkv.entities import daemon as core
-from fsmkv.entities.daemon import MAX_WORKERS, Name, Refusal
+from fsmkv.entities.daemon import ANSWERED, IDLE, MAX_WORKERS, REQUESTED, Name, Refusal
 from fsmkv.handlers.sharing import daemon as handlers
 from fsmkv.handlers.sharing.members import Turn
-from fsmkv.handlers.sharing.requests import ANSWERED, IDLE, REQUESTED
 from fsmkv.machines.liveness import LivenessState
 from fsmkv.node.sharing import locks, offsets
 from fsmkv.node.sharing.processes import Processes
@@ -72,7 +71,7 @@ class Daemon:
 
     def _look_at_slots(self) -> None:
         still = self._lookout.still()
-        owners = self._segment.select(offsets.OWNERS, offsets.LOW_HALF)
+        owners = self._segment.owners()
         members = {member.slot: member for member in self.core.members.values() if member.slot is not None}
         for slot in sorted(owners.keys() | members.keys()):
             member = members.get(slot)
@@ -87,13 +86,12 @@ class Daemon:
     def _sighting(self, slot: int, name: Name | None) -> core.SlotSeen:
         if name is None:
             return core.SlotSeen(slot, None)
-        beat = self._words.load64(offsets.BEATS[slot])
         is_asking = (
-            beat == self._words.load64(offsets.REGISTERED_AT[slot])
+            self._words.load64(offsets.BEATS[slot]) == self._words.load64(offsets.REGISTERED_AT[slot])
             and self._words.load64(offsets.MAILBOX) in (REQUESTED, ANSWERED)
             and self._words.load32(offsets.REQUEST_TGID) == name.tgid
         )
-        return core.SlotSeen(slot, name, max(0.0, self._segment.now() - beat / 1e6), is_asking)
+        return core.SlotSeen(slot, name, self._segment.seconds_since(offsets.BEATS[slot]), is_asking)
 
     def _probe(self, members: list[core.Member]) -> None:
         exited = self._processes.exited() if members else set()
@@ -132,7 +130,7 @@ class Daemon:
 
     def _look_at_locks(self) -> None:
         still = self._lookout.still()[MAX_WORKERS:]
-        held = self._segment.select(offsets.LOCKS, offsets.ALL_BITS ^ offsets.LOW_HALF)
+        held = self._segment.held_locks()
         holders = {device: offsets.signed(word, 32) for device, word in held.items() if still[device]}
         for device, since in enumerate(offsets.HELD_SINCE):
             if device in holders and holders[device] != self._holders.get(device):

@@ -26,8 +26,8 @@ class Locker:
         self.handles = [segment.words.load64(offset) for offset in offsets.POOL_HANDLES]
         self._segment, self._words = segment, segment.words
         self._name = name
-        self._slot = offsets.OWNERS[slot]
-        self._owner = offsets.pack_name(name) if name.ticket else self._words.load64(self._slot)
+        self._owner_offset = offsets.OWNERS[slot]
+        self._owner = offsets.pack_name(name) if name.ticket else self._words.load64(self._owner_offset)
         self._bell = offsets.BELLS[slot]
         self._rings = self._disturbed = 0
         self._locks = FairLocks(segment, name, slot) if name.ticket else PlainLocks(segment, name)
@@ -65,7 +65,7 @@ class Locker:
         self.give_up()
         self._heart.stop()
         if not self._name.ticket:
-            self._words.compare_and_swap32(self._slot, self._name.tgid, 0)
+            self._words.compare_and_swap32(self._owner_offset, self._name.tgid, 0)
         self._segment.close()
         if self._name.ticket:
             self._segment.ring(offsets.DOORBELL)
@@ -109,7 +109,7 @@ class Locker:
         self._words.wait(self._bell, self._rings, effect.seconds)
 
     def _has_slot(self) -> bool:
-        return self._words.load64(self._slot) == self._owner
+        return self._words.load64(self._owner_offset) == self._owner
 
     def _require_pools(self, devices: list[int]) -> None:
         for device in devices:

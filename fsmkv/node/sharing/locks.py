@@ -70,7 +70,7 @@ class FairLocks(PlainLocks):
         self._name = offsets.pack_name(name)
         self._place = PLACES[slot]
         self._idle = self._waiting = offsets.idle_place(name)
-        self._gates: dict[int, int] = {}  # likewise
+        self._gates: dict[int, int] = {}  # what each gate that is being held was before
 
     def give_back(self, devices: list[int], *, untouched: bool = False) -> None:
         for device in devices:
@@ -126,7 +126,7 @@ def take_back(segment: Segment, name: Name, *, leave_words: bool) -> None:
     """For the daemon. The gate goes last, so that its successor can finish this."""
     words, packed, tgid = segment.words, offsets.pack_name(name), name.tgid & LOW_HALF
     gates = segment.select(GATES, GATE_HELD)
-    locks = segment.select(LOCKS, offsets.ALL_BITS ^ LOW_HALF)
+    locks = segment.held_locks()
     for device in sorted(gates.keys() | locks.keys()):
         has_gate = gates.get(device) == GATE_HELD | packed
         has_word = device in locks and locks[device] & LOW_HALF == tgid and (has_gate or not name.ticket)

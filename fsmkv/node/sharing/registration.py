@@ -6,15 +6,18 @@ the worker's name in a slot: a worker that stops anywhere blocks nobody, and spo
 """
 
 from fsmkv.entities.daemon import (
+    ANSWERED,
     HEARTBEAT_SECONDS,
+    IDLE,
     MAX_WORKERS,
     PATIENCE_SECONDS,
+    PREPARING,
     REGISTER_WORKER,
+    REQUESTED,
     Name,
     Refusal,
 )
 from fsmkv.errors import Error
-from fsmkv.handlers.sharing.requests import ANSWERED, IDLE, PREPARING, REQUESTED
 from fsmkv.node.sharing import offsets
 from fsmkv.node.sharing.errors import DaemonLostError
 from fsmkv.node.sharing.segment import DAEMON, Segment
@@ -56,7 +59,7 @@ def _ask(segment: Segment, name: Name, device: int, deadline: float) -> int:
     words, request = segment.words, offsets.pack_request(name, device)
     while True:
         pending = words.load64(offsets.TICKETED_REQUEST)  # first, since the daemon clears it last
-        for slot, owner in segment.select(offsets.OWNERS, offsets.LOW_HALF).items():
+        for slot, owner in segment.owners().items():
             if owner == offsets.pack_name(name):
                 return slot
         ticket, reason = divmod(words.load64(offsets.TICKETED_REFUSAL), 1 << 32)
@@ -96,7 +99,7 @@ def require_daemon(segment: Segment) -> None:
 
 
 def _is_full_of_ours(segment: Segment) -> bool:
-    owners = segment.select(offsets.OWNERS, offsets.LOW_HALF).values()
+    owners = segment.owners().values()
     return sum(bool(offsets.unpack_name(owner).ticket) for owner in owners) == MAX_WORKERS
 
 

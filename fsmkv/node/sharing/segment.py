@@ -113,6 +113,18 @@ class Segment:
     def select(self, row: range, mask: int) -> dict[int, int]:
         return self.words.select64(row.start, row.step, len(row), mask)
 
+    def owners(self) -> dict[int, int]:
+        """The word of each slot that is taken."""
+        return self.select(offsets.OWNERS, offsets.LOW_HALF)
+
+    def held_locks(self) -> dict[int, int]:
+        """The lock word of each device that is held."""
+        return self.select(offsets.LOCKS, offsets.ALL_BITS ^ offsets.LOW_HALF)
+
+    def seconds_since(self, offset: int) -> float:
+        """The age of a time in the segment, which counts microseconds."""
+        return max(0.0, self.now() - self.words.load64(offset) / 1e6)
+
     def draw(self, counter: int) -> int:
         while not self.words.compare_and_swap64(
             counter, last := self.words.load64(counter), (last + 1) & offsets.ALL_BITS

@@ -1,9 +1,9 @@
 """The life of `fsmkv daemon`: claim the segment, provide the pools, serve, and clean up."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 
 from fsmkv.entities import daemon as core
@@ -11,12 +11,13 @@ from fsmkv.errors import Error
 from fsmkv.handlers.sharing.members import Turn
 from fsmkv.machines.liveness import LivenessTrigger
 from fsmkv.machines.mailbox import MailboxTrigger
+from fsmkv.node.recording import start_recording
 from fsmkv.node.sharing import gpus, offsets, pools
 from fsmkv.node.sharing.daemon import Daemon
 from fsmkv.node.sharing.processes import Processes
 from fsmkv.node.sharing.segment import Segment, open_file
 from fsmkv.trace.recording.node_kinds import DAEMON_KIND
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, start_recording
+from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
 
 log = logging.getLogger("fsmkv.daemon")
 
@@ -46,7 +47,7 @@ class Service:
             segment.words.store64(offsets.DAEMON_BEAT, round(segment.now() * 1e6))
             segment.words.store64(offsets.DAEMON_PID, os.getpid())
             if gpu_count:
-                self._gpu_pools = pools.provide_on_gpus(segment, gpu_count, pool_size)
+                self._kept_alive = pools.provide_on_gpus(segment, gpu_count, pool_size)
             else:
                 pools.provide_on_host(segment, pool_size)
             devices = tuple(segment.select(offsets.POOL_SIZES, offsets.ALL_BITS))
@@ -54,20 +55,26 @@ class Service:
             self._recorder = start_recording(DAEMON_KIND, self._core, name, record, MAX_TRACE_BYTES)
             segment.reveal()
         except BaseException:
-            if not segment.select(offsets.OWNERS, offsets.LOW_HALF):  # else the next daemon has work to do
+            if not segment.owners():  # else the next daemon has work to do
                 self._remove()
             segment.close()
             raise
 
     def serve(self, should_stop: Callable[[], bool]) -> None:
         """An exception leaves the segment and the pool for the next daemon, as a kill does."""
-        with contextlib.closing(self.segment), contextlib.closing(Processes(self.segment.name)) as processes:
-            daemon = Daemon(self.segment, processes, self._core, self._observe)
-            while not should_stop():
-                daemon.serve_once()
-            self._remove()
-        if self._recorder:
-            self._recorder.close()
+        fault = None
+        try:
+            with closing(self.segment), closing(Processes(self.segment.name)) as processes:
+                daemon = Daemon(self.segment, processes, self._core, self._observe)
+                while not should_stop():
+                    daemon.serve_once()
+                self._remove()
+        except BaseException as problem:
+            fault = f"the daemon stopped on {problem!r}"
+            raise
+        finally:
+            if self._recorder:
+                self._recorder.close(fault)
 
     def _observe(self, event: core.Event, turn: Turn) -> None:
         if self._recorder:
@@ -82,7 +89,7 @@ class Service:
     def _remove(self) -> None:
         name = self.segment.name
         if not self.segment.has_its_name():
-            with contextlib.suppress(Error), open_file(name):
+            with suppress(Error), open_file(name):
                 return  # someone deleted the segment, and the names are now another daemon's
         pools.withdraw(self.segment)
         self.segment.unlink()

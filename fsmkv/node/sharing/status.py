@@ -52,7 +52,7 @@ def absent(name: str) -> Status:
 def read(segment: Segment, *, is_the_daemon: bool = False) -> Status:
     words, is_ours = segment.words, segment.is_extended
     mailbox, states = words.load64(offsets.MAILBOX), list(MailboxState)
-    workers = [_worker(segment, *each) for each in segment.select(offsets.OWNERS, offsets.LOW_HALF).items()]
+    workers = [_worker(segment, *each) for each in segment.owners().items()]
     in_use = segment.select(offsets.POOL_SIZES, offsets.ALL_BITS) | segment.select(
         offsets.LOCKS, offsets.ALL_BITS
     )
@@ -90,7 +90,7 @@ def _device(segment: Segment, device: int) -> Device:
 def _worker(segment: Segment, slot: int, owner: int) -> Worker:
     words, is_ours = segment.words, segment.is_extended
     name = offsets.unpack_name(owner)
-    silence = max(0.0, segment.now() - words.load64(offsets.BEATS[slot]) / 1e6)
+    silence = segment.seconds_since(offsets.BEATS[slot])
     is_stalled = is_ours and words.load64(offsets.STALLED_SLOTS) >> slot & 1
     return Worker(
         slot=slot,
@@ -104,5 +104,4 @@ def _worker(segment: Segment, slot: int, owner: int) -> Worker:
 
 
 def _age(segment: Segment, offset: int) -> float | None:
-    microseconds = segment.words.load64(offset)
-    return round(max(0.0, segment.now() - microseconds / 1e6), 6) if microseconds else None
+    return round(segment.seconds_since(offset), 6) if segment.words.load64(offset) else None

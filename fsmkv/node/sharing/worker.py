@@ -9,13 +9,14 @@ from fsmkv.entities.checks import seconds
 from fsmkv.entities.daemon import MAX_DEVICES
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import is_listing, whole
+from fsmkv.node.recording import start_recording
 from fsmkv.node.sharing import offsets, registration
 from fsmkv.node.sharing.errors import LockTimeoutError
 from fsmkv.node.sharing.locker import Locker
 from fsmkv.node.sharing.pools import Pool
 from fsmkv.node.sharing.segment import Segment, checked_name
 from fsmkv.trace.recording.node_kinds import WORKER_KIND
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, start_recording
+from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
 
 
 class Worker:

@@ -9,7 +9,7 @@ import sysv_ipc
 from fsmkv.entities.signals import Event, MessageRead, ProducerLost
 from fsmkv.errors import Error
 from fsmkv.node.signals import messages
-from fsmkv.node.signals.lifelines import Process
+from fsmkv.node.signals.liveness import Process
 from fsmkv.node.signals.relay import log
 
 

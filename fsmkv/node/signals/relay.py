@@ -18,10 +18,8 @@ from fsmkv.entities.signals import Core, Event, Settings
 from fsmkv.errors import Error
 from fsmkv.handlers.signals import dispatch
 from fsmkv.layout.layout import Layout
+from fsmkv.node.recording import start_recording
 from fsmkv.trace.recording.node_kinds import RELAY
-from fsmkv.trace.recording.recorder import start_recording
-from fsmkv.trace.recording.writer import Writer
-from fsmkv.transports import descriptors
 
 BUSY_POLL_SECONDS = 0.001
 IDLE_POLL_SECONDS = 0.01
@@ -87,7 +85,6 @@ class Relay:
             self._recorder = start_recording(RELAY, self._core, self._source.name, record, record_limit)
             if self._recorder:
                 on_failure.callback(self._recorder.close, "the relay did not start")
-                descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
             self._thread = threading.Thread(target=self._run, name="fsmkv-relay", daemon=True)
             try:
                 self._thread.start()

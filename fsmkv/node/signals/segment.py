@@ -14,7 +14,7 @@ from fsmkv.entities.signals import UNSET
 from fsmkv.errors import Error
 from fsmkv.native import Outlet, Words
 from fsmkv.node.signals.access import require_own
-from fsmkv.node.signals.lifelines import Lock
+from fsmkv.node.signals.liveness import Lock
 
 WORD_BYTES = 4
 OWNER_BYTES = 8

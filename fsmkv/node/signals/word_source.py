@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fsmkv.entities.signals import HALF_THE_STEPS, STEPS, UNSET, Event, ProducerFound, ProducerLost, WordsRead
-from fsmkv.node.signals.lifelines import Lock, Process
+from fsmkv.node.signals.liveness import Lock, Process
 from fsmkv.node.signals.segment import Segment, read_pair
 
 

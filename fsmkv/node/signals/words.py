@@ -12,7 +12,7 @@ from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
 from fsmkv.node.signals import segment
 from fsmkv.node.signals.access import LARGEST_INT32, PRIVATE, checked_mode
-from fsmkv.node.signals.lifelines import Process
+from fsmkv.node.signals.liveness import Process
 from fsmkv.node.signals.producer import Producer
 from fsmkv.node.signals.relay import Relay, Transfer
 from fsmkv.node.signals.segment import Names, Segment

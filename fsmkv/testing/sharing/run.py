@@ -8,7 +8,7 @@ from typing import Literal
 import attrs
 
 from fsmkv.entities import daemon as core
-from fsmkv.handlers.sharing.requests import ANSWERED, IDLE, PREPARING, REQUESTED
+from fsmkv.entities.daemon import ANSWERED, IDLE, PREPARING, REQUESTED
 from fsmkv.handlers.stepping import Step
 from fsmkv.node.sharing import offsets
 from fsmkv.node.sharing.daemon import Daemon

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from fsmkv.entities.signals import STEPS, UNSET, StepFollowed
-from fsmkv.node.signals.lifelines import Lock, Process
+from fsmkv.node.signals.liveness import Lock, Process
 from fsmkv.node.signals.segment import Owner
 from fsmkv.node.signals.word_source import WordSource
 from fsmkv.testing.signals.run import SETTINGS, Moves, Prompt, RelayRun

@@ -23,3 +23,8 @@ class Breach:
 
     def __str__(self) -> str:
         return f"{self.process}, event {self.event}: {self.detail}. ({self.invariant}.)"
+
+
+def jump(machine: str, entity: int, source: str, was: str) -> str:
+    """The detail of a breach of `ALONG_ROWS`."""
+    return f"{machine} {entity} stepped from {source.upper()} while it was in {was.upper()}"

@@ -19,6 +19,7 @@ from fsmkv.trace.checking.breach import (
     STOPS_ALONE,
     WRITTEN_FIRST,
     Breach,
+    jump,
 )
 from fsmkv.trace.checking.groups import GroupCheck
 from fsmkv.trace.checking.pairing import Pairing
@@ -72,9 +73,7 @@ class EngineCheck:
             if source in FINAL_STATES:
                 continue  # a late event, whose number may be a peer's
             if (was := states.pop(entity, source)) != source:
-                self._breach(
-                    ALONG_ROWS, f"{machine} {entity} stepped from {source!r} while it was in {was!r}"
-                )
+                self._breach(ALONG_ROWS, jump(machine, entity, source, was))
             if destination not in FINAL_STATES:
                 states[entity] = destination
 

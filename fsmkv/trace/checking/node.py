@@ -5,7 +5,7 @@ from typing import Any
 
 from fsmkv.entities.outcome import Outcome
 from fsmkv.machines.table import Table
-from fsmkv.trace.checking.breach import ALONG_ROWS, Breach
+from fsmkv.trace.checking.breach import ALONG_ROWS, Breach, jump
 from fsmkv.trace.format import Entry, Header
 from fsmkv.trace.story import Draft, Story
 
@@ -62,7 +62,7 @@ class NodeCheck:
             if story is None:
                 story = self._begin(machine, entity, self.key(machine, entity, entry), entry.time)
             elif (was := story.states[-1].state) != source:
-                self.breach(ALONG_ROWS, f"{machine} {entity} stepped from {source!r} while it was in {was!r}")
+                self.breach(ALONG_ROWS, jump(machine, entity, source, was))
             if (machine, destination) not in self._lasting:
                 story.outcome = self.outcome(story, entry)
                 self._end(machine, entity)

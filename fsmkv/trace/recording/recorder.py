@@ -1,9 +1,7 @@
 """Turns a core's events into the lines of a trace, within a size limit."""
 
 import os
-import secrets
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -85,12 +83,3 @@ def checked_options(path: Any, limit: Any) -> tuple[Path, int] | None:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"record must be the path of a file, not {path!r:.60}")
     return Path(os.fsdecode(path)).absolute(), size  # the process may change folder before a rotation
-
-
-def start_recording(kind: Kind, core: Any, address: str, path: Any, limit: Any) -> Recorder | None:
-    """For a new core whose times are `time.monotonic()`. There is no recorder if there is no path."""
-    if (options := checked_options(path, limit)) is None:
-        return None
-    recorder = Recorder(*options, kind)
-    recorder.begin(core, secrets.token_hex(8), address, time.monotonic(), time.time())
-    return recorder

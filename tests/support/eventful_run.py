@@ -1,4 +1,4 @@
-"""Real traces of a short, eventful night, for the tests of what a person sees of a replay."""
+"""Real traces of a short, eventful run, for the tests of what a person sees of a replay."""
 
 import fsmkv
 
