@@ -138,7 +138,7 @@ $(SOAKS): soak-%: $(INSTALLED)
 	$(BIN)/fsmkv run --model tiny --pool-tokens 4096 $(SOAK_$*) --seed $$((4 * $(SEED) + $*)) \
 		--requests $$((($(SOAK_TRANSFERS) + 3) / 4)) --faults $$((($(SOAK_FAULTS) + 3) / 4))
 
-##@ Simulation and models (docs/conformance.md)
+##@ Simulation and models (docs/testing.md)
 .PHONY: properties simulate explore mutants model
 TRANSFERS ?= 1000000
 
@@ -177,7 +177,7 @@ test-tsan: CHOICE = $(TSAN_TESTS)
 # Reports go to files, since a test may kill the process that made one, or never read what it wrote.
 test-asan test-tsan: test-%: $(TEST_TOOLS)
 	rm -rf build/$* && mkdir -p build/$*/reports
-	cp -R fsmkv tests examples docs specs README.md pyproject.toml build/$*
+	cp -R fsmkv tests examples docs specs README.md pyproject.toml Makefile .ci build/$*
 	$(CC) -shared -fPIC -std=gnu11 -O1 -g -fno-omit-frame-pointer -fsanitize=$(SANITIZERS) \
 		-fno-sanitize-recover=undefined -I"$$($(BIN)/python -c '$(FIND_HEADERS)')" \
 		fsmkv/native/*.c -o build/$*/fsmkv/native/_native.abi3.so

@@ -2,15 +2,22 @@
 
 import importlib
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 from typing import get_args
 
+import typer
+
 import fsmkv
 from fsmkv import node
+from fsmkv.cli.main import app
 from fsmkv.entities.messages import AnyMessage
 from fsmkv.node import signals
+from fsmkv.runtime.control.handshake import PROTOCOL_VERSION
+from fsmkv.trace.format import FORMAT_VERSION
+from support import pages
 
 ROOT = Path(__file__).parents[2]
 ENGINE_SOURCES = [
@@ -19,6 +26,12 @@ ENGINE_SOURCES = [
     if not {"cli", "testing"} & set(path.relative_to(ROOT).parts)
 ]
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20}
+SOURCE_PATH = re.compile(r"[a-z.][\w./-]*(/|\.(py|c|h|cu|md|txt|pml))|\.ci/\w+")
+FILES_FROM_ELSEWHERE = {"server.py", "cuda.h"}
+FLAGS_OF_OTHER_PROGRAMS = {
+    *("--disable-hybrid-kv-cache-manager", "--kv-connector", "--kv-transfer-config"),  # vLLM
+    *("-n", "--rewrite", "--zerocopy"),  # mpiexec, the scripted races and iperf3
+}
 
 
 def test_the_readme_example_prints_what_the_readme_says():
@@ -67,13 +80,111 @@ def test_the_api_page_covers_every_public_name():
     assert [name for name in names if not re.search(rf"[`. ]{name}\b", page)] == []
 
 
-def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("specs/*.md")]
-    targets = [
-        page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
+def test_the_versions_of_the_formats_are_the_codes():
+    stated = dict(re.findall(r"^\| \[(\w+) \w+\]\S+ \| (\d+) \|", read("docs/install.md"), re.M))
+    assert stated == {"Trace": str(FORMAT_VERSION), "Wire": str(PROTOCOL_VERSION)}
+    assert read("specs/trace.md").startswith(f"# Trace format, version {FORMAT_VERSION}\n")
+    assert read("specs/wire.md").startswith(f"# Wire protocol, version {PROTOCOL_VERSION}\n")
+
+
+def test_every_link_leads_to_a_file_and_to_a_heading_in_it():
+    links = [(page, link) for page in pages.ALL for link in pages.links(page)]
+    assert any("#" in link for _, link in links)
+    assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_readme_lists_every_page():
+    table = read("README.md").partition("\n## Documentation")[2]
+    assert [page.name for page in pages.ALL[1:] if f"({page.relative_to(ROOT)})" not in table] == []
+
+
+def test_every_make_target_and_variable_exists():
+    makefile = read("Makefile")
+    rules = re.findall(r"^([a-z][\w -]*):", makefile, re.M)
+    known = {*" ".join(rules).split(), *re.findall(r"\$\((\w+)\)", makefile)}
+    named = {
+        (page, word.partition("=")[0])
+        for page, words in command_lines("make")
+        for word in words
+        if not word.startswith("-")
+    }
+    assert ("README.md", "demo") in named
+    assert [(page, name) for page, name in named if name not in known] == []
+
+
+def test_every_fsmkv_command_has_the_flags_that_it_is_given():
+    given = {
+        (page, command_in(words), word.strip("[]"))
+        for page, words in command_lines("fsmkv")
+        for word in words
+        if word.lstrip("[").startswith("-")
+    }
+    assert ("run.md", "run", "--model") in given
+    assert [(page, command, flag) for page, command, flag in given if flag not in FLAGS[command]] == []
+    assert [(page, words) for page, words in command_lines("fsmkv") if command_in(words) not in FLAGS] == []
+
+
+def test_the_flags_in_the_text_are_the_commands():
+    manual = [code for page in pages.MANUAL for code in pages.quoted(page)]
+    alone = {code.split()[0] for code in manual if re.match("--?[a-z]", code)}
+    anywhere = {flag for code in manual for flag in re.findall(r"-[\w-]+", code)}
+    ours = {flag for flags in FLAGS.values() for flag in flags}
+    assert alone - ours == FLAGS_OF_OTHER_PROGRAMS
+    assert ours - anywhere == set()
+
+
+def test_every_path_in_the_source_tree_exists():
+    """A page may give only the end of a path, as in `pulls.py`."""
+    files = [
+        f"/{path.relative_to(ROOT)}"
+        for folder in (".ci", "docs", "examples", "fsmkv", "specs", "tests")
+        for path in (ROOT / folder).rglob("*")
+        if "__pycache__" not in path.parts and (path.is_file() or path.is_symlink())
     ]
-    assert targets
-    assert [target for target in targets if not target.exists()] == []
+    tree = "/\n".join([*files, ""])
+    named = {
+        (page.name, word)
+        for page in pages.ALL
+        for code in pages.quoted(page)
+        for word in code.split()
+        if SOURCE_PATH.fullmatch(word) and word not in FILES_FROM_ELSEWHERE
+    }
+    assert ("architecture.md", "handlers/") in named
+    assert [(page, path) for page, path in named if f"/{path.rstrip('/')}/" not in tree] == []
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in pages.anchors(target))
+
+
+def command_lines(program):
+    """The page and the arguments of each use of the program, alone or behind a variable or `mpiexec`."""
+    return [
+        (page.name, shlex.split(found[1], comments=True))
+        for page in pages.MANUAL
+        for code in pages.quoted(page)
+        if (found := re.match(rf"(?:\$ |\w+=\S+ |mpiexec -n \d+ )?{program} (.*)", code))
+    ]
+
+
+def command_in(words):
+    if words[0].startswith("-"):
+        return ""
+    return both if (both := " ".join(words[:2])) in FLAGS else words[0]
+
+
+def flags_of(command, name=""):
+    """By the name of each command, those of its subcommands included."""
+    options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
+    found = {name: {flag for option in options for flag in option.opts}}
+    for word, subcommand in getattr(command, "commands", {}).items():
+        found |= flags_of(subcommand, f"{name} {word}".strip())
+    return found
+
+
+FLAGS = flags_of(typer.main.get_command(app))
 
 
 def read(name):
