@@ -116,6 +116,21 @@ def test_a_trace_cut_at_any_byte_replays_with_a_note(folder, trace):
         assert bool(result.notes) == (b"\n" not in whole[size - 1 : size + 1]), size
 
 
+def test_a_last_line_that_is_spoiled_is_not_taken_for_one_that_is_cut(trace):
+    *lines, last = trace.read_text().splitlines(keepends=True)[:-1]
+    for end in re.finditer("}(?!$)", last):
+        trace.write_text("".join([*lines, last[: end.end()], "\r\n"]))
+        assert replay(trace).ok
+    trace.write_text("".join([*lines, last.removesuffix("}\n"), ",}\n"]))
+    assert replay(trace).divergence.line == len(lines) + 1
+
+
+def test_an_empty_file_is_called_so(trace):
+    trace.write_text("")
+    with pytest.raises(NotATraceError, match="it is empty"):
+        replay(trace)
+
+
 def test_an_edited_step_diverges_at_its_line(trace):
     lines = read_lines(trace)
     index = index_of(lines, "'copied', 'matched'")

@@ -1,10 +1,12 @@
 """A core as plain data, so that a trace can begin in the middle of a run.
 
 Records point at each other, so they are listed once and referred to by their place in that list. The rest
-follows from the records' own annotations, and a new field needs no change here.
+follows from the records' own annotations, and a new field needs no change here. A field that has its default
+is left out, as most of a remembered failure's have, and an engine may hold thousands of those.
 """
 
 import typing
+from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any
 
@@ -28,6 +30,14 @@ _MUTABLE: dict[str, type] = {
 }
 _KINDS = frozenset(_MUTABLE.values())
 _HINTS = {kind: typing.get_type_hints(kind) for kind in _KINDS}
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    declared = {each.name: each.default for each in attrs.fields(kind) if each.default is not attrs.NOTHING}
+    return {name: it.factory() if hasattr(it, "factory") else it for name, it in declared.items()}
+
+
+_DEFAULTS = {kind: _defaults(kind) for kind in _KINDS}
 
 
 def take(core: Core) -> list[tuple[str, dict[str, Any]]]:
@@ -54,10 +64,7 @@ def take(core: Core) -> list[tuple[str, dict[str, Any]]]:
         return value.name if kind is Table else value
 
     # `found` grows as it is read.
-    return [
-        (type(record).__name__, {name: flatten(getattr(record, name)) for name in _HINTS[type(record)]})
-        for record in found
-    ]
+    return [(type(each).__name__, {name: flatten(it) for name, it in _changes(each)}) for each in found]
 
 
 def restore(snapshot: Any) -> Core:
@@ -65,8 +72,11 @@ def restore(snapshot: Any) -> Core:
     try:
         found: list[Any] = [object.__new__(_MUTABLE[name]) for name, _ in snapshot]
         for record, (_, fields) in zip(found, snapshot, strict=True):
+            defaults = _defaults(type(record))
             for name, hint in _HINTS[type(record)].items():
-                setattr(record, name, _rebuild(fields[name], hint, found))
+                setattr(
+                    record, name, _rebuild(fields[name], hint, found) if name in fields else defaults[name]
+                )
         if not isinstance(found[0], Core):
             raise TypeError("it does not start with a core")
     except (LookupError, TypeError) as problem:
@@ -104,6 +114,13 @@ def open_links(core: Core) -> tuple[OpenLink, ...]:
         )
         for link in core.links.values()
     )
+
+
+def _changes(record: Any) -> Iterator[tuple[str, Any]]:
+    defaults = _DEFAULTS[type(record)]
+    for name in _HINTS[type(record)]:
+        if (value := getattr(record, name)) != defaults.get(name, attrs.NOTHING):
+            yield name, value
 
 
 def _rebuild(value: Any, hint: Any, found: list[Any]) -> Any:

@@ -74,8 +74,7 @@ class Part:
                 yield number, _decode_line(with_stand_ins(text) if b'"sha256"' in text else text)
             except _MALFORMED as problem:
                 is_last = not text.endswith(b"\n") or next(texts, None) is None
-                is_whole = isinstance(problem, msgspec.ValidationError) and text.rstrip().endswith(b"}")
-                yield number, Damage(str(problem), is_cut=is_last and not is_whole)
+                yield number, Damage(str(problem), is_cut=is_last and not _is_whole(text.rstrip()))
                 return
 
 
@@ -125,7 +124,8 @@ def read_part(path: Path) -> Part:
         if not stat.S_ISREG(file.status.st_mode):
             raise NotATraceError(f"{name} is not a regular file, and a trace is read more than once")
         if not _starts_like_a_trace(file.path):
-            raise NotATraceError(f"{name} is not an fsmkv trace: it does not start with a trace's header")
+            cause = "it does not start with a trace's header" if file.status.st_size else "it is empty"
+            raise NotATraceError(f"{name} is not an fsmkv trace: {cause}")
         _, text = next(_texts(file.path))
         version = msgspec.json.decode(text, type=_Version).fsmkv_trace
         if version != FORMAT_VERSION:
@@ -142,6 +142,15 @@ def read_part(path: Path) -> Part:
         raise NotATraceError(
             f"{name} is not an fsmkv trace: line 1 is not a whole header ({problem})"
         ) from None
+
+
+def _is_whole(text: bytes) -> bool:
+    """Whether a line that cannot be read has its end, and so was damaged in some other way than by a cut."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except _MALFORMED as problem:
+        return text.endswith(b"}") and "truncated" not in str(problem)
+    return text.endswith(b"}")
 
 
 def _assemble(found: Iterable[Part]) -> Trace:
