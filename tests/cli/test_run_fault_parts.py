@@ -2,6 +2,8 @@
 
 import itertools
 import select
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -10,14 +12,16 @@ from hypothesis import strategies as st
 
 import fsmkv
 from fsmkv.cli.run.ledger import Ledger, SurplusOutcomeError
-from fsmkv.cli.run.messages import Received, Sent
+from fsmkv.cli.run.messages import CutLink, Received, Sent
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.router import Served
 from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.soak.accomplice import Accomplice, _sockets
 from fsmkv.cli.run.soak.audit import Allowance
 from fsmkv.cli.run.soak.schedule import Cancel, Cut, Kill, Pause, rounds
 from fsmkv.cli.run.soak.verdict import BreachError, Verdict
 from fsmkv.cli.workload import Request
+from support.runs import PIPES, wait_until
 
 
 def options(**chosen):
@@ -65,6 +69,25 @@ def test_the_books_refuse_a_second_outcome_even_of_a_failure(make_engine, monkey
     monkeypatch.setattr(type(mover), "poll", lambda _: [operation.outcome])
     with pytest.raises(SurplusOutcomeError, match="key got one outcome too many"):
         list(ledger.collect())
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_every_cut_that_a_rank_can_choose_breaks_its_link(make_engine, transport):
+    engine = make_engine(transport=transport)
+    cache = engine.allocate(options().layout, 1)
+    source = (
+        f"import fsmkv; print((it := fsmkv.Engine(transport={transport!r})).address, flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, **PIPES) as peer:
+        accomplice, unlinked = Accomplice(engine), set(_sockets().values())
+        address = peer.stdout.readline().strip()
+        for order in [*(CutLink(choice, False) for choice in range(4)), CutLink(0, True)]:
+            assert engine.link(address, timeout=60).wait().ok
+            pull = engine.pull(address, "never offered", cache, [0], timeout=30)
+            accomplice.cut(order)
+            assert pull.wait().status == "PEER_LOST"
+            wait_until(lambda: set(_sockets().values()) <= unlinked)
+        peer.communicate("\n")
 
 
 def test_memory_may_grow_only_by_the_failures_that_are_remembered_at_once():

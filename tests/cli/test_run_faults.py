@@ -215,7 +215,7 @@ def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
             kept.clear()
             real(self)
     """)
-    shape = "--faults=1", "--in-flight=8", "--requests=400", "--json", *manner.split()
+    shape = "--faults=1", "--in-flight=4", "--requests=400", "--json", *manner.split()
     done = run(*SMALL, *shape, env=runs.with_startup_code(tmp_path, code))
     assert done.returncode == 0, done.stdout + done.stderr
     assert set(done.stdout.splitlines()[:-1]) == {"True True"}

@@ -43,7 +43,7 @@ from fsmkv.cli.run.plan import Plan
 from fsmkv.cli.run.pool import BlockPool
 from fsmkv.cli.run.prefill import Prefill
 from fsmkv.cli.run.sides import Mover, Place, Role
-from fsmkv.cli.run.soak import accomplice
+from fsmkv.cli.run.soak.accomplice import Accomplice
 
 
 class Scheduler(Protocol):
@@ -85,7 +85,8 @@ def work(router: Channel, place: Place, site: Site) -> None:
         try:
             plan = narrow(router.receive(), Start).plan
             with _new_engine(plan, place, site) as engine:
-                _serve(router, engine, plan, *_set_up(router, engine, plan, place))
+                accomplice = Accomplice(engine)
+                _serve(router, accomplice, plan, *_set_up(router, engine, plan, place))
         except (fsmkv.Error, MemoryError, SurplusOutcomeError) as error:
             router.send(Stopped(str(error) or "out of memory", isinstance(error, SurplusOutcomeError)))
             # Closing with orders unread would reset the connection, and might lose the cause.
@@ -140,7 +141,9 @@ def _link(engine: fsmkv.Engine, peers: list[str], timeout: float) -> set[str]:
     return {name for peer, name in engine.stats()["transports"].items() if peer in peers}
 
 
-def _serve(router: Channel, engine: fsmkv.Engine, plan: Plan, mover: Mover, scheduler: Scheduler) -> NoReturn:
+def _serve(
+    router: Channel, accomplice: Accomplice, plan: Plan, mover: Mover, scheduler: Scheduler
+) -> NoReturn:
     with selectors.DefaultSelector() as selector:
         selector.register(router, selectors.EVENT_READ)
         selector.register(mover, selectors.EVENT_READ)
@@ -151,9 +154,9 @@ def _serve(router: Channel, engine: fsmkv.Engine, plan: Plan, mover: Mover, sche
                     case CancelOne(choice):
                         scheduler.ledger.cancel_one(choice)
                     case CutLink() as order:
-                        accomplice.cut(engine, order)
+                        accomplice.cut(order)
                     case LetGo():
-                        router.send(accomplice.let_go(engine, scheduler.pool.in_use, 2 * plan.lease))
+                        router.send(accomplice.let_go(scheduler.pool.in_use, 2 * plan.lease))
                     case order:
                         scheduler.add(narrow(order, Serve))
                 has_orders = router.has_message()

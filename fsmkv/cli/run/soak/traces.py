@@ -19,8 +19,9 @@ from fsmkv.trace.recording.writer import earlier_part
 
 LINE_BYTES_A_TRANSFER = 2 << 10
 LINE_BYTES_A_PIECE = 1 << 10
-FLIGHTS_IN_A_TAIL = 9
-"""Up to four may follow a round's process fault, and a trace is sure to keep only 45% of its limit."""
+FLIGHTS_IN_A_TAIL = 18
+"""Up to four may follow a round's process fault, and beside a large snapshot of remembered failures a trace
+is sure to keep events for only 22% of its limit."""
 
 
 class Traces:
