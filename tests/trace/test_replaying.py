@@ -266,6 +266,20 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
     assert [(s.states, s.outcome) for s in after.stories] == [(s.states, s.outcome) for s in before.stories]
 
 
+def test_an_edit_to_an_older_cores_trace_that_no_check_can_follow_is_a_divergence(tmp_path):
+    lines = read_lines(VERSION_1 / "decode.jsonl.1")
+    place = next(n for n, line in enumerate(lines) if line.get("event", {}).get("type") == "PullCalled")
+    lines[place]["event"]["extents"] = []
+    write_lines(tmp_path / "decode.jsonl", lines)
+    divergence = replay(tmp_path).divergence
+    assert (divergence.line, divergence.expected) == (place + 1, "an event that fits those before it")
+
+
+def test_an_error_in_on_story_is_the_callers_own():
+    with pytest.raises(KeyError):
+        replay(VERSION_1, on_story={}.pop)
+
+
 @pytest.mark.long
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(transfers):

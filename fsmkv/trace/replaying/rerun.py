@@ -11,9 +11,9 @@ from typing import Any, Union
 import attrs
 import msgspec
 
-from fsmkv.trace.format import Entry, Step, closed, encode
+from fsmkv.trace.format import Entry, Header, Step, closed, encode
 from fsmkv.trace.recording.kind import Kind
-from fsmkv.trace.replaying.reader import Damage, Line, Part, Trace
+from fsmkv.trace.replaying.reader import Damage, Line, Trace
 
 _SHOWN_CHARACTERS = 400
 
@@ -58,23 +58,30 @@ class Rerun:
         self._decode_event, self._decode_effects = _decoders(self._kind)
         self._core: Any = None
         self._time = -math.inf
+        self._path, self._line = trace.parts[0].path, 1  # that is being read
 
     @property
     def was_closed(self) -> bool:
         """Whether the trace shows all that the core went on to do."""
         return self.ending == closed(self._kind.name)
 
+    def reject(self, problem: Exception) -> None:
+        """The latest entry makes no sense to a check, as an edited one that is taken as recorded may not."""
+        found = f"something else ({problem!r})"
+        self.divergence = Divergence(
+            self._path, self._line, "the line itself", "an event that fits those before it", found
+        )
+
     def __iter__(self) -> Iterator[Entry]:
         next_number = self.trace.header.first
-        part, line_number = self.trace.parts[0], 1
         try:
-            self._start(part)
+            self._start(self.trace.header)
             for part in self.trace.parts:
-                line_number = 1
+                self._path, self._line = part.path, 1
                 _require_number(next_number, part.header.first)
-                for line_number, line in part.lines():
+                for self._line, line in part.lines():
                     if isinstance(line, Damage):
-                        self._note_damage(part, line_number, line)
+                        self._note_damage(line)
                     elif self.ending is not None:
                         raise _DivergedError("the order of events", "nothing after the last line", "more")
                     elif line.end is not None:
@@ -82,20 +89,20 @@ class Rerun:
                         self.ending = line.end
                     else:
                         _require_number(next_number, line.n)
-                        yield self._entry(part, line_number, line)
+                        yield self._entry(part.header, line)
                         next_number += 1
                         self.count += 1
         except _DivergedError as problem:
-            self.divergence = Divergence(part.path, line_number, *problem.args)
+            self.divergence = Divergence(self._path, self._line, *problem.args)
 
-    def _start(self, part: Part) -> None:
-        header, kind = part.header, self._kind
+    def _start(self, header: Header) -> None:
+        kind = self._kind
         try:
             self._core = kind.core(header.settings) if header.first == 0 else kind.restore(header.snapshot)
         except ValueError as problem:
-            self._part_ways(part, 1, _DivergedError("the header", "a snapshot of the core", str(problem)))
+            self._stop_comparing(header, _DivergedError("the header", "a snapshot of the core", str(problem)))
 
-    def _entry(self, part: Part, line_number: int, line: Line) -> Entry:
+    def _entry(self, header: Header, line: Line) -> Entry:
         if line.t < self._time:
             raise _DivergedError("the clock", f"a time of {self._time} or later", f"{line.t}")
         self._time = line.t
@@ -104,25 +111,24 @@ class Rerun:
             try:
                 return _compared(self._kind, self._core, line, event)
             except _DivergedError as problem:
-                self._part_ways(part, line_number, problem)
+                self._stop_comparing(header, problem)
         steps = _decoded(_decode_steps, line.steps, "a list of steps")
-        return Entry(
-            line.n, line.t, event, steps, _decoded(self._decode_effects, line.effects, "a list of effects")
-        )
+        effects = _decoded(self._decode_effects, line.effects, "a list of effects")
+        return Entry(line.n, line.t, event, steps, effects)
 
-    def _part_ways(self, part: Part, line_number: int, problem: _DivergedError) -> None:
-        if part.header.core == self._kind.version:
+    def _stop_comparing(self, header: Header, problem: _DivergedError) -> None:
+        if header.core == self._kind.version:
             raise problem
         self._core = None
         self.notes.append(
-            f"{part.path} was recorded by core {part.header.core!r}, and this is {self._kind.version!r}. "
-            f"They differ at line {line_number} ({problem.args[0]}); the rest is explained as recorded."
+            f"{self._path} was recorded by core {header.core!r}, and this is {self._kind.version!r}. "
+            f"They differ at line {self._line} ({problem.args[0]}); the rest is explained as recorded."
         )
 
-    def _note_damage(self, part: Part, line_number: int, damage: Damage) -> None:
+    def _note_damage(self, damage: Damage) -> None:
         if not damage.is_cut:
             raise _DivergedError("the line itself", "a line of a trace", f"something else ({damage.cause})")
-        self.notes.append(f"{part.path} is cut off in line {line_number}. What comes before it was replayed.")
+        self.notes.append(f"{self._path} is cut off in line {self._line}. What comes before it was replayed.")
 
 
 @functools.cache

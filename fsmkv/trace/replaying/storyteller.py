@@ -40,7 +40,7 @@ class Storyteller:
         self._voted: dict[int, Draft] = {}  # by operation, until its group has decided
         self._invitations: dict[int, dict[str, Draft]] = {}  # by link and key
         for each in header.operations:
-            story = self._begin(each.entity, each.kind, each.key, each.peer)
+            story = self._stories[each.entity] = self._new(each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
             story.lacks_ready, story.is_for_a_group = each.lacks_ready, each.is_for_a_group
             story.enter(each.state, "earlier events", each.began_at)
@@ -61,6 +61,22 @@ class Storyteller:
             self._begin_invitation(event.link, event.message.key)
         elif type(event.message) is messages.Revoke:
             self._end_invitation(event.link, event.message.key)
+        self._follow_steps(entry)
+        self._follow_effects(entry)
+
+    def finish(self) -> None:
+        for entity, story in list(self._stories.items()):
+            story.waits_for = _awaited(story)
+            self._end(entity)
+        for story in self._voted.values():
+            story.waits_for = _awaited(story)
+            self._tell(story)
+        for link, stories in self._invitations.items():
+            for story in list(stories.values()):
+                story.waits_for = _awaited(story)
+                self._end_invitation(link, story.key)
+
+    def _follow_steps(self, entry: Entry) -> None:
         for machine, entity, source, trigger, destination in entry.steps:
             if source != destination and (story := self._stories.get(entity)):
                 if destination in ("ended", "forgotten", "remembered"):
@@ -68,6 +84,8 @@ class Storyteller:
                         self._end(entity)
                 else:
                     story.enter(destination, trigger, entry.time)
+
+    def _follow_effects(self, entry: Entry) -> None:
         for effect in entry.effects:
             if type(effect) is effects.Report and effect.operation in self._entities:
                 self._on_report(effect)
@@ -86,18 +104,6 @@ class Storyteller:
                     self._end_invitation(effect.link, key)
                 self._invitations.pop(effect.link, None)
 
-    def finish(self) -> None:
-        for entity, story in list(self._stories.items()):
-            story.waits_for = _awaited(story)
-            self._end(entity)
-        for story in self._voted.values():
-            story.waits_for = _awaited(story)
-            self._tell(story)
-        for link, stories in self._invitations.items():
-            for story in list(stories.values()):
-                story.waits_for = _awaited(story)
-                self._end_invitation(link, story.key)
-
     def _on_report(self, report: effects.Report) -> None:
         entity = self._entities.pop(report.operation)
         if entity in self._stories and self._stories[entity].is_for_a_group:
@@ -109,12 +115,10 @@ class Storyteller:
     def _on_announce(self, announce: effects.Announce) -> None:
         outcome = announce.outcome
         story = self._voted.pop(announce.operation, None)
-        self._tell(
-            story or Draft(self._process, self._incarnation, outcome.kind, outcome.key, self._now), outcome
-        )
+        self._tell(story or self._new(outcome.kind, outcome.key), outcome)
 
     def _begin_invitation(self, link: int, key: str) -> None:
-        story = Draft(self._process, self._incarnation, "unexpected", key, self._now, self._address(link))
+        story = self._new("unexpected", key, self._address(link))
         story.enter("invited", "invite", self._now)
         self._invitations.setdefault(link, {})[key] = story
 
@@ -131,13 +135,8 @@ class Storyteller:
                 story.lacks_ready = not call.extents[0].final
                 story.attempts.append((self._incarnation, call.operation))
             case events.OfferCalled() as call:
-                self._open(
-                    call.operation,
-                    _offer_entity(entry) or call.operation,
-                    call.kind,
-                    call.key,
-                    _some(call.destinations),
-                )
+                entity = _offer_entity(entry) or call.operation
+                self._open(call.operation, entity, call.kind, call.key, _some(call.destinations))
             case events.CopyCalled() as call:
                 self._open(call.operation, call.operation, "copy", call.key, None)
             case events.LinkCalled() | events.UnlinkCalled() as call:
@@ -148,11 +147,9 @@ class Storyteller:
                 if final and (readied := self._stories.get(operation)):
                     readied.lacks_ready = False
             case events.DeclineCalled(source, key):
-                self._begin(0, "decline", key, source)
-                self._end(0)
+                self._tell(self._new("decline", key, source))
             case events.RefuseCalled(key):
-                self._begin(0, "refuse", key, "")
-                self._end(0)
+                self._tell(self._new("refuse", key))
             case events.Connected(link, peer) | events.Accepted(link, peer):
                 self._peers[link] = peer
 
@@ -162,7 +159,7 @@ class Storyteller:
         if story is None and any(
             step[1] == entity and step[4] in ("awaited", "declined") for step in entry.steps
         ):
-            story = self._begin(entity, "unoffered", message.key, "")
+            story = self._stories[entity] = self._new("unoffered", message.key)
         if story and link in self._peers:
             story.peer = story.peer or self._address(link)
             if isinstance(message, messages.Want) and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
@@ -173,14 +170,13 @@ class Storyteller:
 
     def _open(self, operation: int, entity: int, kind: str, key: str, peer: str | None) -> Draft:
         """An offer takes over the story of the readers that came before it."""
-        story = self._stories.get(entity) or self._begin(entity, kind, key, "")
+        story = self._stories[entity] = self._stories.get(entity) or self._new(kind, key)
         story.kind, story.peer = kind, peer or story.peer
         self._entities[operation] = entity
         return story
 
-    def _begin(self, entity: int, kind: str, key: str, peer: str) -> Draft:
-        story = self._stories[entity] = Draft(self._process, self._incarnation, kind, key, self._now, peer)
-        return story
+    def _new(self, kind: str, key: str, peer: str = "") -> Draft:
+        return Draft(self._process, self._incarnation, kind, key, self._now, peer)
 
     def _end(self, entity: int, outcome: Outcome | None = None) -> None:
         if story := self._stories.pop(entity, None):

@@ -46,7 +46,7 @@ def replay(
     offsets |= checker.pairing.clock_offsets()
     for run in runs:
         if result.divergence is None:  # else what looks open may only be unread
-            run.storyteller.finish()
+            run.finish_stories()
         result.notes += run.rerun.notes
         result.processes.append(run.process(offsets))
     summary.finish(offsets)
@@ -71,13 +71,15 @@ class _Run:
         self.name = name
         self.rerun = Rerun(trace)
         self._entries = iter(self.rerun)
+        self._summary = summary
+        self._ended: list[Story] = []  # they wait here, so that the caller's errors are never the trace's
         self._check: EngineCheck | None = None
-        self.storyteller: Storyteller | NodeCheck
+        self._teller: Storyteller | NodeCheck
         if node_check := NODE_CHECKS.get(trace.kind):
-            self.storyteller = node_check(trace.header, trace.kind.tables, name, summary.add, checker.note)
+            self._teller = node_check(trace.header, trace.kind.tables, name, self._ended.append, checker.note)
         else:
             self._check = checker.add_engine(trace.header, name)
-            self.storyteller = Storyteller(trace.header, name, summary.add)
+            self._teller = Storyteller(trace.header, name, self._ended.append)
 
     @property
     def lead(self) -> int:
@@ -88,15 +90,24 @@ class _Run:
         count = 0
         taken: list[Row] = []
         for entry in itertools.islice(self._entries, ENTRIES_A_TURN):
+            try:
+                if self._check:
+                    self._check.see(entry)
+                self._teller.see(entry)
+            except Exception as problem:
+                self.rerun.reject(problem)
+                break
             count += 1
-            if self._check:
-                self._check.see(entry)
-            self.storyteller.see(entry)
             taken += [(step[0], step[2], step[3]) for step in entry.steps]
         rows.update(taken)
+        self._hand_on_stories()
         if count < ENTRIES_A_TURN and self._check:
             self._check.side.finish(is_closed=self.rerun.was_closed)
         return count == ENTRIES_A_TURN
+
+    def finish_stories(self) -> None:
+        self._teller.finish()
+        self._hand_on_stories()
 
     def process(self, offsets: dict[str, float]) -> Process:
         trace = self.rerun.trace
@@ -111,6 +122,11 @@ class _Run:
             clock_offset=offsets[trace.header.incarnation],
             kind=trace.header.kind,
         )
+
+    def _hand_on_stories(self) -> None:
+        for story in self._ended:
+            self._summary.add(story)
+        self._ended.clear()
 
 
 def _names(traces: list[Trace]) -> list[str]:
