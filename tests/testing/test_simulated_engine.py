@@ -205,6 +205,17 @@ def test_a_mistake_is_named(simulation, mistake, named):
         mistake(simulation)
 
 
+def test_port_0_passes_over_a_port_that_was_asked_for(simulation):
+    named = simulation.engine(listen="127.0.0.1:7001")
+    assert (named.address, simulation.engine().address) == ("127.0.0.1:7001", "127.0.0.1:7002")
+
+
+@pytest.mark.parametrize("head_dim", [128, 1024])  # the second size is beyond NumPy's integers
+def test_a_cache_too_large_for_the_host_is_an_error(simulation, head_dim):
+    with pytest.raises(fsmkv.Error, match="real memory, and the system refused"):
+        simulation.engine().allocate(fsmkv.Layout(1024, 64, head_dim, "bfloat16", 64), 10**9)
+
+
 def test_a_failing_test_is_told_its_seed_and_where_its_traces_are(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 

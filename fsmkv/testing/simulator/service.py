@@ -115,7 +115,11 @@ class SimulatedService(Service):
         return question(self.core)
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
-        elements = np.zeros(blocks * layout.block_bytes, np.uint8).view(view_dtype(layout))
+        size = blocks * layout.block_bytes
+        try:
+            elements = np.zeros(size, np.uint8).view(view_dtype(layout))
+        except (MemoryError, ValueError):
+            raise Error(f"a simulated cache is real memory, and the system refused {size:,} bytes") from None
         return Memory(lay_out(elements, layout, blocks, order), order=order)
 
     def hold_memory(self, cache: int, memory: Memory) -> None:

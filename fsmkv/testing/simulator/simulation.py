@@ -1,5 +1,6 @@
 """Engines with the real API, on a virtual clock, under faults that a seed or the test decides."""
 
+import itertools
 import math
 import os
 import tempfile
@@ -82,7 +83,7 @@ class Simulation:
     ) -> SimulatedEngine:
         """The options are `Engine`'s. With `shm` a receiver reads in place; with `tcp` the source streams."""
         host, port = addresses.split("listen", listen, any_port=True)
-        address = addresses.join(host, port or _FIRST_PORT + len(self._services))
+        address = addresses.join(host, port) if port else self._free_address(host)
         settings = options.settings(lease, timeout, max_links)
         return self._start(settings, address, options.transports(transport), options.secret(secret))
 
@@ -161,6 +162,12 @@ class Simulation:
         except OSError as problem:
             traces = f"Its traces could not be written: {problem}"
         failure.add_note(f"The simulation's seed was {self.seed}. {traces}")
+
+    def _free_address(self, host: str) -> str:
+        """Not even a crashed engine's, since it may be restarted."""
+        taken = {service.address for service in self._services}
+        ports = itertools.count(_FIRST_PORT + len(self._services))
+        return next(address for port in ports if (address := addresses.join(host, port)) not in taken)
 
     def _start(
         self, settings: Settings, address: str, transports: tuple[str, ...], secret: bytes
