@@ -222,6 +222,26 @@ def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
 
 
 @pytest.mark.long
+def test_a_cut_just_before_the_calm_is_over_by_then(tmp_path):
+    code = textwrap.dedent("""
+        from fsmkv.cli.run.soak import schedule
+
+        def rounds(options, requests):
+            decode = options.places(*schedule.Role)[-1]
+            yield schedule.Round((), 0, 100)
+            for choice, start in enumerate(range(100, requests, 500)):
+                cut = schedule.Blow(start + 10, schedule.Cut(decode, choice, by_unlinking=False))
+                yield schedule.Round([cut], start + 10, start + 500)
+
+        schedule.rounds = rounds
+    """)
+    done = run(
+        *SMALL, "--faults=1", "--in-flight=2", "--requests=1600", env=runs.with_startup_code(tmp_path, code)
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.long
 def test_a_rank_that_dies_unbidden_fails_the_run(tmp_path):
     with runs.started(*SMALL, "--faults=1", "--requests=100000", "--json", "--record", tmp_path) as process:
         runs.await_serving(process, tmp_path / "decode.jsonl")

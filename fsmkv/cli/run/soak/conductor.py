@@ -25,9 +25,13 @@ from fsmkv.cli.run.soak.verdict import BreachError, Verdict
 from fsmkv.cli.run.summary import Check, Soak, Summary
 from fsmkv.cli.run.tally import Tally
 from fsmkv.cli.workload import Request
+from fsmkv.runtime.control.network import LAST_WORDS_SECONDS
 
 TIMEOUTS_IN_LEASES = (0.75, 0.75, 1.25)
 """Taken in turn while faults strike, so that both kinds of deadline come to end an offer."""
+
+SECONDS_A_CUT_LINGERS = 4 * LAST_WORDS_SECONDS
+"""A link outlives a broken data connection for a moment, and only then fails its transfers."""
 
 
 def run(invocation: Invocation) -> Summary:
@@ -61,6 +65,7 @@ class _Conductor:
         self._timeouts = itertools.cycle(plan.lease * leases for leases in TIMEOUTS_IN_LEASES)
         self._struck: Counter[type[Fault]] = Counter()
         self._audits = 0
+        self._calm_at = 0.0
 
     def conduct(self) -> Summary:
         error = None
@@ -86,6 +91,7 @@ class _Conductor:
             self._strike(router, fault)
             self._struck[type(fault)] += 1
         self._count(router.serve(this_round.calm_from, next(self._timeouts)))
+        time.sleep(max(0.0, self._calm_at - time.monotonic()))
         self._count(router.serve(this_round.stop), is_calm=True)
 
     def _strike(self, router: Router, fault: Fault) -> None:
@@ -103,6 +109,7 @@ class _Conductor:
                     time.sleep(seconds)
             case Cut(_, choice, by_unlinking):
                 rank.channel.send(CutLink(choice, by_unlinking))
+                self._calm_at = time.monotonic() + SECONDS_A_CUT_LINGERS
             case Cancel(_, choice):
                 rank.channel.send(CancelOne(choice))
 
