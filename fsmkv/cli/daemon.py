@@ -31,7 +31,7 @@ _EVICT = "Take the slot and locks of a live worker that is silent this long. It 
 
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help=_NAME)]
 
-daemon = typer.Typer(rich_markup_mode=None)
+daemon = typer.Typer(rich_markup_mode=None, subcommand_metavar="[COMMAND]")
 
 
 @daemon.callback(invoke_without_command=True)

@@ -21,13 +21,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(run)
-app.command()(replay)
-app.command()(check)
-app.command()(diagram)
-app.command()(bench)
-app.command()(doctor)
-app.add_typer(daemon, name="daemon")
+app.command(short_help="Serve a workload with real processes, and check every byte.")(run)
+app.command(short_help="Replay recorded traces, check them and explain them.")(replay)
+app.command(short_help="Run the conformance tests.")(check)
+app.command(short_help="Draw the state machines as Mermaid.")(diagram)
+app.command(short_help="Measure the speed beside memcpy and installed peers.")(bench)
+app.command(short_help="Say what works on this host, what does not, and why.")(doctor)
+app.add_typer(daemon, name="daemon", short_help="Own the memory on which this host's servers take turns.")
 
 
 def _show_version(wanted: bool) -> None:

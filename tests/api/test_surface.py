@@ -6,22 +6,22 @@ import shlex
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from fsmkv.cli.main import app
 from support import surface
 
 LISTING = Path(__file__).parents[2] / "specs/surface.md"
 COMMANDS = dict(surface.commands())
 
-# A call deals in memory if it takes one of these arguments, or if it is named below.
-MEMORY_ARGUMENTS = {"blocks", "cache", "into", "layer", "operation", "sources", "targets"}
+# A name deals in memory if it takes one of these arguments, takes or gives one of these types, or is below.
+MEMORY_ARGUMENTS = {"blocks", "cache", "into", "layer", "layers", "operation"}
+MEMORY_TYPES = r"\b(\w*Cache|Hold|NDArray|Outcome|Pool|memoryview)\b"
 DEAL_IN_MEMORY = """
-    Cache Cache.close Cache.layers Engine Engine.close Engine.poll Engine.register FsmkvConnector Hold
-    LayerQueue LayerWords OfferedCache OfferedCache.close Operation Operation.cancel Outcome Pool Pool.memory
-    PulledCache PulledCache.rebuild SimulatedEngine Transceiver Worker Worker.lock Worker.pool
+    Cache Cache.close Cache.layers Engine Engine.close FsmkvConnector Hold LayerQueue LayerWords OfferedCache
+    OfferedCache.close Operation Operation.cancel Outcome Pool Pool.memory PulledCache PulledCache.close
+    PulledCache.rebuild QueueRelay.close SimulatedEngine Transceiver TransportContract WordRelay.close Worker
+    Worker.close
 """
-OWNER = r"\b(caller|daemon|engine|host|kernel|peer|transport|worker)'s"
+OWNER = r"\b(caller|daemon|engine|host|kernel|transport|worker)'s\b"
 UNTIL = r"\b(until|while)\b"
 
 
@@ -43,49 +43,70 @@ def test_the_surface_is_as_listed(request):
     assert listing == LISTING.read_text(), "Add to the surface with --rewrite. Never take from it."
 
 
-def test_every_listed_name_can_be_imported():
+def test_a_program_finds_just_the_names_that_are_listed():
     for name in surface.MODULES:
-        if not name.endswith(("transformers", "vllm")):  # their own tests import them
-            module = importlib.import_module(name)
-            assert [each.name for each in surface.exports(name) if not hasattr(module, each.name)] == []
+        if name.endswith(("transformers", "vllm")):  # their own tests import them
+            continue
+        for each in surface.exports(name):
+            found = getattr(importlib.import_module(name), each.name)
+            ours = [base for base in getattr(found, "__mro__", ()) if base.__module__.startswith("fsmkv.")]
+            members = {it for base in ours for it in vars(base) if not it.startswith(("_", "test_"))}
+            assert members <= set(each.all_members if each.is_class else ()), each.name
 
 
 def test_every_public_name_has_a_docstring_or_is_a_field_that_its_class_explains():
     def is_explained(thing, owner):
         is_field = thing.is_attribute and "property" not in thing.labels
-        is_a_status = owner and owner.name == "Status"  # the API's page has a row for each
-        return (
-            docstring(thing) or is_a_status or (is_field and re.search(rf"`{thing.name}\b", docstring(owner)))
-        )
+        return docstring(thing) or (is_field and re.search(rf"`{thing.name}\b", docstring(owner)))
 
     assert [name for name, thing, owner in public_names() if not is_explained(thing, owner)] == []
 
 
+def deals_in_memory(name, thing):
+    if name in DEAL_IN_MEMORY.split():
+        return True
+    if not thing.is_function:
+        return "property" in thing.labels and bool(re.search(MEMORY_TYPES, str(thing.annotation)))
+    types = [thing.returns, *(each.annotation for each in thing.parameters)]
+    return any(each.name in MEMORY_ARGUMENTS for each in thing.parameters) or any(
+        re.search(MEMORY_TYPES, str(each)) for each in types
+    )
+
+
+def says_who_owns_it_and_until_when(text):
+    """Both in one sentence."""
+    return any(re.search(OWNER, each) and re.search(UNTIL, each) for each in re.split(r"\. ", text))
+
+
 def test_whatever_deals_in_memory_says_who_owns_it_and_until_when():
-    found = {
-        name: docstring(thing)
-        for name, thing, _ in public_names()
-        if name in DEAL_IN_MEMORY.split()
-        or (thing.is_function and MEMORY_ARGUMENTS & {each.name for each in thing.parameters})
-    }
-    assert set(DEAL_IN_MEMORY.split()) < set(found)
-    assert [
-        name for name, text in found.items() if not (re.search(OWNER, text) and re.search(UNTIL, text))
-    ] == []
+    found = {name: docstring(thing) for name, thing, _ in public_names() if deals_in_memory(name, thing)}
+    assert {*DEAL_IN_MEMORY.split(), "Engine.allocate", "Operation.outcome", "Worker.pool"} < set(found)
+    assert [name for name, text in found.items() if not says_who_owns_it_and_until_when(text)] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "The blocks are the engine's.", "Held until the outcome.", "The caller's key. Wait until then."],
+)
+def test_an_owner_or_a_time_alone_is_not_enough(text):
+    assert not says_who_owns_it_and_until_when(text)
 
 
 def test_every_command_with_json_has_its_fields_listed():
     with_json = {
         name for name, command in COMMANDS.items() if any("--json" in p.opts for p in command.params)
     }
-    assert with_json == {name.partition(" --")[0] for name in surface.JSON} == set(COMMANDS) - {"fsmkv"}
+    assert with_json == set(surface.JSON) == set(COMMANDS) - {"fsmkv"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_help_explains_each_option_and_has_examples_that_parse(name):
     assert [each.name for each in COMMANDS[name].params if not each.help] == []
-    shown = CliRunner().invoke(app, [*name.split()[1:], "--help"]).stdout
-    examples = re.search(r"Examples:\n(.*?)\n\n", shown, re.S)[1].splitlines()
+    assert not re.search(r"\w\.\.\.$", surface.help_of(name).partition("Commands:")[2], re.M), (
+        "it is cut short"
+    )
+    examples = surface.examples(name)
+    assert examples
     assert all(name in example for example in examples)
     for example in examples:
         words = shlex.split(example[example.index("fsmkv") :].partition(" > ")[0], comments=True)

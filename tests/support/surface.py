@@ -5,6 +5,7 @@ Python names are read without importing them, since the integrations need their 
 
 import functools
 import pkgutil
+import re
 import tempfile
 import textwrap
 from pathlib import Path
@@ -13,6 +14,7 @@ import attrs
 import griffe
 import typer
 from msgspec import inspect as types
+from typer.testing import CliRunner
 
 import fsmkv
 from fsmkv.cli import check, diagram
@@ -91,6 +93,14 @@ def commands(command=None, name="fsmkv"):
     yield name, command
     for word, each in getattr(command, "commands", {}).items():
         yield from commands(each, f"{name} {word}")
+
+
+def help_of(name):
+    return CliRunner().invoke(app, [*name.split()[1:], "--help"]).stdout
+
+
+def examples(name):
+    return [line.strip() for line in re.search(r"Examples:\n(.*?)\n\n", help_of(name), re.S)[1].splitlines()]
 
 
 def listing():

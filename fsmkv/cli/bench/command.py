@@ -9,27 +9,9 @@ import typer
 from fsmkv.cli import output
 from fsmkv.errors import Error
 
-_WORKLOADS = (
-    "Comma-separated; all by default. A: 8192 pieces of 32 KiB. B: 8192 of 4 KiB. C: 64 of 4 KiB, for "
-    "latency. D: 65,536 of 512 bytes, a quarter of the heads. "
-    "sweep: 32 MiB in pieces of 128B, 768B, 2KiB, 12KiB, 192KiB and 2MiB, each of which is a workload too. "
-    "calls: how long offer and pull keep their caller. flight: the rate of C with many in flight. "
-    "gil: A beside busy Python. tail: C during a stream of A. delay: A with 10 ms of round trip. "
-    "blocks: ten times the blocks. scale: ten times the links and open operations. "
-    "idle: processor time at rest. layerwise: the time left after the last layer. "
-    "replay: the time to replay small transfers, against the time to record them. "
-    "daemon: registration, locking and recovery under the node daemon."
-)
-_CONTENDERS = (
-    "Comma-separated; all by default. memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded, "
-    "ucx-c, nixl-shm, nixl-packed-shm, fsmkv-tcp, sockets-auto, sockets-256k, nixl-tcp, nixl-packed-tcp, "
-    "mooncake-tcp, iperf3-1, iperf3-8, fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct, "
-    "nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes; or a name's first word, for all that share it."
-)
-_DEVICE = (
-    "cpu, or a GPU such as cuda or cuda:1. There the workloads are A, B and D, and the contenders are "
-    "ipc, copy, to-device, to-host, to-device-staged, to-host-staged and tcp."
-)
+_WORKLOADS = "Comma-separated; all by default."
+_CONTENDERS = "Comma-separated; all by default. A name's first word stands for all that share it."
+_DEVICE = "cpu, or a GPU such as cuda or cuda:1."
 _ROUNDS = "Timed turns for each contender; by default 5, or fewer where they are long."
 _CHART = "Also draw the table of goals in this file, as SVG."
 _SAVED = "Measure nothing, and show the report that --json gave in this file."
@@ -52,6 +34,37 @@ def bench(
     """Measure fsmkv's speed beside memcpy and whichever peers are installed.
 
     Every byte is checked. A failed transfer or check gives exit status 1; a missed goal does not.
+
+    \b
+    Workloads:
+      A          8,192 pieces of 32 KiB
+      B          8,192 pieces of 4 KiB
+      C          64 pieces of 4 KiB, for latency
+      D          65,536 pieces of 512 bytes, a quarter of the heads
+      sweep      32 MiB in pieces of 128B, 768B, 2KiB, 12KiB, 192KiB and 2MiB,
+                 each of which is a workload too
+      calls      how long offer and pull keep their caller
+      flight     the rate of C with many in flight
+      gil        A beside busy Python
+      tail       C during a stream of A
+      delay      A with 10 ms of round trip
+      blocks     ten times the blocks
+      scale      ten times the links and open operations
+      idle       processor time at rest
+      layerwise  the time left after the last layer
+      replay     the time to replay small transfers, against recording them
+      daemon     registration, locking and recovery under the node daemon
+
+    \b
+    Contenders:
+      memory     memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered,
+                 fsmkv-recorded, ucx-c, nixl-shm, nixl-packed-shm
+      TCP        fsmkv-tcp, sockets-auto, sockets-256k, nixl-tcp,
+                 nixl-packed-tcp, mooncake-tcp, iperf3-1, iperf3-8
+      libraries  fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct,
+                 nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes
+      on a GPU   ipc, copy, to-device, to-host, to-device-staged,
+                 to-host-staged, tcp; for A, B and D
 
     \b
     Examples:

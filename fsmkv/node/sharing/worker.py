@@ -75,7 +75,7 @@ class Worker:
     def pool(self, device: int | None = None) -> Pool:
         """Map a device's memory. A worker of one device need not say which.
 
-        The memory is the daemon's. Mapping it needs no lock, but touch it only while holding one.
+        Mapping needs no lock, but the memory is the daemon's: touch it only while holding one.
         """
         self.check()
         device, *others = offsets.devices_in(self._among_ours(device))
@@ -98,7 +98,10 @@ class Worker:
         self._locker.check(self._mask)
 
     def close(self) -> None:
-        """Give up the slot, and any lock. It waits for another thread's `with` block to end."""
+        """Give up the slot, and any lock. It waits for another thread's `with` block to end.
+
+        Views of a pool stay mapped until they are dropped, but its memory is the daemon's: do not touch it.
+        """
         locker = self._locker
         if locker.is_closing or os.getpid() != self._process:
             return

@@ -93,7 +93,10 @@ class Relay:
             on_failure.pop_all()
 
     def close(self) -> None:
-        """Cancel the transfers that are still followed. What was shared stays, for the next relay."""
+        """Cancel the transfers that are still followed. What was shared stays, for the next relay.
+
+        Their blocks are still the engine's until their outcomes.
+        """
         if self._process == os.getpid():
             self._stop("the relay was closed")
             if threading.current_thread() is not self._thread:

@@ -70,8 +70,8 @@ class Engine(Transfers):
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
         """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides.
 
-        Nothing is copied, and the memory stays the caller's. The engine keeps a reference to it, and the
-        caller must not free or resize it, until the cache or the engine is closed.
+        Nothing is copied. The memory stays the caller's, who must not free or resize it until the cache or
+        the engine is closed. The engine keeps a reference to it for that long.
         """
         self._service.require_open()
         options.require_layout(layout)

@@ -44,7 +44,7 @@ class Operation:
 
     @property
     def outcome(self) -> Outcome | None:
-        """None until the end. Reading it does not collect it."""
+        """None until the end, and the blocks are the engine's until then. Reading it does not collect it."""
         return self._slot.outcome
 
     @property
@@ -92,7 +92,10 @@ class Operation:
             self._service.watch(gate)
 
     def wait(self, timeout: float | None = None) -> Outcome | None:
-        """The outcome, which `poll` will then not repeat; or None if it does not come in time."""
+        """The outcome, which `poll` will then not repeat; or None if it does not come in time.
+
+        The blocks are the engine's until the outcome, so after a None they still are.
+        """
         return self._service.wait(self._slot, arguments.wait("timeout", timeout))
 
     def __await__(self) -> Generator[Any, None, Outcome]:

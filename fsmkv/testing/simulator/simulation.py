@@ -145,15 +145,15 @@ class Simulation:
 
     def __exit__(self, _: object, failure: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(failure, Exception):
-            self.explain(failure)
+            self._explain(failure)
         elif failure is None:
             try:
                 self.check()
             except BreachError as breach:
-                self.explain(breach)
+                self._explain(breach)
                 raise
 
-    def explain(self, failure: Exception) -> None:
+    def _explain(self, failure: Exception) -> None:
         """Write the traces to a new temporary folder, and add a note of it and the seed to the failure."""
         try:
             folder = tempfile.mkdtemp(prefix=f"fsmkv-seed-{self.seed}-")

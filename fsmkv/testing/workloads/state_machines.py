@@ -225,7 +225,7 @@ def run_machine(machine: type[Calls], *, seed: int | None = None, examples: int 
     try:
         run_state_machine_as_test(factory, settings=settings)  # type: ignore[arg-type]
     except Exception as failure:
-        latest[0].simulation.explain(failure)  # Hypothesis ends by running its smallest example again
+        latest[0].simulation._explain(failure)  # Hypothesis ends by running its smallest example again
         raise
     note_latest()
     return coverage
