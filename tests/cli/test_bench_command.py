@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from fsmkv.cli.bench import figures, plan, ratios
+from fsmkv.cli.bench import plan
 from fsmkv.cli.bench.contenders import CONTENDERS, IPERF, Package
-from fsmkv.cli.bench.speed import SpeedTrial
+from fsmkv.cli.bench.reporting import figures, ratios
+from fsmkv.cli.bench.trials.speed import SpeedTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, SWEEP, Workload
 from fsmkv.cli.main import app
 from fsmkv.transports import room
@@ -109,7 +110,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
     document = json.loads(result.stdout)
     report = document.pop("details")
     reference, own = report.pop("speed")
-    assert document.pop("speed")[1] == {
+    assert document.pop("speeds")[1] == {
         "workload": "A",
         "contender": "fsmkv-shm",
         "bytes": 128 * KIB,
@@ -197,7 +198,7 @@ def test_a_failed_transfer_gives_status_1_and_still_a_report(monkeypatch):
     shrink_a(monkeypatch, [mismatched])
     result = bench("-w", "A", "--json")
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["ok"], report["speed"]) == (1, False, [])
+    assert (result.exit_code, report["ok"], report["speeds"]) == (1, False, [])
     assert [failure["contender"] for failure in report["failed"]] == ["memcpy-1"]
 
 
@@ -228,7 +229,8 @@ def test_ratios_are_to_the_best_of_each_kind_on_the_same_workload_and_medium():
 # A run without end, on small pools. It counts memcpy as a peer, so that one pair is paused.
 ENDLESS_RUN = """
 import attrs, signal
-from fsmkv.cli.bench import contenders, plan, speed, workloads
+from fsmkv.cli.bench import contenders, plan, workloads
+from fsmkv.cli.bench.trials import speed
 from fsmkv.cli.main import app
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

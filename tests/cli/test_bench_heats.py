@@ -12,14 +12,15 @@ from pathlib import Path
 import attrs
 import pytest
 
-from fsmkv.cli.bench import compiled, isolation, workloads
+from fsmkv.cli.bench import compiled, workloads
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, Package
 from fsmkv.cli.bench.drivers import base, engine, memcpy
 from fsmkv.cli.bench.errors import TrialError, UnavailableError
-from fsmkv.cli.bench.heat import Findings, Heat
-from fsmkv.cli.bench.layerwise import LayerwiseTrial
-from fsmkv.cli.bench.pair import Pair
-from fsmkv.cli.bench.speed import SpeedTrial
+from fsmkv.cli.bench.running import isolation
+from fsmkv.cli.bench.running.heat import Findings, Heat
+from fsmkv.cli.bench.running.pair import Pair
+from fsmkv.cli.bench.trials.layerwise import LayerwiseTrial
+from fsmkv.cli.bench.trials.speed import SpeedTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
 
 SMALL = Workload(name="small", layers=4, blocks=7, piece_bytes=8 * KIB, pool_bytes=MIB, transfers_per_turn=2)
@@ -163,7 +164,7 @@ def test_a_peer_is_paused_between_turns_and_gone_after_them(tmp_path):
 
 
 def test_a_turn_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr("fsmkv.cli.bench.pair._TURN_SECONDS", 0.01)
+    monkeypatch.setattr("fsmkv.cli.bench.running.pair._TURN_SECONDS", 0.01)
     with (
         closing(Pair(SpeedTrial(MEMCPY, SMALL))) as pair,
         pytest.raises(TrialError, match="a turn took over"),

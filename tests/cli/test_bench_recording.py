@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from fsmkv.cli.bench import plan
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_RECORDED
-from fsmkv.cli.bench.replaying import ReplayTrial
-from fsmkv.cli.bench.speed import SpeedTrial
+from fsmkv.cli.bench.trials.replaying import ReplayTrial
+from fsmkv.cli.bench.trials.speed import SpeedTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
 from fsmkv.cli.main import app
 
@@ -36,7 +36,7 @@ def bench(monkeypatch, tmp_path):
 
 def test_recording_is_set_against_the_same_engine_without_it(bench):
     report = json.loads(bench("-w", "B", "-c", "memcpy-1,fsmkv-shm,fsmkv-recorded", "--json"))
-    medians = {speed["contender"]: speed["median_seconds"] for speed in report["speed"]}
+    medians = {speed["contender"]: speed["median_seconds"] for speed in report["speeds"]}
     (ratio,) = [ratio for ratio in report["details"]["ratios"] if ratio["contender"] == "fsmkv-recorded"]
     assert ratio["against"] == "fsmkv-shm"
     assert ratio["ratio"] == medians["fsmkv-shm"] / medians["fsmkv-recorded"]

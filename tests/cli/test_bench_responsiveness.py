@@ -3,18 +3,19 @@
 import attrs
 import pytest
 
-from fsmkv.cli.bench import figures, long_link, ratios
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, FSMKV_TCP_FAR_OFF, IPERF
-from fsmkv.cli.bench.delay import DelayTrial, IperfTrial
-from fsmkv.cli.bench.heat import Findings, Heat
-from fsmkv.cli.bench.responsiveness import goals
-from fsmkv.cli.bench.responsiveness.blocks import BlocksTrial
-from fsmkv.cli.bench.responsiveness.calls import CallsTrial, SubmitTrial
-from fsmkv.cli.bench.responsiveness.flight import FlightTrial
-from fsmkv.cli.bench.responsiveness.gil import GilTrial
-from fsmkv.cli.bench.responsiveness.idle import IdleTrial
-from fsmkv.cli.bench.responsiveness.scale import Load, ScaleTrial
-from fsmkv.cli.bench.responsiveness.tail import TailTrial
+from fsmkv.cli.bench.reporting import figures, ratios
+from fsmkv.cli.bench.running.heat import Findings, Heat
+from fsmkv.cli.bench.trials import long_link
+from fsmkv.cli.bench.trials.delay import DelayTrial, IperfTrial
+from fsmkv.cli.bench.trials.responsiveness import goals
+from fsmkv.cli.bench.trials.responsiveness.blocks import BlocksTrial
+from fsmkv.cli.bench.trials.responsiveness.calls import CallsTrial, SubmitTrial
+from fsmkv.cli.bench.trials.responsiveness.flight import FlightTrial
+from fsmkv.cli.bench.trials.responsiveness.gil import GilTrial
+from fsmkv.cli.bench.trials.responsiveness.idle import IdleTrial
+from fsmkv.cli.bench.trials.responsiveness.scale import Load, ScaleTrial
+from fsmkv.cli.bench.trials.responsiveness.tail import TailTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
 
 SMALL = Workload(name="small", layers=2, blocks=20, piece_bytes=4 * KIB, pool_bytes=MIB, transfers_per_turn=2)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fsmkv
-from fsmkv.cli.run.contents import Contents, Prompt
+from fsmkv.cli.run.rank.contents import Contents, Prompt
 from fsmkv.cli.workload import Request
 
 LAYERS = range(3)

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fsmkv
-from fsmkv.cli.run.ledger import Ledger, SurplusOutcomeError
 from fsmkv.cli.run.messages import CutLink, Received, Sent
 from fsmkv.cli.run.plan import Options
-from fsmkv.cli.run.router import Served
+from fsmkv.cli.run.rank.ledger import Ledger, SurplusOutcomeError
+from fsmkv.cli.run.routing.router import Served
 from fsmkv.cli.run.sides import Parallelism, Role
 from fsmkv.cli.run.soak.accomplice import Accomplice, _sockets
 from fsmkv.cli.run.soak.audit import Allowance

@@ -20,7 +20,8 @@ BRIEF = [*SMALL, "--faults=1", "--in-flight=2", "--requests=160", "--seed=2"]
 PLANTER = """
 import mmap, os, threading, time
 import fsmkv
-from fsmkv.cli.run import contents, plan, pool
+from fsmkv.cli.run.rank import contents, pool
+from fsmkv.cli.run import plan
 from fsmkv.cli.run.soak import audit, traces
 
 audit.SETTLE_SECONDS = 1

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from fsmkv.cli.run import mpi_job
+from fsmkv.cli.run.launching import mpi_job
 from fsmkv.cli.run.plan import Options, PlanError
 from fsmkv.trace import replay
 from support import hosts, runs

@@ -5,7 +5,7 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsmkv.cli.run.pool import BlockPool
+from fsmkv.cli.run.rank.pool import BlockPool
 
 
 def serve(pool, names):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import fsmkv
-from fsmkv.cli.run.decode import Decode
 from fsmkv.cli.run.messages import Serve
 from fsmkv.cli.run.plan import Options
-from fsmkv.cli.run.prefill import Prefill
+from fsmkv.cli.run.rank.decode import Decode
+from fsmkv.cli.run.rank.prefill import Prefill
 from fsmkv.cli.workload import Request
 
 POOL_BLOCKS = 32

@@ -4,8 +4,8 @@ import pytest
 
 from fsmkv.cli.run.messages import Received, Sent
 from fsmkv.cli.run.plan import Options, Plan
-from fsmkv.cli.run.router import Served
-from fsmkv.cli.run.tally import Tally, covered_seconds
+from fsmkv.cli.run.routing.router import Served
+from fsmkv.cli.run.routing.tally import Tally, covered_seconds
 from fsmkv.cli.workload import Request
 
 REQUEST = Request(0, 10)

@@ -62,7 +62,7 @@ def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
     result = bench("-w", "D", "--json")
     assert result.exit_code == 0, result.output
     document = json.loads(result.stdout)
-    assert [each["contender"] for each in document["speed"]] == [route.name for route in trials.ROUTES]
+    assert [each["contender"] for each in document["speeds"]] == [route.name for route in trials.ROUTES]
     speeds = document["details"]["speed"]
     assert [each["timing"] for each in speeds if each["contender"] == "copy"] == [
         "kernel",

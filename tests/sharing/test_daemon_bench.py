@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from fsmkv.cli.bench.contenders import FSMKV_SHM
-from fsmkv.cli.bench.daemon import DaemonTrial
-from fsmkv.cli.bench.heat import Findings, Heat
+from fsmkv.cli.bench.running.heat import Findings, Heat
+from fsmkv.cli.bench.trials.daemon import DaemonTrial
 from support.contents import eventually
 
 

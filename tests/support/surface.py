@@ -18,12 +18,12 @@ from typer.testing import CliRunner
 
 import fsmkv
 from fsmkv.cli import check, diagram
-from fsmkv.cli.bench import document as bench
+from fsmkv.cli.bench.reporting import document as bench
 from fsmkv.cli.doctor import command as doctor
 from fsmkv.cli.main import app
 from fsmkv.cli.replay import document as replay
 from fsmkv.cli.run import summary
-from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
+from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
 from fsmkv.integrations.prometheus import Collector
 from fsmkv.node.sharing import status
 from fsmkv.node.sharing.segment import NAME_VARIABLE
@@ -65,7 +65,11 @@ for unusable input. A later release may add names, fields and values, and may re
 A test holds this page against the code. `pytest tests/api/test_surface.py --rewrite` writes it again."""
 _JSON_NOTE = """\
 What `--json` prints: one object, in ASCII. `?` marks a field that may be absent. A number that is not finite
-is `null`."""
+is `null`. The benchmark's workloads and contenders follow its peers, and their names are not promised."""
+_ELSEWHERE = """\
+- The [trace format](trace.md) and the [wire protocol](wire.md), each by its version.
+- The [node daemon's segment](../docs/daemon.md) and the [layer signals](../docs/signals.md), byte for byte.
+- The [vLLM connector's](../docs/vllm.md) settings and metrics. Its methods are vLLM's, and follow it."""
 _ENVIRONMENT = {
     SECRET_VARIABLE: "the secret of `fsmkv run --side`, `fsmkv doctor ADDRESS` and the vLLM connector",
     NAME_VARIABLE: "the node daemon's segment",
@@ -113,6 +117,7 @@ def listing():
         sections.append(_section(names, _fields(types.type_info(kind))))
     sections += ["## Statistics", *_statistics()]
     sections += ["## Environment", "\n".join(f"- `{name}`: {use}." for name, use in _ENVIRONMENT.items())]
+    sections += ["## Specified elsewhere", _ELSEWHERE]
     return "\n\n".join(sections) + "\n"
 
 

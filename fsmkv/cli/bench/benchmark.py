@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from importlib import metadata
 
-from fsmkv.cli.bench import host, ratios
-from fsmkv.cli.bench.figures import Daemon, Layerwise, Replaying, Report, Speed, Timings
-from fsmkv.cli.bench.heat import Findings, Heat
-from fsmkv.cli.bench.responsiveness import goals
+from fsmkv.cli.bench import host
+from fsmkv.cli.bench.reporting import ratios
+from fsmkv.cli.bench.reporting.figures import Daemon, Layerwise, Replaying, Report, Speed, Timings
+from fsmkv.cli.bench.running.heat import Findings, Heat
+from fsmkv.cli.bench.trials.responsiveness import goals
 
 
 def run(planned: list[Heat], progress: Callable[[str], None]) -> Report:

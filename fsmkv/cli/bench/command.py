@@ -75,9 +75,10 @@ def bench(
     # Imported here, so that the other subcommands do not pay for them.
     from rich.console import Console
 
-    from fsmkv.cli.bench import benchmark, chart, document, plan, tables
-    from fsmkv.cli.bench.figures import DeviceReport, Report
+    from fsmkv.cli.bench import benchmark, plan
     from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
+    from fsmkv.cli.bench.reporting import chart, document, tables
+    from fsmkv.cli.bench.reporting.figures import DeviceReport, Report
     from fsmkv.runtime.api import options
 
     report: Report | DeviceReport

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import attrs
 
-from fsmkv.cli.bench import isolation, long_link
 from fsmkv.cli.bench.drivers import (
     base,
     engine,
@@ -25,6 +24,8 @@ from fsmkv.cli.bench.drivers import (
     ucxx,
 )
 from fsmkv.cli.bench.errors import UnavailableError
+from fsmkv.cli.bench.running import isolation
+from fsmkv.cli.bench.trials import long_link
 from fsmkv.cli.bench.workloads import KIB, Workload
 
 Medium = Literal["shm", "tcp", "ucx", "nixl", "mpi"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fsmkv.cli import units
 from fsmkv.cli.bench.errors import UnusableError
-from fsmkv.cli.bench.figures import Machine
-from fsmkv.cli.bench.heat import Heat
+from fsmkv.cli.bench.reporting.figures import Machine
+from fsmkv.cli.bench.running.heat import Heat
 from fsmkv.cli.bench.workloads import MIB
 from fsmkv.transports import room
 

@@ -19,21 +19,21 @@ from fsmkv.cli.bench.contenders import (
     Medium,
     family_of,
 )
-from fsmkv.cli.bench.daemon import DaemonTrial
-from fsmkv.cli.bench.delay import DelayTrial, IperfTrial
 from fsmkv.cli.bench.errors import UnusableError
-from fsmkv.cli.bench.heat import Heat
-from fsmkv.cli.bench.layerwise import LayerwiseTrial
-from fsmkv.cli.bench.replaying import ReplayTrial
-from fsmkv.cli.bench.responsiveness.blocks import BlocksTrial
-from fsmkv.cli.bench.responsiveness.calls import CallsTrial, SubmitTrial
-from fsmkv.cli.bench.responsiveness.flight import FlightTrial
-from fsmkv.cli.bench.responsiveness.gil import GilTrial
-from fsmkv.cli.bench.responsiveness.idle import IdleTrial
-from fsmkv.cli.bench.responsiveness.scale import ScaleTrial
-from fsmkv.cli.bench.responsiveness.tail import TailTrial
-from fsmkv.cli.bench.speed import SpeedTrial
-from fsmkv.cli.bench.trial import Trial
+from fsmkv.cli.bench.running.heat import Heat
+from fsmkv.cli.bench.trials.daemon import DaemonTrial
+from fsmkv.cli.bench.trials.delay import DelayTrial, IperfTrial
+from fsmkv.cli.bench.trials.layerwise import LayerwiseTrial
+from fsmkv.cli.bench.trials.replaying import ReplayTrial
+from fsmkv.cli.bench.trials.responsiveness.blocks import BlocksTrial
+from fsmkv.cli.bench.trials.responsiveness.calls import CallsTrial, SubmitTrial
+from fsmkv.cli.bench.trials.responsiveness.flight import FlightTrial
+from fsmkv.cli.bench.trials.responsiveness.gil import GilTrial
+from fsmkv.cli.bench.trials.responsiveness.idle import IdleTrial
+from fsmkv.cli.bench.trials.responsiveness.scale import ScaleTrial
+from fsmkv.cli.bench.trials.responsiveness.tail import TailTrial
+from fsmkv.cli.bench.trials.speed import SpeedTrial
+from fsmkv.cli.bench.trials.trial import Trial
 
 
 @attrs.frozen

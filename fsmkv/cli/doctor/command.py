@@ -15,7 +15,7 @@ from fsmkv.cli.doctor import peer, trials
 from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.doctor.limits import LIMITS
 from fsmkv.cli.output import Grade
-from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
+from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
 from fsmkv.runtime.api import options

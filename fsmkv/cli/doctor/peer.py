@@ -9,7 +9,7 @@ from fsmkv import Engine, Status
 from fsmkv.cli.doctor import apart
 from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.output import Grade
-from fsmkv.cli.run.two_hosts import SECRET_VARIABLE
+from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.runtime.control import addresses, dialing
 from fsmkv.runtime.control.handshake import (

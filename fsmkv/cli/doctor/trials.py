@@ -7,7 +7,7 @@ import attrs
 from fsmkv.cli.doctor import apart
 from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.output import Grade
-from fsmkv.cli.run.mpi_job import find_mpiexec
+from fsmkv.cli.run.launching.mpi_job import find_mpiexec
 
 _UNIX_SOCKETS = "Let processes of this user make Unix sockets, and connect to each other on 127.0.0.1."
 _UCX = "Check the UCX_ variables, and run again with UCX_LOG_LEVEL=info. To reinstall: "

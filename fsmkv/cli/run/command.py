@@ -10,10 +10,11 @@ import typer
 
 from fsmkv import transports
 from fsmkv.cli import output
-from fsmkv.cli.run import display, mpi_job, one_host, two_hosts
-from fsmkv.cli.run.devices import require_device
+from fsmkv.cli.run import display
+from fsmkv.cli.run.launching import mpi_job, one_host, two_hosts
 from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, Options, PlanError
 from fsmkv.cli.run.presets import PRESETS
+from fsmkv.cli.run.rank.devices import require_device
 from fsmkv.cli.run.serving import GENERATED_REQUESTS, Invocation
 from fsmkv.cli.run.sides import Parallelism, Role
 from fsmkv.cli.run.soak import conductor

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from fsmkv.cli import units
 from fsmkv.cli.run.plan import Options, Plan
+from fsmkv.cli.run.routing.tally import Tally
 from fsmkv.cli.run.sides import Role
 from fsmkv.cli.run.summary import Check, Percentiles, Soak, Summary
-from fsmkv.cli.run.tally import Tally
 from fsmkv.handlers.reasons import printable
 
 LOG_INTERVAL_SECONDS = 5.0

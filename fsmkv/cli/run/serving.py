@@ -9,11 +9,11 @@ import attrs
 from fsmkv.cli.run import display, recording
 from fsmkv.cli.run.messages import Site
 from fsmkv.cli.run.plan import Options, Plan, PlanError, make_plan
-from fsmkv.cli.run.ranks import Rank, RankLostError, make_ready
-from fsmkv.cli.run.router import Router
+from fsmkv.cli.run.routing.ranks import Rank, RankLostError, make_ready
+from fsmkv.cli.run.routing.router import Router
+from fsmkv.cli.run.routing.tally import Tally
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
-from fsmkv.cli.run.tally import Tally
 from fsmkv.cli.workload import MAX_REQUESTS, Request, WorkloadError, generate_workload, read_workload
 from fsmkv.transports import room
 

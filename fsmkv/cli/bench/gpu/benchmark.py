@@ -6,10 +6,10 @@ from importlib import metadata
 import fsmkv
 from fsmkv.cli.bench import host, plan, workloads
 from fsmkv.cli.bench.errors import TrialError, UnusableError
-from fsmkv.cli.bench.figures import Absence, DeviceReport, DeviceSpeed
 from fsmkv.cli.bench.gpu import source
 from fsmkv.cli.bench.gpu.stopwatch import Stopwatch
 from fsmkv.cli.bench.gpu.trials import ROUTES, Trial
+from fsmkv.cli.bench.reporting.figures import Absence, DeviceReport, DeviceSpeed
 from fsmkv.gpu import cuda
 
 DEFAULT_ROUNDS = 3

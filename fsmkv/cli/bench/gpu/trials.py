@@ -10,11 +10,11 @@ import attrs
 
 import fsmkv
 from fsmkv.cli.bench.drivers.engine import require_success
-from fsmkv.cli.bench.figures import DeviceSpeed
 from fsmkv.cli.bench.gpu import contents
 from fsmkv.cli.bench.gpu.contents import IN_FLIGHT, Place
 from fsmkv.cli.bench.gpu.source import Source
 from fsmkv.cli.bench.gpu.stopwatch import Stopwatch
+from fsmkv.cli.bench.reporting.figures import DeviceSpeed
 from fsmkv.cli.bench.workloads import Transfer, Workload
 from fsmkv.gpu import buffers
 

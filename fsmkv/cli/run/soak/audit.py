@@ -12,7 +12,7 @@ import msgspec
 from fsmkv.cli import units
 from fsmkv.cli.run.messages import Holdings, LetGo
 from fsmkv.cli.run.plan import Plan
-from fsmkv.cli.run.ranks import RankLostError, ask_all
+from fsmkv.cli.run.routing.ranks import RankLostError, ask_all
 from fsmkv.cli.run.sides import Place
 from fsmkv.cli.run.soak.fleet import Fleet
 from fsmkv.cli.run.summary import Check, Usage

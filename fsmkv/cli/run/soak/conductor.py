@@ -12,8 +12,9 @@ import msgspec
 from fsmkv.cli.run import display
 from fsmkv.cli.run.messages import CancelOne, CutLink
 from fsmkv.cli.run.plan import Plan
-from fsmkv.cli.run.ranks import OutcomeError, RankLostError
-from fsmkv.cli.run.router import Router, Served
+from fsmkv.cli.run.routing.ranks import OutcomeError, RankLostError
+from fsmkv.cli.run.routing.router import Router, Served
+from fsmkv.cli.run.routing.tally import Tally
 from fsmkv.cli.run.serving import Invocation
 from fsmkv.cli.run.sides import Role
 from fsmkv.cli.run.soak import schedule
@@ -23,7 +24,6 @@ from fsmkv.cli.run.soak.schedule import Cancel, Cut, Fault, Kill, Pause, Round
 from fsmkv.cli.run.soak.traces import Traces
 from fsmkv.cli.run.soak.verdict import BreachError, Verdict
 from fsmkv.cli.run.summary import Check, Soak, Summary
-from fsmkv.cli.run.tally import Tally
 from fsmkv.cli.workload import Request
 from fsmkv.runtime.control.network import LAST_WORDS_SECONDS
 

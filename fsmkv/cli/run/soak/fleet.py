@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from fsmkv.cli.run import processes
 from fsmkv.cli.run.messages import Meet, Site
 from fsmkv.cli.run.plan import Plan, PlanError
-from fsmkv.cli.run.processes import Process
-from fsmkv.cli.run.ranks import Rank, RankLostError, make_ready, rejoin, start_one
+from fsmkv.cli.run.routing import processes
+from fsmkv.cli.run.routing.processes import Process
+from fsmkv.cli.run.routing.ranks import Rank, RankLostError, make_ready, rejoin, start_one
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.runtime.control import addresses
 

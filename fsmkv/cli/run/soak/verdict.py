@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from fsmkv.cli.run.router import Served
+from fsmkv.cli.run.routing.router import Served
 from fsmkv.cli.run.summary import Check
 
 LEAST_OK_SHARE = 0.9

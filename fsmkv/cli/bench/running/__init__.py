@@ -1,0 +1,1 @@
+"""Runs trials, each in a `pair` of processes, and those that are compared in one `heat`."""

@@ -1,0 +1,1 @@
+"""One file a measurement, behind the interface in `trial`."""
