@@ -58,6 +58,10 @@ class Proxy:
             for end in self._ends[side]:
                 _shut(end)
 
+    def cut_data_connection(self):
+        for ends in self._ends.values():
+            _shut(ends[self._control + 1])
+
     def close(self):
         _shut(self._listener)
         self._acceptor.join()
