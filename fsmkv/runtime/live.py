@@ -20,6 +20,7 @@ from fsmkv.runtime.control.handshake import Hello
 from fsmkv.runtime.control.meeting import Identity
 from fsmkv.runtime.driver import Driver
 from fsmkv.runtime.outcomes.inbox import Inbox
+from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.progress import ProgressThread
 from fsmkv.runtime.service import Gate, Result, Service
 from fsmkv.trace.recording.recorder import Recorder
@@ -83,6 +84,14 @@ class LiveService(Service):
     def look(self, question: Callable[[Core], Result]) -> Result:
         return self.driver.look(question)
 
+    def start(self, slot: Slot, event: events.Event) -> None:
+        super().start(slot, event)
+        if slot.group and not self._would_wait_for_itself():
+            # The call may have taken over a failure of its group's, and another thread may be carrying that
+            # out. A poll that came first would give the outcome while the operation still had none.
+            while not (slot.outcome or self.look(lambda core: core.record_of(slot.number))):
+                time.sleep(0.0001)
+
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
         return allocate(layout, blocks, order, shared=self._shares_memory)
 
@@ -120,8 +129,7 @@ class LiveService(Service):
         if self._forked:
             return
         self.closing = True
-        if self._progress.is_current or self.driver.is_interrupted:
-            # Waiting here would be waiting for ourselves.
+        if self._would_wait_for_itself():
             threading.Thread(target=self.close, args=(timeout,), name="fsmkv-close", daemon=True).start()
             return
         try:
@@ -145,6 +153,10 @@ class LiveService(Service):
         finally:
             self._progress.stop()
             atexit.unregister(self.close)
+
+    def _would_wait_for_itself(self) -> bool:
+        """Whether this thread, in a signal handler or a finaliser, has engine work further up its stack."""
+        return self._progress.is_current or self.driver.is_interrupted
 
     def _require_own_process(self) -> None:
         if self._forked:

@@ -1,13 +1,17 @@
 """One verdict for the ranks of a server, on the simulator, whose clock makes every wait exact."""
 
 import asyncio
+import threading
+import time
 
 import pytest
 
 from fsmkv import Error, Status, Transceiver
 from fsmkv.entities import limits
+from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.testing import Simulation
 from fsmkv.trace import replay
+from support.contents import PATIENCE
 from support.servers import addresses, server, transceivers
 
 LEASE = 30.0
@@ -288,7 +292,7 @@ def test_a_groups_run_replays_with_its_verdicts(scene, tmp_path):
     result = replay(tmp_path, key="k")
     pulls = [story for story in result.stories if story.kind == "pull"]
     assert (result.ok, [story.status for story in pulls]) == (True, ["TIMEOUT"] * 3)
-    assert [story.states[-1].state for story in pulls if story.states] == ["voted"] * 2
+    assert [story.states[-1].state for story in pulls if story.states] == ["VOTED"] * 2
 
 
 @pytest.mark.parametrize(
@@ -314,3 +318,23 @@ def test_it_needs_an_open_engine(scene):
     scene.source.engine.close()
     with pytest.raises(Error, match="closed"):
         Transceiver(scene.source.engine, [scene.source.address])
+
+
+def test_a_late_call_has_its_outcome_though_another_thread_is_still_announcing_it(make_engine, monkeypatch):
+    announced, announce = threading.Event(), Inbox.on_announce
+
+    def announce_and_dawdle(inbox, announcement):
+        announce(inbox, announcement)
+        if not announcement.operation:
+            announced.set()
+            time.sleep(0.3)
+
+    monkeypatch.setattr(Inbox, "on_announce", announce_and_dawdle)
+    ranks = server(make_engine, tp=2)
+    late, early = transceivers(ranks)
+    early.offer(*ranks[1].arguments()).cancel()
+    assert announced.wait(PATIENCE)
+    operation = late.offer(*ranks[0].arguments())
+    (outcome,) = late.poll()
+    assert outcome is operation.outcome
+    assert (outcome.status, ranks[0].engine.stats()["open"]) == (Status.CANCELLED, 0)
