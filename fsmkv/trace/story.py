@@ -13,7 +13,7 @@ AttemptName = tuple[str, int]  # the receiver's incarnation, and its number for 
 class Stay:
     """The `seconds` that an operation spent in a `state`, to which `trigger` led it at `began_at`.
 
-    Both names are in lower case, as the trace has them.
+    Both names are those of the machine's table, as `Operation.state` gives them.
     """
 
     state: str
@@ -70,7 +70,7 @@ class Draft(Story):
         self.stop_clock(time)
         if len(self.states) == MAX_STATES_IN_A_STORY:  # a kept offer can change state for ever
             self.states[-2].seconds += self.states.pop().seconds
-        self.states.append(Stay(state, trigger, time))
+        self.states.append(Stay(state.upper(), trigger.upper(), time))
 
     def stop_clock(self, time: float) -> None:
         self.ended_at = time

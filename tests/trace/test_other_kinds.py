@@ -110,7 +110,7 @@ def test_a_rotated_trace_replays_from_its_snapshot(tmp_path):
     (process,) = result.processes
     assert (result.ok, result.notes, process.kind, process.ending) == (True, [], "toy", "the toy was closed")
     assert process.dropped > 0
-    assert [[stay.state for stay in story.states] for story in result.stories] == [["copying"]]
+    assert [[stay.state for stay in story.states] for story in result.stories] == [["COPYING"]]
 
 
 def test_an_edit_diverges_and_its_own_invariants_are_checked(tmp_path):

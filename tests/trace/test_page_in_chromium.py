@@ -64,7 +64,7 @@ def made_up(statuses, key=None):
     for number, pulled in enumerate(statuses):
         for name, kind in SIDES.items():
             story = Story(name, name, kind, f"request-{number}", number, ended_at=number + 0.5)
-            story.states, story.attempts = [Stay("copying", "copy", number, 0.5)], [("decode", number)]
+            story.states, story.attempts = [Stay("COPYING", "COPY", number, 0.5)], [("decode", number)]
             status = pulled if kind == "pull" else "OK"
             if status == "OPEN":
                 story.waits_for = "its copy to finish"

@@ -56,15 +56,15 @@ def test_failed_transfers_are_listed_and_are_no_divergence(folder):
 
 def test_a_story_has_each_state_on_each_side(folder):
     offer, pull = replay(folder, key="plain 1").stories
-    assert [stay.state for stay in offer.states] == ["writing", "offered", "serving", "stopping"]
-    assert [stay.state for stay in pull.states] == ["asking", "matched", "copying", "matched", "confirming"]
+    assert [stay.state for stay in offer.states] == ["WRITING", "OFFERED", "SERVING", "STOPPING"]
+    assert [stay.state for stay in pull.states] == ["ASKING", "MATCHED", "COPYING", "MATCHED", "CONFIRMING"]
     assert offer.attempts == pull.attempts
     assert sum(stay.seconds for stay in pull.states) == pytest.approx(pull.outcome.seconds)
 
 
 def test_the_source_shows_that_a_key_was_asked_for_and_never_offered(folder):
     (story,) = replay(folder / "prefill.jsonl", key="never offered").stories
-    assert (story.kind, [stay.state for stay in story.states]) == ("unoffered", ["awaited"])
+    assert (story.kind, [stay.state for stay in story.states]) == ("unoffered", ["AWAITED"])
 
 
 def test_what_is_open_at_the_end_says_what_it_waits_for(trace):

@@ -93,5 +93,5 @@ def _operation(story: Story, clock_offset: float) -> Operation:
         bytes=story.outcome.nbytes if story.outcome else 0,
         began_at=story.began_at + clock_offset,
         seconds=story.seconds,
-        states=[Stay(s.state.upper(), s.trigger.upper(), s.seconds) for s in story.states],
+        states=[Stay(s.state, s.trigger, s.seconds) for s in story.states],
     )

@@ -88,7 +88,7 @@ def _longest_state(story: Story) -> str:
     if not totals:
         return ""
     state = max(totals, key=totals.__getitem__)
-    return f"of which {screen.duration(totals[state]).text} in {state.upper()}"
+    return f"of which {screen.duration(totals[state]).text} in {state}"
 
 
 def _troubles(title: str, stories: Sequence[Story], total: int) -> Iterator[Line]:
@@ -107,5 +107,5 @@ def _troubles(title: str, stories: Sequence[Story], total: int) -> Iterator[Line
 
 def _condition(story: Story) -> Cell:
     if story.status == "OPEN" and story.states:
-        return Cell(f"in {story.states[-1].state.upper()}", "yellow", bold=True)
+        return Cell(f"in {story.states[-1].state}", "yellow", bold=True)
     return screen.status(story.status)

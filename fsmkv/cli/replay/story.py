@@ -31,10 +31,7 @@ def _side(story: Story, delay: float) -> Iterator[Line]:
     later = f", {screen.duration(delay).text} later" if delay else ""
     yield ["  ", heading(story.process), f"{later}: {wording.action(story)}"]
     yield from screen.table(
-        (
-            [stay.state.upper(), screen.duration(stay.seconds), f"entered on {stay.trigger.upper()}"]
-            for stay in story.states
-        ),
+        ([stay.state, screen.duration(stay.seconds), f"entered on {stay.trigger}"] for stay in story.states),
         indent=4,
     )
     if story.status != "NONE":

@@ -61,7 +61,7 @@ class NodeCheck:
             story = self._stories.get((machine, entity))
             if story is None:
                 story = self._begin(machine, entity, self.key(machine, entity, entry), entry.time)
-            elif (was := story.states[-1].state) != source:
+            elif (was := story.states[-1].state.lower()) != source:
                 self.breach(ALONG_ROWS, jump(machine, entity, source, was))
             if (machine, destination) not in self._lasting:
                 story.outcome = self.outcome(story, entry)

@@ -65,4 +65,4 @@ class WorkerCheck(NodeCheck):
         return f"slot {self.header.settings.slot}"
 
     def awaited(self, story: Story) -> str | None:
-        return {"queued": "its turn", "held": "its own release"}.get(story.states[-1].state)
+        return {"QUEUED": "its turn", "HELD": "its own release"}.get(story.states[-1].state)

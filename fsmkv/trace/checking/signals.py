@@ -13,9 +13,9 @@ from fsmkv.trace.story import Story
 SIGNALLED_FIRST = "No layer is declared before it is signalled"
 
 _AWAITED = {
-    "waiting": "prefill's first signal",
-    "streaming": "the signal for its next layer",
-    "paused": "prefill's next chunk",
+    "WAITING": "prefill's first signal",
+    "STREAMING": "the signal for its next layer",
+    "PAUSED": "prefill's next chunk",
 }
 
 Call = signals.StepFollowed | signals.SlotFollowed

@@ -140,9 +140,7 @@ def _operation(story: Story, start: float) -> Json:
         "why": wording.explanation(story),
         "start": _rounded(start),
         "seconds": _rounded(story.seconds),
-        "stages": [
-            [each.state.upper(), each.trigger.upper(), _rounded(each.seconds)] for each in story.states
-        ],
+        "stages": [[each.state, each.trigger, _rounded(each.seconds)] for each in story.states],
     }
 
 

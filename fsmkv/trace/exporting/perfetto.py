@@ -147,7 +147,7 @@ def _slices(story: Story, place: _Place, end: int) -> Iterator[_Slice]:
     for stay, (start, stop) in zip(story.states, itertools.pairwise(map(_microseconds, times)), strict=True):
         if place.time <= start < stop <= end:
             within = _Place(place.process, place.lane, start)
-            yield _Slice(within, stop - start, stay.state.upper(), "state", {"on": stay.trigger.upper()})
+            yield _Slice(within, stop - start, stay.state, "state", {"on": stay.trigger})
 
 
 def _track_names(process_id: int, name: str, lanes: int) -> Iterator[Event]:

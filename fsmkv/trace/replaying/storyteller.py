@@ -11,19 +11,19 @@ MAX_ATTEMPTS_IN_A_STORY = 64
 
 _ADDRESSES_NAMED = 3
 _AWAITED = {
-    "expecting": "a push of this key",
-    "waiting": "its caller's GPU event",
-    "copying": "its copy to finish",
-    "confirming": "the source to confirm the copy",
-    "draining": "its copy to stop",
-    "awaited": "this engine's caller to offer the key, which a reader has asked for",
-    "declined": None,  # only a memory
-    "invited": "this engine's caller to expect the key, which a peer is pushing",
-    "writing": "its caller's last ready()",
-    "offered": "a reader to pull it",
-    "serving": "its reader to confirm",
-    "stopping": "its sends to stop",
-    "voted": "the other ranks of its group",
+    "EXPECTING": "a push of this key",
+    "WAITING": "its caller's GPU event",
+    "COPYING": "its copy to finish",
+    "CONFIRMING": "the source to confirm the copy",
+    "DRAINING": "its copy to stop",
+    "AWAITED": "this engine's caller to offer the key, which a reader has asked for",
+    "DECLINED": None,  # only a memory
+    "INVITED": "this engine's caller to expect the key, which a peer is pushing",
+    "WRITING": "its caller's last ready()",
+    "OFFERED": "a reader to pull it",
+    "SERVING": "its reader to confirm",
+    "STOPPING": "its sends to stop",
+    "VOTED": "the other ranks of its group",
 }
 
 
@@ -200,10 +200,10 @@ def _offer_entity(entry: Entry) -> int:
 
 def _awaited(story: Draft) -> str | None:
     state = story.states[-1].state if story.states else ""
-    if state == "asking":
+    if state == "ASKING":
         return "the source to offer this key" if story.has_asked else "a link to the source"
-    if state == "matched":
+    if state == "MATCHED":
         return "its caller's ready()" if story.lacks_ready else "the source's last ready()"
-    if state == "pending":
+    if state == "PENDING":
         return "its peers to answer" if story.kind == "link" else "the link's transfers to end"
     return _AWAITED.get(state, f"something that ends the state {state!r}")
