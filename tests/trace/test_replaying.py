@@ -55,7 +55,7 @@ def test_failed_transfers_are_listed_and_are_no_divergence(folder):
 
 
 def test_a_story_has_each_state_on_each_side(folder):
-    offer, pull = replay(folder, key="plain 1").stories
+    offer, pull = sorted(replay(folder, key="plain 1").stories, key=lambda story: story.kind)
     assert [stay.state for stay in offer.states] == ["WRITING", "OFFERED", "SERVING", "STOPPING"]
     assert [stay.state for stay in pull.states] == ["ASKING", "MATCHED", "COPYING", "MATCHED", "CONFIRMING"]
     assert offer.attempts == pull.attempts
@@ -83,6 +83,16 @@ def test_the_sides_are_placed_by_their_messages_and_not_by_their_clocks(folder, 
     decode, prefill = (process.clock_offset for process in result.processes)
     assert decode == pytest.approx(prefill, abs=0.05, rel=0), "in truth they share a clock"
     assert result.paired == 7
+
+
+def test_clocks_that_the_messages_bear_out_are_left_alone(folder):
+    for path in folder.glob("*.jsonl"):
+        lines = read_lines(path)
+        lines[0]["wall_time"] = lines[0]["time"] + 1000
+        write_lines(path, lines)
+    result = replay(folder, key="plain 1")
+    assert [process.clock_offset for process in result.processes] == pytest.approx([1000, 1000], abs=1e-9)
+    assert [story.kind for story in result.stories] == ["offer", "pull"]
 
 
 RESAVES = {

@@ -131,18 +131,21 @@ class Pairing:
     def clock_offsets(self) -> dict[str, float]:
         """What to add to each engine's times so that, on one axis, no message precedes its sending.
 
-        The quickest message each way is taken to have been equally quick. Engines that exchanged none are
-        placed by their wall clocks.
+        Wall clocks are trusted unless the messages contradict them. Then the quickest message each way is
+        taken to have been equally quick.
         """
+        by_wall = {name: side.header.wall_time - side.header.time for name, side in self.sides.items()}
         offsets: dict[str, float] = {}
-        for root, side in self.sides.items():
+        for root in self.sides:
             placed = [] if root in offsets else [root]
-            offsets.setdefault(root, side.header.wall_time - side.header.time)
+            offsets.setdefault(root, by_wall[root])
             for here in placed:  # grows as it is read
                 for there in self.sides:
                     forth, back = self._least_delays.get((here, there)), self._least_delays.get((there, here))
                     if there not in offsets and forth is not None and back is not None:
-                        offsets[there] = offsets[here] - (forth - back) / 2
+                        shift = by_wall[there] - by_wall[here]
+                        shift = shift if -forth <= shift <= back else (back - forth) / 2
+                        offsets[there] = offsets[here] + shift
                         placed.append(there)
         return offsets
 
