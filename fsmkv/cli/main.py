@@ -1,10 +1,12 @@
 """The `fsmkv` command: its own options, and the list of its subcommands."""
 
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from fsmkv.cli import output
 from fsmkv.cli.bench.command import bench
 from fsmkv.cli.check import check
 from fsmkv.cli.daemon import daemon
@@ -13,7 +15,15 @@ from fsmkv.cli.doctor.command import doctor
 from fsmkv.cli.replay.command import replay
 from fsmkv.cli.run.command import run
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        with output.reporting_shortages():
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     # Plain text: errors quote users' arguments, and end up in logs as often as on a screen.

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import errno
 import json
 from collections.abc import Iterator
 from typing import Annotated, NoReturn
@@ -13,6 +14,8 @@ from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+_SHORTAGES = {errno.EAGAIN, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
 
 
 class ExitStatus(enum.IntEnum):
@@ -51,3 +54,16 @@ def refusing_unusable_input(*other_errors: type[Exception]) -> Iterator[None]:
         yield
     except errors as error:
         fail(str(error), ExitStatus.UNUSABLE)
+
+
+@contextlib.contextmanager
+def reporting_shortages() -> Iterator[None]:
+    """Memory, descriptors, processes or disk can run out at any line. Other errors keep their traceback."""
+    try:
+        yield
+    except MemoryError:
+        fail("this process ran out of memory")
+    except OSError as error:
+        if error.errno not in _SHORTAGES:
+            raise
+        fail(f"the system refused what the command needs: {error}")

@@ -1,12 +1,15 @@
 """Descriptors, memory, threads and shared memory run out, at each step of what a user does in turn."""
 
+import secrets
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from fsmkv import Error, Layout
+from fsmkv.node.sharing.segment import Segment
 from support import hosts, resident, shortages
 from support.nodes import Node
 from support.pairs import RECEIVED, SENT, Pair, succeed
@@ -99,6 +102,14 @@ def test_a_reader_with_no_room_to_map_its_sources_cache_is_sent_the_bytes(new_ch
     assert target.digest(RECEIVED) == source.digest(SENT)
 
 
+def test_a_daemon_that_is_short_of_descriptors_leaves_no_draft(new_child):
+    child, name = new_child(), f"fsmkv-test-{secrets.token_hex(6)}"
+    child.run(shortages.suffer, shortages.descriptors, 1)
+    with pytest.raises(Error, match="open"):
+        child.run(Segment.claim, f"/{name}")
+    assert list(Path("/dev/shm").glob(f"{name}*")) == []
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("command", ["run --requests 2 --model tiny --transport shm", "daemon --host-memory"])
 def test_a_command_says_that_the_shared_memory_folder_is_full(command):
@@ -112,4 +123,21 @@ def test_a_command_says_that_the_shared_memory_folder_is_full(command):
     )
     assert ran.returncode in (1, 2)
     assert "shared memory" in ran.stderr or "/dev/shm" in ran.stderr, ran.stderr
+    assert "Traceback" not in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ('ulimit -n 7 && exec "$0" -m fsmkv bench -w C -c memcpy-1', "Too many open files"),
+        ('exec "$0" -m fsmkv diagram pull --json >/dev/full', "No space left on device"),
+    ],
+    ids=["descriptors", "disk"],
+)
+def test_a_command_names_a_shortage_wherever_it_strikes(script, cause):
+    ran = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True, timeout=100)
+    last_line = ran.stderr.splitlines()[-1]
+    assert (ran.returncode, last_line.startswith("Error: "), cause in last_line) == (1, True, True), (
+        ran.stderr
+    )
     assert "Traceback" not in ran.stderr

@@ -82,6 +82,8 @@ class Segment:
                 if is_new and _path(name).exists():  # another has just revealed its own
                     unlink(filed_as)
                 elif os.fstat(file.fileno()).st_nlink:  # else it was that of a daemon that has just stopped
+                    if is_new:
+                        on_failure.callback(unlink, filed_as)
                     _sign(name, file)
                     segment = cls(name, _map(filed_as, file), file)
                     segment._filed_as = filed_as
