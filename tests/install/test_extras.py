@@ -42,7 +42,7 @@ from fsmkv.integrations.transformers import offer_cache, pull_cache
 
 model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16))
 with torch.no_grad():
-    cache = model(torch.tensor([[1, 2, 3]]), use_cache=True).past_key_values
+    cache = model(torch.tensor([[1, 2, 3]]), use_cache=True).cache
 with fsmkv.Engine() as prefill, fsmkv.Engine() as decode, offer_cache(prefill, "key", model, cache) as offer:
     pull = pull_cache(decode, offer.ticket, model)
     pull.operation.wait()
