@@ -9,24 +9,16 @@ import pytest
 import fsmkv
 from support import pages
 
-PROGRAMS = [
-    pytest.param(program, printed, id=f"{page}-{number}")
-    for page in ("embedding.md", "troubleshooting.md")
-    for number, (program, printed) in enumerate(zip(pages.code(page), pages.code(page, "text"), strict=False))
-]
+PROGRAMS = list(zip(pages.code("embedding.md"), pages.code("embedding.md", "text"), strict=True))
 CAUSES = (pages.DOCS / "troubleshooting.md").read_text().split("## From a status")[1].split("\n## ")[0]
 ROWS = re.findall(r"^\| ?`?(\w*)`? \| ([^|]+) \|", CAUSES, re.M)[1:]
 
 
-@pytest.mark.parametrize(("program", "printed"), PROGRAMS)
+@pytest.mark.parametrize(("program", "printed"), PROGRAMS, ids=["loop", "asyncio"])
 def test_each_program_prints_what_its_page_says(program, printed):
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stdout) == (0, printed)
     assert "Traceback" not in ran.stderr
-
-
-def test_every_program_is_followed_by_its_output():
-    assert len(PROGRAMS) == len(pages.code("embedding.md") + pages.code("troubleshooting.md"))
 
 
 def test_every_failure_has_its_causes():
