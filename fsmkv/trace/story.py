@@ -13,7 +13,8 @@ AttemptName = tuple[str, int]  # the receiver's incarnation, and its number for 
 class Stay:
     """The `seconds` that an operation spent in a `state`, to which `trigger` led it at `began_at`.
 
-    Both names are those of the machine's table, as `Operation.state` gives them.
+    Both names are those of the machine's table, as `Operation.state` gives them. If the trace begins after
+    the step, `trigger` is "EARLIER EVENTS".
     """
 
     state: str

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fsmkv.entities.checks import flag as flag
-from fsmkv.entities.checks import seconds as seconds
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
 from fsmkv.layout.numbers import (
