@@ -187,7 +187,7 @@ test-asan test-tsan: test-%: $(TEST_TOOLS)
 		ASAN_OPTIONS=$$reports:detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8:quarantine_size_mb=32 \
 		UBSAN_OPTIONS=$$reports:print_stacktrace=1 \
 		TSAN_OPTIONS=$$reports:die_after_fork=0 \
-		$(abspath $(BIN))/pytest $(SIDE_BY_SIDE) --timeout=600 -m 'not long and not measures_memory' $(CHOICE); \
+		$(abspath $(BIN))/pytest $(SIDE_BY_SIDE) --timeout=600 -m 'not long and not not_under_sanitizers' $(CHOICE); \
 		status=$$?; ! grep -rh '' reports && exit $$status
 
 # To replay a finding: make fuzz-native FUZZ_INPUT=build/fuzz/native-crash-...

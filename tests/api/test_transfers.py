@@ -277,9 +277,9 @@ def test_a_burst_of_large_aux_keeps_its_link(prefill, decode):
     source, target, aux = prefill.allocate(LAYOUT, 1), decode.allocate(LAYOUT, 1), bytes(8 << 20)
     for key in range(40):
         prefill.offer(str(key), source, [0], aux=aux)
-    pulls = [decode.pull(prefill.address, str(key), target, [], start=16) for key in range(40)]
+    pulls = [decode.pull(prefill.address, str(key), target, [], start=16, timeout=300) for key in range(40)]
     while pulls:
-        outcome = outcome_of(pulls.pop())
+        outcome = outcome_of(pulls.pop(0))
         assert outcome.ok, outcome.reason
         assert outcome.aux == aux
 

@@ -141,6 +141,7 @@ def planted(folder, *names):
 
 
 @pytest.mark.timeout(600)  # for a loaded machine
+@pytest.mark.not_under_sanitizers
 def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
     shape = "--prefill=tp=2", "--layerwise", "--in-flight=4", "--faults=4", "--seed=5"
     done = run(*SMALL, *shape, "--json", env=os.environ | {"TMPDIR": str(tmp_path)})
@@ -156,6 +157,7 @@ def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.not_under_sanitizers
 def test_every_leak_is_reported_at_once_and_the_traces_are_kept(tmp_path):
     leaks = "an open offer", "memory", "a descriptor", "a thread", "a segment"
     done = run(*BRIEF, env=planted(tmp_path, *leaks))

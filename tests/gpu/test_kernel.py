@@ -23,6 +23,7 @@ POOL = moves.Pool(0, (4, 2, 2, 8, 16), 2, ROW.pack(4096, 1024, 512, 256, 32, 2) 
 WALK = Walk(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0, 1, 2, 3))
 
 
+@pytest.mark.not_under_sanitizers  # NVRTC cannot find its built-ins through their dlopen
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_it_with_wide_accesses_and_no_local_memory(architecture):
     compiler = pytest.importorskip("cupy.cuda.compiler", reason="it needs the cuda12 or cuda13 extra")

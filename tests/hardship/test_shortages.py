@@ -53,7 +53,7 @@ def test_too_few_descriptors(obstacles):
     assert [words for words in met if not ("open" in words or "link" in words)] == []
 
 
-@pytest.mark.measures_memory
+@pytest.mark.not_under_sanitizers
 def test_a_low_cap_on_memory(obstacles):
     met = obstacles(shortages.address_space, [0, *range(1, 80, 8)])
     assert met
@@ -88,7 +88,7 @@ def test_registered_caches_and_tcp_need_no_shared_memory(new_child, route, optio
             prefill.target()
 
 
-@pytest.mark.measures_memory
+@pytest.mark.not_under_sanitizers
 def test_a_reader_with_no_room_to_map_its_sources_cache_is_sent_the_bytes(new_child):
     pair = Pair(new_child(Node, "shm").start(), new_child(Node, "shm").start())
     pair.assert_works()

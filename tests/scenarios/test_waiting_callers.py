@@ -280,7 +280,7 @@ os._exit(0)
 """
 
 
-@pytest.mark.measures_memory  # a sanitizer's allocator makes system calls of its own
+@pytest.mark.not_under_sanitizers  # a sanitizer's allocator makes system calls of its own
 @pytest.mark.parametrize(("manner", "status"), [("plain", 0), ("cheat", -signal.SIGSYS)])
 def test_an_empty_poll_makes_no_system_call(manner, status, tmp_path):
     exit_group = {"x86_64": "231", "aarch64": "94"}.get(platform.machine())

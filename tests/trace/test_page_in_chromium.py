@@ -1,5 +1,6 @@
 """The HTML page, as a person uses it."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,9 @@ def traces(tmp_path_factory):
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
+        # With a sanitizer preloaded, Chromium never starts.
+        variables = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"], env=variables)
 
 
 @pytest.fixture
