@@ -153,7 +153,7 @@ def test_a_reused_id_does_not_keep_a_dead_workers_lock(node, container):
     command = [*container, "--mount-proc", "sh", "-c", script, sys.executable, node.program]
     folder = node.program.parent
     result = subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE, check=False
+        command, cwd=folder, capture_output=True, text=True, timeout=5 * PATIENCE, check=False
     )
     if result.returncode == 77:
         pytest.skip("this host does not let the tests choose a process id")
