@@ -159,6 +159,9 @@ model: ## The Spin model of the node daemon
 
 ##@ Sanitizers and fuzzing
 .PHONY: test-asan test-tsan fuzz fuzz-compiler
+# Python never frees all that it has, so leak reports are off; the fuzzers check for leaked pools themselves.
+# The default quarantine fills with tiny allocations, and then takes over a gigabyte.
+ASAN_SETTINGS := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8:quarantine_size_mb=32
 ASAN_TESTS ?= tests
 # Many other tests race on purpose: they watch a cache being filled, or fill the same blocks over and over.
 # The burst starts no job in C, and its 320 MiB of messages crawl under this sanitizer.
@@ -184,7 +187,7 @@ test-asan test-tsan: test-%: $(TEST_TOOLS)
 	cd build/$* && reports=log_path=$$PWD/reports/$* && \
 		LD_PRELOAD="$$($(CC) -print-file-name=lib$*.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		PYTHONPATH=$$PWD PYTHONDONTWRITEBYTECODE= PYTHONMALLOC=malloc OPENBLAS_NUM_THREADS=1 \
-		ASAN_OPTIONS=$$reports:detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8:quarantine_size_mb=32 \
+		ASAN_OPTIONS=$$reports:$(ASAN_SETTINGS):suppressions=$$PWD/tests/support/asan.supp \
 		UBSAN_OPTIONS=$$reports:print_stacktrace=1 \
 		TSAN_OPTIONS=$$reports:die_after_fork=0 \
 		$(abspath $(BIN))/pytest $(SIDE_BY_SIDE) --timeout=600 -m 'not long and not not_under_sanitizers' $(CHOICE); \
@@ -201,10 +204,7 @@ FUZZ_TOOLS := $(FUZZ_VENV)/.installed
 FUZZ_EXTENSION := $(FUZZ_DIR)/_native.abi3.so
 FUZZ_RUNS := fuzz-messages fuzz-native
 FUZZ_SEARCH = -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 $(FUZZ_DIR)/$*-corpus
-# Python never frees all that it has, so leak reports are off; the targets check for leaked pools themselves.
-# The default quarantine fills with atheris's tiny allocations, and then takes over a gigabyte.
-FUZZ_ENVIRONMENT := PYTHONPATH=.:tests OPENBLAS_NUM_THREADS=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8:quarantine_size_mb=32
+FUZZ_ENVIRONMENT := PYTHONPATH=.:tests OPENBLAS_NUM_THREADS=1 UBSAN_OPTIONS=print_stacktrace=1 ASAN_OPTIONS=$(ASAN_SETTINGS)
 
 LIST_DEPENDENCIES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")

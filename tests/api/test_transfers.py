@@ -279,7 +279,7 @@ def test_a_burst_of_large_aux_keeps_its_link(prefill, decode):
         prefill.offer(str(key), source, [0], aux=aux)
     pulls = [decode.pull(prefill.address, str(key), target, [], start=16, timeout=300) for key in range(40)]
     while pulls:
-        outcome = outcome_of(pulls.pop(0))
+        outcome = pulls.pop(0).wait()  # even the first may be confirmed only behind all 320 MiB
         assert outcome.ok, outcome.reason
         assert outcome.aux == aux
 
