@@ -75,11 +75,18 @@ def test_a_flow_joins_the_two_sides_of_each_transfer(traces):
 
 
 def test_a_wrong_wall_clock_does_not_part_the_sides(traces, tmp_path):
-    header, rest = (traces / "prefill.jsonl").read_bytes().split(b"\n", 1)
-    skewed = json.loads(header)
-    skewed["wall_time"] += 3600
-    (tmp_path / "prefill.jsonl").write_bytes(json.dumps(skewed).encode() + b"\n" + rest)
-    assert events_of([traces / "decode.jsonl", tmp_path / "prefill.jsonl"]) == events_of(traces)
+    def events_with_prefill_off_by(seconds):
+        header, rest = (traces / "prefill.jsonl").read_bytes().split(b"\n", 1)
+        skewed = json.loads(header)
+        skewed["wall_time"] += seconds
+        (tmp_path / "prefill.jsonl").write_bytes(json.dumps(skewed).encode() + b"\n" + rest)
+        return events_of([traces / "decode.jsonl", tmp_path / "prefill.jsonl"])
+
+    events = events_with_prefill_off_by(3600)
+    assert events == events_with_prefill_off_by(-86_400)
+    # A true clock is left alone, and a wrong one is placed to within a round trip of it.
+    times, true_times = ([each["ts"] for each in only(run, ph="X")] for run in (events, events_of(traces)))
+    assert times == pytest.approx(true_times, abs=100_000)
 
 
 def test_events_are_not_held_in_memory():
