@@ -108,6 +108,23 @@ def test_a_bug_in_the_core_fails_every_operation_and_says_so(monkeypatch, caplog
     assert "The engine has stopped" in caplog.text
 
 
+@pytest.mark.parametrize("status", [Status.CANCELLED, Status.FAILED], ids=["close", "bug"])
+def test_a_call_that_the_end_overtakes_has_an_outcome_and_no_error(monkeypatch, status):
+    with fsmkv.Engine() as engine:
+        submit = engine._service.submit
+
+        def submit_after_the_end(event):
+            if status is Status.FAILED:
+                engine._service.driver.abort(KeyError("a bug"))
+            engine.close()
+            submit(event)
+
+        monkeypatch.setattr(engine._service, "submit", submit_after_the_end)
+        offer = engine.offer("k", engine.allocate(LAYOUT, 1), [0])
+        assert offer.outcome.status is status
+        assert engine.poll() == [offer.outcome]
+
+
 def test_closed_engines_leave_no_descriptor_thread_or_segment(transport):
     script = """
         import gc, os, socket, sys, time, fsmkv
