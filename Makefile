@@ -178,6 +178,7 @@ test-tsan: CHOICE = $(TSAN_TESTS)
 
 # They run in a copy of the tree, so that every process that a test starts finds the sanitized extension.
 # Reports go to files, since a test may kill the process that made one, or never read what it wrote.
+# UCX's cma probes a peer by reading into the very iovec that describes the read, and ASan crashes on what it finds there.
 test-asan test-tsan: test-%: $(TEST_TOOLS)
 	rm -rf build/$* && mkdir -p build/$*/reports
 	cp -R fsmkv tests examples docs specs README.md pyproject.toml Makefile .ci build/$*
@@ -187,7 +188,7 @@ test-asan test-tsan: test-%: $(TEST_TOOLS)
 	cd build/$* && reports=log_path=$$PWD/reports/$* && \
 		LD_PRELOAD="$$($(CC) -print-file-name=lib$*.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		PYTHONPATH=$$PWD PYTHONDONTWRITEBYTECODE= PYTHONMALLOC=malloc OPENBLAS_NUM_THREADS=1 \
-		ASAN_OPTIONS=$$reports:$(ASAN_SETTINGS):suppressions=$$PWD/tests/support/asan.supp \
+		UCX_TLS=^cma ASAN_OPTIONS=$$reports:$(ASAN_SETTINGS) \
 		UBSAN_OPTIONS=$$reports:print_stacktrace=1 \
 		TSAN_OPTIONS=$$reports:die_after_fork=0 \
 		$(abspath $(BIN))/pytest $(SIDE_BY_SIDE) --timeout=600 -m 'not long and not not_under_sanitizers' $(CHOICE); \
