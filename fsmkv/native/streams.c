@@ -28,6 +28,14 @@ static void set_waiting(Lane *lane, bool waits) {
     watch(lane, EPOLL_CTL_MOD);
 }
 
+/* A slot's payload is not in the socket, so no input will announce what is left of it. */
+static bool has_unread_slot(const Lane *lane) { return lane->ring.slots && lane->in.left && !lane->waits; }
+
+/* A ring's socket always has room, so asking to send brings the porter back at once. */
+static void return_for_unread_slot(Lane *lane) {
+    if (has_unread_slot(lane)) set_sending(lane, true);
+}
+
 static void halt_stream(Streams *streams, Stream *stream, int error) {
     if (stream->error) return;
     stream->error = error;
@@ -50,7 +58,7 @@ static void serve(Streams *streams, Lane *lane, uint32_t events) {
     Stream *stream = lane->stream;
     int error = 0;
     lane->busy = true;
-    if (events & ~(uint32_t)EPOLLOUT) error = take_turn(streams->jobs, lane, receive_some);
+    if (events & ~(uint32_t)EPOLLOUT || has_unread_slot(lane)) error = take_turn(streams->jobs, lane, receive_some);
     if (error == ENOSPC) {
         set_waiting(lane, true);
         error = 0;
@@ -60,6 +68,7 @@ static void serve(Streams *streams, Lane *lane, uint32_t events) {
         set_sending(lane, false);
         error = 0;
     }
+    return_for_unread_slot(lane);
     lane->busy = false;
     if (error && !stream->error) {
         halt_stream(streams, stream, error);
@@ -198,8 +207,12 @@ void streams_close(Streams *streams, Stream *stream) {
 }
 
 void streams_resume(Streams *streams) {
-    for (size_t socket = 0; streams->has_waiting_lanes && socket < streams->socket_slots; socket++)
-        if (streams->by_socket[socket]) set_waiting(streams->by_socket[socket], false);
+    for (size_t socket = 0; streams->has_waiting_lanes && socket < streams->socket_slots; socket++) {
+        Lane *lane = streams->by_socket[socket];
+        if (!lane) continue;
+        set_waiting(lane, false);
+        return_for_unread_slot(lane);
+    }
     streams->has_waiting_lanes = false;
 }
 

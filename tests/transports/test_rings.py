@@ -19,6 +19,7 @@ from support.contents import PATIENCE
 from support.scripted import FRAME_HEADER
 
 SLOT_BYTES, SLOTS, STREAM = 256 << 10, 4, 2
+BERTH_BYTES = 512 << 10
 GIVE_BACK = FRAME_HEADER.pack(0, 0, 0)
 
 
@@ -81,6 +82,30 @@ def test_a_slot_that_nobody_wants_is_given_back_unread(ends):
         far.sendall(FRAME_HEADER.pack(tag, 0, 4))
         assert header_from(far) == (0, 0, 0)
     assert (news(workers, 1), target) == ([(1, 0)], b"good")
+
+
+@pytest.mark.parametrize("given_back", range(SLOTS + 1))
+def test_the_last_slot_is_read_wherever_the_threads_turn_ends(ends, given_back):
+    workers, stream, far, rings = ends
+    workers.send(1, stream, 9, flat(memoryview(bytes(native.RING_BYTES))))
+    assert news(workers, 1) == [(1, 0)]
+    target = bytearray(SLOTS)
+    workers.receive(3, stream, flat(memoryview(target)))
+    rings[native.RING_BYTES :: SLOT_BYTES] = b"good"
+    far.sendall(GIVE_BACK * given_back + b"".join(FRAME_HEADER.pack(3, n, 1) for n in range(SLOTS)))
+    assert (news(workers, 1), target) == ([(3, 0)], b"good")
+
+
+def test_the_last_slot_is_read_after_its_wait_for_a_berth(ends):
+    workers, stream, far, _ = ends
+    workers.open_landing(bytearray(2 * BERTH_BYTES))
+    for job in 1, 3, 5:
+        workers.receive_into_landing(job, stream, 1)
+    far.sendall(b"".join(FRAME_HEADER.pack(job, 0, 1) for job in (1, 3, 5)))
+    assert news(workers, 2) == [(1, 0), (3, 0)]
+    select.select([workers], [], [], 0.1)  # for the third to find no berth
+    workers.vacate(workers.landed()[0][-1])
+    assert news(workers, 1) == [(5, 0)]
 
 
 @pytest.mark.parametrize(
