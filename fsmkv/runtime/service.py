@@ -128,7 +128,15 @@ class Service(ABC):
             memory.close()
             raise Error(f"the limit of {MAX_OPEN_CACHES:,} open caches is reached")
         number = self.new_number()
-        self.hold_memory(number, memory)
+        try:
+            # Allocating may take seconds, and an engine that ends meanwhile would never let go of the memory.
+            self.require_open()
+            self.hold_memory(number, memory)
+            self.require_open()
+        except Error:
+            self.drop_memory(number)
+            memory.close()
+            raise
         self.inbox.add_cache(number)
         return number
 

@@ -1,5 +1,6 @@
 """Closing caches and engines, forking, and what an engine costs its process."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -123,6 +124,23 @@ def test_a_call_that_the_end_overtakes_has_an_outcome_and_no_error(monkeypatch, 
         offer = engine.offer("k", engine.allocate(LAYOUT, 1), [0])
         assert offer.outcome.status is status
         assert engine.poll() == [offer.outcome]
+
+
+@pytest.mark.parametrize("step", ["add_cache", "hold_memory"])
+def test_an_allocation_that_close_overtakes_leaves_no_segment(monkeypatch, step):
+    before = mapped_segments()
+    with fsmkv.Engine() as engine:
+        go_on = getattr(engine._service, step)
+
+        def go_on_after_the_end(*arguments):
+            engine.close()
+            return go_on(*arguments)
+
+        monkeypatch.setattr(engine._service, step, go_on_after_the_end)
+        with pytest.raises(Error, match="the engine is closed"):
+            engine.allocate(LAYOUT, 1)
+    gc.collect()
+    assert mapped_segments() <= before
 
 
 def test_closed_engines_leave_no_descriptor_thread_or_segment(transport):
