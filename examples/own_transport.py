@@ -30,7 +30,7 @@ def pieces(host: Host, walks: Sequence[Walk]) -> deque[np.ndarray]:
     for walk in walks:
         views, blocks = host.memories[walk.cache].views, np.frombuffer(walk.blocks, "<u4")
         size = views[0].shape[3]
-        cuts = [t for t in range(walk.start + 1, walk.end) if t % size == 0 or t % walk.grain == 0]
+        cuts = sorted({t for n in (size, walk.grain) for t in range((walk.start // n + 1) * n, walk.end, n)})
         for layer in walk.views:
             for start, end in pairwise([walk.start, *cuts, walk.end]):
                 block = views[layer][blocks[start // size - walk.start // size]]
