@@ -97,14 +97,16 @@ class TransportContract:
             small = owner.exposed_cache(SMALL, 1).extent(), reader.cache(SMALL, 1).extent()
             endless = deep[0].extent([0] * ENDLESS_LAPS), deep[1].extent([0] * ENDLESS_LAPS)
             large = [reader.ask(endless) for _ in range(4)]
-            sends = [owner.send(read) for read in large if read.needs_send]
+            jobs = [(owner, owner.send(read)) for read in large if read.needs_send]
+            jobs += [(reader, read.job) for read in large]
             try:
                 reader.complete(last := reader.read(small))
                 require(next(iter(reader.ended)) == last.job, "a small job waited for a large one to end")
             finally:
-                for end, jobs in (owner, sends), (reader, [read.job for read in large]):
-                    for job in jobs:
-                        end.host.stop(job)
+                for end, job in jobs:
+                    end.host.stop(job)
+            for end, job in jobs:
+                end.end_of(job)  # until then its blocks are the transport's, and must not be freed
 
     def test_a_stopped_read_writes_nothing_after_its_report_and_the_path_goes_on(self) -> None:
         with self._ends() as (reader, _):
