@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fsmkv
+from fsmkv.transports.staging.library import load
 from support.hosts import Host
 from support.libraries import CHOSEN
 from support.marks import USUAL_ROUTES
@@ -64,6 +65,13 @@ def prefill(make_engine, transport):
 @pytest.fixture
 def decode(make_engine, transport):
     return make_engine(transport=transport)
+
+
+@pytest.fixture(scope="session")
+def ucx_before_mpi():
+    """MPICH brings an older UCX, after which no later test in this process could load UCXX."""
+    with contextlib.suppress(fsmkv.Error):
+        load("ucx", "ucxx._lib.libucxx")
 
 
 @pytest.fixture

@@ -16,12 +16,14 @@ from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.moves import span
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
+from fsmkv.transports.memory import Memory
 from fsmkv.transports.staging.library import (
     QUIET_UCX,
     Library,
     Request,
     Wire,
     default_variables,
+    keep_for_ever,
     load,
     ucx_settings,
 )
@@ -50,6 +52,7 @@ class Nixl(Library):
     def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
         self.host = host
         self.registered: dict[int, object] = {}  # the caches that are read into directly
+        self._landing: dict[object, Sequence[Memory]] = {}  # each direct read on its way, and its caches
         raises = logging.raiseExceptions
         with default_variables(NIXL_LOG_LEVEL="ERROR"):  # or it chatters on standard output
             nixl = load(self.name, "nixl_cu12", "nixl_cu13")
@@ -92,11 +95,13 @@ class Nixl(Library):
         metadata = self.agent.get_partial_agent_metadata(listed, True)
         self._regions.append(Region(memory.address, memory.nbytes, memory.device, metadata))
 
-    def read(self, peer: bytes, here: Pieces, there: Pieces) -> Request:
+    def read(self, peer: bytes, here: Pieces, there: Pieces, caches: Sequence[Memory]) -> Request:
         sides = (self.agent.get_xfer_descs(*side) for side in (here, there))
         read = self.agent.initialize_xfer("READ", *sides, peer)
         self.agent.transfer(read)
         self._users[peer] += 1
+        if caches:
+            self._landing[read] = caches
 
         def has_ended() -> bool:
             state = "ERR"
@@ -104,6 +109,7 @@ class Nixl(Library):
                 state = self.agent.check_xfer_state(read)
             finally:
                 if state != "PROC":
+                    self._landing.pop(read, None)
                     read.release()
                     self.release(peer)
             if state == "ERR":
@@ -125,6 +131,9 @@ class Nixl(Library):
         self.agent.get_new_notifs()
 
     def close(self) -> None:
+        if self._landing:
+            # Only after a fault. Collecting a read would resume it, and RDMA hardware may write in any case.
+            keep_for_ever(self._landing)
         self.registered.clear()
         self.agent = None
 
@@ -169,19 +178,24 @@ class NixlWire(Wire):
         if not all(walk.cache in self._nixl.registered for walk in targets):
             return None
         most = length // MIN_DIRECT_PIECE_BYTES + 2  # the first and last may be cut short
-        listed = native.list_pieces(self._nixl.host.route(targets), offset, length, most)
-        return self._read(place, np.frombuffer(listed, np.uint64).reshape(-1, 2)) if listed else None
+        host = self._nixl.host
+        if not (listed := native.list_pieces(host.route(targets), offset, length, most)):
+            return None
+        caches = [host.memories[walk.cache] for walk in targets]
+        return self._read(place, np.frombuffer(listed, np.uint64).reshape(-1, 2), caches=caches)
 
     def close(self) -> None:
         self._nixl.release(self._peer)
 
-    def _read(self, place: int, pieces: NDArray[np.uint64], device: int | None = None) -> Request:
+    def _read(
+        self, place: int, pieces: NDArray[np.uint64], device: int | None = None, caches: Sequence[Memory] = ()
+    ) -> Request:
         """Fill pieces, each an address and a length, from consecutive bytes of the peer's pool."""
         region, lengths = self._their_pool[0], pieces[:, 1]
         if place >= region.nbytes:
             place, region = place - region.nbytes, self._their_pool[1]
         theirs = np.column_stack([lengths.cumsum() - lengths + np.uint64(region.address + place), lengths])
-        return self._nixl.read(self._peer, _located(pieces, device), _located(theirs, region.device))
+        return self._nixl.read(self._peer, _located(pieces, device), _located(theirs, region.device), caches)
 
 
 def _located(pieces: NDArray[np.uint64], device: int | None) -> Pieces:

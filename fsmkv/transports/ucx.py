@@ -1,10 +1,13 @@
 """UCX, through UCXX: each parcel is a tagged message, on whichever fabric UCX picks."""
 
 import itertools
+import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.host import Host
 from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
@@ -20,7 +23,7 @@ class Ucx(Library):
 
     def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
         # This is the layer under UCXX's asyncio interface, which has one worker for the whole process.
-        self._ucxx = ucxx = load(self.name, "ucxx._lib.libucxx")
+        self._ucxx = ucxx = _load_ucxx()
         self._array = load(self.name, "ucxx._lib.arr").Array
         context = _new_context(ucxx, ucx_settings(on_loopback=on_loopback))
         self._has_cuda = "cuda_cpy" in context.info  # `cuda_support` says only that no setting forbids it
@@ -87,3 +90,18 @@ def _has_ended(request: Any) -> bool:
         return False
     request.check_error()
     return True
+
+
+def _load_ucxx() -> Any:
+    try:
+        return load(Ucx.name, "ucxx._lib.libucxx")
+    except Error as refusal:
+        # The loader takes any library of the right name, such as the older one in MPICH's wheel.
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        others = [path for path in re.findall(r" (/.*)/libucs\.so", maps) if not path.endswith("/libucx/lib")]
+        if not others or "undefined symbol" not in str(refusal):
+            raise
+        raise Error(
+            f'transport="ucx" cannot start: this process has already loaded another UCX, from {others[0]}. '
+            "Import ucxx first, before MPI or whatever else brings it"
+        ) from None

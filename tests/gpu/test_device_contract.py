@@ -152,5 +152,6 @@ class TestNixl(StagedContract):
 
 @pytest.mark.long
 @needs("mpi")
+@pytest.mark.usefixtures("ucx_before_mpi")
 class TestMpi(StagedContract):
     open_path, library = staticmethod(by_name("mpi")), mpi.Mpi

@@ -133,5 +133,6 @@ class TestDirectNixl(StagedContract):
 
 
 @needs("mpi")
+@pytest.mark.usefixtures("ucx_before_mpi")
 class TestMpi(StagedContract):
     open_path = staticmethod(by_name("mpi"))

@@ -1,6 +1,7 @@
 """Engines on the real UCX, NIXL and MPI."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,7 @@ from support import hosts
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 from support.libraries import each, needs
 
+pytestmark = pytest.mark.usefixtures("ucx_before_mpi")
 every_library = pytest.mark.parametrize("library", each("ucx", "nixl", "mpi"))
 
 PRELUDE = """
@@ -197,6 +199,47 @@ def test_the_outcome_of_a_direct_read_waits_for_nixl(make_engine, monkeypatch):
     assert pull.wait(0.2) is None
     held.clear()
     assert outcome_of(pull).status is Status.CANCELLED
+
+
+@needs("nixl")
+def test_a_direct_read_that_outlives_a_stopped_engine_keeps_its_memory_and_is_never_resumed():
+    script = """
+        import gc, logging, weakref, numpy
+        from support.contents import eventually
+        logging.disable()
+        layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
+        prefill, decode = fsmkv.Engine(transport="nixl"), fsmkv.Engine(transport="nixl-direct")
+        library, polled, released = decode._service._host.depot.library, [], []
+        library.agent.check_xfer_state = lambda read: polled.append(type(read)) or "PROC"
+        layer = numpy.zeros((1, 2, 8, 16, 128), numpy.uint16)
+        prefill.offer("key", prefill.allocate(layout, 1), [0])
+        pull = decode.pull(prefill.address, "key", decode.register(layout, [layer]), [0])
+        eventually(lambda: polled)
+        polled[0].__del__ = lambda _: released.append(True)  # NIXL's own would let the read go on
+        decode._service.driver.abort(KeyError("a bug"))
+        print(outcome_of(pull).status)
+        decode.close()
+        layer = weakref.ref(layer)
+        del decode, library, pull
+        gc.collect()
+        print(layer() is not None, released)
+    """
+    assert output_of(python(script)) == "FAILED\nTrue []\n"
+
+
+@needs("ucx")
+@needs("mpi")
+def test_ucx_names_an_older_ucx_that_was_loaded_first():
+    script = """
+        fsmkv.Engine(transport="mpi").close()
+        try:
+            fsmkv.Engine(transport="ucx").close()
+        except fsmkv.Error as error:
+            print(error)
+    """
+    if not (refusal := output_of(python(script))):
+        pytest.skip("this MPI brings no UCX that conflicts")
+    assert re.search(r"has already loaded another UCX, from \S+/mpich\. Import ucxx first", refusal)
 
 
 RANKS = """

@@ -1,7 +1,6 @@
 """One engine's pool and library, and the polling that the library needs while parcels are on their way."""
 
 import asyncio
-import ctypes
 import logging
 import os
 import threading
@@ -13,7 +12,7 @@ from fsmkv.gpu import buffers, cuda
 from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.host import Host
-from fsmkv.transports.staging.library import Library, Request, words_of
+from fsmkv.transports.staging.library import Library, Request, keep_for_ever, words_of
 from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool, Slot
 
 # After something has moved, polling is unbroken for this long. Then it slows with the length of the stall.
@@ -47,7 +46,7 @@ class Depot:
         self._moved_at = 0.0
         self._next_poll: asyncio.Handle | None = None
         # In a forked child, the library's destructors would tear down the parent's connections.
-        descriptors.on_fork(self, _keep_for_ever)
+        descriptors.on_fork(self, keep_for_ever)
 
     def add(self, cache: int) -> None:
         """From any thread. The first device cache brings slots on its device, if the library can use them."""
@@ -89,7 +88,7 @@ class Depot:
         if request not in self._requests or not (spare := self.pool.spare_for(slot)):
             return None
         self.abandon(request)
-        _keep_for_ever(request)
+        keep_for_ever(request)
         self.library.add_host_memory(spare)
         return Slot(0, spare)
 
@@ -124,7 +123,7 @@ class Depot:
             finish()
         self.poll()
         if self._requests or self._has_abandoned:
-            _keep_for_ever(self.pool)
+            keep_for_ever(self.pool)
         if self._next_poll:
             self._next_poll.cancel()
         self._requests.clear()
@@ -142,8 +141,3 @@ class Depot:
             self._next_poll = loop.call_soon(self._keep_polling)
         else:
             self._next_poll = loop.call_later(min(stall / 8, LONGEST_NAP_SECONDS), self._keep_polling)
-
-
-def _keep_for_ever(thing: object) -> None:
-    """Past even the interpreter's last collection."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

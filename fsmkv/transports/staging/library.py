@@ -1,6 +1,7 @@
 """What staging asks of a communication library. No call waits for the peer."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 from abc import ABC, abstractmethod
@@ -134,3 +135,8 @@ def default_variables(**variables: str) -> Iterator[None]:
 def words_of(problem: Exception) -> str:
     """The exception itself is not passed on, as its frames would keep the library's objects alive."""
     return str(problem) or type(problem).__name__
+
+
+def keep_for_ever(thing: object) -> None:
+    """Past even the interpreter's last collection."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
