@@ -22,7 +22,7 @@ from fsmkv.cli.run.soak.audit import Auditor
 from fsmkv.cli.run.soak.fleet import Fleet
 from fsmkv.cli.run.soak.schedule import Cancel, Cut, Fault, Kill, Pause, Round
 from fsmkv.cli.run.soak.traces import Traces
-from fsmkv.cli.run.soak.verdict import BreachError, Verdict
+from fsmkv.cli.run.soak.verdict import LEAST_OK_SHARE, BreachError, Verdict
 from fsmkv.cli.run.summary import Check, Soak, Summary
 from fsmkv.cli.workload import Request
 from fsmkv.runtime.control.network import LAST_WORDS_SECONDS
@@ -66,6 +66,8 @@ class _Conductor:
         self._struck: Counter[type[Fault]] = Counter()
         self._audits = 0
         self._calm_at = 0.0
+        # A cut link fails requests as fast as they come, and a short run cannot afford many.
+        self._spare_failures = (len(requests) - plan.options.fewest_requests) * (1 - LEAST_OK_SHARE)
 
     def conduct(self) -> Summary:
         error = None
@@ -91,8 +93,11 @@ class _Conductor:
             self._strike(router, fault)
             self._struck[type(fault)] += 1
         self._count(router.serve(this_round.calm_from, next(self._timeouts)))
-        time.sleep(max(0.0, self._calm_at - time.monotonic()))
+        self._wait_out_a_cut()
         self._count(router.serve(this_round.stop), is_calm=True)
+
+    def _wait_out_a_cut(self) -> None:
+        time.sleep(max(0.0, self._calm_at - time.monotonic()))
 
     def _strike(self, router: Router, fault: Fault) -> None:
         """Every request needs every rank, so the router has nothing to do until that one is back."""
@@ -119,6 +124,9 @@ class _Conductor:
             self._update()
             if served.failure:
                 self._auditor.allowance.note_failure(time.monotonic())
+                self._spare_failures -= 1
+                if self._spare_failures < 0:
+                    self._wait_out_a_cut()
             self._verdict.judge(served, is_calm=is_calm)
 
     def _audit(self) -> None:
