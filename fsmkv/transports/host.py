@@ -60,12 +60,12 @@ class Host:
             self._prepare(memory.device)
         self.devices.add(cache, memory)
         self.memories[cache] = memory
-        if self.depot:
-            self.depot.add(cache)
+        if depot := self.depot:
+            depot.add(cache, memory)
 
     def remove(self, cache: int) -> None:
-        if self.depot:
-            self.depot.library.remove(cache)
+        if depot := self.depot:
+            depot.library.remove(cache)
         self.devices.remove(cache)
         self._let_go(cache)
 

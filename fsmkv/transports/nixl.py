@@ -141,16 +141,16 @@ class Nixl(Library):
 class DirectNixl(Nixl):
     """Reads straight into the cache. NIXL cannot abort that, so an outcome waits for it."""
 
-    def add(self, cache: int) -> None:
-        if cache in self.host.pools:
-            spans = sorted({_span(view) for view in self.host.memories[cache].views})
+    def add(self, cache: int, memory: Memory) -> None:
+        if memory.device is None:
+            spans = sorted({_span(view) for view in memory.views})
             regions = [(start, end - start, 0, "") for start, end in _merged(spans)]
             with contextlib.suppress(Exception):  # NIXL says why, and the cache is staged
                 self.registered[cache] = self.agent.register_memory(regions, _HOST_MEMORY)
 
     def remove(self, cache: int) -> None:
-        if regions := self.registered.pop(cache, None):
-            self.agent.deregister_memory(regions)
+        if (regions := self.registered.pop(cache, None)) and (agent := self.agent):
+            agent.deregister_memory(regions)
 
 
 class NixlWire(Wire):

@@ -181,6 +181,23 @@ def test_direct_nixl_reads_into_a_cache_whose_twin_has_been_closed(make_engine):
 
 
 @needs("nixl")
+def test_a_cache_that_close_overtakes_inside_nixl_is_refused(make_engine):
+    engine = make_engine(transport="nixl-direct")
+    agent = engine._service._host.depot.library.agent
+    register = agent.register_memory
+
+    def register_and_be_overtaken(*arguments):
+        del agent.register_memory
+        regions = register(*arguments)
+        engine.close()
+        return regions
+
+    agent.register_memory = register_and_be_overtaken
+    with pytest.raises(fsmkv.Error, match="the engine is closed"):
+        engine.allocate(LAYOUT, 1)
+
+
+@needs("nixl")
 def test_the_outcome_of_a_direct_read_waits_for_nixl(make_engine, monkeypatch):
     held, read = [], nixl.Nixl.read
 

@@ -12,6 +12,7 @@ from fsmkv.gpu import buffers, cuda
 from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.host import Host
+from fsmkv.transports.memory import Memory
 from fsmkv.transports.staging.library import Library, Request, keep_for_ever, words_of
 from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool, Slot
 
@@ -48,18 +49,18 @@ class Depot:
         # In a forked child, the library's destructors would tear down the parent's connections.
         descriptors.on_fork(self, keep_for_ever)
 
-    def add(self, cache: int) -> None:
+    def add(self, cache: int, memory: Memory) -> None:
         """From any thread. The first device cache brings slots on its device, if the library can use them."""
-        self.library.add(cache)
-        device = self._host.memories[cache].device
+        self.library.add(cache, memory)
+        device = memory.device
         if device is None or not self._has_seen_a_device.acquire(blocking=False):
             return
         try:
             with cuda.on(device):
                 if self.library.takes_device_memory():
-                    memory = buffers.on_device(device, DEVICE_POOL_BYTES)
-                    self.library.add_device_memory(memory)
-                    self.pool.add_device_memory(memory)
+                    slots = buffers.on_device(device, DEVICE_POOL_BYTES)
+                    self.library.add_device_memory(slots)
+                    self.pool.add_device_memory(slots)
         except Exception as problem:
             log.warning("The %s transport will stage in host memory: %s", self.library.name, problem)
 

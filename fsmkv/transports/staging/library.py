@@ -12,6 +12,7 @@ from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.layout.plan import Walk
 from fsmkv.transports.host import Host
+from fsmkv.transports.memory import Memory
 from fsmkv.transports.staging.pool import Parcel, Pool
 
 # Whether the library has finished with a buffer. If it has failed it raises, and has finished too.
@@ -84,8 +85,8 @@ class Library(ABC):
         """From any thread: the pool is about to have slots here too."""
         return
 
-    def add(self, cache: int) -> None:
-        """From any thread: the host has a new cache."""
+    def add(self, cache: int, memory: Memory) -> None:
+        """From any thread: the host has a new cache. This and `remove` may race with `close`."""
         return
 
     def remove(self, cache: int) -> None:
