@@ -210,6 +210,7 @@ def test_port_0_passes_over_a_port_that_was_asked_for(simulation):
     assert (named.address, simulation.engine().address) == ("127.0.0.1:7001", "127.0.0.1:7002")
 
 
+@pytest.mark.not_under_sanitizers  # their allocator reports the refusal
 @pytest.mark.parametrize("head_dim", [128, 1024])  # the second size is beyond NumPy's integers
 def test_a_cache_too_large_for_the_host_is_an_error(simulation, head_dim):
     with pytest.raises(fsmkv.Error, match="real memory, and the system refused"):
