@@ -245,13 +245,14 @@ def test_a_cut_just_before_the_calm_is_over_by_then(tmp_path):
 
 
 @pytest.mark.long
-def test_a_short_run_does_not_pour_its_requests_into_a_cut_link(tmp_path):
+@pytest.mark.parametrize("requests", [400, 5000])  # the longer run has more faults to come after the cut
+def test_a_short_run_does_not_pour_its_requests_into_a_cut_link(tmp_path, requests):
     code = textwrap.dedent("""
         from fsmkv.runtime.control import network
 
         network.LAST_WORDS_SECONDS = 1.5  # as if the machine were six times as fast
     """)
-    shape = "--faults=1", "--in-flight=4", "--requests=400", "--transport=tcp", "--push", "--json"
+    shape = "--faults=1", "--in-flight=4", f"--requests={requests}", "--transport=tcp", "--push", "--json"
     done = run(*SMALL, *shape, env=runs.with_startup_code(tmp_path, code))
     assert done.returncode == 0, done.stderr
     assert "PEER_LOST" in json.loads(done.stdout)["faults"]["statuses"]

@@ -67,7 +67,10 @@ class _Conductor:
         self._audits = 0
         self._calm_at = 0.0
         # A cut link fails requests as fast as they come, and a short run cannot afford many.
-        self._spare_failures = (len(requests) - plan.options.fewest_requests) * (1 - LEAST_OK_SHARE)
+        # Half of what it can afford comes request by request, to pay for the faults that are yet to strike.
+        affordable = (len(requests) - plan.options.fewest_requests) * (1 - LEAST_OK_SHARE)
+        self._spare_failures = affordable / 2
+        self._spare_per_request = affordable / 2 / len(requests)
 
     def conduct(self) -> Summary:
         error = None
@@ -122,6 +125,7 @@ class _Conductor:
         for served in ended:
             self._tally.add(served)
             self._update()
+            self._spare_failures += self._spare_per_request
             if served.failure:
                 self._auditor.allowance.note_failure(time.monotonic())
                 self._spare_failures -= 1
