@@ -16,7 +16,7 @@ from fsmkv.errors import Error
 from fsmkv.gpu.events import as_event
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.control import addresses
-from fsmkv.runtime.control.handshake import Hello
+from fsmkv.runtime.control.handshake import UNCHECKED_PAYLOAD, Hello
 from fsmkv.runtime.control.meeting import Identity
 from fsmkv.runtime.driver import Driver
 from fsmkv.runtime.outcomes.inbox import Inbox
@@ -41,6 +41,8 @@ class LiveService(Service):
         transports: tuple[str, ...],
         secret: bytes,
         trace: tuple[Path, int] | None,
+        *,
+        checksum: bool,
     ) -> None:
         super().__init__(settings)
         self.address = address
@@ -52,7 +54,9 @@ class LiveService(Service):
             try:
                 library = library_of(transports[0])
                 names = (library.name,) if library else transports
-                core, hello = Core(settings), Hello(secrets.token_hex(8), address, settings.lease, names)
+                features = () if checksum else (UNCHECKED_PAYLOAD,)
+                hello = Hello(secrets.token_hex(8), address, settings.lease, names, features=features)
+                core = Core(settings)
                 self._host = Host()
                 on_failure.callback(self._host.close)
                 if library:

@@ -18,12 +18,14 @@ class Meeting(Protocol):
 
     `link` is the number by which to report that the path has broken. One end is `dialing`, and `is_local`
     says that the connection stays on this host. Both ends see the same `ports` unless a relay lies between.
+    With `checksum`, on which they also agree, a payload that crosses a network must be checked.
     """
 
     link: int
     dialing: bool
     is_local: bool
     ports: bytes
+    checksum: bool
 
     async def say(self, words: bytes) -> None:
         """Send a short message to the other end."""

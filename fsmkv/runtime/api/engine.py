@@ -26,7 +26,8 @@ class Engine(Transfers):
     It listens on `listen`, and tells peers `advertise` if that is given. Any address but loopback needs a
     `secret`, or `secret=False`. `lease` is how long a written offer waits for a reader, and `timeout` is a
     pull's default. `record` is the path of a trace of at most `record_limit` bytes. `transport` is `auto`,
-    `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds the number of peers.
+    `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds the number of peers. What
+    crosses a network is checked, unless both ends turn `checksum` off, which they can for the payload alone.
     """
 
     def __init__(
@@ -41,13 +42,14 @@ class Engine(Transfers):
         record: str | os.PathLike[str] | None = None,
         record_limit: int = MAX_TRACE_BYTES,
         max_links: int = limits.MAX_LINKS,
+        checksum: bool = True,
     ) -> None:
         transports, settings = options.transports(transport), options.settings(lease, timeout, max_links)
         key, advertised = options.secret(secret), options.advertised(advertise)
-        trace = checked_options(record, record_limit)
+        trace, checksum = checked_options(record, record_limit), arguments.flag("checksum", checksum)
         listener = door.listen(listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised))
         address = options.own_address(listener, advertised)
-        self._service = LiveService(settings, listener, address, transports, key, trace)
+        self._service = LiveService(settings, listener, address, transports, key, trace, checksum=checksum)
 
     @property
     def address(self) -> str:

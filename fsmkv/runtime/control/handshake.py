@@ -16,9 +16,12 @@ from msgspec import Meta
 from fsmkv.entities import limits
 from fsmkv.entities.outcome import Status
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAGIC = b"fsmkv\0"
 MAX_GREETING_BYTES = 4096
+
+# A feature is used on a link only if both ends list it, and one that an engine does not know is ignored.
+UNCHECKED_PAYLOAD = "unchecked_payload"
 
 _VERSION = struct.Struct("<H")
 _LENGTH = struct.Struct("<I")
@@ -50,6 +53,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     lease: Annotated[float, Meta(ge=limits.MIN_LEASE_SECONDS, le=limits.MAX_SECONDS)]
     transports: Annotated[tuple[Word, ...], Meta(max_length=16)]
     ticket: bytes = b""  # from the listener
+    features: Annotated[tuple[Word, ...], Meta(max_length=32)] = ()
 
 
 class Join(msgspec.Struct, frozen=True, tag=True):

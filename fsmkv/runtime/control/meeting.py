@@ -15,7 +15,14 @@ from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
 from fsmkv.runtime.control import addresses
 from fsmkv.runtime.control.dialing import Endpoint, connect, resolve
-from fsmkv.runtime.control.handshake import Hello, Join, Line, RefusedError, prove_as_dialer
+from fsmkv.runtime.control.handshake import (
+    UNCHECKED_PAYLOAD,
+    Hello,
+    Join,
+    Line,
+    RefusedError,
+    prove_as_dialer,
+)
 from fsmkv.transports.base import Path, UnreachableError
 from fsmkv.transports.host import Host
 
@@ -47,6 +54,7 @@ class Meeting:
     ) -> None:
         self.link = link
         self.dialing = dialing
+        self.checksum = True
         (far, far_port, *_), (near, near_port, *_) = line.socket.getpeername(), line.socket.getsockname()
         self.is_local = addresses.is_loopback(far) or far == near
         self.ports = _PORTS.pack(near_port, far_port) if dialing else _PORTS.pack(far_port, near_port)
@@ -69,6 +77,7 @@ class Meeting:
     async def conclude(self, identity: Identity, theirs: Hello, address: str) -> Met:
         """Try the transports that both have, in the dialer's order."""
         ours = identity.hello
+        self.checksum = not (UNCHECKED_PAYLOAD in ours.features and UNCHECKED_PAYLOAD in theirs.features)
         first, second = (ours, theirs) if self.dialing else (theirs, ours)
         common = [name for name in dict.fromkeys(first.transports) if name in second.transports]
         obstacle = "shm needs both on one host, in one network namespace and under one user"

@@ -140,6 +140,7 @@ class _Meeting:
     link: int = LINK
     is_local: bool = True
     ports: bytes = b""
+    checksum: bool = True
 
     async def say(self, words: bytes) -> None:
         self.said.put_nowait(words)
