@@ -19,6 +19,13 @@ class Dial(Effect, frozen=True):
     address: str
 
 
+class LookUp(Effect, frozen=True):
+    """Answered by `LookedUp`."""
+
+    operation: int
+    addresses: tuple[str, ...]
+
+
 class Tell(Effect, frozen=True):
     link: int
     message: AnyMessage

@@ -21,6 +21,8 @@ class Peer(msgspec.Struct, frozen=True):
     address: str
     lease: float
     transport: str
+    aliases: tuple[str, ...] = ()  # of one that was dialled: where it was found, and what it calls itself
+    is_stranger: bool = False  # this engine takes from it, but serves it nothing
 
 
 class Event(msgspec.Struct, frozen=True, tag=True):
@@ -158,6 +160,13 @@ class DialFailed(Event, frozen=True):
     link: int
     status: Status  # PEER_LOST is worth another attempt
     cause: str
+    # Whether the address said no, could not be found, or said nothing.
+    symptom: Literal["refused", "unreachable", "silent"] = "refused"
+
+
+class LookedUp(Event, frozen=True):
+    operation: int
+    found: dict[str, tuple[str, ...]]  # the numeric addresses for which each name stands
 
 
 class Accepted(Event, frozen=True):
@@ -174,9 +183,17 @@ class LinkBroke(Event, frozen=True):
     link: int
     cause: str
     is_violation: bool = False  # the peer sent something that is not a message
+    is_corrupt: bool = False  # something was changed on its way
 
 
 # From transports and the clock.
+
+
+class PathBroke(Event, frozen=True):
+    """A link can move no more bytes, though its messages may still pass."""
+
+    link: int
+    cause: str
 
 
 class SendNeeded(Event, frozen=True):

@@ -31,6 +31,9 @@ MAX_GROUP_REQUESTS = 1 << 17  # that other ranks have brought up, and that are u
 
 LEASES_IN_A_TIMEOUT = 10
 BEATS_IN_A_LEASE = 4
+PINGS_IN_A_LEASE = 16
+SECONDS_BETWEEN_PINGS = 1.0  # at most
+PING_ANSWER_SECONDS = 0.25
 MIN_LEASE_SECONDS = 0.01
 MAX_SECONDS = 1e9
 SILENCE_BEYOND_A_LEASE_SECONDS = 5.0
@@ -39,3 +42,5 @@ HANDSHAKE_SECONDS = 10.0
 REDIAL_PAUSE_SECONDS = 0.1
 TRANSFER_REDIAL_SECONDS = 3.0
 NOTICE_ANSWER_SECONDS = 1.0
+LAST_WORDS_SECONDS = 0.25  # a peer that closes in good order says so, but maybe after its data path has gone
+GRACE_SECONDS = 1.0

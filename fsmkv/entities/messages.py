@@ -48,12 +48,17 @@ class Beat(Message, frozen=True):
     """Says that the sender lives, and so renews the leases that its pulls hold."""
 
 
+class Ping(Message, frozen=True):
+    """A beat that asks for one in return."""
+
+
 class Notice(Message, frozen=True):
     """The sender will start no more transfers on this link."""
 
 
 class Goodbye(Message, frozen=True):
     cause: Cause
+    is_fault: bool = False  # the link has failed, and the sender would take another
 
 
 class Describe(Message, frozen=True):
@@ -82,12 +87,21 @@ class Revoke(Message, frozen=True):
 
 
 class Decline(Message, frozen=True):
-    """The sender will not pull this key: it chose not to, cannot take the push, or gave up while linking."""
+    """The sender will not pull this key: it chose not to, or cannot take the push."""
 
     key: Key
     status: Status
     cause: Cause
-    ago: Annotated[float, Meta(ge=0)] = 0.0  # seconds since a failure, which must not touch a later offer
+
+
+class Abandon(Message, frozen=True):
+    """A request has failed at a receiver that has no pull open on this link to say so with."""
+
+    key: Key
+    rank: Number | None  # that never got to ask; or none, if the sender has had its share
+    status: Status
+    cause: Cause
+    ago: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the failure, which must not touch a later offer
 
 
 class Want(Message, frozen=True):
@@ -96,6 +110,13 @@ class Want(Message, frozen=True):
     rank: Number
     ranks: Ranks
     follows: bool = True  # else it gets only the first grant and the last
+    moves: Number = 0  # how often the pull has left another link, where the source may still have it
+
+
+class Retract(Message, frozen=True):
+    """The pull has been granted nothing, and will ask again on another link."""
+
+    pull: Number
 
 
 class Follow(Message, frozen=True):
@@ -169,6 +190,7 @@ class Withdraw(Message, frozen=True):
     pull: Number
     status: Status
     cause: Cause
+    was_granted: bool = True  # else it may be older than the offer that it has met
 
 
 class Seating(Message, frozen=True):
@@ -214,9 +236,9 @@ class Decision(Motion, frozen=True):
 
 
 AnyMessage = (
-    (Welcome | TurnAway | Beat | Notice | Goodbye)
-    | (Describe | Forget | Invite | Revoke | Decline)
-    | (Want | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
+    (Welcome | TurnAway | Beat | Ping | Notice | Goodbye)
+    | (Describe | Forget | Invite | Revoke | Decline | Abandon)
+    | (Want | Retract | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
     | (Summon | Enrol | Vote | Veto | Halt | Decision)
 )
 
@@ -240,7 +262,7 @@ def _check_rank(message: Want | Invite | Seating) -> None:
         raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
 
 
-def _check_failure(message: TurnAway | Decline | Ended | Withdraw | Veto | Halt) -> None:
+def _check_failure(message: TurnAway | Decline | Abandon | Ended | Withdraw | Veto | Halt) -> None:
     if message.status is Status.OK:
         raise ProtocolError("a failure whose status is OK")
 
@@ -270,5 +292,5 @@ _CHECKS: dict[type[Message], Callable[[Any], None]] = {
     Describe: _check_geometry,
     Fetch: _check_portions,
     **dict.fromkeys((Want, Invite, Summon, Enrol), _check_rank),
-    **dict.fromkeys((TurnAway, Decline, Ended, Withdraw, Veto, Halt), _check_failure),
+    **dict.fromkeys((TurnAway, Decline, Abandon, Ended, Withdraw, Veto, Halt), _check_failure),
 }

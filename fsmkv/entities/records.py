@@ -35,12 +35,20 @@ class Link:
     # Until it is up.
     unsent: dict[int, tuple[float, AnyMessage]] = attrs.Factory(dict)  # by operation, with when it was said
     dial_failure: str | None = None
+    unanswered_at: float = 0.0  # when a dial last left it open whether anyone listens
     unlink_when_up: bool = False
+    follows_silence: bool = False  # of the link whose transfers it took over, as in a partition
+    relieves: Link | None = None
 
+    loss: str = ""  # what broke its data path; or until it is up, the link whose transfers it took over
+    relief: Link | None = None  # being dialled, as this one has gone quiet
+    due_at: float = NEVER
     heard_at: float = 0.0
+    pinged_at: float = NEVER  # first, since the peer was heard
     is_suspect: bool = False  # it let a transfer time out unanswered, and has said nothing since
     answer_due_at: float = NEVER  # to our notice
-    silent_for: float = 0.0  # counted in beats, so that a pause of this process is not held against the peer
+    silent_for: float = 0.0
+    counted_at: float = 0.0
     described: set[int] = attrs.Factory(set)  # our caches that the peer knows
     caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
 
@@ -51,6 +59,10 @@ class Link:
     invitations: dict[str, Invitation] = attrs.Factory(dict)
     requests: dict[int, LinkRequest] = attrs.Factory(dict)
     seats: dict[str, Seat] = attrs.Factory(dict)  # by group
+
+    @property
+    def carries_votes(self) -> bool:
+        return any(seat.group.ballots or seat.group.tallies for seat in self.seats.values())
 
 
 @attrs.define(eq=False)
@@ -66,6 +78,11 @@ class LinkRequest:
     state: RequestState = LINK_REQUEST.initial
     awaited: dict[Link, list[str]] = attrs.Factory(dict)  # with the addresses that each answers for
 
+    # Of an unlink.
+    force: bool = False
+    unresolved: list[str] = attrs.Factory(list)  # addresses that are being looked up
+    candidates: list[int] = attrs.Factory(list)  # the links for which they could be other names
+
 
 @attrs.define(eq=False)
 class Reader:
@@ -77,6 +94,7 @@ class Reader:
     ranks: int
     offer: Offer
     follows: bool
+    moves: int = 0
     known: tuple[int, ...] = ()  # how much of each cache's list of blocks it has been sent
     sends: list[int] = attrs.Factory(list)
 
@@ -112,12 +130,18 @@ class Offer:
     granted_at: float = NEVER
     deadline: float = NEVER
     lease_ends_at: float = NEVER
+    # By rank: a failure that may be an earlier attempt's, and when it counts unless that rank asks again.
+    graces: dict[int, tuple[float, Verdict]] = attrs.Factory(dict)
     ranks: int = 0  # of the reading server, once one has come
     claimed: set[int] = attrs.Factory(set)
     released: int = 0
     sends: dict[int, Reader] = attrs.Factory(dict)
     nbytes: int = 0
     peer_bytes: dict[str, int] = attrs.Factory(dict)
+
+    @property
+    def due_at(self) -> float:
+        return min(self.deadline, self.lease_ends_at, *(ends_at for ends_at, _ in self.graces.values()))
 
     def reset(self) -> None:
         """Let go of an attempt that has ended, and keep what is known of the key."""
@@ -155,6 +179,7 @@ class Feed:
     pull: Pull
     link: Link
     follows: bool
+    moves: int = 0
     extents: tuple[Extent, ...] = ()
     aux: bytes = b""
     claims: list[Claim] = attrs.Factory(list)
@@ -245,7 +270,6 @@ class Ballot:
     operation: int = 0
     part: Offer | Pull | Copy | None = None  # this rank's transfer, until it ends
     outcome: Outcome | None = None  # of that
-    drained_at: float = 0.0
     peer_bytes: dict[str, int] = attrs.Factory(dict)
     verdict: Verdict = UNDECIDED  # once it is known to have failed
 

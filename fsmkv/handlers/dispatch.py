@@ -27,7 +27,7 @@ from fsmkv.handlers.links import caches, heartbeats, linking, unlinking
 from fsmkv.handlers.receiving import invitations, pull_endings, pulls
 from fsmkv.handlers.sending import offer_endings, offers, readers
 from fsmkv.handlers.turn import Turn
-from fsmkv.machines.link import CLIENT_LINK, LinkState, LinkTrigger
+from fsmkv.machines.link import CLIENT_LINK, UNCONNECTED, LinkState, LinkTrigger
 
 
 def step(core: Core, now: float, event: events.Event) -> Turn:
@@ -70,11 +70,13 @@ def _on_motion(turn: Turn, link: Link, motion: messages.Motion) -> None:
 
 def _on_received(turn: Turn, event: events.Received) -> None:
     link = turn.core.links.get(event.link)
-    if link is None:
+    if link is None or link.state in UNCONNECTED:
         turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.MESSAGE, event.link)
         return
     heartbeats.heard(turn, link)
     kind = type(event.message)
+    if kind in _NOT_FOR_STRANGERS and link.peer and link.peer.is_stranger:
+        return
     try:
         if kind not in _ABOUT_THE_LINK:
             turn.advance_for_peer(link, LinkTrigger.MESSAGE)
@@ -160,6 +162,7 @@ _TRANSFER_CALLS = set(get_args(events.TransferCall))
 _NEW_WORK = {*_TRANSFER_CALLS, events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
 _ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled, events.BackedOut}
 _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
+_NOT_FOR_STRANGERS = {messages.Decline, messages.Abandon, messages.Summon, messages.Enrol}
 
 _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.OfferCalled: offers.on_offer_called,
@@ -181,7 +184,9 @@ _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.DialFailed: linking.on_dial_failed,
     events.Accepted: linking.on_accepted,
     events.Received: _on_received,
-    events.LinkBroke: unlinking.on_link_broke,
+    events.LookedUp: unlinking.on_looked_up,
+    events.LinkBroke: linking.on_broken,
+    events.PathBroke: linking.on_broken,
     events.SendNeeded: pulls.on_send_needed,
     events.JobEnded: _on_job_ended,
     events.GatePassed: _on_gate_passed,
@@ -199,6 +204,7 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
     messages.Welcome: linking.on_welcome,
     messages.TurnAway: linking.on_turn_away,
     messages.Beat: lambda turn, link, beat: None,  # being heard is all that it is for
+    messages.Ping: heartbeats.on_ping,
     messages.Notice: unlinking.on_notice,
     messages.Goodbye: unlinking.on_goodbye,
     messages.Describe: caches.on_describe,
@@ -206,7 +212,9 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
     messages.Invite: invitations.on_invite,
     messages.Revoke: invitations.on_revoke,
     messages.Decline: offers.on_decline,
+    messages.Abandon: offers.on_abandon,
     messages.Want: readers.on_want,
+    messages.Retract: readers.on_retract,
     messages.Follow: readers.on_follow,
     messages.Grant: pulls.on_grant,
     messages.Fetch: readers.on_fetch,
@@ -220,7 +228,7 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
 }
 
 _ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
-    Link: unlinking.on_link_due,
+    Link: linking.on_due,
     LinkRequest: unlinking.on_request_due,
     Offer: offers.on_due,
     Pull: pull_endings.on_due,

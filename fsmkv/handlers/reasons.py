@@ -1,9 +1,14 @@
 """The sentences in which outcomes explain themselves."""
 
 from fsmkv.entities.outcome import Kind, Status, Verdict
+from fsmkv.entities.records import Link
 
 CANCELLED = Verdict(Status.CANCELLED, "its caller cancelled it")
 SHUT_DOWN = Verdict(Status.CANCELLED, "its engine was closed")
+ONLY_ITS_OWN_USER = (
+    "an engine with no secret serves only its own user on its own host: give both engines a secret, "
+    "or that one secret=False"
+)
 
 
 def sentence(kind: Kind, key: str, peer: str, verdict: Verdict, peers: int = 1) -> str:
@@ -13,6 +18,11 @@ def sentence(kind: Kind, key: str, peer: str, verdict: Verdict, peers: int = 1) 
     if peers > 1:
         subject += f" and {peers - 1} more"
     return f"{subject} succeeded." if verdict.status is Status.OK else f"{subject} failed: {verdict.cause}."
+
+
+def after_loss(link: Link, cause: str) -> str:
+    """Why a link is not up, with what became of the one that it was to replace."""
+    return f"{link.loss}; then {cause}" if link.loss else cause
 
 
 def clause(reason: str) -> str:

@@ -18,11 +18,13 @@ class LinkState(StrEnum):
     LEAVING = auto()  # until the peer answers our notice
     NOTIFIED = auto()  # the peer is leaving, and will close the link
     DRAINING = auto()  # until the link's transfers end
+    FAILING = auto()  # it can move no more bytes, and waits a moment for the peer to say why
     CLOSED = auto()
 
 
 class LinkTrigger(StrEnum):
     DIAL = auto()
+    REST = auto()
     DIAL_FAILED = auto()
     CONNECTED = auto()
     WELCOME = auto()
@@ -34,6 +36,7 @@ class LinkTrigger(StrEnum):
     NO_ANSWER = auto()
     IDLE = auto()
     GOODBYE = auto()
+    PATH_BROKE = auto()
     LOST = auto()
     SILENCE = auto()
     VIOLATION = auto()
@@ -41,22 +44,25 @@ class LinkTrigger(StrEnum):
 
 
 S, T = LinkState, LinkTrigger
-COMING_UP = (S.DIALING, S.RESTING, S.GREETING)
-UP = (S.LINKED, S.LEAVING, S.NOTIFIED, S.DRAINING)
+UNCONNECTED = (S.DIALING, S.RESTING)
+COMING_UP = (*UNCONNECTED, S.GREETING)
+_WORKING = (S.LINKED, S.LEAVING, S.NOTIFIED, S.DRAINING)
+UP = (*_WORKING, S.FAILING)
 
 _EITHER_END: list[tuple[LinkTrigger, tuple[LinkState, ...], LinkState | str]] = [
     (T.MESSAGE, UP, STAY),
     (T.UNLINK, (S.LINKED,), S.LEAVING),
     (T.UNLINK, (S.NOTIFIED,), S.DRAINING),
-    (T.UNLINK, (S.LEAVING, S.DRAINING), STAY),
+    (T.UNLINK, (S.LEAVING, S.DRAINING, S.FAILING), STAY),
     (T.NOTICE, (S.LINKED,), S.NOTIFIED),
     (T.NOTICE, (S.LEAVING,), S.DRAINING),
-    (T.NOTICE, (S.DRAINING,), STAY),
+    (T.NOTICE, (S.DRAINING, S.FAILING), STAY),
     (T.NO_ANSWER, (S.LEAVING,), S.DRAINING),
     (T.IDLE, (S.DRAINING,), S.CLOSED),
+    (T.PATH_BROKE, _WORKING, S.FAILING),
     (T.GOODBYE, UP, S.CLOSED),
     (T.LOST, UP, S.CLOSED),
-    (T.SILENCE, UP, S.CLOSED),
+    (T.SILENCE, _WORKING, S.CLOSED),
     (T.VIOLATION, UP, S.CLOSED),
     (T.FORCE, UP, S.CLOSED),
 ]
@@ -66,7 +72,8 @@ CLIENT_LINK = Table(
     S.NEW,
     [
         (T.DIAL, (S.NEW, S.RESTING), S.DIALING),
-        (T.DIAL_FAILED, (S.DIALING,), S.RESTING),
+        (T.REST, (S.NEW,), S.RESTING),
+        (T.DIAL_FAILED, (S.DIALING, S.GREETING), S.RESTING),
         (T.CONNECTED, (S.DIALING,), S.GREETING),
         (T.WELCOME, (S.GREETING,), S.LINKED),
         # An unlink that comes this early is announced as soon as the link is up.
@@ -75,11 +82,10 @@ CLIENT_LINK = Table(
         (T.IDLE, COMING_UP, S.CLOSED),
         (T.FORCE, COMING_UP, S.CLOSED),
         (T.GOODBYE, (S.GREETING,), S.CLOSED),
-        (T.LOST, (S.GREETING,), S.CLOSED),
-        (T.SILENCE, (S.GREETING,), S.CLOSED),
         (T.VIOLATION, (S.GREETING,), S.CLOSED),
         *_EITHER_END,
         # Late events. A closed link has no record to say which end it was, so these rows serve both.
+        # They serve too for a connection that was given up in its greeting.
         (T.DIAL_FAILED, (S.CLOSED,), STAY),
         (T.CONNECTED, (S.CLOSED,), STAY),
         (T.MESSAGE, (S.CLOSED,), STAY),

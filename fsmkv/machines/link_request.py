@@ -12,6 +12,7 @@ class RequestState(StrEnum):
 
 class RequestTrigger(StrEnum):
     PEER_SETTLED = auto()
+    LOOKED_UP = auto()
     ALL_SETTLED = auto()
     DEADLINE = auto()
     CANCEL = auto()
@@ -24,6 +25,7 @@ LINK_REQUEST = Table(
     S.PENDING,
     [
         (T.PEER_SETTLED, [S.PENDING], STAY),
+        (T.LOOKED_UP, [S.PENDING], STAY),
         (T.ALL_SETTLED, [S.PENDING], S.ENDED),
         (T.DEADLINE, [S.PENDING], S.ENDED),
         (T.CANCEL, [S.PENDING], S.ENDED),

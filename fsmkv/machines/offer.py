@@ -39,6 +39,7 @@ class OfferTrigger(StrEnum):
     CANCEL = auto()
     DEADLINE = auto()
     LEASE_OUT = auto()
+    GRACE_OUT = auto()  # a reader failed before it had a grant, and has not asked again
     SENT = auto()
     SUCCEEDED = auto()
     WANTED_AGAIN = auto()
@@ -77,6 +78,7 @@ OFFER = Table(
         (T.CANCEL, OPEN, S.STOPPING),
         (T.DEADLINE, OPEN, S.STOPPING),
         (T.LEASE_OUT, [S.OFFERED, S.SERVING], S.STOPPING),
+        (T.GRACE_OUT, OPEN, S.STOPPING),
         (T.SUCCEEDED, [S.STOPPING], S.FORGOTTEN),
         (T.WANTED_AGAIN, [S.STOPPING], S.AWAITED),
         (T.FAILED, [S.STOPPING], S.REMEMBERED),

@@ -43,6 +43,7 @@ class LiveService(Service):
         trace: tuple[Path, int] | None,
         *,
         checksum: bool,
+        trusts_all: bool,
     ) -> None:
         super().__init__(settings)
         self.address = address
@@ -69,7 +70,7 @@ class LiveService(Service):
                     on_failure.callback(self._recorder.close, "the engine did not start")
                     descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
                     self._recorder.begin(core, hello.incarnation, address, time.monotonic(), time.time())
-                identity = Identity(hello, secret, self._host)
+                identity = Identity(hello, secret, self._host, trusts_all)
                 self._progress = ProgressThread(
                     lambda board: Driver(
                         core, self._inbox, board, listener, identity, self.new_number, self._recorder

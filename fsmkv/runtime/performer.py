@@ -8,7 +8,7 @@ from typing import Any
 
 from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core
-from fsmkv.entities.messages import AnyMessage, Beat, Fetch
+from fsmkv.entities.messages import AnyMessage, Beat, Fetch, Ping
 from fsmkv.entities.records import Feed
 from fsmkv.layout.plan import Walk
 from fsmkv.runtime.control.channel import Submit
@@ -45,6 +45,7 @@ class Performer:
         self._large_jobs: set[int] = set()
         self._in_order: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: network.dial(dial.link, dial.address),
+            effects.LookUp: lambda look_up: network.look_up(look_up.operation, look_up.addresses),
             effects.Tell: lambda tell: self._outbox.setdefault(tell.link, []).append(tell.message),
             effects.Disconnect: self._disconnect,
             effects.Expose: lambda expose: network.path(expose.link).expose(expose.cache),
@@ -85,7 +86,7 @@ class Performer:
         for link, messages in self._outbox.items():
             self._network.send(link, messages)
             last = messages[-1]
-            if not (type(last) is Beat or (type(last) is Fetch and last.tag in self._large_jobs)):
+            if not (type(last) in (Beat, Ping) or (type(last) is Fetch and last.tag in self._large_jobs)):
                 self._board.poller.expect(0.0 if self._large_jobs else SPIN_SECONDS, GIVE_WAY_SECONDS)
         self._outbox.clear()
 
@@ -129,8 +130,9 @@ class Performer:
                 batch.append(events.JobEnded(number, failure, is_local=isinstance(error, str)))
             elif number in self._core.gates:
                 batch.append(events.GatePassed(number, failure))
-            elif failure:
-                self._network.on_path_broke(number, failure)
+            elif failure and number in self._core.links:
+                self._network.catch_up(number)
+                batch.append(events.PathBroke(number, failure))
         self._submit(*batch)
 
     def _set_timer(self, at: float) -> None:

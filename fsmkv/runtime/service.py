@@ -108,13 +108,13 @@ class Service(ABC):
         try:
             self.inbox.open(slot)
             self.submit(event)
-        except BaseException as problem:  # a mistake, or an interrupt at any point
-            if not self.look(lambda core: core.record_of(slot.number)):
+            self.inbox.begin(slot)
+        except BaseException:  # a mistake, the engine's end, or an interrupt at any point
+            if self.look(lambda core: core.record_of(slot.number)):
+                self.inbox.begin(slot)
+            else:
                 self.inbox.abandon(slot)
-            # If the engine's end overtook the call and gave it an outcome, an error would be a second answer.
-            was_overtaken = slot.outcome and (self.closing or self.fault)
-            if not (was_overtaken and isinstance(problem, Error)):
-                raise
+            raise
 
     def new_gate(self, after: object) -> Gate:
         return NO_GATE if after is None else Gate(self.new_number(), self.as_event(after))

@@ -12,10 +12,10 @@ import msgspec
 from fsmkv.entities import effects, events
 from fsmkv.entities.messages import Grant
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only adds to version 1, so both are read alike
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
-HANDLERS_REVISION = 2
+HANDLERS_REVISION = 3
 
 FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
 

@@ -13,6 +13,7 @@ import socket
 import struct
 from collections.abc import Sized
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from fsmkv import native
@@ -25,6 +26,7 @@ MAX_EXPOSURE_BYTES = 128 << 10
 _NAME_PREFIX = b"\0fsmkv-"  # in the abstract namespace, so that there is no file to leave behind
 _NAME_BYTES = _TOKEN_BYTES = 16
 _BACKLOG = 8
+_OVERFLOW_USER = 65534
 _CREDENTIALS = struct.Struct("iII")
 _YES, _NO, _WITH_CONTROL, _WITH_RINGS = b"y", b"n", b"c", b"r"
 
@@ -44,7 +46,7 @@ async def call(meeting: Meeting, owner: ExitStack) -> Shared | None:
     invitation = await meeting.hear()
     side = owner.enter_context(descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     reached = side.connect_ex(_NAME_PREFIX + invitation[:_NAME_BYTES].hex().encode()) == 0
-    if not (reached and _is_same_user(side)):
+    if not (reached and is_same_user(side)):
         await meeting.say(_NO)
         await meeting.hear()  # raises if the name has gone only because the peer has
         return None
@@ -113,7 +115,7 @@ def _accept_caller(listener: socket.socket, token: bytes, pairs: int) -> list[so
         nothing_there = contextlib.suppress(BlockingIOError, ConnectionError)
         with nothing_there, ExitStack() as on_failure, descriptors.no_fork:
             side = on_failure.enter_context(descriptors.accept(listener))
-            if not _is_same_user(side):
+            if not is_same_user(side):
                 continue
             shown, numbers = receive(side, pairs)
             lanes = [on_failure.enter_context(descriptors.adopt(socket.socket(fileno=n))) for n in numbers]
@@ -129,5 +131,13 @@ def _require_all(received: Sized, sent: int) -> None:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
-def _is_same_user(side: socket.socket) -> bool:
-    return credentials(side)[1] == os.geteuid()
+def is_same_user(side: socket.socket) -> bool:
+    user = credentials(side)[1]
+    return user == os.geteuid() and not _stands_for_others(user)
+
+
+def _stands_for_others(user: int) -> bool:
+    """In a user namespace, every user from outside it appears under one id."""
+    if user != _OVERFLOW_USER:
+        return False
+    return Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]

@@ -109,21 +109,31 @@ def test_a_bug_in_the_core_fails_every_operation_and_says_so(monkeypatch, caplog
     assert "The engine has stopped" in caplog.text
 
 
+@pytest.mark.parametrize("was_taken", [False, True])
 @pytest.mark.parametrize("status", [Status.CANCELLED, Status.FAILED], ids=["close", "bug"])
-def test_a_call_that_the_end_overtakes_has_an_outcome_and_no_error(monkeypatch, status):
+def test_a_call_that_the_end_overtakes_has_an_error_or_an_outcome(monkeypatch, status, was_taken):
     with fsmkv.Engine() as engine:
         submit = engine._service.submit
 
-        def submit_after_the_end(event):
+        def submit_beside_the_end(event):
+            if was_taken:
+                submit(event)
             if status is Status.FAILED:
                 engine._service.driver.abort(KeyError("a bug"))
             engine.close()
-            submit(event)
+            if not was_taken:
+                submit(event)
 
-        monkeypatch.setattr(engine._service, "submit", submit_after_the_end)
-        offer = engine.offer("k", engine.allocate(LAYOUT, 1), [0])
-        assert offer.outcome.status is status
-        assert engine.poll() == [offer.outcome]
+        monkeypatch.setattr(engine._service, "submit", submit_beside_the_end)
+        cache = engine.allocate(LAYOUT, 1)
+        if was_taken:
+            offer = engine.offer("k", cache, [0])
+            assert offer.outcome.status is status
+            assert engine.poll() == [offer.outcome]
+        else:
+            with pytest.raises(Error, match=r"the engine (is closed|stopped)"):
+                engine.offer("k", cache, [0])
+            assert (engine.poll(), engine.stats()["open"]) == ([], 0)
 
 
 @pytest.mark.parametrize("step", ["add_cache", "hold_memory"])

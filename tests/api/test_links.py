@@ -161,21 +161,19 @@ def test_auto_takes_the_transport_that_its_peer_has(make_engine, prefill, transp
     assert auto.stats()["transports"] == {prefill.address: transport}
 
 
-def test_heartbeats_keep_an_idle_link_and_their_absence_ends_one(make_engine, transport):
+def test_heartbeats_keep_an_idle_link_and_their_absence_ends_one(make_engine, transport, caplog):
     lease = 0.5
     decode, idle, silent = (make_engine(transport=transport, lease=lease) for _ in range(3))
     cache = decode.allocate(LAYOUT, 2)
-    # Nothing is offered, so this link carries only heartbeats. Its loss would end the pull.
+    # This link carries only heartbeats. Its loss would end the pull.
+    idle.offer("later", idle.allocate(LAYOUT, 1), [0], keep=True)
     on_idle_link = decode.pull(idle.address, "later", cache, [0], ready=False)
     eventually(lambda: links(decode) == [1])
     with contextlib.closing(Proxy(silent.address)) as proxy:
         require_ok(decode.link(proxy.address, timeout=PATIENCE))
-        on_silent_link = decode.pull(proxy.address, "never", cache, [1], ready=False)
         proxy.stall_at(messages.Beat)
-        outcome = outcome_of(on_silent_link)
         eventually(lambda: links(decode, silent, idle) == [1, 0, 1])
-    assert outcome.status is Status.PEER_LOST
-    assert "silent" in outcome.reason
+    assert "the peer was silent for" in caplog.text
     assert on_idle_link.outcome is None
 
 

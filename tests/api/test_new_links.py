@@ -71,7 +71,8 @@ def test_a_cancel_ends_an_offer_that_was_open_and_spares_a_later_one(prefill, de
     with clock.stopped():
         later = prefill.offer("later", source, [0])
         let_go()
-        assert outcome_of(earlier).status is Status.CANCELLED
+        eventually(lambda: prefill._service.look(lambda core: core.offers["earlier"].graces))
+    assert outcome_of(earlier).status is Status.CANCELLED
     assert outcome_of(decode.pull(prefill.address, "later", target, [0])).ok
     assert outcome_of(later).ok
 

@@ -12,7 +12,7 @@ from spoiling import spoil, spoil_bytes
 from fsmkv.entities import events, limits
 from fsmkv.entities.core import Core, Settings
 from fsmkv.handlers.dispatch import step
-from fsmkv.runtime.control import handshake, meeting
+from fsmkv.runtime.control import handshake, meeting, packets
 from fsmkv.runtime.control.handshake import Hello, Join, RefusedError
 
 GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), Join(b"ticket"))
@@ -44,9 +44,9 @@ def play(data):
 
 
 async def _guess_the_secret(choices):
-    preamble = handshake.MAGIC + struct.pack("<H", handshake.PROTOCOL_VERSION) + bytes(32)
+    preamble = handshake.MAGIC + struct.pack("<H", handshake.PROTOCOL_VERSION) + _packet(bytes(32))
     prove = choices.pick((handshake.prove_as_listener, handshake.prove_as_dialer))
-    script = spoil_bytes(choices, preamble + b"\1" + bytes(32)) + choices.blob()
+    script = spoil_bytes(choices, preamble + _packet(bytes(32))) + choices.blob()
     await prove(ScriptedLine(script), IDENTITY.secret)
     raise AssertionError("the secret was proved without it")
 
@@ -62,6 +62,10 @@ async def _greet(choices):
         await meeting.answer(IDENTITY, 2, line, theirs, b"ticket", SimpleNamespace(get=None))
 
 
+def _packet(words):
+    return packets.header_for(words) + words
+
+
 def _framed_greeting(choices):
     fields = msgspec.msgpack.decode(msgspec.msgpack.encode(choices.pick(GREETINGS)))
     if choices.one_in(3):
@@ -72,5 +76,5 @@ def _framed_greeting(choices):
         words = choices.blob()
     if choices.one_in(3):
         words = spoil_bytes(choices, words)
-    framed = struct.pack("<I", len(words)) + words
+    framed = _packet(words)
     return spoil_bytes(choices, framed) if choices.one_in(8) else framed

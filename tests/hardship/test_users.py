@@ -32,14 +32,14 @@ def test_one_users_engines_take_every_route(process_of, route):
 
 @pytest.mark.parametrize("users", [(ONE, ANOTHER), (0, ONE), (ONE, 0)])
 def test_two_users_share_no_memory_and_are_left_with_tcp(process_of, users):
-    pair = Pair(*(process_of(user).start(transport="auto") for user in users))
+    pair = Pair(*(process_of(user).start(transport="auto", secret=False) for user in users))
     pair.assert_works()
     assert list(pair.decode.stats()["transports"].values()) == ["tcp"]
     assert pair.decode.holdings().segments == pair.prefill.holdings().segments == 1
 
 
 def test_two_users_who_insist_on_shm_are_told_why_not(process_of):
-    pair = Pair(process_of(ONE).start(), process_of(ANOTHER).start())
+    pair = Pair(*(process_of(user).start(secret=False) for user in (ONE, ANOTHER)))
     ends(pair.receive("key"), Status.INCOMPATIBLE, naming="one user")
 
 

@@ -138,7 +138,8 @@ HANDLERS = {
         "handlers/sending/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
     ),
     "a withdrawing pull tells nobody": _remove(
-        "handlers/receiving/pull_endings", "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause))"
+        "handlers/receiving/pull_endings",
+        "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause, bool(feed.extents)))",
     ),
     "waiting readers do not renew the lease": _change(
         "handlers/sending/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"
@@ -161,7 +162,7 @@ HANDLERS = {
     ),
     "a closed link keeps its route": _remove("handlers/links/unlinking", "del core.routes[link.address]"),
     "a silent peer is never given up": _remove(
-        "handlers/links/heartbeats", "link.silent_for += _interval(turn, link)"
+        "handlers/links/unlinking", "heartbeats.count_silence(turn, link)"
     ),
     "a cache is not exposed to its reader": _remove(
         "handlers/links/caches", "turn.emit(Expose(link.id, cache.id))"

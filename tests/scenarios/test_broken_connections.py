@@ -88,17 +88,17 @@ def test_a_half_open_link_is_given_up_for_its_silence_and_made_anew(new_node, ne
 
 
 @pytest.mark.parametrize("lost", [messages.Want, messages.Describe, messages.Grant], ids=lambda m: m.__name__)
-def test_a_cut_part_way_through_a_message_fails_the_pull_and_the_next_call_links_anew(new_proxied_pair, lost):
+def test_a_cut_part_way_through_a_message_fails_only_what_was_granted(new_proxied_pair, lost):
     pair, proxy = new_proxied_pair()
     proxy.stall_at(lost)
     sending, receiving = pair.send("cut"), pair.receive("cut")
     proxy.await_stall()
     proxy.cut()
-    ends(receiving, Status.PEER_LOST)
     if (pair.way, lost) == ("pull", messages.Want):
-        succeed(pair.receive("cut"), sending)  # the source never knew of the first reader
+        succeed(receiving, sending)
         assert pair.has_arrived()
     else:
+        ends(receiving, Status.PEER_LOST)
         ends(sending, Status.PEER_LOST)
     pair.assert_works()
 

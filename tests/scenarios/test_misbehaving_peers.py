@@ -17,7 +17,7 @@ from fsmkv.layout.extent import Geometry
 from support import resident
 from support.contents import LAYOUT
 from support.pairs import RECEIVED, SENT, Pair, ends, succeed
-from support.scripted import FRAME_HEADER, LENGTH, framed
+from support.scripted import FRAME_HEADER, framed, header
 
 AXES = (0, 1, 2, 3)
 CACHE = Geometry(2, LAYOUT, 16, AXES)
@@ -69,7 +69,7 @@ def assert_expelled(peer, node, case):
 
 @pytest.mark.parametrize(
     "data",
-    [framed(m.Forget(5)), framed(b"\xc1"), LENGTH.pack(limits.MAX_MESSAGE_BYTES + 1)],
+    [framed(m.Forget(5)), framed(b"\xc1"), header(limits.MAX_MESSAGE_BYTES + 1)],
     ids=["illegal", "undecodable", "oversize"],
 )
 def test_a_peer_that_is_cut_off_is_told_why(new_node, scripted_peer, data):
@@ -80,10 +80,10 @@ def test_a_peer_that_is_cut_off_is_told_why(new_node, scripted_peer, data):
 
 def test_a_message_that_is_malformed_or_over_a_limit_costs_its_sender_the_link(busy, scripted_peer):
     cases = {
-        "too long": LENGTH.pack(limits.MAX_MESSAGE_BYTES + 1),
-        "the longest length": LENGTH.pack(0xFFFFFFFF),
+        "too long": header(limits.MAX_MESSAGE_BYTES + 1),
+        "the longest length": header(0xFFFFFFFF),
         "empty": framed(b""),
-        "an HTTP request": b"GET / HTTP/1.1\r\n\r\n",
+        "an HTTP request": framed(b"GET / HTTP/1.1\r\n\r\n"),
         "cut short inside its frame": framed(m.encode(m.Want(1, "bystander", 0, 1))[:-3]),
         "with bytes left over": framed(m.encode(m.Beat()) + b"\0"),
         "nested without end": framed(b"\x92\xa4Beat" + b"\x91" * 100_000),
@@ -148,7 +148,7 @@ def test_a_frame_that_is_never_finished_holds_up_nothing_and_ends_with_its_conne
     peer = scripted_peer(busy.prefill)
     receiving = busy.prefill.pull(peer.address, "truncated", busy.prefill.target(), RECEIVED)
     memory = busy.prefill.run(resident.resident_bytes)
-    peer.control.write(LENGTH.pack(limits.MAX_MESSAGE_BYTES) + b"only the start")
+    peer.control.write(header(limits.MAX_MESSAGE_BYTES) + b"only the start")
     busy.assert_works()
     assert busy.prefill.run(resident.resident_bytes) - memory < limits.MAX_MESSAGE_BYTES / 2
     peer.control.socket.shutdown(socket.SHUT_WR)

@@ -17,7 +17,7 @@ from support import clock, resident
 from support.contents import PATIENCE, eventually
 from support.marks import built_in_only, pull_only, tcp_only
 from support.pairs import Pair, ends, succeed
-from support.scripted import LENGTH, ScriptedPeer, Wire, framed, preamble
+from support.scripted import ScriptedPeer, Wire, framed, header, preamble
 
 SECRET = b"correct horse battery staple"
 
@@ -51,7 +51,7 @@ def test_other_protocols_are_turned_away_with_a_reason_and_no_answer(guarded):
 
 def test_a_handshake_cut_off_at_any_byte_costs_nothing(guarded):
     before = guarded.prefill.holdings()
-    opening = preamble() + os.urandom(31)
+    opening = preamble() + framed(os.urandom(32))[:-1]
     for length in range(len(opening)):
         with Wire.to(guarded.prefill.address) as wire:
             wire.write(opening[:length])
@@ -63,8 +63,8 @@ def test_a_handshake_cut_off_at_any_byte_costs_nothing(guarded):
 def test_a_bad_greeting_after_the_proof_is_turned_away(guarded):
     hello = {"type": "Hello", "incarnation": "a1", "address": "127.0.0.1:1", "lease": 1.0, "transports": []}
     for greeting in [
-        LENGTH.pack(MAX_GREETING_BYTES + 1),
-        LENGTH.pack(0xFFFFFFFF),
+        header(MAX_GREETING_BYTES + 1),
+        header(0xFFFFFFFF),
         framed(b""),
         framed(b"\xc1"),
         framed(b"\x91" * 4000),
@@ -85,7 +85,7 @@ def test_another_protocol_version_is_told_this_one_and_nothing_more(guarded):
     with Wire.to(guarded.prefill.address) as wire:
         wire.write(preamble(version=999))
         assert wire.read(len(MAGIC) + 2) == preamble()[: len(MAGIC) + 2]
-        assert len(wire.last_words()) <= 32
+        assert len(wire.last_words()) <= len(framed(bytes(32)))
     guarded.prefill.await_logged("protocol version is 999")
 
 
@@ -119,7 +119,7 @@ def test_a_listener_that_admits_without_knowing_the_secret_is_not_trusted(new_no
         receiving = decode.pull(f"127.0.0.1:{listener.getsockname()[1]}", "key", decode.target(), [0])
         with Wire(listener.accept()[0]) as wire:
             wire.write(wire.read(len(preamble())))
-            wire.write(b"\1" + wire.read(32))  # the dialer's own proof, reflected
+            wire.write(framed(wire.read_frame()))  # the dialer's own proof, reflected
             assert wire.last_words() == b""
     ends(receiving, Status.DENIED)
 
@@ -134,8 +134,8 @@ def test_the_secret_is_never_sent_or_logged_and_a_recorded_proof_is_worthless(gu
     with Wire.to(guarded.prefill.address) as wire:
         wire.write(proxy.control_traffic[:size])
         wire.read(size)
-        wire.write(proxy.control_traffic[2 * size : 2 * size + 32])
-        assert wire.last_words() == b"\0"
+        wire.write(proxy.control_traffic[2 * size : 2 * size + len(framed(bytes(32)))])
+        assert wire.last_words() == framed(b"")
     guarded.prefill.await_links(1)
     assert SECRET.decode() not in guarded.prefill.logged()
 

@@ -76,8 +76,12 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
+                try:
+                    far = socket.create_connection(self._destination)
+                except ConnectionRefusedError:
+                    near.close()
+                    continue
                 self._ends["dialer"].append(near)
-                far = socket.create_connection(self._destination)
                 self._ends["listener"].append(far)
                 for origin, goal in ((near, far), (far, near)):
                     goal.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -5,6 +5,7 @@ import hmac
 import os
 import socket
 import struct
+import zlib
 
 import msgspec
 
@@ -13,18 +14,22 @@ from fsmkv.runtime.control.handshake import MAGIC, PROTOCOL_VERSION, Hello, Join
 from fsmkv.transports.stream import LANES
 from support.contents import PATIENCE
 
-LENGTH = struct.Struct("<I")
 FRAME_HEADER = struct.Struct("<QQQ40x")  # tag, offset, length
-_NONCE_BYTES = _PROOF_BYTES = 32
+_NONCE_BYTES = 32
 
 
 def preamble(version=PROTOCOL_VERSION):
-    return MAGIC + struct.pack("<H", version) + os.urandom(_NONCE_BYTES)
+    return MAGIC + struct.pack("<H", version) + framed(os.urandom(_NONCE_BYTES))
 
 
 def framed(message):
     payload = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
-    return LENGTH.pack(len(payload)) + payload
+    return header(len(payload), zlib.crc32(payload)) + payload
+
+
+def header(size, checksum=0):
+    fields = struct.pack("<II", size, checksum)
+    return fields + struct.pack("<I", zlib.crc32(fields))
 
 
 class Wire:
@@ -56,7 +61,10 @@ class Wire:
         return data
 
     def read_frame(self):
-        return self.read(*LENGTH.unpack(self.read(LENGTH.size)))
+        said = self.read(len(header(0)))
+        payload = self.read(*struct.unpack_from("<I", said))
+        assert said + payload == framed(payload)
+        return payload
 
     def last_words(self):
         """All that comes until the engine closes the connection."""
@@ -70,12 +78,20 @@ class Wire:
         """Whether the engine admits it."""
         ours = preamble()
         self.write(ours)
-        theirs = self.read(len(ours))
-        self.write(hmac.digest(secret, b"dialer" + ours + theirs, "sha256"))
-        admitted = self.read(1) == b"\1"
-        if admitted:
-            assert self.read(_PROOF_BYTES) == hmac.digest(secret, b"listener" + ours + theirs, "sha256")
-        return admitted
+        nonces = ours[-_NONCE_BYTES:] + self.read(len(ours))[-_NONCE_BYTES:]
+        self.write(framed(hmac.digest(secret, MAGIC + b"dialer" + nonces, "sha256")))
+        proof = self.read_frame()
+        assert proof in (b"", hmac.digest(secret, MAGIC + b"listener" + nonces, "sha256"))
+        return bool(proof)
+
+    def show_user(self):
+        """Whether an engine with no secret admits it."""
+        challenge = self.read_frame()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
+            side.connect(b"\0fsmkv-user-" + challenge[:16].hex().encode())
+            side.send(challenge[16:])
+            self.write(framed(b""))
+            return self.read_frame() == b"y"
 
 
 class ScriptedPeer(contextlib.ExitStack):
@@ -95,6 +111,7 @@ class ScriptedPeer(contextlib.ExitStack):
 
     def greet(self):
         self.control.write(framed(Hello(os.urandom(8).hex(), self.address, 600.0, (self._node.route[:3],))))
+        assert self._secret or self.control.show_user()
         self.ticket = msgspec.msgpack.decode(self.control.read_frame(), type=Hello).ticket
         return self
 

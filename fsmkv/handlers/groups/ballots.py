@@ -45,7 +45,6 @@ def on_reported(turn: Turn, ballot: Ballot, report: Report) -> None:
     turn.advance(ballot, BallotTrigger.DRAINED)
     outcome = report.outcome
     ballot.part, ballot.outcome, ballot.peer_bytes = None, outcome, report.peer_bytes
-    ballot.drained_at = turn.now
     if ballot.state is BallotState.ENDED:
         _announce(turn, ballot)
         return
@@ -194,7 +193,7 @@ def _announce(turn: Turn, ballot: Ballot) -> None:
 def _release_the_sources(turn: Turn, ballot: Ballot) -> None:
     """If this rank has had its share, they may be waiting for one that will now never come."""
     if ballot.outcome and ballot.outcome.ok:
-        notice = pull_endings.notice(ballot.key, ballot.verdict, turn.now - ballot.drained_at)
+        notice = pull_endings.abandonment(ballot.key, None, ballot.verdict)
         for address in ballot.peer_bytes or [ballot.outcome.peer]:
             if link := turn.core.routes.get(address):
                 turn.tell(link, notice)

@@ -40,7 +40,7 @@ def give_up_on(turn: Turn, request: LinkRequest, link: Link, verdict: Verdict) -
 
 
 def end_if_settled(turn: Turn, request: LinkRequest) -> None:
-    if not request.awaited:
+    if not (request.awaited or request.unresolved):
         end(turn, request, RequestTrigger.ALL_SETTLED)
 
 
@@ -48,6 +48,7 @@ def cancel(turn: Turn, request: LinkRequest, verdict: Verdict) -> None:
     """Links that are already made stay, and those that are already leaving still go."""
     for link in list(request.awaited):
         give_up_on(turn, request, link, verdict)
+    request.verdicts |= dict.fromkeys(request.unresolved, verdict)
     end(turn, request, RequestTrigger.CANCEL)
 
 

@@ -5,13 +5,13 @@ from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Dial
 from fsmkv.entities.messages import Notice
 from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import Link
+from fsmkv.entities.records import NEVER, Link
 from fsmkv.handlers.links import heartbeats
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, LinkState, LinkTrigger
 
 
-def reach(turn: Turn, address: str) -> Link | Verdict:
+def reach(turn: Turn, address: str, *, at_once: bool = True) -> Link | Verdict:
     """A link on which new work may start, though it may not be up yet; or why there can be none."""
     core = turn.core
     link = core.routes.get(address)
@@ -20,13 +20,24 @@ def reach(turn: Turn, address: str) -> Link | Verdict:
     if link is not None and takes_work(link):
         if len(link.unsent) >= limits.MAX_UNSENT_MESSAGES:
             return Verdict(Status.LIMIT, f"{len(link.unsent):,} messages already wait for the link")
+        if link.state is LinkState.LINKED:
+            heartbeats.hurry(turn, link)
         return link
-    if is_full(core):
+    if is_full(core) and not (link and link.state is LinkState.FAILING):
         return Verdict(Status.LIMIT, f"this engine has its limit of {core.settings.max_links} links")
-    link = Link(core.new_number(), CLIENT_LINK, address)
-    core.links[link.id] = core.routes[address] = link
-    core.links_coming_up += 1
-    dial(turn, link)
+    link = core.routes[address] = open_link(turn, address, at_once=at_once)
+    return link
+
+
+def open_link(turn: Turn, address: str, *, at_once: bool = True) -> Link:
+    """One that replaces a lost link rests first, so that a peer which drops every link is not hammered."""
+    link = Link(turn.core.new_number(), CLIENT_LINK, address)
+    turn.core.links[link.id] = link
+    turn.core.links_coming_up += 1
+    if at_once:
+        dial(turn, link)
+    else:
+        rest(turn, link, LinkTrigger.REST)
     return link
 
 
@@ -47,13 +58,19 @@ def dial(turn: Turn, link: Link) -> None:
     turn.emit(Dial(link.id, link.address))
 
 
+def rest(turn: Turn, link: Link, trigger: LinkTrigger) -> None:
+    turn.advance(link, trigger)
+    turn.core.timers.set(link, turn.now + limits.REDIAL_PAUSE_SECONDS)
+
+
 def leave(turn: Turn, link: Link) -> None:
     was = link.state
     turn.advance(link, LinkTrigger.UNLINK)
     if was in COMING_UP:
         link.unlink_when_up = True
-    elif was is LinkState.LINKED:
-        turn.tell(link, Notice())
+    elif link.state is LinkState.LEAVING and link.answer_due_at == NEVER:
+        if was is LinkState.LINKED:
+            turn.tell(link, Notice())
         link.answer_due_at = turn.now + limits.NOTICE_ANSWER_SECONDS
         heartbeats.schedule(turn, link)
     turn.release(link)
@@ -65,16 +82,3 @@ def takes_work(link: Link) -> bool:
 
 def is_full(core: Core) -> bool:
     return len(core.peers) + core.links_coming_up >= core.settings.max_links
-
-
-def links_to(core: Core, address: str) -> list[Link]:
-    """Every link to the engine at an address. Crossing dials and aliases can make several."""
-    link = core.routes.get(address)
-    if link is None:
-        return []
-    if link.peer is None or link.state in COMING_UP:
-        return [
-            link,
-            *(other for other in core.links.values() if other.address == address and other is not link),
-        ]
-    return list(core.peers[link.peer.incarnation])

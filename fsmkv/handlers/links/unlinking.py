@@ -1,34 +1,53 @@
 """How a link ends: in good order, by force, or by the loss of its peer."""
 
-from fsmkv.entities.effects import Disconnect, Tell
-from fsmkv.entities.events import LinkBroke, UnlinkCalled
+from fsmkv.entities import limits
+from fsmkv.entities.effects import Disconnect, LookUp, Tell
+from fsmkv.entities.events import LinkBroke, LookedUp, UnlinkCalled
 from fsmkv.entities.messages import Goodbye, Notice
 from fsmkv.entities.outcome import SUCCESS, Status, Verdict
 from fsmkv.entities.records import NEVER, Link, LinkRequest
 from fsmkv.handlers import reasons
 from fsmkv.handlers.groups import losses
-from fsmkv.handlers.links import heartbeats, requests, routes
+from fsmkv.handlers.links import aliases, heartbeats, relinking, requests, routes
 from fsmkv.handlers.receiving import invitations, pull_endings
 from fsmkv.handlers.sending import offers, readers
 from fsmkv.handlers.turn import Turn
-from fsmkv.machines.link import CLIENT_LINK, COMING_UP, UP, LinkState, LinkTrigger
+from fsmkv.machines.link import COMING_UP, UNCONNECTED, UP, LinkState, LinkTrigger
 from fsmkv.machines.link_request import RequestTrigger
 from fsmkv.machines.pull import PullTrigger
 
 _UNLINKED = Verdict(Status.PEER_LOST, "the link was unlinked")
 _FORCED = Verdict(Status.PEER_LOST, "the link was unlinked by force")
-_PEER_IS_GONE = (LinkTrigger.LOST, LinkTrigger.GOODBYE)
-_FAULTS = (LinkTrigger.LOST, LinkTrigger.SILENCE, LinkTrigger.VIOLATION)
 
 
 def on_unlink_called(turn: Turn, call: UnlinkCalled) -> None:
-    request = requests.begin(turn, call, "unlink")
-    for address in request.verdicts:
-        for link in routes.links_to(turn.core, address):
+    core, request = turn.core, requests.begin(turn, call, "unlink")
+    request.force = call.force
+    found = aliases.find(core, request.verdicts, core.links.values(), {})
+    request.unresolved, candidates = aliases.worth_looking_up(core, [a for a in found if not found[a]])
+    if candidates:
+        request.candidates = [link.id for link in candidates]
+        unplaced = [link.address for link in candidates if not (link.peer and link.peer.aliases)]
+        turn.emit(LookUp(request.id, tuple(dict.fromkeys(request.unresolved + unplaced))))
+    _unlink(turn, request, found)
+
+
+def on_looked_up(turn: Turn, event: LookedUp) -> None:
+    core = turn.core
+    if isinstance(request := core.operations.get(event.operation), LinkRequest):
+        turn.advance(request, RequestTrigger.LOOKED_UP)
+        candidates = [core.links[number] for number in request.candidates if number in core.links]
+        addresses, request.unresolved = request.unresolved, []
+        _unlink(turn, request, aliases.find(core, addresses, candidates, event.found))
+
+
+def _unlink(turn: Turn, request: LinkRequest, found: dict[str, list[Link]]) -> None:
+    for address, links in found.items():
+        for link in links:
             requests.await_link(request, link, address)
     requests.end_if_settled(turn, request)
-    for link in list(request.awaited):
-        if call.force:
+    for link in dict.fromkeys(link for links in found.values() for link in links):
+        if request.force:
             close(turn, link, LinkTrigger.FORCE, _FORCED)
         elif link.state in COMING_UP and not link.unsent:
             close(turn, link, LinkTrigger.IDLE, _UNLINKED)
@@ -45,21 +64,32 @@ def on_notice(turn: Turn, link: Link, _: Notice) -> None:
 
 
 def on_goodbye(turn: Turn, link: Link, goodbye: Goodbye) -> None:
-    verdict = Verdict(
-        Status.PEER_LOST, f"the peer closed the link, saying: {reasons.printable(goodbye.cause)}"
-    )
-    close(turn, link, LinkTrigger.GOODBYE, verdict)
+    cause = f"the peer closed the link, saying: {reasons.printable(goodbye.cause)}"
+    close(turn, link, LinkTrigger.GOODBYE, Verdict(Status.PEER_LOST, cause), is_fault=goodbye.is_fault)
 
 
-def on_link_broke(turn: Turn, event: LinkBroke) -> None:
-    link = turn.core.links.get(event.link)
-    if link is None:
-        turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.LOST, event.link)
-    elif event.is_violation:
-        on_violation(turn, link, event.cause)
+def on_path_broke(turn: Turn, link: Link, cause: str) -> None:
+    """New transfers take a new link at once. The old ones wait to hear whether the peer meant it."""
+    if link.state is LinkState.FAILING:
+        return
+    turn.advance(link, LinkTrigger.PATH_BROKE)
+    link.loss = f"a data connection failed: {reasons.printable(cause)}"
+    turn.core.timers.set(link, turn.now + limits.LAST_WORDS_SECONDS)
+    relinking.retract(turn, link)
+    for reader in [reader for reader in link.readers.values() if not reader.known]:
+        readers.leave(turn, reader)  # it will ask again, and an offer granted to it here would be lost
+
+
+def on_lost(turn: Turn, link: Link, cause: str) -> None:
+    cause = f"the link was lost: {link.loss or reasons.printable(cause)}"
+    close(turn, link, LinkTrigger.LOST, Verdict(Status.PEER_LOST, cause), is_fault=True)
+
+
+def on_nonsense(turn: Turn, link: Link, event: LinkBroke) -> None:
+    if event.is_corrupt:
+        close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, reasons.printable(event.cause)))
     else:
-        cause = f"the link was lost: {reasons.printable(event.cause)}"
-        close(turn, link, LinkTrigger.LOST, Verdict(Status.PEER_LOST, cause))
+        on_violation(turn, link, event.cause)
 
 
 def on_violation(turn: Turn, link: Link, offence: str) -> None:
@@ -68,16 +98,19 @@ def on_violation(turn: Turn, link: Link, offence: str) -> None:
 
 
 def on_link_due(turn: Turn, link: Link) -> None:
-    if link.state is LinkState.RESTING:
-        routes.dial(turn, link)
-    elif link.state is LinkState.GREETING or heartbeats.has_fallen_silent(turn, link):
+    heartbeats.count_silence(turn, link)
+    if link.state is LinkState.FAILING:
+        on_lost(turn, link, link.loss)
+    elif heartbeats.has_fallen_silent(turn, link):
         cause = f"the peer was silent for {reasons.seconds(turn.now - link.heard_at)}"
-        close(turn, link, LinkTrigger.SILENCE, Verdict(Status.PEER_LOST, cause))
+        close(turn, link, LinkTrigger.SILENCE, Verdict(Status.PEER_LOST, cause), is_fault=True)
     else:
         if turn.now >= link.answer_due_at:
             link.answer_due_at = NEVER
             turn.advance(link, LinkTrigger.NO_ANSWER)
             turn.release(link)
+        if heartbeats.is_in_doubt(turn, link):
+            relinking.doubt(turn, link)
         heartbeats.beat(turn, link)
 
 
@@ -93,6 +126,8 @@ def on_request_due(turn: Turn, request: LinkRequest) -> None:
         requests.give_up_on(turn, request, link, Verdict(Status.TIMEOUT, cause) if cause else SUCCESS)
         if request.kind == "unlink":
             close(turn, link, LinkTrigger.FORCE, _FORCED)
+    unresolved = Verdict(Status.TIMEOUT, f"its name was not looked up within {timeout}")
+    request.verdicts |= dict.fromkeys(request.unresolved, unresolved)
     requests.end(turn, request, RequestTrigger.DEADLINE)
 
 
@@ -101,19 +136,32 @@ def close_if_idle(turn: Turn, link: Link) -> None:
         idle = not _is_busy(link)
     else:
         wanted = any(request.kind == "link" for request in link.requests.values())
-        idle = link.state in COMING_UP and not (link.unsent or wanted)
+        needed = link.relieves and heartbeats.is_in_doubt(turn, link.relieves)
+        idle = link.state in COMING_UP and not (link.unsent or wanted or needed)
     if idle:
         close(turn, link, LinkTrigger.IDLE, _UNLINKED)
 
 
-def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict) -> None:
-    """Close a link, and end with this verdict all that depends on it."""
+def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict, *, is_fault: bool = False) -> None:
+    """Close a link, and end with this verdict all that depends on it.
+
+    After a fault that was neither end's doing, what the peer had not taken up starts again on another.
+    """
     was = link.state
+    starts_again = is_fault and was in UP and not relinking.is_being_unlinked(link)
+    is_heard = trigger is not LinkTrigger.GOODBYE and (
+        trigger is not LinkTrigger.LOST or was is LinkState.FAILING
+    )
+    if starts_again and is_heard:
+        relinking.retract(turn, link)
     turn.advance(link, trigger)
     _unlist(turn, link, was)
-    if (was in UP or was is LinkState.GREETING) and trigger not in _PEER_IS_GONE:
-        turn.emit(Tell(link.id, Goodbye(verdict.cause)))
-    turn.emit(Disconnect(link.id, f"{link.address}: {verdict.cause}" if trigger in _FAULTS else None))
+    if is_heard and was not in UNCONNECTED:
+        turn.emit(Tell(link.id, Goodbye(verdict.cause, starts_again)))
+    is_worth_a_warning = is_fault or trigger is LinkTrigger.VIOLATION
+    turn.emit(Disconnect(link.id, f"{link.address}: {verdict.cause}" if is_worth_a_warning else None))
+    if starts_again:
+        relinking.carry_over(turn, link, verdict.cause, was_silent=trigger is LinkTrigger.SILENCE)
     _fail_transfers(turn, link, verdict)
     losses.on_link_lost(turn, link, verdict)
     for request in list(link.requests.values()):
@@ -137,7 +185,7 @@ def _is_busy(link: Link) -> bool:
     return (
         bool(link.feeds or link.readers or link.pushes)
         or any(not invitation.revoked for invitation in link.invitations.values())
-        or any(seat.group.ballots or seat.group.tallies for seat in link.seats.values())
+        or link.carries_votes
     )
 
 
@@ -145,6 +193,10 @@ def _unlist(turn: Turn, link: Link, was: LinkState) -> None:
     core = turn.core
     del core.links[link.id]
     core.timers.clear(link)
+    relinking.stand_down(link)
+    if relief := link.relief:
+        relinking.stand_down(relief)
+        turn.release(relief)
     if was in COMING_UP:
         core.links_coming_up -= 1
     elif link.peer:

@@ -1,12 +1,14 @@
 """How a pull fails: its sources are told and its copies stopped. And how any pull is reported."""
 
 from fsmkv.entities.effects import Stop
-from fsmkv.entities.messages import Decline, Withdraw
+from fsmkv.entities.messages import Abandon, Withdraw
 from fsmkv.entities.outcome import Outcome, Status, Verdict
 from fsmkv.entities.records import Feed, Pull
 from fsmkv.handlers import extents, gates, reasons
 from fsmkv.handlers.receiving import feeds
 from fsmkv.handlers.turn import Turn
+from fsmkv.layout.layout import rank_among_all
+from fsmkv.machines.link import LinkState
 from fsmkv.machines.pull import PullState, PullTrigger
 
 _KNOWN_AT_THE_SOURCE = (PullTrigger.OFFER_ENDED, PullTrigger.LINK_LOST)
@@ -43,18 +45,18 @@ def on_due(turn: Turn, pull: Pull) -> None:
             feed.link.is_suspect = True
     laggard = max(unconfirmed, key=_lag, default=None)
     within = f"within its timeout of {reasons.seconds(pull.timeout)}"
-    if laggard and laggard.link.dial_failure:
-        verdict = Verdict(Status.PEER_LOST, f"no link was made {within}: {laggard.link.dial_failure}")
+    if laggard and pull.id in laggard.link.unsent and (laggard.link.dial_failure or laggard.link.loss):
+        cause = f"no link was made {within}: {laggard.link.dial_failure or 'the peer did not answer'}"
+        verdict = Verdict(Status.PEER_LOST, reasons.after_loss(laggard.link, cause))
     else:
         verdict = Verdict(Status.TIMEOUT, f"{_awaited(pull, laggard)} {within}")
     fail(turn, pull, PullTrigger.DEADLINE, verdict, laggard)
 
 
-def notice(key: str, verdict: Verdict, ago: float = 0.0) -> Decline:
-    """For a source with no open pull to hear of it. It must not pass for a decline, which is remembered."""
-    return Decline(
-        key, Status.CANCELLED if verdict.status is Status.DECLINED else verdict.status, verdict.cause, ago
-    )
+def abandonment(key: str, rank: int | None, verdict: Verdict) -> Abandon:
+    """It must not pass for a decline, which is remembered."""
+    status = Status.CANCELLED if verdict.status is Status.DECLINED else verdict.status
+    return Abandon(key, rank, status, verdict.cause)
 
 
 def let_go(turn: Turn, feed: Feed) -> None:
@@ -96,11 +98,12 @@ def _withdraw(turn: Turn, feed: Feed, culprit: Feed | None) -> None:
     pull, link, verdict = feed.pull, feed.link, feed.pull.verdict
     if culprit and culprit is not feed:
         verdict = Verdict(verdict.status, f"the pull from {culprit.link.address} failed: {verdict.cause}")
-    if pull.id not in link.unsent:
-        turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause))
-    elif not link.dial_failure:
-        # Its Want is taken back, since by the time that the link is up it could match a later offer.
-        turn.tell(link, notice(pull.key, verdict))
+    was_retracted = link.state is LinkState.FAILING and pull.kind == "pull" and not feed.extents
+    if not (pull.id in link.unsent or was_retracted):
+        turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause, bool(feed.extents)))
+    else:
+        # An unsent Want is taken back, since by the time that the link is up it could match a later offer.
+        turn.tell(link, abandonment(pull.key, rank_among_all(pull.extents[0].cache.layout)[0], verdict))
 
 
 def _lag(feed: Feed) -> tuple[bool, ...]:

@@ -19,6 +19,7 @@ from fsmkv.handlers.receiving.pull_endings import fail, finish, let_go
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan, shares
 from fsmkv.layout.layout import rank_among_all
+from fsmkv.machines.link import LinkState
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 
 _CAN_COPY = (PullState.MATCHED, PullState.COPYING)
@@ -58,11 +59,15 @@ def open_pull(turn: Turn, call: PullCalled) -> Pull:
 
 
 def ask(turn: Turn, pull: Pull, place: int, link: Link) -> None:
-    turn.advance(pull, PullTrigger.ASK)
-    feed = pull.feeds[place] = link.feeds[pull.id] = Feed(pull, link, follows=pull.sources == 1)
+    pull.feeds[place] = Feed(pull, link, follows=pull.sources == 1)
     pull.peer = pull.peer or link.address
-    rank, ranks = rank_among_all(pull.extents[0].cache.layout)
-    turn.tell(link, Want(pull.id, pull.key, rank, ranks, feed.follows), pull.id)
+    _want(turn, pull.feeds[place])
+
+
+def ask_again(turn: Turn, feed: Feed, link: Link) -> None:
+    feed.link = link
+    feed.moves += 1
+    _want(turn, feed)
 
 
 def require_room(turn: Turn, pull: Pull) -> None:
@@ -94,6 +99,8 @@ def on_declared(turn: Turn, pull: Pull) -> None:
 def on_grant(turn: Turn, link: Link, grant: Grant) -> None:
     if feed := _addressee(turn, link, grant.pull, PullTrigger.GRANT):
         pull, before = feed.pull, feed.extents
+        if not before and link.state is LinkState.FAILING:
+            return  # it was retracted
         after = caches.granted_extents(link, before, grant)
         turn.advance_for_peer(pull, PullTrigger.GRANT)
         feed.extents, feed.aux = after, grant.aux
@@ -144,6 +151,14 @@ def on_ended(turn: Turn, link: Link, message: Ended) -> None:
     if feed := _addressee(turn, link, message.pull, PullTrigger.OFFER_ENDED):
         verdict = Verdict(message.status, f"at the source, {reasons.printable(message.cause)}")
         fail(turn, feed.pull, PullTrigger.OFFER_ENDED, verdict, feed)
+
+
+def _want(turn: Turn, feed: Feed) -> None:
+    pull = feed.pull
+    turn.advance(pull, PullTrigger.ASK)
+    feed.link.feeds[pull.id] = feed
+    rank, ranks = rank_among_all(pull.extents[0].cache.layout)
+    turn.tell(feed.link, Want(pull.id, pull.key, rank, ranks, feed.follows, feed.moves), pull.id)
 
 
 def _start_the_clock(turn: Turn, pull: Pull) -> None:

@@ -4,7 +4,7 @@ import attrs
 
 from fsmkv.entities import limits
 from fsmkv.entities.events import OfferCalled, ReadyCalled, RefuseCalled
-from fsmkv.entities.messages import Decline, Invite
+from fsmkv.entities.messages import Abandon, Decline, Invite
 from fsmkv.entities.outcome import Status, Verdict
 from fsmkv.entities.records import NEVER, Link, Offer
 from fsmkv.errors import Error
@@ -38,7 +38,7 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
     _note_progress(turn, offer)
     readers.admit_waiting(turn, offer)
     if call.destinations:
-        _invite(turn, offer, call.destinations)
+        _invite_all(turn, offer, call.destinations)
 
 
 def on_ready(turn: Turn, offer: Offer, call: ReadyCalled) -> None:
@@ -80,8 +80,10 @@ def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
 def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
     verdict = attrs.evolve(readers.verdict_from(decline), reader=link.address)
     offer = turn.core.offers.get(decline.key)
-    if decline.status is not Status.DECLINED and not (offer and _is_concerned(turn, offer, decline)):
-        return
+    if decline.status is not Status.DECLINED and not (
+        offer and link in offer.destinations and not offer.keep
+    ):
+        return  # a choice names the key, but this answers a push
     offer = readers.record_of(turn, decline.key)
     if _is_an_echo(offer, link):
         return
@@ -92,6 +94,26 @@ def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
         offer.peer = link.address
         end = offer_endings.end if offer.operation else offer_endings.back_out
         end(turn, offer, OfferTrigger.DECLINE, verdict)
+
+
+def on_abandon(turn: Turn, link: Link, abandon: Abandon) -> None:
+    """It touches only an offer that the sender has read, or could have been a reader of."""
+    offer = turn.core.offers.get(abandon.key)
+    if offer is None or offer.state not in OPEN:
+        return
+    verdict = attrs.evolve(readers.verdict_from(abandon), reader=link.address)
+    if abandon.rank is None:
+        if link.address in offer.peer_bytes and len(offer.claimed) < offer.ranks:
+            offer.peer = link.address
+            offer_endings.end(turn, offer, OfferTrigger.DECLINE, verdict)
+    elif offer.began_at <= turn.now - abandon.ago and _lacks(offer, abandon.rank):
+        readers.give_grace(turn, offer, abandon.rank, verdict)
+
+
+def invite(turn: Turn, offer: Offer, link: Link) -> None:
+    offer.destinations[link] = None
+    link.pushes[offer.operation] = offer
+    turn.tell(link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation)
 
 
 def give_up(turn: Turn, key: str) -> None:
@@ -117,7 +139,11 @@ def on_due(turn: Turn, offer: Offer) -> None:
     if offer.lease_ends_at != NEVER:
         renewals = (reader.link.heard_at + lease for reader in offer.readers)
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
-    if turn.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
+    if offer.graces and turn.now >= offer.due_at:
+        _, verdict = next(iter(offer.graces.values()))
+        offer.peer = verdict.reader
+        offer_endings.end(turn, offer, OfferTrigger.GRACE_OUT, verdict)
+    elif turn.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
         timeout = reasons.seconds(offer.deadline - offer.began_at)
         cause = f"{_awaited(offer)} within its timeout of {timeout}"
         _time_out(turn, offer, OfferTrigger.DEADLINE, Verdict(Status.TIMEOUT, cause))
@@ -126,14 +152,11 @@ def on_due(turn: Turn, offer: Offer) -> None:
         cause = f"its lease of {reasons.seconds(lease)} ran out, as {lapse}"
         _time_out(turn, offer, OfferTrigger.LEASE_OUT, Verdict(Status.EXPIRED, cause))
     else:
-        turn.core.timers.set(offer, min(offer.deadline, offer.lease_ends_at))
+        turn.core.timers.set(offer, offer.due_at)
 
 
-def _is_concerned(turn: Turn, offer: Offer, failure: Decline) -> bool:
-    """A choice names the key. A failure touches only an offer that it could have been a reader of."""
-    has_all_its_readers = 0 < offer.ranks == len(offer.claimed)
-    was_open = bool(offer.operation) and offer.began_at <= turn.now - failure.ago
-    return was_open and not (offer.keep or has_all_its_readers)
+def _lacks(offer: Offer, rank: int) -> bool:
+    return not offer.ranks or (rank < offer.ranks and rank not in offer.claimed)
 
 
 def _is_an_echo(offer: Offer, link: Link) -> bool:
@@ -155,15 +178,13 @@ def _note_progress(turn: Turn, offer: Offer) -> None:
             turn.advance(offer, OfferTrigger.WANT)
         if not offer.keep:
             offer.lease_ends_at = turn.now + turn.core.settings.lease
-    turn.core.timers.set(offer, min(offer.deadline, offer.lease_ends_at))
+    turn.core.timers.set(offer, offer.due_at)
 
 
-def _invite(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
+def _invite_all(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
     links, unreached = routes.reach_all(turn, addresses)
     for link in links:
-        offer.destinations[link] = None
-        link.pushes[offer.operation] = offer
-        turn.tell(link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation)
+        invite(turn, offer, link)
     if unreached:
         offer.peer, verdict = unreached
         offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
@@ -172,7 +193,9 @@ def _invite(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
 def _time_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
     if link := next((link for link in offer.destinations if link.dial_failure), None):
         offer.peer = link.address
-        verdict = Verdict(Status.PEER_LOST, f"no link was made in time: {link.dial_failure}")
+        verdict = Verdict(
+            Status.PEER_LOST, reasons.after_loss(link, f"no link was made in time: {link.dial_failure}")
+        )
     offer_endings.end(turn, offer, trigger, verdict)
 
 

@@ -5,6 +5,7 @@ import attrs
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Send
 from fsmkv.entities.messages import (
+    Abandon,
     Confirm,
     Confirmed,
     Decline,
@@ -14,6 +15,7 @@ from fsmkv.entities.messages import (
     Grant,
     Portion,
     ProtocolError,
+    Retract,
     Source,
     Want,
     Withdraw,
@@ -25,9 +27,11 @@ from fsmkv.handlers.links import caches
 from fsmkv.handlers.sending import offer_endings
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
+from fsmkv.machines.link import LinkState
 from fsmkv.machines.offer import OFFER, OPEN, OfferState, OfferTrigger
 
 CLOSING = Verdict(Status.PEER_LOST, "the engine is closing, and will not offer that key")
+_STRANGER = Verdict(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
 
 
 def record_of(turn: Turn, key: str) -> Offer:
@@ -42,12 +46,17 @@ def on_want(turn: Turn, link: Link, want: Want) -> None:
     core = turn.core
     if want.pull in link.readers:
         raise ProtocolError(f"a second pull numbered {want.pull}")
+    if link.state is LinkState.FAILING or (want.moves and not _supersede(turn, link, want)):
+        return  # it is asking on another link, or soon will
+    if link.peer and link.peer.is_stranger:
+        _deny(turn, link, want)
+        return
     if core.readers >= limits.MAX_READERS:
         turn.tell(link, Ended(want.pull, Status.LIMIT, f"{core.readers:,} pulls are already open"))
         return
     offer = record_of(turn, want.key)
     turn.advance(offer, OfferTrigger.WANT)
-    reader = Reader(link, want.pull, want.rank, want.ranks, offer, want.follows)
+    reader = Reader(link, want.pull, want.rank, want.ranks, offer, want.follows, want.moves)
     link.readers[reader.pull] = reader
     offer.readers[reader] = None
     core.readers += 1
@@ -112,21 +121,42 @@ def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
         offer.released += 1
         if not offer.keep:
             offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + confirm.nbytes
-            if link in offer.destinations:
-                offer_endings.revoke(turn, offer, link, failed=False)  # it needs nothing more, and may close
+            for destination in _as_destination(offer, link):
+                offer_endings.revoke(turn, offer, destination, failed=False)  # it may now close
         if offer.released == offer.ranks:
             offer_endings.drop(turn, reader)
-            offer_endings.end(turn, offer, OfferTrigger.RELEASED, SUCCESS)
+            offer_endings.end(turn, offer, OfferTrigger.RELEASED, _verdict_once_read(offer))
         else:
-            _leave(turn, reader)
+            leave(turn, reader)
 
 
 def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
     if reader := _sender(turn, link, withdraw.pull, OfferTrigger.READER_LEFT):
-        fail(turn, reader, verdict_from(withdraw))
+        if withdraw.was_granted or not reader.known:
+            fail(turn, reader, verdict_from(withdraw))
+        else:
+            _make_way(turn, reader)
+            give_grace(
+                turn, reader.offer, reader.rank, attrs.evolve(verdict_from(withdraw), reader=link.address)
+            )
 
 
-def verdict_from(message: Withdraw | Decline) -> Verdict:
+def on_retract(turn: Turn, link: Link, retract: Retract) -> None:
+    if reader := _sender(turn, link, retract.pull, OfferTrigger.READER_LEFT):
+        _make_way(turn, reader)
+
+
+def give_grace(turn: Turn, offer: Offer, rank: int, verdict: Verdict) -> None:
+    """A pull that had no grant may have failed before this offer was made, and no clock could tell.
+
+    If so the offer is a retry, and that rank is about to ask again. Otherwise the failure ends it.
+    """
+    if not offer.keep:
+        offer.graces.setdefault(rank, (turn.now + limits.GRACE_SECONDS, verdict))
+        turn.core.timers.set(offer, offer.due_at)
+
+
+def verdict_from(message: Withdraw | Decline | Abandon) -> Verdict:
     """To the source, a reader that ran out of time is one that gave up."""
     status = Status.CANCELLED if message.status is Status.TIMEOUT else message.status
     return Verdict(status, f"at the receiver, {reasons.printable(message.cause)}")
@@ -140,13 +170,13 @@ def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:
         offer_endings.drop(turn, reader)
         offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(verdict, reader=offer.peer))
     else:
-        _leave(turn, reader)
+        leave(turn, reader)
 
 
 def turn_away(turn: Turn, reader: Reader, verdict: Verdict) -> None:
     """Fail one reader, and leave the offer as it is."""
     turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))
-    _leave(turn, reader)
+    leave(turn, reader)
 
 
 def _sender(turn: Turn, link: Link, number: int, trigger: OfferTrigger) -> Reader | None:
@@ -162,6 +192,11 @@ def _admit(turn: Turn, reader: Reader) -> None:
         if offer.ranks not in (0, reader.ranks) or reader.rank in offer.claimed:
             turn_away(turn, reader, Verdict(Status.EXPIRED, "another reader has taken that offer"))
             return
+        if len(offer.destinations) > reader.ranks and (cause := _too_many_destinations(offer, reader)):
+            offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, Verdict(Status.INVALID, cause))
+            return
+        if offer.graces:
+            offer.graces = {r: it for r, it in offer.graces.items() if r != reader.rank and r < reader.ranks}
         offer.ranks = reader.ranks
         offer.claimed.add(reader.rank)
         offer.peer = offer.peer or reader.link.address
@@ -171,7 +206,68 @@ def _admit(turn: Turn, reader: Reader) -> None:
     grant(turn, reader)
 
 
-def _leave(turn: Turn, reader: Reader) -> None:
+def _too_many_destinations(offer: Offer, reader: Reader) -> str | None:
+    count = len({link.peer.incarnation if link.peer else link.address for link in offer.destinations})
+    if count <= reader.ranks:
+        return None
+    return (
+        f"the push lists {count} destinations, but {reader.link.address} is of a server with {reader.ranks} "
+        "rank(s); a push is for one server, unless it has keep=True"
+    )
+
+
+def _as_destination(offer: Offer, link: Link) -> list[Link]:
+    """A receiver may read on another link than the one by which it was invited."""
+    if link in offer.destinations and len(offer.destinations) == 1:
+        return [link]
+    incarnation = link.peer and link.peer.incarnation
+    return [
+        each
+        for each in offer.destinations
+        if each.address == link.address or (each.peer and each.peer.incarnation) == incarnation
+    ]
+
+
+def _verdict_once_read(offer: Offer) -> Verdict:
+    for destination in offer.destinations:
+        offer.peer = destination.address
+        return Verdict(
+            Status.EXPIRED, f"another reader, at {next(iter(offer.peer_bytes))}, has taken that offer"
+        )
+    return SUCCESS
+
+
+def _supersede(turn: Turn, link: Link, want: Want) -> bool:
+    """The same pull may have come by a link that it has left, in either order. False if this is older."""
+    for sibling in turn.core.peers[link.peer.incarnation] if link.peer else ():
+        if reader := sibling.readers.get(want.pull):
+            if reader.moves > want.moves:
+                return False
+            if reader.moves < want.moves:
+                _make_way(turn, reader)
+    return True
+
+
+def _deny(turn: Turn, link: Link, want: Want) -> None:
+    turn.tell(link, Ended(want.pull, _STRANGER.status, _STRANGER.cause))
+    offer = turn.core.offers.get(want.key)
+    if offer and link in offer.destinations:
+        offer.peer = link.address
+        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, _STRANGER)
+
+
+def _make_way(turn: Turn, reader: Reader) -> None:
+    """It has read nothing, so its place can go to another."""
+    offer = reader.offer
+    if reader.known and not offer.keep:
+        offer.claimed.remove(reader.rank)
+        if not offer.claimed:
+            offer.ranks, offer.granted_at = 0, NEVER
+            offer.peer = offer.peer if offer.kind == "push" else ""
+    leave(turn, reader)
+
+
+def leave(turn: Turn, reader: Reader) -> None:
     offer = reader.offer
     turn.advance(offer, OfferTrigger.READER_LEFT)
     offer_endings.drop(turn, reader)

@@ -23,11 +23,11 @@ class Engine(Transfers):
     Times are seconds. A caller's own mistake raises `Error` before anything starts; all else is an outcome.
     Blocks given to an operation are the engine's until its outcome, and no peer ever writes them.
 
-    It listens on `listen`, and tells peers `advertise` if that is given. Any address but loopback needs a
-    `secret`, or `secret=False`. `lease` is how long a written offer waits for a reader, and `timeout` is a
-    pull's default. `record` is the path of a trace of at most `record_limit` bytes. `transport` is `auto`,
-    `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds the number of peers. What
-    crosses a network is checked, unless both ends turn `checksum` off, which they can for the payload alone.
+    It listens on `listen`, and tells peers `advertise` if that is given. Without a `secret` it serves only
+    its own user, on loopback; `secret=False` trusts everyone. `lease` is how long a written offer waits for a
+    reader, and `timeout` is a pull's default. `record` is the path of a trace of at most `record_limit`
+    bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds
+    the number of peers. What crosses a network is checked; `checksum=False` on both ends exempts the payload.
     """
 
     def __init__(
@@ -49,7 +49,9 @@ class Engine(Transfers):
         trace, checksum = checked_options(record, record_limit), arguments.flag("checksum", checksum)
         listener = door.listen(listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised))
         address = options.own_address(listener, advertised)
-        self._service = LiveService(settings, listener, address, transports, key, trace, checksum=checksum)
+        self._service = LiveService(
+            settings, listener, address, transports, key, trace, checksum=checksum, trusts_all=secret is False
+        )
 
     @property
     def address(self) -> str:

@@ -27,6 +27,12 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def numeric(endpoint: Any) -> str:
+    """One spelling for each socket address."""
+    host, port, *_ = endpoint
+    return join(str(as_ip(host)), port)
+
+
 @functools.lru_cache(maxsize=1024)
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:

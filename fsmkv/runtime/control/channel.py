@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from fsmkv.entities import messages
 from fsmkv.entities.events import Event, LinkBroke, Received
 from fsmkv.entities.limits import MAX_MESSAGE_BYTES, MIB
+from fsmkv.runtime.control import packets
 from fsmkv.runtime.switchboard import Switchboard
 
 MAX_BACKLOG_BYTES = 256 * MIB
@@ -24,7 +25,6 @@ READ_BYTES = 64 << 10
 READS_TO_CATCH_UP = 256
 MESSAGES_A_BATCH = 32
 
-_LENGTH = struct.Struct("<I")
 _LINGER_POLL_SECONDS = 0.002
 
 
@@ -77,11 +77,11 @@ class Channel:
             if not (self._reading and self._read()):
                 return
 
-    def break_off(self, cause: str, *, is_violation: bool = False) -> None:
+    def break_off(self, cause: str, *, is_violation: bool = False, is_corrupt: bool = False) -> None:
         with self._board.lock:
             if self._reading:
                 self._stop_reading()
-                self._submit(LinkBroke(self._link, cause, is_violation))
+                self._submit(LinkBroke(self._link, cause, is_violation, is_corrupt))
 
     async def close(self) -> None:
         """Closing with unread input resets the connection, which would drop what is not yet delivered."""
@@ -115,23 +115,26 @@ class Channel:
 
     def _parse(self) -> None:
         """Messages that came together are stepped together, so that their answers go together."""
-        unparsed, batch, violation = self._unparsed, [], None
+        unparsed, batch = self._unparsed, []
+        flaw: Exception | None = None
         try:
-            while len(unparsed) >= _LENGTH.size:
-                (size,) = _LENGTH.unpack_from(unparsed)
+            while len(unparsed) >= packets.HEADER_BYTES:
+                size, checksum = packets.read_header(unparsed)
                 if size > MAX_MESSAGE_BYTES:
                     raise messages.ProtocolError(f"a message of {size:,} bytes, over the limit")
-                end = _LENGTH.size + size
+                end = packets.HEADER_BYTES + size
                 if len(unparsed) < end:
                     break
-                batch.append(Received(self._link, messages.decode(unparsed[_LENGTH.size : end])))
+                packets.verify(payload := unparsed[packets.HEADER_BYTES : end], checksum)
+                batch.append(Received(self._link, messages.decode(payload)))
                 del unparsed[:end]
-        except messages.ProtocolError as problem:
-            violation = str(problem)
+        except (messages.ProtocolError, packets.CorruptionError) as problem:
+            flaw = problem
         for first in range(0, len(batch), MESSAGES_A_BATCH):
             self._submit(*batch[first : first + MESSAGES_A_BATCH])
-        if violation:
-            self.break_off(violation, is_violation=True)
+        if flaw:
+            is_corrupt = isinstance(flaw, packets.CorruptionError)
+            self.break_off(str(flaw), is_violation=not is_corrupt, is_corrupt=is_corrupt)
 
     def _stop_reading(self) -> None:
         with self._board.lock:
@@ -158,7 +161,7 @@ class Channel:
 
     def _encode(self, message: messages.AnyMessage) -> None:
         payload = messages.encode(message)
-        self._encoded += _LENGTH.pack(len(payload))
+        self._encoded += packets.header_for(payload)
         self._encoded += payload
 
     def _give_up_sending(self) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import os
 import socket
 import threading
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from fsmkv.errors import Error
 from fsmkv.runtime.control import addresses
 from fsmkv.transports import descriptors
 
@@ -41,32 +43,51 @@ async def resolve(address: str) -> list[Endpoint]:
     return [(family, (ip, port, *scope)) for family, (ip, _, *scope) in found]
 
 
-async def connect(endpoints: Sequence[Endpoint]) -> socket.socket:
-    """The first connection to be made. Each endpoint has a head start on the next, unless it fails sooner.
+async def spell_out(listed: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """The numeric addresses for which each stands. A name that stands for none is left out."""
+    found, waiting = {}, iter(listed)
 
-    A name often has an address that leads nowhere and says nothing, such as IPv6 behind a firewall.
+    async def take_turns() -> None:
+        for address in waiting:
+            with suppress(OSError, UnicodeError, Error):
+                found[address] = tuple(addresses.numeric(endpoint) for _, endpoint in await resolve(address))
+
+    await asyncio.gather(*(take_turns() for _ in range(MAX_LOOKUPS // 4)))
+    return found
+
+
+async def connect(endpoints: Sequence[Endpoint]) -> socket.socket:
+    """The first connection to be made. Each attempt has a head start on the next, unless it fails sooner.
+
+    A name often has an address that leads nowhere and says nothing, such as IPv6 behind a firewall. Those
+    that say nothing are tried afresh in turn, since the kernel's own retries would be seconds late in seeing
+    that a partition has healed. The first attempt at each stays, for a peer that is merely far away.
     """
-    if len(endpoints) == 1:
-        return await _connect_to(*endpoints[0])
-    untried = list(endpoints)
-    attempts: list[asyncio.Task[socket.socket]] = []
+    in_turn = deque(endpoints)
+    attempts: dict[asyncio.Task[socket.socket], Endpoint] = {}
     try:
-        while untried or not all(attempt.done() for attempt in attempts):
-            if untried:
-                attempts.append(asyncio.create_task(_connect_to(*untried.pop(0))))
+        while True:
+            for repeat in [task for task, to in attempts.items() if to == in_turn[0]][1:]:
+                del attempts[repeat]
+                _abandon(repeat)
+            attempts[asyncio.create_task(_connect_to(*in_turn[0]))] = in_turn[0]
+            in_turn.rotate(-1)
             done, _ = await asyncio.wait(
-                [attempt for attempt in attempts if not attempt.done()],
-                timeout=HEAD_START_SECONDS if untried else None,
-                return_when=asyncio.FIRST_COMPLETED,
+                attempts, timeout=HEAD_START_SECONDS, return_when=asyncio.FIRST_COMPLETED
             )
-            if winner := next((attempt for attempt in done if not attempt.exception()), None):
-                attempts.remove(winner)
-                return winner.result()
-        return attempts[-1].result()  # raises
+            for attempt in sorted(done, key=lambda attempt: bool(attempt.exception())):
+                endpoint = attempts.pop(attempt)
+                in_turn = deque(each for each in in_turn if each != endpoint)
+                if not (attempt.exception() and in_turn):
+                    return attempt.result()  # or the last failure
     finally:
         for attempt in attempts:
-            if not attempt.cancel() and not attempt.exception():
-                attempt.result().close()
+            _abandon(attempt)
+
+
+def _abandon(attempt: asyncio.Task[socket.socket]) -> None:
+    if not attempt.cancel() and not attempt.exception():
+        attempt.result().close()
 
 
 async def _connect_to(family: int, endpoint: Any) -> socket.socket:

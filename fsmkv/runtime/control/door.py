@@ -12,7 +12,7 @@ import msgspec
 
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.errors import Error
-from fsmkv.runtime.control import addresses, meeting
+from fsmkv.runtime.control import addresses, meeting, users
 from fsmkv.runtime.control.handshake import Hello, Join, Line, RefusedError, prove_as_listener
 from fsmkv.runtime.control.meeting import Identity, Met
 from fsmkv.transports import descriptors
@@ -116,6 +116,8 @@ class Door:
                     line = Line(connection)
                     await prove_as_listener(line, self._identity.secret)
                     greeting = await line.greeting(_GREETING)
+                    if isinstance(greeting, Hello) and not self._identity.secret:
+                        await users.vouch_as_listener(line, trusts_all=self._identity.trusts_all)
                     del self._unproved[connection]
                     if isinstance(greeting, Join):
                         kept = self._join(line, greeting)

@@ -15,6 +15,7 @@ from msgspec import Meta
 
 from fsmkv.entities import limits
 from fsmkv.entities.outcome import Status
+from fsmkv.runtime.control import packets
 
 PROTOCOL_VERSION = 2
 MAGIC = b"fsmkv\0"
@@ -24,9 +25,7 @@ MAX_GREETING_BYTES = 4096
 UNCHECKED_PAYLOAD = "unchecked_payload"
 
 _VERSION = struct.Struct("<H")
-_LENGTH = struct.Struct("<I")
-_NONCE_BYTES = _PROOF_BYTES = 32
-_ADMITTED, _DENIED = b"\1", b"\0"
+_NONCE_BYTES = 32
 _WRONG_SECRET = "the two engines do not have the same secret"
 
 Greeting = TypeVar("Greeting")
@@ -82,13 +81,14 @@ class Line:
         return data
 
     async def say(self, words: bytes) -> None:
-        await self.write(_LENGTH.pack(len(words)) + words)
+        await self.write(packets.header_for(words) + words)
 
     async def hear(self) -> bytes:
-        (size,) = _LENGTH.unpack(await self.read(_LENGTH.size))
+        size, checksum = packets.read_header(await self.read(packets.HEADER_BYTES))
         if size > MAX_GREETING_BYTES:
             raise RefusedError(Status.INCOMPATIBLE, f"a greeting of {size:,} bytes is over the limit")
-        return await self.read(size)
+        packets.verify(words := await self.read(size), checksum)
+        return words
 
     async def greet(self, greeting: Hello | Join) -> None:
         await self.say(msgspec.msgpack.encode(greeting))
@@ -101,46 +101,43 @@ class Line:
 
 
 async def prove_as_dialer(line: Line, secret: bytes) -> None:
-    ours = _preamble()
-    await line.write(ours)
-    theirs = await _read_magic_and_version(line)
-    _require_same_version(theirs)
-    theirs += await line.read(_NONCE_BYTES)
-    await line.write(_proof(secret, b"dialer", ours + theirs))
-    if await line.read(1) != _ADMITTED:
-        raise RefusedError(Status.DENIED, _WRONG_SECRET)
-    if not hmac.compare_digest(await line.read(_PROOF_BYTES), _proof(secret, b"listener", ours + theirs)):
+    ours = await _open(line)
+    _require_same_version(await _read_version(line))
+    nonces = ours + await line.hear()
+    await line.say(_proof(secret, b"dialer", nonces))
+    if not hmac.compare_digest(await line.hear(), _proof(secret, b"listener", nonces)):
         raise RefusedError(Status.DENIED, _WRONG_SECRET)
 
 
 async def prove_as_listener(line: Line, secret: bytes) -> None:
-    theirs = await _read_magic_and_version(line)
-    ours = _preamble()
-    await line.write(ours)
-    _require_same_version(theirs)
-    theirs += await line.read(_NONCE_BYTES)
-    if not hmac.compare_digest(await line.read(_PROOF_BYTES), _proof(secret, b"dialer", theirs + ours)):
-        await line.write(_DENIED)
+    version = await _read_version(line)
+    ours = await _open(line)  # even to another version, which can then name both
+    _require_same_version(version)
+    nonces = await line.hear() + ours
+    if not hmac.compare_digest(await line.hear(), _proof(secret, b"dialer", nonces)):
+        await line.say(b"")
         raise RefusedError(Status.DENIED, _WRONG_SECRET)
-    await line.write(_ADMITTED + _proof(secret, b"listener", theirs + ours))
+    await line.say(_proof(secret, b"listener", nonces))
 
 
-def _preamble() -> bytes:
-    return MAGIC + _VERSION.pack(PROTOCOL_VERSION) + secrets.token_bytes(_NONCE_BYTES)
+async def _open(line: Line) -> bytes:
+    """Send the preamble, and return its nonce."""
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    await line.write(MAGIC + _VERSION.pack(PROTOCOL_VERSION) + packets.header_for(nonce) + nonce)
+    return nonce
 
 
-async def _read_magic_and_version(line: Line) -> bytes:
+async def _read_version(line: Line) -> int:
     if await line.read(len(MAGIC)) != MAGIC:
         raise RefusedError(Status.INCOMPATIBLE, "it does not speak fsmkv's protocol")
-    return MAGIC + await line.read(_VERSION.size)
+    return int(_VERSION.unpack(await line.read(_VERSION.size))[0])
 
 
-def _require_same_version(preamble: bytes) -> None:
-    (version,) = _VERSION.unpack_from(preamble, len(MAGIC))
+def _require_same_version(version: int) -> None:
     if version != PROTOCOL_VERSION:
         cause = f"its protocol version is {version}, and this engine's is {PROTOCOL_VERSION}"
         raise VersionError(Status.INCOMPATIBLE, cause)
 
 
-def _proof(secret: bytes, role: bytes, preambles: bytes) -> bytes:
-    return hmac.digest(secret, role + preambles, "sha256")
+def _proof(secret: bytes, role: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(secret, MAGIC + role + nonces, "sha256")

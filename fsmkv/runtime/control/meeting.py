@@ -13,7 +13,7 @@ from fsmkv import transports
 from fsmkv.entities.events import Peer
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime.control import addresses, users
 from fsmkv.runtime.control.dialing import Endpoint, connect, resolve
 from fsmkv.runtime.control.handshake import (
     UNCHECKED_PAYLOAD,
@@ -37,6 +37,7 @@ class Identity:
     hello: Hello
     secret: bytes = attrs.field(repr=False)
     host: Host
+    trusts_all: bool = False  # or else, without a secret, only its own user
 
 
 @attrs.frozen
@@ -74,7 +75,25 @@ class Meeting:
         self._line.socket.close()
         self._line.socket = connection
 
-    async def conclude(self, identity: Identity, theirs: Hello, address: str) -> Met:
+    def address_of(self, theirs: Hello) -> str:
+        """What the peer calls itself, unless here that would mean someone else."""
+        try:
+            host, _ = addresses.split("its address", theirs.address)
+        except Error as problem:
+            raise RefusedError(Status.INCOMPATIBLE, str(problem)) from None
+        if addresses.is_loopback(host) and not self.is_local:
+            return f"{theirs.address} on {self._line.socket.getpeername()[0]}"
+        return theirs.address
+
+    async def conclude(
+        self,
+        identity: Identity,
+        theirs: Hello,
+        address: str,
+        aliases: tuple[str, ...] = (),
+        *,
+        is_stranger: bool = False,
+    ) -> Met:
         """Try the transports that both have, in the dialer's order."""
         ours = identity.hello
         self.checksum = not (UNCHECKED_PAYLOAD in ours.features and UNCHECKED_PAYLOAD in theirs.features)
@@ -84,7 +103,8 @@ class Meeting:
         for name in common:
             try:
                 if path := await transports.by_name(name)(self, identity.host):
-                    return Met(self._line.socket, path, Peer(theirs.incarnation, address, theirs.lease, name))
+                    peer = Peer(theirs.incarnation, address, theirs.lease, name, aliases, is_stranger)
+                    return Met(self._line.socket, path, peer)
             except UnreachableError as problem:
                 obstacle = str(problem)
         here, there = "/".join(ours.transports), "/".join(theirs.transports)
@@ -99,6 +119,7 @@ async def dial(identity: Identity, link: int, address: str) -> Met:
     with ExitStack() as on_failure:
         on_failure.enter_context(line.socket)
         await line.greet(identity.hello)
+        is_trusted = bool(identity.secret) or await users.vouch_as_dialer(line) or identity.trusts_all
         theirs = await line.greeting(_HELLO)
         door = line.socket.family, line.socket.getpeername()
 
@@ -110,7 +131,9 @@ async def dial(identity: Identity, link: int, address: str) -> Met:
                 lane_on_failure.pop_all()
             return lane.socket
 
-        met = await Meeting(link, line, join, dialing=True).conclude(identity, theirs, address)
+        meeting = Meeting(link, line, join, dialing=True)
+        aliases = addresses.numeric(door[1]), meeting.address_of(theirs)
+        met = await meeting.conclude(identity, theirs, address, aliases, is_stranger=not is_trusted)
         on_failure.pop_all()
         return met
 
@@ -124,13 +147,7 @@ async def answer(
     joined: asyncio.Queue[socket.socket],
 ) -> Met:
     meeting = Meeting(link, line, joined.get, dialing=False)
-    try:
-        host, _ = addresses.split("its address", theirs.address)
-    except Error as problem:
-        raise RefusedError(Status.INCOMPATIBLE, str(problem)) from None
-    address = theirs.address
-    if addresses.is_loopback(host) and not meeting.is_local:
-        address += f" on {line.socket.getpeername()[0]}"  # here, its own address would mean someone else
+    address = meeting.address_of(theirs)
     await line.greet(msgspec.structs.replace(identity.hello, ticket=ticket))
     return await meeting.conclude(identity, theirs, address)
 

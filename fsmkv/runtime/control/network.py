@@ -3,16 +3,15 @@
 import asyncio
 import socket
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
-from fsmkv.entities.events import Accepted, Connected, DialFailed
+from fsmkv.entities.events import Accepted, Connected, DialFailed, LookedUp
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.messages import AnyMessage
 from fsmkv.entities.outcome import Status
-from fsmkv.runtime.control import meeting
+from fsmkv.runtime.control import dialing, meeting
 from fsmkv.runtime.control.channel import Channel, Submit
 from fsmkv.runtime.control.door import Door
 from fsmkv.runtime.control.handshake import RefusedError
@@ -20,9 +19,6 @@ from fsmkv.runtime.control.meeting import Identity, Met
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports.base import Path
 from fsmkv.transports.host import explain
-
-# A peer that closes in good order says so on the control connection, which may be a little behind.
-LAST_WORDS_SECONDS = 0.25
 
 
 @attrs.frozen
@@ -48,6 +44,7 @@ class Network:
         self._submit = submit
         self._loop = asyncio.get_running_loop()
         self._dials: dict[int, asyncio.Task[None]] = {}
+        self._look_ups: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._door = Door(
             listener, identity, new_number, lambda link, met: self._keep(met, Accepted(link, met.peer))
@@ -55,6 +52,9 @@ class Network:
 
     def dial(self, link: int, address: str) -> None:
         self._loop.call_soon_threadsafe(self._start_dial, link, address)
+
+    def look_up(self, operation: int, addresses: Sequence[str]) -> None:
+        self._loop.call_soon_threadsafe(self._start_look_up, operation, addresses)
 
     def send(self, link: int, messages: Sequence[AnyMessage]) -> None:
         self._connections[link].channel.send(messages)
@@ -69,12 +69,6 @@ class Network:
         else:
             self._loop.call_soon_threadsafe(self._cancel_dial, link)
 
-    def on_path_broke(self, link: int, failure: str) -> None:
-        if connection := self._connections.get(link):
-            cause = f"a data connection failed: {failure}"
-            break_off = partial(connection.channel.break_off, cause)
-            self._loop.call_soon_threadsafe(lambda: self._loop.call_later(LAST_WORDS_SECONDS, break_off))
-
     def catch_up(self, link: int) -> None:
         if connection := self._connections.get(link):
             connection.channel.catch_up()
@@ -84,6 +78,8 @@ class Network:
         for link in [*self._dials, *self._connections]:
             self.disconnect(link)
         await asyncio.sleep(0)  # lets the last disconnections begin
+        for look_up in self._look_ups:
+            look_up.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -94,6 +90,13 @@ class Network:
 
     def _start_dial(self, link: int, address: str) -> None:
         self._dials[link] = self._start(self._dial(link, address))
+
+    def _start_look_up(self, operation: int, addresses: Sequence[str]) -> None:
+        async def look_up() -> None:
+            self._submit(LookedUp(operation, await dialing.spell_out(addresses)))
+
+        self._look_ups.add(task := self._start(look_up()))
+        task.add_done_callback(self._look_ups.discard)
 
     def _cancel_dial(self, link: int) -> None:
         if dial := self._dials.pop(link, None):
@@ -106,7 +109,7 @@ class Network:
         except RefusedError as refusal:
             failure = DialFailed(link, refusal.status, str(refusal))
         except (OSError, UnicodeError) as problem:
-            failure = DialFailed(link, Status.PEER_LOST, _describe(problem))
+            failure = DialFailed(link, Status.PEER_LOST, _describe(problem), _symptom(problem))
         except Exception as problem:  # such as having no thread to look a name up on
             failure = DialFailed(link, Status.FAILED, repr(problem))
         else:
@@ -121,6 +124,12 @@ class Network:
             channel = Channel(event.link, met.control, self._board, self._submit)
             self._connections[event.link] = Connection(channel, met.path)
             self._submit(event)
+
+
+def _symptom(problem: Exception) -> Literal["refused", "unreachable", "silent"]:
+    if isinstance(problem, TimeoutError):
+        return "silent"
+    return "refused" if isinstance(problem, ConnectionError) else "unreachable"
 
 
 def _describe(problem: Exception) -> str:

@@ -12,6 +12,7 @@ from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, MAX_SECONDS, UNLINKS_PAST
 from fsmkv.entities.outcome import Outcome, Status, Verdict
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
+from fsmkv.handlers.groups.seats import topic
 from fsmkv.runtime.outcomes.statistics import Statistics
 from fsmkv.runtime.outcomes.tray import Slot, Tray
 from fsmkv.runtime.outcomes.waiting import Waiting, awaited
@@ -31,7 +32,7 @@ class Inbox:
         self._users: dict[int, int] = {}  # for each open cache, the operations that use it
         self._statistics = Statistics()
         self._arrivals = itertools.count()
-        self._closed = False
+        self._ending: Verdict | None = None  # once it is closed
 
     @property
     def open_caches(self) -> int:
@@ -45,7 +46,7 @@ class Inbox:
         with self.lock:
             if group not in self._trays:
                 self._trays[group] = Tray(self.lock)
-                if self._closed:
+                if self._ending:
                     self._trays[group].close()
             return self._trays[group]
 
@@ -62,7 +63,7 @@ class Inbox:
 
     def open(self, slot: Slot) -> None:
         with self.lock:
-            if self._closed:
+            if self._ending:
                 raise Error("the engine is closed")
             for cache in slot.caches:
                 if cache not in self._users:
@@ -77,6 +78,13 @@ class Inbox:
             self._open[slot.number] = slot
             for cache in slot.caches:
                 self._users[cache] += 1
+
+    def begin(self, slot: Slot) -> None:
+        """The core has taken the call, though the engine may have ended since."""
+        slot.has_begun = True
+        if self._ending:
+            with self.lock:
+                self._cut_short(slot, self._ending)
 
     def abandon(self, slot: Slot) -> None:
         """The operation did not start after all."""
@@ -152,17 +160,28 @@ class Inbox:
             return {"open": len(self._open), "uncollected": self.uncollected} | self._statistics.summary()
 
     def close(self, fault: str | None) -> None:
-        """Only an engine that stopped on a fault has operations left, and they end here."""
-        verdict = Verdict(Status.FAILED, fault) if fault else reasons.SHUT_DOWN
+        """Only an engine that stopped on a fault has operations left, and they end here.
+
+        A call that is still on its way to the core will raise instead.
+        """
         with self.lock:
-            self._closed = True
-            for slot in list(self._open.values()):
-                reason = reasons.sentence(slot.kind, slot.key, "", verdict)
-                outcome = Outcome(key=slot.key, kind=slot.kind, status=verdict.status, reason=reason)
-                _log(outcome)
-                self._fill(slot.number, outcome, {})
+            self._ending = Verdict(Status.FAILED, fault) if fault else reasons.SHUT_DOWN
+            for slot in [slot for slot in self._open.values() if slot.has_begun]:
+                self._cut_short(slot, self._ending)
             for tray in self._trays.values():
                 tray.close()
+
+    def _cut_short(self, slot: Slot, verdict: Verdict) -> None:
+        if slot.number not in self._open:
+            return
+        for early in self.tray(slot.group).unasked() if slot.group else ():
+            if early.outcome and topic(early.kind, early.key) == topic(slot.kind, slot.key):  # type: ignore[arg-type]
+                self.on_adopt(Adopt(early.number, slot.number, early.outcome))  # as the core was about to
+                return
+        reason = reasons.sentence(slot.kind, slot.key, "", verdict)
+        outcome = Outcome(key=slot.key, kind=slot.kind, status=verdict.status, reason=reason)
+        _log(outcome)
+        self._fill(slot.number, outcome, {})
 
     def _vacate(self, number: int) -> Slot:
         slot = self._open.pop(number)

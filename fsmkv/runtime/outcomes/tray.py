@@ -27,6 +27,7 @@ class Slot:
     caches: tuple[int, ...]
     group: str = ""
     is_asked: bool = True  # else the rest of the group made the call, and this rank has not
+    has_begun: bool = False  # the core has taken the call, which therefore owes an outcome
     outcome: Outcome | None = None
     collected: bool = False
     # Those who wait for this very outcome. While there are any, `poll` does not get it.
@@ -66,6 +67,9 @@ class Tray:
         if slots:
             self._note_taken()
         return slots
+
+    def unasked(self) -> list[Slot]:
+        return [slot for slot in self._slots.values() if not slot.is_asked]
 
     def remove(self, slot: Slot) -> None:
         if self._slots.pop(slot.place, None):

@@ -44,7 +44,7 @@ class End:
         message = self.arriving.popleft()
         if message is None:
             self.engine.submit(events.LinkBroke(self.link, "the connection was closed"))
-        elif self.is_open or not isinstance(message, messages.Beat):
+        elif self.is_open or not isinstance(message, narration.BEATS):
             self.engine.submit(events.Received(self.link, message))
 
     def close(self) -> None:
@@ -131,6 +131,8 @@ class ScriptedEngine:
             case effects.Dial():
                 self.dials.append(effect)
                 self.peers[effect.link] = effect.address
+            case effects.LookUp():
+                return events.LookedUp(effect.operation, {})
             case effects.Tell():
                 self.ends[effect.link].other.arriving.append(messages.decode(messages.encode(effect.message)))
             case effects.Disconnect() if effect.link in self.ends:
@@ -174,9 +176,9 @@ class Cluster:
         return [engine for engine in self.engines.values() if not engine.paused]
 
     def deliver_beats(self) -> None:
-        for engine in self.running():
+        for engine in 2 * self.running():  # a ping is answered
             for end in engine.ends.values():
-                while end.next_name == messages.Beat.__name__:
+                while end.arriving and isinstance(end.arriving[0], narration.BEATS):
                     end.deliver()
 
     def run_timers(self, until: float) -> None:

@@ -164,11 +164,16 @@ def connect(engine: ScriptedEngine, peer: str) -> None:
 
 @_engine_command
 def fail_dial(
-    engine: ScriptedEngine, peer: str, *, status: str = "PEER_LOST", cause: str = "nobody listens"
+    engine: ScriptedEngine,
+    peer: str,
+    *,
+    status: str = "PEER_LOST",
+    cause: str = "nobody listens",
+    silent: bool = False,
 ) -> None:
     dial = _dial(engine, peer)
     engine.dials.remove(dial)
-    engine.submit(events.DialFailed(dial.link, Status(status), cause))
+    engine.submit(events.DialFailed(dial.link, Status(status), cause, "silent" if silent else "refused"))
 
 
 @_engine_command
@@ -208,6 +213,20 @@ def finish(engine: ScriptedEngine, key: str, *, failure: str | None = None) -> N
             engine.end_job(number, failure)
             return
     raise ScriptError(f"{engine.name} has no job for {key} that could end now")
+
+
+@_engine_command
+def lose_path(engine: ScriptedEngine) -> None:
+    """Its data connections break."""
+    for end in engine.ends.values():
+        if end.is_open:
+            engine.submit(events.PathBroke(end.link, "it was reset"))
+
+
+@_engine_command
+def vanish(engine: ScriptedEngine) -> None:
+    """As a crash, but no connection closes."""
+    del engine.cluster.engines[engine.name]
 
 
 @_engine_command

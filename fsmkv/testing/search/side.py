@@ -17,7 +17,7 @@ from fsmkv.testing.search.memory import Frame, Job
 from fsmkv.trace.format import FINAL_STATES
 
 KEY, AUX = "the key", b"aux"
-LEASE, TIMEOUT = 200.0, 350.0  # long enough for a silent link to be closed before a deadline
+LEASE, TIMEOUT = 16.0, 28.0  # long enough for a silent link to be closed before a deadline
 HANG_UP = b""  # follows a link's last message
 
 _LONGEST_TIMER = max(TIMEOUT, limits.MEMORY_OF_A_FAILURE_SECONDS)
@@ -98,7 +98,7 @@ class Side:
         horizon = self.now + _LONGEST_TIMER
         while self.wake_at <= horizon:
             self.tick(beats=beats)
-            if any(step.source is not step.destination for step in self.output.steps):
+            if any(step.source is not step.destination and self._matters(step) for step in self.output.steps):
                 return True
         return False
 
@@ -116,11 +116,15 @@ class Side:
         for field in attrs.fields(Side):
             setattr(self, field.name, getattr(blank, field.name))
 
+    def _matters(self, step: Step) -> bool:
+        """A second link, which never comes up here, changes nothing while the first lasts."""
+        return self.link is None or step.entity == self.link or not step.machine.endswith("link")
+
     def _perform(self, effect: effects.Effect) -> events.Event | None:
         match effect:
             case effects.Dial():
                 return events.DialFailed(effect.link, Status.DENIED, "a search has only one link")
-            case effects.Tell() if not isinstance(effect.message, messages.Beat):
+            case effects.Tell() if not isinstance(effect.message, messages.Beat | messages.Ping):
                 self.output.messages.append(messages.encode(effect.message))
             case effects.Disconnect() if effect.link == self.link:
                 self.link = None

@@ -7,13 +7,14 @@ import attrs
 
 from fsmkv.errors import Error
 
-Fault = Literal["cut", "pause", "crash", "failed_copy", "cancel"]
+Fault = Literal["cut", "pause", "crash", "failed_copy", "cancel", "corrupt", "partition"]
 
 USUAL_SECONDS = 1e-4  # for a message to arrive, or a job to move a few pieces
 LONGEST_JOB_LAG_SECONDS = 0.25
+RETRANSMISSION_SECONDS = 0.2  # TCP's first wait, which doubles with each try
 WORST_CLOCK_DRIFT = 0.05
 
-_FAULTS: tuple[Fault, ...] = ("cut", "pause", "crash", "failed_copy", "cancel")
+_FAULTS: tuple[Fault, ...] = ("cut", "pause", "crash", "failed_copy", "cancel", "corrupt", "partition")
 
 
 def _within(least: float, most: float) -> Any:
@@ -30,8 +31,9 @@ class Faults:
 
     `delay` makes a message late and `slow_copy` a part of a copy, by up to `longest_delay` seconds. `cut`
     breaks a connection, `pause` freezes an engine for up to `longest_pause` seconds, and `crash` kills it.
-    `failed_copy` and `cancel` strike one operation. Heartbeats are not steps, so an idle engine is left in
-    peace.
+    `failed_copy` and `cancel` strike one operation. `corrupt` changes a bit on its way to an engine, and
+    `partition` cuts an engine off for up to `longest_pause` seconds. Heartbeats are not steps, so an idle
+    engine is left in peace.
     """
 
     delay: float = attrs.field(default=0.0, validator=_within(0, 1))  # of a message
@@ -41,6 +43,8 @@ class Faults:
     crash: float = attrs.field(default=0.0, validator=_within(0, 1))
     failed_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
     cancel: float = attrs.field(default=0.0, validator=_within(0, 1))
+    corrupt: float = attrs.field(default=0.0, validator=_within(0, 1))
+    partition: float = attrs.field(default=0.0, validator=_within(0, 1))
     longest_delay: float = attrs.field(default=1.0, validator=_within(0, 1e6))
     longest_pause: float = attrs.field(default=60.0, validator=_within(0, 1e6))
 

@@ -73,7 +73,8 @@ def _require_no_false_accusation(header: Header, entries: list[Entry]) -> None:
     """Every peer is the production core. Else a missing row would pass for a peer's fault."""
     for entry in entries:
         accuses = entry.steps and any(step[3] is LinkTrigger.VIOLATION for step in entry.steps)
-        if accuses and getattr(entry.event, "message", None) not in ILLEGAL_MESSAGES:
+        has_cause = getattr(entry.event, "message", None) in ILLEGAL_MESSAGES
+        if accuses and not (has_cause or getattr(entry.event, "is_corrupt", False)):
             raise BreachError(
                 f"{header.address}, event {entry.number}: it took {entry.event} for a violation"
             )

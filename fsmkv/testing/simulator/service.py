@@ -11,7 +11,7 @@ import numpy as np
 from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.limits import MAX_SECONDS
-from fsmkv.entities.messages import Beat
+from fsmkv.entities.messages import Beat, Ping
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
@@ -75,6 +75,7 @@ class SimulatedService(Service):
         self._is_drained = self._has_stopped = False
         self._performers: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: self.station.dial(dial.link, dial.address),
+            effects.LookUp: self._look_up,
             effects.Tell: lambda tell: self.station.ends[tell.link].tell(tell.message),
             effects.Disconnect: lambda disconnect: self.station.disconnect(disconnect.link),
             effects.Expose: self.station.expose,
@@ -174,6 +175,13 @@ class SimulatedService(Service):
             while self._watchers:
                 self._watchers.popitem()[1][1]()
 
+    def partition(self, seconds: float) -> None:
+        def heal() -> None:
+            self.station.partitions = max(0, self.station.partitions - self.process.is_alive)
+
+        self.station.partitions += 1
+        self._agenda.after(seconds, heal)
+
     def when_ended(self, slot: Slot, action: Callable[[], object]) -> None:
         """Act at the very moment of an outcome, as the quickest caller would."""
         if slot.outcome:
@@ -201,6 +209,14 @@ class SimulatedService(Service):
                 self.halt(CRASHED)
             case "failed_copy" if self.workers.jobs:
                 self.workers.copies_to_fail = 1
+            case "corrupt" if self.station.ends:
+                end = self._chance.choice(list(self.station.ends.values()))
+                if end.streams and self._chance.random() < 0.75:
+                    self.station.pieces_to_corrupt = 1
+                else:
+                    end.corrupt_a_message()
+            case "partition":
+                self.partition(self._chance.length_of_a_pause())
             case "cancel" if self.core.operations:
                 self.feed(events.CancelCalled(self._chance.choice(list(self.core.operations))))
 
@@ -211,6 +227,10 @@ class SimulatedService(Service):
                 self._performers[type(effect)](effect)
             except LookupError as bug:
                 raise BreachError(f"{self.address} has no such link, cache or job: {effect!r:.300}") from bug
+
+    def _look_up(self, look_up: effects.LookUp) -> None:
+        """A simulated address stands only for itself."""
+        self.process.after(self._chance.latency(), partial(self.feed, events.LookedUp(look_up.operation, {})))
 
     def _copy(self, copy: effects.CopyLocally) -> None:
         sources, targets = pieces(self.memories, copy.sources), pieces(self.memories, copy.targets)
@@ -261,4 +281,6 @@ class SimulatedService(Service):
 
 
 def _is_heartbeat(event: events.Event) -> bool:
-    return type(event) is events.Tick or (type(event) is events.Received and type(event.message) is Beat)
+    return type(event) is events.Tick or (
+        type(event) is events.Received and type(event.message) in (Beat, Ping)
+    )

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
+import attrs
+
 from fsmkv.entities import limits
 from fsmkv.entities.core import Settings
 from fsmkv.errors import Error
@@ -80,12 +82,17 @@ class Simulation:
         timeout: float = 60.0,
         secret: str | bytes | Literal[False] | None = None,
         max_links: int = limits.MAX_LINKS,
+        checksum: bool = True,
     ) -> SimulatedEngine:
         """The options are `Engine`'s. With `shm` a receiver reads in place; with `tcp` the source streams."""
         host, port = addresses.split("listen", listen, any_port=True)
         address = addresses.join(host, port) if port else self._free_address(host)
         settings = options.settings(lease, timeout, max_links)
-        return self._start(settings, address, options.transports(transport), options.secret(secret))
+        transports, key = options.transports(transport), options.secret(secret)
+        identity = Identity(
+            "", address, settings.lease, transports, key, arguments.flag("checksum", checksum)
+        )
+        return self._start(settings, identity)
 
     def event(self) -> SimulatedEvent:
         """A stand-in for a GPU event, for any engine's `after`."""
@@ -102,8 +109,13 @@ class Simulation:
     def restart(self, engine: SimulatedEngine) -> SimulatedEngine:
         """A new engine with the same address and options, and no caches. One that still runs is crashed."""
         self.crash(engine)
-        settings, old = engine._service.settings, engine._service.station.identity
-        return self._start(settings, old.address, old.transports, old.secret)
+        return self._start(engine._service.settings, engine._service.station.identity)
+
+    def replace(self, engine: SimulatedEngine) -> SimulatedEngine:
+        """As `restart`, but its host vanishes: its peers' connections stay open, and say nothing."""
+        service = self._service_of(engine)
+        service.station.partitions += service.process.is_alive
+        return self.restart(engine)
 
     def pause(self, engine: SimulatedEngine, seconds: float | None = None) -> None:
         """Freeze the engine, by default until `resume`. It takes calls, and acts on them afterwards."""
@@ -121,6 +133,15 @@ class Simulation:
             if far in (None, end.other.station):
                 end.cut()
 
+    def partition(self, engine: SimulatedEngine, seconds: float | None = None) -> None:
+        """Cut the engine off without a word, by default until `heal`. Its connections recover as TCP's do."""
+        length = arguments.wait("seconds", seconds)
+        self._service_of(engine).partition(math.inf if length is None else length)
+
+    def corrupt(self, engine: SimulatedEngine) -> None:
+        """Flip a bit in the next payload that reaches the engine over `tcp`."""
+        self._service_of(engine).station.pieces_to_corrupt += 1
+
     def fail_copy(self, engine: SimulatedEngine) -> None:
         """Have a copy into the engine's caches fail part-way: one that is running, or else the next."""
         self._service_of(engine).workers.copies_to_fail += 1
@@ -130,6 +151,7 @@ class Simulation:
         self.faults = Faults()
         for service in self._services:
             service.workers.copies_to_fail = 0
+            service.station.mend()
             service.process.resume()
 
     def check(self) -> None:
@@ -169,12 +191,10 @@ class Simulation:
         ports = itertools.count(_FIRST_PORT + len(self._services))
         return next(address for port in ports if (address := addresses.join(host, port)) not in taken)
 
-    def _start(
-        self, settings: Settings, address: str, transports: tuple[str, ...], secret: bytes
-    ) -> SimulatedEngine:
-        if address in self._world.directory:
-            raise Error(f"another engine already listens on {address}")
-        identity = Identity(f"engine-{len(self._services)}", address, settings.lease, transports, secret)
+    def _start(self, settings: Settings, identity: Identity) -> SimulatedEngine:
+        if identity.address in self._world.directory:
+            raise Error(f"another engine already listens on {identity.address}")
+        identity = attrs.evolve(identity, incarnation=f"engine-{len(self._services)}")
         self._services.append(SimulatedService(self._world, settings, identity))
         return SimulatedEngine(self._services[-1])
 

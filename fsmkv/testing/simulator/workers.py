@@ -1,10 +1,11 @@
 """Jobs that move real bytes, a few pieces at a time, with other events in between."""
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -14,10 +15,27 @@ from fsmkv.entities.events import Event, JobEnded
 from fsmkv.layout.numbers import unpack_blocks
 from fsmkv.layout.plan import Walk
 from fsmkv.testing.simulator.agenda import Process
-from fsmkv.testing.simulator.faults import Chance
+from fsmkv.testing.simulator.faults import RETRANSMISSION_SECONDS, Chance
 from fsmkv.transports.memory import Memory
 
 Piece = NDArray[Any]  # a view of one layer's tokens, within one block of either side
+
+CORRUPTED = "bytes were corrupted in transit, and failed their checksum"
+
+
+class Stream(Protocol):
+    """One end of a connection, as its jobs see it."""
+
+    link: int
+    checks: bool
+
+    @property
+    def is_cut_off(self) -> bool: ...
+
+    def carry(self, piece: Piece) -> Piece:
+        """A copy, as it reaches this end."""
+
+    def break_path(self, cause: str) -> None: ...
 
 
 def pieces(memories: Mapping[int, Memory], walks: Sequence[Walk]) -> deque[Piece]:
@@ -36,15 +54,20 @@ def pieces(memories: Mapping[int, Memory], walks: Sequence[Walk]) -> deque[Piece
     return found
 
 
+def _checksum(frames: list[Piece]) -> int:
+    return zlib.crc32(b"".join(frame.tobytes() for frame in frames))
+
+
 @attrs.define(eq=False)
 class Job:
     number: int
     operation: int
     sources: deque[Piece]  # for a job that receives, the frames that have arrived
     targets: deque[Piece]  # none for a job that sends
-    stream: int | None = None  # the link whose loss fails it
+    stream: Stream | None = None  # whose loss fails it
     receiver: "tuple[Workers, int] | None" = None  # with the number of the job there
     failure: str | None = None
+    is_spoilt: bool = False
     has_begun: bool = False
     has_ended: bool = False
 
@@ -70,10 +93,10 @@ class Workers:
             job.failure = why
             self._go_on(job)
 
-    def break_stream(self, link: int) -> None:
+    def break_stream(self, stream: Stream, why: str = "its connection broke") -> None:
         for job in self.jobs.values():
-            if job.stream == link:
-                self.stop(job.number, "its connection broke")
+            if job.stream is stream:
+                self.stop(job.number, why)
 
     def _go_on(self, job: Job) -> None:
         self._process.after(self._chance.job_lag(), partial(self._work, job))
@@ -95,7 +118,7 @@ class Workers:
         for _ in range(count):
             job.targets.popleft()[...] = job.sources.popleft()
         if job.failure or not job.targets:
-            self._end(job, is_complete=not job.targets)
+            self._end(job, is_complete=not (job.targets or job.is_spoilt))
         elif job.sources:
             self._go_on(job)
 
@@ -104,9 +127,13 @@ class Workers:
             # The socket's buffer is full, and stays so until the receiver reads again.
             peer._process.after(0, partial(self._go_on, job))
             return
-        if not job.failure:
+        if job.stream and job.stream.is_cut_off:
+            if not job.failure:
+                self._process.after(RETRANSMISSION_SECONDS, partial(self._work, job))
+                return
+        elif not job.failure:
             job.has_begun = True
-            peer._arrive(tag, [job.sources.popleft().copy() for _ in range(count)])
+            peer._arrive(tag, [job.sources.popleft() for _ in range(count)])
         elif job.has_begun:
             peer._arrive(tag, [np.zeros_like(piece) for piece in job.sources])  # pads the open frame
         if job.failure or not job.sources:
@@ -114,12 +141,18 @@ class Workers:
         else:
             self._go_on(job)
 
-    def _arrive(self, tag: int, frames: list[Piece]) -> None:
+    def _arrive(self, tag: int, sent: list[Piece]) -> None:
         """Frames for a job that has ended are discarded."""
-        if job := self.jobs.get(tag):
-            if not job.sources:
-                self._go_on(job)
-            job.sources += frames
+        job = self.jobs.get(tag)
+        if job is None or job.stream is None:
+            return
+        frames = [job.stream.carry(piece) for piece in sent]
+        if job.stream.checks and _checksum(frames) != _checksum(sent):
+            job.stream.break_path(CORRUPTED)
+            job.is_spoilt = True  # the bytes still land, as they do before a real checksum is compared
+        if not job.sources:
+            self._go_on(job)
+        job.sources += frames
 
     def _end(self, job: Job, *, is_complete: bool) -> None:
         job.has_ended = True

@@ -12,7 +12,7 @@ from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.simulator.faults import Faults
 from fsmkv.testing.simulator.judge import ILLEGAL_MESSAGES
 from fsmkv.testing.simulator.simulation import Simulation
-from fsmkv.testing.workloads.fleet import ADDRESSES, LONGEST_TIMEOUT, SILENCE, Fleet
+from fsmkv.testing.workloads.fleet import ADDRESSES, LEASE, LONGEST_TIMEOUT, SILENCE, Fleet
 from fsmkv.testing.workloads.pools import TOKENS
 
 _MOMENT = 0.01  # ample for an exchange of messages
@@ -26,6 +26,7 @@ class LinkDrill:
         self.fleet = Fleet(simulation, "shm", max_links=len(ADDRESSES))
         client, server, _ = self.fleet.callers
         self.subject, self.peer = (client, server) if as_client else (server, client)
+        server.send("x", keep=True)
         client.receive("x", server.engine.address, ready=False)
         self.fleet.agenda.run(_MOMENT, until=lambda: server.service.station.ends)
 
@@ -45,8 +46,8 @@ class LinkDrill:
     def leaving(self) -> None:
         """So late that the peer is given up before the notice is."""
         self.linked()
-        (link,) = self.subject.service.core.links.values()
-        self.fleet.agenda.run(2 * SILENCE, until=lambda: link.silent_for >= SILENCE)
+        link = next(iter(self.subject.service.core.links.values()))
+        self.fleet.agenda.run(2 * SILENCE, until=lambda: link.silent_for >= SILENCE - LEASE / 4)
         self.unlink()
 
     def draining(self) -> None:
@@ -54,9 +55,14 @@ class LinkDrill:
         self.unlink()
         self.simulation.run(1.5 * NOTICE_ANSWER_SECONDS)
 
+    def failing(self) -> None:
+        self.linked()
+        self.break_the_path()
+        self.simulation.run(_MOMENT)
+
     def silence(self) -> None:
         self.simulation.run(2 * SILENCE)
-        if self.subject.service.core.links:
+        if self.subject.service.core.peers:
             raise BreachError("a link outlasted its peer's silence")
 
     def late_answer(self) -> None:
@@ -64,6 +70,14 @@ class LinkDrill:
 
     def cut(self) -> None:
         self.simulation.cut(self.subject.engine)
+
+    def break_the_path(self) -> None:
+        for end in self.subject.service.station.ends.values():
+            end.break_path()
+
+    def notice(self) -> None:
+        self.simulation.resume(self.peer.engine)
+        self.peer.unlink([self.subject.engine.address], LONGEST_TIMEOUT, force=False)
 
     def unlink(self) -> None:
         self.subject.unlink([self.peer.engine.address], LONGEST_TIMEOUT, force=False)
@@ -157,8 +171,18 @@ def run_drills() -> Coverage:
     link, transfer = LinkDrill, TransferDrill
     link_drills = itertools.product(
         [partial(link, as_client=True), partial(link, as_client=False)],
-        [link.greeting, link.linked, link.notified, link.leaving, link.draining],
-        [link.silence, link.late_answer, link.cut, link.unlink, link.force, link.goodbye, link.violation],
+        [link.greeting, link.linked, link.notified, link.leaving, link.draining, link.failing],
+        [
+            link.silence,
+            link.late_answer,
+            link.cut,
+            link.break_the_path,
+            link.notice,
+            link.unlink,
+            link.force,
+            link.goodbye,
+            link.violation,
+        ],
     )
     transfer_drills = itertools.product(
         [partial(transfer, transport="shm"), partial(transfer, transport="tcp")],

@@ -40,9 +40,10 @@ class Fleet:
             self.callers.append(Caller(engine, block_tokens, self._tally))
         simulation.engine(listen=STRANGER, secret="another")
 
-    def restart(self, caller: Caller) -> None:
+    def restart(self, caller: Caller, *, silently: bool = False) -> None:
         if caller in self.callers:
-            successor = Caller(self.simulation.restart(caller.engine), caller.block_tokens, self._tally)
+            restart = self.simulation.replace if silently else self.simulation.restart
+            successor = Caller(restart(caller.engine), caller.block_tokens, self._tally)
             self.callers[self.callers.index(caller)] = successor
 
     def coverage(self) -> Coverage:

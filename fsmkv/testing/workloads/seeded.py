@@ -67,6 +67,7 @@ class Workload:
         halves: list[Action] = [self._send, self._receive, self._declare]
         others: list[Action] = [self._cancel, self._back_out, self._copy, self._link, self._unlink]
         others += [self._forge, self._fall_silent, self._close, self._close_caches]
+        others += [self._break_a_path, self._replace]
         usual: list[Action] = halves * 4 if self._is_crowded else [self._request] * 12 + halves
         return usual + self._choose(
             [others, self._chance.sample(others, 3), self._chance.sample(others, 2) * 2]
@@ -74,6 +75,7 @@ class Workload:
 
     def _choose_faults(self) -> Faults:
         faults = {name: self._choose([0, 0, 0.002, 0.02]) for name in ("cut", "failed_copy", "cancel")}
+        faults |= {name: self._choose([0, 0, 0, 0.002, 0.01]) for name in ("corrupt", "partition")}
         return Faults(
             delay=self._choose([0.01, 0.01, 0.1, 0.5]),
             slow_copy=self._choose([0.05, 0.5, 1]),
@@ -197,6 +199,14 @@ class Workload:
         """A peer breaks the protocol, or leaves abruptly."""
         if ends := [end for end in caller.service.station.ends.values() if not end.is_broken]:
             self._choose(ends).forge(self._choose(_FORGERIES))
+
+    def _break_a_path(self, caller: Caller) -> None:
+        if ends := list(caller.service.station.ends.values()):
+            self._choose(ends).break_path()
+
+    def _replace(self, caller: Caller) -> None:
+        if self._choose([True, False, False, False]):
+            self.fleet.restart(caller, silently=True)
 
     def _fall_silent(self, caller: Caller) -> None:
         """The others carry on once a notice has gone unanswered, or just before or after they give up."""

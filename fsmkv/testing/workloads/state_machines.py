@@ -186,6 +186,18 @@ class CallsAndFaults(Calls):
         self.simulation.cut(self._caller(at).engine, self._caller(peer).engine)
 
     @rule(at=ranks)
+    def replace_silently(self, at: str) -> None:
+        self.fleet.restart(self._caller(at), silently=True)
+
+    @rule(at=ranks, seconds=waits | st.just(2 * SILENCE))
+    def partition(self, at: str, seconds: float) -> None:
+        self.simulation.partition(self._caller(at).engine, seconds)
+
+    @rule(at=ranks)
+    def corrupt(self, at: str) -> None:
+        self.simulation.corrupt(self._caller(at).engine)
+
+    @rule(at=ranks)
     def fail_copy(self, at: str) -> None:
         self.simulation.fail_copy(self._caller(at).engine)
 

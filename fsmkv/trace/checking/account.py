@@ -35,7 +35,7 @@ class Account:
             len(layout.own_layers) * len(layout.own_heads) * (end - start)
             for layout, (start, end) in zip(layouts, outcome.ranges, strict=False)
         )
-        grants = self.grants.values()
+        grants = [grant for link, grant in self.grants.items() if link in self.confirmations]
         if sum(self.confirmations.values()) < max(1, self.sources, len(self.call.sources)):
             return "without the source's confirmation"
         if not (all(grant.final for grant in grants) and any(grant.aux == outcome.aux for grant in grants)):

@@ -161,7 +161,7 @@ class EngineCheck:
             account = self._accounts.get(message.pull)
             if account and event.link in account.confirmations:
                 account.confirmations[event.link] = True
-        elif type(message) is messages.Withdraw:
+        elif type(message) is messages.Withdraw or type(message) is messages.Retract:
             self._forget_reader(event.link, message.pull)
 
     def _on_link(self, event: events.Connected | events.Accepted) -> None:
@@ -203,7 +203,7 @@ class EngineCheck:
                 account.confirmations[tell.link] = False
         elif type(message) is messages.Want:
             if account := self._accounts.get(message.pull):
-                account.sources += 1
+                account.sources += not message.moves
         elif type(message) is messages.Grant:
             self._on_granting(tell.link, message)
         elif type(message) is messages.Confirmed:

@@ -11,16 +11,18 @@ from collections.abc import Callable
 import attrs
 
 from fsmkv.entities import effects, events
-from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Want, Withdraw
+from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Retract, Want, Withdraw
 from fsmkv.trace.format import Entry, Header
 
 MAX_UNPAIRED_ATTEMPTS = 1 << 16
 
-_PairName = tuple[str, int, str]  # the attempt's name, and the source's incarnation
+_PairName = tuple[
+    str, int, str, int
+]  # the attempt's name, the source's incarnation, and how often it has moved
 
-_FROM_THE_RECEIVER = {Want, Follow, Fetch, Confirm, Withdraw}
+_FROM_THE_RECEIVER = {Want, Retract, Follow, Fetch, Confirm, Withdraw}
 _ABOUT_A_PULL = _FROM_THE_RECEIVER | {Grant, Confirmed, Ended}
-_LAST_WORDS = {Withdraw, Confirmed, Ended}
+_LAST_WORDS = {Withdraw, Retract, Confirmed, Ended}
 
 
 @attrs.define(eq=False)
@@ -83,7 +85,7 @@ class Side:
         halves = self._open.setdefault(link, {})
         if isinstance(message, Want) and (is_receiver, pull) not in halves:
             receiver, source = (self, peer) if is_receiver else (peer, self)
-            name = receiver.header.incarnation, pull, source.header.incarnation
+            name = receiver.header.incarnation, pull, source.header.incarnation, message.moves
             halves[is_receiver, pull] = Half(self, peer, name, message.key, is_receiver)
             self.first_pulls.setdefault((peer.header.incarnation, is_receiver), pull)
         if half := halves.get((is_receiver, pull)):

@@ -128,7 +128,7 @@ def read_part(path: Path) -> Part:
             raise NotATraceError(f"{name} is not an fsmkv trace: {cause}")
         _, text = next(_texts(file.path))
         version = msgspec.json.decode(text, type=_Version).fsmkv_trace
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             remedy = "upgrade fsmkv to read it" if version > FORMAT_VERSION else "there never was one"
             raise NotATraceError(f"{name} has format version {version}, not {FORMAT_VERSION}: {remedy}")
         header = msgspec.json.decode(with_stand_ins(text), type=Header)

@@ -163,7 +163,9 @@ class Storyteller:
         if story and link in self._peers:
             story.peer = story.peer or self._address(link)
             if isinstance(message, messages.Want) and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
-                story.attempts.append((self._peers[link].incarnation, message.pull))
+                attempt = self._peers[link].incarnation, message.pull
+                if attempt not in story.attempts:  # as it is, if the pull has moved from another link
+                    story.attempts.append(attempt)
 
     def _address(self, link: int) -> str:
         return self._peers[link].address if link in self._peers else ""

@@ -25,7 +25,7 @@ from fsmkv.cli.run.soak.traces import Traces
 from fsmkv.cli.run.soak.verdict import LEAST_OK_SHARE, BreachError, Verdict
 from fsmkv.cli.run.summary import Check, Soak, Summary
 from fsmkv.cli.workload import Request
-from fsmkv.runtime.control.network import LAST_WORDS_SECONDS
+from fsmkv.entities.limits import LAST_WORDS_SECONDS
 
 TIMEOUTS_IN_LEASES = (0.75, 0.75, 1.25)
 """Taken in turn while faults strike, so that both kinds of deadline come to end an offer."""

@@ -1,0 +1,34 @@
+"""How the handshake and the control connection frame what they say, so that no change to it goes unseen."""
+
+import struct
+from zlib import crc32
+
+# The length has a checksum of its own: were it wrong, the reader would wait for bytes that never come.
+_FIELDS = struct.Struct("<II")  # the payload's length and checksum
+_HEADER = struct.Struct("<III")
+HEADER_BYTES = _HEADER.size
+
+Bytes = bytes | bytearray
+
+
+class CorruptionError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("a control message was corrupted in transit, and failed its checksum")
+
+
+def header_for(payload: Bytes) -> bytes:
+    size, checksum = len(payload), crc32(payload)
+    return _HEADER.pack(size, checksum, crc32(_FIELDS.pack(size, checksum)))
+
+
+def read_header(data: Bytes) -> tuple[int, int]:
+    """The length and the checksum of the payload that follows."""
+    size, checksum, own = _HEADER.unpack_from(data)
+    if own != crc32(data[: _FIELDS.size]):
+        raise CorruptionError
+    return size, checksum
+
+
+def verify(payload: Bytes, checksum: int) -> None:
+    if crc32(payload) != checksum:
+        raise CorruptionError
