@@ -34,6 +34,9 @@ def daemon(hardship_nursery):
 
 
 @pytest.fixture
-def other_users():
+def other_users(hardship_nursery, request):
+    """Children can then `shortages.become` them, and still run the functions of the test's own file."""
     if os.geteuid() or Path("/proc/self/uid_map").read_text().split()[:2] != ["0", "0"]:
         pytest.skip("only the host's root can become another user")
+    hardship_nursery.run(exec, f"import sys; sys.path.append({str(request.path.parent)!r})")
+    hardship_nursery.run(exec, f"import {request.module.__name__}")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib.machinery
 import os
 import resource
 import secrets
@@ -22,6 +23,7 @@ from support import hosts, resident
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of, scramble, tokens
 
 _PR_SET_DUMPABLE = 4
+_IMPORTED_ON_DEMAND = ("encodings.utf_8_sig", "support.nodes", "support.pairs")
 
 _lasting = contextlib.ExitStack()
 
@@ -80,8 +82,21 @@ def have_own_shared_memory(options="size=4m"):
     subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", "/dev/shm"], check=True)
 
 
+class _NoMoreImports:
+    @staticmethod
+    def find_spec(name, *_):
+        raise ModuleNotFoundError(f"{name} must be imported before become(): add it to _IMPORTED_ON_DEMAND")
+
+
 def become(user):
-    """As after a login, when the user's other processes may read this one's memory."""
+    """As after a login, when the user's other processes may read this one's memory.
+
+    The checkout and Python itself may be in folders that only root can read. So nothing is imported from then
+    on, wherever they are, and a test that passes in one place passes in all.
+    """
+    for name in _IMPORTED_ON_DEMAND:
+        importlib.import_module(name)
+    sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _NoMoreImports)
     os.setgroups([])
     os.setresgid(user, user, user)
     os.setresuid(user, user, user)
