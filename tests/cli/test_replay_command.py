@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 
@@ -169,7 +170,7 @@ def test_a_rotated_trace_says_so(tmp_path):
 
 def test_what_is_not_a_trace_is_unusable(copies, tmp_path):
     (tmp_path / "notes.txt").write_text("hello\n")
-    edit(copies / "decode.jsonl", b'"fsmkv_trace":1', b'"fsmkv_trace":99')
+    edit(copies / "decode.jsonl", b'"fsmkv_trace":', b'"fsmkv_trace":9')
     assert "is not an fsmkv trace" in replay(tmp_path / "notes.txt", status=2)
     assert "holds no trace" in replay(tmp_path, status=2)
     assert "No such file" in replay(tmp_path / "absent.jsonl", status=2)
@@ -189,6 +190,21 @@ def test_an_unusable_output_is_refused_and_no_trace_is_overwritten(copies, tmp_p
     assert "it is a folder" in replay(copies, option, tmp_path, status=2)
     assert "folder does not exist" in replay(copies, option, tmp_path / "absent" / "out", status=2)
     assert "No space left" in replay(copies, option, "/dev/full", status=2)
+
+
+@pytest.mark.parametrize("option", ["--html", "--perfetto"])
+def test_an_export_is_as_private_as_the_traces_and_no_stray_stops_a_replay(copies, option):
+    (copies / "requests.jsonl").write_text('{"timestamp": 0, "input_length": 600}\n')
+    output = copies / "export.jsonl.out"
+    for _ in range(2):
+        assert "Note" not in replay(copies, option, output)
+        assert stat.S_IMODE(output.stat().st_mode) == 0o600
+        output.chmod(0o644)
+
+
+def test_an_export_does_not_overwrite_a_trace_of_a_newer_version(traces, tmp_path):
+    (newer := tmp_path / "newer.jsonl").write_text('{"fsmkv_trace":99}\n')
+    assert "it is a trace" in replay(traces, "--html", newer, status=2)
 
 
 def test_a_refused_replay_leaves_its_outputs_alone(traces, tmp_path):

@@ -2,12 +2,15 @@
 
 import json
 import os
+import stat
 import subprocess
 import sys
 
 import pytest
 
 import fsmkv
+from fsmkv.cli.run import recording
+from fsmkv.cli.run.sides import Role
 from fsmkv.trace import replay
 
 
@@ -27,6 +30,24 @@ def test_a_folder_replays_as_the_last_run_and_earlier_ones_are_kept(tmp_path):
         result = replay(traces)
         assert (result.ok, result.paired, set(result.statuses)) == (True, requests, {"OK"})
         assert all(process.ending for process in result.processes)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.rglob("*.jsonl")} == {0o600}
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_TRACE_BYTES", 350), ("MAX_EARLIER_FILES", 3)])
+def test_earlier_runs_are_bounded_and_lose_their_oldest_traces_only(tmp_path, monkeypatch, limit, value):
+    monkeypatch.setattr(recording, limit, value)
+    (tmp_path / "decode.jsonl.2").write_text("mine")
+    for _ in range(4):
+        for name in "decode.jsonl", "decode.jsonl.3":
+            (tmp_path / name).write_text('{"fsmkv_trace":1}'.ljust(100))
+        if recording.prepare(tmp_path, [Role.DECODE]).name == "earlier-1":
+            (tmp_path / "earlier-1" / "notes.txt").write_text("mine")
+    assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")) == [
+        "decode.jsonl.2",
+        *("earlier-1", "earlier-1/notes.txt"),
+        *("earlier-3", "earlier-3/decode.jsonl"),
+        *("earlier-4", "earlier-4/decode.jsonl", "earlier-4/decode.jsonl.3"),
+    ]
 
 
 @pytest.mark.parametrize(

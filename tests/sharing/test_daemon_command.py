@@ -203,6 +203,7 @@ def test_the_traces_of_a_daemon_and_a_worker_replay(bare, tmp_path):
     result = replay(tmp_path, key=str(plain.pid))
     assert (result.ok, sorted(process.kind for process in result.processes)) == (True, ["daemon", "worker"])
     assert [story.states[0].state for story in result.stories] == ["ALIVE"]
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
     assert CliRunner().invoke(app, ["replay", str(tmp_path), "--key", "mailbox"]).exit_code == 0
     trace = tmp_path / "daemon.jsonl"
     trace.write_text(trace.read_text().replace('"Assign","slot":1', '"Assign","slot":0'))

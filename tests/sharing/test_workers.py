@@ -18,6 +18,7 @@ import fsmkv
 from fsmkv.node import DaemonLostError, EvictedError, LockTimeoutError, Worker
 from fsmkv.node.sharing import status
 from fsmkv.node.sharing.segment import Segment
+from fsmkv.trace import replay
 from support import sharing
 from support.contents import PATIENCE, eventually
 from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
@@ -275,7 +276,7 @@ def test_a_forked_child_does_not_keep_a_restarted_worker_from_its_trace(node, tm
     try:
         parent.kill()
         node.worker(record=tmp_path / "worker.jsonl")
-        assert sorted(path.name for path in tmp_path.iterdir()) == ["worker.jsonl", "worker.jsonl.1"]
+        assert [process.name for process in replay(tmp_path).processes] == ["worker", "worker.1"]
     finally:
         os.kill(child, signal.SIGKILL)
 

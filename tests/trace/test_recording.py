@@ -16,6 +16,7 @@ from fsmkv import Engine, Error
 from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
 from fsmkv.trace import replay
+from fsmkv.trace.format import FORMAT_VERSION
 from fsmkv.trace.recording import writer
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.traces import AUX, SECRET, read_lines, record_varied_run
@@ -47,7 +48,7 @@ def test_the_lines_are_as_the_format_says(tmp_path):
     header, *entries, last = read_lines(record_varied_run(tmp_path) / "decode.jsonl")
     assert (next(iter(header)), header["fsmkv_trace"], last) == (
         "fsmkv_trace",
-        1,
+        FORMAT_VERSION,
         {"n": len(entries), "end": "the engine was closed"},
     )
     assert [entry["n"] for entry in entries] == list(range(len(entries)))
@@ -66,8 +67,11 @@ def test_a_long_run_stays_within_its_limit_and_what_is_kept_replays(tmp_path, tr
     record_varied_run(tmp_path, transport, transfers=400, record_limit=1 << 18)
     for name in ("prefill", "decode"):
         files = sorted(tmp_path.glob(f"{name}*"))
-        assert [path.name for path in files] == [f"{name}.jsonl", f"{name}.jsonl.1"]
-        assert 1 << 16 < sum(path.stat().st_size for path in files) <= 1 << 18
+        assert [path.name for path in files] == [
+            f"{name}.jsonl",
+            *(f"{name}.jsonl.{n}" for n in range(1, len(files))),
+        ]
+        assert 0.8 * (1 << 18) < sum(path.stat().st_size for path in files) <= 1 << 18
     result = replay(tmp_path, key="left open")
     assert (result.ok, result.notes) == (True, [])
     assert all(process.dropped > 0 for process in result.processes)
@@ -107,14 +111,6 @@ def test_a_disk_that_hangs_holds_nothing_up(make_engine, tmp_path, monkeypatch, 
 def test_a_trace_replays_from_the_moment_that_its_engine_exists(make_engine, tmp_path):
     engine = make_engine(record=tmp_path / "p.jsonl")
     assert [process.address for process in replay(tmp_path).processes] == [engine.address]
-
-
-def test_a_restart_keeps_the_trace_of_the_run_before(make_engine, tmp_path):
-    for _ in range(2):
-        with Engine(record=tmp_path / "p.jsonl") as prefill:
-            transfer(prefill, make_engine())
-    assert len(replay(tmp_path).processes) == 2
-    assert len(replay(tmp_path / "p.jsonl").processes) == 1
 
 
 def test_a_path_that_cannot_be_used_raises_and_destroys_nothing(make_engine, tmp_path):

@@ -2,6 +2,8 @@
 
 import codecs
 import gc
+import gzip
+import os
 import re
 import shutil
 import tracemalloc
@@ -214,7 +216,7 @@ def test_the_checker_catches_a_core_that_agrees_with_its_own_trace(tmp_path, mon
         (b'{"n": 0}\n', "not an fsmkv trace"),
         (b'{"fsmkv_trace":1,"core', "not a whole header"),
         (b'{"fsmkv_trace":1}\n', "not a whole header"),
-        (b'{"fsmkv_trace":2}\n', "format version 2, not 1: upgrade"),
+        (b'{"fsmkv_trace":99}\n', "format version 99, not .: upgrade"),
     ],
 )
 def test_what_is_not_a_trace_of_this_version_is_refused(tmp_path, content, words):
@@ -229,6 +231,78 @@ def test_missing_files_and_folders_without_traces_are_refused(tmp_path):
     (tmp_path / "report.html").write_text("<p>")
     with pytest.raises(NotATraceError, match="holds no trace"):
         replay(tmp_path)
+
+
+WORKLOAD = b'{"timestamp": 0, "input_length": 600}\n'
+STRAYS = {
+    "requests.jsonl": lambda path: path.write_bytes(WORKLOAD),
+    "requests.jsonl.1": lambda path: path.write_bytes(WORKLOAD),
+    "decode.jsonl.1": lambda path: path.write_bytes(WORKLOAD),
+    "wide.jsonl": lambda path: path.write_text(WORKLOAD.decode(), "utf-16"),
+    "prompts.jsonl": lambda path: path.write_text('{"n": 1, "t": 2, "event": "fsmkv_trace"}\n'),
+    "report.json": lambda path: path.write_text('{"key": "fsmkv_trace"}'),
+    "empty.jsonl": Path.touch,
+    "server.log": lambda path: path.write_text('INFO wrote {"fsmkv_trace":1}\n'),
+    ".decode.jsonl.swp": lambda path: path.write_bytes(b"b0VIM" + bytes(range(256))),
+    "decode.jsonl.gz": lambda path: path.write_bytes(gzip.compress(path.with_suffix("").read_bytes())),
+    "folder.jsonl": Path.mkdir,
+    ".#decode.jsonl": lambda path: path.symlink_to("absent"),
+    "loop.jsonl": lambda path: path.symlink_to(path.name),
+    "pipe.jsonl": os.mkfifo,
+    "x" * 255: lambda path: path.write_bytes(WORKLOAD),
+}
+
+
+@pytest.mark.parametrize("name", STRAYS, ids=lambda name: name[:20])
+def test_a_stray_file_is_passed_over_unless_it_is_named_or_alone(folder, name):
+    STRAYS[name](folder / name)
+    result = replay(folder)
+    assert (result.ok, result.notes, result.statuses) == (True, [], STATUSES)
+    with pytest.raises(NotATraceError):
+        replay([folder, folder / name])
+    for trace in "prefill.jsonl", "decode.jsonl":
+        (folder / trace).unlink()
+    with pytest.raises(NotATraceError, match="holds no trace"):
+        replay(folder)
+
+
+@pytest.mark.parametrize("name", ["decode.jsonl~", "#decode.jsonl#", "decode (copy).jsonl"])
+def test_a_backup_counts_once_and_lends_no_name(folder, trace, name):
+    shutil.copy(trace, folder / name)
+    result = replay(folder)
+    assert (result.ok, result.statuses) == (True, STATUSES)
+    assert sorted(process.name for process in result.processes) == ["decode", "prefill"]
+
+
+SPOILINGS = {
+    "does not start with a trace's header": lambda text: text.partition(b"\n")[2],
+    "not an fsmkv trace": lambda text: bytes(100) + text[100:],
+    "line 1 is not a whole header": lambda text: text[:100],
+    "upgrade fsmkv": lambda text: text.replace(b'"fsmkv_trace":', b'"fsmkv_trace":9'),
+    r"line \d\d is not a whole header": lambda text: text + text[:100] + b"\n",
+}
+
+
+@pytest.mark.parametrize("words", SPOILINGS)
+def test_a_damaged_or_newer_trace_is_not_taken_for_a_stray(folder, trace, words):
+    (folder / "prefill.jsonl.1").write_bytes(spoiled := SPOILINGS[words](trace.read_bytes()))
+    (note,) = replay(folder / "prefill.jsonl").notes
+    assert re.search(words, note)
+    (folder / "prefill.jsonl.1").unlink()
+    trace.write_bytes(spoiled)
+    with pytest.raises(NotATraceError, match=rf"decode\.jsonl.*{words}"):
+        replay(folder)
+
+
+def test_what_may_have_been_a_trace_is_left_out_with_a_note(folder, trace):
+    (folder / "zeroed.jsonl").write_bytes(bytes(4096))
+    (folder / "excerpt.txt").write_bytes(trace.read_bytes().partition(b"\n")[2])
+    result = replay(folder)
+    assert (result.ok, result.statuses) == (True, STATUSES)
+    assert [Path(note.partition(" was left out")[0]).name for note in result.notes] == [
+        "excerpt.txt",
+        "zeroed.jsonl",
+    ]
 
 
 def test_a_file_given_twice_counts_once(folder, trace):

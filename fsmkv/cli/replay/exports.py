@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 from fsmkv.errors import Error
-from fsmkv.trace import NotATraceError, Replay
+from fsmkv.trace import Replay
 from fsmkv.trace.exporting.page import PageExport
 from fsmkv.trace.exporting.perfetto import PerfettoExport
-from fsmkv.trace.replaying.reader import read_part
+from fsmkv.trace.recording.files import create_private
+from fsmkv.trace.replaying.reader import has_header
 from fsmkv.trace.story import Story
 
 
@@ -33,7 +34,7 @@ class Exports:
     def write(self, result: Replay) -> None:
         for path, export in self._exports.items():
             try:
-                with path.open("wb") as file:
+                with create_private(path) as file:
                     export.write(result, file)
             except OSError as problem:
                 raise _unwritable(path, problem.strerror) from None
@@ -52,16 +53,8 @@ def _require_writable(path: Path) -> None:
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise _unwritable(path, os.strerror(errno.EACCES))
     # Any trace, given or not: in `--html a.jsonl b.jsonl` the page's name was forgotten.
-    if _is_a_trace(path):
+    if has_header(path):
         raise _unwritable(path, "it is a trace, which would be lost")
-
-
-def _is_a_trace(path: Path) -> bool:
-    try:
-        read_part(path)
-    except NotATraceError:
-        return False
-    return True
 
 
 def _unwritable(path: Path, cause: str | None) -> Error:

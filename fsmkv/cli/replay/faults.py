@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fsmkv.trace import NotATraceError, Replay
 from fsmkv.trace.checking.breach import Breach
-from fsmkv.trace.replaying.reader import Line, read_part
+from fsmkv.trace.replaying.reader import Line, parts_of
 from fsmkv.trace.replaying.summary import Process
 
 
@@ -22,7 +22,8 @@ def _places(process: Process, events: set[int]) -> dict[int, tuple[Path, int | N
     places: dict[int, tuple[Path, int | None]] = {}
     for path in process.files:
         try:
-            for number, line in read_part(path).lines():
+            parts = [part for part in parts_of(path) if part.header.incarnation == process.incarnation]
+            for number, line in (each for part in parts for each in part.lines()):
                 if isinstance(line, Line) and line.n in events:
                     places[line.n] = path, number
                     if len(places) == len(events):

@@ -9,6 +9,7 @@ from fsmkv.errors import Error
 from fsmkv.handlers.stepping import BaseTurn
 from fsmkv.layout.numbers import whole
 from fsmkv.trace.format import Entry, Header, closed, entry_line, header_line, last_line
+from fsmkv.trace.recording.files import NEAR_EMPTY_BYTES
 from fsmkv.trace.recording.kind import ENGINE, Kind
 from fsmkv.trace.recording.writer import Writer
 
@@ -19,18 +20,19 @@ _BEHIND = "its file fell too far behind"
 
 
 class Recorder:
-    """Two files, each of half the limit, take turns. Each starts with a snapshot, and so replays alone."""
+    """A run that goes on in a new file starts it with a snapshot, so each file replays alone."""
 
     def __init__(self, path: Path, limit: int = MAX_TRACE_BYTES, kind: Kind = ENGINE) -> None:
-        self.writer = Writer(path)
+        self.writer = Writer(path, limit)
         self._kind = kind
-        self._file_limit = limit // 2
         self._count = self._room = 0
 
     def begin(self, core: Any, incarnation: str, address: str, now: float, wall_time: float) -> None:
         self._identity = incarnation, address
         self._wall_offset = wall_time - now
         self._add_header(core, now)
+        # A near-empty run stays in one file, so that it is kept or deleted whole.
+        self._room = max(self._room - self.writer.files.inherited, NEAR_EMPTY_BYTES)
         self.writer.flush()  # so that even a process that is killed at once leaves a trace
 
     def record(self, event: Any, turn: BaseTurn[Any, Any]) -> None:
@@ -45,7 +47,7 @@ class Recorder:
         self._count += 1
         self.writer.add(line)
         self._room -= len(line)
-        if self._room <= 0 and self.writer.can_rotate:
+        if self._room <= 0 and self.writer.files.can_rotate:
             self.writer.rotate()
             self._add_header(turn.core, turn.now)
 
@@ -70,9 +72,9 @@ class Recorder:
         )
         line = header_line(header)
         self.writer.add(line)
-        # A tenth is kept for the line that crosses the mark. And however large a snapshot is, as many
-        # bytes of events follow it, so that taking snapshots never becomes the process's main work.
-        self._room = max(self._file_limit * 9 // 10 - len(line), len(line))
+        # However large a snapshot is, as many bytes of events follow it, so that taking snapshots never
+        # becomes the process's main work.
+        self._room = max(self.writer.files.full_size - len(line), len(line))
 
 
 def checked_options(path: Any, limit: Any) -> tuple[Path, int] | None:

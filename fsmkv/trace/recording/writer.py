@@ -1,17 +1,14 @@
-"""A trace's file, written on a thread of its own so that no transfer waits for a disk."""
+"""Writes a trace on a thread of its own, so that no transfer waits for a disk."""
 
 import contextlib
-import fcntl
-import io
 import logging
-import os
-import stat
 import threading
 import time
 from collections import deque
 from pathlib import Path
 
 from fsmkv.errors import Error
+from fsmkv.trace.recording.files import Files
 
 MAX_UNWRITTEN_BYTES = 64 << 20
 GATHER_SECONDS = 0.02  # how much of its trace a killed process loses
@@ -19,26 +16,20 @@ BUSY_SECONDS = 0.5
 FLUSH_SECONDS = 5.0
 
 _NEW_FILE = b""
-_TRACE_PREFIX = b'{"fsmkv_trace":'
 # With no NullHandler: a trace was asked for, so its loss is told even to a program that set up no logging.
 log = logging.getLogger("fsmkv.trace")
-
-
-def earlier_part(path: Path) -> Path:
-    return path.with_name(f"{path.name}.1")
 
 
 class Writer:
     """The calls that add to the trace come one at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, limit: int) -> None:
         self.fault: str | None = None  # why the trace stopped early
         self._path = path
         try:
-            self._file = _open_afresh(path)
+            self.files = Files(path, limit)
         except (OSError, ValueError) as problem:
             raise Error(f"record={str(path)!r} cannot be written: {problem}") from None
-        self.can_rotate = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         self._lines: deque[bytes] = deque()
         self._added = self._written = 0
         self._busy = threading.Event()
@@ -47,7 +38,7 @@ class Writer:
         try:
             self._thread.start()
         except RuntimeError as problem:
-            self._file.close()
+            self.files.close()
             raise Error(f"record={str(path)!r} cannot be written: {problem}") from None
 
     @property
@@ -63,7 +54,7 @@ class Writer:
             self._busy.set()
 
     def rotate(self) -> None:
-        """What has been added becomes the earlier part, in place of any before it."""
+        """What has been added becomes an older file."""
         self.add(_NEW_FILE)
 
     def flush(self) -> None:
@@ -77,7 +68,7 @@ class Writer:
         self._thread.join(FLUSH_SECONDS)
 
     def close_descriptor(self) -> None:
-        self._file.close()
+        self.files.close()
 
     def stop(self, cause: str) -> None:
         self._finish()
@@ -99,7 +90,7 @@ class Writer:
             self._lines.clear()
         finally:
             with contextlib.suppress(OSError):
-                self._file.close()
+                self.files.close()
 
     def _write_while_busy(self) -> None:
         """Waking this thread would cost a transfer more than its lines do, so it keeps its own time."""
@@ -124,39 +115,10 @@ class Writer:
             batch += line
             if line == _NEW_FILE:
                 self._write(batch)
-                self._file.close()
-                self._file = _open_afresh(self._path)
+                self.files.rotate()
         self._write(batch)
 
     def _write(self, batch: bytearray) -> None:
-        while batch:
-            count = os.write(self._file.fileno(), batch)
-            self._written += count
-            del batch[:count]
-
-
-def _open_afresh(path: Path) -> io.FileIO:
-    """A trace that is there already is moved aside, as it may be all that is left of a crash."""
-    file = _open_locked(path)
-    if os.fstat(file.fileno()).st_size == 0:
-        return file
-    with file, path.open("rb") as existing:
-        if not _TRACE_PREFIX.startswith(existing.read(len(_TRACE_PREFIX))):
-            raise FileExistsError("it holds something other than a trace")
-        path.replace(earlier_part(path))
-    return _open_locked(path)
-
-
-def _open_locked(path: Path) -> io.FileIO:
-    # Without O_NONBLOCK, opening a pipe that nobody reads would wait for ever.
-    file = io.FileIO(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_CLOEXEC, 0o666), "w")
-    os.set_blocking(file.fileno(), True)
-    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise FileExistsError("another engine is recording there") from None
-        except OSError:
-            pass  # some file systems have no locks
-    return file
+        size = len(batch)
+        self.files.write(batch)
+        self._written += size

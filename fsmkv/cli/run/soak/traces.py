@@ -1,7 +1,6 @@
 """Every life of every rank leaves a trace, and each must replay."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 from collections import Counter
@@ -14,14 +13,14 @@ from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.workload import Request
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import closed
+from fsmkv.trace.recording.files import older_files
 from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, MIN_TRACE_BYTES
-from fsmkv.trace.recording.writer import earlier_part
 
 LINE_BYTES_A_TRANSFER = 2 << 10
 LINE_BYTES_A_PIECE = 1 << 10
-FLIGHTS_IN_A_TAIL = 18
+FLIGHTS_IN_A_TAIL = 20
 """Up to four may follow a round's process fault, and beside a large snapshot of remembered failures a trace
-is sure to keep events for only 22% of its limit."""
+is sure to keep events for only a fifth of its limit."""
 
 
 class Traces:
@@ -46,9 +45,9 @@ class Traces:
         self._deaths[place] += 1
         old = recording.trace_path(self.folder, place)
         new = recording.killed_path(old, self._deaths[place])
-        for source, target in (old, new), (earlier_part(old), earlier_part(new)):
+        for path in old, *older_files(old):
             with contextlib.suppress(FileNotFoundError):
-                os.rename(source, target)
+                path.rename(path.with_name(path.name.replace(old.name, new.name)))
         self._of_the_killed.append(new)
 
     def find_fault(self, *, closed_by_now: bool) -> str | None:
@@ -69,9 +68,9 @@ class Traces:
 
     def forget_the_killed(self) -> None:
         while self._of_the_killed:
-            path = self._of_the_killed.pop()
-            path.unlink(missing_ok=True)
-            earlier_part(path).unlink(missing_ok=True)
+            newest = self._of_the_killed.pop()
+            for path in newest, *older_files(newest):
+                path.unlink(missing_ok=True)
 
     def keep(self) -> None:
         self._is_evidence = True
