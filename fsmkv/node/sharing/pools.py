@@ -19,7 +19,7 @@ from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.node.sharing import gpus, offsets
 from fsmkv.node.sharing.errors import EvictedError
-from fsmkv.node.sharing.segment import Segment, open_file, refusals_of, unlink
+from fsmkv.node.sharing.segment import Segment, open_file, refusals_of, require_own, unlink
 from fsmkv.transports import room
 from fsmkv.transports.memory import Order, lay_out
 
@@ -145,9 +145,11 @@ class Pool:
         return f"<fsmkv.node.Pool of {self.nbytes:,} bytes on device {self.device}>"
 
     def _map(self, segment: Segment) -> Any:
+        segment.require_own()
         if record := record_of(self.handle):
             words = map(segment.words.load64, range(record, record + _RECORD_WORDS.size, 8))
             return gpus.attach(_RECORD_WORDS.pack(*words), self.nbytes)
         name = host_pool_name(segment.name)
         with open_file(name) as file, refusals_of(name):
+            require_own(name, file)
             return np.frombuffer(native.Mapping(file.fileno(), self.nbytes, True), np.uint8)  # type: ignore[call-overload]

@@ -77,6 +77,7 @@ class Segment:
             filed_as = f"{name}.draft" if is_new else name
             with contextlib.ExitStack() as on_failure:
                 file = on_failure.enter_context(open_file(filed_as, posix_ipc.O_CREAT))
+                require_own(filed_as, file)
                 if not _lock_byte(file, DAEMON):
                     raise Error(f"another daemon already serves {name}")
                 if is_new and _path(name).exists():  # another has just revealed its own
@@ -152,6 +153,9 @@ class Segment:
         watched = offsets.DOORBELL, offsets.MAILBOX, offsets.DAEMON_BEAT, (*offsets.BEATS, *offsets.LOCKS)
         return native.Lookout(self.words, *watched, _LOOKOUT_SECONDS, SUSPICION_SECONDS)
 
+    def require_own(self) -> None:
+        require_own(self.name, self._file)
+
     def has_its_name(self) -> bool:
         return os.fstat(self._file.fileno()).st_nlink > 0
 
@@ -167,6 +171,14 @@ class Segment:
 def open_file(name: str, flags: int = 0) -> io.FileIO:
     with refusals_of(name), descriptors.no_fork:
         return descriptors.as_file(posix_ipc.SharedMemory(name, flags, mode=0o600).fd)
+
+
+def require_own(name: str, file: io.FileIO) -> None:
+    """Names are easy to guess, so another user may have been there first. Root can read everything anyway."""
+    if (owner := os.fstat(file.fileno()).st_uid) not in (os.geteuid(), 0):
+        raise Error(
+            f"the shared memory {name} belongs to user {owner}: run as that user, or use another name"
+        )
 
 
 def unlink(name: str) -> None:

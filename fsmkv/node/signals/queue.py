@@ -71,7 +71,8 @@ class LayerQueue:
         sysv_ipc = _sysv_ipc()
         try:
             queue = sysv_ipc.MessageQueue(self.key, sysv_ipc.IPC_CREAT, self._mode, _RECEIVE_BYTES)
-            require_own(f"the queue {self._name}", queue.uid, self._mode)
+            for owner in queue.uid, queue.cuid:  # its creator keeps an owner's rights
+                require_own(f"the queue {self._name}", owner, self._mode)
         except (OSError, ValueError, sysv_ipc.Error) as problem:
             raise Error(f"the queue {self._name} cannot be opened: {problem}") from None
         return queue
