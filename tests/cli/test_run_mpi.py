@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,24 @@ def test_each_process_of_a_job_takes_one_rank(tmp_path, transport, under):
     assert (result["requests"], result["transport"]) == (20, transport)
     assert sorted(os.listdir(tmp_path)) == ["decode-0.jsonl", "decode-1.jsonl", "prefill.jsonl"]
     assert replay(tmp_path).ok
+
+
+@needs_mpi
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("victim", "signal_number"),
+    [("a rank", signal.SIGKILL), ("mpiexec", signal.SIGTERM), ("mpiexec", signal.SIGKILL)],
+)
+def test_a_job_that_the_run_starts_has_no_open_launcher_and_ends_as_one(tmp_path, victim, signal_number):
+    with runs.started(*ENDLESS, "--transport=mpi", "--record", tmp_path) as mpiexec:
+        runs.await_serving(mpiexec, tmp_path / "decode.jsonl")
+        held = {os.readlink(path) for path in Path(f"/proc/{mpiexec.pid}/fd").iterdir()}
+        tcp = [line.split()[9] for line in Path("/proc/net/tcp").read_text().splitlines()]
+        assert not held & {f"socket:[{inode}]" for inode in tcp}
+        ranks = runs.children_of(mpiexec.pid)
+        os.kill(mpiexec.pid if victim == "mpiexec" else ranks[1], signal_number)
+        assert finish(mpiexec).returncode != 0
+    runs.wait_until(lambda: not any(map(runs.is_running, ranks)))
 
 
 @needs_mpi

@@ -58,6 +58,8 @@ def start_again_under_mpiexec(options: Options) -> NoReturn:
     mpiexec = find_mpiexec()
     if mpiexec is None:
         raise PlanError("--transport mpi needs mpiexec, and there is none. To install one: pip install mpich")
+    # MPICH's usual launcher listens on every interface. This one opens no port.
+    mpiexec = shutil.which(f"{mpiexec}.gforker") or mpiexec
     size = str(len(options.places(*Role)))
     display.show_note(f"Starting again under {mpiexec} -n {size}")
     command = [mpiexec, "-n", size, *children.python("fsmkv"), *sys.argv[1:]]
