@@ -12,7 +12,7 @@ import msgspec
 from fsmkv.entities import effects, events
 from fsmkv.entities.messages import Grant
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only adds to version 1, so both are read alike
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
 HANDLERS_REVISION = 2
@@ -47,7 +47,7 @@ class OpenLink(msgspec.Struct, frozen=True):
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
-    """A file's first line. One that continues another also says how things stood when it began."""
+    """The first line of a run in a file. One that continues another file also says how things stood."""
 
     fsmkv_trace: int = FORMAT_VERSION
     kind: str = "engine"

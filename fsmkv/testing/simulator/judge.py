@@ -13,6 +13,7 @@ from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.trace.checking.checker import Checker
 from fsmkv.trace.format import FINAL_STATES, Entry, Header, entry_line, header_line
+from fsmkv.trace.recording.files import create_private
 
 # No engine says these, so a run may forge them to break the protocol.
 ILLEGAL_MESSAGES = (Forget(cache=1), TurnAway(Status.LIMIT, ""))
@@ -51,7 +52,8 @@ class Judge:
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / f"{header.incarnation}.jsonl" for header, _ in self._traces]
         for path, (header, entries) in zip(paths, self._traces, strict=True):
-            path.write_bytes(b"".join([header_line(header), *map(entry_line, entries)]))
+            with create_private(path) as file:
+                file.writelines([header_line(header), *map(entry_line, entries)])
         return paths
 
 

@@ -58,7 +58,7 @@ class Rerun:
         self._decode_event, self._decode_effects = _decoders(self._kind)
         self._core: Any = None
         self._time = -math.inf
-        self._path, self._line = trace.parts[0].path, 1  # that is being read
+        self._path, self._line = trace.parts[0].path, trace.parts[0].line  # that is being read
 
     @property
     def was_closed(self) -> bool:
@@ -77,7 +77,7 @@ class Rerun:
         try:
             self._start(self.trace.header)
             for part in self.trace.parts:
-                self._path, self._line = part.path, 1
+                self._path, self._line = part.path, part.line
                 _require_number(next_number, part.header.first)
                 for self._line, line in part.lines():
                     if isinstance(line, Damage):

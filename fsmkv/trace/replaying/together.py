@@ -30,8 +30,8 @@ def replay(
 
     It streams: memory follows the open operations, and `on_story` is given each one as it ends.
     """
-    found = find_traces([traces] if isinstance(traces, str | os.PathLike) else traces)
     result, checker = Replay(), Checker()
+    found = find_traces([traces] if isinstance(traces, str | os.PathLike) else traces, result.notes.append)
     summary = Summary(result, key, on_story)
     runs = [_Run(trace, name, checker, summary) for trace, name in zip(found, _names(found), strict=True)]
     going = list(runs)
