@@ -47,7 +47,7 @@ class OpenLink(msgspec.Struct, frozen=True):
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
-    """A file's first line. One that continues another also says how things stood when it began."""
+    """The first line of a run in a file. One that continues another file also says how things stood."""
 
     fsmkv_trace: int = FORMAT_VERSION
     kind: str = "engine"
