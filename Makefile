@@ -267,14 +267,16 @@ test-transformers: $(TEST_TOOLS) ## Transformers, with a real model of 270 MB fr
 	FSMKV_TEST_MODEL=$(MODEL) $(BIN)/pytest tests/huggingface --timeout=600
 
 # vLLM has an environment of its own, which borrows PyTorch, pytest and fsmkv from the usual one.
-VLLM_VENV ?= .venv-vllm
+# To test the oldest release that the connector takes: make test-connector VLLM=0.35.0
+VLLM ?= 0.36.0
+VLLM_VENV ?= .venv-vllm/$(VLLM)
 VLLM_TESTS := tests/vllm_connector
 VLLM_PIP := $(VLLM_VENV)/bin/pip install --quiet --no-compile --no-warn-conflicts
 VLLM_PYTHON := PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/python
 VLLM_PYTEST := $(VLLM_PYTHON) -m pytest --confcutdir $(VLLM_TESTS)
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-test-connector: $(VLLM_VENV)/.importable ## The vLLM connector, against vLLM's own classes
+test-connector: $(VLLM_VENV)/.importable ## The vLLM connector, against vLLM's own classes (VLLM)
 	$(VLLM_PYTEST) $(VLLM_TESTS) --ignore $(VLLM_TESTS)/test_real_servers.py
 
 test-vllm: test-connector $(VLLM_VENV)/.serving ## The same, and real vLLM servers
@@ -288,7 +290,7 @@ $(VLLM_VENV)/.importable: $(VLLM_TESTS)/requirements.txt | $(TEST_TOOLS)
 	$(BIN)/python -m venv $(VLLM_VENV)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(VLLM_PYTHON) $(SITE))/borrowed.pth"
 	$(VLLM_PIP) --requirement $<
-	$(VLLM_PIP) --no-deps vllm==0.35.0 xgrammar==0.2.9
+	$(VLLM_PIP) --no-deps vllm==$(VLLM) xgrammar==0.2.9
 	touch $@
 
 # vLLM lists what it needs on any device first, and then PyTorch and the CUDA packages.

@@ -25,9 +25,10 @@ def make_shell(tmp_path):
 
 
 @pytest.fixture
-def warnings(caplog):
-    """vLLM's loggers do not reach the root, where pytest listens."""
+def warnings(caplog, monkeypatch):
+    """The connector's own, once each. vLLM has warnings for every shell."""
     logger = logging.getLogger("vllm.fsmkv")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    with caplog.filtering(logging.Filter(logger.name)):
+        yield caplog

@@ -65,7 +65,16 @@ class Hollow(torch.nn.Module):
     def compute_logits(self, hidden_states): ...
 
 
-def make_config(folder, heads, tp, pp, block_size, batch, seats, policy, options):
+def transfer_of(options, among):
+    """`among` lists the children of a `MultiConnector`, with `None` in the place of fsmkv's."""
+    ours = CONNECTOR | {"kv_role": "kv_both", "kv_connector_extra_config": options}
+    if not among:
+        return ours
+    children = {"connectors": [child or ours for child in among]}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
+
+
+def make_config(folder, heads, tp, pp, block_size, batch, seats, transfer):
     if "Hollow" not in ModelRegistry.get_supported_archs():
         ModelRegistry.register_model("Hollow", Hollow)
     shape = {"n_layer": LAYERS, "n_head": 8, "num_key_value_heads": heads, "n_embd": 64}
@@ -83,15 +92,21 @@ def make_config(folder, heads, tp, pp, block_size, batch, seats, policy, options
             max_num_batched_tokens=batch,
             max_num_seqs=seats,
             async_scheduling=False,
-            disable_hybrid_kv_cache_manager=False,
         ),
-        kv_transfer_config=configs.KVTransferConfig(
-            **CONNECTOR, kv_role="kv_both", kv_load_failure_policy=policy, kv_connector_extra_config=options
-        ),
+        kv_transfer_config=configs.KVTransferConfig(**transfer),
     )
     parallel = config.parallel_config
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.world_size = tp, pp, tp * pp
     return config
+
+
+def plan(config, layers):
+    """The scheduler's caches, and each worker's."""
+    arguments = config, layers, [2**30] * len(layers), planning.get_global_kv_cache_groups(config, layers)
+    if hasattr(planning, "plan_kv_cache"):  # since vLLM 0.36
+        return planning.plan_kv_cache(*arguments)
+    planned = planning.get_kv_cache_configs(*arguments)
+    return utils.generate_scheduler_kv_cache_config(planned), planned
 
 
 class Rank:
@@ -137,17 +152,17 @@ class Shell:
 
     def __init__(
         self, folder, kinds=(full,), *, tp=1, pp=1, heads=4, dtype=torch.bfloat16, order="LBHNC", page=None,
-        block_size=BLOCK, backend="FLASH_ATTN", batch=256, seats=8, policy="fail", spec=(), **options,
+        block_size=BLOCK, backend="FLASH_ATTN", batch=256, seats=8, policy="fail", spec=(), among=(),
+        **options,
     ):  # fmt: skip
-        self.config = config = make_config(folder, heads, tp, pp, block_size, batch, seats, policy, options)
+        transfer = transfer_of(options, among) | {"kv_load_failure_policy": policy}
+        self.config = config = make_config(folder, heads, tp, pp, block_size, batch, seats, transfer)
         config.cache_config.kv_cache_layout = order
         spec = dict(spec, block_size=block_size, num_kv_heads=max(1, heads // tp), dtype=dtype)
         layers = [(f"model.layers.{n}.attn", kinds[n % len(kinds)](**spec)) for n in range(LAYERS)]
         places = [(stage, rank) for stage in range(pp) for rank in range(tp)]
         own = [dict(layers[stage * LAYERS // pp :][: LAYERS // pp]) for stage, _ in places]
-        groups = planning.get_global_kv_cache_groups(config, own)
-        planned = planning.get_kv_cache_configs(config, own, [2**30] * len(own), groups)
-        caches = utils.generate_scheduler_kv_cache_config(planned)
+        caches, planned = plan(config, own)
         config.cache_config.num_gpu_blocks, caches.hash_block_size = caches.num_blocks, block_size
         grammars = mock.Mock(**{"should_advance.return_value": False})
         self.scheduler = Scheduler(config, caches, grammars, block_size, block_size, collect_stats=True)
@@ -161,7 +176,7 @@ class Shell:
         self._aggregator = KVOutputAggregator(len(places))
         utils.init_none_hash(sha256)
         self._hasher = utils.get_request_block_hasher(block_size, sha256)
-        self.computed, self.answers, self.outcomes = {}, {}, []
+        self.computed, self.answers, self.reports = {}, {}, []
 
     def submit(self, prompt, params, max_tokens=3, **options):
         extra = {"kv_transfer_params": json.loads(json.dumps(params))}
@@ -206,7 +221,11 @@ class Shell:
         for reply in self.scheduler.update_from_output(batch, self._aggregator.aggregate(outputs)).values():
             self.answers |= {output.request_id: output for output in reply.outputs}
             if reply.scheduler_stats and (stats := reply.scheduler_stats.kv_connector_stats):
-                self.outcomes += stats["outcomes"]
+                self.reports.append(stats)
+
+    @property
+    def outcomes(self):
+        return [row for report in self.reports for row in report.get("FsmkvConnector", report)["outcomes"]]
 
     def is_empty(self):
         return not self.scheduler.has_requests() and self.scheduler.get_kv_cache_usage() == 0

@@ -3,22 +3,22 @@
 import importlib
 import inspect
 import json
+import re
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-import prometheus_client
 import pytest
 import torch
 import vllm
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from servers import documented_commands, documented_transfer
 from shells import CONNECTOR, run
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.v1.request import RequestStatus
 
 import fsmkv
 import fsmkv.integrations.vllm
-from fsmkv.integrations.vllm import FsmkvConnector
 from fsmkv.integrations.vllm.options import engine_options
 
 PROMPT = range(100)
@@ -47,8 +47,10 @@ def test_every_option_of_an_engine_can_be_set(make_shell, tmp_path):
         "record": str(tmp_path / "kv.trace"),
         "record_limit": 2**24,
         "max_links": 9,
+        "checksum": False,
     }
     assert options.keys() == inspect.signature(fsmkv.Engine).parameters.keys()
+    assert options_of(0, **options) == options | {"record": tmp_path / "kv-0.trace"}
     prefill = make_shell(tp=2, **options)
     assert all(address.startswith("localhost:") for address in prefill.prefill(PROMPT)["fsmkv"]["sources"])
     assert serve(prefill, make_shell(secret="ours")) == RequestStatus.FINISHED_LENGTH_CAPPED
@@ -84,25 +86,47 @@ def test_the_page_names_this_connector_and_its_options_for_several_hosts_work(mo
     assert options == {"listen": "0.0.0.0:7001", "advertise": "10.0.0.5", "secret": "ours"}
 
 
-def test_another_release_of_vllm_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
-    with pytest.raises(fsmkv.Error, match=r"for vLLM 0\.35, and this is vLLM 0\.36\.0"):
-        importlib.reload(fsmkv.integrations.vllm)
+def import_under(version, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", version)
+    importlib.reload(fsmkv.integrations.vllm)
 
 
-def test_outcomes_reach_the_log_and_the_metrics(make_shell):
-    prefill, decode = make_shell(), make_shell(tp=2)
+@pytest.mark.parametrize("version", ["0.34.9", "0.9.2", "0.34.1.dev7+g1a2b3c4"])
+def test_an_older_release_of_vllm_is_refused_by_name(monkeypatch, version):
+    with pytest.raises(fsmkv.Error, match=f"vLLM 0.35 or newer, and this is vLLM {re.escape(version)}"):
+        import_under(version, monkeypatch)
+
+
+@pytest.mark.parametrize("version", [vllm.__version__, "0.35.0rc1", "0.36.2+cu129", "0.36.1.dev7+g1a2b3c4"])
+def test_a_tested_release_of_vllm_is_taken_in_silence(monkeypatch, warnings, version):
+    import_under(version, monkeypatch)
+    assert not warnings.text
+
+
+@pytest.mark.parametrize(
+    "version", ["0.37.0", "0.37.0rc1.dev7+cpu", "0.100.0", "1.0", "0.1.dev1+g1a2", "dev"]
+)
+def test_a_newer_or_unknown_release_of_vllm_is_taken_with_a_warning(monkeypatch, warnings, version):
+    import_under(version, monkeypatch)
+    assert f"tested with vLLM 0.35 to 0.36, and this is vLLM {version}" in warnings.text
+
+
+@pytest.mark.parametrize("among", [(), [None]], ids=["alone", "in a MultiConnector"])
+def test_outcomes_reach_the_log_and_the_metrics(make_shell, monkeypatch, among):
+    prefill, decode = make_shell(), make_shell(tp=2, among=among)
     serve(prefill, decode)
-    log, summaries = KVConnectorLogging(decode.config.kv_transfer_config), []
-    for row in decode.outcomes:
-        log.observe({"outcomes": [row]})
+    registry, summaries = CollectorRegistry(), []
+    monkeypatch.setattr(KVConnectorProm, "_counter_cls", partial(Counter, registry=registry))
+    monkeypatch.setattr(KVConnectorProm, "_histogram_cls", partial(Histogram, registry=registry))
+    log = KVConnectorLogging(decode.config.kv_transfer_config)
+    metrics = KVConnectorProm(decode.config, ["engine"], {0: ["0"]})
+    for report in json.loads(json.dumps(decode.reports)):  # as plain data, on their way to the API server
+        metrics.observe(report)
+        log.observe(report)
     log.log(lambda _, summary: summaries.append(summary))
-    assert summaries[0].startswith("pull OK=2, MiB=0.1, median load (ms)=")
+    assert re.search(r"pull OK\W+2\W+MiB\W+0\.1\W+median load \(ms\)", summaries[0])
 
-    kinds = {kind: kind for kind in (Counter, Gauge, Histogram)}
-    metrics = FsmkvConnector.build_prom_metrics(decode.config, kinds, ["engine"], {0: ["0"]})
-    metrics.observe({"outcomes": decode.outcomes})
-    value, pulls = prometheus_client.REGISTRY.get_sample_value, {"engine": "0", "kind": "pull"}
+    value, pulls = registry.get_sample_value, {"engine": "0", "kind": "pull"}
     assert value("vllm:fsmkv_outcomes_total", pulls | {"status": "OK"}) == 2
     assert value("vllm:fsmkv_payload_bytes_total", pulls) == 7 * 8192
     assert value("vllm:fsmkv_load_seconds_count", {"engine": "0"}) == 2

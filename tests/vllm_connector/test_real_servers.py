@@ -19,6 +19,12 @@ pytestmark = pytest.mark.timeout(2400)
 
 PRODUCER, CONSUMER = documented_transfer("kv_producer"), documented_transfer("kv_consumer")
 RECOMPUTING = CONSUMER | {"kv_load_failure_policy": "recompute"}
+WITH_A_SECRET = {"kv_connector_extra_config": {"secret": "known to both servers"}}
+
+
+def in_a_multi_connector(transfer):
+    children = {"connectors": [transfer]}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
 
 
 def prompt_of(length, seed):
@@ -39,7 +45,7 @@ def servers(fleet):
         "alone": fleet.serve("alone"),
         "P1": fleet.serve("P1", PRODUCER),
         "D1": fleet.serve("D1", CONSUMER),
-        "P2": fleet.serve("P2", PRODUCER, "--tensor-parallel-size", "2"),
+        "P2": fleet.serve("P2", in_a_multi_connector(PRODUCER), "--tensor-parallel-size", "2"),
         "D2": fleet.serve("D2", RECOMPUTING, "--tensor-parallel-size", "2"),
     }
 
@@ -67,7 +73,7 @@ def answers_without_prefill(router, decode, prompts):
     return answers
 
 
-def test_a_model_with_sliding_and_full_layers(fleet, tmp_path):
+def test_a_model_with_sliding_and_full_layers_a_secret_and_a_multi_connector(fleet, tmp_path):
     """Its weights are random. It goes first, so that its servers are gone before the others need memory."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_hidden_layers": 4}
@@ -77,12 +83,14 @@ def test_a_model_with_sliding_and_full_layers(fleet, tmp_path):
     )
     transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path)
     arguments = "--tokenizer", MODEL, "--block-size", "32", "--max-model-len", "1024"
-    prefill = fleet.serve("windowed-P", PRODUCER, *arguments, model=str(tmp_path))
-    decode = fleet.serve("windowed-D", CONSUMER, *arguments, model=str(tmp_path))
+    prefill = fleet.serve("windowed-P", PRODUCER | WITH_A_SECRET, *arguments, model=str(tmp_path))
+    consumer = in_a_multi_connector(CONSUMER | WITH_A_SECRET)
+    decode = fleet.serve("windowed-D", consumer, *arguments, model=str(tmp_path))
     prompts = [prompt_of(length, length) for length in (40, 126, 127, 128, 129, 400)]
     answers = answers_without_prefill(fleet.route(prefill, decode), decode, prompts)
     assert answers == [prefill.tokens(prompt, cache_salt="alone") for prompt in prompts]
     assert len({tuple(answer) for answer in answers}) == len(prompts)
+    assert decode.metric("vllm:fsmkv_outcomes_total", status="OK") == len(prompts)
     assert_freed(prefill, decode)
     prefill.kill()
     decode.kill()
