@@ -2,13 +2,18 @@
 
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
-from shells import full, run, sliding
+from shells import chunked, full, run, sliding
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
+
+import fsmkv
+from fsmkv.integrations.vllm.orders import Load, Offer
 
 PROMPT = range(100)
 DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
@@ -259,7 +264,7 @@ def test_a_sample_that_comes_after_its_sibling_has_ended_is_computed(make_shell)
         ({"tokens": 2**63}, DONE),
         ({"key": None}, DONE),
         ({"tokens": 98}, DONE),
-        ({"sources": ["no port"]}, FAILED),
+        ({"sources": ["127.0.0.1:no port"]}, FAILED),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -300,3 +305,62 @@ def test_a_crowd_with_shared_prefixes_and_aborts(make_shell, kinds):
     run(prefill, decode)
     assert {request.status for request in requests} == {DONE, RequestStatus.FINISHED_ABORTED}
     assert len(prefill.outcomes) == 2 * len(requests)
+
+
+@POLICIES
+@pytest.mark.parametrize(("owner", "call"), [(fsmkv.Engine, "offer"), (fsmkv.Operation, "ready")])
+def test_blocks_that_an_engine_will_not_take_fail_only_that_load(make_shell, policy, status, owner, call):
+    prefill, decode = make_shell(), make_shell(policy=policy)
+    with mock.patch.object(owner, call, side_effect=fsmkv.Error("another key has those tokens")):
+        request = decode.submit(PROMPT, prefill.prefill(PROMPT))
+        run(prefill, decode)
+    assert request.status == status
+    request = decode.submit(range(500, 600), prefill.prefill(range(500, 600)))
+    run(prefill, decode)
+    assert (request.status, decode.computed[request]) == (DONE, 3)
+
+
+def watch_for_clashes(shell, dice):
+    """Transfers seem slow, and no block that one of them writes may be in another, whatever its group."""
+    worker, open_now = shell.ranks[0].connector._worker, {}
+    obey, results = worker.obey, worker.results
+
+    def obey_and_check(orders):
+        for order in (order for order in orders if isinstance(order, Offer | Load)):
+            blocks, writes = [block for span in order.spans for block in span.blocks], isinstance(order, Load)
+            assert len(set(blocks)) == len(blocks)
+            assert 0 not in blocks
+            for others, they_write in open_now.values():
+                assert others.isdisjoint(blocks) or not (writes or they_write)
+            open_now[order.request] = set(blocks), writes
+        obey(orders)
+
+    def results_or_none_yet():
+        ended = results() if dice.random() < 0.2 else KVConnectorTransferResults()
+        for request in ended.finished_sending | ended.finished_recving:
+            del open_now[request]
+        return ended
+
+    worker.obey, worker.results = obey_and_check, results_or_none_yet
+
+
+@pytest.mark.parametrize(
+    "kinds", [[full], [sliding, full], [chunked, full]], ids=["full", "sliding", "chunked"]
+)
+def test_no_two_transfers_clash_on_servers_that_both_offer_and_load(make_shell, warnings, kinds):
+    servers, dice, requests = [make_shell(kinds, batch=64), make_shell(kinds, batch=64)], random.Random(2), []
+    for server in servers:
+        watch_for_clashes(server, dice)
+    for number in range(30):
+        prefill, decode = dice.sample(servers, 2)
+        prompt = [*range(dice.randrange(100)), *[1000 + number % 5] * dice.randrange(1, 80)]
+        requests.append(decode.submit(prompt, prefill.prefill(prompt), max_tokens=dice.randrange(1, 10)))
+        decode.step()
+        if dice.random() < 0.3:
+            decode.abort(requests[-1])
+        if decode.scheduler.running and dice.random() < 0.5:
+            decode.preempt(dice.choice(decode.scheduler.running))
+        run(*servers, until=lambda: max(server.scheduler.get_kv_cache_usage() for server in servers) < 0.6)
+    run(*servers)
+    assert {request.status for request in requests} == {DONE, RequestStatus.FINISHED_ABORTED}
+    assert not warnings.text

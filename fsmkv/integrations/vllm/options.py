@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 
 import fsmkv
+from fsmkv.integrations.vllm.tickets import Secret
 
 _SECRET_VARIABLE = "FSMKV_SECRET"
 _WILDCARDS = ("0.0.0.0:", "[::]:")
@@ -21,7 +22,7 @@ def engine_options(config: VllmConfig, rank: int) -> dict[str, Any]:
     if unknown := [name for name in options if name not in known]:
         raise fsmkv.Error(f"kv_connector_extra_config has {unknown[0]!r}, but fsmkv takes {', '.join(known)}")
     options.pop("model", None)
-    options.setdefault("secret", os.environ.get(_SECRET_VARIABLE))
+    options["secret"] = secret(config)
     if str(options.get("listen")).startswith(_WILDCARDS) and not options.get("advertise"):
         host = get_ip()
         options["advertise"] = f"[{host}]" if ":" in host else host
@@ -34,6 +35,12 @@ def engine_options(config: VllmConfig, rank: int) -> dict[str, Any]:
         path = Path(options["record"])
         options["record"] = path.with_stem(f"{path.stem}-{rank}")
     return options
+
+
+def secret(config: VllmConfig) -> Secret:
+    given = config.kv_transfer_config.kv_connector_extra_config
+    chosen: Secret = given.get("secret", os.environ.get(_SECRET_VARIABLE))
+    return chosen
 
 
 def model_name(config: VllmConfig) -> str:

@@ -1,24 +1,14 @@
-"""What P's scheduler tells D's through the router, and what a scheduler tells its workers."""
+"""What a scheduler and its workers tell each other."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
 )
 
-
-class Ticket(msgspec.Struct, frozen=True):
-    """Where a prompt's first `tokens` tokens are on offer.
-
-    The key ends in their digest, so a ticket that has been altered to fit another prompt finds no offer.
-    """
-
-    key: str
-    sources: Annotated[list[str], msgspec.Meta(min_length=1)]
-    tokens: Annotated[int, msgspec.Meta(ge=0)]
+from fsmkv.integrations.vllm.tickets import Ticket
 
 
 class Span(NamedTuple):

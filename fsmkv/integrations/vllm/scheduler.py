@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
@@ -18,7 +17,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.utils import tensor_data
 
-from fsmkv.integrations.vllm.orders import Cancel, Decline, Hold, Load, Offer, Order, Span, Ticket
+import fsmkv
+from fsmkv.integrations.vllm import options, tickets
+from fsmkv.integrations.vllm.orders import Cancel, Decline, Hold, Load, Offer, Order, Span
+from fsmkv.integrations.vllm.tickets import Ticket
 
 logger = init_logger("vllm.fsmkv")
 
@@ -35,7 +37,7 @@ class Scheduler:
     def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
         self.addresses: list[str] = []
         self.orders: list[Order] = []
-        self._config, self._caches = config, caches
+        self._config, self._caches, self._secret = config, caches, options.secret(config)
         # The samples of one prompt (n > 1) all come with its ticket, which only one of them can redeem.
         self._redeemed: deque[str] = deque(maxlen=MAX_REDEEMED_TICKETS)
 
@@ -77,7 +79,7 @@ class Scheduler:
             self.orders.append(Cancel(request.request_id))
         if (ticket := params.get("offering")) and request.status in _COMPLETED:
             self.orders.append(Offer(request.request_id, ticket.key, self._spans(blocks, ticket)))
-            return {"do_remote_prefill": True, "fsmkv": msgspec.to_builtins(ticket)}
+            return {"do_remote_prefill": True, "fsmkv": tickets.write(ticket, self._secret)}
         return None
 
     def _issue(self, request: Request) -> Ticket:
@@ -102,12 +104,11 @@ class Scheduler:
         request.truncate_block_hashes(self._caches.hash_block_size, self._config.num_hash_lookahead_tokens)
 
     def _redeem(self, request: Request) -> Ticket | None:
+        """Every order that makes D dial comes from here."""
         try:
-            ticket = msgspec.convert(request.kv_transfer_params.get("fsmkv"), Ticket)
-        except msgspec.ValidationError as problem:
-            logger.warning(
-                "Computing %r here, as it has no ticket from fsmkv: %s", request.request_id, problem
-            )
+            ticket = tickets.read(request.kv_transfer_params.get("fsmkv"), self._secret)
+        except fsmkv.Error as problem:
+            logger.warning("Computing %r here, as %s", request.request_id, problem)
             return None
         if ticket.key in self._redeemed:
             return None

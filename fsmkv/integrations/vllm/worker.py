@@ -1,5 +1,6 @@
 """The half in each of vLLM's workers, which carries out orders on an engine."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Worker:
             except fsmkv.Error as problem:  # a ticket is a client's text, and must not stop the server
                 logger.warning("fsmkv could not %s: %s", type(order).__name__.lower(), problem)
                 if isinstance(order, Offer):
-                    self._results.finished_sending.add(order.request)
+                    self._give_up(order)
 
     def results(self) -> KVConnectorTransferResults:
         for outcome in self.engine.poll():
@@ -90,6 +91,12 @@ class Worker:
                 pull.cancel()
             case Decline(ticket):
                 self.engine.decline(ticket.sources, ticket.key)
+
+    def _give_up(self, offer: Offer) -> None:
+        """D already has the ticket, and would otherwise wait out its timeout."""
+        self._results.finished_sending.add(offer.request)
+        with contextlib.suppress(fsmkv.Error):  # the engine has stopped, and D will hear of that
+            self.engine.refuse(offer.key)
 
     def _extent(self, spans: list[Span]) -> dict[str, Any]:
         starts, ends = zip(*(part.range_of(spans) for part in self._parts), strict=True)
