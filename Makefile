@@ -269,7 +269,7 @@ test-transformers: $(TEST_TOOLS) ## Transformers, with a real model of 270 MB fr
 # vLLM has an environment of its own, which borrows PyTorch, pytest and fsmkv from the usual one.
 # To test the oldest release that the connector takes: make test-connector VLLM=0.35.0
 VLLM ?= 0.36.0
-VLLM_VENV ?= .venv-vllm/$(VLLM)
+VLLM_VENV ?= .venv-vllm-$(VLLM)
 VLLM_TESTS := tests/vllm_connector
 VLLM_PIP := $(VLLM_VENV)/bin/pip install --quiet --no-compile --no-warn-conflicts
 VLLM_PYTHON := PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/python
