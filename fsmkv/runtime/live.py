@@ -15,7 +15,6 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.gpu.events import as_event
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.control import addresses
 from fsmkv.runtime.control.handshake import UNCHECKED_PAYLOAD, Hello
 from fsmkv.runtime.control.meeting import Identity
 from fsmkv.runtime.driver import Driver
@@ -43,6 +42,7 @@ class LiveService(Service):
         trace: tuple[Path, int] | None,
         *,
         checksum: bool,
+        is_local: bool,
     ) -> None:
         super().__init__(settings)
         self.address = address
@@ -62,8 +62,8 @@ class LiveService(Service):
                 if library:
                     from fsmkv.transports.staging.depot import Depot  # other engines never load staging
 
-                    on_loopback = addresses.is_loopback(listener.getsockname()[0])
-                    self._host.depot = Depot(library, self._host, on_loopback=on_loopback)
+                    # Where it listens says nothing of where its peers are, since it may dial them.
+                    self._host.depot = Depot(library, self._host, on_loopback=is_local)
                 if trace:
                     self._recorder = Recorder(*trace)
                     on_failure.callback(self._recorder.close, "the engine did not start")

@@ -63,7 +63,9 @@ class Nixl(Library):
             self.agent = nixl.nixl_agent(f"fsmkv-{secrets.token_hex(8)}", config)
         # The wires and reads that need each peer. NIXL cannot remove an agent from itself.
         self._users: Counter[bytes] = Counter([self.agent.name])
-        settings = ",".join(map("=".join, ucx_settings(on_loopback=on_loopback).items()))
+        chosen = ucx_settings(on_loopback=on_loopback)
+        self.is_kept_to_loopback = "NET_DEVICES" in chosen
+        settings = ",".join(map("=".join, chosen.items()))
         with default_variables(**QUIET_UCX):  # as this is what loads its UCX
             self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
         self.add_host_memory(pool.memory)

@@ -25,7 +25,9 @@ class Ucx(Library):
         # This is the layer under UCXX's asyncio interface, which has one worker for the whole process.
         self._ucxx = ucxx = _load_ucxx()
         self._array = load(self.name, "ucxx._lib.arr").Array
-        context = _new_context(ucxx, ucx_settings(on_loopback=on_loopback))
+        settings = ucx_settings(on_loopback=on_loopback)
+        self.is_kept_to_loopback = "NET_DEVICES" in settings
+        context = _new_context(ucxx, settings)
         self._has_cuda = "cuda_cpy" in context.info  # `cuda_support` says only that no setting forbids it
         self._worker = ucxx.UCXWorker(context)
         self._address = bytes(self._worker.address.tobytes())

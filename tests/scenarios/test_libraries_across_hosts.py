@@ -6,6 +6,7 @@ import pytest
 
 from fsmkv import Status
 from fsmkv.transports import library_of
+from support import hosts
 from support.contents import eventually
 from support.libraries import needs
 from support.pairs import Pair, ends, succeed
@@ -20,15 +21,43 @@ def route():
 
 
 @pytest.fixture
-def pair(two_hosts, wire, new_node_on, library):
-    for host in two_hosts:
-        host.take_own_boot_id()
-    pair = Pair(*(new_node_on(host, transport=library) for host in two_hosts))
-    pair.source, pair.target = pair.prefill.source(32, LAYOUT), pair.decode.target(32, LAYOUT)
-    yield pair
-    for node in pair.prefill, pair.decode:
+def new_pair(two_hosts, new_node_on, library):
+    """It takes the options of prefill, and those of decode."""
+    nodes = []
+
+    def make(*options):
+        for host, own in zip(two_hosts, options, strict=True):
+            host.take_own_boot_id()
+            nodes.append(new_node_on(host, **{"transport": library} | own))
+        pair = Pair(*nodes)
+        pair.source, pair.target = pair.prefill.source(32, LAYOUT), pair.decode.target(32, LAYOUT)
+        return pair
+
+    yield make
+    for node in nodes:
         node.close()
         node.kill()  # The audit would count the threads and descriptors that a library keeps for good.
+
+
+@pytest.fixture
+def pair(wire, new_pair):
+    return new_pair({}, {})
+
+
+@pytest.mark.parametrize("secret", [hosts.SECRET, False], ids=["a secret", "secret=False"])
+def test_a_decode_that_listens_on_loopback_reaches_another_host(two_hosts, new_pair, library, secret):
+    hosts.join_by_veth(*two_hosts)
+    transport = "nixl-direct" if library == "nixl" and secret else library
+    pair = new_pair({"secret": secret}, {"secret": secret, "listen": "127.0.0.1:0", "transport": transport})
+    succeed(pair.send("key", BLOCKS), pair.receive("key", BLOCKS))
+    assert pair.has_arrived(BLOCKS, BLOCKS)
+
+
+def test_a_decode_with_no_secret_is_told_what_keeps_it_from_another_host(two_hosts, new_pair, library):
+    hosts.join_by_veth(*two_hosts)
+    pair = new_pair({"secret": False}, {"secret": None, "listen": "127.0.0.1:0"})
+    naming = f"an engine with no secret keeps {library} to loopback", "secret=False"
+    ends(pair.receive("key", BLOCKS), Status.INCOMPATIBLE, naming=naming)
 
 
 def test_every_byte_arrives_through_loss_and_delay(pair, wire, library):

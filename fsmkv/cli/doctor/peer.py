@@ -19,7 +19,6 @@ from fsmkv.runtime.control.handshake import (
     VersionError,
     prove_as_dialer,
 )
-from fsmkv.transports import LIBRARIES
 
 _NOBODY = (
     "Check that the engine is running, and that this is its .address. By default it listens on loopback "
@@ -48,15 +47,14 @@ async def examine(address: str, transport: str, timeout: float) -> AsyncIterator
     for finding in _read_handshake(refusal, patience):
         yield finding
     if not refusal:
-        # A library that is started on loopback uses no other interface.
-        listen = addresses.join(near if transport in LIBRARIES else "127.0.0.1", 0)
-        command = apart.command(timeout, "link", "link", address, transport, listen)
+        command = apart.command(timeout, "link", "link", address, transport, near)
         yield await apart.run("link", [command], timeout, _NO_LINK)
 
 
-def link(name: str, address: str, transport: str, listen: str) -> Finding:
-    """Runs apart."""
-    with Engine(listen=listen, transport=transport, secret=_secret() or False) as engine:
+def link(name: str, address: str, transport: str, near: str) -> Finding:
+    """Runs apart. `near` is this host's end of a connection to the engine."""
+    is_local = addresses.is_loopback(near)  # if so, a library need open no other interface
+    with Engine(transport=transport, secret=_secret() or (None if is_local else False)) as engine:
         outcome = engine.link(address, timeout=HANDSHAKE_SECONDS).wait()
         chosen = engine.stats()["transports"].values()
         if outcome and not outcome.ok:

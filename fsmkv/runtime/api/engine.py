@@ -49,7 +49,9 @@ class Engine(Transfers):
         trace, checksum = checked_options(record, record_limit), arguments.flag("checksum", checksum)
         listener = door.listen(listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised))
         address = options.own_address(listener, advertised)
-        self._service = LiveService(settings, listener, address, transports, key, trace, checksum=checksum)
+        self._service = LiveService(
+            settings, listener, address, transports, key, trace, checksum=checksum, is_local=secret is None
+        )
 
     @property
     def address(self) -> str:

@@ -54,6 +54,7 @@ class Library(ABC):
     """One engine's instance. With `on_loopback` it opens no other interface."""
 
     name: ClassVar[str]
+    is_kept_to_loopback = False  # by fsmkv, as against by the user's own variables
 
     @abstractmethod
     def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None: ...
@@ -72,6 +73,13 @@ class Library(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def explain(self, problem: str, *, is_peer_local: bool) -> str:
+        """Why `connect` has failed. The library's own words never name the setting that is to blame."""
+        if is_peer_local or not self.is_kept_to_loopback:
+            return problem
+        remedy = "give both a secret, or secret=False"
+        return f"an engine with no secret keeps {self.name} to loopback: {remedy} ({problem})"
 
     def add_host_memory(self, memory: memoryview) -> None:
         """The pool has grown by this."""

@@ -136,14 +136,15 @@ async def open_path(library: type[Library], meeting: Meeting, host: Host) -> Pat
         depot.enter_device()
         ours = depot.library.new_card()
         theirs = await _swap(meeting, ours)
+        explain = partial(depot.library.explain, is_peer_local=meeting.is_local)
         try:
             wire = await depot.library.connect(ours, theirs)
         except Exception as problem:
             await _swap(meeting, f"at the peer, {problem}".encode())
-            raise UnreachableError(str(problem)) from None
+            raise UnreachableError(explain(str(problem))) from None
         on_failure.callback(wire.close)
         if complaint := await _swap(meeting, b""):
-            raise UnreachableError(repr(complaint[:200].decode(errors="replace"))[1:-1])
+            raise UnreachableError(explain(repr(complaint[:200].decode(errors="replace"))[1:-1]))
         path = StagedPath(host, depot, meeting.link, wire, connection)
         on_failure.pop_all()
         return path
