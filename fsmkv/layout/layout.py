@@ -9,7 +9,7 @@ import numpy as np
 
 from fsmkv.errors import Error
 from fsmkv.layout.dtypes import VIEW_DTYPES
-from fsmkv.layout.numbers import is_listing, whole
+from fsmkv.layout.numbers import as_list, is_listing, whole
 
 MAX_LAYERS = 1024
 MAX_RANKS = 1 << 16
@@ -143,6 +143,7 @@ def _own_layers(listed: Iterable[int] | None, layers: int, pp: int, pp_rank: int
         return tuple(range(pp_rank * share, (pp_rank + 1) * share))
     if not is_listing(listed):
         raise Error(f"own_layers must be a list of layer numbers, not {listed!r:.60}")
+    listed = as_list("own_layers", listed, MAX_LAYERS, "layers")
     own = tuple(whole("each of own_layers", layer, 0, layers - 1) for layer in listed)
     if not own or len(set(own)) != len(own):
         raise Error("own_layers must list at least one layer, and none twice")

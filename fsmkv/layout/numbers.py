@@ -1,8 +1,10 @@
 """Checks on the whole numbers that describe a cache: sizes, token positions and block ids."""
 
+import itertools
 import operator
+import reprlib
 import struct
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ BLOCK_ID_BYTES = BLOCK_ID.itemsize
 
 # NumPy takes microseconds to get going, and lets go of the GIL, neither of which a short list repays.
 _SHORT_LIST = 512
+_BLOCKS_A_BATCH = 1 << 14  # as Python objects, ids take ten times the room
 
 
 def whole(name: str, value: Any, least: int, most: int) -> int:
@@ -26,7 +29,7 @@ def whole(name: str, value: Any, least: int, most: int) -> int:
                 raise TypeError
             value = operator.index(value)
         except TypeError:
-            raise Error(f"{name} must be an integer, not {value!r:.60}") from None
+            raise Error(f"{name} must be an integer, not {reprlib.repr(value):.60}") from None
     if not least <= value <= most:
         raise Error(f"{name} must be from {least:,} to {most:,}, not {value:,}")
     return int(value)
@@ -39,21 +42,36 @@ def is_listing(value: Any) -> bool:
     )
 
 
-def pack_blocks(name: str, blocks: Any, pool_size: int) -> bytes:
-    """A caller's block list as an immutable array, every id of which is in the pool."""
+def as_list(name: str, values: Iterable[Any], most: int, noun: str) -> list[Any]:
+    """`values` may be endless, or far larger as a list than it is now, so no more than `most` are taken."""
+    _require_at_most(name, _claimed_length(values), most, noun)
+    listed = list(itertools.islice(values, most + 1))
+    if len(listed) > most:
+        raise Error(f"{name} lists too many {noun}; the limit is {most:,}")
+    return listed
+
+
+def pack_blocks(name: str, blocks: Any, pool_size: int, earlier: int = 0) -> bytes:
+    """A caller's block list as an immutable array, every id of which is in the pool.
+
+    The limit on its length includes the `earlier` blocks of the same call.
+    """
     if _is_a_short_list(blocks) and 0 <= min(blocks) <= max(blocks) < pool_size:
+        _require_at_most(name, earlier + len(blocks), MAX_LISTED_BLOCKS, "blocks")
         return struct.pack(f"<{len(blocks)}I", *blocks)
-    ids = _as_array(name, blocks)
-    if ids.size == 0:
-        return b""
-    if ids.size > MAX_LISTED_BLOCKS:
-        raise Error(f"{name} lists {ids.size:,} blocks; the limit is {MAX_LISTED_BLOCKS:,}")
-    lowest, highest = ids.min(), ids.max()
-    if lowest < 0:
-        raise Error(f"{name} lists block {lowest}, which is negative")
-    if highest >= pool_size:
-        raise Error(f"{name} lists block {highest}, out of range for a cache of {pool_size:,} blocks")
-    return ids.astype(BLOCK_ID).tobytes()
+    if isinstance(blocks, Set | Mapping) or not is_listing(blocks):
+        raise Error(f"{name} must be a sequence of block numbers, not {type(blocks).__name__}")
+    _require_at_most(name, earlier + _claimed_length(blocks), MAX_LISTED_BLOCKS, "blocks")
+    packed = bytearray()
+    for ids in _batches(name, blocks):
+        if earlier + len(packed) // BLOCK_ID_BYTES + ids.size > MAX_LISTED_BLOCKS:
+            raise Error(f"{name} lists too many blocks; the limit is {MAX_LISTED_BLOCKS:,}")
+        if (lowest := ids.min()) < 0:
+            raise Error(f"{name} lists block {lowest}, which is negative")
+        if (highest := ids.max()) >= pool_size:
+            raise Error(f"{name} lists block {highest}, out of range for a cache of {pool_size:,} blocks")
+        packed += ids.astype(BLOCK_ID).tobytes()
+    return bytes(packed)
 
 
 def unpack_blocks(packed: bytes) -> NDArray[np.uint32]:
@@ -83,18 +101,36 @@ def _is_a_short_list(blocks: Any) -> bool:
     return type(blocks) is list and 0 < len(blocks) <= _SHORT_LIST and {*map(type, blocks)} == {int}
 
 
+def _claimed_length(values: Any) -> int:
+    """0 if it does not say."""
+    try:
+        return len(values)
+    except (TypeError, OverflowError):
+        return 0
+
+
+def _require_at_most(name: str, count: int, most: int, noun: str) -> None:
+    if count > most:
+        raise Error(f"{name} lists {count:,} {noun}; the limit is {most:,}")
+
+
+def _batches(name: str, blocks: Any) -> Iterator[NDArray[Any]]:
+    if hasattr(blocks, "__array__"):
+        if (ids := _as_array(name, blocks)).size:
+            yield ids
+        return
+    rest = iter(blocks)
+    while batch := list(itertools.islice(rest, _BLOCKS_A_BATCH)):
+        if not set(map(type, batch)) <= {int}:
+            batch = [whole(f"each of {name}", block, -(2**63), 2**63 - 1) for block in batch]
+        yield np.asarray(batch)  # of another kind than integers only if some are too large for any pool
+
+
 def _as_array(name: str, blocks: Any) -> NDArray[Any]:
-    if isinstance(blocks, Set | Mapping) or not is_listing(blocks):
-        raise Error(f"{name} must be a sequence of block numbers, not {type(blocks).__name__}")
-    if not hasattr(blocks, "__array__"):
-        blocks = list(blocks)
-        if not set(map(type, blocks)) <= {int}:
-            blocks = [whole(f"each of {name}", block, -(2**63), 2**63 - 1) for block in blocks]
     try:
         ids = np.asarray(blocks)
     except (TypeError, ValueError, RuntimeError) as problem:
         raise Error(f"{name} cannot be read as block numbers: {problem}") from None
-    # A list of Python integers has another kind only when some are too large for any pool.
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu" and not isinstance(blocks, list)):
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise Error(f"{name} must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}")
     return ids

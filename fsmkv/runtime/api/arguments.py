@@ -7,9 +7,7 @@ from fsmkv.entities import limits
 from fsmkv.entities.checks import flag as flag
 from fsmkv.entities.checks import seconds as seconds
 from fsmkv.errors import Error
-from fsmkv.layout.numbers import (
-    is_listing,
-)
+from fsmkv.layout.numbers import as_list, is_listing
 from fsmkv.runtime.control import addresses
 
 
@@ -53,9 +51,7 @@ def optional_deadline(name: str, value: Any) -> float | None:
 
 
 def address_list(name: str, value: Any) -> tuple[str, ...]:
-    listed = tuple(value) if is_listing(value) else (value,)
-    if len(listed) > limits.MAX_BATCH_ADDRESSES:
-        raise Error(f"{name} lists {len(listed):,} addresses; the limit is {limits.MAX_BATCH_ADDRESSES:,}")
+    listed = as_list(name, value, limits.MAX_BATCH_ADDRESSES, "addresses") if is_listing(value) else [value]
     for address in listed:
         addresses.split(name, address)
     return tuple(dict.fromkeys(map(str, listed)))
