@@ -1,18 +1,19 @@
 """The memory behind a cache, and how the engine's own allocations are laid out."""
 
 import io
-import secrets
+import os
+from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
 import numpy as np
-import posix_ipc
 from numpy.typing import NDArray
 
 from fsmkv import native
 from fsmkv.errors import Error
 from fsmkv.gpu import cuda, tensors
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
+from fsmkv.native import linux
 from fsmkv.transports import descriptors, room
 
 Order = Literal["HND", "NHD"]  # of head, token (N) and dim within a block
@@ -36,12 +37,20 @@ class Memory:
 def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memory:
     size = blocks * layout.block_bytes
     need = _need(blocks, size)
-    if size > (free := room.free_memory()).size:
-        raise Error(f"{need}, and only {_amount(free.size)} of memory is {free.source}")
+
+    def require_room(left: int) -> None:
+        """Asked again as the pages are filled, since other ranks may be allocating too."""
+        if left > (free := room.free_memory()).size:
+            raise Error(f"{need}, and only {_amount(size - left + free.size)} of memory is {free.source}")
+
+    require_room(size)
     try:
-        mapping, segment = _new_segment(size) if shared else (native.Mapping(-1, size, True), None)
-    except (OSError, MemoryError, ValueError, posix_ipc.Error) as problem:
-        where = "shared memory (/dev/shm)" if shared else "memory"
+        if shared:
+            mapping, segment = _new_segment(size, require_room)
+        else:
+            mapping, segment = native.Mapping(-1, size, True, require_room), None
+    except (OSError, MemoryError) as problem:
+        where = "shared memory" if shared else "memory"
         raise Error(f"{need} of {where}, which the system refused: {problem}") from None
     elements = np.frombuffer(mapping, view_dtype(layout))  # type: ignore[call-overload]
     return Memory(lay_out(elements, layout, blocks, order), segment, order, elements)
@@ -66,21 +75,17 @@ def lay_out(elements: NDArray[Any], layout: Layout, blocks: int, order: Order) -
     return tuple(elements.reshape(-1, blocks, kv, tokens, heads, dim).swapaxes(3, 4))
 
 
-def _new_segment(size: int) -> tuple[native.Mapping, io.FileIO]:
-    # The name goes before the segment has any pages, so a killed process leaves nothing behind.
+def _new_segment(size: int, require_room: Callable[[int], None]) -> tuple[native.Mapping, io.FileIO]:
+    """A memfd is in no folder, so no mount's size limits it, and a killed process leaves nothing behind."""
     with descriptors.no_fork:
-        created = posix_ipc.SharedMemory(f"/fsmkv-{secrets.token_hex(12)}", posix_ipc.O_CREX, mode=0o600)
-        writable = descriptors.as_file(created.fd)
-        try:
-            readable = descriptors.as_file(posix_ipc.SharedMemory(created.name, read_only=True).fd)
-        finally:
-            created.unlink()
+        writable = descriptors.as_file(linux.memfd_create("fsmkv-cache"))
     with writable:
-        try:
-            return native.Mapping(writable.fileno(), size, True), readable
-        except BaseException:
-            readable.close()
-            raise
+        os.ftruncate(writable.fileno(), size)
+        linux.seal_size(writable.fileno())  # if it shrank, whoever had it mapped would get a SIGBUS
+        mapping = native.Mapping(writable.fileno(), size, True, require_room)
+        with descriptors.no_fork:
+            readable = os.open(f"/proc/self/fd/{writable.fileno()}", os.O_RDONLY)
+            return mapping, descriptors.as_file(readable)
 
 
 def _need(blocks: int, size: int) -> str:

@@ -1,6 +1,7 @@
 """Closing caches and engines, forking, and what an engine costs its process."""
 
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -25,7 +26,7 @@ def run_script(script, *arguments):
 
 
 def mapped_segments():
-    return Path("/proc/self/maps").read_text().count("/fsmkv-")
+    return Path("/proc/self/maps").read_text().count("/memfd:fsmkv-cache")
 
 
 def test_a_cache_cannot_be_closed_while_in_use_or_used_once_closed(prefill):
@@ -148,7 +149,7 @@ def test_closed_engines_leave_no_descriptor_thread_or_segment(transport):
         import gc, os, socket, sys, time, fsmkv
         def census():
             gc.collect()
-            segments = open("/proc/self/maps").read().count("/fsmkv-")
+            segments = open("/proc/self/maps").read().count("/memfd:fsmkv-")
             return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), segments
         def serve():
             layout = fsmkv.Layout(2, 2, 8, "float16", 4)
@@ -221,6 +222,55 @@ def test_a_forked_child_does_not_hide_its_parents_death(decode, transport):
         pull = decode.pull(parent.stdout.readline().strip(), "k", decode.allocate(LAYOUT, 1), [0])
         parent.kill()
         assert "process has ended" in outcome_of(pull).reason
+
+
+def test_a_forked_child_has_none_of_a_peers_memory_and_keeps_its_own_views():
+    script = """
+        import os, sys, warnings, fsmkv
+        def shared():
+            lines = [line.split() for line in open("/proc/self/maps") if "fsmkv-" in line]
+            return [line[1] for line in lines if line[1].endswith("s")]
+        warnings.simplefilter("ignore", DeprecationWarning)
+        layout = fsmkv.Layout(2, 2, 8, "uint8", 4)
+        with fsmkv.Engine() as p, fsmkv.Engine() as d:
+            target = d.allocate(layout, 1)
+            p.offer("k", p.allocate(layout, 1), [0])
+            assert d.pull(p.address, "k", target, [0]).wait(20).ok
+            assert "r--s" in shared()
+            if os.fork() == 0:
+                print(shared())
+                target.layers[0][...] = 7
+                sys.exit()
+            print(os.wait()[1], target.layers[0].min())
+    """
+    assert run_script(script) == "['rw-s']\n0 7\n"
+
+
+def test_a_forked_child_does_not_unmap_what_has_taken_the_place_of_a_peers_memory():
+    script = """
+        import ctypes, mmap, os, numpy as np
+        from fsmkv import native
+        peers = np.frombuffer(native.Mapping(-1, 4096, False), "u1")
+        if os.fork() == 0:
+            place, fixed = peers.ctypes.data, 0x10 | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            ctypes.CDLL(None).mmap(*map(ctypes.c_long, (place, 4096, mmap.PROT_READ, fixed, -1, 0)))
+            del peers
+            os._exit(ctypes.c_char.from_address(place).value[0])
+        print(os.wait()[1])
+    """
+    assert run_script("import warnings; warnings.simplefilter('ignore')" + textwrap.dedent(script)) == "0\n"
+
+
+def test_a_peer_can_neither_write_a_segment_nor_resize_it(make_engine):
+    engine = make_engine(transport="shm")
+    engine.allocate(LAYOUT, 1)
+    (memory,) = engine._service._host.memories.values()
+    with pytest.raises(PermissionError):
+        mmap.mmap(memory.segment.fileno(), 0)
+    with open(f"/proc/self/fd/{memory.segment.fileno()}", "r+b") as reopened:
+        for size in 0, 2 * LAYOUT.block_bytes:
+            with pytest.raises(PermissionError):
+                reopened.truncate(size)
 
 
 def test_an_idle_engine_does_not_wake(transport):

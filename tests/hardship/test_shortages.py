@@ -10,6 +10,7 @@ import pytest
 
 from fsmkv import Error, Layout
 from fsmkv.node.sharing.segment import Segment
+from fsmkv.transports import room
 from support import hosts, resident, shortages
 from support.nodes import Node
 from support.pairs import RECEIVED, SENT, Pair, succeed
@@ -66,7 +67,7 @@ def test_a_low_cap_on_threads(other_users, obstacles):
     assert [words for words in met if not ("thread" in words or "link" in words)] == []
 
 
-@pytest.mark.parametrize("activity", ["shm", "signals"], indirect=True)
+@pytest.mark.parametrize("activity", ["signals"], indirect=True)
 def test_a_full_shared_memory_folder(obstacles):
     hosts.require_namespaces()
     met = obstacles(shortages.shared_memory, [0, 4, 8, 40], shortages.have_own_shared_memory)
@@ -75,17 +76,23 @@ def test_a_full_shared_memory_folder(obstacles):
 
 
 @pytest.mark.parametrize("options", ["size=4k", "nr_inodes=1", "ro"])
-@pytest.mark.parametrize("route", ["shm-registered", "tcp"])
-def test_registered_caches_and_tcp_need_no_shared_memory(new_child, route, options):
+@pytest.mark.parametrize("route", ["shm", "shm-registered", "tcp"])
+def test_an_engine_needs_no_shared_memory_folder(new_child, route, options):
     hosts.require_namespaces()
     prefill = new_child(Node, route)
     prefill.run(shortages.have_own_shared_memory, options)
     pair = Pair(prefill.start(), new_child(Node, route).start())
     succeed(pair.send("key"), pair.receive("key"))
     assert pair.has_arrived()
-    if route != "tcp":
-        with pytest.raises(Error, match=r"of shared memory \(/dev/shm\), which the system refused"):
-            prefill.target()
+
+
+def test_an_allocation_stops_when_others_take_the_memory_meanwhile(make_engine, transport, monkeypatch):
+    engine, free = make_engine(transport=transport), iter([1 << 30, 1 << 30, 1 << 20])
+    monkeypatch.setattr(room, "free_memory", lambda: room.Room(next(free), "left"))
+    before = resident.holdings().segments
+    with pytest.raises(Error, match=r"needs 256\.0 MiB, and only 65\.0 MiB of memory is left"):
+        engine.allocate(Layout(1, 8, 128, "bfloat16", 256), 256)
+    assert resident.holdings().segments <= before
 
 
 @pytest.mark.not_under_sanitizers
@@ -111,10 +118,9 @@ def test_a_daemon_that_is_short_of_descriptors_leaves_no_draft(new_child):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("command", ["run --requests 2 --model tiny --transport shm", "daemon --host-memory"])
-def test_a_command_says_that_the_shared_memory_folder_is_full(command):
+def test_the_daemon_says_that_the_shared_memory_folder_is_full():
     hosts.require_namespaces()
-    script = f'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$0" -m fsmkv {command}'
+    script = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$0" -m fsmkv daemon --host-memory'
     ran = subprocess.run(
         ["unshare", "--mount", "sh", "-c", script, sys.executable],
         capture_output=True,

@@ -80,9 +80,9 @@ def test_memory_and_descriptors_stay_flat_as_peers_come_and_go(new_node, survivo
 
 
 def segments_of(node):
-    """The paths of the segments that it has mapped."""
+    """The inodes of the segments that it has mapped."""
     lines = Path(f"/proc/{node.pid}/maps").read_text().splitlines()
-    return {line.split()[5] for line in lines if "/shm/fsmkv-" in line}
+    return {line.split()[4] for line in lines if "/memfd:fsmkv-cache" in line}
 
 
 def test_ten_kills_beside_a_live_neighbour_leave_no_segment_and_touch_none_of_its_memory(
@@ -101,7 +101,6 @@ def test_ten_kills_beside_a_live_neighbour_leave_no_segment_and_touch_none_of_it
         seen |= segments_of(victim)
         victim.kill()
     assert len(seen) == (11 if route == "shm" else 0)
-    assert not any(os.path.exists(path) for path in seen)
     neighbour.await_links(0)
     assert len(segments_of(neighbour)) == (route == "shm")
     assert cache.digest() == contents

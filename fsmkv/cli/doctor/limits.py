@@ -11,10 +11,9 @@ AMPLE_SHARED_BYTES = 1 << 30
 DESCRIPTORS_A_LINK = 4
 AMPLE_DESCRIPTORS = 2 * DESCRIPTORS_A_LINK * MAX_LINKS  # half are left to the server
 
-MORE_SHARED_MEMORY = (
-    f"Give {room.SHARED_MEMORY} room for the caches that you allocate: docker run --shm-size=16g, an "
-    f"emptyDir with medium: Memory in Kubernetes, or mount -o remount,size=16g {room.SHARED_MEMORY}. "
-    'Registered caches and transport="tcp" need none.'
+MORE_MEMORY = (
+    "Make room for the caches that you allocate: stop other work, or raise the limit with docker run "
+    "--memory, or with resources.limits.memory in Kubernetes."
 )
 MORE_DESCRIPTORS = (
     f"Raise the limit: ulimit -n {AMPLE_DESCRIPTORS}, docker run --ulimit nofile={AMPLE_DESCRIPTORS}, "
@@ -23,11 +22,11 @@ MORE_DESCRIPTORS = (
 
 
 def shared_memory(name: str) -> Finding:
-    free = room.free_shared_memory()
-    detail = f"{free.size >> 20:,} MiB is {free.source}."
+    free = room.free_memory()
+    detail = f"{free.size >> 20:,} MiB of memory is {free.source}."
     if free.size >= AMPLE_SHARED_BYTES:
         return Finding(name, Grade.OK, detail)
-    return Finding(name, Grade.WARNING, f"Only {detail}", MORE_SHARED_MEMORY)
+    return Finding(name, Grade.WARNING, f"Only {detail}", MORE_MEMORY)
 
 
 def descriptors(name: str) -> Finding:

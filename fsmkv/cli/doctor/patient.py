@@ -16,7 +16,7 @@ from fsmkv import Cache, Engine, Error, Layout, Operation, native
 from fsmkv.cli.doctor import peer
 from fsmkv.cli.doctor.apart import MARK
 from fsmkv.cli.doctor.findings import Finding
-from fsmkv.cli.doctor.limits import MORE_DESCRIPTORS, MORE_SHARED_MEMORY
+from fsmkv.cli.doctor.limits import MORE_DESCRIPTORS, MORE_MEMORY
 from fsmkv.cli.doctor.trials import TRIALS, Trial
 from fsmkv.cli.output import Grade
 from fsmkv.gpu import cuda
@@ -31,7 +31,7 @@ NEVER = 1e6  # The doctor keeps the time.
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 # What an error mentions, and the remedy for that.
-_REMEDIES = {"/dev/shm": MORE_SHARED_MEMORY, os.strerror(errno.EMFILE).lower(): MORE_DESCRIPTORS}
+_REMEDIES = {"of memory is": MORE_MEMORY, os.strerror(errno.EMFILE).lower(): MORE_DESCRIPTORS}
 
 
 class Offered(msgspec.Struct, frozen=True):
