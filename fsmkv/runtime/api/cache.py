@@ -8,6 +8,7 @@ from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.api import views
 from fsmkv.runtime.api.blocks import CacheArgument
+from fsmkv.runtime.api.owners import Owners
 from fsmkv.runtime.service import Service
 from fsmkv.transports.memory import Memory
 
@@ -18,10 +19,16 @@ class Cache:
     Its blocks are the caller's, except those given to an operation, which are the engine's until its outcome.
     """
 
-    def __init__(self, service: Service, layout: Layout, memory: Memory) -> None:
+    def __init__(
+        self, service: Service, layout: Layout, memory: Memory, owners: Owners | None = None
+    ) -> None:
+        """Only registered memory has `owners`."""
         self._service = service
         self._views = memory.views
-        self._unwritable = views.why_unwritable(memory)
+        self._owners = owners or Owners({})
+        self._footprint = views.footprint_of(memory)
+        self._identity = self._footprint.identity
+        self._unwritable = views.why_unwritable(memory, self._footprint) if owners else None
         self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
         first = memory.views[0]
         self._geometry = Geometry(service.add_cache(memory), layout, len(first), views.physical_order(first))
@@ -50,6 +57,7 @@ class Cache:
         """
         if not self._views:
             raise Error("the cache is closed")
+        self._owners.require_unmoved("the cache")
         return self._views
 
     def close(self) -> None:
@@ -59,6 +67,7 @@ class Cache:
         """
         self._service.close_cache(self._geometry.id)
         self._views = ()
+        self._owners.close()
 
     def __repr__(self) -> str:
         return f"<fsmkv.Cache of {self.blocks:,} blocks, {self.layout.block_bytes:,} bytes each>"
@@ -69,7 +78,7 @@ def cache_argument(service: Service, name: str, value: Any, *, to_write: bool) -
     caches = value if is_list else [value]
     if not 1 <= len(caches) <= MAX_CACHES_AN_OPERATION:
         raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(caches):,}")
-    geometries = []
+    geometries, owners, footprints = [], [], []
     for cache in caches:
         if not isinstance(cache, Cache):
             raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
@@ -79,5 +88,8 @@ def cache_argument(service: Service, name: str, value: Any, *, to_write: bool) -
             raise Error(f"{name} is closed")
         if to_write and cache._unwritable:
             raise Error(f"{name} cannot receive: {cache._unwritable}")
+        cache._owners.require_unmoved(name)
         geometries.append(cache._geometry)
-    return CacheArgument(geometries, is_list=is_list)
+        owners.append(cache._owners)
+        footprints.append(cache._footprint)
+    return CacheArgument(geometries, owners, footprints, is_list=is_list)

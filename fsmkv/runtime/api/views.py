@@ -1,28 +1,31 @@
 """A caller's tensors as NumPy or CuPy views of the same memory, and what their strides say."""
 
 import sys
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv.errors import Error
+from fsmkv.gpu.moves import span
 from fsmkv.gpu.tensors import describe
 from fsmkv.layout.dtypes import VIEW_DTYPES
 from fsmkv.layout.extent import Axes
-from fsmkv.layout.layout import MAX_AXIS, Layout, view_dtype, view_shape
-from fsmkv.layout.numbers import is_listing
+from fsmkv.layout.footprint import Footprint
+from fsmkv.layout.layout import MAX_AXIS, MAX_LAYERS, Layout, view_dtype, view_shape
+from fsmkv.layout.numbers import as_list, is_listing
+from fsmkv.runtime.api.owners import REFUSALS, Alias, Owners, has_memory, is_torch, lasting
 from fsmkv.transports.memory import Memory
 
 
-def as_memory(layout: Layout, layers: Any) -> Memory:
+def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
     if not is_listing(layers) or isinstance(layers, dict):
         raise Error(f"layers must be a list with a tensor for each layer, not {type(layers).__name__}")
-    tensors = list(layers)
+    tensors = as_list("layers", layers, MAX_LAYERS, "tensors")
     if len(tensors) != len(layout.own_layers):
         raise Error(f"layers has {len(tensors)} tensors, but this rank has {len(layout.own_layers)} layers")
-    found = [_examine(f"layers[{index}]", layout, tensor) for index, tensor in enumerate(tensors)]
+    named = {f"layers[{index}]": tensor for index, tensor in enumerate(tensors)}
+    found = [_examine(name, layout, tensor) for name, tensor in named.items()]
     views, devices, writable = zip(*found, strict=True)
     blocks = views[0].shape[0] if views[0].ndim else 0
     for index, (view, device) in enumerate(zip(views, devices, strict=True)):
@@ -34,7 +37,14 @@ def as_memory(layout: Layout, layers: Any) -> Memory:
             )
     if not 1 <= blocks <= MAX_AXIS:
         raise Error(f"layers must have from 1 to {MAX_AXIS:,} blocks, not {blocks:,}")
-    return Memory(views, device=devices[0], is_read_only=not all(writable))
+    for (name, tensor), view in zip(named.items(), views, strict=True):
+        if not has_memory(tensor, span(_address(view), view.shape, view.strides, view.itemsize)):
+            raise Error(f"{name} is a view of memory that has been moved, resized or freed")
+    if devices[0] is None:
+        views = tuple(map(lasting, views))
+    is_stacked = is_torch(layers) or isinstance(layers, np.ndarray)  # then nobody else has its slices
+    owners = Owners({"layers": layers} if is_stacked else named)
+    return Memory(views, device=devices[0], is_read_only=not all(writable)), owners
 
 
 def physical_order(view: NDArray[Any]) -> Axes:
@@ -43,16 +53,21 @@ def physical_order(view: NDArray[Any]) -> Axes:
     return first, second, third, fourth
 
 
-def why_unwritable(memory: Memory) -> str | None:
+def footprint_of(memory: Memory) -> Footprint:
+    first = memory.views[0]
+    return Footprint(first.shape, first.itemsize, [(_address(view), view.strides) for view in memory.views])
+
+
+def why_unwritable(memory: Memory, footprint: Footprint) -> str | None:
     """Such a cache can still be a source."""
-    views: Any = memory.views
-    if memory.is_read_only:
-        return "its memory is read-only"
-    if any(size > 1 and not stride for v in views for size, stride in zip(v.shape, v.strides, strict=True)):
-        return "a stride of 0 makes its elements share memory"
-    if len({view.ctypes.data if memory.device is None else view.data.ptr for view in views}) < len(views):
-        return "two of its layers share memory"
-    return None
+    try:
+        return "its memory is read-only" if memory.is_read_only else footprint.overlap()
+    except Error as doubt:
+        return str(doubt)
+
+
+def _address(view: Any) -> int:
+    return int(view.ctypes.data if isinstance(view, np.ndarray) else view.data.ptr)
 
 
 def _examine(name: str, layout: Layout, tensor: Any) -> tuple[NDArray[Any], int | None, bool]:
@@ -62,7 +77,7 @@ def _examine(name: str, layout: Layout, tensor: Any) -> tuple[NDArray[Any], int 
             _require_type(name, layout, on_device.type_name, on_device.itemsize)
             return on_device.view(view_dtype(layout)), on_device.device, on_device.writable
         array, type_name = _as_array(tensor)
-    except (TypeError, ValueError, RuntimeError, BufferError, AttributeError) as problem:
+    except REFUSALS as problem:
         kinds = "a NumPy, CuPy, PyTorch or DLPack tensor, in host memory or on a CUDA device"
         raise Error(f"{name} must be {kinds}, and this {type(tensor).__name__} is not: {problem}") from None
     _require_type(name, layout, type_name, array.itemsize)
@@ -79,10 +94,9 @@ def _named(device: int | None) -> str:
 
 
 def _as_array(tensor: Any) -> tuple[NDArray[Any], str]:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor):
+    if is_torch(tensor):
         # NumPy lacks some of PyTorch's types, but has an integer of every size.
-        integer = getattr(torch, f"int{8 * tensor.element_size()}")
+        integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
         return tensor.detach().view(integer).numpy(), str(tensor.dtype).removeprefix("torch.")
     array = np.asarray(tensor) if isinstance(tensor, np.ndarray) else _from_dlpack(tensor)
     return array, array.dtype.name if array.dtype.isnative else array.dtype.str
@@ -94,10 +108,7 @@ def _from_dlpack(tensor: Any) -> NDArray[Any]:
     if array.flags.writeable or _has_versioned_dlpack(tensor):
         return array
     interface = array.__array_interface__
-    writable = SimpleNamespace(
-        owner=array, __array_interface__=interface | {"data": (interface["data"][0], False)}
-    )
-    return np.asarray(writable)
+    return np.asarray(Alias(interface | {"data": (interface["data"][0], False)}, array))
 
 
 def _has_versioned_dlpack(tensor: Any) -> bool:

@@ -1,0 +1,140 @@
+"""The caller's objects that own a registered cache's memory, any of which may give that memory up.
+
+A reference keeps a tensor alive, but not its memory in place. `share_memory_()` and `resize_()` free the
+memory, and `set_()` and `.data =` leave it to the engine alone. No hook tells of that, so each call looks.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsmkv import native
+from fsmkv.errors import Error
+from fsmkv.gpu.tensors import describe
+
+# What a tensor's own methods raise when it has no memory, or cannot show it.
+REFUSALS = (TypeError, ValueError, RuntimeError, BufferError, AttributeError)
+
+Probe = Callable[[Any], object]  # says something of where an object's memory is
+
+_lenders: weakref.WeakValueDictionary[int, "Alias"] = weakref.WeakValueDictionary()  # by address
+
+
+class Alias:
+    """NumPy makes an array of it, which keeps `base` and `keeps` alive."""
+
+    def __init__(self, interface: dict[str, Any], base: object, keeps: object = None) -> None:
+        self.__array_interface__, self.base, self.keeps = interface, base, keeps
+
+
+class Owners:
+    """Layers often have one owner, which is then asked once. The usual probes are C, and keep the GIL."""
+
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        names: dict[Probe, dict[int, tuple[str, Any]]] = {}
+        for name, tensor in tensors.items():
+            for probe, owner in _probes(_owner_of(tensor)):
+                if _read(probe, owner) is not None:
+                    names.setdefault(probe, {}).setdefault(id(owner), (name, owner))
+        self._readings = []
+        for probe, named in names.items():
+            layers, owners = zip(*named.values(), strict=True)
+            self._readings.append((probe, owners, list(map(probe, owners)), layers))
+
+    def require_unmoved(self, name: str) -> None:
+        for probe, owners, readings, layers in self._readings:
+            try:
+                if list(map(probe, owners)) == readings:
+                    continue
+            except REFUSALS:
+                pass
+            for owner, reading, layer in zip(owners, readings, layers, strict=True):
+                if _read(probe, owner) != reading:
+                    raise Error(
+                        f"{name} has lost its memory: the tensor registered as {layer} has since been moved, "
+                        "resized or freed, as by share_memory_(). Close the cache, and register it again"
+                    )
+
+    def close(self) -> None:
+        self._readings = []
+
+
+def has_memory(tensor: Any, span: range) -> bool:
+    """False if the tensor's owner had given those addresses up even before it was registered."""
+    owner = _owner_of(tensor)
+    if is_torch(owner):
+        start, size = owner.untyped_storage().data_ptr(), owner.untyped_storage().nbytes()
+    elif isinstance(owner, np.ndarray) and owner.flags.owndata:
+        start, size = owner.ctypes.data, owner.nbytes
+    else:
+        return True
+    return bool(start <= span.start and span.stop <= start + size)
+
+
+def lasting(array: NDArray[Any]) -> NDArray[Any]:
+    """A view that keeps a PyTorch tensor's present memory alive, even if the tensor's storage moves.
+
+    A queue of `torch.multiprocessing` moves a tensor on another thread, and so perhaps during a copy. The
+    storage therefore hands its memory to a lender, and borrows it back as `torch.from_numpy` would.
+    """
+    if not is_torch(tensor := _owner_of(array)):
+        return array
+    storage = tensor.untyped_storage()
+    address, size = storage.data_ptr(), storage.nbytes()
+    if (lender := _lenders.get(address)) is None:
+        # PyTorch knows shared and pinned memory by who frees it, and its older releases cannot swap.
+        if storage.is_shared() or tensor.is_pinned() or not hasattr(storage, "_swap_data_ptr_"):
+            return array
+        lender = Alias({"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}, None)
+        lender.keeps = sys.modules["torch"].from_numpy(np.asarray(lender)).untyped_storage()
+        storage._swap_data_ptr_(lender.keeps)
+        _lenders[address] = lender
+    return np.asarray(Alias(array.__array_interface__, array, lender))
+
+
+def is_torch(tensor: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def _owner_of(tensor: Any) -> Any:
+    """Follows views back as far as they tell. A DLPack capsule does not, and a PyTorch tensor is the end."""
+    if isinstance(tensor, memoryview):
+        return _owner_of(tensor.obj)
+    if (cupy := sys.modules.get("cupy")) and isinstance(tensor, cupy.ndarray):
+        return _owner_of(getattr(tensor.data.mem, "_owner", None))  # CuPy's own memory never moves
+    base = None if is_torch(tensor) else getattr(tensor, "base", None)
+    return tensor if base is None else _owner_of(base)
+
+
+def _probes(owner: Any) -> Iterator[tuple[Probe, Any]]:
+    if is_torch(owner):
+        torch = sys.modules["torch"]
+        yield torch.Tensor.data_ptr, owner
+        yield torch.Tensor.stride, owner
+        if owner._base is not None:
+            yield torch.Tensor.data_ptr, owner._base
+        if (storage := owner.untyped_storage()).resizable():  # a smaller one may get the old address
+            yield torch.UntypedStorage.nbytes, storage
+    elif _read(native.locate, owner):  # an array, an mmap or a bytearray
+        yield native.locate, owner
+    elif (place := _read(_exported, owner)) and place == _read(_exported, owner):  # some export only once
+        yield _exported, owner
+
+
+def _exported(tensor: Any) -> object:
+    if on_device := describe(tensor):
+        return on_device.address, on_device.shape, on_device.strides
+    array = np.from_dlpack(tensor)
+    return native.locate(array), array.strides
+
+
+def _read(probe: Probe, owner: Any) -> object:
+    try:
+        return probe(owner)
+    except REFUSALS:
+        return None
