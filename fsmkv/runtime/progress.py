@@ -1,15 +1,24 @@
 """The thread that serves peers and renews leases, so that the caller need not poll."""
 
 import asyncio
+import atexit
+import contextlib
+import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from fsmkv.entities import events
+from fsmkv.entities.core import Core
 from fsmkv.runtime.driver import Driver
 from fsmkv.runtime.switchboard import Switchboard
 from fsmkv.transports import descriptors
+
+LAST_DIAL_SECONDS = 0.5
+_PAUSE_SECONDS = 0.001
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -18,26 +27,44 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class ProgressThread:
+    """Nothing that it holds leads back to the public objects, so it can be stopped when they are dropped."""
+
     def __init__(self, make_driver: Callable[[Switchboard], Driver]) -> None:
         started: Future[Driver] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(make_driver, started), name="fsmkv", daemon=True
-        )
+        self._make_driver = make_driver
+        self._process = os.getpid()
+        self._is_asked_to_stop = asyncio.Event()
+        self._has_ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="fsmkv", daemon=True)
         self._thread.start()
         self.driver = started.result()
+        del self._make_driver
 
     @property
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def stop(self) -> None:
-        self.driver.halt()
-        self._thread.join()
+    def stop_soon(self) -> None:
+        """Have it cancel what is open, tell the peers and end. A finaliser may ask, as this takes no lock."""
+        if self._process == os.getpid():
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._is_asked_to_stop.set)
 
-    def _run(self, make_driver: Callable[[Switchboard], Driver], started: Future[Driver]) -> None:
+    def stop(self) -> None:
+        """The same, and wait for that. After an interrupt it waits only until the caches are left alone."""
+        if self._process != os.getpid():
+            return
+        try:
+            self.stop_soon()
+            self._has_ended.wait()
+        finally:
+            self.driver.halt()
+            self._thread.join()
+
+    def _run(self, started: Future[Driver]) -> None:
         try:
             board = Switchboard()
-            loop = _Loop(board)
+            self._loop = loop = _Loop(board)
             for waker in vars(loop).values():
                 if isinstance(waker, socket.socket):
                     descriptors.adopt(waker)
@@ -45,13 +72,15 @@ class ProgressThread:
             started.set_exception(problem)
             return
         try:
-            loop.run_until_complete(self._serve(lambda: make_driver(board), started))
+            loop.run_until_complete(self._serve(board, started))
         finally:
+            self._has_ended.set()
             loop.close()
+            atexit.unregister(self.stop)
 
-    async def _serve(self, make_driver: Callable[[], Driver], started: Future[Driver]) -> None:
+    async def _serve(self, board: Switchboard, started: Future[Driver]) -> None:
         try:
-            driver = make_driver()
+            driver = self._make_driver(board)
         except Exception as problem:
             started.set_exception(problem)
             return
@@ -59,7 +88,25 @@ class ProgressThread:
         def on_stray_exception(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
             driver.abort(context.get("exception") or RuntimeError(context["message"]))
 
-        asyncio.get_running_loop().set_exception_handler(on_stray_exception)
+        self._loop.set_exception_handler(on_stray_exception)
+        atexit.register(self.stop)
         started.set_result(driver)
+        shutdown = asyncio.create_task(self._shut_down_when_asked(driver))
         await driver.halted.wait()
+        shutdown.cancel()
         await driver.wind_up()
+
+    async def _shut_down_when_asked(self, driver: Driver) -> None:
+        await self._is_asked_to_stop.wait()
+        # A decline made just before closing should still free the source's blocks.
+        deadline = time.monotonic() + LAST_DIAL_SECONDS
+        while driver.look(_has_unsent_messages) and time.monotonic() < deadline:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        driver.submit(events.ShutdownCalled())
+        while not driver.stopped.is_set():
+            await asyncio.sleep(_PAUSE_SECONDS)
+        driver.halt()
+
+
+def _has_unsent_messages(core: Core) -> bool:
+    return any(link.unsent and not link.dial_failure for link in core.links.values())

@@ -1,9 +1,13 @@
-"""Closes the engines' descriptors in a forked child, where they would hide the parent's death."""
+"""Closes descriptors that no caller will: those of a dropped object, and all in a forked child.
+
+There they would hide the parent's death.
+"""
 
 import io
 import os
 import socket
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,6 +25,23 @@ def on_fork(owner: Owner, close: Callable[[Owner], object]) -> Owner:
     with no_fork:
         _closers[owner] = close
     return owner
+
+
+def if_dropped(owner: object, name: str, close: Callable[[], object]) -> "weakref.finalize[[], object]":
+    """Unless the result is detached first, call `close` and warn once `owner` is garbage in this process.
+
+    That may be on any thread, amid any work, so `close` must take no lock. It must not refer to `owner`.
+    """
+    process = os.getpid()
+
+    def close_and_warn() -> None:
+        if process == os.getpid():
+            close()
+            warnings.warn(f"unclosed {name}", ResourceWarning, stacklevel=3)
+
+    finaliser = weakref.finalize(owner, close_and_warn)
+    finaliser.atexit = False
+    return finaliser
 
 
 def adopt(opened: socket.socket) -> socket.socket:

@@ -1,0 +1,66 @@
+"""An argument that is endless, or small only until it is listed, is refused with little memory."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import fsmkv
+from fsmkv.node import Worker
+from fsmkv.node.signals import messages
+from support import shortages
+from support.contents import LAYOUT
+
+ADDRESS = "127.0.0.1:1"
+
+
+def refusals_with_little_memory():
+    """For each call, what it says of each such argument."""
+    with fsmkv.Engine() as engine:
+        cache = engine.allocate(LAYOUT, 8)
+        unready = engine.offer("open", cache, [], ready=False)
+        unready_pair = engine.offer("open pair", [cache] * 2, [[], []], ready=False)
+        calls = [
+            lambda huge: engine.offer("k", cache, huge(0)),
+            lambda huge: engine.pull(ADDRESS, "k", [cache] * 2, huge([0])),
+            lambda huge: engine.expect("k", [cache] * 2, [[1], huge(0)]),
+            lambda huge: engine.offer("k", [cache] * 2, [[0], [1]], start=huge(0)),
+            lambda huge: engine.copy("k", cache, [1], cache, huge(0)),
+            lambda huge: unready.ready(blocks=huge(0)),
+            lambda huge: unready_pair.ready(layers=huge(0)),
+            lambda huge: engine.register(LAYOUT, huge(0)),
+            lambda huge: engine.link(huge(ADDRESS)),
+            lambda huge: engine.push(huge(ADDRESS), "k", cache, [0]),
+            lambda huge: fsmkv.Transceiver(engine, huge(ADDRESS)),
+            lambda huge: fsmkv.Layout(4, 1, 1, "uint8", 1, own_layers=huge(0)),
+            lambda huge: Worker(huge(0)),
+            lambda huge: messages.checked_chunks(huge((0, 0, 0))),
+        ]
+        kinds = [
+            lambda _: range(10**9),
+            lambda item: np.broadcast_to(item, (10**10, *np.shape(item))),
+            itertools.repeat,
+        ]
+        attempts = [(call, kind) for call in calls for kind in kinds]
+        attempts += [
+            (lambda _: engine.copy("k", [cache] * 256, [np.zeros(1 << 21, "u1")] * 256, cache, [1]), None),
+            (lambda _: engine.offer("k", cache, range(10**30)), None),
+            (lambda _: engine.offer("k", cache, [[[0] * 10**5] * 10**5]), None),
+        ]
+        with shortages.address_space(64):
+            return [refusal_of(call, kind) for call, kind in attempts]
+
+
+def refusal_of(call, kind):
+    with pytest.raises(fsmkv.Error) as refusal:
+        call(kind)
+    return str(refusal.value)
+
+
+@pytest.mark.not_under_sanitizers
+def test_each_is_refused_by_its_limit(new_child):
+    *counted, beyond_len, nested = new_child().run(refusals_with_little_memory)
+    assert counted[0] == "blocks lists 1,000,000,000 blocks; the limit is 2,097,152"
+    assert [words for words in counted if "; the limit is" not in words] == []
+    assert "out of range" in beyond_len
+    assert "each of blocks must be an integer" in nested
