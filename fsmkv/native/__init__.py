@@ -14,6 +14,7 @@ from fsmkv.native._native import (
     Workers,
     copy_at_once,
     list_pieces,
+    locate,
     remote_pool,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "Workers",
     "copy_at_once",
     "list_pieces",
+    "locate",
     "remote_pool",
 ]

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
 # pool, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.Walk`.
@@ -11,8 +11,14 @@ RING_BYTES: int
 class Mapping:
     """Memory that is mapped for as long as this object or a view of it lives. It holds no descriptor."""
 
-    def __new__(cls, descriptor: int, size: int, writable: bool, /) -> Mapping:
-        """A descriptor of -1 gives private memory. Writable memory is made resident, and its file grown."""
+    def __new__(
+        cls, descriptor: int, size: int, writable: bool, check: Callable[[int], object] = ..., /
+    ) -> Mapping:
+        """A descriptor of -1 gives private memory. A forked child does not inherit a read-only mapping.
+
+        Writable memory is made resident, and its file grown. That goes a slice at a time, and before each
+        `check` is told the bytes that are still to come, and may raise.
+        """
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
@@ -69,6 +75,9 @@ class Pool:
     def __new__(cls, views: Sequence[Any], /) -> Pool: ...
     def rows(self) -> bytes:
         """For each layer, its address and five strides, as native 64-bit integers."""
+
+def locate(owner: object, /) -> bytes:
+    """The address and the length of its buffer, as native words."""
 
 def remote_pool(pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /) -> Pool:
     """A pool in another process. Raises OSError if this one may not read there."""

@@ -11,6 +11,7 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 static PyMethodDef functions[] = {
     {"copy_at_once", copy_at_once, METH_VARARGS, NULL},
     {"list_pieces", list_pieces, METH_VARARGS, NULL},
+    {"locate", locate, METH_O, NULL},
     {"remote_pool", remote_pool, METH_VARARGS, NULL},
     {0},
 };

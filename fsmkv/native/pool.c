@@ -81,6 +81,14 @@ PyObject *remote_pool(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return (PyObject *)pool;
 }
 
+PyObject *locate(PyObject *Py_UNUSED(module), PyObject *owner) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(owner, &buffer, PyBUF_STRIDES) < 0) return NULL;
+    uint64_t place[] = {(uintptr_t)buffer.buf, (uint64_t)buffer.len};
+    PyBuffer_Release(&buffer);
+    return PyBytes_FromStringAndSize((char *)place, sizeof place);
+}
+
 static PyObject *pool_rows(PyObject *self, PyObject *Py_UNUSED(unused)) {
     const Pool *pool = (Pool *)self;
     return PyBytes_FromStringAndSize((char *)pool->layers, (Py_ssize_t)(pool->layer_count * sizeof(Layer)));

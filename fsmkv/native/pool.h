@@ -26,4 +26,5 @@ typedef struct {
     Py_buffer *buffers; /* NULL for another process's pool */
 } Pool;
 
+PyObject *locate(PyObject *module, PyObject *owner);
 PyObject *remote_pool(PyObject *module, PyObject *arguments);

@@ -69,7 +69,7 @@ class Driver:
         self._accepting = True
         self._network = Network(listener, identity, new_number, board, self.submit)
         self._performer = Performer(core, inbox, board, self._network, self._host, self.submit)
-        self.drained = self._performer.drained
+        self.drained, self.stopped = self._performer.drained, self._performer.stopped
         board.on_fault, board.is_amid_work = self.abort, self._holds_a_lock
         board.takes_stand_ins = not self._host.depot  # whose library belongs to the progress thread
 
@@ -120,11 +120,6 @@ class Driver:
             log.log(level, "The engine has stopped, and its open operations fail.", exc_info=fault)
         self.halt()
 
-    def shut_down(self) -> None:
-        """Cancel what is open, and return once it has ended and the peers have been told."""
-        if self.submit(events.ShutdownCalled()):
-            self._performer.stopped.wait()
-
     def halt(self) -> None:
         """Take no more events, and have the progress thread wind up."""
         with self._core_lock:
@@ -148,7 +143,7 @@ class Driver:
             if self._recorder:
                 self._recorder.close(self.fault)
             self.drained.set()
-            self._performer.stopped.set()
+            self.stopped.set()
 
     def _holds_a_lock(self) -> bool:
         core: Any = self._core_lock

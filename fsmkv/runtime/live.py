@@ -1,6 +1,5 @@
 """A real engine's parts, assembled: sockets, threads, memory and the clock."""
 
-import atexit
 import secrets
 import socket
 import threading
@@ -28,8 +27,6 @@ from fsmkv.trace.recording.writer import Writer
 from fsmkv.transports import descriptors, library_of
 from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Memory, Order, allocate
-
-LAST_DIAL_SECONDS = 0.5
 
 
 class LiveService(Service):
@@ -80,7 +77,9 @@ class LiveService(Service):
             on_failure.pop_all()
         self._inbox.waiting = self._progress.driver.board
         descriptors.on_fork(self, LiveService._note_fork)
-        atexit.register(self.close, 0.0)
+        self._if_dropped = descriptors.if_dropped(
+            self, f"fsmkv.Engine at {address}", self._progress.stop_soon
+        )
 
     def feed(self, event: events.Event) -> bool:
         return self.driver.submit(event)
@@ -140,23 +139,13 @@ class LiveService(Service):
             if timeout != 0 and self.feed(events.DrainCalled()):
                 self.driver.drained.wait(timeout)
         finally:
-            self._shut_down()
+            self._if_dropped.detach()
+            self._progress.stop()
 
     @property
     def driver(self) -> Driver:
         self._require_own_process()
         return self._progress.driver
-
-    def _shut_down(self) -> None:
-        try:
-            # A decline made just before closing should still free the source's blocks.
-            deadline = time.monotonic() + LAST_DIAL_SECONDS
-            while not self.fault and self.look(_has_unsent_messages) and time.monotonic() < deadline:
-                time.sleep(0.001)
-            self.driver.shut_down()
-        finally:
-            self._progress.stop()
-            atexit.unregister(self.close)
 
     def _would_wait_for_itself(self) -> bool:
         """Whether this thread, in a signal handler or a finaliser, has engine work further up its stack."""
@@ -168,7 +157,3 @@ class LiveService(Service):
 
     def _note_fork(self) -> None:
         self._forked = True
-
-
-def _has_unsent_messages(core: Core) -> bool:
-    return any(link.unsent and not link.dial_failure for link in core.links.values())

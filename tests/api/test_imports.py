@@ -15,7 +15,7 @@ with fsmkv.Engine() as prefill, fsmkv.Engine() as decode:
 print(*imported - at_start)
 print(*set(sys.modules) - imported)
 """
-DEPENDENCIES = {"attr", "attrs", "msgspec", "numpy", "posix_ipc", "transitions"}
+DEPENDENCIES = {"attr", "attrs", "msgspec", "numpy", "transitions"}
 THEIRS = {"six", "typing_extensions", "cython_runtime"}
 LEFT_OUT = (
     *("fsmkv.cli", "fsmkv.integrations", "fsmkv.node", "fsmkv.testing"),

@@ -77,7 +77,7 @@ def test_a_cancel_ends_an_offer_that_was_open_and_spares_a_later_one(prefill, de
 
 
 def test_a_decline_just_before_closing_still_arrives(prefill, decode, monkeypatch):
-    monkeypatch.setattr("fsmkv.runtime.live.LAST_DIAL_SECONDS", 20)
+    monkeypatch.setattr("fsmkv.runtime.progress.LAST_DIAL_SECONDS", 20)
     offer = prefill.offer("k", prefill.allocate(LAYOUT, 1), [0])
     decode.decline(prefill.address, "k")
     decode.close()

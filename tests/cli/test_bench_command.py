@@ -86,16 +86,9 @@ def test_unusable_options_are_refused(arguments, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("short_of", "message"),
-    [
-        ("free_memory", "needs 2.8 GiB (1.4 GiB for memcpy-1, 1.4 GiB for fsmkv-shm), but 64 MiB is left"),
-        ("free_shared_memory", "needs 1 GiB (1 GiB for fsmkv-shm), but 64 MiB is left"),
-    ],
-)
-def test_a_run_that_cannot_fit_is_refused_with_the_sizes(monkeypatch, short_of, message):
-    monkeypatch.setattr(room, "free_memory", lambda: room.Room(1 << 40, "left"))
-    monkeypatch.setattr(room, short_of, lambda: room.Room(64 * MIB, "left"))
+def test_a_run_that_cannot_fit_is_refused_with_the_sizes(monkeypatch):
+    monkeypatch.setattr(room, "free_memory", lambda: room.Room(64 * MIB, "left"))
+    message = "needs 2.8 GiB (1.4 GiB for memcpy-1, 1.4 GiB for fsmkv-shm), but 64 MiB is left"
     result = bench("-c", "memcpy-1,fsmkv-shm")
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
@@ -271,16 +264,14 @@ def wait_until(condition):
 def test_an_interrupted_run_leaves_nothing_behind(number, status):
     def segments():
         maps = "".join(read_proc(pid, "maps") for pid in processes_in(run.pid))
-        return set(re.findall(r"/dev/shm/\S+", maps))
+        return set(re.findall(r"(\d+) +/memfd:fsmkv-cache", maps))
 
     command = [sys.executable, "-c", ENDLESS_RUN]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
         try:
             wait_until(lambda: len(segments()) >= 2 and "T" in processes_in(run.pid).values())
-            used = segments()
         finally:
             os.killpg(run.pid, number)
         assert run.wait() == status
         assert "Traceback" not in run.stderr.read()
     wait_until(lambda: not processes_in(run.pid))
-    assert not any(map(os.path.exists, used))

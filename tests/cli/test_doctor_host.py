@@ -79,14 +79,21 @@ def test_a_transport_that_works_is_ok(check):
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, "Nothing failed.")
 
 
-@pytest.mark.parametrize(("size", "exit_status", "grade"), [("64m", 0, "ok"), ("1m", 1, "failed")])
-def test_a_small_shared_memory_folder(size, exit_status, grade):
-    within = in_namespace("--mount", f"mount -t tmpfs -o size={size} tmpfs /dev/shm")
+def test_a_small_shared_memory_folder_does_not_matter():
+    within = in_namespace("--mount", "mount -t tmpfs -o size=1m tmpfs /dev/shm")
+    status, space, allocated = examine("shm-space", "shm", within=within)
+    assert (status, allocated[0], "/dev/shm" in space[1]) == (0, "ok", False)
+
+
+@pytest.mark.parametrize(("mebibytes", "exit_status", "grade"), [(64, 0, "ok"), (1, 1, "failed")])
+def test_little_memory(tmp_path, mebibytes, exit_status, grade):
+    (meminfo := tmp_path / "meminfo").write_text(f"MemAvailable: {mebibytes << 10} kB\n")
+    within = in_namespace("--mount", f"mount --bind {meminfo} /proc/meminfo")
     status, space, allocated = examine("shm-space", "shm", within=within)
     assert (status, space[0], allocated[0]) == (exit_status, "warning", grade)
-    assert f"Only {size[:-1]} MiB is free" in space[1]
-    assert "--shm-size" in space[1]
-    assert ("--shm-size" in allocated[1]) == (grade == "failed")
+    assert f"Only {mebibytes} MiB of memory is available" in space[1]
+    assert "--memory" in space[1]
+    assert ("--memory" in allocated[1]) == (grade == "failed")
 
 
 def test_process_vm_readv_is_used_unless_yama_forbids_it():

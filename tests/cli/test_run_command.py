@@ -146,13 +146,14 @@ class BusyRun:
         assert self.process.poll() is None, self.process.communicate()
         self.ranks = ranks_of(self.process)
         # Decode maps prefill's pool beside its own when the first transfer starts.
-        self.segments = set(re.findall(r"/dev/shm/\S+", read_proc(self.ranks.get("decode"), "maps")))
+        self.segments = set(
+            re.findall(r"(\d+) +/memfd:fsmkv-cache", read_proc(self.ranks.get("decode"), "maps"))
+        )
         return len(self.segments) > 1
 
     def finish(self):
         stdout, stderr = self.process.communicate()
         wait_until(lambda: not any(map(is_running, self.ranks.values())))
-        assert not any(map(os.path.exists, self.segments))
         assert "Traceback" not in stderr
         return self.process.returncode, stdout, stderr
 

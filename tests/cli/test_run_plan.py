@@ -14,10 +14,10 @@ from fsmkv.transports.room import Room
 MIB, GIB = 1 << 20, 1 << 30
 
 
-def plan_for(lengths, ram=64 * GIB, shm=64 * GIB, here=Role, **options):
+def plan_for(lengths, ram=64 * GIB, here=Role, **options):
     requests = [Request(0, tokens) for tokens in lengths]
     options = Options(**{"model": "llama3-8b", **options})
-    return make_plan(options, options.places(*here), requests, Room(ram, "free"), Room(shm, "shared"))
+    return make_plan(options, options.places(*here), requests, Room(ram, "free"))
 
 
 def test_the_presets_have_their_models_sizes():
@@ -34,21 +34,13 @@ def test_a_pool_is_bounded_but_fits_the_longest_prompt():
     assert plan_for([16, 17]).pool_tokens == 48
 
 
-@pytest.mark.parametrize("room", [{"ram": GIB}, {"shm": GIB // 2}])
-def test_a_pool_shrinks_on_a_small_host(room):
-    assert 1000 <= plan_for([1000] * 1000, **room).pool_tokens <= 2000
+def test_a_pool_shrinks_on_a_small_host():
+    assert 1000 <= plan_for([1000] * 1000, ram=GIB).pool_tokens <= 2000
 
 
 def test_a_run_that_cannot_fit_is_refused_with_the_sizes():
     with pytest.raises(PlanError, match=r"needs 32\.2 GiB, but only 8 GiB is free.* 16 GiB .*131,072 tokens"):
         plan_for([131_072], ram=8 * GIB)
-
-
-def test_too_little_shared_memory_refuses_shm_and_turns_auto_to_tcp():
-    with pytest.raises(PlanError, match=r"needs 256 MiB, but only 64 MiB is shared.*--transport tcp"):
-        plan_for([1024], shm=64 * MIB, transport="shm")
-    assert plan_for([1024], shm=64 * MIB).transport == "tcp"
-    assert plan_for([1024], shm=GIB).transport == "auto"
 
 
 def test_a_chosen_pool_is_used_or_refused_but_never_changed():

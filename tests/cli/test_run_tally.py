@@ -17,7 +17,7 @@ def served(*, written=(0.0, 0.0), asked=0.0, landed=1.0, busy=1.0, failure=None)
 
 
 def summary_of(*reports, requests):
-    tally = Tally(Plan(Options(model="tiny"), "auto", 1, 60.0), [REQUEST] * requests)
+    tally = Tally(Plan(Options(model="tiny"), 1, 60.0), [REQUEST] * requests)
     for report in reports:
         tally.add(report)
     return tally.summary()

@@ -111,13 +111,13 @@ def error_of(process):
     return json.loads(done.stdout)["error"]
 
 
-def proposal(role, transport="auto", blocks=100, workload=b"digest", **options):
-    return Proposal(role, Plan(Options(model="tiny", **options), transport, blocks, 60.0), workload)
+def proposal(role, blocks=100, workload=b"digest", **options):
+    return Proposal(role, Plan(Options(model="tiny", **options), blocks, 60.0), workload)
 
 
 def test_the_agreed_plan_fits_the_smaller_host():
-    plan = agree(proposal(Role.PREFILL), proposal(Role.DECODE, "tcp", 40))
-    assert (plan.transport, plan.pool_blocks) == ("tcp", 40)
+    plan = agree(proposal(Role.PREFILL), proposal(Role.DECODE, 40))
+    assert plan.pool_blocks == 40
 
 
 @pytest.mark.parametrize(

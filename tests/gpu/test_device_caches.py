@@ -122,6 +122,37 @@ def test_dlpack_tensors(gpu, engine, dtype, stored, code, versioned):
     assert_moves_both_ways(engine, cache)
 
 
+def test_views_that_overlap_can_only_be_a_source(gpu, engine):
+    stored = gpu.zeros(SHAPE, "u2")
+    windows = [gpu.ndarray(SHAPE[1:], "u2", layer.data, (2048, *layer.strides[1:])) for layer in stored]
+    shifted = [stored[0][:7], stored[0][1:], stored[2][1:], stored[3][1:]]
+    for layers, words in (windows, "overlaps itself"), (shifted, "layers share memory"):
+        with pytest.raises(Error, match=f"cache cannot receive: .*{words}"):
+            engine.expect("k", engine.register(LAYOUT, layers), [0])
+
+
+def test_a_dlpack_tensor_that_has_moved_is_refused(gpu, engine):
+    def exporting(array):
+        return {"__dlpack__": array.__dlpack__, "__dlpack_device__": array.__dlpack_device__}
+
+    layers = [SimpleNamespace(**exporting(layer)) for layer in gpu.zeros(SHAPE, "u2")]
+    assert_moves_both_ways(engine, cache := engine.register(LAYOUT, layers))
+    vars(layers[1]).update(exporting(gpu.zeros(SHAPE[1:], "u2")))
+    with pytest.raises(Error, match=r"cache has lost its memory.*layers\[1\]"):
+        engine.offer("k", cache, [0])
+
+
+@real_only
+@pytest.mark.parametrize("through_cupy", [False, True])
+def test_a_pytorch_tensor_whose_storage_is_freed_is_refused(gpu, engine, through_cupy):
+    torch = gpus.torch_with_cuda()
+    stored = torch.zeros(SHAPE, dtype=torch.int16, device=GPU)
+    cache = engine.register(LAYOUT, gpu.asarray(stored) if through_cupy else stored)
+    stored.untyped_storage().resize_(0)
+    with pytest.raises(Error, match="cache has lost its memory"):
+        engine.offer("k", cache, [0])
+
+
 @real_only
 @pytest.mark.parametrize("through_dlpack", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float16"])

@@ -208,10 +208,14 @@ def test_a_source_that_gives_up_after_its_first_layers_fails_the_receiver_at_onc
     ends(receiving, Status.CANCELLED, naming=["at the source", pair.prefill.address])
 
 
+def no_rings(_):
+    return None
+
+
 @pytest.mark.parametrize("route", ["shm-registered", "shm-unreadable", "tcp"])
 @pull_only
 def test_a_second_write_that_the_kernel_refuses_fails_both_sides_at_once(pair):
-    pair.decode.patch("fsmkv.native.linux.memfd_create", resident.not_permitted)  # a ring needs no kernel
+    pair.decode.patch("fsmkv.transports.side._new_rings", no_rings)  # a ring needs no kernel
     source = pair.prefill.apply(resident.new_cache, LAYOUT, 16, registered=True, seed=1)
     sending, receiving = pair.send("broken", cache=source, ready=False), pair.receive("broken")
     sending.ready(layers=2)

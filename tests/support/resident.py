@@ -187,7 +187,7 @@ def pause_self(*_):
 def holdings():
     maps = Path("/proc/self/maps").read_text()
     return Holdings(
-        len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), maps.count("/shm/fsmkv-")
+        len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), maps.count("/memfd:fsmkv-cache")
     )
 
 

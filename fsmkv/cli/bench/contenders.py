@@ -62,7 +62,6 @@ class Entrant:
     medium: Medium
     package: Package | None = None
     environment: Mapping[str, str] = attrs.field(factory=dict)
-    uses_dev_shm: bool = False
     isolated: bool = False
 
     def require(self) -> None:
@@ -115,7 +114,6 @@ def _fsmkv(name: str, medium: Medium, *, registered: bool = False, recorded: boo
         medium=medium,
         sender=partial(engine.Sender, transport=medium, registered=registered, recorded=recorded),
         receiver=partial(engine.Receiver, transport=medium, registered=registered, recorded=recorded),
-        uses_dev_shm=medium == "shm" and not registered,
     )
 
 

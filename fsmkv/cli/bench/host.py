@@ -41,14 +41,10 @@ def _others_seconds() -> float:
 
 
 def require_room(heat: Heat) -> None:
-    in_memory = {trial.contender.name: trial.pool_bytes + _PAIR_BYTES for trial in heat.trials}
-    in_dev_shm = {
-        trial.contender.name: trial.pool_bytes for trial in heat.trials if trial.contender.uses_dev_shm
-    }
-    for needs, free in (in_memory, room.free_memory()), (in_dev_shm, room.free_shared_memory()):
-        if (total := sum(needs.values())) > free.size:
-            shares = ", ".join(f"{units.size(size)} for {name}" for name, size in needs.items())
-            raise UnusableError(
-                f"workload {heat.workload} needs {units.size(total)} ({shares}), but {units.size(free.size)} "
-                f"is {free.source}; make room, or leave some out with --contenders"
-            )
+    needs = {trial.contender.name: trial.pool_bytes + _PAIR_BYTES for trial in heat.trials}
+    if (total := sum(needs.values())) > (free := room.free_memory()).size:
+        shares = ", ".join(f"{units.size(size)} for {name}" for name, size in needs.items())
+        raise UnusableError(
+            f"workload {heat.workload} needs {units.size(total)} ({shares}), but {units.size(free.size)} "
+            f"is {free.source}; make room, or leave some out with --contenders"
+        )

@@ -30,9 +30,6 @@ def show_plan(
 ) -> None:
     options = plan.options
     pace = "as fast as they are served" if options.speed is None else f"at {options.speed:g}x their own pace"
-    transport = plan.transport
-    if transport != options.transport:
-        transport += " (too little shared memory is free for shm)"
     pools = f"{plan.pool_tokens:,} tokens ({units.size(plan.pool_bytes)}) a side"
     if options.device != "cpu":
         pools += f" on {options.device}"
@@ -41,7 +38,7 @@ def show_plan(
         "Model": f"{options.model}, {units.size(options.layout.token_bytes)} a token",
         "Ranks": "; ".join(_side(options, role) for role in Role),
         "Pools": f"{pools}, up to {units.count(options.in_flight, 'request')} in flight",
-        "Transfer": f"{_manner(options)}, transport {transport}",
+        "Transfer": f"{_manner(options)}, transport {options.transport}",
     }
     if options.faults:
         rows["Faults"] = (

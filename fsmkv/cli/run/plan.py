@@ -86,7 +86,6 @@ class Plan(msgspec.Struct, frozen=True):
     """The options, and what follows from them for this workload on this host."""
 
     options: Options
-    transport: str
     pool_blocks: int
     patience: float
     """Seconds that no healthy request takes, even at the back of the queue."""
@@ -107,10 +106,8 @@ class Plan(msgspec.Struct, frozen=True):
         return self.pool_blocks * self.options.layout.block_bytes
 
 
-def make_plan(
-    options: Options, here: Sequence[Place], requests: Sequence[Request], ram: Room, shm: Room
-) -> Plan:
-    """Size the pools for the workload, within `ram` and `shm` for those `here`. Raises `PlanError`."""
+def make_plan(options: Options, here: Sequence[Place], requests: Sequence[Request], ram: Room) -> Plan:
+    """Size the pools for the workload, within `ram` for those `here`. Raises `PlanError`."""
     layout = options.layout
     if len(requests) < options.fewest_requests:
         raise PlanError(
@@ -127,15 +124,10 @@ def make_plan(
 
     if needed + overhead > ram.size:
         raise _too_large(options, longest, needed + overhead, ram)
-    transport = options.transport
-    if needed > shm.size and transport == "shm":
-        raise _too_large(options, longest, needed, shm, "--transport tcp, ")
-    if needed > shm.size and transport == "auto":
-        transport = "tcp"
 
     blocks = least
     if options.pool_tokens is None:
-        room = min(ram.size - overhead, shm.size) if transport in ("auto", "shm") else ram.size - overhead
+        room = ram.size - overhead
         # More than the longest prompt is a luxury, which leaves half of the room to others.
         affordable = min(
             DEFAULT_POOL_BYTES // _larger_side(options, layout.block_bytes), room // 2 // max(block_bytes, 1)
@@ -143,7 +135,7 @@ def make_plan(
         useful = sum(blocks_for(request.tokens, layout) for request in requests)
         blocks = max(least, min(affordable, useful, blocks_for(DEFAULT_POOL_TOKENS, layout)))
     lease = BRISK_LEASE_SECONDS + _queue_seconds(options, longest, BRISK_BYTES_A_SECOND)
-    return Plan(options, transport, blocks, _patience(options, longest), lease if options.faults else None)
+    return Plan(options, blocks, _patience(options, longest), lease if options.faults else None)
 
 
 def _larger_side(options: Options, size: int) -> int:
@@ -162,15 +154,15 @@ def _queue_seconds(options: Options, longest: int, bytes_a_second: float) -> flo
     return options.in_flight * (computing + moving)
 
 
-def _too_large(options: Options, longest: int, needed: int, room: Room, remedy: str = "") -> PlanError:
+def _too_large(options: Options, longest: int, needed: int, room: Room) -> PlanError:
     tokens = options.pool_tokens or longest
     token_bytes = options.layout.token_bytes
-    ranks = ""
+    ranks = remedy = ""
     if len(options.places(*Role)) > len(Role):
         ranks = (
             f" Each rank takes {units.size(PROCESS_BYTES)} more, and its own copy of any head that it shares."
         )
-        remedy += "fewer ranks, "
+        remedy = "fewer ranks, "
     return PlanError(
         f"not enough memory: this run needs {units.size(needed)}, but only {units.size(room.size)} is "
         f"{room.source}. Prefill and decode each need a pool of {units.size(tokens * token_bytes)} for "

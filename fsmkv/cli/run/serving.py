@@ -38,7 +38,7 @@ class Invocation:
         The traces of these `roles` are to be in this host's folder. Raises `PlanError`.
         """
         source, requests = self._read_workload()
-        plan = make_plan(self.options, here, requests, room.free_memory(), room.free_shared_memory())
+        plan = make_plan(self.options, here, requests, room.free_memory())
         earlier = self.record and recording.prepare(self.record, roles)
         display.show_plan(plan, source, len(requests), self.record, earlier)
         return plan, requests

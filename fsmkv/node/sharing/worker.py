@@ -1,14 +1,16 @@
 """A server's place among those that take turns on a device."""
 
+import _thread
 import os
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.daemon import MAX_DEVICES
 from fsmkv.errors import Error
-from fsmkv.layout.numbers import is_listing, whole
+from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.node.recording import start_recording
 from fsmkv.node.sharing import offsets, registration
 from fsmkv.node.sharing.errors import LockTimeoutError
@@ -16,7 +18,8 @@ from fsmkv.node.sharing.locker import Locker
 from fsmkv.node.sharing.pools import Pool
 from fsmkv.node.sharing.segment import Segment, checked_name
 from fsmkv.trace.recording.node_kinds import WORKER_KIND
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, Recorder
+from fsmkv.transports import descriptors
 
 
 class Worker:
@@ -58,9 +61,13 @@ class Worker:
                 WORKER_KIND, self._locker.core, segment.name, record, record_limit
             )
         except BaseException:
-            self.close()
+            _leave(self._locker, None)
             raise
         self._locker.observer = self._recorder.record if self._recorder else None
+        leave_soon = partial(
+            _thread.start_new_thread, _leave, (self._locker, self._recorder)
+        )  # takes no lock
+        self._if_dropped = descriptors.if_dropped(self, f"fsmkv.node.Worker of {segment.name}", leave_soon)
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -110,9 +117,8 @@ class Worker:
             self._one_thread.acquire()
         try:
             self._is_closed = True
-            locker.close()
-            if self._recorder:
-                self._recorder.close()
+            self._if_dropped.detach()
+            _leave(locker, self._recorder)
         finally:
             self._let_threads_in()
 
@@ -207,8 +213,14 @@ class Hold:
         self._worker._release(ended_well=kind is None)
 
 
+def _leave(locker: Locker, recorder: Recorder | None) -> None:
+    locker.close()
+    if recorder:
+        recorder.close()
+
+
 def _mask_of(devices: Any) -> int:
-    listed = devices if is_listing(devices) else [devices]
+    listed = as_list("devices", devices, MAX_DEVICES, "devices") if is_listing(devices) else [devices]
     if not (bits := {1 << whole("a device", device, 0, MAX_DEVICES - 1) for device in listed}):
         raise Error("devices must list at least one device")
     return sum(bits)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsmkv.entities.signals import MAX_BATCH_SLOTS, MAX_CHUNKS_A_MESSAGE, Chunk
 from fsmkv.errors import Error
-from fsmkv.layout.numbers import is_listing, whole
+from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.node.signals.access import LARGEST_INT32
 
 MESSAGE_TYPE = 1
@@ -24,7 +24,8 @@ _MARK = -0x66736D6B
 
 def checked_chunks(chunks: Any) -> list[Chunk]:
     """Those of a caller's that have tokens."""
-    rows = [tuple(row) if is_listing(row) else () for row in chunks] if is_listing(chunks) else [()]
+    listed: list[Any] = as_list("chunks", chunks, MAX_BATCH_SLOTS, "slots") if is_listing(chunks) else [None]
+    rows = [tuple(itertools.islice(row, 4)) if is_listing(row) else () for row in listed]
     if any(len(row) != 3 for row in rows):
         raise Error("chunks must be a list of (slot, tokens already cached, tokens in this step)")
     checked = [

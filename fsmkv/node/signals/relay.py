@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -20,6 +21,8 @@ from fsmkv.handlers.signals import dispatch
 from fsmkv.layout.layout import Layout
 from fsmkv.node.recording import start_recording
 from fsmkv.trace.recording.node_kinds import RELAY
+from fsmkv.trace.recording.recorder import Recorder
+from fsmkv.transports import descriptors
 
 BUSY_POLL_SECONDS = 0.001
 IDLE_POLL_SECONDS = 0.01
@@ -56,6 +59,7 @@ class Source(Protocol):
 class _Followed(NamedTuple):
     transfer: Transfer
     written: Future[None]
+    relay: "Relay"  # which its thread thereby keeps alive
 
 
 class Relay:
@@ -79,18 +83,22 @@ class Relay:
         self._followed: dict[int, _Followed] = {}
         self._settled: deque[tuple[Future[None], str | None]] = deque()  # with why it failed
         self._stopped: str | None = None  # why
+        self._sweep_at = 0.0
         self._source = open_source()
         with ExitStack() as on_failure:
             on_failure.callback(self._source.close)
             self._recorder = start_recording(RELAY, self._core, self._source.name, record, record_limit)
             if self._recorder:
                 on_failure.callback(self._recorder.close, "the relay did not start")
-            self._thread = threading.Thread(target=self._run, name="fsmkv-relay", daemon=True)
+            parts = weakref.ref(self), self._followed, self._source, self._recorder
+            self._thread = threading.Thread(target=self._run, args=parts, name="fsmkv-relay", daemon=True)
             try:
                 self._thread.start()
             except RuntimeError as problem:
                 raise Error(f"the relay cannot start: {problem}") from None
             on_failure.pop_all()
+        # Its thread sees for itself that it has gone.
+        self._if_dropped = descriptors.if_dropped(self, f"relay of {self._source.name}", lambda: None)
 
     def close(self) -> None:
         """Cancel the transfers that are still followed. What was shared stays, for the next relay.
@@ -98,6 +106,7 @@ class Relay:
         Their blocks are still the engine's until their outcomes.
         """
         if self._process == os.getpid():
+            self._if_dropped.detach()
             self._stop("the relay was closed")
             if threading.current_thread() is not self._thread:
                 self._thread.join()
@@ -115,7 +124,7 @@ class Relay:
 
         def begin() -> None:
             number = next(self._numbers)
-            self._followed[number] = _Followed(transfer, written)
+            self._followed[number] = _Followed(transfer, written, self)
             try:
                 self._feed(call(number))
             except Error:
@@ -137,25 +146,37 @@ class Relay:
         finally:
             self._settle()
 
-    def _run(self) -> None:
-        sweep_at, fault = 0.0, None
+    @staticmethod
+    def _run(
+        find: Callable[[], "Relay | None"], _followed: object, source: Source, recorder: Recorder | None
+    ) -> None:
+        """Only what is followed leads from here to the relay, so this ends if an idle one is dropped."""
+        fault = None
         try:
-            while not self._stopped:
-                with self._lock:
-                    has_news = self._read()
-                    if (now := time.monotonic()) >= sweep_at:
-                        self._sweep(now)
-                        sweep_at = now + SWEEP_SECONDS
-                self._settle()
-                is_busy = self._followed or now < self._core.heard_at + SWEEP_SECONDS
-                self._source.wait(0 if has_news else BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS)
+            while (relay := find()) and not relay._stopped:
+                pause = relay._take_turn()
+                del relay
+                source.wait(pause)
         except Exception as problem:
-            log.critical("The relay of %r has stopped on a bug.", self._source.name, exc_info=True)
-            self._stop(fault := f"the relay stopped on {problem!r}")
+            log.critical("The relay of %r has stopped on a bug.", source.name, exc_info=True)
+            fault = f"the relay stopped on {problem!r}"
+            if relay := find():
+                relay._stop(fault)
         finally:
-            self._source.close()
-            if self._recorder:
-                self._recorder.close(fault)
+            source.close()
+            if recorder:
+                recorder.close(fault)
+
+    def _take_turn(self) -> float:
+        """Returns how long to wait for the next."""
+        with self._lock:
+            has_news = self._read()
+            if (now := time.monotonic()) >= self._sweep_at:
+                self._sweep(now)
+                self._sweep_at = now + SWEEP_SECONDS
+        self._settle()
+        is_busy = self._followed or now < self._core.heard_at + SWEEP_SECONDS
+        return 0 if has_news else BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
 
     def _read(self) -> bool:
         has_news = False
@@ -201,7 +222,7 @@ class Relay:
             self._feed(dropped)
 
     def _finish(self, number: int, failure: str | None) -> None:
-        transfer, written = self._followed.pop(number)
+        transfer, written, _ = self._followed.pop(number)
         if failure and not transfer.outcome:
             log.warning("%s", failure)  # its outcome will only say that it was cancelled
             transfer.cancel()

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
+from fsmkv.layout.footprint import Footprint, Listed
 from fsmkv.layout.numbers import (
     BLOCK_ID_BYTES,
-    MAX_LISTED_BLOCKS,
+    as_list,
     is_listing,
     pack_blocks,
     require_distinct,
     unpack_blocks,
     whole,
 )
+from fsmkv.runtime.api.owners import Owners
 
 
 def require_covered(sources: Sequence[Extent]) -> None:
@@ -36,8 +39,17 @@ def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:
 class CacheArgument:
     """The `cache` of a call. When it is a list, the arguments that go with it are lists too."""
 
-    def __init__(self, geometries: Sequence[Geometry], *, is_list: bool) -> None:
+    def __init__(
+        self,
+        geometries: Sequence[Geometry],
+        owners: Sequence[Owners],
+        footprints: Sequence[Footprint],
+        *,
+        is_list: bool,
+    ) -> None:
         self.geometries = geometries
+        self.owners = owners
+        self.listed: list[Listed] = [(footprint, b"") for footprint in footprints]  # by the calls so far
         self._is_list = is_list
 
     def extents(
@@ -69,17 +81,19 @@ class CacheArgument:
             )
         )
 
+    def listed_with(self, parts: Sequence[Extent | Progress]) -> list[Listed]:
+        return [(cache, old + new.blocks) for (cache, old), new in zip(self.listed, parts, strict=True)]
+
     def _blocks(self, name: str, blocks: Any) -> list[bytes]:
         if not self._is_list:
             return [pack_blocks(name, blocks, self.geometries[0].blocks)]
-        if not (is_listing(blocks) and all(map(is_listing, blocks := list(blocks)))):
+        if is_listing(blocks):
+            blocks = as_list(name, blocks, MAX_CACHES_AN_OPERATION, "entries")
+        if not (is_listing(blocks) and all(map(is_listing, blocks))):
             raise Error(f"{name} must hold a list of blocks for each cache, as cache is a list")
-        packed = [
-            pack_blocks(name, listed, cache.blocks)
-            for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True)
-        ]
-        if (count := sum(map(len, packed)) // BLOCK_ID_BYTES) > MAX_LISTED_BLOCKS:
-            raise Error(f"{name} lists {count:,} blocks; the limit is {MAX_LISTED_BLOCKS:,}")
+        packed: list[bytes] = []
+        for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True):
+            packed.append(pack_blocks(name, listed, cache.blocks, sum(map(len, packed)) // BLOCK_ID_BYTES))
         return packed
 
     def _layer_counts(self, layers: Any) -> list[int | None]:
@@ -93,7 +107,7 @@ class CacheArgument:
     def _each(self, name: str, value: Any) -> list[Any]:
         if not (self._is_list and is_listing(value)):
             return [value] * len(self.geometries)
-        listed = list(value)
+        listed = as_list(name, value, MAX_CACHES_AN_OPERATION, "entries")
         if len(listed) != len(self.geometries):
             raise Error(f"{name} has {len(listed)} entries, but there are {len(self.geometries)} caches")
         return listed

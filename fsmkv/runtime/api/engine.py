@@ -72,12 +72,12 @@ class Engine(Transfers):
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
         """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides.
 
-        Nothing is copied. The memory stays the caller's, who must not free or resize it until the cache or
-        the engine is closed. The engine keeps a reference to it for that long.
+        Nothing is copied. The memory stays the caller's, and the engine keeps a reference to it until the
+        cache or the engine is closed. If a tensor is moved or resized meanwhile, calls on the cache raise.
         """
         self._service.require_open()
         options.require_layout(layout)
-        return Cache(self._service, layout, views.as_memory(layout, layers))
+        return Cache(self._service, layout, *views.as_memory(layout, layers))
 
     def link(self, addresses: Addresses, *, timeout: float = 3.0) -> Operation:
         """Link to peers ahead of any transfer, trying until the timeout. The outcome has `.peers`."""

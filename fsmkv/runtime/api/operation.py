@@ -8,6 +8,7 @@ from typing import Any
 from fsmkv.entities.events import CancelCalled, ReadyCalled
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
+from fsmkv.layout.footprint import require_unshared
 from fsmkv.runtime.api import arguments
 from fsmkv.runtime.api.blocks import CacheArgument
 from fsmkv.runtime.outcomes.tray import Slot
@@ -84,11 +85,25 @@ class Operation:
             )
         if aux is not None and self._slot.kind in ("pull", "expect"):
             raise Error("aux is the sender's to give")
+        try:
+            for owners in self._unready.owners:
+                owners.require_unmoved("cache")
+        except Error:
+            self.cancel()  # it could still succeed on what was declared before
+            raise
         gate = self._service.new_gate(after)
         final = arguments.flag("last", last) or (layers is None and end is None)
         progress = self._unready.progress(blocks, start, layers, end)
         aux = None if aux is None else arguments.aux(aux)
+        listed = self._unready.listed
+        if (
+            self._slot.kind in ("pull", "expect")
+            and len(listed) > 1
+            and any(part.blocks for part in progress)
+        ):
+            require_unshared("blocks", listed := self._unready.listed_with(progress))
         if self._service.feed(ReadyCalled(self._slot.number, progress, final, aux, gate.number)):
+            self._unready.listed = listed
             self._service.watch(gate)
 
     def wait(self, timeout: float | None = None) -> Outcome | None:

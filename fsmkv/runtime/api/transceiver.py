@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fsmkv.entities.events import BackedOut, GroupCalled
 from fsmkv.entities.limits import MAX_GROUP_RANKS
 from fsmkv.errors import Error
-from fsmkv.layout.numbers import is_listing
+from fsmkv.layout.numbers import as_list, is_listing
 from fsmkv.runtime.api import arguments
 from fsmkv.runtime.api.engine import Engine
 from fsmkv.runtime.api.transfers import Addresses, Transfers
@@ -60,10 +60,8 @@ class Transceiver(Transfers):
 def _checked(ranks: Iterable[str], own: str) -> tuple[str, ...]:
     if not is_listing(ranks) or isinstance(ranks, set | frozenset):
         raise Error(f"ranks must be a list of addresses, in the same order everywhere; not {ranks!r:.60}")
-    listed = list(ranks)
+    listed = as_list("ranks", ranks, MAX_GROUP_RANKS, "addresses")
     distinct = arguments.some_addresses("ranks", listed)
-    if len(listed) > MAX_GROUP_RANKS:
-        raise Error(f"ranks lists {len(listed):,} addresses; the limit is {MAX_GROUP_RANKS:,}")
     if len(distinct) < len(listed):
         raise Error(f"ranks lists {Counter(listed).most_common(1)[0][0]} twice")
     if own not in distinct:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from fsmkv.entities import events
 from fsmkv.entities.outcome import Kind, Outcome
 from fsmkv.layout.extent import Extent
+from fsmkv.layout.footprint import require_unshared
 from fsmkv.layout.layout import MAX_AXIS
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime.api import arguments
@@ -144,6 +145,7 @@ class Transfers:
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
         require_covered(sources)
         require_apart(sources, targets)
+        require_unshared("to_blocks", goal.listed_with(targets), origin.listed_with(sources))
         slot = self._slot("copy", arguments.key(key), sources + targets)
         call = events.CopyCalled(slot.number, slot.key, sources, targets, gate.number, self._group)
         return self._start(slot, call, gate)
@@ -207,6 +209,9 @@ class Transfers:
         gate = self._service.new_gate(after)
         caches = cache_argument(self._service, "cache", cache, to_write=True)
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
+        if len(extents) > 1:
+            caches.listed = caches.listed_with(extents)
+            require_unshared("blocks", caches.listed)
         slot = self._slot("pull" if sources else "expect", arguments.key(key), extents)
         timeout = arguments.optional_deadline("timeout", timeout)
         call = events.PullCalled(slot.number, slot.key, extents, sources, timeout, gate.number, self._group)

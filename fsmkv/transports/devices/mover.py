@@ -13,6 +13,7 @@ from fsmkv.gpu import buffers, ipc, moves, tensors
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.workers import Workers
 from fsmkv.layout.plan import Walk
+from fsmkv.transports import descriptors
 from fsmkv.transports.devices.conveyor import SLOT_BYTES, Conveyor, Step
 from fsmkv.transports.devices.landing import Landing
 from fsmkv.transports.devices.stretches import Stretch, cut, device_between
@@ -40,6 +41,7 @@ class Mover:
         self._local = Conveyor(host, MAX_LOCAL_SLOTS)
         self._unexamined: dict[int, tuple[Memory, native.Pool]] = {}
         self._adding = threading.RLock()
+        descriptors.on_fork(self, lambda mover: mover._unexamined.clear())
 
     def open(self, device: int) -> None:
         with self._adding:

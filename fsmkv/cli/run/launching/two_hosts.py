@@ -110,9 +110,8 @@ def agree(ours: Proposal, theirs: Proposal) -> Plan:
         differences.append("their requests differ")
     if differences:
         raise PlanError(f"both hosts must be given the same run, but {'; '.join(differences)}")
-    transport = ours.plan.transport if ours.plan.transport == theirs.plan.transport else "tcp"
     blocks = min(ours.plan.pool_blocks, theirs.plan.pool_blocks)
-    return msgspec.structs.replace(ours.plan, transport=transport, pool_blocks=blocks)
+    return msgspec.structs.replace(ours.plan, pool_blocks=blocks)
 
 
 def _proposal(role: Role, plan: Plan, requests: Sequence[Request]) -> Proposal:

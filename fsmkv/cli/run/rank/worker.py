@@ -100,7 +100,7 @@ def _new_engine(plan: Plan, place: Place, site: Site) -> fsmkv.Engine:
         listen=site.listen,
         advertise=site.advertise,
         secret=site.secret or None,
-        transport=plan.transport,
+        transport=plan.options.transport,
         lease=plan.lease,
         timeout=plan.patience,
         record=None if folder is None else recording.trace_path(Path(os.fsdecode(folder)), place),

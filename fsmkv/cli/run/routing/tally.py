@@ -19,7 +19,7 @@ class Tally:
 
     def __init__(self, plan: Plan, requests: Sequence[Request]) -> None:
         self.served = self.failed = self.nbytes = 0
-        self.transport = plan.transport  # until the engines have chosen
+        self.transport = plan.options.transport  # until the engines have chosen
         self._plan = plan
         self._requests = requests
         self._hit_tokens = self._peak_in_flight = 0
