@@ -77,6 +77,7 @@ class Invite(Message, frozen=True):
     key: Key
     rank: Number = 0
     ranks: Ranks = 1
+    moves: Number = 0  # how often the push has left another link
 
 
 class Revoke(Message, frozen=True):

@@ -64,6 +64,10 @@ class Link:
     def carries_votes(self) -> bool:
         return any(seat.group.ballots or seat.group.tallies for seat in self.seats.values())
 
+    def leads_to_same(self, other: Link) -> bool:
+        """Whether the two are known to have one engine at their far ends."""
+        return bool(self.peer and other.peer and self.peer.incarnation == other.peer.incarnation)
+
 
 @attrs.define(eq=False)
 class LinkRequest:
@@ -125,6 +129,7 @@ class Offer:
     aux: bytes = b""
     keep: bool = False
     destinations: dict[Link, None] = attrs.Factory(dict)
+    moves: int = 0  # of its invitations, from one link to another
     peer: str = ""
     began_at: float = 0.0
     granted_at: float = NEVER
@@ -159,6 +164,7 @@ class Invitation:
     link: Link
     rank: int
     ranks: int
+    moves: int = 0
     revoked: bool = False
     is_moot: bool = False  # the group that it was for has failed the request
 

@@ -16,14 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fsmkv.errors import Error
-from fsmkv.layout.numbers import unpack_blocks
 
 MAX_OVERLAP_STEPS = 1 << 22  # the problem is NP-complete, though strides that nest take a step for each axis
 
 _BEYOND_ANY_ADDRESS = 1 << 62
 
 Axes = tuple[tuple[int, int], ...]  # the stride and the size of each
-Listed = tuple["Footprint", bytes]  # some blocks of a cache
 
 
 class _Layer(NamedTuple):
@@ -59,6 +57,10 @@ class Footprint:
             self._layers.append(_Layer(start, block[0], in_a_block, block[1]))
             cells.append((first_token, block, token, _merged(in_a_token)))
         self.identity = hashlib.sha256(repr(sorted(cells)).encode()).digest()
+        self.span = range(
+            min(layer.lowest for layer in self._layers),
+            max(layer.lowest + _reach(layer.axes) for layer in self._layers) + 1,
+        )
         self._clashes: weakref.WeakKeyDictionary[Footprint, dict[tuple[int, int], set[int]]]
         self._clashes = weakref.WeakKeyDictionary()
 
@@ -74,19 +76,15 @@ class Footprint:
                 return f"two of its layers share memory: layers[{one}] and layers[{other}]"
         return None
 
-    def shared_blocks(self, blocks: bytes, other: "Footprint", others: bytes) -> tuple[int, int] | None:
-        """One of these blocks and one of the other cache's, which have a byte in common."""
+    def blocks_under(self, blocks: Sequence[int], other: "Footprint") -> Iterator[tuple[int, int | None]]:
+        """Each of these blocks with each of the other's that it meets. None is all, as they are one."""
         for (stride, other_stride), distances in self._clashes_with(other).items():
-            here = {block * stride: block for block in unpack_blocks(blocks).tolist()}
-            there = {block * other_stride: block for block in unpack_blocks(others).tolist()}
-            for offset in here:
-                if len(distances) < len(there):
-                    met = [offset + distance for distance in distances if offset + distance in there]
-                else:
-                    met = [other_offset for other_offset in there if other_offset - offset in distances]
-                if met:
-                    return here[offset], there[met[0]]
-        return None
+            for distance, block in itertools.product(distances, blocks):
+                offset = block * stride + distance
+                if other_stride and offset % other_stride == 0:
+                    yield block, offset // other_stride
+                elif offset == 0:
+                    yield block, None
 
     def _clashes_with(self, other: "Footprint") -> dict[tuple[int, int], set[int]]:
         """By block strides, how much further into its layer the other's block is when it meets one here."""
@@ -98,18 +96,6 @@ class Footprint:
                     clashes[mine.block_stride, theirs.block_stride].add(distance)
             self._clashes[other] = clashes
         return clashes
-
-
-def require_unshared(name: str, written: Sequence[Listed], read: Sequence[Listed] = ()) -> None:
-    """Raises if a block that one operation writes is, through another cache, one that it reads or writes."""
-    pairs = ("writes", itertools.combinations(written, 2)), ("reads", itertools.product(written, read))
-    for verb, listed in pairs:
-        for (one, blocks), (other, others) in listed:
-            if one is not other and (shared := one.shared_blocks(blocks, other, others)):
-                raise Error(
-                    f"{name} lists block {shared[0]}, which shares memory with block {shared[1]} "
-                    f"of another cache that the same call {verb}"
-                )
 
 
 class _Search:

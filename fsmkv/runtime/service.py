@@ -10,6 +10,7 @@ from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.limits import MAX_OPEN_CACHES
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
+from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.runtime.outcomes.tray import Slot
@@ -123,7 +124,7 @@ class Service(ABC):
         if gate.number:
             self.watch_event(gate)
 
-    def add_cache(self, memory: Memory) -> int:
+    def add_cache(self, memory: Memory, footprint: Footprint) -> int:
         if self.inbox.open_caches >= MAX_OPEN_CACHES:
             memory.close()
             raise Error(f"the limit of {MAX_OPEN_CACHES:,} open caches is reached")
@@ -137,7 +138,7 @@ class Service(ABC):
             self.drop_memory(number)
             memory.close()
             raise
-        self.inbox.add_cache(number)
+        self.inbox.add_cache(number, footprint)
         return number
 
     def close_cache(self, number: int) -> None:

@@ -260,7 +260,7 @@ def test_a_copy_between_caches_that_share_memory(engine, two_caches):
 
 def test_one_call_cannot_write_the_same_memory_through_two_caches(engine, two_caches):
     *caches, shared = two_caches
-    clash = f"blocks lists block 3, which shares memory with block {shared} of another cache"
+    clash = f"blocks lists block {shared}, which shares memory with block 3 of another cache"
     with pytest.raises(Error, match=clash):
         engine.pull(ADDRESS, "k", caches, [[3], [shared]])
     with pytest.raises(Error, match=clash):
@@ -274,10 +274,22 @@ def test_one_call_cannot_write_the_same_memory_through_two_caches(engine, two_ca
     assert growing.outcome is None
 
 
+def test_two_operations_cannot_clash_through_two_caches(engine, two_caches):
+    one, other, shared = two_caches
+    offer = engine.offer("first", one, [3])
+    with pytest.raises(Error, match="'first' is still open: its offer reads"):
+        engine.expect("second", other, [shared])
+    engine.offer("second", other, [shared])
+    engine.expect("third", other, [0])
+    assert offer.outcome is None
+
+
 def test_caches_have_one_identity_just_if_their_tokens_are_the_same_memory(engine):
     cache = engine.allocate(LAYOUT, 8)
     alike = cache.layers, cache.layers[::-1], [view[:, ::-1, ::-1] for view in cache.layers]
-    assert {engine.register(LAYOUT, layers)._identity for layers in alike} == {cache._identity}
+    assert {engine.register(LAYOUT, layers)._footprint.identity for layers in alike} == {
+        cache._footprint.identity
+    }
     unlike = [[view[::-1] for view in cache.layers], [view.swapaxes(3, 4) for view in cache.layers]]
     unlike += [engine.allocate(LAYOUT, 8).layers, cache.layers]
-    assert len({engine.register(LAYOUT, layers)._identity for layers in unlike}) == 4
+    assert len({engine.register(LAYOUT, layers)._footprint.identity for layers in unlike}) == 4

@@ -1,5 +1,6 @@
 """Ending links, in good order and by force, from either end."""
 
+import concurrent.futures
 import contextlib
 import logging
 
@@ -154,3 +155,42 @@ def test_a_pull_made_just_before_a_graceful_unlink_still_succeeds(prefill, decod
     pull = decode.pull(prefill.address, "key", decode.allocate(LAYOUT, 1), [0])
     require_ok(decode.unlink(prefill.address), pull, offer)
     eventually(lambda: links(prefill, decode) == [0, 0])
+
+
+SPELLINGS = ["127.0.0.1:{}", "localhost:{}", "LOCALHOST:{}", "[::ffff:127.0.0.1]:{}"]
+
+
+@pytest.mark.parametrize("unlinked_by", SPELLINGS)
+@pytest.mark.parametrize("linked_by", [*SPELLINGS[:2], "the peer"])
+@pytest.mark.parametrize("advertise", [None, "localhost"])
+def test_any_name_of_a_peer_unlinks_it(make_engine, linked_by, unlinked_by, advertise):
+    peer, engine, bystander = make_engine(advertise=advertise), make_engine(), make_engine()
+    port = peer.address.rpartition(":")[2]
+    linking = peer.link(engine.address) if linked_by == "the peer" else engine.link(linked_by.format(port))
+    assert outcome_of(linking).ok
+    assert outcome_of(engine.link(bystander.address)).ok
+    assert outcome_of(engine.unlink(unlinked_by.format(port))).ok
+    assert list(engine.stats()["transports"]) == [bystander.address]
+
+
+def test_a_link_through_a_relay_is_unlinked_by_the_peers_own_address(make_engine):
+    peer, engine = make_engine(), make_engine()
+    with contextlib.closing(Proxy(peer.address)) as relay:
+        assert outcome_of(engine.link(relay.address)).ok
+        assert outcome_of(engine.unlink(peer.address)).ok
+        assert engine.stats()["links"] == 0
+
+
+def test_another_host_with_the_same_port_is_another_peer(make_engine):
+    peer, engine = make_engine(), make_engine()
+    assert outcome_of(engine.link(peer.address)).ok
+    assert outcome_of(engine.unlink(peer.address.replace("127.0.0.1", "127.0.0.2"))).ok
+    assert engine.stats()["links"] == 1
+
+
+def test_an_unlink_whose_name_is_not_looked_up_in_time_is_not_ok(make_engine, monkeypatch):
+    peer, engine = make_engine(), make_engine()
+    assert outcome_of(engine.link(peer.address)).ok
+    monkeypatch.setattr("fsmkv.runtime.control.dialing._look_up", lambda host: concurrent.futures.Future())
+    outcome = outcome_of(engine.unlink(peer.address.replace("127.0.0.1", "localhost"), timeout=0.05))
+    assert (outcome.status, "not looked up" in outcome.reason) == (Status.TIMEOUT, True)

@@ -30,10 +30,6 @@ def random_cache(chance):
     return Footprint(shape, itemsize, layers), covered
 
 
-def packed(*blocks):
-    return np.array(blocks, "<u4").tobytes()
-
-
 def test_an_overlap_is_found_just_if_a_byte_is_covered_twice():
     chance, verdicts = random.Random(0), Counter()
     for _ in range(1000):
@@ -52,8 +48,8 @@ def test_blocks_are_shared_just_if_they_have_a_byte_in_common():
             continue
         for block, other_block in itertools.product(range(len(here)), range(len(there))):
             is_shared = bool(np.intersect1d(here[block], there[other_block]).size)
-            found = one.shared_blocks(packed(block), other, packed(other_block))
-            assert found == ((block, other_block) if is_shared else None)
+            found = set(one.blocks_under([block], other))
+            assert bool(found & {(block, other_block), (block, None)}) == is_shared
             verdicts[is_shared] += 1
     assert min(verdicts[True], verdicts[False]) > 50
 

@@ -133,3 +133,27 @@ def test_a_link_cut_again_and_again_leaves_nothing_behind(new_proxied_pair):
         pair.prefill.await_links(0)
         pair.decode.await_links(0)
     pair.assert_works()
+
+
+def test_the_first_transfer_leaves_a_link_that_has_gone_dead_without_a_word(new_proxied_pair):
+    pair, proxy = new_proxied_pair()
+    pair.assert_works()
+    gone = "prefill" if pair.way == "pull" else "decode"
+    proxy.cut(only="listener")
+    getattr(pair, gone).await_links(0)
+    pair.assert_works()
+
+
+@pytest.mark.parametrize("route", ["tcp"])
+def test_a_transfer_right_after_a_data_connection_has_broken_takes_a_new_link(new_proxied_pair):
+    pair, proxy = new_proxied_pair()
+    pair.link()
+    with clock.stopped(pair.prefill, pair.decode):  # so that the broken link lingers
+        proxy.stall_data_after(1000)
+        sending, receiving = pair.send("broken"), pair.receive("broken")
+        proxy.await_stall()
+        proxy.cut_data_connection()
+        ends(receiving, Status.PEER_LOST)
+        ends(sending, Status.PEER_LOST)
+        proxy.release()
+        pair.assert_works()

@@ -112,3 +112,28 @@ def test_neither_a_dial_nor_a_close_waits_for_a_host_that_says_nothing(pair, wir
     pair.decode.close()
     assert time.monotonic() - began < HANDSHAKE_SECONDS / 2
     ends(receiving, Status.CANCELLED)
+
+
+def test_a_partition_of_two_thirds_of_the_lease_only_delays(new_pair, wire):
+    """TCP sends again after 3 s, and then not until 6.2 s."""
+    lease = 6.0
+    pair = new_pair(lease=lease)
+    sending, receiving = pair.matched("queued")
+    wire.cut()
+    wire.await_drops()
+    time.sleep(0.55 * lease)
+    wire.heal()
+    assert sending.wait(0.5 * lease) is None
+    receiving.ready()
+    succeed(sending, receiving)
+    assert pair.has_arrived()
+
+
+@pull_only
+def test_the_first_pull_finds_a_host_that_restarted_unheard(pair, wire, two_hosts, new_node_on):
+    pair.assert_works()
+    wire.cut()
+    pair.prefill.kill()
+    successor = new_node_on(two_hosts[0], listen=pair.prefill.address)
+    wire.heal()
+    Pair(successor, pair.decode).assert_works()

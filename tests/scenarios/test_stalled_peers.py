@@ -17,7 +17,9 @@ PADDING = "." * 4000
 
 def flood(engine, call, address, cache, timeout):
     start = getattr(engine, call)
-    return [start(address, f"{number}{PADDING}", cache, [1], timeout=timeout) for number in range(FLOOD)]
+    return [
+        start(address, f"{number}{PADDING}", cache, [], end=0, timeout=timeout) for number in range(FLOOD)
+    ]
 
 
 def unsent_bytes(engine):
@@ -135,3 +137,15 @@ def test_more_caches_than_a_paused_reader_can_be_handed_all_arrive(pair):
     for block in (0, 1, *range(19, 400, 20)):
         assert target.digest([block]) == caches[block].digest()
     pair.assert_works()
+
+
+def test_a_first_transfer_outwaits_several_handshakes_with_a_frozen_peer(pair):
+    pair.dialer.patch("fsmkv.runtime.control.network.HANDSHAKE_SECONDS", 0.2)
+    pair.dialer.patch("fsmkv.entities.limits.TRANSFER_REDIAL_SECONDS", 0.3)
+    first, second = (pair.receive, pair.send) if pair.way == "pull" else (pair.send, pair.receive)
+    pair.listener.pause()
+    waiting = first("key")
+    assert waiting.wait(1.0) is None
+    pair.dialer.patch("fsmkv.runtime.control.network.HANDSHAKE_SECONDS", 10.0)
+    pair.listener.resume()
+    succeed(second("key"), waiting)

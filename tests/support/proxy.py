@@ -62,6 +62,9 @@ class Proxy:
         for ends in self._ends.values():
             _shut(ends[self._control + 1])
 
+    def alter(self, chunk, is_control):
+        return chunk
+
     def close(self):
         _shut(self._listener)
         self._acceptor.join()
@@ -94,6 +97,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while chunk := origin.recv(_CHUNK_BYTES):
                 with self._changed:
+                    chunk = self.alter(chunk, is_control)
                     allowed = self._control_allowed(chunk) if is_control else self._data_allowed(chunk)
                     releases = self._releases
                 goal.sendall(chunk[:allowed])

@@ -46,14 +46,16 @@ def retract(turn: Turn, link: Link) -> None:
 
 
 def carry_over(turn: Turn, lost: Link, cause: str, *, was_silent: bool) -> None:
-    if not (_ungranted(lost) or _unheard(lost)):
+    """A push goes too if the peer has not spoken since it was made, as it may have found the link dead."""
+    pushes = [offer for offer in _unanswered(lost) if lost.heard_at <= offer.began_at]
+    if not (_ungranted(lost) or pushes):
         return
     heir = routes.reach(turn, lost.address, at_once=False)
     if isinstance(heir, Verdict):
         return
     if heir.state in COMING_UP:
         heir.loss, heir.follows_silence = cause, was_silent
-    _move(turn, lost, heir)
+    _move(turn, lost, heir, pushes)
 
 
 def is_being_unlinked(link: Link) -> bool:
@@ -63,21 +65,22 @@ def is_being_unlinked(link: Link) -> bool:
 def _replace(turn: Turn, quiet: Link, heir: Link) -> None:
     """What the peer has taken up stays, and ends well if the quiet link recovers."""
     retract(turn, quiet)
-    _move(turn, quiet, heir)
+    _move(turn, quiet, heir, _unanswered(quiet))
     if quiet.state is LinkState.LINKED:
         routes.leave(turn, quiet)
-        if quiet.peer and heir.peer and quiet.peer.incarnation == heir.peer.incarnation:
+        if quiet.leads_to_same(heir):
             quiet.answer_due_at = (
                 NEVER  # the peer lives, and may have begun transfers that are still to arrive
             )
 
 
-def _move(turn: Turn, old: Link, new: Link) -> None:
+def _move(turn: Turn, old: Link, new: Link, pushes: list[Offer]) -> None:
     for feed in _ungranted(old):
         pull_endings.let_go(turn, feed)
         pulls.ask_again(turn, feed, new)
-    for offer in _unheard(old):
+    for offer in pushes:
         offer_endings.revoke(turn, offer, old, failed=False)
+        offer.moves += 1
         offers.invite(turn, offer, new)
     if new.state is LinkState.LINKED:
         heartbeats.hurry(turn, new)
@@ -89,9 +92,8 @@ def _ungranted(link: Link) -> list[Feed]:
     return [feed for feed in feeds if feed.pull.state is not PullState.DRAINING]
 
 
-def _unheard(link: Link) -> list[Offer]:
-    """The pushes made since the peer last spoke, which may have found the link already dead."""
-    taken_up = {reader.offer for reader in link.readers.values()}
-    return [
-        offer for offer in link.pushes.values() if link.heard_at <= offer.began_at and offer not in taken_up
-    ]
+def _unanswered(link: Link) -> list[Offer]:
+    """The pushes that this peer has not asked for. A kept one may have been read long ago."""
+    asked_for = {reader.offer for reader in link.readers.values()}
+    pushes = (offer for offer in link.pushes.values() if offer not in asked_for)
+    return [offer for offer in pushes if not (offer.keep and offer.granted_at != NEVER)]

@@ -24,6 +24,8 @@ def on_expect_called(turn: Turn, call: PullCalled) -> None:
 
 def on_invite(turn: Turn, link: Link, invite: Invite) -> None:
     core = turn.core
+    if _has_moved_on(turn, link, invite):
+        return
     _drop_those_superseded(turn, link, invite)
     pull = core.pulls.get(invite.key)
     if pull and _has_a_place_for(pull, link, invite):
@@ -35,7 +37,7 @@ def on_invite(turn: Turn, link: Link, invite: Invite) -> None:
         cause = f"{limits.MAX_INVITATIONS:,} pushes already wait to be expected"
         turn.tell(link, Decline(invite.key, Status.LIMIT, cause))
     else:
-        invitation = Invitation(core.new_number(), invite.key, link, invite.rank, invite.ranks)
+        invitation = Invitation(core.new_number(), invite.key, link, invite.rank, invite.ranks, invite.moves)
         core.invitations.setdefault(invite.key, {})[invite.rank] = link.invitations[invite.key] = invitation
         core.invited += 1
 
@@ -73,6 +75,12 @@ def drop(turn: Turn, invitation: Invitation) -> None:
     turn.core.invited -= 1
     turn.core.timers.clear(invitation)
     turn.release(invitation.link)
+
+
+def _has_moved_on(turn: Turn, link: Link, invite: Invite) -> bool:
+    """Whether it was held up on a link that its push has since left for another."""
+    held = turn.core.invitations.get(invite.key, {}).get(invite.rank)
+    return bool(held and held.moves > invite.moves and not held.revoked and held.link.leads_to_same(link))
 
 
 def _drop_those_superseded(turn: Turn, link: Link, invite: Invite) -> None:

@@ -113,7 +113,8 @@ def on_abandon(turn: Turn, link: Link, abandon: Abandon) -> None:
 def invite(turn: Turn, offer: Offer, link: Link) -> None:
     offer.destinations[link] = None
     link.pushes[offer.operation] = offer
-    turn.tell(link, Invite(offer.key, *rank_among_all(offer.extents[0].cache.layout)), offer.operation)
+    rank, ranks = rank_among_all(offer.extents[0].cache.layout)
+    turn.tell(link, Invite(offer.key, rank, ranks, offer.moves), offer.operation)
 
 
 def give_up(turn: Turn, key: str) -> None:

@@ -218,14 +218,7 @@ def _too_many_destinations(offer: Offer, reader: Reader) -> str | None:
 
 def _as_destination(offer: Offer, link: Link) -> list[Link]:
     """A receiver may read on another link than the one by which it was invited."""
-    if link in offer.destinations and len(offer.destinations) == 1:
-        return [link]
-    incarnation = link.peer and link.peer.incarnation
-    return [
-        each
-        for each in offer.destinations
-        if each.address == link.address or (each.peer and each.peer.incarnation) == incarnation
-    ]
+    return [each for each in offer.destinations if each.address == link.address or each.leads_to_same(link)]
 
 
 def _verdict_once_read(offer: Offer) -> Verdict:

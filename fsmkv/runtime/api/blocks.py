@@ -9,7 +9,7 @@ import numpy as np
 from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
-from fsmkv.layout.footprint import Footprint, Listed
+from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.numbers import (
     BLOCK_ID_BYTES,
     as_list,
@@ -20,6 +20,7 @@ from fsmkv.layout.numbers import (
     whole,
 )
 from fsmkv.runtime.api.owners import Owners
+from fsmkv.runtime.outcomes.holds import Reach
 
 
 def require_covered(sources: Sequence[Extent]) -> None:
@@ -49,7 +50,7 @@ class CacheArgument:
     ) -> None:
         self.geometries = geometries
         self.owners = owners
-        self.listed: list[Listed] = [(footprint, b"") for footprint in footprints]  # by the calls so far
+        self._footprints = footprints
         self._is_list = is_list
 
     def extents(
@@ -81,8 +82,10 @@ class CacheArgument:
             )
         )
 
-    def listed_with(self, parts: Sequence[Extent | Progress]) -> list[Listed]:
-        return [(cache, old + new.blocks) for (cache, old), new in zip(self.listed, parts, strict=True)]
+    def reaches(self, extents: Sequence[Extent], *, writes: bool) -> list[Reach]:
+        return [
+            Reach(memory, extent, writes) for memory, extent in zip(self._footprints, extents, strict=True)
+        ]
 
     def _blocks(self, name: str, blocks: Any) -> list[bytes]:
         if not self._is_list:

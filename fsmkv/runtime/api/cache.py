@@ -27,11 +27,11 @@ class Cache:
         self._views = memory.views
         self._owners = owners or Owners({})
         self._footprint = views.footprint_of(memory)
-        self._identity = self._footprint.identity
         self._unwritable = views.why_unwritable(memory, self._footprint) if owners else None
         self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
         first = memory.views[0]
-        self._geometry = Geometry(service.add_cache(memory), layout, len(first), views.physical_order(first))
+        number = service.add_cache(memory, self._footprint)
+        self._geometry = Geometry(number, layout, len(first), views.physical_order(first))
 
     @property
     def layout(self) -> Layout:

@@ -5,17 +5,27 @@ import contextlib
 from collections.abc import Generator, Sequence
 from typing import Any
 
+import attrs
+
 from fsmkv.entities.events import CancelCalled, ReadyCalled
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
-from fsmkv.layout.footprint import require_unshared
 from fsmkv.runtime.api import arguments
 from fsmkv.runtime.api.blocks import CacheArgument
+from fsmkv.runtime.outcomes.holds import Reach
 from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import Service
 
 Blocks = Sequence[int] | Sequence[Sequence[int]] | Any  # arrays and tensors of integers too
 PerCache = int | Sequence[int]
+
+
+@attrs.define
+class Unready:
+    """What `ready()` needs to know of the calls before it."""
+
+    caches: CacheArgument
+    reaches: Sequence[Reach]
 
 
 class Operation:
@@ -27,7 +37,7 @@ class Operation:
 
     __slots__ = ("__weakref__", "_service", "_slot", "_unready")
 
-    def __init__(self, service: Service, slot: Slot, unready: CacheArgument | None) -> None:
+    def __init__(self, service: Service, slot: Slot, unready: Unready | None) -> None:
         self._service = service
         self._slot = slot
         self._unready = unready
@@ -51,7 +61,11 @@ class Operation:
     @property
     def _layer_counts(self) -> list[int]:
         """Of each cache that `ready` speaks of, for a relay to hold against its signals."""
-        return [len(cache.layout.own_layers) for cache in self._unready.geometries] if self._unready else []
+        return (
+            [len(cache.layout.own_layers) for cache in self._unready.caches.geometries]
+            if self._unready
+            else []
+        )
 
     def cancel(self) -> None:
         """Ask for an early end. The blocks are still the engine's until the outcome, which may be OK."""
@@ -86,25 +100,39 @@ class Operation:
         if aux is not None and self._slot.kind in ("pull", "expect"):
             raise Error("aux is the sender's to give")
         try:
-            for owners in self._unready.owners:
+            for owners in self._unready.caches.owners:
                 owners.require_unmoved("cache")
         except Error:
             self.cancel()  # it could still succeed on what was declared before
             raise
         gate = self._service.new_gate(after)
         final = arguments.flag("last", last) or (layers is None and end is None)
-        progress = self._unready.progress(blocks, start, layers, end)
+        progress = self._unready.caches.progress(blocks, start, layers, end)
         aux = None if aux is None else arguments.aux(aux)
-        listed = self._unready.listed
-        if (
-            self._slot.kind in ("pull", "expect")
-            and len(listed) > 1
-            and any(part.blocks for part in progress)
-        ):
-            require_unshared("blocks", listed := self._unready.listed_with(progress))
-        if self._service.feed(ReadyCalled(self._slot.number, progress, final, aux, gate.number)):
-            self._unready.listed = listed
+        if self._declare(self._unready, ReadyCalled(self._slot.number, progress, final, aux, gate.number)):
             self._service.watch(gate)
+
+    def _declare(self, unready: Unready, call: ReadyCalled) -> bool:
+        """Hold what the call adds before the core can act on it, and let go if the core refuses."""
+        slot, inbox, before = self._slot, self._service.inbox, unready.reaches
+        if before[0].extent.final:
+            return self._service.feed(call)
+        after = [reach.after(part, call.final) for reach, part in zip(before, call.progress, strict=True)]
+        if all(map(Reach.extends, after, before)):
+            old, new = (
+                [],
+                [h for now, then in zip(after, before, strict=True) for h in now.holds(slot.owner, then.end)],
+            )
+        else:
+            old, new = list(slot.holds), [hold for reach in after for hold in reach.holds(slot.owner)]
+        inbox.exchange(slot, old, new)
+        try:
+            is_running = self._service.feed(call)
+        except Error:
+            inbox.exchange(slot, new, old, check=False)
+            raise
+        unready.reaches = after
+        return is_running
 
     def wait(self, timeout: float | None = None) -> Outcome | None:
         """The outcome, which `poll` will then not repeat; or None if it does not come in time.

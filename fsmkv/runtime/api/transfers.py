@@ -5,21 +5,20 @@ from collections.abc import Iterable, Sequence
 
 from fsmkv.entities import events
 from fsmkv.entities.outcome import Kind, Outcome
-from fsmkv.layout.extent import Extent
-from fsmkv.layout.footprint import require_unshared
 from fsmkv.layout.layout import MAX_AXIS
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime.api import arguments
-from fsmkv.runtime.api.blocks import CacheArgument, require_apart, require_covered
+from fsmkv.runtime.api.blocks import require_apart, require_covered
 from fsmkv.runtime.api.cache import Cache, cache_argument
-from fsmkv.runtime.api.operation import Blocks, Operation, PerCache
+from fsmkv.runtime.api.operation import Blocks, Operation, PerCache, Unready
+from fsmkv.runtime.outcomes.holds import Reach
 from fsmkv.runtime.outcomes.tray import Slot
 from fsmkv.runtime.service import NO_GATE, Gate, Service
 
 Caches = Cache | Sequence[Cache]
 Addresses = str | Iterable[str]
 
-_cache_id = operator.attrgetter("cache.id")
+_cache_id = operator.attrgetter("extent.cache.id")
 
 
 class Transfers:
@@ -145,8 +144,8 @@ class Transfers:
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
         require_covered(sources)
         require_apart(sources, targets)
-        require_unshared("to_blocks", goal.listed_with(targets), origin.listed_with(sources))
-        slot = self._slot("copy", arguments.key(key), sources + targets)
+        reaches = origin.reaches(sources, writes=False) + goal.reaches(targets, writes=True)
+        slot = self._slot("copy", arguments.key(key), reaches)
         call = events.CopyCalled(slot.number, slot.key, sources, targets, gate.number, self._group)
         return self._start(slot, call, gate)
 
@@ -186,13 +185,14 @@ class Transfers:
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
         if ready:
             require_covered(extents)
-        slot = self._slot("push" if destinations else "offer", arguments.key(key), extents)
+        reaches = caches.reaches(extents, writes=False)
+        slot = self._slot("push" if destinations else "offer", arguments.key(key), reaches)
         keep, timeout = arguments.flag("keep", keep), arguments.optional_deadline("timeout", timeout)
         aux = arguments.aux(aux)
         call = events.OfferCalled(
             slot.number, slot.key, extents, aux, keep, timeout, destinations, gate.number, self._group
         )
-        return self._start(slot, call, gate, None if ready else caches)
+        return self._start(slot, call, gate, None if ready else Unready(caches, reaches))
 
     def _receive(
         self,
@@ -209,21 +209,27 @@ class Transfers:
         gate = self._service.new_gate(after)
         caches = cache_argument(self._service, "cache", cache, to_write=True)
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
-        if len(extents) > 1:
-            caches.listed = caches.listed_with(extents)
-            require_unshared("blocks", caches.listed)
-        slot = self._slot("pull" if sources else "expect", arguments.key(key), extents)
+        reaches = caches.reaches(extents, writes=True)
+        slot = self._slot("pull" if sources else "expect", arguments.key(key), reaches)
         timeout = arguments.optional_deadline("timeout", timeout)
         call = events.PullCalled(slot.number, slot.key, extents, sources, timeout, gate.number, self._group)
-        return self._start(slot, call, gate, None if ready else caches)
+        return self._start(slot, call, gate, None if ready else Unready(caches, reaches))
 
-    def _slot(self, kind: Kind, key: str | None = None, extents: Sequence[Extent] = ()) -> Slot:
+    def _slot(self, kind: Kind, key: str | None = None, reaches: Sequence[Reach] = ()) -> Slot:
         number = self._service.new_number()
-        caches = tuple(map(_cache_id, extents))
-        return Slot(number, kind, f"{kind}-{number}" if key is None else key, caches, self._group)
+        slot = Slot(
+            number,
+            kind,
+            f"{kind}-{number}" if key is None else key,
+            tuple(map(_cache_id, reaches)),
+            self._group,
+        )
+        for reach in reaches:
+            slot.holds += reach.holds(slot.owner)
+        return slot
 
     def _start(
-        self, slot: Slot, call: events.Event, gate: Gate = NO_GATE, unready: CacheArgument | None = None
+        self, slot: Slot, call: events.Event, gate: Gate = NO_GATE, unready: Unready | None = None
     ) -> Operation:
         self._service.start(slot, call)
         self._service.watch(gate)

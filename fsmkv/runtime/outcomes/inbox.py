@@ -13,6 +13,8 @@ from fsmkv.entities.outcome import Outcome, Status, Verdict
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
 from fsmkv.handlers.groups.seats import topic
+from fsmkv.layout.footprint import Footprint
+from fsmkv.runtime.outcomes.holds import Hold, Holds
 from fsmkv.runtime.outcomes.statistics import Statistics
 from fsmkv.runtime.outcomes.tray import Slot, Tray
 from fsmkv.runtime.outcomes.waiting import Waiting, awaited
@@ -30,6 +32,7 @@ class Inbox:
         self._open: dict[int, Slot] = {}
         self._trays: dict[str, Tray] = {}  # by group
         self._users: dict[int, int] = {}  # for each open cache, the operations that use it
+        self._holds = Holds()
         self._statistics = Statistics()
         self._arrivals = itertools.count()
         self._ending: Verdict | None = None  # once it is closed
@@ -50,9 +53,10 @@ class Inbox:
                     self._trays[group].close()
             return self._trays[group]
 
-    def add_cache(self, cache: int) -> None:
+    def add_cache(self, cache: int, footprint: Footprint) -> None:
         with self.lock:
             self._users[cache] = 0
+            self._holds.add_cache(footprint)
 
     def remove_cache(self, cache: int) -> bool:
         """False if it was closed already."""
@@ -78,6 +82,24 @@ class Inbox:
             self._open[slot.number] = slot
             for cache in slot.caches:
                 self._users[cache] += 1
+            self._holds.take(slot.holds)
+
+    def exchange(self, slot: Slot, old: list[Hold], new: list[Hold], *, check: bool = True) -> None:
+        """Have an open operation hold something else, or raise and leave it as it was."""
+        with self.lock:
+            if slot.number not in self._open:
+                return
+            self._holds.release(old)
+            slot.holds += new
+            try:
+                self._holds.take(new, check=check)
+            except BaseException:
+                old, new = new, old
+                self._holds.take(new, check=False)
+                raise
+            finally:
+                if gone := set(old):
+                    slot.holds = [hold for hold in slot.holds if hold not in gone]
 
     def begin(self, slot: Slot) -> None:
         """The core has taken the call, though the engine may have ended since."""
@@ -187,6 +209,8 @@ class Inbox:
         slot = self._open.pop(number)
         for cache in slot.caches:
             self._users[cache] -= 1
+        self._holds.release(slot.holds)
+        slot.holds = []
         return slot
 
     def _fill(self, number: int, outcome: Outcome, peer_bytes: dict[str, int]) -> None:

@@ -13,6 +13,7 @@ import attrs
 from fsmkv.entities.limits import MAX_SECONDS
 from fsmkv.entities.outcome import Kind, Outcome
 from fsmkv.errors import Error
+from fsmkv.runtime.outcomes.holds import Hold, Owner
 from fsmkv.runtime.outcomes.waiting import Waiting, awaited
 from fsmkv.transports import descriptors
 
@@ -27,6 +28,7 @@ class Slot:
     caches: tuple[int, ...]
     group: str = ""
     is_asked: bool = True  # else the rest of the group made the call, and this rank has not
+    holds: list[Hold] = attrs.Factory(list)
     has_begun: bool = False  # the core has taken the call, which therefore owes an outcome
     outcome: Outcome | None = None
     collected: bool = False
@@ -34,6 +36,7 @@ class Slot:
     claims: list[Callable[[], object]] = attrs.Factory(list)
     place: int = attrs.Factory(lambda slot: slot.number, takes_self=True)  # in its tray
     arrival: int = 0
+    owner: Owner = attrs.Factory(lambda slot: (slot.kind, slot.key), takes_self=True)  # of its holds
 
 
 class Tray:

@@ -10,8 +10,9 @@ from fsmkv.cli.run import display
 from fsmkv.cli.run.channel import Channel, wait_for_any
 from fsmkv.cli.run.plan import PlanError
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
-from fsmkv.runtime.control import addresses, door
+from fsmkv.runtime.control import addresses, door, users
 from fsmkv.runtime.control.handshake import Line, RefusedError, prove_as_dialer, prove_as_listener
 
 RENDEZVOUS_SECONDS = 60.0
@@ -42,7 +43,7 @@ class Reception:
         deadline = time.monotonic() + seconds
         while wait_for_any([self._listener], max(0.0, deadline - time.monotonic())):
             try:
-                return _proved(self._listener.accept()[0], prove_as_listener, self._secret)
+                return _proved(self._listener.accept()[0], _admit, self._secret)
             except RefusedError as refusal:
                 display.show_note(f"A caller was turned away: {refusal}")
             except OSError:
@@ -58,7 +59,7 @@ def call(address: str, secret: bytes) -> Channel:
     deadline = time.monotonic() + RENDEZVOUS_SECONDS
     while True:
         try:
-            return _proved(socket.create_connection(endpoint, HANDSHAKE_SECONDS), prove_as_dialer, secret)
+            return _proved(socket.create_connection(endpoint, HANDSHAKE_SECONDS), _enter, secret)
         except (RefusedError, socket.gaierror, UnicodeError) as problem:
             raise PlanError(f"cannot join the run at {address}: {problem}") from None
         except OSError as problem:
@@ -84,11 +85,23 @@ def _host_of(endpoint: Any) -> str:
     return str(addresses.as_ip(host))
 
 
+async def _admit(line: Line, secret: bytes) -> None:
+    await prove_as_listener(line, secret + _PURPOSE)
+    if not secret:
+        await users.vouch_as_listener(line, trusts_all=False)
+
+
+async def _enter(line: Line, secret: bytes) -> None:
+    await prove_as_dialer(line, secret + _PURPOSE)
+    if not (secret or await users.vouch_as_dialer(line)):
+        raise RefusedError(Status.DENIED, "it is another user's, and there is no secret")
+
+
 def _proved(
     connection: socket.socket, prove: Callable[[Line, bytes], Awaitable[None]], secret: bytes
 ) -> Channel:
     async def handshake() -> None:
-        await asyncio.wait_for(prove(Line(connection), secret + _PURPOSE), HANDSHAKE_SECONDS)
+        await asyncio.wait_for(prove(Line(connection), secret), HANDSHAKE_SECONDS)
 
     try:
         connection.setblocking(False)
