@@ -12,8 +12,11 @@ from fsmkv.native._native import (
     Pool,
     Words,
     Workers,
+    catch_faults,
     copy_at_once,
+    crc32c,
     list_pieces,
+    read_process,
     remote_pool,
 )
 
@@ -29,7 +32,10 @@ __all__ = [
     "Pool",
     "Words",
     "Workers",
+    "catch_faults",
     "copy_at_once",
+    "crc32c",
     "list_pieces",
+    "read_process",
     "remote_pool",
 ]

@@ -73,8 +73,17 @@ class Pool:
 def remote_pool(pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /) -> Pool:
     """A pool in another process. Raises OSError if this one may not read there."""
 
-def copy_at_once(sources: list[_Walk], targets: list[_Walk], /) -> None:
-    """Copy within this process, on this thread, keeping the GIL."""
+def read_process(pid: int, address: int, size: int, /) -> bytes:
+    """Raises OSError if this process may not read there."""
+
+def catch_faults() -> None:
+    """From now on, a job whose memory is gone or protected ends with EFAULT. Other faults are passed on."""
+
+def copy_at_once(sources: list[_Walk], targets: list[_Walk], /) -> bool:
+    """Copy within this process, on this thread, keeping the GIL. False on a fault."""
+
+def crc32c(data: bytes | bytearray | memoryview, crc: int = 0, method: int = 0, /) -> int:
+    """Extends `crc`. Method 0 is the fastest, and one that this processor lacks raises ValueError."""
 
 def list_pieces(walks: list[_Walk], offset: int, length: int, most: int, /) -> bytes | None:
     """The address and length of each piece of a window, as native words; None if there are too many."""
@@ -88,12 +97,34 @@ class Workers:
 
     def __new__(cls, threads: int, /) -> Workers: ...
     def copy(self, job: int, sources: list[_Walk], targets: list[_Walk], /) -> None: ...
-    def copy_window(self, job: int, sources: list[_Walk], targets: list[_Walk], offset: int, /) -> None:
-        """Move the whole of the shorter side, to or from the longer side's bytes from `offset` on."""
-    def open_stream(self, number: int, sockets: list[int], rings: int = -1, is_first: bool = False, /) -> int:
+    def copy_window(
+        self,
+        job: int,
+        sources: list[_Walk],
+        targets: list[_Walk],
+        offset: int,
+        checksum: Any = None,
+        following: int = 0,
+        /,
+    ) -> None:
+        """Move the whole of the shorter side, to or from the longer side's bytes from `offset` on.
+
+        `checksum` is a native 32-bit word that starts as 0. Once jobs have moved all of some bytes, each told
+        how many are `following` its own, the word is their CRC-32C.
+        """
+    def open_stream(
+        self,
+        number: int,
+        sockets: list[int],
+        rings: int = -1,
+        is_first: bool = False,
+        is_checked: bool = True,
+        /,
+    ) -> int:
         """Start serving connected sockets, which stay the caller's to close. Returns the stream's handle.
 
         `rings` is a file that both ends map, of two `RING_BYTES` a socket. Just one of them `is_first`.
+        The ends must agree on whether the payload in a socket `is_checked`. A mismatch is EBADMSG.
         """
     def send(self, job: int, stream: int, tag: int, sources: list[_Walk], offset: int = 0, /) -> None:
         """The sources are the fetch's bytes from `offset` on."""

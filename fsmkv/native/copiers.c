@@ -1,19 +1,46 @@
 #include "copiers.h"
-#include "kernel.h"
+#include "crc.h"
+#include "guard.h"
 
 #include <limits.h>
 
-enum { SHARE_BYTES = 1 << 20 }; /* what a stop, or a small job, may have to wait for */
+enum {
+    SHARE_BYTES = 1 << 20,   /* what a stop, or a small job, may have to wait for */
+    SUMMED_BYTES = 64 << 10, /* at a time, so that the sum and the copy share the core's cache */
+};
 
 /* A staging slot, which has a byte for each token, is about to be read, and is best left in the cache. */
 static bool is_a_slot(const Route *route) { return route->count == 1 && route->walks[0].token_bytes == 1; }
 
-void copy_here(const Job *job, uint64_t offset, uint64_t length) {
+bool copy_here(const Job *job, uint64_t offset, uint64_t length) {
     bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES && !is_a_slot(&job->target);
     Cursor from, to;
     cursor_seek(&from, &job->source, job->source_start + offset);
     cursor_seek(&to, &job->target, job->target_start + offset);
-    copy_along(&to, &from, length, uncached);
+    return guarded_copy(&to, &from, length, uncached);
+}
+
+/* It sums what is in the slot: after packing it, or before unpacking it. */
+static bool copy_and_sum(const Job *job, uint64_t offset, uint64_t length, uint32_t *share) {
+    bool packs = is_a_slot(&job->target);
+    uint32_t crc = 0;
+    Cursor slot;
+    cursor_seek(&slot, packs ? &job->target : &job->source, (packs ? job->target_start : job->source_start) + offset);
+    for (uint64_t end = offset + length, step; offset < end; offset += step) {
+        step = least(end - offset, SUMMED_BYTES);
+        if (packs ? !copy_here(job, offset, step) || !guarded_sum(&crc, &slot, step)
+                  : !guarded_sum(&crc, &slot, step) || !copy_here(job, offset, step))
+            return false;
+    }
+    *share = crc_share(crc, job->bytes - offset + job->following);
+    return true;
+}
+
+static void add_share(const Job *job, uint32_t share) {
+    uint32_t sum;
+    memcpy(&sum, job->sum.buf, sizeof sum);
+    sum ^= share;
+    memcpy(job->sum.buf, &sum, sizeof sum);
 }
 
 static int copy_from_process(const Job *job, pid_t pid, uint64_t offset, uint64_t length) {
@@ -47,12 +74,14 @@ static void *run_copier(void *argument) {
         job->busy++;
         pthread_mutex_unlock(&jobs->lock);
         pid_t pid = job->source.walks[0].pool->pid;
+        uint32_t share = 0;
         int error = 0;
         if (pid)
             error = copy_from_process(job, pid, offset, length);
-        else
-            copy_here(job, offset, length);
+        else if (!(job->sum.obj ? copy_and_sum(job, offset, length, &share) : copy_here(job, offset, length)))
+            error = EFAULT;
         pthread_mutex_lock(&jobs->lock);
+        if (share) add_share(job, share);
         if (error) jobs_halt(jobs, job, error);
         jobs_leave(jobs, job, length);
         if (!list_is_empty(&copiers->queue)) jobs_give_way(jobs);

@@ -11,7 +11,7 @@ typedef struct {
     pthread_t threads[MAX_THREADS];
 } Copiers;
 
-void copy_here(const Job *job, uint64_t offset, uint64_t length); /* within this process */
+bool copy_here(const Job *job, uint64_t offset, uint64_t length); /* within this process; false on a fault */
 
 void copiers_init(Copiers *copiers, Jobs *jobs, int threads);
 void copiers_submit(Copiers *copiers, Job *job); /* with the lock */

@@ -1,25 +1,27 @@
 /* Moves frames between a socket and a cache.
  *
- * A frame names its job by number, and the job is looked up for each system call. Once it has gone, a
- * sender pads the rest of the frame and a receiver discards it, so neither needs its peer in order to stop.
- * On a lane with a ring, only headers cross the socket. */
-#include "kernel.h"
+ * A frame names its job by number, and the job is looked up for each system call. Once it has gone, the frame is
+ * void: a sender pads the rest and a receiver discards it, so neither needs its peer in order to stop.
+ * A frame counts for its receiver only once the trailer has vouched for it. On a lane with a ring, only headers
+ * cross the socket, and there are no trailers. */
+#include "guard.h"
 #include "streams.h"
 
-#include <endian.h>
 #include <limits.h>
 #include <sys/socket.h>
 
 enum {
     MAX_FRAME_BYTES = 16 << 20,
-    SMALL_PIECE_BYTES = 1024, /* below this, packing pieces costs less than listing them for the kernel */
+    SMALL_PIECE_BYTES = 1024,   /* below this, packing pieces costs less than listing them for the kernel */
+    SUMMED_BYTES = 256 << 10,   /* for each system call, so that the sum and the kernel share the core's cache */
+    PAYLOAD_PIECES = IOV_MAX - 2, /* the header and the trailer go in the same call */
 };
 
 /* The job whose memory a frame may touch now, if there is one. It is marked busy. */
-static int enter_job(Jobs *jobs, const Lane *lane, const Frame *frame, Job **entered) {
-    Job *job = jobs_find(jobs, frame->job);
+static int enter_job(Jobs *jobs, const Lane *lane, Frame *frame, Job **entered) {
+    Job *job = frame->is_void ? NULL : jobs_find(jobs, frame->job);
     *entered = NULL;
-    if (!job || job->error || job->stream != lane->stream) return 0;
+    if ((frame->is_void = !job || job->error || job->stream != lane->stream)) return 0;
     const Route *route = frame == &lane->in ? &job->target : &job->source;
     if (frame->offset > route->bytes || frame->left > route->bytes - frame->offset) return EPROTO;
     job->busy++;
@@ -27,155 +29,262 @@ static int enter_job(Jobs *jobs, const Lane *lane, const Frame *frame, Job **ent
     return 0;
 }
 
-static void leave_job(Jobs *jobs, Frame *frame, Job *job, uint64_t moved) {
+/* A frame that has turned void inside its job could not reach the job's memory. The stream goes on without it. */
+static void leave_job(Jobs *jobs, const Frame *frame, Job *job, uint64_t moved) {
+    if (!job) return;
+    if (frame->is_void) jobs_halt(jobs, job, EFAULT);
+    jobs_leave(jobs, job, moved);
+}
+
+static void advance(Frame *frame, uint64_t moved) {
     frame->offset += moved;
     frame->left -= moved;
-    if (job) jobs_leave(jobs, job, moved);
 }
 
-static void pack(char *buffer, Cursor *source, uint64_t bytes) {
+static bool pack(char *buffer, Cursor *source, uint64_t bytes) {
     Cursor flat = cursor_on(buffer);
-    copy_along(&flat, source, bytes, false);
+    return guarded_copy(&flat, source, bytes, false);
 }
 
-static void unpack(const Job *job, Cursor *target, char *buffer, uint64_t bytes) {
+static bool unpack(const Job *job, Cursor *target, char *buffer, uint64_t bytes) {
     Cursor flat = cursor_on(buffer);
-    copy_along(target, &flat, bytes, job->bytes >= UNCACHED_JOB_BYTES);
+    return guarded_copy(target, &flat, bytes, job->bytes >= UNCACHED_JOB_BYTES);
 }
 
-/* Returns the bytes received, or a negative errno. */
-static ssize_t receive_pieces(int socket, struct iovec *pieces, size_t count) {
-    ssize_t received = recvmsg(socket, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = count}, MSG_DONTWAIT);
-    return received > 0 ? received : received == 0 ? -ECONNRESET : -errno;
+static uint64_t next_step(const Lane *lane, const Frame *frame) {
+    return lane->stream->is_checked ? least(frame->left, SUMMED_BYTES) : frame->left;
 }
 
-static ssize_t receive_payload(Lane *lane, const Job *job) {
-    struct iovec pieces[IOV_MAX];
-    Cursor cursor;
-    if (job) cursor_seek(&cursor, &job->target, lane->in.offset);
-    if (lane->ring.slots) {
-        if (job) unpack(job, &cursor, ring_unread(&lane->ring), lane->in.left);
-        return ring_read(&lane->ring, lane->socket, lane->in.left, lane->in.left);
+static struct iovec rest_of(Seal *seal, size_t left) { return (struct iovec){(char *)(seal + 1) - left, left}; }
+
+/* Takes what it can of `*bytes` off `*left`. */
+static void count_off(size_t *left, uint64_t *bytes) {
+    uint64_t taken = least(*left, *bytes);
+    *left -= taken;
+    *bytes -= taken;
+}
+
+/* Receiving. The functions that move a payload run without the lock, and return its bytes or a negative errno. */
+
+/* Fills pieces that hold `room` bytes. If the payload ends there, its trailer and the next header may come too. */
+static ssize_t receive_pieces(Lane *lane, struct iovec *pieces, size_t count, uint64_t room) {
+    Frame *frame = &lane->in;
+    if (room == frame->left) {
+        pieces[count++] = rest_of(&frame->trailer, frame->trailer_left);
+        pieces[count++] = rest_of(&frame->header, frame->header_left);
     }
-    if (job && cursor.run >= SMALL_PIECE_BYTES) {
-        size_t count = IOV_MAX;
-        cursor_list(&cursor, lane->in.left, pieces, &count);
-        return receive_pieces(lane->socket, pieces, count);
-    }
-    pieces[0] = (struct iovec){lane->porter->bounce, least(lane->in.left, BOUNCE_BYTES)};
-    ssize_t received = receive_pieces(lane->socket, pieces, 1);
-    if (job && received > 0) unpack(job, &cursor, lane->porter->bounce, (uint64_t)received);
+    ssize_t received = recvmsg(lane->socket, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = count}, MSG_DONTWAIT);
+    if (received <= 0) return received ? -errno : -ECONNRESET;
+    uint64_t payload = least((uint64_t)received, room), beyond = (uint64_t)received - payload;
+    count_off(&frame->trailer_left, &beyond);
+    count_off(&frame->header_left, &beyond);
+    return (ssize_t)payload;
+}
+
+static ssize_t receive_flat(Lane *lane, char *buffer, uint64_t room) {
+    Frame *frame = &lane->in;
+    room = least(room, next_step(lane, frame));
+    ssize_t received = receive_pieces(lane, (struct iovec[3]){{buffer, room}}, 1, room);
+    if (received > 0 && lane->stream->is_checked && !frame->is_void)
+        frame->sum = crc_extend(frame->sum, buffer, (size_t)received);
     return received;
 }
 
-static int receive_header(Jobs *jobs, Lane *lane) {
+static ssize_t receive_in_place(Lane *lane, Cursor *target) {
     Frame *frame = &lane->in;
-    if (!frame->header_left) frame->header_left = FRAME_HEADER_BYTES;
-    struct iovec rest = {frame->header + FRAME_HEADER_BYTES - frame->header_left, frame->header_left};
-    pthread_mutex_unlock(&jobs->lock);
-    ssize_t received = receive_pieces(lane->socket, &rest, 1);
-    pthread_mutex_lock(&jobs->lock);
-    if (received < 0) return (int)-received;
-    if ((frame->header_left -= (size_t)received)) return 0;
-    uint64_t words[3];
-    memcpy(words, frame->header, sizeof words);
-    frame->job = le64toh(words[0]);
-    frame->offset = le64toh(words[1]);
-    frame->left = le64toh(words[2]);
-    if (lane->ring.slots) return frame->left > SLOT_BYTES ? EPROTO : frame->left ? 0 : ring_take_back(&lane->ring);
-    return frame->left == 0 || frame->left > MAX_FRAME_BYTES ? EPROTO : 0;
+    struct iovec pieces[IOV_MAX];
+    size_t count = PAYLOAD_PIECES;
+    Cursor start = *target;
+    uint64_t room = cursor_list(target, next_step(lane, frame), pieces, &count);
+    ssize_t received = receive_pieces(lane, pieces, count, room);
+    if (received == -EFAULT) {
+        frame->is_void = true;
+        return 0;
+    }
+    if (received > 0 && lane->stream->is_checked)
+        frame->is_void = !guarded_sum(&frame->sum, &start, (uint64_t)received);
+    return received;
 }
 
-static int receive_into_berth(Jobs *jobs, Lane *lane, Job *job) {
-    Landing *landing = &lane->porter->streams->landing;
+static ssize_t receive_payload(Lane *lane, const Job *job) {
     Frame *frame = &lane->in;
-    Berth *berth = landing_enter(landing, job->number, frame->offset);
-    if (!berth) {
+    Cursor cursor;
+    if (job) cursor_seek(&cursor, &job->target, frame->offset);
+    if (lane->ring.slots && frame->left) {
+        if (job) frame->is_void = !unpack(job, &cursor, ring_unread(&lane->ring), frame->left);
+        return ring_read(&lane->ring, lane->socket, frame->left, frame->left);
+    }
+    if (job && cursor.run >= SMALL_PIECE_BYTES) return receive_in_place(lane, &cursor);
+    ssize_t received = receive_flat(lane, lane->porter->bounce, BOUNCE_BYTES);
+    if (job && received > 0) frame->is_void = !unpack(job, &cursor, lane->porter->bounce, (uint64_t)received);
+    return received;
+}
+
+static ssize_t receive_in_berth(Lane *lane, char *place, uint64_t room) {
+    if (!lane->ring.slots) return receive_flat(lane, place, room);
+    memcpy(place, ring_unread(&lane->ring), room);
+    return ring_read(&lane->ring, lane->socket, room, lane->in.left);
+}
+
+static int end_incoming_frame(Jobs *jobs, Lane *lane) {
+    Frame *frame = &lane->in;
+    uint64_t length = frame->length;
+    frame->length = 0;
+    if (!lane->ring.slots) {
+        if (!seal_is_intact(&frame->trailer)) return EBADMSG;
+        frame->is_void |= seal_word(&frame->trailer, 1) != 0;
+        if (!frame->is_void && seal_word(&frame->trailer, 0) != frame->sum) return EBADMSG;
+    }
+    Job *job;
+    int error = enter_job(jobs, lane, frame, &job);
+    leave_job(jobs, frame, job, length);
+    return error;
+}
+
+static int begin_incoming_frame(Lane *lane) {
+    Frame *frame = &lane->in;
+    if (!seal_is_intact(&frame->header)) return EBADMSG;
+    uint64_t length = seal_word(&frame->header, 2);
+    *frame = (Frame){
+        .job = seal_word(&frame->header, 0),
+        .offset = seal_word(&frame->header, 1),
+        .length = length,
+        .left = length,
+        .sum = le32toh(frame->header.crc),
+        .trailer_left = lane->ring.slots ? 0 : SEAL_BYTES,
+        .header_left = SEAL_BYTES,
+    };
+    if (lane->ring.slots) return length > SLOT_BYTES ? EPROTO : length ? 0 : ring_take_back(&lane->ring);
+    return length == 0 || length > MAX_FRAME_BYTES ? EPROTO : 0;
+}
+
+int receive_some(Jobs *jobs, Lane *lane) {
+    Frame *frame = &lane->in;
+    Landing *landing = &lane->porter->streams->landing;
+    Job *job = NULL;
+    Berth *berth = NULL;
+    int error = frame->left ? enter_job(jobs, lane, frame, &job) : 0;
+    if (error) return error;
+    if (job && job->lands && !(berth = landing_enter(landing, job->number, frame->offset))) {
         leave_job(jobs, frame, job, 0);
         jobs_announce(jobs); /* so that berths which slow peers have half filled are emptied too */
         return ENOSPC;
     }
-    uint64_t wanted = least(frame->left, BERTH_BYTES - frame->offset % BERTH_BYTES);
-    struct iovec room = {landing->memory + landing_place(landing, berth, frame->offset), wanted};
+    uint64_t room = least(frame->left, BERTH_BYTES - frame->offset % BERTH_BYTES);
+    char *place = berth ? landing->memory + landing_place(landing, berth, frame->offset) : NULL;
+
     pthread_mutex_unlock(&jobs->lock);
-    if (lane->ring.slots) memcpy(room.iov_base, ring_unread(&lane->ring), wanted);
-    ssize_t received = lane->ring.slots ? ring_read(&lane->ring, lane->socket, wanted, frame->left)
-                                        : receive_pieces(lane->socket, &room, 1);
+    ssize_t received = berth ? receive_in_berth(lane, place, room) : receive_payload(lane, job);
     pthread_mutex_lock(&jobs->lock);
+
     uint64_t moved = received > 0 ? (uint64_t)received : 0;
-    landing_leave(berth, moved);
-    if (moved == wanted) jobs_announce(jobs);
-    leave_job(jobs, frame, job, moved);
-    return received > 0 ? 0 : (int)-received;
+    if (berth) landing_leave(berth, moved);
+    if (berth && moved == room) jobs_announce(jobs);
+    advance(frame, moved);
+    leave_job(jobs, frame, job, 0);
+    if (received < 0) return (int)-received;
+    if (frame->length && !frame->left && !frame->trailer_left) error = end_incoming_frame(jobs, lane);
+    return error || frame->header_left ? error : begin_incoming_frame(lane);
 }
 
-int receive_some(Jobs *jobs, Lane *lane) {
-    if (!lane->in.left) return receive_header(jobs, lane);
-    Job *job;
-    int error = enter_job(jobs, lane, &lane->in, &job);
-    if (error) return error;
-    if (job && job->lands) return receive_into_berth(jobs, lane, job);
-    pthread_mutex_unlock(&jobs->lock);
-    ssize_t received = receive_payload(lane, job);
-    pthread_mutex_lock(&jobs->lock);
-    leave_job(jobs, &lane->in, job, received > 0 ? (uint64_t)received : 0);
-    return received > 0 ? 0 : (int)-received;
+/* Sending. The functions that move a payload are as for receiving. */
+
+static ssize_t send_through_ring(Lane *lane, const Job *job) {
+    Frame *frame = &lane->out;
+    Cursor cursor;
+    cursor_seek(&cursor, &job->source, frame->offset); /* the frame has only just begun, so its job is there */
+    frame->is_void = !pack(ring_vacant(&lane->ring), &cursor, frame->left);
+    int error = frame->is_void ? 0 : ring_lend(&lane->ring, lane->socket, &frame->header);
+    return error ? -error : (ssize_t)frame->left;
 }
 
-/* Returns the bytes sent, header included, or a negative errno. */
-static ssize_t send_frame(Lane *lane, const Job *job) {
+/* Bytes are summed just before they are first listed for the kernel, which then finds them in the core's cache.
+ * The socket may take only some, so the sum can be ahead of the frame. */
+static bool sum_ahead(Lane *lane, const Job *job, char *packed, uint64_t listed) {
+    Frame *frame = &lane->out;
+    uint64_t ahead = frame->summed_to - frame->offset;
+    if (!lane->stream->is_checked || listed <= ahead) return true;
+    Cursor cursor = cursor_on(packed ? packed + ahead : NULL);
+    if (!packed) cursor_seek(&cursor, &job->source, frame->summed_to);
+    frame->summed_to = frame->offset + listed;
+    return guarded_sum(&frame->sum, &cursor, listed - ahead);
+}
+
+/* Lists the next of a frame's bytes, and returns how many. */
+static uint64_t list_payload(Lane *lane, const Job *job, struct iovec *pieces, size_t *count) {
+    Frame *frame = &lane->out;
+    char *bounce = lane->porter->bounce;
+    uint64_t listed = least(frame->left, BOUNCE_BYTES);
+    Cursor cursor;
+    if (job) cursor_seek(&cursor, &job->source, frame->offset);
+    if (job && cursor.run >= SMALL_PIECE_BYTES) {
+        uint64_t in_place = cursor_list(&cursor, next_step(lane, frame), pieces, count);
+        if (sum_ahead(lane, job, NULL, in_place)) return in_place;
+        frame->is_void = true;
+    } else if (job) {
+        frame->is_void = !(pack(bounce, &cursor, listed) && sum_ahead(lane, job, bounce, listed));
+    }
+    if (frame->is_void) memset(bounce, 0, listed);
+    pieces[0] = (struct iovec){bounce, listed};
+    *count = 1;
+    return listed;
+}
+
+static ssize_t send_through_socket(Lane *lane, const Job *job) {
     Frame *frame = &lane->out;
     struct iovec pieces[IOV_MAX];
-    size_t count = IOV_MAX - 1;
-    Cursor cursor;
-    pieces[0] = (struct iovec){frame->header + FRAME_HEADER_BYTES - frame->header_left, frame->header_left};
-    if (job) cursor_seek(&cursor, &job->source, frame->offset);
-    if (lane->ring.slots) { /* the frame has only just begun, so its job is there */
-        pack(ring_vacant(&lane->ring), &cursor, frame->left);
-        int error = ring_lend(&lane->ring, lane->socket, frame->header);
-        return error ? -error : (ssize_t)(FRAME_HEADER_BYTES + frame->left);
-    }
-    if (job && cursor.run >= SMALL_PIECE_BYTES) {
-        cursor_list(&cursor, frame->left, pieces + 1, &count);
-    } else {
-        count = 1;
-        pieces[1] = (struct iovec){lane->porter->bounce, least(frame->left, BOUNCE_BYTES)};
-        if (job)
-            pack(lane->porter->bounce, &cursor, pieces[1].iov_len);
-        else
-            memset(lane->porter->bounce, 0, pieces[1].iov_len);
+    size_t count = PAYLOAD_PIECES;
+    pieces[0] = rest_of(&frame->header, frame->header_left);
+    uint64_t listed = list_payload(lane, job, pieces + 1, &count);
+    if (listed == frame->left) {
+        frame->trailer = seal_of(frame->is_void ? 0 : frame->sum, frame->is_void, 0);
+        pieces[++count] = rest_of(&frame->trailer, frame->trailer_left);
     }
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count + 1};
-    ssize_t sent = sendmsg(lane->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-    return sent < 0 ? -errno : sent;
+    ssize_t result = sendmsg(lane->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (result < 0 && errno == EFAULT) {
+        frame->is_void = true;
+        return 0;
+    }
+    if (result < 0) return -errno;
+    uint64_t sent = (uint64_t)result;
+    count_off(&frame->header_left, &sent);
+    uint64_t payload = least(sent, listed);
+    frame->trailer_left -= sent - payload;
+    return (ssize_t)payload;
 }
 
-static bool begin_frame(Lane *lane) {
-    Frame *frame = &lane->out;
-    if (ring_is_full(&lane->ring)) return false;
-    uint64_t most = lane->ring.slots ? SLOT_BYTES : FRAME_BYTES;
-    const Job *job = jobs_claim(&lane->stream->sends, most, &frame->offset, &frame->left);
+static bool begin_outgoing_frame(Lane *lane) {
+    uint64_t offset, length, most = lane->ring.slots ? SLOT_BYTES : FRAME_BYTES;
+    const Job *job = ring_is_full(&lane->ring) ? NULL : jobs_claim(&lane->stream->sends, most, &offset, &length);
     if (!job) return false;
-    const uint64_t words[3] = {htole64(job->tag), htole64(job->target_start + frame->offset),
-                               htole64(frame->left)};
-    memcpy(frame->header, words, sizeof words);
-    frame->header_left = FRAME_HEADER_BYTES;
-    frame->job = job->number;
+    Seal header = seal_of(job->tag, job->target_start + offset, length);
+    lane->out = (Frame){
+        .job = job->number,
+        .offset = offset,
+        .left = length,
+        .sum = le32toh(header.crc),
+        .summed_to = offset,
+        .header = header,
+        .header_left = SEAL_BYTES,
+        .trailer_left = lane->ring.slots ? 0 : SEAL_BYTES,
+    };
     return true;
 }
 
 int send_some(Jobs *jobs, Lane *lane) {
     Frame *frame = &lane->out;
-    if (!frame->left && !begin_frame(lane)) return ENODATA;
-    Job *job;
-    int error = enter_job(jobs, lane, frame, &job);
+    Job *job = NULL;
+    if (!frame->left && !frame->trailer_left && !begin_outgoing_frame(lane)) return ENODATA;
+    int error = frame->left ? enter_job(jobs, lane, frame, &job) : 0;
     if (error) return error;
+
     pthread_mutex_unlock(&jobs->lock);
-    ssize_t result = send_frame(lane, job);
+    ssize_t sent = lane->ring.slots ? send_through_ring(lane, job) : send_through_socket(lane, job);
     pthread_mutex_lock(&jobs->lock);
-    uint64_t sent = result > 0 ? (uint64_t)result : 0;
-    uint64_t of_header = least(sent, frame->header_left);
-    frame->header_left -= of_header;
-    leave_job(jobs, frame, job, sent - of_header);
-    return result < 0 ? (int)-result : 0;
+
+    uint64_t moved = sent > 0 ? (uint64_t)sent : 0;
+    advance(frame, moved);
+    leave_job(jobs, frame, job, moved);
+    return sent < 0 ? (int)-sent : 0;
 }

@@ -19,6 +19,8 @@ typedef struct Job {
     uint64_t source_start, target_start; /* a copy or a send may move a window of a longer route */
     uint64_t bytes, claimed, moved;
     bool lands; /* a receive whose bytes wait in the landing: its target is only a length */
+    Py_buffer sum;      /* if a copy is given this word, it adds its share of a CRC there */
+    uint64_t following; /* how many bytes that CRC covers after the job's */
     int busy;
     int error; /* not 0 once it is halted */
     struct Job *next_in_bucket;

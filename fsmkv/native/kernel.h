@@ -1,9 +1,10 @@
-/* The innermost loop of a copy.
+/* The innermost loops of a copy and of a checksum, which only `guard.c` runs.
  *
  * The processor's own prefetcher stops at each page and cannot guess the next piece. So a scout, which is a
  * second cursor on the source, runs a fixed distance ahead, and a line is asked for as each one is copied. */
 #pragma once
 
+#include "crc.h"
 #include "route.h"
 
 #if defined(__x86_64__)
@@ -13,8 +14,7 @@
 enum {
     LINE = 64,
     LEAD_BYTES = 4096,
-    UNALIGNED_STREAM_BYTES = 256,   /* a shorter piece that shares lines with others is mostly head and tail */
-    UNCACHED_JOB_BYTES = 128 << 10, /* a larger job would only push everything else out of the core's cache */
+    UNALIGNED_STREAM_BYTES = 256, /* a shorter piece that shares lines with others is mostly head and tail */
 };
 
 static inline void scout_ahead(Cursor *scout, uint64_t bytes) {
@@ -100,4 +100,17 @@ static inline void copy_along(Cursor *to, Cursor *from, uint64_t bytes, bool unc
         bytes -= piece;
     }
     finish_copying(uncached);
+}
+
+static inline uint32_t sum_along(uint32_t crc, Cursor *cursor, uint64_t bytes) {
+    Cursor scout = *cursor;
+    scout_ahead(&scout, LEAD_BYTES);
+    while (bytes) {
+        uint64_t piece = least(bytes, least(cursor->left, scout.left ? scout.left : bytes));
+        crc = crc_methods[0](crc, cursor->at, piece, scout.left ? scout.at : cursor->at);
+        if (scout.left) cursor_advance(&scout, piece);
+        cursor_advance(cursor, piece);
+        bytes -= piece;
+    }
+    return crc;
 }

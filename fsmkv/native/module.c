@@ -1,3 +1,5 @@
+#include "crc.h"
+#include "guard.h"
 #include "workers.h"
 
 PyTypeObject *pool_type;
@@ -8,9 +10,22 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
+static PyObject *crc32c(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer bytes;
+    unsigned int crc = 0, method = 0;
+    if (!PyArg_ParseTuple(arguments, "y*|II", &bytes, &crc, &method)) return NULL;
+    Crc *extend = method < CRC_METHODS ? crc_methods[method] : NULL;
+    if (extend) crc = extend(crc, bytes.buf, (size_t)bytes.len, bytes.buf);
+    PyBuffer_Release(&bytes);
+    return extend ? PyLong_FromUnsignedLong(crc) : raise_value("this processor has no such method");
+}
+
 static PyMethodDef functions[] = {
+    {"catch_faults", catch_faults, METH_NOARGS, NULL},
     {"copy_at_once", copy_at_once, METH_VARARGS, NULL},
+    {"crc32c", crc32c, METH_VARARGS, NULL},
     {"list_pieces", list_pieces, METH_VARARGS, NULL},
+    {"read_process", read_process, METH_VARARGS, NULL},
     {"remote_pool", remote_pool, METH_VARARGS, NULL},
     {0},
 };
@@ -18,6 +33,7 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
+    crc_init();
     PyObject *module = PyModule_Create(&definition);
     if (module && !(PyModule_AddIntMacro(module, RING_BYTES) == 0 &&
                     PyModule_AddIntMacro(module, DESCRIPTORS_A_LOOK) == 0 &&

@@ -50,6 +50,22 @@ static PyObject *pool_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments, Py
     return (PyObject *)pool;
 }
 
+static bool peek(pid_t pid, uint64_t address, void *bytes, size_t size) {
+    struct iovec here = {bytes, size}, there = {(void *)(uintptr_t)address, size};
+    ssize_t copied = process_vm_readv(pid, &here, 1, &there, 1, 0);
+    return copied == (ssize_t)size || raise_errno(copied < 0 ? errno : EFAULT);
+}
+
+PyObject *read_process(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int pid;
+    unsigned long long address;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "iKn", &pid, &address, &size)) return NULL;
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, size);
+    if (bytes && !peek(pid, address, PyBytes_AsString(bytes), (size_t)size)) Py_CLEAR(bytes);
+    return bytes;
+}
+
 /* Nothing here can be checked, and nothing need be: only the kernel follows these addresses. */
 PyObject *remote_pool(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int pid;
@@ -73,11 +89,7 @@ PyObject *remote_pool(PyObject *Py_UNUSED(module), PyObject *arguments) {
     memcpy(pool->layers, rows, (size_t)size);
 
     char probe;
-    struct iovec here = {&probe, 1}, there = {(void *)(uintptr_t)pool->layers[0].address, 1};
-    if (process_vm_readv(pid, &here, 1, &there, 1, 0) < 0) {
-        raise_errno(errno);
-        Py_CLEAR(pool);
-    }
+    if (!peek(pid, pool->layers[0].address, &probe, 1)) Py_CLEAR(pool);
     return (PyObject *)pool;
 }
 

@@ -26,4 +26,5 @@ typedef struct {
     Py_buffer *buffers; /* NULL for another process's pool */
 } Pool;
 
+PyObject *read_process(PyObject *module, PyObject *arguments);
 PyObject *remote_pool(PyObject *module, PyObject *arguments);

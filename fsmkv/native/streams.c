@@ -48,7 +48,7 @@ static void halt_stream(Streams *streams, Stream *stream, int error) {
 static int take_turn(Jobs *jobs, Lane *lane, int (*move_some)(Jobs *, Lane *)) {
     int error = 0;
     for (int calls = 0; calls < CALLS_A_TURN && !error && !lane->stream->error; calls++) {
-        if (calls && calls % 2 == 0) jobs_give_way(jobs); /* a frame takes two: its header, and its payload */
+        if (calls && calls % 2 == 0) jobs_give_way(jobs); /* a frame takes about two */
         error = lane->stream->error ? 0 : move_some(jobs, lane);
     }
     return error == EAGAIN || error == EINTR ? 0 : error;
@@ -149,6 +149,7 @@ static int add_lane(Streams *streams, Stream *stream, int socket, bool is_first)
     streams->next_porter = (streams->next_porter + 1) % streams->started;
     Lane *lane = &stream->lanes[stream->lane_count];
     *lane = (Lane){.stream = stream, .porter = &streams->porters[streams->next_porter], .socket = socket};
+    lane->in.header_left = SEAL_BYTES;
     if (stream->rings) {
         char *pair = stream->rings + (size_t)stream->lane_count * 2 * RING_BYTES;
         lane->ring = (Ring){.slots = pair + !is_first * RING_BYTES, .peers_slots = pair + is_first * RING_BYTES};
@@ -163,10 +164,12 @@ static int add_lane(Streams *streams, Stream *stream, int socket, bool is_first)
     return 0;
 }
 
-int streams_open(Streams *streams, uint64_t number, const int *sockets, int count, int rings, bool is_first) {
+int streams_open(Streams *streams, uint64_t number, const int *sockets, int count, int rings, bool is_first,
+                 bool is_checked) {
     Stream *stream = calloc(1, sizeof(Stream));
     if (!stream) return ENOMEM;
     stream->number = number;
+    stream->is_checked = is_checked;
     list_init(&stream->jobs);
     list_init(&stream->sends);
     list_init(&stream->in_broken);

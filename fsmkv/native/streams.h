@@ -8,9 +8,14 @@
 enum { MAX_LANES = 8, FRAME_BYTES = BERTH_BYTES, BOUNCE_BYTES = 128 << 10 };
 
 typedef struct {
-    unsigned char header[FRAME_HEADER_BYTES]; /* tag, offset and length, little-endian, and then zeros */
-    size_t header_left;
+    Seal header;  /* tag, offset and length. For a receiver it is the next frame's, which follows the trailer. */
+    Seal trailer; /* the sum, and whether the frame is void */
+    size_t header_left, trailer_left;
     uint64_t job, offset, left;
+    uint64_t length;    /* for a receiver, until the frame has ended */
+    uint64_t summed_to; /* for a sender */
+    uint32_t sum;       /* the CRC of the header, and on a checked stream of the payload too */
+    bool is_void;
 } Frame;
 
 typedef struct Lane {
@@ -26,6 +31,7 @@ typedef struct Lane {
 typedef struct Stream {
     uint64_t number;
     int error;
+    bool is_checked;
     List jobs, sends;
     List in_broken;
     int lane_count, next_lane;
@@ -61,12 +67,14 @@ void streams_close_descriptors(Streams *streams);
 
 /* The rest need the lock. A stream's handle is its first socket. `rings` is a file of two rings a lane, or -1, and
  * the end that `is_first` writes the first of each pair. */
-int streams_open(Streams *streams, uint64_t number, const int *sockets, int count, int rings, bool is_first);
+int streams_open(Streams *streams, uint64_t number, const int *sockets, int count, int rings, bool is_first,
+                 bool is_checked);
 Stream *streams_find(Streams *streams, int handle);
 void streams_submit(Streams *streams, Stream *stream, Job *job);
 void streams_close(Streams *streams, Stream *stream);
 void streams_resume(Streams *streams); /* a berth has become free */
 
-/* In frames.c. Each moves some bytes, dropping the lock meanwhile, and returns 0, EAGAIN or a fault. */
+/* In frames.c. Each moves some bytes, dropping the lock meanwhile, and returns 0, EAGAIN or a fault. That
+ * is EBADMSG if a checksum did not match. */
 int receive_some(Jobs *jobs, Lane *lane); /* ENOSPC when it must wait for a berth */
 int send_some(Jobs *jobs, Lane *lane); /* ENODATA when there is nothing to send */

@@ -6,6 +6,7 @@
 static void free_job(Job *job) {
     route_release(&job->source);
     route_release(&job->target);
+    PyBuffer_Release(&job->sum);
     free(job);
 }
 
@@ -83,16 +84,28 @@ PyObject *copy_at_once(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Job *job = new_job(0, sources, targets, NULL);
     if (!job) return NULL;
     bool is_remote = job->source.walks[0].pool->pid;
-    if (!is_remote) copy_here(job, 0, job->bytes);
+    bool is_copied = !is_remote && copy_here(job, 0, job->bytes);
     free_job(job);
-    return is_remote ? raise_value("a source is in the wrong process") : Py_NewRef(Py_None);
+    return is_remote ? raise_value("a source is in the wrong process") : PyBool_FromLong(is_copied);
+}
+
+static bool hold_sum(Job *job, PyObject *sum, uint64_t following) {
+    if (job->source.walks[0].pool->pid) return raise_value("a source is in the wrong process");
+    if (PyObject_GetBuffer(sum, &job->sum, PyBUF_WRITABLE)) return false;
+    job->following = following;
+    return job->sum.len == sizeof(uint32_t) || raise_value("a sum has four bytes");
 }
 
 static PyObject *workers_copy_window(PyObject *self, PyObject *arguments) {
-    unsigned long long number, offset;
-    PyObject *sources, *targets;
-    if (!PyArg_ParseTuple(arguments, "KOOK", &number, &sources, &targets, &offset)) return NULL;
-    return submit((Workers *)self, new_job(number, sources, targets, &(uint64_t){offset}), NULL);
+    unsigned long long number, offset, following = 0;
+    PyObject *sources, *targets, *sum = Py_None;
+    if (!PyArg_ParseTuple(arguments, "KOOK|OK", &number, &sources, &targets, &offset, &sum, &following)) return NULL;
+    Job *job = new_job(number, sources, targets, &(uint64_t){offset});
+    if (job && sum != Py_None && !hold_sum(job, sum, following)) {
+        free_job(job);
+        return NULL;
+    }
+    return submit((Workers *)self, job, NULL);
 }
 
 static PyObject *workers_send(PyObject *self, PyObject *arguments) {
@@ -130,8 +143,9 @@ static PyObject *workers_open_stream(PyObject *self, PyObject *arguments) {
     Workers *workers = (Workers *)self;
     unsigned long long number;
     PyObject *listed;
-    int sockets[MAX_LANES], rings = -1, is_first = false;
-    if (!PyArg_ParseTuple(arguments, "KO!|ip", &number, &PyList_Type, &listed, &rings, &is_first)) return NULL;
+    int sockets[MAX_LANES], rings = -1, is_first = false, is_checked = true;
+    if (!PyArg_ParseTuple(arguments, "KO!|ipp", &number, &PyList_Type, &listed, &rings, &is_first, &is_checked))
+        return NULL;
     Py_ssize_t count = PyList_Size(listed);
     if (count < 1 || count > MAX_LANES) return raise_value("a stream has from 1 to 8 sockets");
     for (Py_ssize_t index = 0; index < count; index++) {
@@ -139,7 +153,7 @@ static PyObject *workers_open_stream(PyObject *self, PyObject *arguments) {
         if (!socket || (sockets[index] = PyObject_AsFileDescriptor(socket)) < 0) return NULL;
     }
     if (!lock(workers)) return NULL;
-    int error = streams_open(&workers->streams, number, sockets, (int)count, rings, is_first);
+    int error = streams_open(&workers->streams, number, sockets, (int)count, rings, is_first, is_checked);
     unlock(workers);
     return error ? raise_errno(error) : PyLong_FromLong(sockets[0]);
 }

@@ -19,13 +19,18 @@ from fsmkv.layout.plan import Walk
 from fsmkv.transports import descriptors
 from fsmkv.transports.devices.mover import Mover
 from fsmkv.transports.memory import Memory
-from fsmkv.transports.routes import NativeWalk, flat, route
+from fsmkv.transports.routes import Checksum, NativeWalk, flat, route
 
 if TYPE_CHECKING:
     from fsmkv.transports.staging.depot import Depot
 
 MAX_WORKER_THREADS = 4
 _FIRST_PART = 1 << 62  # beyond the numbers of the engine's jobs and links
+_UNREACHABLE = "a cache's memory could not be read or written, as when registered memory is freed"
+_WORDS = {
+    errno.EAGAIN: "the system refused a new thread",  # a socket's is never reported
+    errno.EBADMSG: "bytes were corrupted in transit, and failed their checksum",
+}
 
 # Hears how a part of a job ended.
 Done = Callable[[Failure], object]
@@ -55,6 +60,8 @@ class Host:
     def add(self, cache: int, memory: Memory) -> None:
         """With a GPU it may wait, and may raise `Error`."""
         if memory.device is None:
+            if memory.allocation is None:
+                native.catch_faults()
             self.pools[cache] = native.Pool(memory.views)
         else:
             self._prepare(memory.device)
@@ -86,29 +93,44 @@ class Host:
         else:
             self.workers.copy(job, self.route(sources), self.route(targets))
 
-    def pack(self, sources: Sequence[Walk], offset: int, buffer: memoryview | Buffer, done: Done) -> int:
+    def pack(
+        self,
+        sources: Sequence[Walk],
+        offset: int,
+        buffer: memoryview | Buffer,
+        done: Done,
+        checksum: Checksum | None = None,
+    ) -> int:
         """Fill the buffer with the walks' bytes from `offset` on. Returns a number that `stop` takes.
 
-        `finished` calls `done` once, when nothing will touch the buffer or the cache again.
+        `finished` calls `done` once, when nothing will touch the buffer or the cache again. By then a new
+        `checksum` holds the buffer's CRC, if the buffer is a memoryview.
         """
         part, devices = self.new_part(done), self.devices
         if isinstance(buffer, Buffer):
             devices.pack(devices.stretches(sources), offset, buffer, part)
         elif self.needs_gpu(sources):
-            devices.pack_unpinned(devices.stretches(sources), offset, buffer, part)
+            devices.pack_unpinned(devices.stretches(sources), offset, buffer, part, checksum)
         else:
-            self.workers.copy_window(part, self.route(sources), flat(buffer), offset)
+            self.workers.copy_window(part, self.route(sources), flat(buffer), offset, checksum)
         return part
 
-    def unpack(self, targets: Sequence[Walk], offset: int, buffer: memoryview | Buffer, done: Done) -> int:
+    def unpack(
+        self,
+        targets: Sequence[Walk],
+        offset: int,
+        buffer: memoryview | Buffer,
+        done: Done,
+        checksum: Checksum | None = None,
+    ) -> int:
         """The reverse of `pack`."""
         part, devices = self.new_part(done), self.devices
         if isinstance(buffer, Buffer):
             devices.unpack(devices.stretches(targets), offset, buffer, part)
         elif self.needs_gpu(targets):
-            devices.unpack_unpinned(devices.stretches(targets), offset, buffer, part)
+            devices.unpack_unpinned(devices.stretches(targets), offset, buffer, part, checksum)
         else:
-            self.workers.copy_window(part, flat(buffer), self.route(targets), offset)
+            self.workers.copy_window(part, flat(buffer), self.route(targets), offset, checksum)
         return part
 
     def watch(self, number: int, event: Event) -> None:
@@ -159,7 +181,8 @@ class Host:
             self.devices.landing.collect()
         while self._calls:
             self._calls.popleft()()
-        for number, error in itertools.chain(ended, self._take_reports()):
+        for number, code in itertools.chain(ended, self._take_reports()):
+            error = _UNREACHABLE if code == errno.EFAULT else code  # no link is at fault
             if done := self._listeners.pop(number, None):
                 done(error)
             else:
@@ -200,6 +223,4 @@ class Host:
 
 
 def explain(failure: Failure) -> str:
-    if failure == errno.EAGAIN:  # a socket's is never reported, so it is that of pthread_create
-        return "the system refused a new thread"
-    return failure if isinstance(failure, str) else os.strerror(failure).lower()
+    return failure if isinstance(failure, str) else _WORDS.get(failure) or os.strerror(failure).lower()

@@ -1,5 +1,6 @@
 """Walks and buffers as the C extension takes them."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from fsmkv.layout.extent import Axes
 from fsmkv.layout.plan import Walk
 
 NativeWalk = tuple[native.Pool, tuple[int, ...], bytes, int, int, int, int, int, Axes]
+Checksum = ctypes.c_uint32  # to which copies add the CRC of what they move
 
 
 def route(pools: Mapping[int, native.Pool], walks: Sequence[Walk]) -> list[NativeWalk]:

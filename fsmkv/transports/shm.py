@@ -6,8 +6,10 @@ Segments have no name: their descriptors travel on the link's `side` socket.
 """
 
 import contextlib
+import hashlib
 import io
 import os
+import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -33,6 +35,20 @@ AT_ONCE_BYTES = 512 << 10  # copied in about the time that it takes to wake a th
 PIECES_WORTH_PACKING = 128
 _SAMPLE_BYTES = 1 << 20
 _ROW_BYTES = 48
+_MARK_BYTES = 16
+
+
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """Random bytes by which to know the source's process. Some sandboxes report another's pid for a socket.
+
+    Only their digest is sent, since a reader that was given its own pid might find its own copy of them.
+    """
+
+    address: int
+    digest: bytes
+
+    def is_in(self, pid: int) -> bool:
+        return hashlib.sha256(native.read_process(pid, self.address, _MARK_BYTES)).digest() == self.digest
 
 
 class Exposure(msgspec.Struct, frozen=True, array_like=True):
@@ -41,6 +57,7 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
     cache: int
     order: Order
     rows: bytes
+    mark: Mark
     on_device: ipc.Export | None = None
 
 
@@ -48,17 +65,19 @@ class SharedPath(StreamPath):
     def __init__(self, host: Host, meeting: Meeting, shared: side.Shared) -> None:
         self._side = shared.side
         self._pid = side.credentials(shared.side)[0]
+        self._marked = np.frombuffer(secrets.token_bytes(_MARK_BYTES), np.uint8)
+        self._mark = Mark(self._marked.ctypes.data, hashlib.sha256(self._marked.data).digest())
         self._pools: dict[int, native.Pool] = {}
         self._mapped: set[int] = set()
         self._imports: dict[int, ipc.Import] = {}
         rings = shared.rings.fileno() if shared.rings else -1
-        super().__init__(host, meeting.link, shared.pairs[:LANES], rings, meeting.dialing)
+        super().__init__(host, meeting.link, shared.pairs[:LANES], rings, meeting.dialing, checksum=False)
 
     def expose(self, cache: int) -> None:
         memory = self._host.memories[cache]
         exported = self._host.devices.exports.get(cache)
         rows = b"" if memory.segment or exported else self._host.pools[cache].rows()
-        exposure = Exposure(cache, memory.order, rows, exported)
+        exposure = Exposure(cache, memory.order, rows, self._mark, exported)
         segments = [memory.segment.fileno()] if memory.segment else []
         with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
             side.send(self._side, msgspec.msgpack.encode(exposure), segments)
@@ -81,7 +100,7 @@ class SharedPath(StreamPath):
                 self._mapped.add(cache.id)
             elif exposure.on_device:
                 self._imports[cache.id] = ipc.Import(exposure.on_device, shape, itemsize, layers)
-            elif len(exposure.rows) == layers * _ROW_BYTES:
+            elif len(exposure.rows) == layers * _ROW_BYTES and exposure.mark.is_in(self._pid):
                 self._pools[cache.id] = native.remote_pool(self._pid, shape, itemsize, exposure.rows)
 
     def detach(self, cache: int) -> None:
@@ -108,8 +127,7 @@ class SharedPath(StreamPath):
             return False
         if host.measure(targets[0]) > AT_ONCE_BYTES:
             return False
-        native.copy_at_once(route(self._pools, sources), host.route(targets))
-        return True
+        return native.copy_at_once(route(self._pools, sources), host.route(targets))
 
     def close(self) -> None:
         super().close()

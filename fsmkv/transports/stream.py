@@ -21,11 +21,19 @@ MAX_PINNED_SLOTS_A_LINK = 3
 
 class StreamPath(Path):
     def __init__(
-        self, host: Host, link: int, lanes: list[socket.socket], rings: int = -1, dialing: bool = False
+        self,
+        host: Host,
+        link: int,
+        lanes: list[socket.socket],
+        rings: int = -1,
+        dialing: bool = False,
+        *,
+        checksum: bool,
     ) -> None:
         self._host = host
         self._lanes = lanes
-        self._stream = host.workers.open_stream(link, [lane.fileno() for lane in lanes], rings, dialing)
+        sockets = [lane.fileno() for lane in lanes]
+        self._stream = host.workers.open_stream(link, sockets, rings, dialing, checksum)
         self._conveyor = Conveyor(host, MAX_PINNED_SLOTS_A_LINK)
         self._closing = threading.RLock()  # windows are sent from the progress thread, and handles are reused
 

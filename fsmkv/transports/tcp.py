@@ -40,7 +40,7 @@ async def open_path(meeting: Meeting, host: Host) -> Path:
                 lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOCAL_BUFFER_BYTES)
             else:
                 lane.setsockopt(socket.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-        path = StreamPath(host, meeting.link, lanes)
+        path = StreamPath(host, meeting.link, lanes, checksum=meeting.checksum)
         on_failure.pop_all()
         return path
 

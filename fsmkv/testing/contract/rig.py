@@ -137,10 +137,10 @@ class _Meeting:
     heard: asyncio.Queue[bytes]
     said: asyncio.Queue[bytes]
     connections: asyncio.Queue[socket.socket]
+    checksum: bool
     link: int = LINK
     is_local: bool = True
     ports: bytes = b""
-    checksum: bool = True
 
     async def say(self, words: bytes) -> None:
         self.said.put_nowait(words)
@@ -196,7 +196,9 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def joined(open_path: Transport, *, shared_memory: bool, patience: float) -> Iterator[tuple[End, End]]:
+def joined(
+    open_path: Transport, *, shared_memory: bool, patience: float, checksum: bool = True
+) -> Iterator[tuple[End, End]]:
     """The dialer's end and the listener's."""
     with contextlib.ExitStack() as cleanup:
         dialer, listener = (End(shared_memory=shared_memory, patience=patience) for _ in range(2))
@@ -204,7 +206,9 @@ def joined(open_path: Transport, *, shared_memory: bool, patience: float) -> Ite
         for end in dialer, listener:
             cleanup.callback(end.host.close)
         progress = cleanup.enter_context(contextlib.closing(_Progress(dialer, listener)))
-        paths = progress.run(asyncio.wait_for(_meet(open_path, dialer.host, listener.host), patience))
+        paths = progress.run(
+            asyncio.wait_for(_meet(open_path, dialer.host, listener.host, checksum), patience)
+        )
         for end, path in zip((dialer, listener), paths, strict=True):
             if path is not None:
                 end.path = path
@@ -217,12 +221,12 @@ def joined(open_path: Transport, *, shared_memory: bool, patience: float) -> Ite
             end.collect()
 
 
-async def _meet(open_path: Transport, dialer: Host, listener: Host) -> Sequence[Path | None]:
+async def _meet(open_path: Transport, dialer: Host, listener: Host, checksum: bool) -> Sequence[Path | None]:
     forth, back = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
     connections = asyncio.Queue[socket.socket]()
     return await asyncio.gather(
-        open_path(_Meeting(True, back, forth, connections), dialer),
-        open_path(_Meeting(False, forth, back, connections), listener),
+        open_path(_Meeting(True, back, forth, connections, checksum), dialer),
+        open_path(_Meeting(False, forth, back, connections, checksum), listener),
     )
 
 

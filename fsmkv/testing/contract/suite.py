@@ -36,9 +36,15 @@ class TransportContract:
     open_path: ClassVar[Transport]
     shared_memory: ClassVar[bool] = False
     patience: ClassVar[float] = 20.0
+    _checksum = True  # as the meeting says
 
     def _ends(self) -> AbstractContextManager[tuple[End, End]]:
-        return joined(type(self).open_path, shared_memory=self.shared_memory, patience=self.patience)
+        return joined(
+            type(self).open_path,
+            shared_memory=self.shared_memory,
+            patience=self.patience,
+            checksum=self._checksum,
+        )
 
     def test_either_end_reads_exactly_a_range(self) -> None:
         with self._ends() as ends:

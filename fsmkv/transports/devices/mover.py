@@ -18,7 +18,7 @@ from fsmkv.transports.devices.landing import Landing
 from fsmkv.transports.devices.stretches import Stretch, cut, device_between
 from fsmkv.transports.devices.wholes import Start, run_together
 from fsmkv.transports.memory import Memory
-from fsmkv.transports.routes import flat
+from fsmkv.transports.routes import Checksum, flat
 
 if TYPE_CHECKING:
     from fsmkv.transports.host import Host
@@ -99,20 +99,34 @@ class Mover:
     def unpack(self, targets: Sequence[Stretch], offset: int, buffer: Buffer, number: int) -> None:
         self._exchange(False, targets, [(offset, buffer)], number)
 
-    def pack_unpinned(self, sources: Sequence[Stretch], offset: int, buffer: memoryview, number: int) -> None:
+    def pack_unpinned(
+        self,
+        sources: Sequence[Stretch],
+        offset: int,
+        buffer: memoryview,
+        number: int,
+        checksum: Checksum | None,
+    ) -> None:
         def fill(at: int, slot: Buffer, part: int) -> None:
             self.pack(sources, offset + at, slot, part)
 
         def drain(at: int, slot: Buffer, part: int) -> None:
-            self._host.workers.copy_window(part, flat(slot.memory), flat(buffer), at)
+            following = buffer.nbytes - at - slot.nbytes
+            self._host.workers.copy_window(part, flat(slot.memory), flat(buffer), at, checksum, following)
 
         self._local.carry(buffer.nbytes, fill, drain, number)
 
     def unpack_unpinned(
-        self, targets: Sequence[Stretch], offset: int, buffer: memoryview, number: int
+        self,
+        targets: Sequence[Stretch],
+        offset: int,
+        buffer: memoryview,
+        number: int,
+        checksum: Checksum | None,
     ) -> None:
         def fill(at: int, slot: Buffer, part: int) -> None:
-            self._host.workers.copy_window(part, flat(buffer), flat(slot.memory), at)
+            following = buffer.nbytes - at - slot.nbytes
+            self._host.workers.copy_window(part, flat(buffer), flat(slot.memory), at, checksum, following)
 
         def drain(at: int, slot: Buffer, part: int) -> None:
             self.unpack(targets, offset + at, slot, part)

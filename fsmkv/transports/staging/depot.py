@@ -30,7 +30,7 @@ log = logging.getLogger("fsmkv.transports")
 class Depot:
     """Made on any thread, and then used on the progress thread."""
 
-    def __init__(self, library: type[Library], host: Host, *, on_loopback: bool) -> None:
+    def __init__(self, library: type[Library], host: Host, *, on_loopback: bool, checksum: bool) -> None:
         self.pool = Pool()
         try:
             self.library = library(host, self.pool, on_loopback=on_loopback)
@@ -41,6 +41,7 @@ class Depot:
         self.paths: dict[Callable[[], object], None] = {}  # how to finish each that is open or lingering
         self.quarantined = 0
         self._host = host
+        self._checks_every_link = checksum  # so that none would use a slot on a device
         self._has_seen_a_device = threading.Lock()  # taken once, and for good
         self._requests: dict[Request, Ending] = {}
         self._has_abandoned = False
@@ -53,7 +54,7 @@ class Depot:
         """From any thread. The first device cache brings slots on its device, if the library can use them."""
         self.library.add(cache, memory)
         device = memory.device
-        if device is None or not self._has_seen_a_device.acquire(blocking=False):
+        if device is None or self._checks_every_link or not self._has_seen_a_device.acquire(blocking=False):
             return
         try:
             with cuda.on(device):
@@ -79,17 +80,18 @@ class Depot:
         self._requests[request] = ending
         self.hurry()
 
+    def is_watching(self, request: Request) -> bool:
+        return request in self._requests
+
     def abandon(self, request: Request) -> None:
         """The library may touch this one's slot at any later time, so the pool must stay mapped."""
         self._has_abandoned = True
         self._requests.pop(request, None)
 
-    def replace(self, slot: Slot, request: Request) -> Slot | None:
-        """A new slot in place of one that the request will not give up, unless there have been too many."""
-        if request not in self._requests or not (spare := self.pool.spare_for(slot)):
+    def replace(self, slot: Slot) -> Slot | None:
+        """A new slot in place of one that is left to the library, unless there have been too many."""
+        if not (spare := self.pool.spare_for(slot)):
             return None
-        self.abandon(request)
-        keep_for_ever(request)
         self.library.add_host_memory(spare)
         return Slot(0, spare)
 
@@ -109,6 +111,7 @@ class Depot:
                     continue
             except Exception as complaint:
                 problem = words_of(complaint)
+                self._has_abandoned = True  # to fail is not to have stopped
             self._moved_at = time.monotonic()
             self._requests.pop(request)(problem)
 

@@ -18,5 +18,7 @@ class Parts:
     wire: Wire
     notes: Notes
     jobs: Jobs
+    is_checked: bool  # whether its parcels have checksums
     break_off: Callable[[str], object]  # the library has failed, or the peer has broken the protocol
+    on_corruption: Callable[[], object]
     on_idle: Callable[[], object]

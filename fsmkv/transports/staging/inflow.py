@@ -2,16 +2,21 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from fsmkv.gpu.workers import Failure
+from fsmkv.transports.routes import Checksum
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
-from fsmkv.transports.staging.library import Request, words_of
+from fsmkv.transports.staging.library import Request, keep_for_ever, words_of
 from fsmkv.transports.staging.notes import Note
 from fsmkv.transports.staging.pool import MAX_SLOTS_A_LINK, SLOT_BYTES, Slot
 
 QUARANTINE_SECONDS = 5.0
+
+Posted = TypeVar("Posted")
 
 
 class Inflow:
@@ -21,6 +26,8 @@ class Inflow:
         self._held = 0
         self._ready: deque[Note] = deque()
         self._fetching: dict[Slot, Request] = {}  # the library may write to these
+        # Direct reads that have failed. Until the wire is closed, parts of them may still reach the cache.
+        self._failed_landings: list[tuple[Job, Request]] = []
         self._is_finished = False
 
     @property
@@ -38,32 +45,40 @@ class Inflow:
             self._advance()
 
     def finish(self) -> None:
-        """Slots that the library still has stay in quarantine until it lets go of them."""
+        """Call it once the wire is closed. Slots that the library still has stay in quarantine."""
         self._is_finished = True
         self._ready.clear()
         self._parts.depot.quarantined += len(self._fetching)
         if self._fetching:
             asyncio.get_running_loop().call_later(QUARANTINE_SECONDS, self._retire)
+        while self._failed_landings:
+            self._parts.jobs.leave(*self._failed_landings.pop(), 0, 0)
 
     def _retire(self) -> None:
         """A library may never let go of a parcel that a dead peer had begun."""
+        depot = self._parts.depot
         for slot, request in list(self._fetching.items()):
-            if spare := self._parts.depot.replace(slot, request):
+            if depot.is_watching(request) and (spare := depot.replace(slot)):
+                depot.abandon(request)
+                keep_for_ever(request)
                 del self._fetching[slot]
-                self._parts.depot.quarantined -= 1
-                self._give_back(spare)
+                self._end_quarantine(spare)
+
+    def _retire_failed(self, slot: Slot) -> None:
+        """With no spare left it serves again, or else enough dead peers would leave the pool no slot."""
+        self._end_quarantine(self._parts.depot.replace(slot) or slot)
+
+    def _end_quarantine(self, slot: Slot) -> None:
+        self._parts.depot.quarantined -= 1
+        self._give_back(slot)
 
     def _job_of(self, note: Note) -> Job | None:
         job = self._parts.jobs.running.get(note.tag)
         return job if job and job.tag is None and not job.error else None
 
     def _advance(self) -> None:
-        try:
-            while self._ready and self._fetch(self._ready[0]):
-                self._ready.popleft()
-        except Exception as problem:
-            self._ready.clear()
-            self._parts.break_off(words_of(problem))
+        while self._ready and self._fetch(self._ready[0]):
+            self._ready.popleft()
         self._parts.on_idle()
 
     def _fetch(self, note: Note) -> bool:
@@ -72,33 +87,38 @@ class Inflow:
         on_device = bool(job and job.on_device) and wire.suits_device_memory(note.place)
         if job is None and wire.is_one_sided:
             self._parts.notes.send(Note(note.place))
-        elif job and (request := wire.fetch_directly(note.place, job.walks, note.offset, note.length)):
+        elif job and (request := _post(wire.fetch_directly, note.place, job.walks, note.offset, note.length)):
             job.busy[request] = None
             depot.watch(request, partial(self._on_landed, job, request, note))
         elif slot := self._shelf.take(self._held, self._advance, on_device=on_device):
-            try:
-                request = wire.fetch(note.place, slot.parcel(note.length))
-            except Exception:
-                self._shelf.give_back(slot)
-                raise
             self._held += 1
-            self._fetching[slot] = request
-            depot.watch(request, partial(self._on_fetched, slot, note))
+            self._fetching[slot] = _post(wire.fetch, note.place, slot.parcel(note.length))
+            depot.watch(self._fetching[slot], partial(self._on_fetched, slot, note))
         else:
             return False
         return True
 
-    def _on_landed(self, job: Job, request: object, note: Note, problem: str | None) -> None:
+    def _on_landed(self, job: Job, request: Request, note: Note, problem: str | None) -> None:
         self._acknowledge(note, problem)
-        self._parts.jobs.leave(job, request, note.length, 0)
+        if problem and not self._is_finished:
+            self._failed_landings.append((job, request))
+        else:
+            self._parts.jobs.leave(job, request, note.length, 0)
 
     def _on_fetched(self, slot: Slot, note: Note, problem: str | None) -> None:
         del self._fetching[slot]
         self._parts.depot.quarantined -= self._is_finished
         self._acknowledge(note, problem)
-        if job := self._job_of(note):
-            done = partial(self._on_unpacked, job, slot, note)
-            job.busy[slot] = self._parts.host.unpack(job.walks, note.offset, slot.parcel(note.length), done)
+        if problem:
+            # Parts of a failed request may still be on their way, and the library will say no more of them.
+            self._parts.depot.quarantined += 1
+            asyncio.get_running_loop().call_later(QUARANTINE_SECONDS, self._retire_failed, slot)
+            self._advance()
+        elif job := self._job_of(note):
+            checksum = Checksum() if self._parts.is_checked else None
+            done = partial(self._on_unpacked, job, slot, note, checksum)
+            parcel = slot.parcel(note.length)
+            job.busy[slot] = self._parts.host.unpack(job.walks, note.offset, parcel, done, checksum)
         else:
             self._give_back(slot)
 
@@ -108,7 +128,11 @@ class Inflow:
         else:
             self._parts.notes.send(Note(note.place))
 
-    def _on_unpacked(self, job: Job, slot: Slot, note: Note, error: Failure) -> None:
+    def _on_unpacked(
+        self, job: Job, slot: Slot, note: Note, checksum: Checksum | None, error: Failure
+    ) -> None:
+        if checksum is not None and not error and checksum.value != note.checksum:
+            self._parts.on_corruption()
         self._parts.jobs.leave(job, slot, note.length, error)
         self._give_back(slot)
 
@@ -116,3 +140,16 @@ class Inflow:
         self._held -= 1
         self._shelf.give_back(slot)
         self._advance()
+
+
+def _post(start: Callable[..., Posted], *arguments: object) -> Posted | Request:
+    """A request that fails as it is posted is one that has failed, since some of it may have begun."""
+    try:
+        return start(*arguments)
+    except Exception as problem:
+        words = words_of(problem)
+
+    def has_failed() -> bool:
+        raise ConnectionError(words)
+
+    return has_failed

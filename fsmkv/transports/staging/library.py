@@ -15,7 +15,7 @@ from fsmkv.transports.host import Host
 from fsmkv.transports.memory import Memory
 from fsmkv.transports.staging.pool import Parcel, Pool
 
-# Whether the library has finished with a buffer. If it has failed it raises, and has finished too.
+# Whether the library has finished with a buffer. If it has failed it raises, and may yet write there.
 Request = Callable[[], bool]
 
 # Standard output is the application's.

@@ -11,8 +11,11 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-_NOTE = struct.Struct("<QQQQ")
-_READ_BYTES = 64 * _NOTE.size
+from fsmkv import native
+
+_NOTE = struct.Struct("<QQQQI")
+_SEALED = struct.Struct(f"<{_NOTE.size}sI")  # with its own CRC
+_READ_BYTES = 64 * _SEALED.size
 
 
 class Note(NamedTuple):
@@ -22,10 +25,13 @@ class Note(NamedTuple):
     tag: int = 0
     offset: int = 0
     length: int = 0
+    checksum: int = 0  # of the parcel
 
 
 # No more parcels will be lent, though those of the peer will still be taken.
 GOODBYE = Note(2**64 - 1)
+# The same, because a checksum did not match. The peer may be the only end that has a transfer to fail.
+CORRUPTED = Note(GOODBYE.place, 1)
 
 
 class Notes:
@@ -40,8 +46,9 @@ class Notes:
 
     def send(self, note: Note) -> None:
         """So few are ever unanswered that they fit in any socket's buffer. The reader reports a failure."""
+        packed = _NOTE.pack(*note)
         with contextlib.suppress(OSError):
-            self._socket.send(_NOTE.pack(*note), socket.MSG_NOSIGNAL)
+            self._socket.send(_SEALED.pack(packed, native.crc32c(packed)), socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket)
@@ -55,11 +62,18 @@ class Notes:
         except OSError as problem:
             data, error = b"", problem.errno or errno.EIO
         if not data:
-            self._loop.remove_reader(self._socket)
-            self._on_end(error)
+            self._end(error)
             return
         data = self._unparsed + data
-        whole = len(data) - len(data) % _NOTE.size
+        whole = len(data) - len(data) % _SEALED.size
         self._unparsed = data[whole:]
-        for fields in _NOTE.iter_unpack(data[:whole]):
-            self._on_note(Note(*fields))
+        sealed = list(_SEALED.iter_unpack(data[:whole]))
+        if any(native.crc32c(packed) != crc for packed, crc in sealed):
+            self._end(errno.EBADMSG)
+            return
+        for packed, _ in sealed:
+            self._on_note(Note(*_NOTE.unpack(packed)))
+
+    def _end(self, error: int) -> None:
+        self._loop.remove_reader(self._socket)
+        self._on_end(error)

@@ -6,6 +6,7 @@ from functools import partial
 import attrs
 
 from fsmkv.gpu.workers import Failure
+from fsmkv.transports.routes import Checksum
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
 from fsmkv.transports.staging.library import Request, words_of
@@ -76,10 +77,14 @@ class Outflow:
         job.claimed += note.length
         if job.claimed < job.nbytes:
             self._queue.append(job)
-        done = partial(self._on_packed, job, slot, note)
-        job.busy[slot] = self._parts.host.pack(job.walks, note.offset, slot.parcel(note.length), done)
+        checksum = Checksum() if self._parts.is_checked else None
+        done = partial(self._on_packed, job, slot, note, checksum)
+        parcel = slot.parcel(note.length)
+        job.busy[slot] = self._parts.host.pack(job.walks, note.offset, parcel, done, checksum)
 
-    def _on_packed(self, job: Job, slot: Slot, note: Note, error: Failure) -> None:
+    def _on_packed(self, job: Job, slot: Slot, note: Note, checksum: Checksum | None, error: Failure) -> None:
+        if checksum is not None:
+            note = note._replace(checksum=checksum.value)
         is_lent = not (error or job.error) and self._lend(slot, note)
         self._parts.jobs.leave(job, slot, note.length, error)
         self._packing -= note.length

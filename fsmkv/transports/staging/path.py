@@ -17,7 +17,7 @@ from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.inflow import Inflow
 from fsmkv.transports.staging.jobs import Job, Jobs
 from fsmkv.transports.staging.library import Library, Wire
-from fsmkv.transports.staging.notes import GOODBYE, Note, Notes
+from fsmkv.transports.staging.notes import CORRUPTED, GOODBYE, Note, Notes
 from fsmkv.transports.staging.outflow import Outflow
 
 MAX_CARD_BYTES = 256 << 10
@@ -32,15 +32,29 @@ log = logging.getLogger("fsmkv.transports")
 class StagedPath(Path):
     """Its public methods may come on any thread, and pass the work to the progress thread."""
 
-    def __init__(self, host: Host, depot: Depot, link: int, wire: Wire, connection: socket.socket) -> None:
-        self._host, self._depot, self._link, self._wire = host, depot, link, wire
+    def __init__(
+        self, host: Host, depot: Depot, meeting: Meeting, wire: Wire, connection: socket.socket
+    ) -> None:
+        self._host, self._depot, self._link, self._wire = host, depot, meeting.link, wire
+        self._is_checked = meeting.checksum
         self._loop = asyncio.get_running_loop()
         self._error = 0  # once it has broken or closed
         self._peer_has_ended = False
         self._linger: asyncio.TimerHandle | None = None
         self._jobs = Jobs(host)
         self._notes = Notes(connection, self._on_note, self._on_peers_end)
-        parts = Parts(host, depot, wire, self._notes, self._jobs, self._on_fault, self._finish_if_idle)
+        on_corruption = partial(self._break_off, errno.EBADMSG)
+        parts = Parts(
+            host,
+            depot,
+            wire,
+            self._notes,
+            self._jobs,
+            self._is_checked,
+            self._on_fault,
+            on_corruption,
+            self._finish_if_idle,
+        )
         self._outflow, self._inflow = Outflow(parts), Inflow(parts)
         depot.paths[self._finish] = None
 
@@ -70,8 +84,9 @@ class StagedPath(Path):
         self._loop.call_soon_threadsafe(self._start, job)
 
     def _start(self, job: Job) -> None:
+        """Only a host's slots can be checked, since it is the processor that sums them."""
         can_be_reached = job.tag is None or self._wire.can_lend_device_memory
-        job.on_device = self._depot.stages_on_device(job.walks) and can_be_reached
+        job.on_device = self._depot.stages_on_device(job.walks) and can_be_reached and not self._is_checked
         if self._error:
             self._jobs.halt(job.number, self._error)
         elif job.tag is not None:
@@ -82,6 +97,8 @@ class StagedPath(Path):
             return
         if note == GOODBYE:
             self._on_peers_end(errno.ECONNRESET)
+        elif note == CORRUPTED:
+            self._on_peers_end(errno.EBADMSG)
         elif note.length:
             self._inflow.on_ready(note)
             self._depot.poll()  # so that this parcel is unpacked while the library copies the next
@@ -107,7 +124,7 @@ class StagedPath(Path):
         if not self._error:
             self._error = error
             self._jobs.halt_all(error)
-            self._notes.send(GOODBYE)
+            self._notes.send(CORRUPTED if error == errno.EBADMSG else GOODBYE)
 
     def _close(self) -> None:
         self._halt(errno.ECONNABORTED)
@@ -124,13 +141,15 @@ class StagedPath(Path):
             self._linger = None
         del self._depot.paths[self._finish]
         self._notes.close()
-        self._inflow.finish()
         self._wire.close()
+        self._inflow.finish()
         self._outflow.finish()
 
 
 async def open_path(library: type[Library], meeting: Meeting, host: Host) -> Path:
-    depot = host.depot = host.depot or Depot(library, host, on_loopback=meeting.is_local)
+    depot = host.depot = host.depot or Depot(
+        library, host, on_loopback=meeting.is_local, checksum=meeting.checksum
+    )
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(await meeting.another_connection())
         depot.enter_device()
@@ -144,7 +163,7 @@ async def open_path(library: type[Library], meeting: Meeting, host: Host) -> Pat
         on_failure.callback(wire.close)
         if complaint := await _swap(meeting, b""):
             raise UnreachableError(repr(complaint[:200].decode(errors="replace"))[1:-1])
-        path = StagedPath(host, depot, meeting.link, wire, connection)
+        path = StagedPath(host, depot, meeting, wire, connection)
         on_failure.pop_all()
         return path
 

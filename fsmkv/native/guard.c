@@ -1,0 +1,84 @@
+#include "guard.h"
+#include "kernel.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+/* Where a thread goes on a fault. It is no thread-local variable, since the first use of one may allocate. */
+static pthread_key_t rescue;
+static atomic_bool is_catching;
+static struct sigaction displaced_segv, displaced_bus;
+
+static void pass_on(int number, siginfo_t *info, void *context) {
+    const struct sigaction *theirs = number == SIGSEGV ? &displaced_segv : &displaced_bus;
+    if (theirs->sa_handler == SIG_DFL || theirs->sa_handler == SIG_IGN) {
+        sigaction(number, theirs, NULL);
+        if (info->si_code <= 0) raise(number); /* a true fault comes again by itself */
+    } else if (theirs->sa_flags & SA_SIGINFO) {
+        theirs->sa_sigaction(number, info, context);
+    } else {
+        theirs->sa_handler(number);
+    }
+}
+
+/* A handler that was installed later, such as Python's faulthandler, hands a fault on by raising it. */
+static void on_fault(int number, siginfo_t *info, void *context) {
+    sigjmp_buf *way_out = pthread_getspecific(rescue);
+    if (way_out && info->si_code != SI_USER) siglongjmp(*way_out, 1);
+    pass_on(number, info, context);
+}
+
+PyObject *catch_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    if (is_catching) return Py_NewRef(Py_None);
+    int error = pthread_key_create(&rescue, NULL);
+    if (error) return raise_errno(error);
+    /* The signal is not blocked in the handler, so a jump out of it has no mask to restore. */
+    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};
+    sigaction(SIGSEGV, &ours, &displaced_segv);
+    sigaction(SIGBUS, &ours, &displaced_bus);
+    is_catching = true;
+    return Py_NewRef(Py_None);
+}
+
+/* A copy has a target, and a sum has a CRC. */
+typedef struct {
+    Cursor *from, *to;
+    uint32_t *crc;
+    uint64_t bytes;
+    bool uncached;
+} Work;
+
+/* Beside `sigsetjmp`, a compiler would keep the loops' variables out of registers. */
+__attribute__((noinline)) static void perform(const Work *work) {
+    if (work->to)
+        copy_along(work->to, work->from, work->bytes, work->uncached);
+    else
+        *work->crc = sum_along(*work->crc, work->from, work->bytes);
+}
+
+static bool attempt(const Work *work) {
+    sigjmp_buf way_out;
+    if (!is_catching) {
+        perform(work);
+        return true;
+    }
+    if (sigsetjmp(way_out, 0)) {
+        pthread_setspecific(rescue, NULL);
+        finish_copying(work->uncached);
+        return false;
+    }
+    pthread_setspecific(rescue, &way_out);
+    perform(work);
+    pthread_setspecific(rescue, NULL);
+    return true;
+}
+
+bool guarded_copy(Cursor *to, Cursor *from, uint64_t bytes, bool uncached) {
+    return attempt(&(Work){.from = from, .to = to, .bytes = bytes, .uncached = uncached});
+}
+
+bool guarded_sum(uint32_t *crc, Cursor *cursor, uint64_t bytes) {
+    return attempt(&(Work){.from = cursor, .crc = crc, .bytes = bytes});
+}

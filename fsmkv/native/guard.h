@@ -1,0 +1,14 @@
+/* Every touch of a cache by this process's own code. A caller can unmap or protect memory that it has registered,
+ * and that must fail a job, as it does in a system call, and not end the process. */
+#pragma once
+
+#include "route.h"
+
+enum { UNCACHED_JOB_BYTES = 128 << 10 }; /* a larger job would only push everything else out of the core's cache */
+
+/* Until this is first called, a fault is a crash. */
+PyObject *catch_faults(PyObject *module, PyObject *unused);
+
+/* These two advance their cursors, and return false on a fault. */
+bool guarded_copy(Cursor *to, Cursor *from, uint64_t bytes, bool uncached);
+bool guarded_sum(uint32_t *crc, Cursor *cursor, uint64_t bytes);
