@@ -20,19 +20,22 @@ bool copy_here(const Job *job, uint64_t offset, uint64_t length) {
     return guarded_copy(&to, &from, length, uncached);
 }
 
-/* It sums what is in the slot: after packing it, or before unpacking it. */
+/* One side is a slot, and it is the slot's bytes that are summed: after packing them, or while unpacking them. */
 static bool copy_and_sum(const Job *job, uint64_t offset, uint64_t length, uint32_t *share) {
-    bool packs = is_a_slot(&job->target);
+    bool packs = is_a_slot(&job->target), uncached = job->target.bytes >= UNCACHED_JOB_BYTES;
     uint32_t crc = 0;
-    Cursor slot;
-    cursor_seek(&slot, packs ? &job->target : &job->source, (packs ? job->target_start : job->source_start) + offset);
-    for (uint64_t end = offset + length, step; offset < end; offset += step) {
-        step = least(end - offset, SUMMED_BYTES);
-        if (packs ? !copy_here(job, offset, step) || !guarded_sum(&crc, &slot, step)
-                  : !guarded_sum(&crc, &slot, step) || !copy_here(job, offset, step))
+    Cursor from, to;
+    cursor_seek(&from, &job->source, job->source_start + offset);
+    cursor_seek(&to, &job->target, job->target_start + offset);
+    for (uint64_t left = length, step; left; left -= step) {
+        step = least(least(left, SUMMED_BYTES), packs ? to.left : from.left);
+        struct iovec packed = {to.at, step};
+        if (packs ? !guarded_copy(&to, &from, step, false) || !guarded_sum(&packed, 0, step, &crc)
+                  : !guarded_unpack(&to, from.at, step, uncached, &crc))
             return false;
+        if (!packs) cursor_advance(&from, step);
     }
-    *share = crc_share(crc, job->bytes - offset + job->following);
+    *share = crc_share(crc, job->bytes - offset - length + job->following);
     return true;
 }
 

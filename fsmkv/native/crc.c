@@ -13,6 +13,7 @@
 static const uint32_t POLYNOMIAL = 0x82F63B78, ONE = 1u << 31;
 
 Crc *crc_methods[CRC_METHODS + 1];
+uint32_t (*crc_stream)(uint32_t crc, char *target, const char *source, size_t size);
 static uint32_t tables[8][256]; /* the remainder of each byte, followed by so many zeros */
 
 static uint32_t times_x(uint32_t value) { return value >> 1 ^ (value & 1 ? POLYNOMIAL : 0); }
@@ -107,7 +108,7 @@ NEEDS_CRC static uint32_t by_instruction(uint32_t crc, const void *bytes, size_t
 /* The CRC instruction and the carry-less multiplier each take 8 bytes a cycle, and can work at once. So of each pair
  * of lines, the instruction reduces the first to a word, which is added to the second. The multiplier carries that
  * line on to the next pair. No line waits for the instruction's work on another, which hides its latency. */
-enum { PAIR = 2 * LINE };
+enum { PAIR = 2 * LINE, STREAM_LEAD_BYTES = 2048 };
 
 static __m128i to_next_pair; /* a multiplier for each half of 16 bytes */
 
@@ -130,24 +131,52 @@ __attribute__((target("sse4.2,pclmul"))) static uint32_t by_folding(uint32_t crc
     return by_instruction(~add_line(0, (const unsigned char *)last), at, size, ahead);
 }
 
-/* The same, for processors whose multiplier keeps up only in wider registers. */
-__attribute__((target("avx2,vpclmulqdq"))) static uint32_t by_wide_folding(uint32_t crc, const void *bytes, size_t size,
-                                                                           const void *wanted) {
-    if (size < 2 * PAIR) return by_instruction(crc, bytes, size, wanted);
-    const unsigned char *at = bytes, *ahead = wanted;
+#define NEEDS_WIDTH __attribute__((target("avx2,vpclmulqdq")))
+
+/* The same in wider registers, without which some multipliers cannot keep up. It takes whole pairs, at least one. */
+NEEDS_WIDTH __attribute__((always_inline)) static inline uint32_t fold_wide(uint32_t crc, const unsigned char *bytes,
+                                                                            size_t size, const char *wanted,
+                                                                            char *streamed) {
     __m256i line[2] = {0}, onward = _mm256_broadcastsi128_si256(to_next_pair);
-    for (uint32_t state = ~crc; size >= PAIR; at += PAIR, ahead += PAIR, size -= PAIR, state = 0) {
-        __builtin_prefetch(ahead);
-        __builtin_prefetch(ahead + LINE);
+    uint32_t state = ~crc;
+    for (size_t at = 0; at < size; at += PAIR, state = 0) {
+        const __m256i *pair = (const __m256i *)(bytes + at);
+        __builtin_prefetch(wanted + at);
+        __builtin_prefetch(wanted + at + LINE);
+        if (streamed) {
+#pragma GCC unroll 4
+            for (int index = 0; index < 4; index++)
+                _mm256_stream_si256((__m256i *)(streamed + at) + index, _mm256_loadu_si256(pair + index));
+        }
 #pragma GCC unroll 2
         for (int index = 0; index < 2; index++)
             line[index] = _mm256_clmulepi64_epi128(line[index], onward, 0x00) ^
-                          _mm256_clmulepi64_epi128(line[index], onward, 0x11) ^
-                          _mm256_loadu_si256((const __m256i *)(at + LINE) + index);
-        line[0] ^= _mm256_setr_epi32((int)add_line(state, at), 0, 0, 0, 0, 0, 0, 0);
+                          _mm256_clmulepi64_epi128(line[index], onward, 0x11) ^ _mm256_loadu_si256(pair + 2 + index);
+        line[0] ^= _mm256_setr_epi32((int)add_line(state, bytes + at), 0, 0, 0, 0, 0, 0, 0);
     }
     const __m256i last[] = {line[0], line[1]};
-    return by_instruction(~add_line(0, (const unsigned char *)last), at, size, ahead);
+    return ~add_line(0, (const unsigned char *)last);
+}
+
+NEEDS_WIDTH static uint32_t by_wide_folding(uint32_t crc, const void *bytes, size_t size, const void *wanted) {
+    size_t pairs = size < 2 * PAIR ? 0 : size / PAIR * PAIR;
+    if (pairs) crc = fold_wide(crc, bytes, pairs, wanted, NULL);
+    return by_instruction(crc, (const char *)bytes + pairs, size - pairs, (const char *)wanted + pairs);
+}
+
+NEEDS_CRC static uint32_t copy_odd_bytes(uint32_t crc, char *target, const char *source, size_t size) {
+    if (!size) return crc;
+    memcpy(target, source, size);
+    return by_instruction(crc, source, size, source);
+}
+
+NEEDS_WIDTH static uint32_t stream_by_wide_folding(uint32_t crc, char *target, const char *source, size_t size) {
+    size_t head = -(uintptr_t)target % LINE;
+    if (size < head + PAIR) return copy_odd_bytes(crc, target, source, size);
+    size_t pairs = (size - head) / PAIR * PAIR, done = head + pairs;
+    crc = copy_odd_bytes(crc, target, source, head);
+    crc = fold_wide(crc, (const unsigned char *)source + head, pairs, source + STREAM_LEAD_BYTES, target + head);
+    return copy_odd_bytes(crc, target + done, source + done, size - done);
 }
 
 #endif
@@ -162,7 +191,10 @@ void crc_init(void) {
 #if defined(__x86_64__)
     /* A word in the low half of 64 bits is worth x^32 more, and a product in this order of bits x more again. */
     to_next_pair = _mm_set_epi64x(power_of_x(8 * PAIR - 33), power_of_x(8 * PAIR + 64 - 33));
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) *next++ = by_wide_folding;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+        *next++ = by_wide_folding;
+        crc_stream = stream_by_wide_folding;
+    }
     if (__builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul")) *next++ = by_folding;
     if (__builtin_cpu_supports("sse4.2")) *next++ = by_instruction;
 #elif defined(__aarch64__)

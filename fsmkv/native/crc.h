@@ -13,6 +13,10 @@ enum { CRC_METHODS = 4 };
 extern Crc *crc_methods[CRC_METHODS + 1];
 void crc_init(void);
 
+/* Extends a CRC while it copies the bytes with streaming stores, in whose shadow the sum is nearly free.
+ * It is NULL on a processor that cannot. */
+extern uint32_t (*crc_stream)(uint32_t crc, char *target, const char *source, size_t size);
+
 static inline uint32_t crc_extend(uint32_t crc, const void *bytes, size_t size) {
     return crc_methods[0](crc, bytes, size, bytes);
 }

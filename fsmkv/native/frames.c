@@ -12,8 +12,7 @@
 
 enum {
     MAX_FRAME_BYTES = 16 << 20,
-    SMALL_PIECE_BYTES = 1024,   /* below this, packing pieces costs less than listing them for the kernel */
-    SUMMED_BYTES = 256 << 10,   /* for each system call, so that the sum and the kernel share the core's cache */
+    SMALL_PIECE_BYTES = 1024,     /* below this, packing pieces costs less than listing them for the kernel */
     PAYLOAD_PIECES = IOV_MAX - 2, /* the header and the trailer go in the same call */
 };
 
@@ -46,13 +45,8 @@ static bool pack(char *buffer, Cursor *source, uint64_t bytes) {
     return guarded_copy(&flat, source, bytes, false);
 }
 
-static bool unpack(const Job *job, Cursor *target, char *buffer, uint64_t bytes) {
-    Cursor flat = cursor_on(buffer);
-    return guarded_copy(target, &flat, bytes, job->bytes >= UNCACHED_JOB_BYTES);
-}
-
-static uint64_t next_step(const Lane *lane, const Frame *frame) {
-    return lane->stream->is_checked ? least(frame->left, SUMMED_BYTES) : frame->left;
+static bool unpack(const Job *job, Cursor *target, char *buffer, uint64_t bytes, uint32_t *crc) {
+    return guarded_unpack(target, buffer, bytes, job->bytes >= UNCACHED_JOB_BYTES, crc);
 }
 
 static struct iovec rest_of(Seal *seal, size_t left) { return (struct iovec){(char *)(seal + 1) - left, left}; }
@@ -82,48 +76,43 @@ static ssize_t receive_pieces(Lane *lane, struct iovec *pieces, size_t count, ui
 }
 
 static ssize_t receive_flat(Lane *lane, char *buffer, uint64_t room) {
-    Frame *frame = &lane->in;
-    room = least(room, next_step(lane, frame));
-    ssize_t received = receive_pieces(lane, (struct iovec[3]){{buffer, room}}, 1, room);
-    if (received > 0 && lane->stream->is_checked && !frame->is_void)
-        frame->sum = crc_extend(frame->sum, buffer, (size_t)received);
-    return received;
+    return receive_pieces(lane, (struct iovec[3]){{buffer, room}}, 1, room);
 }
 
 static ssize_t receive_in_place(Lane *lane, Cursor *target) {
-    Frame *frame = &lane->in;
     struct iovec pieces[IOV_MAX];
     size_t count = PAYLOAD_PIECES;
-    Cursor start = *target;
-    uint64_t room = cursor_list(target, next_step(lane, frame), pieces, &count);
+    uint64_t room = cursor_list(target, lane->in.left, pieces, &count);
     ssize_t received = receive_pieces(lane, pieces, count, room);
-    if (received == -EFAULT) {
-        frame->is_void = true;
-        return 0;
-    }
-    if (received > 0 && lane->stream->is_checked)
-        frame->is_void = !guarded_sum(&frame->sum, &start, (uint64_t)received);
-    return received;
+    return (lane->in.is_void = received == -EFAULT) ? 0 : received;
 }
 
+/* Checked bytes go by way of the bounce buffer. To sum them on their way out of it costs less than to have the
+ * kernel put them in place, and to read them back from there. */
 static ssize_t receive_payload(Lane *lane, const Job *job) {
     Frame *frame = &lane->in;
+    uint32_t *crc = lane->stream->is_checked ? &frame->sum : NULL;
+    char *bounce = lane->porter->bounce;
     Cursor cursor;
     if (job) cursor_seek(&cursor, &job->target, frame->offset);
     if (lane->ring.slots && frame->left) {
-        if (job) frame->is_void = !unpack(job, &cursor, ring_unread(&lane->ring), frame->left);
+        if (job) frame->is_void = !unpack(job, &cursor, ring_unread(&lane->ring), frame->left, NULL);
         return ring_read(&lane->ring, lane->socket, frame->left, frame->left);
     }
-    if (job && cursor.run >= SMALL_PIECE_BYTES) return receive_in_place(lane, &cursor);
-    ssize_t received = receive_flat(lane, lane->porter->bounce, BOUNCE_BYTES);
-    if (job && received > 0) frame->is_void = !unpack(job, &cursor, lane->porter->bounce, (uint64_t)received);
+    if (job && !crc && cursor.run >= SMALL_PIECE_BYTES) return receive_in_place(lane, &cursor);
+    ssize_t received = receive_flat(lane, bounce, least(frame->left, BOUNCE_BYTES));
+    if (job && received > 0) frame->is_void = !unpack(job, &cursor, bounce, (uint64_t)received, crc);
     return received;
 }
 
 static ssize_t receive_in_berth(Lane *lane, char *place, uint64_t room) {
-    if (!lane->ring.slots) return receive_flat(lane, place, room);
-    memcpy(place, ring_unread(&lane->ring), room);
-    return ring_read(&lane->ring, lane->socket, room, lane->in.left);
+    if (lane->ring.slots) {
+        memcpy(place, ring_unread(&lane->ring), room);
+        return ring_read(&lane->ring, lane->socket, room, lane->in.left);
+    }
+    ssize_t received = receive_flat(lane, place, room);
+    if (received > 0 && lane->stream->is_checked) lane->in.sum = crc_extend(lane->in.sum, place, (size_t)received);
+    return received;
 }
 
 static int end_incoming_frame(Jobs *jobs, Lane *lane) {
@@ -198,36 +187,33 @@ static ssize_t send_through_ring(Lane *lane, const Job *job) {
     return error ? -error : (ssize_t)frame->left;
 }
 
-/* Bytes are summed just before they are first listed for the kernel, which then finds them in the core's cache.
+/* Bytes are summed just before they are first given to the kernel, which then finds them in the core's cache.
  * The socket may take only some, so the sum can be ahead of the frame. */
-static bool sum_ahead(Lane *lane, const Job *job, char *packed, uint64_t listed) {
+static bool sum_ahead(Lane *lane, const struct iovec *pieces, uint64_t listed) {
     Frame *frame = &lane->out;
     uint64_t ahead = frame->summed_to - frame->offset;
     if (!lane->stream->is_checked || listed <= ahead) return true;
-    Cursor cursor = cursor_on(packed ? packed + ahead : NULL);
-    if (!packed) cursor_seek(&cursor, &job->source, frame->summed_to);
     frame->summed_to = frame->offset + listed;
-    return guarded_sum(&frame->sum, &cursor, listed - ahead);
+    return guarded_sum(pieces, ahead, listed - ahead, &frame->sum);
 }
 
-/* Lists the next of a frame's bytes, and returns how many. */
+/* Lists the next of a frame's bytes, or padding if it is void, and returns how many. */
 static uint64_t list_payload(Lane *lane, const Job *job, struct iovec *pieces, size_t *count) {
     Frame *frame = &lane->out;
-    char *bounce = lane->porter->bounce;
-    uint64_t listed = least(frame->left, BOUNCE_BYTES);
+    struct iovec bounce = {lane->porter->bounce, least(frame->left, BOUNCE_BYTES)};
     Cursor cursor;
     if (job) cursor_seek(&cursor, &job->source, frame->offset);
     if (job && cursor.run >= SMALL_PIECE_BYTES) {
-        uint64_t in_place = cursor_list(&cursor, next_step(lane, frame), pieces, count);
-        if (sum_ahead(lane, job, NULL, in_place)) return in_place;
+        uint64_t listed = cursor_list(&cursor, frame->left, pieces, count);
+        if (sum_ahead(lane, pieces, listed)) return listed;
         frame->is_void = true;
     } else if (job) {
-        frame->is_void = !(pack(bounce, &cursor, listed) && sum_ahead(lane, job, bounce, listed));
+        frame->is_void = !(pack(bounce.iov_base, &cursor, bounce.iov_len) && sum_ahead(lane, &bounce, bounce.iov_len));
     }
-    if (frame->is_void) memset(bounce, 0, listed);
-    pieces[0] = (struct iovec){bounce, listed};
+    if (frame->is_void) memset(bounce.iov_base, 0, bounce.iov_len);
+    pieces[0] = bounce;
     *count = 1;
-    return listed;
+    return bounce.iov_len;
 }
 
 static ssize_t send_through_socket(Lane *lane, const Job *job) {

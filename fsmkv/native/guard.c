@@ -42,20 +42,23 @@ PyObject *catch_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     return Py_NewRef(Py_None);
 }
 
-/* A copy has a target, and a sum has a CRC. */
+/* A copy has cursors, a sum has pieces, and either may have a CRC to extend. */
 typedef struct {
-    Cursor *from, *to;
-    uint32_t *crc;
-    uint64_t bytes;
+    Cursor *to, *from;
+    const struct iovec *pieces;
+    uint64_t skipped, bytes;
     bool uncached;
+    uint32_t *crc;
 } Work;
 
 /* Beside `sigsetjmp`, a compiler would keep the loops' variables out of registers. */
 __attribute__((noinline)) static void perform(const Work *work) {
-    if (work->to)
-        copy_along(work->to, work->from, work->bytes, work->uncached);
+    if (work->pieces)
+        *work->crc = sum_along(*work->crc, work->pieces, work->skipped, work->bytes);
+    else if (work->crc)
+        *work->crc = unpack_along(*work->crc, work->to, work->from, work->bytes, work->uncached);
     else
-        *work->crc = sum_along(*work->crc, work->from, work->bytes);
+        copy_along(work->to, work->from, work->bytes, work->uncached);
 }
 
 static bool attempt(const Work *work) {
@@ -79,6 +82,11 @@ bool guarded_copy(Cursor *to, Cursor *from, uint64_t bytes, bool uncached) {
     return attempt(&(Work){.from = from, .to = to, .bytes = bytes, .uncached = uncached});
 }
 
-bool guarded_sum(uint32_t *crc, Cursor *cursor, uint64_t bytes) {
-    return attempt(&(Work){.from = cursor, .crc = crc, .bytes = bytes});
+bool guarded_unpack(Cursor *to, char *buffer, uint64_t bytes, bool uncached, uint32_t *crc) {
+    Cursor from = cursor_on(buffer);
+    return attempt(&(Work){.from = &from, .to = to, .bytes = bytes, .uncached = uncached, .crc = crc});
+}
+
+bool guarded_sum(const struct iovec *pieces, uint64_t skipped, uint64_t bytes, uint32_t *crc) {
+    return attempt(&(Work){.pieces = pieces, .skipped = skipped, .bytes = bytes, .crc = crc});
 }

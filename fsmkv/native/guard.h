@@ -9,6 +9,7 @@ enum { UNCACHED_JOB_BYTES = 128 << 10 }; /* a larger job would only push everyth
 /* Until this is first called, a fault is a crash. */
 PyObject *catch_faults(PyObject *module, PyObject *unused);
 
-/* These two advance their cursors, and return false on a fault. */
+/* These return false on a fault. */
 bool guarded_copy(Cursor *to, Cursor *from, uint64_t bytes, bool uncached);
-bool guarded_sum(uint32_t *crc, Cursor *cursor, uint64_t bytes);
+bool guarded_unpack(Cursor *to, char *buffer, uint64_t bytes, bool uncached, uint32_t *crc); /* `crc` may be NULL */
+bool guarded_sum(const struct iovec *pieces, uint64_t skipped, uint64_t bytes, uint32_t *crc);

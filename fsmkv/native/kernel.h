@@ -15,6 +15,8 @@ enum {
     LINE = 64,
     LEAD_BYTES = 4096,
     UNALIGNED_STREAM_BYTES = 256, /* a shorter piece that shares lines with others is mostly head and tail */
+    FUSED_PIECE_BYTES = 1024,     /* each piece ends with a reduction, so shorter ones are best summed together */
+    PAGE = 4096,
 };
 
 static inline void scout_ahead(Cursor *scout, uint64_t bytes) {
@@ -102,15 +104,49 @@ static inline void copy_along(Cursor *to, Cursor *from, uint64_t bytes, bool unc
     finish_copying(uncached);
 }
 
-static inline uint32_t sum_along(uint32_t crc, Cursor *cursor, uint64_t bytes) {
-    Cursor scout = *cursor;
-    scout_ahead(&scout, LEAD_BYTES);
+/* Each scattered page costs a walk of the page tables. Asked for together, those walks overlap. */
+static inline void scout_pages(const char *start, uint64_t bytes) {
+    for (uint64_t at = 0; at < bytes; at += PAGE) __builtin_prefetch(start + at);
+}
+
+/* Copies from a plain buffer, and sums that. */
+static inline uint32_t unpack_along(uint32_t crc, Cursor *to, Cursor *from, uint64_t bytes, bool uncached) {
+    if (!(crc_stream && uncached && to->run >= FUSED_PIECE_BYTES)) {
+        crc = crc_methods[0](crc, from->at, bytes, from->at + LEAD_BYTES);
+        copy_along(to, from, bytes, uncached);
+        return crc;
+    }
+    Cursor scout = *to;
+    for (uint64_t left = bytes, piece; left; left -= piece) {
+        scout_pages(scout.at, piece = least(left, scout.left));
+        cursor_advance(&scout, piece);
+    }
+    for (uint64_t piece; bytes; bytes -= piece) {
+        crc = crc_stream(crc, to->at, from->at, piece = least(bytes, to->left));
+        cursor_advance(from, piece);
+        cursor_advance(to, piece);
+    }
+    finish_copying(uncached);
+    return crc;
+}
+
+/* Sums `bytes` of a list's pieces, after the first `skipped`. Here the scout is a place in the same list. */
+static inline uint32_t sum_along(uint32_t crc, const struct iovec *piece, uint64_t skipped, uint64_t bytes) {
+    const struct iovec *scouted = piece;
+    uint64_t at = skipped, scout_at = skipped + LEAD_BYTES;
+    for (uint64_t index = 0, seen = 0; seen < skipped + bytes; seen += piece[index++].iov_len)
+        if (seen >= skipped) scout_pages(piece[index].iov_base, piece[index].iov_len);
     while (bytes) {
-        uint64_t piece = least(bytes, least(cursor->left, scout.left ? scout.left : bytes));
-        crc = crc_methods[0](crc, cursor->at, piece, scout.left ? scout.at : cursor->at);
-        if (scout.left) cursor_advance(&scout, piece);
-        cursor_advance(cursor, piece);
-        bytes -= piece;
+        while (at >= piece->iov_len) at -= piece++->iov_len;
+        uint64_t stretch = least(bytes, piece->iov_len - at);
+        const char *here = (const char *)piece->iov_base + at, *wanted = here;
+        if (bytes > LEAD_BYTES) {
+            while (scout_at >= scouted->iov_len) scout_at -= scouted++->iov_len;
+            stretch = least(stretch, scouted->iov_len - scout_at);
+            wanted = (const char *)scouted->iov_base + scout_at;
+        }
+        crc = crc_methods[0](crc, here, stretch, wanted);
+        at += stretch, scout_at += stretch, bytes -= stretch;
     }
     return crc;
 }

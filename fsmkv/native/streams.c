@@ -48,7 +48,7 @@ static void halt_stream(Streams *streams, Stream *stream, int error) {
 static int take_turn(Jobs *jobs, Lane *lane, int (*move_some)(Jobs *, Lane *)) {
     int error = 0;
     for (int calls = 0; calls < CALLS_A_TURN && !error && !lane->stream->error; calls++) {
-        if (calls && calls % 2 == 0) jobs_give_way(jobs); /* a frame takes about two */
+        if (calls && calls % 2 == 0) jobs_give_way(jobs);
         error = lane->stream->error ? 0 : move_some(jobs, lane);
     }
     return error == EAGAIN || error == EINTR ? 0 : error;

@@ -1,6 +1,7 @@
 """Scatter and gather straight between a cache and a few lasting TCP connections."""
 
 import asyncio
+import contextlib
 import socket
 import struct
 from contextlib import ExitStack
@@ -13,7 +14,6 @@ from fsmkv.transports.stream import LANES, MAX_LANES, StreamPath
 # The kernel limits the window of each connection, so beyond this round trip a link opens all that it may.
 NEAR_SECONDS = 0.001
 # Within one host, buffers of this size keep the bytes in the processor's cache between the two copies.
-
 LOCAL_BUFFER_BYTES = 1 << 20
 # Between hosts the kernel sizes the buffers, and this bounds what a small transfer can queue behind.
 UNSENT_BYTES = 512 << 10
@@ -36,8 +36,7 @@ async def open_path(meeting: Meeting, host: Host) -> Path:
             lanes.append(lane)
         for lane in lanes:
             if meeting.is_local and is_near:
-                lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LOCAL_BUFFER_BYTES)
-                lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOCAL_BUFFER_BYTES)
+                _suit_to_one_host(lane)
             else:
                 lane.setsockopt(socket.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         path = StreamPath(host, meeting.link, lanes, checksum=meeting.checksum)
@@ -54,6 +53,14 @@ async def _agree_on_lanes(meeting: Meeting, wanted: int) -> int:
     if len(word) != 1 or not 1 <= word[0] <= MAX_LANES:
         raise ConnectionError(f"the peer did not ask for 1 to {MAX_LANES} data connections")
     return word[0]
+
+
+def _suit_to_one_host(lane: socket.socket) -> None:
+    lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LOCAL_BUFFER_BYTES)
+    lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOCAL_BUFFER_BYTES)
+    # There is no congestion here, and BBR would pace each burst with timers. The host may forbid a change.
+    with contextlib.suppress(OSError):
+        lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _shortest_round_trip(lane: socket.socket) -> float:
