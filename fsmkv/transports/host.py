@@ -60,8 +60,7 @@ class Host:
     def add(self, cache: int, memory: Memory) -> None:
         """With a GPU it may wait, and may raise `Error`."""
         if memory.device is None:
-            if memory.allocation is None:
-                native.catch_faults()
+            native.catch_faults()
             self.pools[cache] = native.Pool(memory.views)
         else:
             self._prepare(memory.device)

@@ -7,11 +7,12 @@ import socket
 
 import numpy as np
 from heap_pools import Cargo, Side
-from native_jobs import FRAME_HEADER, REFUSALS, Job, Jobs
+from native_jobs import REFUSALS, Job, Jobs
 from spoiling import STRANGERS, spoil
 
 from fsmkv import native
 from support.contents import PATIENCE
+from support.frames import SEAL_BYTES, VOID, frame, words_of
 
 
 def make_pool(choices):
@@ -59,13 +60,14 @@ def stop_mid_frame(choices):
     with _one_lane() as (workers, stream, far), far.makefile("rb") as incoming:
         jobs, job = Jobs(workers), Job([source], [])
         jobs.start(1, job, lambda: workers.send(1, stream, 7, [source.walk()]), spoiled=False)
-        assert FRAME_HEADER.unpack(incoming.read(FRAME_HEADER.size)) == (7, 0, len(contents))
+        assert words_of(incoming.read(SEAL_BYTES)) == (7, 0, len(contents))
         jobs.stop(1)
         jobs.settle()
         source.erase()
-        payload = incoming.read(len(contents))
+        payload, trailer = incoming.read(len(contents)), incoming.read(SEAL_BYTES)
     assert len(payload) == len(contents)
     assert contents.startswith(payload.rstrip(b"\0")), "a send went on reading after it was reported"
+    assert trailer == VOID or (payload, trailer) == (contents, frame(7, 0, contents)[-SEAL_BYTES:])
 
 
 def start_twice(targets):

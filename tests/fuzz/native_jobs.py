@@ -1,14 +1,12 @@
 """Keeps the books on one set of workers: what each job was asked to do, and whether it did just that."""
 
 import select
-import struct
 import time
 
 import attrs
 
 from support.contents import PATIENCE
 
-FRAME_HEADER = struct.Struct("<QQQ40x")  # tag, offset and length
 REFUSALS = (ValueError, TypeError, OverflowError)
 
 

@@ -9,10 +9,11 @@ import attrs
 import native_calls
 from choices import Choices
 from heap_pools import Cargo, Side
-from native_jobs import FRAME_HEADER, REFUSALS, Job, Jobs
+from native_jobs import REFUSALS, Job, Jobs
 from spoiling import spoil, spoil_bytes
 
 from fsmkv import native
+from support.frames import SEAL_BYTES, frame, seal
 
 MAX_STEPS = 24
 
@@ -23,6 +24,7 @@ class Wire:
 
     near: tuple
     far: tuple
+    is_checked: bool
     handles: list = attrs.Factory(list)
     jobs: list = attrs.Factory(list)
     is_sound: bool = True
@@ -82,7 +84,8 @@ class Session:
         if spoiled or not wire.is_sound:
             self._distrust(wire)
         elif self.choices.one_in(4):
-            self.jobs.stop(number)  # the rest of an open frame is then padding
+            self.jobs.stop(number)  # an open frame is then void, so the receiver never has its padding
+            receive.expected = _contents(sources)
         else:
             receive.expected = _contents(sources)
             receive.ends_alone = send.ends_alone = True
@@ -100,12 +103,13 @@ class Session:
                 field = self.choices.below(3)
                 header[field] = self.choices.near(header[field]) % (1 << 64)
                 spoiled = True
-            self._write(wire, FRAME_HEADER.pack(*header) + payload[start:end], spoiled=spoiled)
+            rest = frame(*header[:2], payload[start:end], checked=wire.is_checked)[SEAL_BYTES:]
+            self._write(wire, seal(*header) + rest, spoiled=spoiled)
         if job and wire.is_sound:
             job.expected, job.ends_alone = payload, True
 
     def babble(self):
-        header = FRAME_HEADER.pack(self._some_job(), self.choices.below(8), self.choices.below(64))
+        header = seal(self._some_job(), self.choices.below(8), self.choices.below(64))
         words = spoil_bytes(self.choices, header) + self.choices.blob()
         self._write(self._wire(looped=False), words, spoiled=True)
 
@@ -198,7 +202,7 @@ class Session:
         if wires and not self.choices.one_in(4):
             return self.choices.pick(wires)
         pairs = [socket.socketpair() for _ in range(self.choices.between(1, 3))]
-        wire = Wire(*zip(*pairs, strict=True))
+        wire = Wire(*zip(*pairs, strict=True), is_checked=not self.choices.one_in(4))
         self.wires.append(wire)
         for lane in wire.near + wire.far:
             lane.setblocking(False)
@@ -207,7 +211,8 @@ class Session:
         for lanes in (wire.near, wire.far) if looped else (wire.near,):
             number = next(self._numbers) + 1
             self.jobs.stream_numbers.add(number)
-            wire.handles.append(self.workers.open_stream(number, [lane.fileno() for lane in lanes]))
+            sockets = [lane.fileno() for lane in lanes]
+            wire.handles.append(self.workers.open_stream(number, sockets, -1, False, wire.is_checked))
         return wire
 
     def _receive(self, wire, handle, targets, spoiled):

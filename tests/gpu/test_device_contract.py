@@ -123,12 +123,11 @@ class StagedContract(DeviceContract):
     @pytest.fixture(autouse=True, params=["in device memory", "in host memory"])
     def _stage(self, request, monkeypatch, _put_caches_on_the_device):
         """To a library, the double's device memory is host memory, which all but NIXL take just as well."""
-        if request.param == "in host memory":
-            monkeypatch.setattr(self.library, "takes_device_memory", lambda _: False)
-        elif not gpus.IS_REAL:
+        self.stages_on_device = request.param == "in device memory"
+        self._checksum = not self.stages_on_device  # a checked link keeps to the host's slots
+        if not gpus.IS_REAL:
             monkeypatch.setattr(self.library, "takes_device_memory", lambda _: True)
             monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
-        self.stages_on_device = request.param == "in device memory"
 
     def test_the_pool_has_device_slots_if_the_library_takes_them(self):
         with self._ends() as (reader, _):

@@ -19,10 +19,10 @@ from fsmkv.transports.devices import conveyor
 from support import gpus
 from support.contents import LAYOUT, PATIENCE, eventually
 from support.double import machine
+from support.frames import frame
 from support.gpus import GPU, double_only, has_arrived, real_only
 from support.libraries import needs
 from support.pairs import ends, succeed
-from support.scripted import FRAME_HEADER
 
 SENT, RECEIVED = [7, 3, 9], [0, 5, 2, 11, 8]
 FINER = attrs.evolve(LAYOUT, block_tokens=10)
@@ -100,7 +100,7 @@ def test_nixl_reads_into_a_device_slot_only_from_another(make_engine, monkeypatc
         monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
     parcels, fetch = [], nixl.NixlWire.fetch
     monkeypatch.setattr(nixl.NixlWire, "fetch", lambda *given: parcels.append(given[2]) or fetch(*given))
-    prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl")
+    prefill, decode = (make_engine(transport="nixl", checksum=False) for _ in range(2))
     source, target = gpus.scramble(new_cache(prefill, here)), gpus.blank(new_cache(decode, GPU))
     if not decode._service._host.depot.pool.on_device:
         pytest.skip("this build of NIXL is not CUDA-aware")
@@ -238,9 +238,7 @@ def test_frames_that_find_no_berth_wait_and_none_is_lost():
     sent = {job: random.bytes(size) for job in (1, 3)}
     cuts = sorted({0, size, *random.integers(0, size, 12).tolist()})
     frames = [
-        FRAME_HEADER.pack(job, start, stop - start) + sent[job][start:stop]
-        for job in sent
-        for start, stop in itertools.pairwise(cuts)
+        frame(job, start, sent[job][start:stop]) for job in sent for start, stop in itertools.pairwise(cuts)
     ]
     unsent = memoryview(b"".join(frames[index] for index in random.permutation(len(frames))))
     received, ended = {job: bytearray(size) for job in sent}, []
@@ -266,6 +264,6 @@ def test_frames_that_find_no_berth_wait_and_none_is_lost():
         with pytest.raises(ValueError, match="not handed over"):
             workers.vacate(0)
         workers.receive_into_landing(5, stream, 10)
-        far.send(FRAME_HEADER.pack(5, 8, 3) + b"abc")
+        far.send(frame(5, 8, b"abc"))
         assert select.select([workers], [], [], PATIENCE)[0]
         assert (5, errno.EPROTO) in workers.finished()

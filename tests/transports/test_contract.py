@@ -97,6 +97,10 @@ class TestTcp(OurContract):
     open_path, reads_in_place = tcp.open_path, False
 
 
+class TestUncheckedTcp(TestTcp):
+    _checksum = False
+
+
 class TestTcpToADistantPeer(TestTcp):
     @pytest.fixture(autouse=True)
     def _take_any_round_trip_as_long(self, monkeypatch):

@@ -16,11 +16,11 @@ from fsmkv.testing.contract.rig import joined
 from fsmkv.transports import shm
 from fsmkv.transports.routes import flat
 from support.contents import PATIENCE
-from support.scripted import FRAME_HEADER
+from support.frames import next_header, seal
 
 SLOT_BYTES, SLOTS, STREAM = 256 << 10, 4, 2
 BERTH_BYTES = 512 << 10
-GIVE_BACK = FRAME_HEADER.pack(0, 0, 0)
+GIVE_BACK = seal(0, 0, 0)
 
 
 @contextlib.contextmanager
@@ -48,26 +48,22 @@ def news(workers, count):
     return sorted(heard)
 
 
-def header_from(far):
-    return FRAME_HEADER.unpack(far.recv(FRAME_HEADER.size, socket.MSG_WAITALL))
-
-
 def test_a_slot_is_not_written_again_until_it_is_given_back(ends):
     workers, stream, far, rings = ends
     payload = np.random.default_rng(0).bytes((SLOTS + 1) * SLOT_BYTES)
     workers.send(1, stream, 9, flat(memoryview(payload)))
-    assert [header_from(far) for _ in range(SLOTS)] == [(9, n * SLOT_BYTES, SLOT_BYTES) for n in range(SLOTS)]
+    assert [next_header(far) for _ in range(SLOTS)] == [(9, n * SLOT_BYTES, SLOT_BYTES) for n in range(SLOTS)]
     assert not select.select([far], [], [], 0.05)[0]
     assert rings[: native.RING_BYTES] == payload[: native.RING_BYTES]
     far.sendall(GIVE_BACK)
-    assert header_from(far) == (9, SLOTS * SLOT_BYTES, SLOT_BYTES)
+    assert next_header(far) == (9, SLOTS * SLOT_BYTES, SLOT_BYTES)
     assert (news(workers, 1), rings[:SLOT_BYTES]) == ([(1, 0)], payload[-SLOT_BYTES:])
 
 
 def test_a_send_stops_though_the_peer_keeps_every_slot(ends):
     workers, stream, far, _ = ends
     workers.send(1, stream, 9, flat(memoryview(bytes(2 * native.RING_BYTES))))
-    header_from(far)
+    next_header(far)
     workers.stop(1)
     assert news(workers, 1) == [(1, errno.ECANCELED)]
 
@@ -79,8 +75,8 @@ def test_a_slot_that_nobody_wants_is_given_back_unread(ends):
     for slot, (tag, words) in enumerate([(7, b"late"), (1, b"good")]):
         start = native.RING_BYTES + slot * SLOT_BYTES
         rings[start : start + 4] = words
-        far.sendall(FRAME_HEADER.pack(tag, 0, 4))
-        assert header_from(far) == (0, 0, 0)
+        far.sendall(seal(tag, 0, 4))
+        assert next_header(far) == (0, 0, 0)
     assert (news(workers, 1), target) == ([(1, 0)], b"good")
 
 
@@ -92,7 +88,7 @@ def test_the_last_slot_is_read_wherever_the_threads_turn_ends(ends, given_back):
     target = bytearray(SLOTS)
     workers.receive(3, stream, flat(memoryview(target)))
     rings[native.RING_BYTES :: SLOT_BYTES] = b"good"
-    far.sendall(GIVE_BACK * given_back + b"".join(FRAME_HEADER.pack(3, n, 1) for n in range(SLOTS)))
+    far.sendall(GIVE_BACK * given_back + b"".join(seal(3, n, 1) for n in range(SLOTS)))
     assert (news(workers, 1), target) == ([(3, 0)], b"good")
 
 
@@ -101,7 +97,7 @@ def test_the_last_slot_is_read_after_its_wait_for_a_berth(ends):
     workers.open_landing(bytearray(2 * BERTH_BYTES))
     for job in 1, 3, 5:
         workers.receive_into_landing(job, stream, 1)
-    far.sendall(b"".join(FRAME_HEADER.pack(job, 0, 1) for job in (1, 3, 5)))
+    far.sendall(b"".join(seal(job, 0, 1) for job in (1, 3, 5)))
     assert news(workers, 2) == [(1, 0), (3, 0)]
     select.select([workers], [], [], 0.1)  # for the third to find no berth
     workers.vacate(workers.landed()[0][-1])
@@ -110,7 +106,7 @@ def test_the_last_slot_is_read_after_its_wait_for_a_berth(ends):
 
 @pytest.mark.parametrize(
     "header",
-    [GIVE_BACK, FRAME_HEADER.pack(1, 0, SLOT_BYTES + 1), FRAME_HEADER.pack(1, native.RING_BYTES, 1)],
+    [GIVE_BACK, seal(1, 0, SLOT_BYTES + 1), seal(1, native.RING_BYTES, 1)],
     ids=["a slot that was not lent", "more than a slot", "outside the job"],
 )
 def test_an_illegal_header_breaks_the_stream_and_writes_nothing(ends, header):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import pytest
 
@@ -141,7 +142,42 @@ def test_slots_that_the_library_never_gives_up_are_replaced_up_to_a_limit(fabric
     assert abandoned.isdisjoint(map(pool.address_of, fabric.filling))
 
 
-def test_a_failure_of_the_library_ends_both_sides_and_returns_every_slot(fabric, new_side, caplog):
+@pytest.mark.parametrize("when", ["posted", "polled"])
+def test_the_slot_of_a_failed_request_is_quarantined(fabric, new_side, monkeypatch, when):
+    prefill, decode, healthy = new_side(), new_side(), new_side()
+    fetch = FakeWire.fetch
+    fabric.broken.add(0)
+    with monkeypatch.context() as patch:
+        if when == "posted":
+            patch.setattr(FakeWire, "fetch", lambda *arguments: fetch(*arguments)())
+        assert outcome_of(decode.start_pull(prefill)[1]).status is Status.PEER_LOST
+        eventually(lambda: decode.engine.stats()["links"] == 0)
+    failed = {pool.address_of(parcel) for parcel in fabric.filling}
+    fabric.filling.clear()
+    decode.pull(healthy)
+    assert failed.isdisjoint(map(pool.address_of, fabric.filling))
+    decode.holds(len(failed), quarantined=len(failed))
+
+
+@pytest.mark.parametrize("when", ["posted", "polled"])
+def test_the_outcome_of_a_failed_direct_read_waits_until_the_wire_is_closed(new_side, monkeypatch, when):
+    def fail(*_):
+        raise RuntimeError("the cable is out")
+
+    closed = []
+    monkeypatch.setattr(FakeWire, "fetch_directly", fail if when == "posted" else lambda *_: partial(fail))
+    monkeypatch.setattr(FakeWire, "close", lambda wire: closed.append(wire.ours))
+    prefill, decode = new_side(), new_side()
+    assert outcome_of(decode.start_pull(prefill)[1]).status is Status.PEER_LOST
+    assert 1 in closed
+
+
+@pytest.mark.parametrize("spares", [pool.MAX_RETIRED_SLOTS, 0])
+def test_a_failure_of_the_library_ends_both_sides_and_costs_no_slot(
+    fabric, new_side, caplog, monkeypatch, spares
+):
+    monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 0)
+    monkeypatch.setattr(pool, "MAX_RETIRED_SLOTS", spares)
     prefill, decode = new_side(), new_side()
     fabric.broken.add(0)
     offer, pull, _ = decode.start_pull(prefill)
@@ -193,7 +229,7 @@ def test_a_request_that_starts_as_a_stalled_one_ends_is_polled_once_a_turn(fabri
     monkeypatch.setattr(depot, "SPIN_SECONDS", 0)
 
     async def polls_in(turns):
-        polled, has_ended = depot.Depot(FakeLibrary, None, on_loopback=True), asyncio.Event()
+        polled, has_ended = depot.Depot(FakeLibrary, None, on_loopback=True, checksum=True), asyncio.Event()
 
         def start_another(_):
             monkeypatch.setattr(depot, "SPIN_SECONDS", 600)
