@@ -26,16 +26,20 @@ static void pass_on(int number, siginfo_t *info, void *context) {
 /* A handler that was installed later, such as Python's faulthandler, hands a fault on by raising it. */
 static void on_fault(int number, siginfo_t *info, void *context) {
     sigjmp_buf *way_out = pthread_getspecific(rescue);
-    if (way_out && info->si_code != SI_USER) siglongjmp(*way_out, 1);
-    pass_on(number, info, context);
+    if (!way_out || info->si_code == SI_USER) {
+        pass_on(number, info, context);
+        return;
+    }
+    /* As a return would. For `sigsetjmp` to save the mask would take a system call at every copy. */
+    pthread_sigmask(SIG_SETMASK, &((ucontext_t *)context)->uc_sigmask, NULL);
+    siglongjmp(*way_out, 1);
 }
 
 PyObject *catch_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     if (is_catching) return Py_NewRef(Py_None);
     int error = pthread_key_create(&rescue, NULL);
     if (error) return raise_errno(error);
-    /* The signal is not blocked in the handler, so a jump out of it has no mask to restore. */
-    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};
+    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     sigaction(SIGSEGV, &ours, &displaced_segv);
     sigaction(SIGBUS, &ours, &displaced_bus);
     is_catching = true;

@@ -75,6 +75,7 @@ def test_a_transfer_fails_on_both_sides_and_the_next_one_works(route, checksum):
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
+@pytest.mark.not_under_sanitizers
 @pytest.mark.parametrize("options", [(), ("-X", "faulthandler")], ids=["alone", "with a handler"])
 def test_the_programs_own_fault_still_ends_it(options):
     script = """
