@@ -63,7 +63,7 @@ class LiveService(Service):
                     from fsmkv.transports.staging.depot import Depot  # other engines never load staging
 
                     on_loopback = addresses.is_loopback(listener.getsockname()[0])
-                    self._host.depot = Depot(library, self._host, on_loopback=on_loopback)
+                    self._host.depot = Depot(library, self._host, on_loopback=on_loopback, checksum=checksum)
                 if trace:
                     self._recorder = Recorder(*trace)
                     on_failure.callback(self._recorder.close, "the engine did not start")

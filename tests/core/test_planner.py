@@ -14,8 +14,8 @@ from fsmkv import native
 from fsmkv.layout import plan
 from fsmkv.transports.routes import route
 from support.contents import PATIENCE
+from support.frames import frame, next_header
 from support.plans import SOURCE, TARGET, common_slice, expected_storages, transfers
-from support.scripted import FRAME_HEADER
 
 
 def finish(workers, jobs):
@@ -37,14 +37,14 @@ def copy_in_shuffled_frames(workers, sources, targets, chance):
     with near, far:
         stream = workers.open_stream(0, [near.fileno()])
         workers.send(1, stream, 3, sources)
-        _, _, size = FRAME_HEADER.unpack(far.recv(FRAME_HEADER.size, socket.MSG_WAITALL))
+        _, _, size = next_header(far)
         payload = far.recv(size, socket.MSG_WAITALL)
         workers.receive(3, stream, targets)
         cuts = sorted({0, size, *(chance.randrange(size) for _ in range(8))})
         spans = list(itertools.pairwise(cuts))
         chance.shuffle(spans)
         for start, end in spans:
-            far.sendall(FRAME_HEADER.pack(3, start, end - start) + payload[start:end])
+            far.sendall(frame(3, start, payload[start:end]))
         finish(workers, 2)
         workers.close_stream(stream)
 

@@ -14,7 +14,6 @@ from fsmkv.transports.stream import LANES
 from support.contents import PATIENCE
 
 LENGTH = struct.Struct("<I")
-FRAME_HEADER = struct.Struct("<QQQ40x")  # tag, offset, length
 _NONCE_BYTES = _PROOF_BYTES = 32
 
 
