@@ -12,9 +12,12 @@ from fsmkv.native._native import (
     Pool,
     Words,
     Workers,
+    catch_faults,
     copy_at_once,
+    crc32c,
     list_pieces,
     locate,
+    read_process,
     remote_pool,
 )
 
@@ -30,8 +33,11 @@ __all__ = [
     "Pool",
     "Words",
     "Workers",
+    "catch_faults",
     "copy_at_once",
+    "crc32c",
     "list_pieces",
     "locate",
+    "read_process",
     "remote_pool",
 ]

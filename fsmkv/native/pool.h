@@ -27,4 +27,5 @@ typedef struct {
 } Pool;
 
 PyObject *locate(PyObject *module, PyObject *owner);
+PyObject *read_process(PyObject *module, PyObject *arguments);
 PyObject *remote_pool(PyObject *module, PyObject *arguments);

@@ -60,7 +60,8 @@ class LiveService(Service):
                     from fsmkv.transports.staging.depot import Depot  # other engines never load staging
 
                     # Where it listens says nothing of where its peers are, since it may dial them.
-                    self._host.depot = Depot(library, self._host, on_loopback=not (secret or trusts_all))
+                    on_loopback = not (secret or trusts_all)
+                    self._host.depot = Depot(library, self._host, on_loopback=on_loopback, checksum=checksum)
                 if trace:
                     self._recorder = Recorder(*trace)
                     on_failure.callback(self._recorder.close, "the engine did not start")

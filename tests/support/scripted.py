@@ -5,16 +5,15 @@ import hmac
 import os
 import socket
 import struct
-import zlib
 
 import msgspec
 
 from fsmkv.entities import messages
+from fsmkv.native import crc32c
 from fsmkv.runtime.control.handshake import MAGIC, PROTOCOL_VERSION, Hello, Join
 from fsmkv.transports.stream import LANES
 from support.contents import PATIENCE
 
-FRAME_HEADER = struct.Struct("<QQQ40x")  # tag, offset, length
 _NONCE_BYTES = 32
 
 
@@ -24,12 +23,12 @@ def preamble(version=PROTOCOL_VERSION):
 
 def framed(message):
     payload = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
-    return header(len(payload), zlib.crc32(payload)) + payload
+    return header(len(payload), crc32c(payload)) + payload
 
 
 def header(size, checksum=0):
     fields = struct.pack("<II", size, checksum)
-    return fields + struct.pack("<I", zlib.crc32(fields))
+    return fields + struct.pack("<I", crc32c(fields))
 
 
 class Wire:
