@@ -60,7 +60,8 @@ class Host:
     def add(self, cache: int, memory: Memory) -> None:
         """With a GPU it may wait, and may raise `Error`."""
         if memory.device is None:
-            native.catch_faults()
+            if memory.allocation is None:  # the engine's own cannot go away
+                native.catch_faults()
             self.pools[cache] = native.Pool(memory.views)
         else:
             self._prepare(memory.device)
