@@ -90,8 +90,9 @@ class ProgressThread:
 
         self._loop.set_exception_handler(on_stray_exception)
         atexit.register(self.stop)
-        started.set_result(driver)
         shutdown = asyncio.create_task(self._shut_down_when_asked(driver))
+        await asyncio.sleep(0)  # so that a new engine has nothing left to do
+        started.set_result(driver)
         await driver.halted.wait()
         shutdown.cancel()
         await driver.wind_up()

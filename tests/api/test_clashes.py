@@ -47,7 +47,8 @@ def begin(engine, how, key, cache, blocks, **options):
 READERS, WRITERS = ("offer", "push", "copy from"), ("pull", "expect", "copy to")
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product(READERS + WRITERS, repeat=2))
+@pytest.mark.parametrize("second", READERS + WRITERS)
+@pytest.mark.parametrize("first", READERS + WRITERS)
 def test_only_readers_may_share_a_block(engine, cache, first, second):
     earlier = begin(engine, first, "earlier", cache, [1, 2])
     if first in WRITERS or second in WRITERS:

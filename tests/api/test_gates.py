@@ -57,10 +57,10 @@ def test_declarations_take_effect_in_order_and_mistakes_raise_at_once(simulation
 
 def test_a_copy_waits_and_no_outcome_waits_for_an_event(simulation, pair):
     (source, target), event = pair, simulation.event()
-    twin = Rank(source.engine, source.layout)
+    twin, spare = (Rank(source.engine, source.layout) for _ in range(2))
     copy = source.engine.copy(*source.arguments(), twin.cache, twin.blocks, end=40, after=event)
     never = simulation.event()
-    cancelled = source.engine.copy(*source.arguments("other"), twin.cache, twin.blocks, after=never)
+    cancelled = source.engine.copy(*source.arguments("other"), spare.cache, spare.blocks, after=never)
     cancelled.cancel()
     assert cancelled.wait().status is Status.CANCELLED
     assert (

@@ -27,7 +27,11 @@ def test_every_failure_has_its_causes():
 
 def test_every_quoted_reason_is_one_that_the_engine_gives():
     package = pages.DOCS.parent / "fsmkv"
-    files = [path for part in ("handlers", "layout", "runtime") for path in (package / part).rglob("*.py")]
+    files = [
+        path
+        for part in ("handlers", "layout", "runtime", "transports")
+        for path in (package / part).rglob("*.py")
+    ]
     source = "".join(path.read_text() for path in files)
     quoted = [words for _, reason in ROWS for words in re.findall("`([^`]+)`", reason)]
     assert len(quoted) > len(ROWS)

@@ -9,7 +9,7 @@ import pytest
 
 from fsmkv import Error, Status
 from support.contents import PATIENCE, eventually, outcome_of
-from support.servers import addresses, server, transceivers
+from support.servers import Rank, addresses, server, transceivers
 
 
 class Side:
@@ -24,7 +24,8 @@ class Side:
         return [group.offer(*rank.write().arguments(key), end=40, **options) for group, rank in self.each()]
 
     def pull(self, context, key="k"):
-        return [group.pull(context.groups[0].ranks, *rank.arguments(key)) for group, rank in self.each()]
+        arguments = Rank.arguments if key == "k" else Rank.apart
+        return [group.pull(context.groups[0].ranks, *arguments(rank, key)) for group, rank in self.each()]
 
 
 @pytest.fixture

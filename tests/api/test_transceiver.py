@@ -12,7 +12,7 @@ from fsmkv.runtime.outcomes.inbox import Inbox
 from fsmkv.testing import Simulation
 from fsmkv.trace import replay
 from support.contents import PATIENCE
-from support.servers import addresses, server, transceivers
+from support.servers import Rank, addresses, server, transceivers
 
 LEASE = 30.0
 SILENCE = LEASE + limits.SILENCE_BEYOND_A_LEASE_SECONDS
@@ -32,8 +32,9 @@ class Scene:
         return self.source.write().engine.offer(*self.source.arguments(key), end=40, aux=b"aux", keep=True)
 
     def pull(self, *ranks, key="k", **options):
+        arguments = Rank.arguments if key == "k" else Rank.apart
         return [
-            self.groups[n].pull(self.source.address, *self.ranks[n].arguments(key), **options) for n in ranks
+            self.groups[n].pull(self.source.address, *arguments(self.ranks[n], key), **options) for n in ranks
         ]
 
     def heard(self, *ranks, after=0.1):
@@ -146,8 +147,8 @@ def test_a_failure_frees_a_source_that_waits_for_a_rank_that_will_not_come(scene
 def test_one_ranks_decline_or_refusal_ends_it_for_all(scene):
     scene.offer()
     scene.pull(0, 2)
-    scene.groups[2].offer(*scene.ranks[2].arguments("mine"))
-    scene.groups[0].offer(*scene.ranks[0].arguments("mine"))
+    scene.groups[2].offer(*scene.ranks[2].apart("mine"))
+    scene.groups[0].offer(*scene.ranks[0].apart("mine"))
     scene.simulation.run(0.1)
     scene.groups[1].decline(scene.source.address, "k")
     assert scene.heard() == [[("k", Status.DECLINED)]] * 3
@@ -231,7 +232,7 @@ def test_a_paused_rank_delays_the_outcome_as_it_may_still_write(scene):
     with pytest.raises(Error, match="in use"):
         scene.ranks[0].cache.close()
     with pytest.raises(Error, match="its group has not decided"):
-        scene.pull(0)
+        scene.groups[0].pull(scene.source.address, *scene.ranks[0].apart("k"))
     assert scene.heard(after=2) == [[("k", Status.TIMEOUT)]] * 3
     assert all(pull.outcome.seconds > 9 for pull in pulls)
 

@@ -76,16 +76,19 @@ def test_every_cut_that_a_rank_can_choose_breaks_its_link(make_engine, transport
     engine = make_engine(transport=transport)
     cache = engine.allocate(options().layout, 1)
     source = (
-        f"import fsmkv; print((it := fsmkv.Engine(transport={transport!r})).address, flush=True); input()"
+        f"import fsmkv; from fsmkv import Layout; it = fsmkv.Engine(transport={transport!r})\n"
+        f"it.offer('kept', it.allocate({options().layout!r}, 1), [0], keep=True)\n"
+        "print(it.address, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, **PIPES) as peer:
         accomplice, unlinked = Accomplice(engine), set(_sockets().values())
         address = peer.stdout.readline().strip()
         for order in [*(CutLink(choice, False) for choice in range(4)), CutLink(0, True)]:
             assert engine.link(address, timeout=60).wait().ok
-            pull = engine.pull(address, "never offered", cache, [0], timeout=30)
+            pull = engine.pull(address, "kept", cache, [0], ready=False)
+            wait_until(lambda pull=pull: pull.state == "MATCHED")
             accomplice.cut(order)
-            assert pull.wait().status == "PEER_LOST"
+            assert pull.wait(30).status == "PEER_LOST"
             wait_until(lambda: set(_sockets().values()) <= unlinked)
         peer.communicate("\n")
 

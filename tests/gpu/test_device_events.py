@@ -1,5 +1,6 @@
 """`after=`: nothing is read or written before the event, and no call waits for it."""
 
+import itertools
 import time
 
 import pytest
@@ -69,8 +70,8 @@ def test_a_destination_is_not_written_while_the_model_still_reads_it(prefill, de
 @pytest.fixture
 def copy_after(make_engine):
     engine = make_engine()
-    source, target = caches(engine, 2)
-    return lambda key, event: engine.copy(key, source, [0], target, [0], after=event)
+    (source,), target, blocks = caches(engine, 1), engine.allocate(LAYOUT, 256, device=GPU), itertools.count()
+    return lambda key, event: engine.copy(key, source, [0], target, [next(blocks)], after=event)
 
 
 def test_an_event_counts_as_it_was_recorded_at_the_call(copy_after, make_model):
@@ -126,7 +127,9 @@ def test_cancelling_timing_out_and_closing_wait_for_no_event(make_engine, make_m
     model, engine = make_model(), make_engine()
     source, target = caches(engine, 2)
     model.pause()
-    cancelled, left = (engine.copy(key, source, [0], target, [0], after=model.record()) for key in "ab")
+    cancelled, left = (
+        engine.copy(key, source, [0], target, [n], after=model.record()) for n, key in enumerate("ab")
+    )
     cancelled.cancel()
     ends(cancelled, Status.CANCELLED)
     ends(engine.offer("c", source, [0], after=model.record(), timeout=0.01), Status.TIMEOUT)

@@ -221,10 +221,11 @@ def test_transfers_go_on_while_the_caller_captures_a_graph(gpu, prefill, decode,
 def test_a_cuda_error_fails_every_operation_with_its_reason(prefill, decode, transport, when):
     source, target = new_cache(prefill, GPU), new_cache(decode, GPU)
     hosts = new_cache(decode, "pageable"), new_cache(decode, "pageable")
+    spares = [decode.allocate(target.layout, 20, device=device) for device in (GPU, "cpu")]
     machine.running.clear()
     machine.status = machine.ILLEGAL_ADDRESS if when == "before" else 0
     offer, pull = prefill.offer("key", source, SENT), decode.pull(prefill.address, "key", target, SENT)
-    copies = [decode.copy(f"{n}", target, [1], (target, hosts[0])[n % 2], [4]) for n in range(20)]
+    copies = [decode.copy(f"{n}", target, [1], spares[n % 2], [n]) for n in range(20)]
     eventually(lambda: machine.status or pull.state == "COPYING")
     machine.status = machine.ILLEGAL_ADDRESS
     for operation in offer, pull, *copies:

@@ -141,6 +141,16 @@ HANDLERS = {
         "handlers/receiving/pull_endings",
         "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause, bool(feed.extents)))",
     ),
+    "a pull that had no grant ends a later offer": _change(
+        "handlers/sending/readers", "if withdraw.was_granted or not reader.known:", "if True:"
+    ),
+    "a retraction leaves its rank taken": _remove(
+        "handlers/sending/readers", "offer.claimed.remove(reader.rank)"
+    ),
+    "a quiet link is never doubted": _remove("handlers/links/unlinking", "relinking.doubt(turn, link)"),
+    "a push to two servers succeeds": _change(
+        "handlers/sending/readers", "if count <= reader.ranks:", "if count:"
+    ),
     "waiting readers do not renew the lease": _change(
         "handlers/sending/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"
     ),

@@ -93,7 +93,7 @@ def test_a_readers_death_leaves_alone_what_it_had_not_asked_for_and_what_is_kept
     pair = Pair(new_node(), new_node())
     unasked = pair.send("unasked")
     kept, _ = pair.matched("kept", keep=True)
-    pair.receive("not offered yet")
+    pair.receive("not offered yet", [1])
     eventually(lambda: pair.prefill.records()["readers"] == 2)
     pair.decode.kill()
     pair.prefill.await_links(0)

@@ -95,7 +95,7 @@ def test_requests_queued_on_a_healthy_receiver_outlive_five_leases(new_node):
     # Its lease has not begun, though nobody has asked for it.
     unwritten = pairs[0].send("still computing", ready=False, timeout=60)
     # Renewals do not move a timeout.
-    hoarded = pairs[0].matched("hoarded", timeout=60, sending_timeout=3 * LEASE)
+    hoarded = pairs[0].matched("hoarded", [1], [1], timeout=60, sending_timeout=3 * LEASE)
     assert queued[0][0].wait(5 * LEASE) is None
     for pair, (sending, receiving) in zip(pairs, queued, strict=True):
         receiving.ready()

@@ -74,7 +74,7 @@ def test_one_operation_past_the_limit_is_refused_until_an_outcome_is_collected(p
 def test_a_source_with_too_many_waiting_readers_refuses_the_next_and_recovers(pair):
     pair.prefill.patch("fsmkv.entities.limits.MAX_READERS", 4)
     waiting = [pair.receive(f"waiting-{block}", [block]) for block in range(4)]
-    ends(pair.receive("one more"), Status.LIMIT)
+    ends(pair.receive("one more", [4]), Status.LIMIT)
     succeed(*(pair.send(f"waiting-{block}", [block]) for block in range(4)), *waiting)
     assert pair.has_arrived(range(4), range(4))
     pair.assert_works("one more")

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+import fsmkv
 from fsmkv import Status
 from fsmkv.entities import events, messages
 from fsmkv.runtime import driver
@@ -237,6 +238,7 @@ def test_a_caller_that_never_lets_go_of_the_gil_gets_its_outcome_by_polling(engi
 def test_starting_a_transfer_keeps_the_gil(engine, source, pull):
     """Beside busy Python, a call that let go of it would take a switch interval."""
     cache, turns, stop = engine.allocate(LAYOUT, 128), [], threading.Event()
+    target = engine.allocate(fsmkv.Layout(1, 1, 1, "int8", 1), 200 * 128)
     engine.offer("first", cache, [0])
 
     def rival():
@@ -250,7 +252,9 @@ def test_starting_a_transfer_keeps_the_gil(engine, source, pull):
             before = len(turns)
             for number in range(200):
                 engine.offer(f"k{number}", cache, list(range(128)))
-                engine.pull(source.address, f"k{number}", cache, list(range(128)))
+                engine.pull(
+                    source.address, f"k{number}", target, list(range(128 * number, 128 * number + 128))
+                )
             after = len(turns)
     finally:
         stop.set()

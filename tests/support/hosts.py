@@ -13,6 +13,8 @@ import uuid
 
 import pytest
 
+from support.contents import eventually
+
 MOUNT, IPC, PID = 0x20000, 0x8000000, 0x20000000  # CLONE_NEW*
 DEVICE = "eth0"
 SECRET = "known to both hosts"
@@ -91,6 +93,9 @@ def join_by_veth(one, other):
     one.ip(f"link add name {DEVICE} type veth peer name {DEVICE} netns {other.pid}")
     one.bring_up()
     other.bring_up()
+    for host in one, other:  # UCX ignores a device until the kernel has noted its carrier
+        show = host.command("ip", "link", "show", DEVICE)
+        eventually(lambda show=show: b"state UP" in subprocess.check_output(show))
 
 
 def enter(pid):

@@ -58,6 +58,10 @@ class Rank:
     def arguments(self, key="k"):
         return key, self.cache, self.blocks
 
+    def apart(self, key):
+        """The same, in a new cache, for a request that is open beside others."""
+        return Rank(self.engine, self.layout, start=self.start, end=self.end).arguments(key)
+
 
 def layouts(*, tp=1, pp=1, layers=4, kv_heads=4, kv=2, head_dim=2, block_tokens=16, stages=None):
     """In the order of their ranks. `stages` lists each stage's layers."""

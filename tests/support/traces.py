@@ -33,9 +33,9 @@ def record_varied_run(folder, transport="tcp", transfers=3, **options):
         for operation in (
             expect,
             push,
-            decode.copy("copied", target, [0], target, [1]),
-            decode.pull(prefill.address, "refused", target, [0]),
-            decode.pull(prefill.address, "never offered", target, [1], timeout=0.05),
+            decode.copy("copied", target, [2], target, [1]),
+            decode.pull(prefill.address, "refused", target, [4]),
+            decode.pull(prefill.address, "never offered", target, [5], timeout=0.05),
             prefill.offer("declined", source, [0]),
         ):
             outcome_of(operation)

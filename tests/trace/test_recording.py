@@ -142,7 +142,7 @@ def test_a_real_run_with_kills_replays_exactly(make_engine, tmp_path, transport)
                 engine.offer(outcome.key, cache, range(64), aux=b"token")
     """
     decode = make_engine(transport=transport, record=tmp_path / "decode.jsonl")
-    target, seen = decode.allocate(LAYOUT, 512), []
+    target, seen = decode.allocate(LAYOUT, 513), []
     for life in range(3):
         command = [
             sys.executable,
@@ -154,7 +154,7 @@ def test_a_real_run_with_kills_replays_exactly(make_engine, tmp_path, transport)
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
             try:
                 address = child.stdout.readline().strip()
-                unfinished = decode.pull(address, "unfinished", target, [0])
+                unfinished = decode.pull(address, "unfinished", target, [512])
                 for _ in range(20):
                     pulls = [
                         decode.pull(address, str(key), target, range(64 * key, 64 * key + 64))

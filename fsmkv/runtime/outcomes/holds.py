@@ -6,7 +6,10 @@ Taking and releasing cost a dictionary entry for each block, however many operat
 import struct
 import weakref
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import sub
 from typing import NamedTuple
 
 import attrs
@@ -15,6 +18,7 @@ from msgspec.structs import replace
 from fsmkv.errors import Error
 from fsmkv.layout.extent import Extent, Progress
 from fsmkv.layout.footprint import Footprint
+from fsmkv.layout.layout import MAX_AXIS
 from fsmkv.layout.numbers import BLOCK_ID_BYTES
 
 Owner = tuple[str, str]  # an operation's kind and key
@@ -24,13 +28,13 @@ Part = tuple[int, int, int]  # a block, and the offsets in it of a first token a
 class Hold:
     """The tokens from `start` to `end` of an extent, for the operation that `owner` names."""
 
-    __slots__ = ("block_tokens", "memory", "owner", "parts", "whole", "writes")
+    __slots__ = ("memory", "owner", "parts", "whole", "writes")
 
     def __init__(
         self, owner: Owner, memory: Footprint, extent: Extent, start: int, end: int, *, writes: bool
     ) -> None:
         self.owner, self.memory, self.writes = owner, memory, writes
-        size = self.block_tokens = extent.cache.layout.block_tokens
+        size = extent.cache.layout.block_tokens
         first, last = start // size, (end - 1) // size
         place = (first - extent.start // size) * BLOCK_ID_BYTES
         blocks = struct.unpack_from(f"<{last - first + 1}I", extent.blocks, place)
@@ -41,7 +45,8 @@ class Hold:
         else:
             self.parts += [(blocks[0], head, size)] if head else []
             self.parts += [(blocks[-1], 0, tail)] if tail < size else []
-        self.whole = blocks[bool(head) : len(blocks) - (tail < size)]
+        whole = blocks[bool(head) : len(blocks) - (tail < size)]
+        self.whole = whole if writes else tuple(set(whole))  # a copy may read a block twice
 
 
 class Reach(NamedTuple):
@@ -91,7 +96,7 @@ class _Users:
         return next((hold for hold, first, last in self.parts if first < end and start < last), None)
 
     def add(self, hold: Hold, start: int, end: int) -> None:
-        if (hold, start, end) not in self.parts:  # a copy may read a block twice
+        if (hold, start, end) not in self.parts:
             self.parts[hold, start, end] = None
             insort(self.starts, start)
             insort(self.ends, end)
@@ -102,69 +107,56 @@ class _Users:
 
 
 class _Blocks:
-    """Those of one memory that are in use. Most have one user, of every token, and cost only an entry."""
+    """Those of one memory that are in use. Whole blocks are handled in bulk, with no loop in Python."""
 
     def __init__(self) -> None:
-        self.sole: dict[int, Hold] = {}
-        self.shared: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
+        self.holds: dict[Hold, None] = {}
+        self._written: dict[int, Hold] = {}
+        self._readers: Counter[int] = Counter()
+        self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
 
     def require_free(self, hold: Hold) -> None:
-        for block, start, end in self._contested(hold):
-            if other := self.sole.get(block):
-                rival = other if hold.writes or other.writes else None
-            elif block in self.shared:
-                readers, writers = self.shared[block]
-                rival = writers.overlapping(start, end) or (
-                    readers.overlapping(start, end) if hold.writes else None
-                )
-            else:
-                continue
-            if rival:
+        tables = self._written, self._in_parts, self._readers if hold.writes else {}
+        used = {block for table in tables if table for block in table.keys() & hold.whole}
+        for block, start, end in (*hold.parts, *((block, 0, MAX_AXIS) for block in used)):
+            if rival := self.user_of(block, start, end, writers_only=not hold.writes):
                 raise Error(_conflict(hold, block, rival, block))
 
-    def user_of(self, block: int | None, *, writers_only: bool) -> Hold | None:
-        if block is None:
-            found = (self.user_of(each, writers_only=writers_only) for each in (*self.sole, *self.shared))
-            return next(filter(None, found), None)
-        if hold := self.sole.get(block):
-            return hold if hold.writes or not writers_only else None
-        users = self.shared.get(block, ())[writers_only:]
-        return next((hold for each in users for hold, _, _ in each.parts), None)
+    def user_of(self, block: int, start: int, end: int, *, writers_only: bool) -> Hold | None:
+        if block in self._written:
+            return self._written[block]
+        if block in self._readers and not writers_only:
+            return next((hold for hold in self.holds if block in hold.whole), None)
+        for users in self._in_parts.get(block, ())[writers_only:]:
+            if hold := users.overlapping(start, end):
+                return hold
+        return None
 
     def add(self, hold: Hold) -> None:
-        contested = list(self._contested(hold))
-        for block, start, end in contested:
-            if block not in self.shared:
-                self.shared[block] = _Users(), _Users()
-            if other := self.sole.pop(block, None):
-                self.shared[block][other.writes].add(other, 0, other.block_tokens)
-            self.shared[block][hold.writes].add(hold, start, end)
-        self.sole.update(dict.fromkeys(hold.whole, hold))
-        for block, _, _ in contested:
-            self.sole.pop(block, None)
+        if hold.writes:
+            self._written.update(zip(hold.whole, repeat(hold)))
+        else:
+            self._readers.update(hold.whole)
+        self.holds[hold] = None
+        for block, start, end in hold.parts:
+            if block not in self._in_parts:
+                self._in_parts[block] = _Users(), _Users()
+            self._in_parts[block][hold.writes].add(hold, start, end)
 
     def remove(self, hold: Hold) -> None:
-        """It need not have been added in full, as an interrupt may have come between."""
-        sole = self.sole
-        for block in hold.whole:
-            if sole.get(block) is hold:
-                del sole[block]
-            else:
-                self._leave(hold, block, 0, hold.block_tokens)
-        for part in hold.parts:
-            self._leave(hold, *part)
-
-    def _contested(self, hold: Hold) -> Iterator[Part]:
-        yield from hold.parts
-        for used in self.sole, self.shared:
-            if used and not used.keys().isdisjoint(hold.whole):
-                yield from [(block, 0, hold.block_tokens) for block in hold.whole if block in used]
-
-    def _leave(self, hold: Hold, block: int, start: int, end: int) -> None:
-        if users := self.shared.get(block):
-            users[hold.writes].remove(hold, start, end)
-            if not (users[0].parts or users[1].parts):
-                del self.shared[block]
+        if self.holds.pop(hold, True) or not self.holds:
+            return  # it was refused, or it was the last and these tables go with it
+        blocks = hold.whole
+        if hold.writes:
+            _exhaust(map(self._written.pop, blocks, repeat(None)))
+        else:
+            others = list(map(sub, map(self._readers.pop, blocks), repeat(1)))
+            dict.update(self._readers, compress(zip(blocks, others, strict=True), others))
+        for block, start, end in hold.parts:
+            if users := self._in_parts.get(block):
+                users[hold.writes].remove(hold, start, end)
+                if not (users[0].parts or users[1].parts):
+                    del self._in_parts[block]
 
 
 class Holds:
@@ -174,6 +166,8 @@ class Holds:
         self._by_memory: dict[bytes, _Blocks] = {}
         self._neighbours: weakref.WeakKeyDictionary[Footprint, weakref.WeakSet[Footprint]]
         self._neighbours = weakref.WeakKeyDictionary()
+        self._leaving: list[Hold] = []
+        self._is_busy = False
 
     def add_cache(self, memory: Footprint) -> None:
         ours: weakref.WeakSet[Footprint] = weakref.WeakSet()
@@ -186,33 +180,54 @@ class Holds:
 
     def take(self, holds: Sequence[Hold], *, check: bool = True) -> None:
         """All of them, or none and it raises."""
+        if self._is_busy:
+            raise Error("this call cannot be made from a signal handler or a finaliser")
         try:
+            self._is_busy = True
             for hold in holds:
-                if (blocks := self._by_memory.get(hold.memory.identity)) is None:
-                    blocks = self._by_memory[hold.memory.identity] = _Blocks()
-                if check:
+                blocks = self._by_memory.get(hold.memory.identity) or _Blocks()
+                if check and blocks.holds:
                     blocks.require_free(hold)
-                    if neighbours := self._neighbours[hold.memory]:
-                        self._require_free_beside(hold, neighbours)
+                if check and (neighbours := self._neighbours[hold.memory]):
+                    self._require_free_beside(hold, neighbours)
+                self._by_memory[hold.memory.identity] = blocks
                 blocks.add(hold)
         except BaseException:
-            self.release(holds)
+            self._leaving += holds
             raise
+        finally:
+            self._is_busy = False
+            self.release(())
 
     def release(self, holds: Sequence[Hold]) -> None:
-        for hold in holds:
-            if blocks := self._by_memory.get(hold.memory.identity):
-                blocks.remove(hold)
-                if not (blocks.sole or blocks.shared):
-                    del self._by_memory[hold.memory.identity]
+        """A finaliser may end an operation while its thread is in here. Its holds go a moment later."""
+        self._leaving += holds
+        while self._leaving and not self._is_busy:
+            try:
+                self._is_busy = True
+                hold = self._leaving.pop()
+                if blocks := self._by_memory.get(hold.memory.identity):
+                    blocks.remove(hold)
+                    if not blocks.holds:
+                        del self._by_memory[hold.memory.identity]
+            finally:
+                self._is_busy = False
 
     def _require_free_beside(self, hold: Hold, neighbours: Iterable[Footprint]) -> None:
         ours = [*hold.whole, *(block for block, _, _ in hold.parts)]
         for other in neighbours:
             if blocks := self._by_memory.get(other.identity):
                 for block, theirs in hold.memory.blocks_under(ours, other):
-                    if rival := blocks.user_of(theirs, writers_only=not hold.writes):
+                    if theirs is None:
+                        rival = next((each for each in blocks.holds if hold.writes or each.writes), None)
+                    else:
+                        rival = blocks.user_of(theirs, 0, MAX_AXIS, writers_only=not hold.writes)
+                    if rival:
                         raise Error(_conflict(hold, block, rival, theirs))
+
+
+def _exhaust(steps: Iterable[object]) -> None:
+    deque(steps, maxlen=0)
 
 
 def _conflict(hold: Hold, block: int, rival: Hold, rivals_block: int | None) -> str:

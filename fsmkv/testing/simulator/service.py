@@ -230,7 +230,7 @@ class SimulatedService(Service):
 
     def _look_up(self, look_up: effects.LookUp) -> None:
         """A simulated address stands only for itself."""
-        self.process.after(self._chance.latency(), partial(self.feed, events.LookedUp(look_up.operation, {})))
+        self.process.after(USUAL_SECONDS, partial(self.feed, events.LookedUp(look_up.operation, {})))
 
     def _copy(self, copy: effects.CopyLocally) -> None:
         sources, targets = pieces(self.memories, copy.sources), pieces(self.memories, copy.targets)
