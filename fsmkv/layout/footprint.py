@@ -57,10 +57,11 @@ class Footprint:
             self._layers.append(_Layer(start, block[0], in_a_block, block[1]))
             cells.append((first_token, block, token, _merged(in_a_token)))
         self.identity = hashlib.sha256(repr(sorted(cells)).encode()).digest()
-        self.span = range(
+        self._span = range(
             min(layer.lowest for layer in self._layers),
             max(layer.lowest + _reach(layer.axes) for layer in self._layers) + 1,
         )
+        self.neighbours: weakref.WeakSet[Footprint] | None = None  # that may have some of its bytes
         self._clashes: weakref.WeakKeyDictionary[Footprint, dict[tuple[int, int], set[int]]]
         self._clashes = weakref.WeakKeyDictionary()
 
@@ -75,6 +76,14 @@ class Footprint:
             if search.meet(layers[one].lowest, layers[one].axes, layers[other].lowest, layers[other].axes):
                 return f"two of its layers share memory: layers[{one}] and layers[{other}]"
         return None
+
+    def note_if_near(self, other: "Footprint") -> None:
+        """Become neighbours, if the two lie among each other and are not the same."""
+        is_near = other._span.start < self._span.stop and self._span.start < other._span.stop
+        if is_near and other.identity != self.identity:
+            for one, another in (self, other), (other, self):
+                one.neighbours = one.neighbours or weakref.WeakSet()
+                one.neighbours.add(another)
 
     def blocks_under(self, blocks: Sequence[int], other: "Footprint") -> Iterator[tuple[int, int | None]]:
         """Each of these blocks with each of the other's that it meets. None is all, as they are one."""

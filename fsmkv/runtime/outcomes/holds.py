@@ -6,10 +6,10 @@ Taking and releasing cost a dictionary entry for each block, however many operat
 import struct
 import weakref
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
-from operator import sub
+from operator import add, sub
 from typing import NamedTuple
 
 import attrs
@@ -59,9 +59,8 @@ class Reach(NamedTuple):
     @property
     def end(self) -> int:
         extent = self.extent
-        if self.writes or extent.final:
-            return min(extent.stop, extent.capacity)
-        return min(max(extent.marks, default=extent.start), extent.capacity)
+        end = extent.end if self.writes or extent.final else max(extent.marks, default=extent.start)
+        return extent.capacity if end is None else min(end, extent.capacity)
 
     def after(self, progress: Progress, final: bool) -> "Reach":
         """It takes a `ready()` on trust, since the core will check it. One mark stands for all the layers."""
@@ -112,7 +111,7 @@ class _Blocks:
     def __init__(self) -> None:
         self.holds: dict[Hold, None] = {}
         self._written: dict[int, Hold] = {}
-        self._readers: Counter[int] = Counter()
+        self._readers: dict[int, int] = {}  # how many
         self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
 
     def require_free(self, hold: Hold) -> None:
@@ -136,7 +135,8 @@ class _Blocks:
         if hold.writes:
             self._written.update(zip(hold.whole, repeat(hold)))
         else:
-            self._readers.update(hold.whole)
+            counts = map(self._readers.get, hold.whole, repeat(0))
+            self._readers.update(zip(hold.whole, map(add, counts, repeat(1)), strict=True))
         self.holds[hold] = None
         for block, start, end in hold.parts:
             if block not in self._in_parts:
@@ -151,7 +151,7 @@ class _Blocks:
             _exhaust(map(self._written.pop, blocks, repeat(None)))
         else:
             others = list(map(sub, map(self._readers.pop, blocks), repeat(1)))
-            dict.update(self._readers, compress(zip(blocks, others, strict=True), others))
+            self._readers.update(compress(zip(blocks, others, strict=True), others))
         for block, start, end in hold.parts:
             if users := self._in_parts.get(block):
                 users[hold.writes].remove(hold, start, end)
@@ -164,19 +164,14 @@ class Holds:
 
     def __init__(self) -> None:
         self._by_memory: dict[bytes, _Blocks] = {}
-        self._neighbours: weakref.WeakKeyDictionary[Footprint, weakref.WeakSet[Footprint]]
-        self._neighbours = weakref.WeakKeyDictionary()
+        self._caches: weakref.WeakSet[Footprint] = weakref.WeakSet()
         self._leaving: list[Hold] = []
         self._is_busy = False
 
     def add_cache(self, memory: Footprint) -> None:
-        ours: weakref.WeakSet[Footprint] = weakref.WeakSet()
-        for other, theirs in list(self._neighbours.items()):
-            is_near = other.span.start < memory.span.stop and memory.span.start < other.span.stop
-            if is_near and other.identity != memory.identity:
-                ours.add(other)
-                theirs.add(memory)
-        self._neighbours[memory] = ours
+        for other in list(self._caches):
+            memory.note_if_near(other)
+        self._caches.add(memory)
 
     def take(self, holds: Sequence[Hold], *, check: bool = True) -> None:
         """All of them, or none and it raises."""
@@ -188,8 +183,8 @@ class Holds:
                 blocks = self._by_memory.get(hold.memory.identity) or _Blocks()
                 if check and blocks.holds:
                     blocks.require_free(hold)
-                if check and (neighbours := self._neighbours[hold.memory]):
-                    self._require_free_beside(hold, neighbours)
+                if check and hold.memory.neighbours is not None:
+                    self._require_free_beside(hold, hold.memory.neighbours)
                 self._by_memory[hold.memory.identity] = blocks
                 blocks.add(hold)
         except BaseException:
@@ -197,7 +192,8 @@ class Holds:
             raise
         finally:
             self._is_busy = False
-            self.release(())
+            if self._leaving:
+                self.release(())
 
     def release(self, holds: Sequence[Hold]) -> None:
         """A finaliser may end an operation while its thread is in here. Its holds go a moment later."""
