@@ -103,6 +103,7 @@ def _withdraw(turn: Turn, feed: Feed, culprit: Feed | None) -> None:
         turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause, bool(feed.extents)))
     else:
         # An unsent Want is taken back, since by the time that the link is up it could match a later offer.
+        link.unsent.pop(pull.id, None)
         turn.tell(link, abandonment(pull.key, rank_among_all(pull.extents[0].cache.layout)[0], verdict))
 
 

@@ -28,6 +28,7 @@ class Stream(Protocol):
 
     link: int
     checks: bool
+    has_a_path: bool
 
     @property
     def is_cut_off(self) -> bool: ...
@@ -134,7 +135,7 @@ class Workers:
         elif not job.failure:
             job.has_begun = True
             peer._arrive(tag, [job.sources.popleft() for _ in range(count)])
-        elif job.has_begun:
+        elif job.has_begun and job.stream and job.stream.has_a_path:
             peer._arrive(tag, [np.zeros_like(piece) for piece in job.sources])  # pads the open frame
         if job.failure or not job.sources:
             self._end(job, is_complete=not job.sources)
