@@ -59,6 +59,7 @@ class Fleet:
             caller.require_all_collected()
             if not caller.takes_work:
                 self.restart(caller)
+        self.agenda.run(SILENCE + LEASE)  # for links to hosts that have vanished
         let_memories_lapse(self.simulation, [caller.engine for caller in self.callers])
         for caller in self.callers:
             require_nothing_held(caller.engine)
