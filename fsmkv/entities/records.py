@@ -140,13 +140,16 @@ class Offer:
     ranks: int = 0  # of the reading server, once one has come
     claimed: set[int] = attrs.Factory(set)
     released: int = 0
+    read_by: set[str] = attrs.Factory(set)  # the incarnations that have confirmed a push
+    rivals: dict[Reader, float] = attrs.Factory(dict)  # readers that wait for a rank's place, and until when
     sends: dict[int, Reader] = attrs.Factory(dict)
     nbytes: int = 0
     peer_bytes: dict[str, int] = attrs.Factory(dict)
 
     @property
     def due_at(self) -> float:
-        return min(self.deadline, self.lease_ends_at, *(ends_at for ends_at, _ in self.graces.values()))
+        waits = [*(ends_at for ends_at, _ in self.graces.values()), *self.rivals.values()]
+        return min(self.deadline, self.lease_ends_at, *waits)
 
     def reset(self) -> None:
         """Let go of an attempt that has ended, and keep what is known of the key."""

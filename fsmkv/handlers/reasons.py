@@ -7,7 +7,7 @@ CANCELLED = Verdict(Status.CANCELLED, "its caller cancelled it")
 SHUT_DOWN = Verdict(Status.CANCELLED, "its engine was closed")
 ONLY_ITS_OWN_USER = (
     "an engine with no secret serves only its own user on its own host: give both engines a secret, "
-    "or that one secret=False"
+    "or secret=False"
 )
 
 

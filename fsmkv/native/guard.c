@@ -35,13 +35,18 @@ static void on_fault(int number, siginfo_t *info, void *context) {
     siglongjmp(*way_out, 1);
 }
 
+/* Again only if no handler is left, as after `faulthandler.disable()`. Another might pass faults back here. */
+static void install(int number, struct sigaction *displaced) {
+    struct sigaction present, ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+    sigaction(number, NULL, &present);
+    if (!is_catching || present.sa_handler == SIG_DFL) sigaction(number, &ours, displaced);
+}
+
 PyObject *catch_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    if (is_catching) return Py_NewRef(Py_None);
-    int error = pthread_key_create(&rescue, NULL);
+    int error = is_catching ? 0 : pthread_key_create(&rescue, NULL);
     if (error) return raise_errno(error);
-    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
-    sigaction(SIGSEGV, &ours, &displaced_segv);
-    sigaction(SIGBUS, &ours, &displaced_bus);
+    install(SIGSEGV, &displaced_segv);
+    install(SIGBUS, &displaced_bus);
     is_catching = true;
     return Py_NewRef(Py_None);
 }

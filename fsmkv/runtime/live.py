@@ -4,8 +4,10 @@ import secrets
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +106,15 @@ class LiveService(Service):
 
     def drop_memory(self, cache: int) -> None:
         self._host.remove(cache)
+
+    def close_when_dropped(self, cache: object, number: int) -> None:
+        service, inbox, soon = weakref.ref(self), self._inbox, self._progress.call_soon
+
+        def close() -> None:
+            if alive := service():
+                alive.close_cache(number)
+
+        weakref.finalize(cache, soon, partial(inbox.when_unused, number, partial(soon, close))).atexit = False
 
     def as_event(self, after: object) -> Any:
         return as_event(after)

@@ -10,6 +10,7 @@ from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core
 from fsmkv.entities.messages import AnyMessage, Beat, Fetch, Ping
 from fsmkv.entities.records import Feed
+from fsmkv.errors import Error
 from fsmkv.layout.plan import Walk
 from fsmkv.runtime.control.channel import Submit
 from fsmkv.runtime.control.network import Network
@@ -43,6 +44,7 @@ class Performer:
         self._timer: asyncio.TimerHandle | None = None
         self._outbox: dict[int, list[AnyMessage]] = {}  # by link
         self._large_jobs: set[int] = set()
+        self._targets: dict[int, tuple[Walk, ...]] = {}  # by job
         self._in_order: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: network.dial(dial.link, dial.address),
             effects.LookUp: lambda look_up: network.look_up(look_up.operation, look_up.addresses),
@@ -53,7 +55,7 @@ class Performer:
             effects.Detach: lambda detach: network.path(detach.link).detach(detach.cache),
             effects.Read: self._read,
             effects.Send: self._send,
-            effects.CopyLocally: lambda copy: host.copy(copy.job, copy.sources, copy.targets),
+            effects.CopyLocally: self._copy,
             effects.Stop: lambda stop: host.stop(stop.job),
             effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
         }
@@ -101,13 +103,28 @@ class Performer:
         path = self._network.path(read.link)
         if not (self._board.is_in_a_listener() and path.read_at_once(read.sources, read.targets)):
             return False
-        self._submit(events.JobEnded(read.job, None))
+        self._submit(self._filled(read.job, read.targets))
         return True
 
     def _read(self, read: effects.Read) -> None:
         self._make_room_for(read.job, read.targets)
+        self._targets[read.job] = read.targets
         if self._network.path(read.link).read(read.job, read.sources, read.targets):
             self._submit(events.SendNeeded(read.job))
+
+    def _copy(self, copy: effects.CopyLocally) -> None:
+        self._targets[copy.job] = copy.targets
+        self._host.copy(copy.job, copy.sources, copy.targets)
+
+    def _filled(self, job: int, targets: tuple[Walk, ...]) -> events.JobEnded:
+        """A queue of `torch.multiprocessing` moves a tensor later, perhaps after the call has looked."""
+        try:
+            for walk in targets:
+                if require_unmoved := self._host.memories[walk.cache].require_unmoved:
+                    require_unmoved("its cache")
+        except Error as problem:
+            return events.JobEnded(job, str(problem), is_local=True)
+        return events.JobEnded(job)
 
     def _send(self, send: effects.Send) -> None:
         self._make_room_for(send.job, send.sources)
@@ -124,7 +141,9 @@ class Performer:
         for number, error in self._host.finished():
             self._large_jobs.discard(number)
             failure = explain(error) if error else None
-            if owner := self._core.jobs.get(number):
+            if (targets := self._targets.pop(number, None)) and not error:
+                batch.append(self._filled(number, targets))
+            elif owner := self._core.jobs.get(number):
                 if error and isinstance(owner, Feed):
                     self._network.catch_up(owner.link.id)  # the source may have said why
                 batch.append(events.JobEnded(number, failure, is_local=isinstance(error, str)))

@@ -44,11 +44,15 @@ class ProgressThread:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def stop_soon(self) -> None:
-        """Have it cancel what is open, tell the peers and end. A finaliser may ask, as this takes no lock."""
+    def call_soon(self, action: Callable[[], object]) -> None:
+        """A finaliser may ask, as this takes no lock."""
         if self._process == os.getpid():
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._is_asked_to_stop.set)
+                self._loop.call_soon_threadsafe(action)
+
+    def stop_soon(self) -> None:
+        """Have it cancel what is open, tell the peers and end."""
+        self.call_soon(self._is_asked_to_stop.set)
 
     def stop(self) -> None:
         """The same, and wait for that. After an interrupt it waits only until the caches are left alone."""

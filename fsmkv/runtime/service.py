@@ -141,6 +141,10 @@ class Service(ABC):
         self.inbox.add_cache(number, footprint)
         return number
 
+    def close_when_dropped(self, cache: object, number: int) -> None:
+        """A simulated engine does not, as the garbage collector would then have a say in its run."""
+        return
+
     def close_cache(self, number: int) -> None:
         if self.inbox.remove_cache(number):
             self.feed(events.CacheClosed(number))

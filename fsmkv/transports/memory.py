@@ -27,6 +27,7 @@ class Memory:
     allocation: NDArray[Any] | None = None  # all of it, if it is the engine's own host memory
     device: int | None = None
     is_read_only: bool = False
+    require_unmoved: Callable[[str], None] | None = None  # raises, with that name, if its owner has left it
 
     def close(self) -> None:
         """The pages go when the last view of them does, so a view that outlives its cache is still safe."""

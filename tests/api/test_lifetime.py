@@ -244,7 +244,7 @@ def test_a_forked_child_has_none_of_a_peers_memory_and_keeps_its_own_views():
         layout = fsmkv.Layout(2, 2, 8, "uint8", 4)
         with fsmkv.Engine() as p, fsmkv.Engine() as d:
             target = d.allocate(layout, 1)
-            p.offer("k", p.allocate(layout, 1), [0])
+            p.offer("k", source := p.allocate(layout, 1), [0])
             assert d.pull(p.address, "k", target, [0]).wait(20).ok
             assert "r--s" in shared()
             if os.fork() == 0:
@@ -253,7 +253,7 @@ def test_a_forked_child_has_none_of_a_peers_memory_and_keeps_its_own_views():
                 sys.exit()
             print(os.wait()[1], target.layers[0].min())
     """
-    assert run_script(script) == "['rw-s']\n0 7\n"
+    assert run_script(script) == "['rw-s', 'rw-s']\n0 7\n"
 
 
 def test_a_forked_child_does_not_unmap_what_has_taken_the_place_of_a_peers_memory():
@@ -273,7 +273,7 @@ def test_a_forked_child_does_not_unmap_what_has_taken_the_place_of_a_peers_memor
 
 def test_a_peer_can_neither_write_a_segment_nor_resize_it(make_engine):
     engine = make_engine(transport="shm")
-    engine.allocate(LAYOUT, 1)
+    _cache = engine.allocate(LAYOUT, 1)
     (memory,) = engine._service._host.memories.values()
     with pytest.raises(PermissionError):
         mmap.mmap(memory.segment.fileno(), 0)
@@ -327,3 +327,18 @@ def test_a_gibibyte_in_small_pieces_takes_under_100_mib_beyond_the_caches(transp
     nbytes, both_engines_mib = run_script(script, transport, memory).split()
     assert int(nbytes) == 1 << 30
     assert 0 < float(both_engines_mib) < 100
+
+
+def test_a_dropped_cache_is_closed_once_its_operations_have_ended(prefill, decode):
+    memories, target = prefill._service._host.memories, decode.allocate(LAYOUT, 1)
+    for _ in range(20):
+        prefill.allocate(LAYOUT, 1)
+    source = scramble(prefill.allocate(LAYOUT, 1))
+    expected, views, offer = tokens(source, [0]), source.layers, prefill.offer("k", source, [0])
+    del source
+    eventually(lambda: len(memories) == 1)
+    assert outcome_of(decode.pull(prefill.address, "k", target, [0])).ok
+    assert outcome_of(offer).ok
+    eventually(lambda: not memories)
+    assert (tokens(target, [0]) == expected).all()
+    assert (views[0][0] == expected[0]).all()

@@ -163,7 +163,7 @@ def test_memory_that_moves_under_open_operations_stays_mapped(prefill, decode, f
     received.share_memory_()
     prefill.offer("k", source, blocks)
     sent.share_memory_()
-    assert outcome_of(pull).ok
+    assert "has lost its memory" in outcome_of(pull).reason
     assert np.array_equal(views, sent.view(torch.uint16).numpy())
 
 
@@ -293,3 +293,14 @@ def test_caches_have_one_identity_just_if_their_tokens_are_the_same_memory(engin
     unlike = [[view[::-1] for view in cache.layers], [view.swapaxes(3, 4) for view in cache.layers]]
     unlike += [engine.allocate(LAYOUT, 8).layers, cache.layers]
     assert len({engine.register(LAYOUT, layers)._footprint.identity for layers in unlike}) == 4
+
+
+@pytest.mark.parametrize("blocks", [1, 256])
+def test_a_target_that_moves_after_the_call_is_not_ok(prefill, decode, blocks):
+    tensors = [new_tensor((blocks, *SHAPE[2:])) for _ in range(LAYOUT.layers)]
+    pull = decode.pull(prefill.address, "k", decode.register(LAYOUT, tensors), range(blocks))
+    put_on_a_queue(tensors[1])
+    offer = prefill.offer("k", prefill.allocate(LAYOUT, blocks), range(blocks))
+    for operation in pull, offer:
+        assert outcome_of(operation).status == "FAILED"
+        assert "has lost its memory" in operation.outcome.reason

@@ -93,6 +93,26 @@ def test_the_search_for_a_silent_source_ends_with_the_timeout(simulation, ready)
     assert 25 <= outcome.seconds <= 25 + limits.HANDSHAKE_SECONDS
 
 
+@pytest.mark.parametrize("rank_0_calls_after", [0, 0.5, 5])
+def test_a_group_follows_a_host_that_has_silently_taken_rank_0s_address(simulation, rank_0_calls_after):
+    engines = [simulation.engine() for _ in range(3)]
+    ranks = [each.address for each in engines]
+    groups = [Transceiver(engine, ranks) for engine in engines]
+
+    def copy(rank, key):
+        cache = engines[rank].allocate(LAYOUT, 2)
+        return groups[rank].copy(key, cache, [0], cache, [1])
+
+    orphan = copy(1, "of the old rank 0")
+    simulation.run(10)
+    engines[0] = simulation.replace(engines[0])
+    groups[0], copies = Transceiver(engines[0], ranks), [copy(1, "k"), copy(2, "k")]
+    simulation.run(rank_0_calls_after)
+    assert copy(0, "k").wait(FEW_SECONDS).ok
+    succeed(*copies)
+    assert orphan.outcome.status is Status.PEER_LOST
+
+
 def test_a_group_waits_for_a_frozen_rank(simulation):
     engines = [simulation.engine() for _ in range(2)]
     simulation.pause(engines[0], 15)
@@ -139,7 +159,7 @@ def test_link_dials_again_when_a_link_is_lost_in_its_greeting(simulation):
 @pytest.mark.parametrize("begins_at", [0.0, 0.13, 0.24], ids="{:.0%} of a lease in".format)
 @pytest.mark.parametrize("way", ["pull", "push", "pull on the source's link"])
 def test_a_partition_of_two_thirds_of_the_lease_only_delays(simulation, lease, begins_at, way):
-    pair = Pair(simulation, lease=lease, timeout=10 * lease)
+    pair = Pair(simulation, lease=lease, timeout=20 * lease)
     if way != "pull":
         succeed(pair.prefill.link(pair.decode.address))
     if way == "push":
@@ -148,8 +168,9 @@ def test_a_partition_of_two_thirds_of_the_lease_only_delays(simulation, lease, b
     else:
         sending, receiving = pair.offer(), pair.pull(ready=False)
     simulation.run(0.01 + begins_at * lease)
-    simulation.partition(pair.prefill, 2 / 3 * lease)
-    simulation.run(2 * lease)
+    for _ in range(3):
+        simulation.partition(pair.prefill, 2 / 3 * lease)
+        simulation.run(2 * lease)
     receiving.ready()
     succeed(receiving, sending)
     simulation.run(FEW_SECONDS)

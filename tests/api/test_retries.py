@@ -11,6 +11,7 @@ from fsmkv.testing import Faults, Simulation
 from support import clock
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.pairs import ends, succeed
+from support.servers import server
 
 
 @pytest.mark.parametrize("is_linked", [False, True])
@@ -66,14 +67,39 @@ def test_a_pull_cancelled_before_its_grant_ends_an_earlier_offer_without_waiting
         assert offer.wait(12.5 + limits.GRACE_SECONDS).status is Status.CANCELLED
 
 
-def test_a_push_to_two_servers_fails_for_all_and_says_why(prefill, make_engine, transport):
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("ranks", [(1, 1), (2, 2), (2, 1), (1, 2)], ids=str)
+def test_the_retry_may_go_to_another_server(seed, ranks):
+    with Simulation(seed, Faults(delay=0.5, longest_delay=0.2)) as simulation:
+        (prefill,) = server(simulation.engine)
+        first, second = (server(simulation.engine, tp=tp) for tp in ranks)
+        succeed(*[rank.engine.link(prefill.address) for rank in first + second])
+        stale = [rank.engine.pull(prefill.address, *rank.arguments()) for rank in first]
+        simulation.run(seed % 2)
+        for pull in stale:
+            pull.cancel()
+        offer = prefill.write().engine.offer(*prefill.arguments(), end=40)
+        succeed(*[rank.engine.pull(prefill.address, *rank.arguments()) for rank in second], offer)
+        assert all(rank.is_filled() for rank in second)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_push_to_two_servers_fails_and_the_one_left_out_is_told_why(
+    prefill, make_engine, transport, is_late
+):
     decodes = [make_engine(transport=transport) for _ in range(2)]
-    early = decodes[0].expect("k", decodes[0].allocate(LAYOUT, 1), [0])
+    early = decodes[0].expect("k", decodes[0].allocate(LAYOUT, 1), [0], ready=False)
     push = prefill.push([decode.address for decode in decodes], "k", prefill.allocate(LAYOUT, 1), [0])
-    for operation in push, early:
-        ends(operation, Status.INVALID, naming="lists 2 destinations")
+    eventually(lambda: early.state == "MATCHED")
+    if is_late:
+        early.ready()
+        outcome_of(push)
     late = decodes[1].expect("k", decodes[1].allocate(LAYOUT, 1), [0])
-    ends(late, Status.INVALID, naming="lists 2 destinations")
+    early.ready()
+    succeed(early)
+    for operation in push, late:
+        ends(operation, Status.INVALID, naming=[decodes[0].address, "keep=True"])
+    assert push.outcome.peer == decodes[1].address
 
 
 def test_a_kept_push_serves_several_servers(prefill, make_engine, transport):
@@ -87,7 +113,7 @@ def test_a_push_that_another_reader_takes_has_not_succeeded(prefill, decode, mak
     push = prefill.push(decode.address, "k", prefill.allocate(LAYOUT, 1), [0])
     succeed(other.pull(prefill.address, "k", other.allocate(LAYOUT, 1), [0]))
     for operation in push, decode.expect("k", decode.allocate(LAYOUT, 1), [0]):
-        ends(operation, Status.EXPIRED, naming=other.address)
+        ends(operation, Status.INVALID, naming=other.address)
 
 
 def test_a_push_succeeds_when_its_destination_pulls_by_another_name(prefill, decode):
@@ -95,6 +121,13 @@ def test_a_push_succeeds_when_its_destination_pulls_by_another_name(prefill, dec
     push = prefill.push(decode.address, "k", prefill.allocate(LAYOUT, 1), [0])
     alias = prefill.address.replace("127.0.0.1", "localhost")
     succeed(decode.pull(alias, "k", decode.allocate(LAYOUT, 1), [0]), push)
+
+
+def test_or_when_it_has_read_before_its_link_is_up(prefill, decode):
+    succeed(decode.link(prefill.address))
+    pull = decode.pull(prefill.address, "k", decode.allocate(LAYOUT, 1), [0])
+    names = [decode.address.replace("127.0.0.1", name) for name in ("localhost", "LOCALHOST")]
+    succeed(prefill.push(names, "k", prefill.allocate(LAYOUT, 1), [0]), pull)
 
 
 @pytest.mark.parametrize("ending", ["close", "bug"])

@@ -173,11 +173,21 @@ def test_any_name_of_a_peer_unlinks_it(make_engine, linked_by, unlinked_by, adve
     assert list(engine.stats()["transports"]) == [bystander.address]
 
 
-def test_a_link_through_a_relay_is_unlinked_by_the_peers_own_address(make_engine):
+@pytest.mark.parametrize("name", ["127.0.0.1", "LOCALHOST"])
+def test_a_second_link_that_is_coming_up_does_not_hide_the_first(make_engine, name):
     peer, engine = make_engine(), make_engine()
+    assert outcome_of(engine.link(peer.address.replace("127.0.0.1", "localhost"))).ok
+    engine.link(address := peer.address.replace("127.0.0.1", name))
+    assert outcome_of(engine.unlink(address)).ok
+    assert engine.stats()["links"] == 0
+
+
+@pytest.mark.parametrize("advertise", [None, "localhost"])
+def test_a_link_through_a_relay_is_unlinked_by_the_peers_own_address(make_engine, advertise):
+    peer, engine = make_engine(advertise=advertise), make_engine()
     with contextlib.closing(Proxy(peer.address)) as relay:
         assert outcome_of(engine.link(relay.address)).ok
-        assert outcome_of(engine.unlink(peer.address)).ok
+        assert outcome_of(engine.unlink(peer.address.replace("localhost", "127.0.0.1"))).ok
         assert engine.stats()["links"] == 0
 
 

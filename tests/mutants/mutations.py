@@ -135,7 +135,7 @@ HANDLERS = {
         "handlers/extents", "if cause := layout.disagreement(", "if cause := None and layout.disagreement("
     ),
     "the first rank releases the offer": _change(
-        "handlers/sending/readers", "if offer.released == offer.ranks:", "if offer.ranks:"
+        "handlers/sending/readers", "offer.released == offer.ranks and", "offer.released and offer.ranks and"
     ),
     "a withdrawing pull tells nobody": _remove(
         "handlers/receiving/pull_endings",
@@ -149,7 +149,7 @@ HANDLERS = {
     ),
     "a quiet link is never doubted": _remove("handlers/links/unlinking", "relinking.doubt(turn, link)"),
     "a push to two servers succeeds": _change(
-        "handlers/sending/readers", "if count <= reader.ranks:", "if count:"
+        "handlers/sending/readers", "_left_out(offer) if offer.destinations else SUCCESS", "SUCCESS"
     ),
     "waiting readers do not renew the lease": _change(
         "handlers/sending/offers", "max((offer.lease_ends_at, *renewals))", "offer.lease_ends_at"

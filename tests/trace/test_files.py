@@ -106,6 +106,18 @@ def test_a_crash_loop_of_more_than_the_limit_leaves_the_run_before_it(path, oper
     assert len(os.listdir(path.parent)) <= 9
 
 
+@pytest.mark.parametrize("operations", [6, 12])
+def test_so_does_one_that_gets_some_work_done(path, operations):
+    run_until_just_rotated(path)
+    latest = sorted(keys(path), key=int)[-8:]
+    for life in range(30):
+        run(path, *(f"{life}-{number}" for number in range(operations)))
+        assert size_of(path.parent) <= LIMIT
+    assert keys(path) >= {*latest, *(f"{life}-{number}" for number in range(operations))}
+    run(path, *range(1000, 1100))
+    assert min(map(int, keys(path))) >= 1000, "a later long run takes its place"
+
+
 @pytest.mark.parametrize("each", [1, 12])
 def test_the_oldest_go_first_and_only_for_want_of_room(path, each):
     for first in range(0, 180, each):

@@ -275,7 +275,6 @@ def test_a_backup_counts_once_and_lends_no_name(folder, trace, name):
 
 
 SPOILINGS = {
-    "does not start with a trace's header": lambda text: text.partition(b"\n")[2],
     "not an fsmkv trace": lambda text: bytes(100) + text[100:],
     "line 1 is not a whole header": lambda text: text[:100],
     "upgrade fsmkv": lambda text: text.replace(b'"fsmkv_trace":', b'"fsmkv_trace":9'),
@@ -297,9 +296,11 @@ def test_a_damaged_or_newer_trace_is_not_taken_for_a_stray(folder, trace, words)
 def test_what_may_have_been_a_trace_is_left_out_with_a_note(folder, trace):
     (folder / "zeroed.jsonl").write_bytes(bytes(4096))
     (folder / "excerpt.txt").write_bytes(trace.read_bytes().partition(b"\n")[2])
+    shutil.copy(folder / "excerpt.txt", folder / "excerpt.jsonl")
     result = replay(folder)
     assert (result.ok, result.statuses) == (True, STATUSES)
     assert [Path(note.partition(" was left out")[0]).name for note in result.notes] == [
+        "excerpt.jsonl",
         "excerpt.txt",
         "zeroed.jsonl",
     ]

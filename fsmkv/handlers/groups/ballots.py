@@ -1,6 +1,6 @@
 """Every rank's part: run its own transfer, vote when that has drained, and pass on rank 0's decision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -9,7 +9,7 @@ from fsmkv.entities.effects import Adopt, Announce, Report
 from fsmkv.entities.events import BackedOut, Collected, TransferCall
 from fsmkv.entities.messages import Decision, Halt, ProtocolError, Veto, Vote
 from fsmkv.entities.outcome import Outcome, Status, TransferKind, Verdict
-from fsmkv.entities.records import NEVER, Ballot, Group, LinkRequest, Offer, Pull, Seat
+from fsmkv.entities.records import NEVER, UNDECIDED, Ballot, Group, LinkRequest, Offer, Pull, Seat
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
 from fsmkv.handlers.cancelling import cancel
@@ -50,7 +50,17 @@ def on_reported(turn: Turn, ballot: Ballot, report: Report) -> None:
         return
     if outcome.ok:
         turn.core.timers.set(ballot, turn.now + turn.core.settings.timeout if deadline == NEVER else deadline)
-    _say(turn, ballot, Vote, Verdict(outcome.status, "" if outcome.ok else reasons.clause(outcome.reason)))
+    _vote(turn, ballot, outcome)
+
+
+def can_vote_again(ballot: Ballot, since: float) -> bool:
+    """Whether it began no earlier than that, and nobody has halted it or objected."""
+    return ballot.began_at >= since and ballot.verdict == UNDECIDED
+
+
+def vote_again(turn: Turn, ballot: Ballot) -> None:
+    if ballot.outcome:
+        _vote(turn, ballot, ballot.outcome)
 
 
 def on_due(turn: Turn, ballot: Ballot) -> None:
@@ -60,6 +70,7 @@ def on_due(turn: Turn, ballot: Ballot) -> None:
 def object_to(turn: Turn, ballot: Ballot, verdict: Verdict) -> None:
     """This rank's part is over, but its caller will not wait for the rest."""
     turn.advance(ballot, BallotTrigger.OBJECT)
+    ballot.verdict = verdict
     turn.core.timers.clear(ballot)
     _say(turn, ballot, Veto, verdict)
 
@@ -99,8 +110,8 @@ def on_decision(turn: Turn, seat: Seat, decision: Decision) -> None:
     _announce(turn, ballot)
 
 
-def on_rank_0_lost(turn: Turn, group: Group, verdict: Verdict) -> None:
-    for ballot in list(group.ballots.values()):
+def on_rank_0_lost(turn: Turn, group: Group, verdict: Verdict, sparing: Collection[Ballot] = ()) -> None:
+    for ballot in [each for each in group.ballots.values() if each not in sparing]:
         turn.advance(ballot, BallotTrigger.LEADER_LOST)
         _stop(turn, ballot, verdict)
         if ballot.state is not BallotState.ORPHANED:
@@ -160,6 +171,10 @@ def _stop(turn: Turn, ballot: Ballot, verdict: Verdict) -> None:
     turn.core.timers.clear(ballot)
     if part := turn.core.operations.get(ballot.operation):
         cancel(turn, part, verdict)
+
+
+def _vote(turn: Turn, ballot: Ballot, outcome: Outcome) -> None:
+    _say(turn, ballot, Vote, Verdict(outcome.status, "" if outcome.ok else reasons.clause(outcome.reason)))
 
 
 def _say(turn: Turn, ballot: Ballot, motion: type[Vote | Veto], verdict: Verdict) -> None:

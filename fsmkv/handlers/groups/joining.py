@@ -4,15 +4,16 @@ from fsmkv.entities import limits
 from fsmkv.entities.events import GroupCalled
 from fsmkv.entities.messages import Enrol, ProtocolError, Seating, Summon
 from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import Group, Link
+from fsmkv.entities.records import Group, Link, Seat
 from fsmkv.errors import Error
-from fsmkv.handlers.groups import losses, seats, tallies
+from fsmkv.handlers.groups import ballots, losses, seats, tallies
 from fsmkv.handlers.links import unlinking
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import SeatState
-from fsmkv.machines.link import LinkTrigger
+from fsmkv.machines.link import UP, LinkTrigger
 
 _REPLACED = Verdict(Status.PEER_LOST, "the rank enrolled again, on another link")
+_GONE = Verdict(Status.PEER_LOST, "another engine has taken its place")
 
 
 def on_group_called(turn: Turn, call: GroupCalled) -> None:
@@ -29,6 +30,8 @@ def on_group_called(turn: Turn, call: GroupCalled) -> None:
 
 def on_summon(turn: Turn, link: Link, summon: Summon) -> None:
     seat = _named_by_a_peer(turn, summon, summon.rank).seats[0]
+    if (old := seat.link) and old.state in UP and not old.leads_to_same(link):
+        _follow_the_new_rank_0(turn, seat, old, link)
     if seat.state is SeatState.EMPTY:
         seats.enrol(turn, seat, link)
 
@@ -42,6 +45,18 @@ def on_enrol(turn: Turn, link: Link, enrol: Enrol) -> None:
         unlinking.close(turn, seat.link, LinkTrigger.FORCE, _REPLACED)
     seats.take(turn, seat, link)
     tallies.on_rank_seated(turn, seat)
+
+
+def _follow_the_new_rank_0(turn: Turn, seat: Seat, old: Link, link: Link) -> None:
+    """The old one has gone without a word. Calls made since it was last heard may be the new one's."""
+    group = seat.group
+    unheard = [each for each in group.ballots.values() if ballots.can_vote_again(each, old.heard_at)]
+    seats.vacate(turn, seat)
+    ballots.on_rank_0_lost(turn, group, seats.loss(seat, _GONE), sparing=unheard)
+    unlinking.close(turn, old, LinkTrigger.FORCE, _GONE, is_fault=True)
+    seats.enrol(turn, seat, link)
+    for ballot in unheard:
+        ballots.vote_again(turn, ballot)
 
 
 def _named_by_a_peer(turn: Turn, message: Seating, rank: int) -> Group:

@@ -12,7 +12,7 @@ Spellings = Mapping[str, Sequence[str]]  # the numeric addresses for which each 
 def find(
     core: Core, addresses: Iterable[str], among: Iterable[Link], known: Spellings
 ) -> dict[str, list[Link]]:
-    """Every link to the engine at each address. A link that was made to that very address comes first."""
+    """Every link to the engine at each address. One that is up at that very address settles which."""
     made_to: dict[str, list[Link]] = {}
     known_as: dict[str, list[Link]] = {}
     for link in among:
@@ -23,18 +23,30 @@ def find(
     found = {}
     for address in addresses:
         spellings = address, *known.get(address, ())
-        links = made_to.get(address) or [link for each in spellings for link in known_as.get(each, ())]
+        links = made_to.get(address, [])
+        if not is_up(links):
+            links = links + [link for each in spellings for link in known_as.get(each, ())]
         found[address] = list(dict.fromkeys(each for link in links for each in _with_siblings(core, link)))
     return found
 
 
-def worth_looking_up(core: Core, addresses: Iterable[str]) -> tuple[list[str], list[Link]]:
+def is_up(links: Iterable[Link]) -> bool:
+    """If so, it is known which engine they lead to."""
+    return any(link.state not in COMING_UP for link in links)
+
+
+def worth_looking_up(among: Iterable[Link], addresses: Iterable[str]) -> tuple[list[str], list[Link]]:
     """Those that could be another name for some link, and those links. No name changes a port."""
     ports = {address: _port(address) for address in addresses}
     wanted = set(ports.values())
-    links = [link for link in core.links.values() if not wanted.isdisjoint(map(_port, _names(link)))]
+    links = [link for link in among if not wanted.isdisjoint(map(_port, _names(link)))]
     linked = {_port(name) for link in links for name in _names(link)}
     return [address for address, port in ports.items() if port in linked], links
+
+
+def to_look_up(addresses: Iterable[str], links: Iterable[Link]) -> tuple[str, ...]:
+    """Where a dialled peer was found is known already, but not what its own address stands for."""
+    return tuple(dict.fromkeys([*addresses, *(_names(link)[-1] for link in links)]))
 
 
 def _names(link: Link) -> tuple[str, ...]:

@@ -8,11 +8,11 @@ from fsmkv.entities import limits
 from fsmkv.entities.messages import Beat, Ping
 from fsmkv.entities.records import NEVER, Link
 from fsmkv.handlers.turn import Turn
-from fsmkv.machines.link import CLIENT_LINK
+from fsmkv.machines.link import CLIENT_LINK, LinkState
 
 
 def schedule(turn: Turn, link: Link) -> None:
-    interval = _ping_interval(turn, link) if _is_awaited(link) else _beat_interval(turn, link)
+    interval = _ping_interval(turn, link) if _is_watched(turn, link) else _beat_interval(turn, link)
     link.due_at = min(turn.now + interval, link.answer_due_at)
     turn.core.timers.set(link, link.due_at)
 
@@ -35,7 +35,7 @@ def on_ping(turn: Turn, link: Link, _: Ping) -> None:
 
 
 def beat(turn: Turn, link: Link) -> None:
-    if _is_awaited(link):
+    if _is_watched(turn, link):
         link.pinged_at = min(link.pinged_at, turn.now)
         turn.tell(link, Ping())
     else:
@@ -59,6 +59,13 @@ def has_fallen_silent(turn: Turn, link: Link) -> bool:
 
 def longest_silence(turn: Turn) -> float:
     return turn.core.settings.lease + limits.SILENCE_BEYOND_A_LEASE_SECONDS
+
+
+def _is_watched(turn: Turn, link: Link) -> bool:
+    """One that took over from a quiet link is watched on its behalf, as it is the next to be relieved."""
+    if link.peer and link.table is CLIENT_LINK and link.state is LinkState.LINKED:
+        return any(map(_is_awaited, turn.core.peers[link.peer.incarnation]))
+    return _is_awaited(link)
 
 
 def _is_awaited(link: Link) -> bool:

@@ -12,7 +12,7 @@ from fsmkv.handlers import reasons
 from fsmkv.handlers.groups import losses
 from fsmkv.handlers.links import heartbeats, relinking, requests, routes, unlinking
 from fsmkv.handlers.receiving import pull_endings
-from fsmkv.handlers.sending import offers
+from fsmkv.handlers.sending import offers, readers
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, SERVER_LINK, UNCONNECTED, LinkState, LinkTrigger
 from fsmkv.machines.pull import PullTrigger
@@ -89,6 +89,8 @@ def on_welcome(turn: Turn, link: Link, _: Welcome) -> None:
             message = msgspec.structs.replace(message, ago=message.ago + turn.now - said_at)
         turn.tell(link, message)
     link.unsent.clear()
+    for offer in list(link.pushes.values()):
+        readers.on_destination_up(turn, offer)
     for request in [request for request in link.requests.values() if request.kind == "link"]:
         requests.settle(turn, request, link, SUCCESS)
     if link.unlink_when_up:

@@ -9,7 +9,7 @@ from fsmkv.entities.outcome import Verdict
 from fsmkv.entities.records import NEVER, Feed, Link, Offer
 from fsmkv.handlers.links import heartbeats, routes
 from fsmkv.handlers.receiving import pull_endings, pulls
-from fsmkv.handlers.sending import offer_endings, offers
+from fsmkv.handlers.sending import offer_endings, offers, readers
 from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import COMING_UP, LinkState
 from fsmkv.machines.pull import PullState
@@ -82,6 +82,7 @@ def _move(turn: Turn, old: Link, new: Link, pushes: list[Offer]) -> None:
         offer_endings.revoke(turn, offer, old, failed=False)
         offer.moves += 1
         offers.invite(turn, offer, new)
+        readers.on_destination_up(turn, offer)
     if new.state is LinkState.LINKED:
         heartbeats.hurry(turn, new)
 

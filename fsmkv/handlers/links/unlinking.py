@@ -24,11 +24,14 @@ def on_unlink_called(turn: Turn, call: UnlinkCalled) -> None:
     core, request = turn.core, requests.begin(turn, call, "unlink")
     request.force = call.force
     found = aliases.find(core, request.verdicts, core.links.values(), {})
-    request.unresolved, candidates = aliases.worth_looking_up(core, [a for a in found if not found[a]])
+    named = {link for links in found.values() for link in links}
+    others = [link for link in core.links.values() if link not in named]
+    request.unresolved, candidates = aliases.worth_looking_up(
+        others, [a for a in found if not aliases.is_up(found[a])]
+    )
     if candidates:
         request.candidates = [link.id for link in candidates]
-        unplaced = [link.address for link in candidates if not (link.peer and link.peer.aliases)]
-        turn.emit(LookUp(request.id, tuple(dict.fromkeys(request.unresolved + unplaced))))
+        turn.emit(LookUp(request.id, aliases.to_look_up(request.unresolved, candidates)))
     _unlink(turn, request, found)
 
 

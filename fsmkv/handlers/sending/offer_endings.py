@@ -55,6 +55,7 @@ def dismiss(turn: Turn, reader: Reader, verdict: Verdict) -> None:
 
 def drop(turn: Turn, reader: Reader) -> None:
     del reader.link.readers[reader.pull], reader.offer.readers[reader]
+    reader.offer.rivals.pop(reader, None)
     turn.core.readers -= 1
     turn.release(reader.link)
     for job in reader.sends:

@@ -63,7 +63,7 @@ def on_declared(turn: Turn, offer: Offer) -> None:
     if final:
         _note_progress(turn, offer)
     for reader in offer.readers:
-        if final or reader.follows:
+        if reader.known and (final or reader.follows):
             readers.grant(turn, reader)
 
 
@@ -140,6 +140,7 @@ def on_due(turn: Turn, offer: Offer) -> None:
     if offer.lease_ends_at != NEVER:
         renewals = (reader.link.heard_at + lease for reader in offer.readers)
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
+    readers.reconsider_rivals(turn, offer)
     if offer.graces and turn.now >= offer.due_at:
         _, verdict = next(iter(offer.graces.values()))
         offer.peer = verdict.reader

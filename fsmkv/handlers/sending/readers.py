@@ -27,7 +27,7 @@ from fsmkv.handlers.links import caches
 from fsmkv.handlers.sending import offer_endings
 from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
-from fsmkv.machines.link import LinkState
+from fsmkv.machines.link import UP, LinkState
 from fsmkv.machines.offer import OFFER, OPEN, OfferState, OfferTrigger
 
 CLOSING = Verdict(Status.PEER_LOST, "the engine is closing, and will not offer that key")
@@ -121,13 +121,22 @@ def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
         offer.released += 1
         if not offer.keep:
             offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + confirm.nbytes
-            for destination in _as_destination(offer, link):
-                offer_endings.revoke(turn, offer, destination, failed=False)  # it may now close
-        if offer.released == offer.ranks:
-            offer_endings.drop(turn, reader)
-            offer_endings.end(turn, offer, OfferTrigger.RELEASED, _verdict_once_read(offer))
-        else:
+            if offer.destinations and link.peer:
+                offer.read_by.add(link.peer.incarnation)
+                _let_served_destinations_go(turn, offer)
+        if offer.rivals or not _is_decided(offer):
             leave(turn, reader)
+            reconsider_rivals(turn, offer)
+        else:
+            offer_endings.drop(turn, reader)
+        _end_if_decided(turn, offer)
+
+
+def on_destination_up(turn: Turn, offer: Offer) -> None:
+    """Only now is it known whether a reader that came by another link was this destination."""
+    if offer.read_by:
+        _let_served_destinations_go(turn, offer)
+        _end_if_decided(turn, offer)
 
 
 def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
@@ -135,10 +144,9 @@ def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
         if withdraw.was_granted or not reader.known:
             fail(turn, reader, verdict_from(withdraw))
         else:
+            verdict = attrs.evolve(verdict_from(withdraw), reader=link.address)
+            give_grace(turn, reader.offer, reader.rank, verdict)
             _make_way(turn, reader)
-            give_grace(
-                turn, reader.offer, reader.rank, attrs.evolve(verdict_from(withdraw), reader=link.address)
-            )
 
 
 def on_retract(turn: Turn, link: Link, retract: Retract) -> None:
@@ -165,7 +173,7 @@ def verdict_from(message: Withdraw | Decline | Abandon) -> Verdict:
 def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:
     """One reader's failure ends the offer for all, unless it is kept or the reader was only waiting."""
     offer = reader.offer
-    if offer.state in OPEN and not offer.keep:
+    if reader.known and not offer.keep:
         offer.peer = reader.link.address
         offer_endings.drop(turn, reader)
         offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(verdict, reader=offer.peer))
@@ -183,6 +191,8 @@ def _sender(turn: Turn, link: Link, number: int, trigger: OfferTrigger) -> Reade
     reader = link.readers.get(number)
     if reader is None:
         turn.late(OFFER, OfferState.FORGOTTEN, trigger, number)
+    elif reader in reader.offer.rivals and trigger is not OfferTrigger.READER_LEFT:
+        raise ProtocolError(f"{trigger.name} for a pull that has had no grant")
     return reader
 
 
@@ -190,11 +200,9 @@ def _admit(turn: Turn, reader: Reader) -> None:
     offer = reader.offer
     if not offer.keep:
         if offer.ranks not in (0, reader.ranks) or reader.rank in offer.claimed:
-            turn_away(turn, reader, Verdict(Status.EXPIRED, "another reader has taken that offer"))
+            _hold_back(turn, reader)
             return
-        if len(offer.destinations) > reader.ranks and (cause := _too_many_destinations(offer, reader)):
-            offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, Verdict(Status.INVALID, cause))
-            return
+        offer.rivals.pop(reader, None)
         if offer.graces:
             offer.graces = {r: it for r, it in offer.graces.items() if r != reader.rank and r < reader.ranks}
         offer.ranks = reader.ranks
@@ -206,28 +214,50 @@ def _admit(turn: Turn, reader: Reader) -> None:
     grant(turn, reader)
 
 
-def _too_many_destinations(offer: Offer, reader: Reader) -> str | None:
-    count = len({link.peer.incarnation if link.peer else link.address for link in offer.destinations})
-    if count <= reader.ranks:
-        return None
-    return (
-        f"the push lists {count} destinations, but {reader.link.address} is of a server with {reader.ranks} "
-        "rank(s); a push is for one server, unless it has keep=True"
+def _hold_back(turn: Turn, rival: Reader) -> None:
+    """Its place is taken, but perhaps by an earlier attempt whose withdrawal is still on its way."""
+    offer = rival.offer
+    if rival.ranks == offer.ranks:
+        may_come_free = any(each.known and each.rank == rival.rank for each in offer.readers)
+    else:
+        may_come_free = not offer.released
+    if may_come_free and turn.now < offer.rivals.setdefault(rival, turn.now + limits.GRACE_SECONDS):
+        turn.core.timers.set(offer, offer.due_at)
+    elif any(rival.link.leads_to_same(each) for each in offer.destinations):
+        turn_away(turn, rival, _left_out(offer))
+    else:
+        turn_away(turn, rival, Verdict(Status.EXPIRED, "another reader has taken that offer"))
+
+
+def reconsider_rivals(turn: Turn, offer: Offer) -> None:
+    for rival in list(offer.rivals):
+        _admit(turn, rival)
+
+
+def _let_served_destinations_go(turn: Turn, offer: Offer) -> None:
+    """They need nothing more, and may close."""
+    for link in list(offer.destinations):
+        if link.state in UP and link.peer and link.peer.incarnation in offer.read_by:
+            offer_endings.revoke(turn, offer, link, failed=False)
+
+
+def _is_decided(offer: Offer) -> bool:
+    return offer.released == offer.ranks and all(link.state in UP for link in offer.destinations)
+
+
+def _end_if_decided(turn: Turn, offer: Offer) -> None:
+    if _is_decided(offer):
+        verdict = _left_out(offer) if offer.destinations else SUCCESS
+        offer.peer = next((link.address for link in offer.destinations), offer.peer)
+        offer_endings.end(turn, offer, OfferTrigger.RELEASED, verdict)
+
+
+def _left_out(offer: Offer) -> Verdict:
+    reader = next(iter(offer.peer_bytes), None) or next(each.link.address for each in offer.readers)
+    return Verdict(
+        Status.INVALID,
+        f"the server of {reader} has taken the push, which is for one server unless it has keep=True",
     )
-
-
-def _as_destination(offer: Offer, link: Link) -> list[Link]:
-    """A receiver may read on another link than the one by which it was invited."""
-    return [each for each in offer.destinations if each.address == link.address or each.leads_to_same(link)]
-
-
-def _verdict_once_read(offer: Offer) -> Verdict:
-    for destination in offer.destinations:
-        offer.peer = destination.address
-        return Verdict(
-            Status.EXPIRED, f"another reader, at {next(iter(offer.peer_bytes))}, has taken that offer"
-        )
-    return SUCCESS
 
 
 def _supersede(turn: Turn, link: Link, want: Want) -> bool:
@@ -258,6 +288,7 @@ def _make_way(turn: Turn, reader: Reader) -> None:
             offer.ranks, offer.granted_at = 0, NEVER
             offer.peer = offer.peer if offer.kind == "push" else ""
     leave(turn, reader)
+    reconsider_rivals(turn, offer)
 
 
 def leave(turn: Turn, reader: Reader) -> None:

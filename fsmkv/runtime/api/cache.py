@@ -32,6 +32,7 @@ class Cache:
         first = memory.views[0]
         number = service.add_cache(memory, self._footprint)
         self._geometry = Geometry(number, layout, len(first), views.physical_order(first))
+        service.close_when_dropped(self, number)
 
     @property
     def layout(self) -> Layout:

@@ -44,7 +44,8 @@ def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
         views = tuple(map(lasting, views))
     is_stacked = is_torch(layers) or isinstance(layers, np.ndarray)  # then nobody else has its slices
     owners = Owners({"layers": layers} if is_stacked else named)
-    return Memory(views, device=devices[0], is_read_only=not all(writable)), owners
+    check = owners.require_unmoved if devices[0] is None else None  # to ask of a GPU's tensor may wait for it
+    return Memory(views, device=devices[0], is_read_only=not all(writable), require_unmoved=check), owners
 
 
 def physical_order(view: NDArray[Any]) -> Axes:

@@ -70,7 +70,10 @@ class Reach(NamedTuple):
         if end is not None and (final or (not self.writes and end > extent.stop and extent.end is not None)):
             extent = replace(extent, end=end)
         if progress.layers != 0:
-            extent = replace(extent, marks=(max(extent.stop if end is None else end, *extent.marks, 0),))
+            extent = replace(
+                extent,
+                marks=(max(min(extent.stop, extent.capacity) if end is None else end, *extent.marks, 0),),
+            )
         return Reach(self.memory, extent, self.writes)
 
     def extends(self, earlier: "Reach") -> bool:

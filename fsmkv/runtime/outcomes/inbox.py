@@ -32,6 +32,7 @@ class Inbox:
         self._open: dict[int, Slot] = {}
         self._trays: dict[str, Tray] = {}  # by group
         self._users: dict[int, int] = {}  # for each open cache, the operations that use it
+        self._when_unused: dict[int, Callable[[], object]] = {}  # by cache
         self._holds = Holds()
         self._statistics = Statistics()
         self._arrivals = itertools.count()
@@ -64,6 +65,13 @@ class Inbox:
             if self._users.get(cache):
                 raise Error(f"the cache is in use by {self._users[cache]:,} operation(s) with no outcome yet")
             return self._users.pop(cache, None) is not None
+
+    def when_unused(self, cache: int, action: Callable[[], object]) -> None:
+        with self.lock:
+            if self._users.get(cache):
+                self._when_unused[cache] = action
+            else:
+                action()
 
     def open(self, slot: Slot) -> None:
         with self.lock:
@@ -209,6 +217,8 @@ class Inbox:
         slot = self._open.pop(number)
         for cache in slot.caches:
             self._users[cache] -= 1
+            if cache in self._when_unused and not self._users[cache]:
+                self._when_unused.pop(cache)()
         self._holds.release(slot.holds)
         slot.holds = []
         return slot

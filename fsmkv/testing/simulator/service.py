@@ -107,7 +107,7 @@ class SimulatedService(Service):
         if self.process.is_running:
             self._perform()
         else:
-            self.process.after(0, self._perform)
+            self.process.postponed.insert(0, self._perform)  # before any news that came later
         if not _is_heartbeat(event) and (fault := self._chance.next_fault()):
             self.process.after(0, partial(self._inject, fault))
         return True

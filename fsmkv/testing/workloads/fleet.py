@@ -33,6 +33,7 @@ class Fleet:
         self._tally: Counter[str] = Counter()  # outcomes, by role and status
         self.callers: list[Caller] = []
         self._max_links = max_links
+        self._has_lost_a_host = False  # whose links last until their silence is counted out
         for address, block_tokens in zip(ADDRESSES, (3, 4, 6), strict=True):
             engine = simulation.engine(
                 listen=address, transport=transport, lease=LEASE, timeout=TIMEOUT, max_links=max_links
@@ -42,6 +43,7 @@ class Fleet:
 
     def restart(self, caller: Caller, *, silently: bool = False) -> None:
         if caller in self.callers:
+            self._has_lost_a_host |= silently
             restart = self.simulation.replace if silently else self.simulation.restart
             successor = Caller(restart(caller.engine), caller.block_tokens, self._tally)
             self.callers[self.callers.index(caller)] = successor
@@ -59,7 +61,8 @@ class Fleet:
             caller.require_all_collected()
             if not caller.takes_work:
                 self.restart(caller)
-        self.agenda.run(SILENCE + LEASE)  # for links to hosts that have vanished
+        if self._has_lost_a_host:
+            self.agenda.run(SILENCE + LEASE)
         let_memories_lapse(self.simulation, [caller.engine for caller in self.callers])
         for caller in self.callers:
             require_nothing_held(caller.engine)

@@ -93,7 +93,7 @@ class EngineCheck:
         account = self._accounts[call.operation] = Account(call.key, call)
         self._note_gate(account, call)
         if isinstance(call, events.OfferCalled):
-            self._offers[call.key] = call.operation
+            self._offers.setdefault(call.key, call.operation)  # a group's late call opens no offer
             account.final = call.extents[0].final
             default = math.inf if call.keep else LEASES_IN_A_TIMEOUT * self._settings.lease
             self._set_deadline(account, default if call.timeout is None else call.timeout)
@@ -248,8 +248,8 @@ class EngineCheck:
         if account is None:
             self._breach(ONE_OUTCOME, f"{outcome.key!r} was reported when it was not open")
             return
-        if outcome.kind in ("offer", "push"):
-            self._offers.pop(account.key, None)
+        if self._offers.get(account.key) == report.operation:
+            del self._offers[account.key]
         for gate in account.gates:
             self._owners.pop(gate, None)
         if account.jobs:

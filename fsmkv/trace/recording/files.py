@@ -9,7 +9,9 @@ import fcntl
 import io
 import mmap
 import os
+import re
 import stat
+from collections import Counter
 from pathlib import Path
 
 from fsmkv.trace.format import FORMAT_VERSION
@@ -18,10 +20,13 @@ MAX_OLDER_FILES = 15
 FILES_IN_THE_LIMIT = 8
 LEAST_SHARE_OF_EVENTS = 0.2
 NEAR_EMPTY_BYTES = 5 << 10  # a run with a link and a transfer or so
+FILES_IN_A_LONG_RUN = 3
+TIMES_AS_LONG = 4
 PRIVATE = 0o600
 HEADER_START = b'{"fsmkv_trace":'
 
 _PRESENT_HEADER = HEADER_START + b"%d," % FORMAT_VERSION
+_START = re.compile(rb'"incarnation":"([^"]*)".*?"first":(\d+)')
 _NO_SNAPSHOT = b'"snapshot":null}\n'
 
 
@@ -100,8 +105,31 @@ class Files:
         events = {path: _bytes_of_events(path) for path in (self._path, *older)}
         if idle := [path for path in older[1:] if events[path] is None]:
             return idle[-1]
+        looping = _crash_loop(self._path, older)
+        if len(looping) >= max(2, len(older) - len(looping)):
+            return looping[-1]
         newer = sum(events[path] or 0 for path in [self._path, *older][:-1])
         return older[-1] if newer >= LEAST_SHARE_OF_EVENTS * self._limit else None
+
+
+def _crash_loop(newest: Path, older: list[Path]) -> list[Path]:
+    """The older files that later runs begin, if those were all short, and far shorter than the oldest."""
+    starts = {path: _start_of(path) for path in (newest, *older)}
+    oldest, _ = starts[older[-1]] if older else starts[newest]
+    later = [(run, events) for run, events in starts.values() if run != oldest]
+    longest = max(events for run, events in starts.values() if run == oldest)
+    files = Counter(run for run, _ in later)
+    if any(files[run] >= FILES_IN_A_LONG_RUN or TIMES_AS_LONG * events >= longest for run, events in later):
+        return []
+    return [path for path in older if starts[path][0] != oldest]
+
+
+def _start_of(path: Path) -> tuple[bytes, int]:
+    """The run with which a file begins, and how many events that had had by then."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        if found := _START.search(file.read(2048)):
+            return found[1], int(found[2])
+    return b"", 0
 
 
 def older_names(path: Path) -> list[Path]:

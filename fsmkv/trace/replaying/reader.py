@@ -25,7 +25,7 @@ from fsmkv.trace.replaying.kinds import KINDS
 
 MAX_LINE_BYTES = 1 << 30
 _SNIFF_BYTES = 64 << 10
-_HEADER = re.compile(r'\s*\{(?!"n")[^\n]*?"fsmkv_trace"\s*:')
+_HEADER = re.compile(r'\s*\{(?!"n")[^\n]*?"fsmkv_trace"\s*:\s*(?![\s"])')
 _EVENT = re.compile(rb'^\{"n": ?\d+, ?"t": ?[^,]+, ?"event": ?\{"type":', re.MULTILINE)
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -251,7 +251,7 @@ class _Search:
                 doubt(f"{path} was left out, as it cannot be read: {problem.strerror}.")
                 return False
             is_named_so = home.suffix == ".jsonl"
-            if file.has_header or (is_named_so and file.has_events()):
+            if file.has_header or (is_named_so and not file.is_json and file.has_events()):
                 return self._add(file, home)
             is_garbled = file.is_barely_begun or (is_named_so and not file.is_json)
             if file.has_events() or (is_garbled and file.status.st_size):
