@@ -132,6 +132,17 @@ def test_an_address_at_which_nobody_listens_is_soon_reported(simulation, is_link
     assert ("the link was lost" in outcome.reason) == is_linked
 
 
+def test_a_loss_that_a_data_connection_reports_first_still_names_its_own_cause(simulation):
+    pair = Pair(simulation).link()
+    pull = pair.pull()
+    simulation.run(0.1)
+    for end in pair.decode._service.station.ends.values():
+        end.break_path()
+    simulation.crash(pair.prefill)
+    reason = pull.wait().reason
+    assert "a data connection failed: its connection broke; then the connection was closed" in reason
+
+
 @pytest.mark.parametrize("ending", ["close", "unlink here", "unlink there", "unlink, and lose the link"])
 def test_an_unlink_or_a_close_ends_the_pull(simulation, ending):
     pair = Pair(simulation).link()

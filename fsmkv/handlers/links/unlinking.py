@@ -84,8 +84,12 @@ def on_path_broke(turn: Turn, link: Link, cause: str) -> None:
 
 
 def on_lost(turn: Turn, link: Link, cause: str) -> None:
-    cause = f"the link was lost: {link.loss or reasons.printable(cause)}"
-    close(turn, link, LinkTrigger.LOST, Verdict(Status.PEER_LOST, cause), is_fault=True)
+    _lose(turn, link, reasons.after_loss(link, reasons.printable(cause)))
+
+
+def _lose(turn: Turn, link: Link, cause: str) -> None:
+    verdict = Verdict(Status.PEER_LOST, f"the link was lost: {cause}")
+    close(turn, link, LinkTrigger.LOST, verdict, is_fault=True)
 
 
 def on_nonsense(turn: Turn, link: Link, event: LinkBroke) -> None:
@@ -103,7 +107,7 @@ def on_violation(turn: Turn, link: Link, offence: str) -> None:
 def on_link_due(turn: Turn, link: Link) -> None:
     heartbeats.count_silence(turn, link)
     if link.state is LinkState.FAILING:
-        on_lost(turn, link, link.loss)
+        _lose(turn, link, link.loss)
     elif heartbeats.has_fallen_silent(turn, link):
         cause = f"the peer was silent for {reasons.seconds(turn.now - link.heard_at)}"
         close(turn, link, LinkTrigger.SILENCE, Verdict(Status.PEER_LOST, cause), is_fault=True)
