@@ -119,9 +119,9 @@ def test_a_partition_of_two_thirds_of_the_lease_only_delays(new_pair, wire):
     lease = 6.0
     pair = new_pair(lease=lease)
     sending, receiving = pair.matched("queued")
+    time.sleep(0.2 * lease)  # the worst time is just before a heartbeat is due
     wire.cut()
-    wire.await_drops()
-    time.sleep(0.55 * lease)
+    time.sleep(0.64 * lease)
     wire.heal()
     assert sending.wait(0.5 * lease) is None
     receiving.ready()
