@@ -52,6 +52,9 @@ class Ping(Message, frozen=True):
     """A beat that asks for one in return."""
 
 
+BEATS = (Beat, Ping)
+
+
 class Notice(Message, frozen=True):
     """The sender will start no more transfers on this link."""
 

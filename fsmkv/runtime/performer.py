@@ -8,7 +8,7 @@ from typing import Any
 
 from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core
-from fsmkv.entities.messages import AnyMessage, Beat, Fetch, Ping
+from fsmkv.entities.messages import BEATS, AnyMessage, Fetch
 from fsmkv.entities.records import Feed
 from fsmkv.errors import Error
 from fsmkv.layout.plan import Walk
@@ -88,7 +88,7 @@ class Performer:
         for link, messages in self._outbox.items():
             self._network.send(link, messages)
             last = messages[-1]
-            if not (type(last) in (Beat, Ping) or (type(last) is Fetch and last.tag in self._large_jobs)):
+            if not (type(last) in BEATS or (type(last) is Fetch and last.tag in self._large_jobs)):
                 self._board.poller.expect(0.0 if self._large_jobs else SPIN_SECONDS, GIVE_WAY_SECONDS)
         self._outbox.clear()
 

@@ -1,9 +1,11 @@
 """The frames of a data connection, as specs/wire.md gives them."""
 
+import select
 import socket
 import struct
 
 from fsmkv.native import crc32c
+from support.contents import PATIENCE
 
 SEAL_BYTES = 64  # of a header, and of a trailer
 _WORDS = struct.Struct("<QQQ36x")
@@ -31,3 +33,11 @@ def frame(tag, offset, payload, *, checked=True):
 
 def next_header(connection):
     return words_of(connection.recv(SEAL_BYTES, socket.MSG_WAITALL))
+
+
+def news(workers, count):
+    heard = []
+    while len(heard) < count:
+        assert select.select([workers], [], [], PATIENCE)[0]
+        heard += workers.finished()
+    return sorted(heard)

@@ -11,7 +11,7 @@ import pytest
 from fsmkv import native
 from fsmkv.transports.routes import flat
 from support.contents import PATIENCE, eventually
-from support.frames import SEAL_BYTES, VOID, frame, seal
+from support.frames import SEAL_BYTES, VOID, frame, news, seal
 
 JOB, STREAM = 1, 2
 NOISE = np.random.default_rng(0).bytes(300_000)
@@ -33,14 +33,6 @@ def lane(workers, *, checked=True):
         stream = workers.open_stream(STREAM, [near.fileno()], -1, False, checked)
         yield stream, far
         workers.close_stream(stream)
-
-
-def news(workers, count):
-    heard = []
-    while len(heard) < count:
-        assert select.select([workers], [], [], PATIENCE)[0]
-        heard += workers.finished()
-    return sorted(heard)
 
 
 def in_pieces(memory, piece_bytes):

@@ -16,7 +16,7 @@ from fsmkv.testing.contract.rig import joined
 from fsmkv.transports import shm
 from fsmkv.transports.routes import flat
 from support.contents import PATIENCE
-from support.frames import next_header, seal
+from support.frames import news, next_header, seal
 
 SLOT_BYTES, SLOTS, STREAM = 256 << 10, 4, 2
 BERTH_BYTES = 512 << 10
@@ -38,14 +38,6 @@ def ends():
     """Workers with one lane, and the far end of its socket and of its rings."""
     with parts(2 * native.RING_BYTES) as (workers, near, far, file):
         yield workers, workers.open_stream(STREAM, [near.fileno()], file, True), far, mmap.mmap(file, 0)
-
-
-def news(workers, count):
-    heard = []
-    while len(heard) < count:
-        assert select.select([workers], [], [], PATIENCE)[0]
-        heard += workers.finished()
-    return sorted(heard)
 
 
 def test_a_slot_is_not_written_again_until_it_is_given_back(ends):

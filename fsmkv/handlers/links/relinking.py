@@ -69,9 +69,8 @@ def _replace(turn: Turn, quiet: Link, heir: Link) -> None:
     if quiet.state is LinkState.LINKED:
         routes.leave(turn, quiet)
         if quiet.leads_to_same(heir):
-            quiet.answer_due_at = (
-                NEVER  # the peer lives, and may have begun transfers that are still to arrive
-            )
+            # The peer lives, and may have begun transfers that are still to arrive.
+            quiet.answer_due_at = NEVER
 
 
 def _move(turn: Turn, old: Link, new: Link, pushes: list[Offer]) -> None:

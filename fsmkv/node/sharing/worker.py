@@ -64,9 +64,8 @@ class Worker:
             _leave(self._locker, None)
             raise
         self._locker.observer = self._recorder.record if self._recorder else None
-        leave_soon = partial(
-            _thread.start_new_thread, _leave, (self._locker, self._recorder)
-        )  # takes no lock
+        # A finaliser calls it, so it must take no lock.
+        leave_soon = partial(_thread.start_new_thread, _leave, (self._locker, self._recorder))
         self._if_dropped = descriptors.if_dropped(self, f"fsmkv.node.Worker of {segment.name}", leave_soon)
 
     @property

@@ -119,10 +119,8 @@ class Operation:
             return self._service.feed(call)
         after = [reach.after(part, call.final) for reach, part in zip(before, call.progress, strict=True)]
         if all(map(Reach.extends, after, before)):
-            old, new = (
-                [],
-                [h for now, then in zip(after, before, strict=True) for h in now.holds(slot.owner, then.end)],
-            )
+            changes = zip(after, before, strict=True)
+            old, new = [], [hold for now, then in changes for hold in now.holds(slot.owner, then.end)]
         else:
             old, new = list(slot.holds), [hold for reach in after for hold in reach.holds(slot.owner)]
         inbox.exchange(slot, old, new)

@@ -44,7 +44,7 @@ class End:
         message = self.arriving.popleft()
         if message is None:
             self.engine.submit(events.LinkBroke(self.link, "the connection was closed"))
-        elif self.is_open or not isinstance(message, narration.BEATS):
+        elif self.is_open or not isinstance(message, messages.BEATS):
             self.engine.submit(events.Received(self.link, message))
 
     def close(self) -> None:
@@ -178,7 +178,7 @@ class Cluster:
     def deliver_beats(self) -> None:
         for engine in 2 * self.running():  # a ping is answered
             for end in engine.ends.values():
-                while end.arriving and isinstance(end.arriving[0], narration.BEATS):
+                while end.arriving and isinstance(end.arriving[0], messages.BEATS):
                     end.deliver()
 
     def run_timers(self, until: float) -> None:

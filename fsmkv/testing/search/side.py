@@ -124,7 +124,7 @@ class Side:
         match effect:
             case effects.Dial():
                 return events.DialFailed(effect.link, Status.DENIED, "a search has only one link")
-            case effects.Tell() if not isinstance(effect.message, messages.Beat | messages.Ping):
+            case effects.Tell() if not isinstance(effect.message, messages.BEATS):
                 self.output.messages.append(messages.encode(effect.message))
             case effects.Disconnect() if effect.link == self.link:
                 self.link = None

@@ -11,7 +11,7 @@ import numpy as np
 from fsmkv.entities import effects, events
 from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.limits import MAX_SECONDS
-from fsmkv.entities.messages import Beat, Ping
+from fsmkv.entities.messages import BEATS
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
@@ -281,6 +281,4 @@ class SimulatedService(Service):
 
 
 def _is_heartbeat(event: events.Event) -> bool:
-    return type(event) is events.Tick or (
-        type(event) is events.Received and type(event.message) in (Beat, Ping)
-    )
+    return type(event) is events.Tick or (type(event) is events.Received and type(event.message) in BEATS)

@@ -16,9 +16,8 @@ from fsmkv.trace.format import Entry, Header
 
 MAX_UNPAIRED_ATTEMPTS = 1 << 16
 
-_PairName = tuple[
-    str, int, str, int
-]  # the attempt's name, the source's incarnation, and how often it has moved
+# The attempt's name, the source's incarnation, and how often it has moved.
+_PairName = tuple[str, int, str, int]
 
 _FROM_THE_RECEIVER = {Want, Retract, Follow, Fetch, Confirm, Withdraw}
 _ABOUT_A_PULL = _FROM_THE_RECEIVER | {Grant, Confirmed, Ended}
