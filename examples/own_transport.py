@@ -16,15 +16,15 @@ from itertools import pairwise
 import numpy as np
 
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 from fsmkv.testing.contract import TransportContract
-from fsmkv.transports.base import Meeting
-from fsmkv.transports.host import Host
+from fsmkv.transports.base import Negotiation
+from fsmkv.transports.copy_engine import CopyEngine
 
 HEADER = struct.Struct("<QQ")  # tag and length
 
 
-def pieces(host: Host, walks: Sequence[Walk]) -> deque[np.ndarray]:
+def pieces(host: CopyEngine, walks: Sequence[CopyPlan]) -> deque[np.ndarray]:
     """Views of a cache. The two ends' walks give pieces of the same shapes, in the same order."""
     found = deque()
     for walk in walks:
@@ -40,7 +40,7 @@ def pieces(host: Host, walks: Sequence[Walk]) -> deque[np.ndarray]:
 
 
 class PiecewisePath:
-    def __init__(self, host: Host, connection: socket.socket) -> None:
+    def __init__(self, host: CopyEngine, connection: socket.socket) -> None:
         self.host, self.connection = host, connection
         self.lock = threading.Condition()  # held while a cache is in use
         self.reads: dict[int, deque[np.ndarray]] = {}
@@ -63,11 +63,11 @@ class PiecewisePath:
     def detach(self, cache: int) -> None:
         """No memory is shared."""
 
-    def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         self.start(job, self.reads, pieces(self.host, targets))
         return True  # the peer must send
 
-    def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
+    def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
         self.start(job, self.sends, (tag, pieces(self.host, sources)))
 
     def close(self) -> None:
@@ -135,7 +135,7 @@ class PiecewisePath:
                     self.end(job)
 
 
-async def open_path(meeting: Meeting, host: Host) -> PiecewisePath:
+async def open_path(meeting: Negotiation, host: CopyEngine) -> PiecewisePath:
     return PiecewisePath(host, await meeting.another_connection())
 
 

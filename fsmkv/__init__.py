@@ -5,10 +5,9 @@ import logging
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.api.cache import Cache
-from fsmkv.runtime.api.engine import Engine
-from fsmkv.runtime.api.operation import Operation
-from fsmkv.runtime.api.transceiver import Transceiver
+from fsmkv.runtime.cache import Cache
+from fsmkv.runtime.engine import Engine, Transceiver
+from fsmkv.runtime.operation import Operation
 
 __all__ = ["Cache", "Engine", "Error", "Layout", "Operation", "Outcome", "Status", "Transceiver"]
 

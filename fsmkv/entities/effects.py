@@ -5,7 +5,7 @@ import msgspec
 from fsmkv.entities.messages import AnyMessage
 from fsmkv.entities.outcome import Outcome
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 
 
 class Effect(msgspec.Struct, frozen=True, tag=True):
@@ -26,7 +26,7 @@ class LookUp(Effect, frozen=True):
     addresses: tuple[str, ...]
 
 
-class Tell(Effect, frozen=True):
+class SendMessage(Effect, frozen=True, tag="Tell"):
     link: int
     message: AnyMessage
 
@@ -59,8 +59,8 @@ class Read(Effect, frozen=True):
     job: int
     operation: int
     link: int
-    sources: tuple[Walk, ...]
-    targets: tuple[Walk, ...]
+    sources: tuple[CopyPlan, ...]
+    targets: tuple[CopyPlan, ...]
 
 
 class Send(Effect, frozen=True):
@@ -68,18 +68,18 @@ class Send(Effect, frozen=True):
     operation: int
     link: int
     tag: int
-    sources: tuple[Walk, ...]
+    sources: tuple[CopyPlan, ...]
 
 
 class CopyLocally(Effect, frozen=True):
     job: int
     operation: int
-    sources: tuple[Walk, ...]
-    targets: tuple[Walk, ...]
+    sources: tuple[CopyPlan, ...]
+    targets: tuple[CopyPlan, ...]
 
 
 class Stop(Effect, frozen=True):
-    """End a job early, with no help from the peer; or cease to watch the gate of that number."""
+    """End a job early, with no help from the peer; or cease to watch the fence of that number."""
 
     job: int
 
@@ -102,7 +102,7 @@ class Announce(Effect, frozen=True):
     """A group's outcome. With no `operation`, this rank's caller has not made the call."""
 
     group: str
-    ballot: int
+    request: int = msgspec.field(name="ballot")
     operation: int
     outcome: Outcome
     peer_bytes: dict[str, int] = {}
@@ -111,7 +111,7 @@ class Announce(Effect, frozen=True):
 class Adopt(Effect, frozen=True):
     """That call has now been made, and takes the outcome that was announced without it."""
 
-    ballot: int
+    request: int = msgspec.field(name="ballot")
     operation: int
     outcome: Outcome
 

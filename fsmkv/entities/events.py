@@ -1,7 +1,7 @@
 """Everything that can happen to the core. Events are plain data, so a run can be recorded and replayed.
 
 Operations and accepted links are numbered by the driver, with even numbers. The core's own are odd.
-A call's `gate` numbers the GPU event that it must wait for, and is 0 if there is none. Its `group` names the
+A call's `fence` numbers the GPU event that it must wait for, and is 0 if there is none. Its `group` names the
 `Transceiver` on which it was made, if any.
 """
 
@@ -40,7 +40,7 @@ class OfferCalled(Event, frozen=True):
     keep: bool = False
     timeout: float | None = None
     destinations: tuple[str, ...] = ()  # make it a push
-    gate: int = 0
+    fence: int = msgspec.field(default=0, name="gate")
     group: str = ""
 
     @property
@@ -54,7 +54,7 @@ class PullCalled(Event, frozen=True):
     extents: tuple[Extent, ...]
     sources: tuple[str, ...]  # none expects a push
     timeout: float | None = None
-    gate: int = 0
+    fence: int = msgspec.field(default=0, name="gate")
     group: str = ""
 
     @property
@@ -67,7 +67,7 @@ class CopyCalled(Event, frozen=True):
     key: str
     sources: tuple[Extent, ...]
     targets: tuple[Extent, ...]
-    gate: int = 0
+    fence: int = msgspec.field(default=0, name="gate")
     group: str = ""
 
     @property
@@ -98,7 +98,7 @@ class ReadyCalled(Event, frozen=True):
     progress: tuple[Progress, ...]
     final: bool
     aux: bytes | None = None
-    gate: int = 0
+    fence: int = msgspec.field(default=0, name="gate")
 
 
 class CancelCalled(Event, frozen=True):
@@ -133,7 +133,7 @@ class BackedOut(Event, frozen=True):
 class Collected(Event, frozen=True):
     """The caller has had a group's outcome for a call that it never made."""
 
-    ballot: int
+    request: int = msgspec.field(name="ballot")
 
 
 class CacheClosed(Event, frozen=True):
@@ -210,10 +210,10 @@ class JobEnded(Event, frozen=True):
     is_local: bool = False  # the failure is this host's, and not the peer's or the network's
 
 
-class GatePassed(Event, frozen=True):
+class FencePassed(Event, frozen=True, tag="GatePassed"):
     """The GPU has done the work before a caller's event, unless it has failed."""
 
-    gate: int
+    fence: int = msgspec.field(name="gate")
     failure: str | None = None
 
 

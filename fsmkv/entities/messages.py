@@ -129,7 +129,7 @@ class Follow(Message, frozen=True):
     pull: Number
 
 
-class Source(msgspec.Struct, frozen=True, array_like=True):
+class GrantedExtent(msgspec.Struct, frozen=True, array_like=True):
     """How one cache of an offer stands. `blocks` holds only those that the reader has not been sent."""
 
     cache: Number
@@ -143,7 +143,9 @@ class Grant(Message, frozen=True):
     """Matches a pull to its offer, and follows again each time that more is written."""
 
     pull: Number
-    sources: Annotated[tuple[Source, ...], Meta(min_length=1, max_length=limits.MAX_CACHES_AN_OPERATION)]
+    sources: Annotated[
+        tuple[GrantedExtent, ...], Meta(min_length=1, max_length=limits.MAX_CACHES_AN_OPERATION)
+    ]
     final: bool
     aux: Annotated[bytes, Meta(max_length=limits.MAX_AUX_BYTES)]
 
@@ -197,7 +199,7 @@ class Withdraw(Message, frozen=True):
     was_granted: bool = True  # else it may be older than the offer that it has met
 
 
-class Seating(Message, frozen=True):
+class Membership(Message, frozen=True):
     """Between rank 0 of a group of `ranks` and its rank `rank`."""
 
     group: GroupName
@@ -205,15 +207,15 @@ class Seating(Message, frozen=True):
     ranks: Annotated[int, Meta(ge=2, le=limits.MAX_GROUP_RANKS)]
 
 
-class Summon(Seating, frozen=True):
+class JoinRequest(Membership, frozen=True, tag="Summon"):
     """Rank 0 asks the rank to enrol."""
 
 
-class Enrol(Seating, frozen=True):
+class Join(Membership, frozen=True, tag="Enrol"):
     """The rank will vote on this link, and on no other while it lasts."""
 
 
-class Motion(Message, frozen=True):
+class GroupMessage(Message, frozen=True):
     """About one request of a group."""
 
     group: GroupName
@@ -223,19 +225,19 @@ class Motion(Message, frozen=True):
     cause: Cause
 
 
-class Vote(Motion, frozen=True):
+class Vote(GroupMessage, frozen=True):
     """The rank uses its blocks no more, and this is how its part ended."""
 
 
-class Veto(Motion, frozen=True):
+class Abort(GroupMessage, frozen=True, tag="Veto"):
     """The rank's call has been cancelled or has run out of time since it voted, or it will make none."""
 
 
-class Halt(Motion, frozen=True):
+class Halt(GroupMessage, frozen=True):
     """The request has failed: stop, and vote."""
 
 
-class Decision(Motion, frozen=True):
+class Decision(GroupMessage, frozen=True):
     """Every rank has voted or been lost."""
 
 
@@ -243,7 +245,7 @@ AnyMessage = (
     (Welcome | TurnAway | Beat | Ping | Notice | Goodbye)
     | (Describe | Forget | Invite | Revoke | Decline | Abandon)
     | (Want | Retract | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
-    | (Summon | Enrol | Vote | Veto | Halt | Decision)
+    | (JoinRequest | Join | Vote | Abort | Halt | Decision)
 )
 
 encode = msgspec.msgpack.Encoder().encode
@@ -261,12 +263,12 @@ def decode(payload: bytes | bytearray | memoryview) -> AnyMessage:
     return message
 
 
-def _check_rank(message: Want | Invite | Seating) -> None:
+def _check_rank(message: Want | Invite | Membership) -> None:
     if message.rank >= message.ranks:
         raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
 
 
-def _check_failure(message: TurnAway | Decline | Abandon | Ended | Withdraw | Veto | Halt) -> None:
+def _check_failure(message: TurnAway | Decline | Abandon | Ended | Withdraw | Abort | Halt) -> None:
     if message.status is Status.OK:
         raise ProtocolError("a failure whose status is OK")
 
@@ -295,6 +297,6 @@ def _check_axes(axes: Axes) -> None:
 _CHECKS: dict[type[Message], Callable[[Any], None]] = {
     Describe: _check_geometry,
     Fetch: _check_portions,
-    **dict.fromkeys((Want, Invite, Summon, Enrol), _check_rank),
-    **dict.fromkeys((TurnAway, Decline, Abandon, Ended, Withdraw, Veto, Halt), _check_failure),
+    **dict.fromkeys((Want, Invite, JoinRequest, Join), _check_rank),
+    **dict.fromkeys((TurnAway, Decline, Abandon, Ended, Withdraw, Abort, Halt), _check_failure),
 }

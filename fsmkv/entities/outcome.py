@@ -43,7 +43,7 @@ def _short_enough_to_send(cause: str) -> str:
 
 
 @attrs.frozen
-class Verdict:
+class Result:
     """A status and its cause: a clause, to be set in a sentence that names the key and the peer."""
 
     status: Status
@@ -51,7 +51,7 @@ class Verdict:
     reader: str = ""  # the address of the reader that brought it on an offer, if one did
 
 
-SUCCESS = Verdict(Status.OK, "")
+SUCCESS = Result(Status.OK, "")
 
 
 @attrs.frozen(kw_only=True)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from typing import Literal
 
 import attrs
 
+from fsmkv.entities import limits
 from fsmkv.entities.events import Peer
 from fsmkv.entities.messages import AnyMessage, Portion
-from fsmkv.entities.outcome import SUCCESS, Outcome, Status, TransferKind, Verdict
+from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status, TransferKind
 from fsmkv.layout.extent import Extent, Geometry
-from fsmkv.layout.shares import Share
+from fsmkv.layout.plan import Share
 from fsmkv.machines.copy import COPY, CopyState
 from fsmkv.machines.group import BALLOT, SEAT, TALLY, BallotState, SeatState, TallyState
 from fsmkv.machines.link import LinkState, LinkTrigger
@@ -21,7 +23,7 @@ from fsmkv.machines.pull import PULL, PullState
 from fsmkv.machines.table import Table
 
 NEVER = math.inf
-UNDECIDED = Verdict(Status.FAILED, "it ended with no verdict")
+UNDECIDED = Result(Status.FAILED, "it ended with no result")
 
 
 @attrs.define(eq=False)
@@ -53,12 +55,12 @@ class Link:
     caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
 
     # What depends on it.
-    feeds: dict[int, Feed] = attrs.Factory(dict)  # by pull
+    feeds: dict[int, PullSource] = attrs.Factory(dict)  # by pull
     readers: dict[int, Reader] = attrs.Factory(dict)
     pushes: dict[int, Offer] = attrs.Factory(dict)
     invitations: dict[str, Invitation] = attrs.Factory(dict)
     requests: dict[int, LinkRequest] = attrs.Factory(dict)
-    seats: dict[str, Seat] = attrs.Factory(dict)  # by group
+    seats: dict[str, Member] = attrs.Factory(dict)  # by group
 
     @property
     def carries_votes(self) -> bool:
@@ -78,7 +80,7 @@ class LinkRequest:
     kind: Literal["link", "unlink"]
     began_at: float
     timeout: float
-    verdicts: dict[str, Verdict]  # by address; OK until it is known otherwise
+    results: dict[str, Result]  # by address; OK until it is known otherwise
     state: RequestState = LINK_REQUEST.initial
     awaited: dict[Link, list[str]] = attrs.Factory(dict)  # with the addresses that each answers for
 
@@ -105,9 +107,9 @@ class Reader:
 
 @attrs.define(eq=False)
 class Declaration:
-    """How things will stand once a gate, and those before it, have been passed."""
+    """How things will stand once a fence, and those before it, have been passed."""
 
-    gate: int  # 0 once it has
+    fence: int  # 0 once it has
     extents: tuple[Extent, ...]
 
 
@@ -119,7 +121,7 @@ class Offer:
     key: str
     state: OfferState = OFFER.initial
     readers: dict[Reader, None] = attrs.Factory(dict)  # a set that keeps its order
-    verdict: Verdict = UNDECIDED
+    result: Result = UNDECIDED
 
     # Once the caller has offered it.
     operation: int = 0
@@ -136,7 +138,7 @@ class Offer:
     deadline: float = NEVER
     lease_ends_at: float = NEVER
     # By rank: a failure that may be an earlier attempt's, and when it counts unless that rank asks again.
-    graces: dict[int, tuple[float, Verdict]] = attrs.Factory(dict)
+    graces: dict[int, tuple[float, Result]] = attrs.Factory(dict)
     ranks: int = 0  # of the reading server, once one has come
     claimed: set[int] = attrs.Factory(set)
     released: int = 0
@@ -153,7 +155,7 @@ class Offer:
 
     def reset(self) -> None:
         """Let go of an attempt that has ended, and keep what is known of the key."""
-        blank = Offer(self.id, self.key, self.state, self.readers, self.verdict)
+        blank = Offer(self.id, self.key, self.state, self.readers, self.result)
         for field in attrs.fields(Offer):
             setattr(self, field.name, getattr(blank, field.name))
 
@@ -182,7 +184,7 @@ class Claim:
 
 
 @attrs.define(eq=False)
-class Feed:
+class PullSource:
     """One of a pull's sources. It is on its link's list until it has confirmed."""
 
     pull: Pull
@@ -207,12 +209,14 @@ class Pull:
     began_at: float
     timeout: float
     state: PullState = PULL.initial
-    verdict: Verdict = UNDECIDED
+    result: Result = UNDECIDED
     held: list[Declaration] = attrs.Factory(list)
     deadline: float = NEVER
     peer: str = ""  # the first source, or the one that failed
     sources: int = 0  # how many there are; an expect learns it from the first push
-    feeds: dict[int, Feed] = attrs.Factory(dict)  # by place in the caller's list, or by the pusher's rank
+    feeds: dict[int, PullSource] = attrs.Factory(
+        dict
+    )  # by place in the caller's list, or by the pusher's rank
     gaps: list[list[Share]] = attrs.Factory(list)  # what no source has been chosen for, in each cache
     granted: int = 0
     confirmed: int = 0
@@ -232,8 +236,8 @@ class Copy:
     targets: tuple[Extent, ...]
     began_at: float
     state: CopyState = COPY.initial
-    verdict: Verdict = SUCCESS
-    gate: int = 0
+    result: Result = SUCCESS
+    fence: int = 0
     job: int = 0
 
 
@@ -245,16 +249,16 @@ class Group:
     rank: int
     size: int
     addresses: tuple[str, ...] = ()
-    seats: dict[int, Seat] = attrs.Factory(dict)  # rank 0 has one for every rank, and the others one for it
+    seats: dict[int, Member] = attrs.Factory(dict)  # rank 0 has one for every rank, and the others one for it
 
     # By key, with whether it is sent, received or copied.
-    ballots: dict[str, Ballot] = attrs.Factory(dict)
-    unclaimed: dict[str, list[Ballot]] = attrs.Factory(dict)
-    tallies: dict[str, Tally] = attrs.Factory(dict)
+    ballots: dict[str, GroupRequest] = attrs.Factory(dict)
+    unclaimed: dict[str, list[GroupRequest]] = attrs.Factory(dict)
+    tallies: dict[str, Agreement] = attrs.Factory(dict)
 
 
 @attrs.define(eq=False)
-class Seat:
+class Member:
     table = SEAT
 
     id: int
@@ -265,7 +269,7 @@ class Seat:
 
 
 @attrs.define(eq=False)
-class Ballot:
+class GroupRequest:
     """One request of a group, as one rank sees it."""
 
     table = BALLOT
@@ -280,11 +284,11 @@ class Ballot:
     part: Offer | Pull | Copy | None = None  # this rank's transfer, until it ends
     outcome: Outcome | None = None  # of that
     peer_bytes: dict[str, int] = attrs.Factory(dict)
-    verdict: Verdict = UNDECIDED  # once it is known to have failed
+    result: Result = UNDECIDED  # once it is known to have failed
 
 
 @attrs.define(eq=False)
-class Tally:
+class Agreement:
     """The same request, as rank 0 counts it."""
 
     table = TALLY
@@ -296,8 +300,102 @@ class Tally:
     awaited: set[int]
     state: TallyState = TALLY.initial
     lost: set[int] = attrs.Factory(set)  # these fail it alone, and are told nothing
-    verdict: Verdict = SUCCESS
+    result: Result = SUCCESS
 
 
 Operation = Offer | Pull | Copy | LinkRequest
-Timed = Link | LinkRequest | Offer | Pull | Invitation | Seat | Ballot
+Timed = Link | LinkRequest | Offer | Pull | Invitation | Member | GroupRequest
+
+
+# When each record next needs attention.
+
+
+_SLACK = 64
+
+
+@attrs.define
+class Timers:
+    """One timer a record. Replaced entries stay in the heap until they surface or outnumber the rest."""
+
+    _due: dict[int, tuple[float, Timed]] = attrs.Factory(dict)
+    _heap: list[tuple[float, int]] = attrs.Factory(list)
+
+    def __len__(self) -> int:
+        return len(self._due)
+
+    def set(self, record: Timed, at: float) -> None:
+        if at == NEVER:
+            self.clear(record)
+            return
+        self._due[record.id] = at, record
+        heapq.heappush(self._heap, (at, record.id))
+        if len(self._heap) > 2 * len(self._due) + _SLACK:
+            self._heap = sorted((at, number) for number, (at, _) in self._due.items())
+
+    def clear(self, record: Timed) -> None:
+        self._due.pop(record.id, None)
+
+    def earliest(self) -> float:
+        while self._heap:
+            at, number = self._heap[0]
+            if number in self._due and self._due[number][0] == at:
+                return at
+            heapq.heappop(self._heap)
+        return NEVER
+
+    def pop_due(self, now: float) -> Timed | None:
+        if self.earliest() > now:
+            return None
+        _, number = heapq.heappop(self._heap)
+        return self._due.pop(number)[1]
+
+
+# All that one engine knows: its records, and the indexes by which events find them.
+
+
+@attrs.frozen
+class Settings:
+    lease: float
+    timeout: float
+    max_links: int = limits.MAX_LINKS
+
+
+@attrs.define
+class Core:
+    settings: Settings
+    closing: bool = False
+    shut_down: bool = False
+
+    operations: dict[int, Operation] = attrs.Factory(dict)
+    jobs: dict[int, Offer | PullSource | Copy] = attrs.Factory(dict)
+    fences: dict[int, Offer | Pull | Copy] = attrs.Factory(dict)
+
+    # By key. Sending, receiving and copying each have their own keys, so an engine can pull from itself.
+    offers: dict[str, Offer] = attrs.Factory(dict)
+    pulls: dict[str, Pull] = attrs.Factory(dict)
+    copies: dict[str, Copy] = attrs.Factory(dict)
+    invitations: dict[str, dict[int, Invitation]] = attrs.Factory(dict)  # then by rank
+    remembered: dict[str, Offer] = attrs.Factory(dict)  # the offers that are only a memory, oldest first
+
+    groups: dict[str, Group] = attrs.Factory(dict)
+    group_requests: dict[int, GroupRequest] = attrs.Factory(dict)  # by operation
+    unclaimed: dict[int, GroupRequest] = attrs.Factory(dict)
+
+    links: dict[int, Link] = attrs.Factory(dict)
+    routes: dict[str, Link] = attrs.Factory(dict)  # by address
+    peers: dict[str, list[Link]] = attrs.Factory(dict)  # the links that are up, by incarnation
+    links_coming_up: int = 0
+    readers: int = 0
+    invited: int = 0
+
+    timers: Timers = attrs.Factory(Timers)
+    wake_at: float = NEVER
+    last_number: int = -1
+
+    def record_of(self, operation: int) -> Operation | GroupRequest | None:
+        """A group's operation stays open after this rank's part in it has ended."""
+        return self.operations.get(operation) or self.group_requests.get(operation)
+
+    def new_number(self) -> int:
+        self.last_number += 2
+        return self.last_number

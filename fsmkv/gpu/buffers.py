@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fsmkv.gpu import cuda
-from fsmkv.gpu.moves import Pool
+from fsmkv.gpu.moves import DevicePool
 
 _PORTABLE_AND_MAPPED = 3  # for cudaHostAlloc and cudaHostRegister alike: every device reaches it
 
@@ -61,7 +61,7 @@ def pin(device: int, array: NDArray[Any]) -> None:
         cuda.release_with(array, device, unpin)
 
 
-def is_pinned(device: int, pool: Pool) -> bool:
+def is_pinned(device: int, pool: DevicePool) -> bool:
     """Whether a kernel can use all of some host memory, at the host's own addresses."""
     with contextlib.suppress(cuda.CudaError), cuda.on(device):
         return all(

@@ -121,7 +121,7 @@ def new_event() -> int:
     return int(runtime().eventCreateWithFlags(runtime().eventBlockingSync | runtime().eventDisableTiming))
 
 
-def ring_after(device: int, event: int, bell: native.Bell, number: int) -> None:
+def ring_after(device: int, event: int, bell: native.CudaEventWaiter, number: int) -> None:
     """A fault on the device ends the wait too, so the bell always rings."""
     try:
         bell.ring_after(number, _context(device), event, _addresses(BELL_CALLS))

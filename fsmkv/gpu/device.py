@@ -48,7 +48,7 @@ class Device:
             self._lanes = [Lane(cuda.new_stream(_PRIORITY), cuda.new_event(), *pair) for pair in parts]
         self.idle = list(self._lanes)
 
-    def launch(self, lane: Lane, plan: Plan, bell: native.Bell, job: int) -> None:
+    def launch(self, lane: Lane, plan: Plan, bell: native.CudaEventWaiter, job: int) -> None:
         """If this raises, the bell will not ring and the kernel is not running."""
         size, runtime = len(plan.packed), cuda.runtime()
         if size > lane.plan.nbytes:

@@ -67,7 +67,7 @@ class Watches:
     """
 
     def __init__(self, news: int) -> None:
-        self._bell = native.Bell(news)
+        self._bell = native.CudaEventWaiter(news)
         self._lock = threading.RLock()
         self._device = 0
         self._queues: list[_Queue] = []

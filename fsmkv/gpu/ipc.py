@@ -9,12 +9,12 @@ import attrs
 import msgspec
 
 from fsmkv.gpu import cuda
-from fsmkv.gpu.moves import ROW, Pool
+from fsmkv.gpu.moves import ROW, DevicePool
 
 _TOKEN_BYTES = 16
 
 # A process cannot open its own handles.
-_exported_here: weakref.WeakValueDictionary[bytes, Pool] = weakref.WeakValueDictionary()
+_exported_here: weakref.WeakValueDictionary[bytes, DevicePool] = weakref.WeakValueDictionary()
 
 
 class Export(msgspec.Struct, frozen=True, array_like=True):
@@ -26,7 +26,7 @@ class Export(msgspec.Struct, frozen=True, array_like=True):
     rows: bytes
 
 
-def export(pool: Pool) -> tuple[Pool, Export]:
+def export(pool: DevicePool) -> tuple[DevicePool, Export]:
     """The pool, now knowing whether it is plain, and what to tell a peer for as long as that pool lives."""
     token = secrets.token_bytes(_TOKEN_BYTES)
     try:
@@ -42,9 +42,9 @@ class Import:
 
     def __init__(self, exported: Export, shape: tuple[int, ...], itemsize: int, layers: int) -> None:
         self._exported, self._shape, self._itemsize, self._layers = exported, shape, itemsize, layers
-        self._pools: dict[int, Pool | None] = {}
+        self._pools: dict[int, DevicePool | None] = {}
 
-    def pool_for(self, device: int) -> Pool | None:
+    def pool_for(self, device: int) -> DevicePool | None:
         """None if the peer must send the bytes instead."""
         if (here := _exported_here.get(self._exported.token)) is not None:
             return here  # which is held only by the jobs that read it
@@ -54,7 +54,7 @@ class Import:
                 self._pools[device] = self._open(device)
         return self._pools[device]
 
-    def _open(self, device: int) -> Pool:
+    def _open(self, device: int) -> DevicePool:
         _, handles, allocations, offsets = msgspec.structs.astuple(self._exported)
         if not len(handles) <= len(allocations) == self._layers == len(offsets) / ROW.size:
             raise ValueError("the export does not describe each layer")
@@ -70,7 +70,7 @@ class Import:
         if any(offset >= len(region) for region, (offset, *_) in rows):
             raise ValueError("a layer starts outside its allocation")
         packed = b"".join(ROW.pack(region.start + offset, *strides) for region, (offset, *strides) in rows)
-        pool = Pool(device, self._shape, self._itemsize, packed, mappings)
+        pool = DevicePool(device, self._shape, self._itemsize, packed, mappings)
         _require_within(pool, regions)
         return pool
 
@@ -90,7 +90,7 @@ def _close(addresses: list[int]) -> None:
         cuda.close_handle(address)
 
 
-def _export(pool: Pool, token: bytes) -> Export:
+def _export(pool: DevicePool, token: bytes) -> Export:
     assert pool.device is not None
     with cuda.on(pool.device):
         regions = [cuda.allocation_holding(span.start) for span in pool.spans()]
@@ -102,7 +102,7 @@ def _export(pool: Pool, token: bytes) -> Export:
     return Export(token, handles, [indexes[region.start] for region in regions], offsets)
 
 
-def _require_within(pool: Pool, regions: list[range]) -> None:
+def _require_within(pool: DevicePool, regions: list[range]) -> None:
     """A stray access would end all CUDA work in this process."""
     for span, region in zip(pool.spans(), regions, strict=True):
         if span.start < region.start or span.stop > region.stop:

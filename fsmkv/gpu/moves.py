@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from fsmkv.layout.numbers import BLOCK_ID
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 
 TILE_BYTES = 8192
 ROW = struct.Struct("=Q5q")  # a layer's address and strides, as `native.Pool.rows` gives them
@@ -17,7 +17,7 @@ _LARGEST_WORD = (1 << 64) - 1
 
 
 @attrs.frozen(eq=False)
-class Pool:
+class DevicePool:
     """Where a cache's layers lie, at addresses that a kernel can use."""
 
     device: int | None  # None for pinned host memory, which every device reaches
@@ -33,8 +33,8 @@ class Pool:
 
 
 class Leg(NamedTuple):
-    pool: Pool
-    walk: Walk
+    pool: DevicePool
+    walk: CopyPlan
 
     @property
     def device(self) -> int | None:
@@ -75,7 +75,7 @@ def pack(moves: Sequence[Move]) -> Plan:
     """Raises ValueError unless every move stays inside its pools."""
     headers, lists, tiles = [], bytearray(), 0
 
-    def describe(side: Leg | Flat, walk: Walk, start: int) -> tuple[int, ...]:
+    def describe(side: Leg | Flat, walk: CopyPlan, start: int) -> tuple[int, ...]:
         if isinstance(side, Flat):
             origin = (side.address - start) & _LARGEST_WORD
             return 0, 0, *_divisor(walk.grain), walk.start % walk.grain, 0, origin
@@ -102,7 +102,7 @@ def _divisor(value: int) -> tuple[int, int]:
     return value, _LARGEST_WORD // value
 
 
-def _measure_both(source: Leg | Flat, target: Leg | Flat) -> tuple[Walk, tuple[int, ...]]:
+def _measure_both(source: Leg | Flat, target: Leg | Flat) -> tuple[CopyPlan, tuple[int, ...]]:
     first, *others = [side for side in (source, target) if isinstance(side, Leg)]
     measures = _measure(first)
     if others and _measure(others[0]) != measures:

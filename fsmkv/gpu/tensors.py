@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fsmkv.gpu import buffers, cuda
-from fsmkv.gpu.moves import ROW, Pool, span
+from fsmkv.gpu.moves import ROW, DevicePool, span
 
 _CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for plain and managed memory
 _READ_ONLY = 1
@@ -104,9 +104,9 @@ def zeros(device: int, count: int, dtype: np.dtype[Any]) -> Any:
     return cuda.cupy().ndarray((count,), dtype, buffer.memory.data)
 
 
-def pool_of(views: Sequence[Any]) -> Pool:
+def pool_of(views: Sequence[Any]) -> DevicePool:
     rows = b"".join(ROW.pack(view.data.ptr, *view.strides) for view in views)
-    return Pool(views[0].data.device_id, views[0].shape, views[0].itemsize, rows, views)
+    return DevicePool(views[0].data.device_id, views[0].shape, views[0].itemsize, rows, views)
 
 
 def _from_torch(tensor: Any) -> Tensor:

@@ -25,7 +25,7 @@ class Workers:
 
     def __init__(self, news: int) -> None:
         self.devices: dict[int, Device] = {}
-        self._bell = native.Bell(news)
+        self._bell = native.CudaEventWaiter(news)
         self._lock = threading.RLock()
         self._queues: dict[Device, OrderedDict[int, _Launch]] = {}
         self._running: dict[int, tuple[_Launch, Lane]] = {}

@@ -2,65 +2,65 @@
 
 from fsmkv.entities.effects import CopyLocally, Stop
 from fsmkv.entities.events import CopyCalled, JobEnded
-from fsmkv.entities.outcome import Outcome, Status, Verdict
+from fsmkv.entities.outcome import Outcome, Result, Status
 from fsmkv.entities.records import Copy
 from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons
-from fsmkv.handlers.turn import Turn
-from fsmkv.layout import plan, shares
+from fsmkv.handlers.context import EngineContext
+from fsmkv.layout import plan
 from fsmkv.machines.copy import CopyState, CopyTrigger
 
 
-def on_copy_called(turn: Turn, call: CopyCalled) -> None:
+def on_copy_called(turn: EngineContext, call: CopyCalled) -> None:
     core = turn.core
     if call.key in core.copies:
         raise Error(f"key {call.key!r} is still open: its copy has no outcome yet")
     copy = Copy(call.operation, call.key, call.sources, call.targets, turn.now)
     core.operations[copy.id] = core.copies[copy.key] = copy
-    if verdict := _mismatch(copy):
-        copy.verdict = verdict
+    if result := _mismatch(copy):
+        copy.result = result
         _end(turn, copy, CopyTrigger.MISMATCH)
     elif all(first == end for first, end in _ranges(copy)):
         _end(turn, copy, CopyTrigger.NOTHING_TO_COPY)
-    elif call.gate:
+    elif call.fence:
         turn.advance(copy, CopyTrigger.WAIT)
-        copy.gate = call.gate
-        core.gates[copy.gate] = copy
+        copy.fence = call.fence
+        core.fences[copy.fence] = copy
     else:
         start(turn, copy)
 
 
-def start(turn: Turn, copy: Copy) -> None:
+def start(turn: EngineContext, copy: Copy) -> None:
     turn.advance(copy, CopyTrigger.COPY)
     copy.job = turn.core.new_number()
     turn.core.jobs[copy.job] = copy
     turn.emit(CopyLocally(copy.job, copy.id, *zip(*_walks(copy), strict=True)))
 
 
-def cancel(turn: Turn, copy: Copy, verdict: Verdict) -> None:
+def cancel(turn: EngineContext, copy: Copy, result: Result) -> None:
     if copy.state is CopyState.WAITING:
-        copy.verdict = verdict
-        if turn.core.gates.pop(copy.gate, None):
-            turn.emit(Stop(copy.gate))
+        copy.result = result
+        if turn.core.fences.pop(copy.fence, None):
+            turn.emit(Stop(copy.fence))
         _end(turn, copy, CopyTrigger.CANCEL)
         return
     if copy.state is CopyState.COPYING:
-        copy.verdict = verdict
+        copy.result = result
         turn.emit(Stop(copy.job))
     turn.advance(copy, CopyTrigger.CANCEL)
 
 
-def on_job_ended(turn: Turn, copy: Copy, event: JobEnded) -> None:
+def on_job_ended(turn: EngineContext, copy: Copy, event: JobEnded) -> None:
     if event.failure is not None and copy.state is CopyState.COPYING:
-        copy.verdict = Verdict(Status.FAILED, event.failure)
+        copy.result = Result(Status.FAILED, event.failure)
     _end(turn, copy, CopyTrigger.COPIED)
 
 
-def _mismatch(copy: Copy) -> Verdict | None:
-    if verdict := extents.disagreement(copy.sources, copy.targets):
-        return verdict
+def _mismatch(copy: Copy) -> Result | None:
+    if result := extents.disagreement(copy.sources, copy.targets):
+        return result
     for position, (source, target) in enumerate(zip(copy.sources, copy.targets, strict=True)):
-        if gaps := shares.divide([shares.all_of(target.cache.layout)], source.cache.layout)[1]:
+        if gaps := plan.divide([plan.all_of(target.cache.layout)], source.cache.layout)[1]:
             return extents.uncovered(copy.targets, position, gaps[0])
     return extents.misfit(copy.sources, copy.targets, range(len(copy.targets)))
 
@@ -77,26 +77,26 @@ def _payload_bytes(copy: Copy) -> int:
     return sum((end - start) * size for (start, end), size in zip(_ranges(copy), sizes, strict=True))
 
 
-def _walks(copy: Copy) -> list[tuple[plan.Walk, plan.Walk]]:
+def _walks(copy: Copy) -> list[tuple[plan.CopyPlan, plan.CopyPlan]]:
     walks = []
     for source, target in zip(copy.sources, copy.targets, strict=True):
-        share = shares.all_of(target.cache.layout)
+        share = plan.all_of(target.cache.layout)
         goal = plan.frontier(source, target, share)
         for part in plan.slices_between(share, (target.start,) * len(goal), goal):
             walks.append(plan.walks(source, target, part))
     return walks
 
 
-def _end(turn: Turn, copy: Copy, trigger: CopyTrigger) -> None:
+def _end(turn: EngineContext, copy: Copy, trigger: CopyTrigger) -> None:
     turn.advance(copy, trigger)
     del turn.core.copies[copy.key]
-    ok = copy.verdict.status is Status.OK
+    ok = copy.result.status is Status.OK
     ranges = _ranges(copy) if ok else extents.asked(copy.targets)
     outcome = Outcome(
         key=copy.key,
         kind="copy",
-        status=copy.verdict.status,
-        reason=reasons.sentence("copy", copy.key, "", copy.verdict),
+        status=copy.result.status,
+        reason=reasons.sentence("copy", copy.key, "", copy.result),
         ranges=ranges,
         nbytes=_payload_bytes(copy) if ok else 0,
         copying=turn.now - copy.began_at,

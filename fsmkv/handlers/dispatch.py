@@ -4,38 +4,38 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from fsmkv.entities import events, messages
-from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Drained, Stopped, Wake
-from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.outcome import Result, Status
 from fsmkv.entities.records import (
     NEVER,
-    Ballot,
     Copy,
-    Feed,
+    Core,
+    GroupRequest,
     Invitation,
     Link,
     LinkRequest,
+    Member,
     Offer,
     Pull,
-    Seat,
+    PullSource,
 )
 from fsmkv.errors import Error
-from fsmkv.handlers import copies, gates, reasons
+from fsmkv.handlers import copies, fences, reasons
 from fsmkv.handlers.cancelling import cancel
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.groups import ballots, joining, losses, seats, tallies
 from fsmkv.handlers.links import caches, heartbeats, linking, unlinking
 from fsmkv.handlers.receiving import invitations, pull_endings, pulls
 from fsmkv.handlers.sending import offer_endings, offers, readers
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, UNCONNECTED, LinkState, LinkTrigger
 
 
-def step(core: Core, now: float, event: events.Event) -> Turn:
+def step(core: Core, now: float, event: events.Event) -> EngineContext:
     """Apply an event. A caller's mistake raises `Error`, and leaves the core as it was."""
     kind: Any = type(event)
     if core.closing and kind in (_ANY_WORK if core.shut_down else _NEW_WORK):
         raise Error("the engine is closed")
-    turn = Turn(core, now)
+    turn = EngineContext(core, now)
     if kind in _TRANSFER_CALLS and event.group:  # type: ignore[attr-defined]
         ballots.on_call(turn, event, _ON_EVENT[kind])  # type: ignore[arg-type]
     else:
@@ -45,16 +45,16 @@ def step(core: Core, now: float, event: events.Event) -> Turn:
     if (due := core.timers.earliest()) < core.wake_at:
         core.wake_at = due
         turn.emit(Wake(due))
-    if core.closing and not (core.operations or core.ballots or core.links_coming_up):
+    if core.closing and not (core.operations or core.group_requests or core.links_coming_up):
         turn.emit(Stopped() if core.shut_down else Drained())
     return turn
 
 
-def _follow_up(turn: Turn) -> None:
+def _follow_up(turn: EngineContext) -> None:
     """What would surprise a handler in the middle of its work waits until it is done."""
     if turn.reports:
         report = turn.reports.pop(0)
-        if ballot := turn.core.ballots.get(report.operation):
+        if ballot := turn.core.group_requests.get(report.operation):
             ballots.on_reported(turn, ballot, report)
     elif turn.to_itself:
         seat, motion = turn.to_itself.pop(0)
@@ -63,12 +63,12 @@ def _follow_up(turn: Turn) -> None:
         unlinking.close_if_idle(turn, turn.maybe_idle.popitem()[1])
 
 
-def _on_motion(turn: Turn, link: Link, motion: messages.Motion) -> None:
-    seat = seats.sender(link, motion, is_for_rank_0=isinstance(motion, messages.Vote | messages.Veto))
+def _on_motion(turn: EngineContext, link: Link, motion: messages.GroupMessage) -> None:
+    seat = seats.sender(link, motion, is_for_rank_0=isinstance(motion, messages.Vote | messages.Abort))
     _ON_MOTION[type(motion)](turn, seat, motion)
 
 
-def _on_received(turn: Turn, event: events.Received) -> None:
+def _on_received(turn: EngineContext, event: events.Received) -> None:
     link = turn.core.links.get(event.link)
     if link is None or link.state in UNCONNECTED:
         turn.late(CLIENT_LINK, LinkState.CLOSED, LinkTrigger.MESSAGE, event.link)
@@ -85,14 +85,14 @@ def _on_received(turn: Turn, event: events.Received) -> None:
         unlinking.on_violation(turn, link, str(violation))
 
 
-def _on_pull_called(turn: Turn, call: events.PullCalled) -> None:
+def _on_pull_called(turn: EngineContext, call: events.PullCalled) -> None:
     if call.sources:
         pulls.on_pull_called(turn, call)
     else:
         invitations.on_expect_called(turn, call)
 
 
-def _on_ready_called(turn: Turn, call: events.ReadyCalled) -> None:
+def _on_ready_called(turn: EngineContext, call: events.ReadyCalled) -> None:
     match turn.core.operations.get(call.operation):
         case Offer() as offer:
             offers.on_ready(turn, offer, call)
@@ -100,17 +100,17 @@ def _on_ready_called(turn: Turn, call: events.ReadyCalled) -> None:
             pulls.on_ready(turn, pull, call)
 
 
-def _on_cancel_called(turn: Turn, call: events.CancelCalled) -> None:
+def _on_cancel_called(turn: EngineContext, call: events.CancelCalled) -> None:
     record = turn.core.record_of(call.operation)
-    if isinstance(record, Ballot):
+    if isinstance(record, GroupRequest):
         ballots.object_to(turn, record, reasons.CANCELLED)
     elif record:
         cancel(turn, record, reasons.CANCELLED)
 
 
-def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
+def _on_job_ended(turn: EngineContext, event: events.JobEnded) -> None:
     match turn.core.jobs.pop(event.job):
-        case Feed() as feed:
+        case PullSource() as feed:
             pulls.on_job_ended(turn, feed, event)
         case Offer() as offer:
             offer_endings.on_send_ended(turn, offer, event)
@@ -118,25 +118,25 @@ def _on_job_ended(turn: Turn, event: events.JobEnded) -> None:
             copies.on_job_ended(turn, copy, event)
 
 
-def _on_gate_passed(turn: Turn, event: events.GatePassed) -> None:
-    match turn.core.gates.pop(event.gate, None):
+def _on_fence_passed(turn: EngineContext, event: events.FencePassed) -> None:
+    match turn.core.fences.pop(event.fence, None):
         case Offer() | Pull() | Copy() as record if event.failure is not None:
-            cancel(turn, record, Verdict(Status.FAILED, f"its event failed: {event.failure}"))
-        case Offer() as offer if gates.pass_through(offer, event.gate):
+            cancel(turn, record, Result(Status.FAILED, f"its event failed: {event.failure}"))
+        case Offer() as offer if fences.pass_through(offer, event.fence):
             offers.on_declared(turn, offer)
-        case Pull() as pull if gates.pass_through(pull, event.gate):
+        case Pull() as pull if fences.pass_through(pull, event.fence):
             pulls.on_declared(turn, pull)
         case Copy() as copy:
             copies.start(turn, copy)
 
 
-def _on_tick(turn: Turn, _: events.Tick) -> None:
+def _on_tick(turn: EngineContext, _: events.Tick) -> None:
     turn.core.wake_at = NEVER
     while record := turn.core.timers.pop_due(turn.now):
         _ON_DUE[type(record)](turn, record)
 
 
-def _on_drain_called(turn: Turn, _: events.DrainCalled) -> None:
+def _on_drain_called(turn: EngineContext, _: events.DrainCalled) -> None:
     """No more will be offered or expected, so peers that wait for that are told at once."""
     core = turn.core
     core.closing = True
@@ -149,22 +149,22 @@ def _on_drain_called(turn: Turn, _: events.DrainCalled) -> None:
                 invitations.turn_down(turn, invitation.link, key)
 
 
-def _on_shutdown_called(turn: Turn, _: events.ShutdownCalled) -> None:
+def _on_shutdown_called(turn: EngineContext, _: events.ShutdownCalled) -> None:
     core = turn.core
     core.closing = core.shut_down = True
     for operation in list(core.operations.values()):
         cancel(turn, operation, reasons.SHUT_DOWN)
     for link in list(core.links.values()):
-        unlinking.close(turn, link, LinkTrigger.FORCE, Verdict(Status.PEER_LOST, "the engine was closed"))
+        unlinking.close(turn, link, LinkTrigger.FORCE, Result(Status.PEER_LOST, "the engine was closed"))
 
 
 _TRANSFER_CALLS = set(get_args(events.TransferCall))
 _NEW_WORK = {*_TRANSFER_CALLS, events.LinkCalled, events.UnlinkCalled, events.GroupCalled}
 _ANY_WORK = _NEW_WORK | {events.DeclineCalled, events.RefuseCalled, events.BackedOut}
 _ABOUT_THE_LINK = {messages.Welcome, messages.TurnAway, messages.Notice, messages.Goodbye}
-_NOT_FOR_STRANGERS = {messages.Decline, messages.Abandon, messages.Summon, messages.Enrol}
+_NOT_FOR_STRANGERS = {messages.Decline, messages.Abandon, messages.JoinRequest, messages.Join}
 
-_ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
+_ON_EVENT: dict[type[events.Event], Callable[[EngineContext, Any], None]] = {
     events.OfferCalled: offers.on_offer_called,
     events.PullCalled: _on_pull_called,
     events.CopyCalled: copies.on_copy_called,
@@ -189,18 +189,18 @@ _ON_EVENT: dict[type[events.Event], Callable[[Turn, Any], None]] = {
     events.PathBroke: linking.on_broken,
     events.SendNeeded: pulls.on_send_needed,
     events.JobEnded: _on_job_ended,
-    events.GatePassed: _on_gate_passed,
+    events.FencePassed: _on_fence_passed,
     events.Tick: _on_tick,
 }
 
-_ON_MOTION: dict[type[messages.Message], Callable[[Turn, Seat, Any], None]] = {
+_ON_MOTION: dict[type[messages.Message], Callable[[EngineContext, Member, Any], None]] = {
     messages.Vote: tallies.on_vote,
-    messages.Veto: tallies.on_veto,
+    messages.Abort: tallies.on_veto,
     messages.Halt: ballots.on_halt,
     messages.Decision: ballots.on_decision,
 }
 
-_ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
+_ON_MESSAGE: dict[type[messages.Message], Callable[[EngineContext, Link, Any], None]] = {
     messages.Welcome: linking.on_welcome,
     messages.TurnAway: linking.on_turn_away,
     messages.Beat: lambda turn, link, beat: None,  # being heard is all that it is for
@@ -222,17 +222,17 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[Turn, Link, Any], None]] = {
     messages.Confirmed: pulls.on_confirmed,
     messages.Ended: pulls.on_ended,
     messages.Withdraw: readers.on_withdraw,
-    messages.Summon: joining.on_summon,
-    messages.Enrol: joining.on_enrol,
+    messages.JoinRequest: joining.on_summon,
+    messages.Join: joining.on_enrol,
     **dict.fromkeys(_ON_MOTION, _on_motion),
 }
 
-_ON_DUE: dict[type, Callable[[Turn, Any], None]] = {
+_ON_DUE: dict[type, Callable[[EngineContext, Any], None]] = {
     Link: linking.on_due,
     LinkRequest: unlinking.on_request_due,
     Offer: offers.on_due,
     Pull: pull_endings.on_due,
     Invitation: invitations.drop,
-    Seat: losses.on_due,
-    Ballot: ballots.on_due,
+    Member: losses.on_due,
+    GroupRequest: ballots.on_due,
 }

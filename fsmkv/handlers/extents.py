@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from fsmkv.entities.events import ReadyCalled
-from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.outcome import Result, Status
 from fsmkv.errors import Error
 from fsmkv.layout import layout, plan
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.numbers import MAX_LISTED_BLOCKS
-from fsmkv.layout.shares import Share
+from fsmkv.layout.plan import Share
 
 
 def advanced(extents: Sequence[Extent], call: ReadyCalled) -> tuple[Extent, ...]:
@@ -36,28 +36,28 @@ def within(targets: Sequence[Extent], call: ReadyCalled) -> ReadyCalled:
 
 def repeats_the_last(extents: Sequence[Extent], call: ReadyCalled) -> bool:
     """Whether this is a bare `ready()` after the last one, which is harmless."""
-    is_bare = call.final and call.aux is None and not call.gate and all(p.is_empty for p in call.progress)
+    is_bare = call.final and call.aux is None and not call.fence and all(p.is_empty for p in call.progress)
     return extents[0].final and is_bare
 
 
-def disagreement(sources: Sequence[Extent], targets: Sequence[Extent]) -> Verdict | None:
+def disagreement(sources: Sequence[Extent], targets: Sequence[Extent]) -> Result | None:
     if len(sources) != len(targets):
         counts = f"the source lists {len(sources)} caches and the receiver {len(targets)}"
-        return Verdict(Status.INCOMPATIBLE, counts)
+        return Result(Status.INCOMPATIBLE, counts)
     for position, source in enumerate(sources):
         if cause := layout.disagreement(source.cache.layout, targets[position].cache.layout):
-            return Verdict(Status.INCOMPATIBLE, _which(targets, position) + cause)
+            return Result(Status.INCOMPATIBLE, _which(targets, position) + cause)
     return None
 
 
-def uncovered(targets: Sequence[Extent], position: int, gap: Share) -> Verdict:
-    return Verdict(Status.INVALID, f"{_which(targets, position)}no source holds {gap}")
+def uncovered(targets: Sequence[Extent], position: int, gap: Share) -> Result:
+    return Result(Status.INVALID, f"{_which(targets, position)}no source holds {gap}")
 
 
-def misfit(sources: Sequence[Extent], targets: Sequence[Extent], positions: Iterable[int]) -> Verdict | None:
+def misfit(sources: Sequence[Extent], targets: Sequence[Extent], positions: Iterable[int]) -> Result | None:
     for position in positions:
         if cause := plan.misfit(sources[position], targets[position]):
-            return Verdict(Status.INVALID, _which(targets, position) + cause)
+            return Result(Status.INVALID, _which(targets, position) + cause)
     return None
 
 

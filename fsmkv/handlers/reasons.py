@@ -1,23 +1,23 @@
 """The sentences in which outcomes explain themselves."""
 
-from fsmkv.entities.outcome import Kind, Status, Verdict
+from fsmkv.entities.outcome import Kind, Result, Status
 from fsmkv.entities.records import Link
 
-CANCELLED = Verdict(Status.CANCELLED, "its caller cancelled it")
-SHUT_DOWN = Verdict(Status.CANCELLED, "its engine was closed")
+CANCELLED = Result(Status.CANCELLED, "its caller cancelled it")
+SHUT_DOWN = Result(Status.CANCELLED, "its engine was closed")
 ONLY_ITS_OWN_USER = (
     "an engine with no secret serves only its own user on its own host: give both engines a secret, "
     "or secret=False"
 )
 
 
-def sentence(kind: Kind, key: str, peer: str, verdict: Verdict, peers: int = 1) -> str:
+def sentence(kind: Kind, key: str, peer: str, result: Result, peers: int = 1) -> str:
     subject = f"The {kind} of {key!r}"
     if peer:
         subject += f" {'to' if kind in ('offer', 'push') else 'from'} {peer}"
     if peers > 1:
         subject += f" and {peers - 1} more"
-    return f"{subject} succeeded." if verdict.status is Status.OK else f"{subject} failed: {verdict.cause}."
+    return f"{subject} succeeded." if result.status is Status.OK else f"{subject} failed: {result.cause}."
 
 
 def after_loss(link: Link, cause: str) -> str:

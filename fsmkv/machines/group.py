@@ -2,7 +2,7 @@
 
 Every rank has a ballot for it, and rank 0 a tally too. A rank votes once its own transfer has drained, and
 rank 0 decides once every rank has voted or been lost. So no outcome comes while a rank still uses its
-blocks, and as one rank decides, all hear the same verdicts in the same order.
+blocks, and as one rank decides, all hear the same results in the same order.
 """
 
 from enum import StrEnum, auto

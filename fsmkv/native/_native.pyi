@@ -157,10 +157,10 @@ class Workers:
         """End the threads. In a forked child, which has none, only close the descriptors."""
 
 @final
-class Bell:
+class CudaEventWaiter:
     """Waits for CUDA events on threads of its own, and makes an eventfd readable as each passes."""
 
-    def __new__(cls, news: int, /) -> Bell: ...
+    def __new__(cls, news: int, /) -> CudaEventWaiter: ...
     def ring(self, number: int, /) -> None: ...
     def ring_after(self, number: int, context: int, event: int, functions: tuple[int, ...], /) -> None:
         """The functions are the addresses of `gpu.cuda.BELL_CALLS`. Raises OSError if no thread can start."""
@@ -191,14 +191,14 @@ class Words:
         """Wake all that `wait` on a word, in any process. Returns how many there were."""
 
 @final
-class Heart:
+class HeartbeatSender:
     """A thread that stores the monotonic clock, in microseconds, at `beat` while `owner` holds `name`."""
 
-    def __new__(cls, words: Words, beat: int, owner: int, name: int, period: float, /) -> Heart: ...
+    def __new__(cls, words: Words, beat: int, owner: int, name: int, period: float, /) -> HeartbeatSender: ...
     def stop(self) -> None: ...
 
 @final
-class Lookout:
+class HeartbeatMonitor:
     """Samples words that nobody rings for. A pulse is still once its word has not changed for `timeout`."""
 
     def __new__(
@@ -211,7 +211,7 @@ class Lookout:
         period: float,
         timeout: float,
         /,
-    ) -> Lookout: ...
+    ) -> HeartbeatMonitor: ...
     def wait(self, seconds: float, rings: int, expected: int, /) -> bool:
         """Whether the bell or the watched word left these values, or a pulse stopped or resumed, in time.
 

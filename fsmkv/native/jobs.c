@@ -1,5 +1,5 @@
 #include "jobs.h"
-#include "courtesy.h"
+#include "yield_policy.h"
 
 #include <signal.h>
 #include <sys/eventfd.h>

@@ -42,7 +42,7 @@ void jobs_add(Jobs *jobs, Job *job);
 void jobs_halt(Jobs *jobs, Job *job, int error);
 void jobs_leave(Jobs *jobs, Job *job, uint64_t moved); /* undoes `job->busy++` */
 void jobs_announce(Jobs *jobs);
-void jobs_give_way(Jobs *jobs); /* drops the lock meanwhile: see `courtesy.h` */
+void jobs_give_way(Jobs *jobs); /* drops the lock meanwhile: see `yield_policy.h` */
 
 /* Takes up to `most` bytes of the queue's first job, which then goes to the back, so that none starves. */
 Job *jobs_claim(List *queue, uint64_t most, uint64_t *offset, uint64_t *length);

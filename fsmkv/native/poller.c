@@ -4,7 +4,7 @@
  * sending and receiving, which never block, keep it. The fields need the GIL unless they are atomic. */
 #include "glue.h"
 #include "clock.h"
-#include "courtesy.h"
+#include "yield_policy.h"
 #include "shield.h"
 
 #include <poll.h>

@@ -4,9 +4,8 @@ import secrets
 import time
 from typing import Any
 
-from fsmkv.trace.recording.kind import Kind
-from fsmkv.trace.recording.recorder import Recorder, checked_options
-from fsmkv.trace.recording.writer import Writer
+from fsmkv.trace.kinds import Kind
+from fsmkv.trace.record import Recorder, Writer, checked_options
 from fsmkv.transports import descriptors
 
 

@@ -12,21 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from fsmkv.entities import events
-from fsmkv.entities.core import Core, Settings
+from fsmkv.entities.records import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.gpu.events import as_event
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.control.handshake import UNCHECKED_PAYLOAD, Hello
-from fsmkv.runtime.control.meeting import Identity
+from fsmkv.runtime.completions import Completion, Completions
 from fsmkv.runtime.driver import Driver
-from fsmkv.runtime.outcomes.inbox import Inbox
-from fsmkv.runtime.outcomes.tray import Slot
+from fsmkv.runtime.handshake import UNCHECKED_PAYLOAD, Hello
+from fsmkv.runtime.negotiation import Identity
 from fsmkv.runtime.progress import ProgressThread
-from fsmkv.runtime.service import Gate, Result, Service
-from fsmkv.trace.recording.recorder import Recorder
-from fsmkv.trace.recording.writer import Writer
+from fsmkv.runtime.service import Answer, Fence, Service
+from fsmkv.trace.record import Recorder, Writer
 from fsmkv.transports import descriptors, library_of
-from fsmkv.transports.host import Host
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Memory, Order, allocate
 
 
@@ -56,14 +54,16 @@ class LiveService(Service):
                 features = () if checksum else (UNCHECKED_PAYLOAD,)
                 hello = Hello(secrets.token_hex(8), address, settings.lease, names, features=features)
                 core = Core(settings)
-                self._host = Host()
+                self._host = CopyEngine()
                 on_failure.callback(self._host.close)
                 if library:
-                    from fsmkv.transports.staging.depot import Depot  # other engines never load staging
+                    from fsmkv.transports.staging.depot import StagingPool  # other engines never load staging
 
                     # Where it listens says nothing of where its peers are, since it may dial them.
                     on_loopback = not (secret or trusts_all)
-                    self._host.depot = Depot(library, self._host, on_loopback=on_loopback, checksum=checksum)
+                    self._host.depot = StagingPool(
+                        library, self._host, on_loopback=on_loopback, checksum=checksum
+                    )
                 if trace:
                     self._recorder = Recorder(*trace)
                     on_failure.callback(self._recorder.close, "the engine did not start")
@@ -87,10 +87,10 @@ class LiveService(Service):
     def feed(self, event: events.Event) -> bool:
         return self.driver.submit(event)
 
-    def look(self, question: Callable[[Core], Result]) -> Result:
+    def look(self, question: Callable[[Core], Answer]) -> Answer:
         return self.driver.look(question)
 
-    def start(self, slot: Slot, event: events.Event) -> None:
+    def start(self, slot: Completion, event: events.Event) -> None:
         super().start(slot, event)
         if slot.group and not self._would_wait_for_itself():
             # The call may have taken over a failure of its group's, and another thread may be carrying that
@@ -119,11 +119,11 @@ class LiveService(Service):
     def as_event(self, after: object) -> Any:
         return as_event(after)
 
-    def watch_event(self, gate: Gate) -> None:
-        self._host.watch(gate.number, gate.event)
+    def watch_event(self, fence: Fence) -> None:
+        self._host.watch(fence.number, fence.event)
 
     @property
-    def inbox(self) -> Inbox:
+    def inbox(self) -> Completions:
         self._require_own_process()
         return self._inbox
 

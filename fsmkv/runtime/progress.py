@@ -12,9 +12,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from fsmkv.entities import events
-from fsmkv.entities.core import Core
+from fsmkv.entities.records import Core
 from fsmkv.runtime.driver import Driver
-from fsmkv.runtime.switchboard import Switchboard
+from fsmkv.runtime.reactor import Reactor
 from fsmkv.transports import descriptors
 
 LAST_DIAL_SECONDS = 0.5
@@ -29,7 +29,7 @@ class _Loop(asyncio.SelectorEventLoop):
 class ProgressThread:
     """Nothing that it holds leads back to the public objects, so it can be stopped when they are dropped."""
 
-    def __init__(self, make_driver: Callable[[Switchboard], Driver]) -> None:
+    def __init__(self, make_driver: Callable[[Reactor], Driver]) -> None:
         started: Future[Driver] = Future()
         self._make_driver = make_driver
         self._process = os.getpid()
@@ -67,7 +67,7 @@ class ProgressThread:
 
     def _run(self, started: Future[Driver]) -> None:
         try:
-            board = Switchboard()
+            board = Reactor()
             self._loop = loop = _Loop(board)
             for waker in vars(loop).values():
                 if isinstance(waker, socket.socket):
@@ -82,7 +82,7 @@ class ProgressThread:
             loop.close()
             atexit.unregister(self.stop)
 
-    async def _serve(self, board: Switchboard, started: Future[Driver]) -> None:
+    async def _serve(self, board: Reactor, started: Future[Driver]) -> None:
         try:
             driver = self._make_driver(board)
         except Exception as problem:

@@ -6,27 +6,26 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from fsmkv.entities import events
-from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.limits import MAX_OPEN_CACHES
 from fsmkv.entities.outcome import Outcome
+from fsmkv.entities.records import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.outcomes.inbox import Inbox
-from fsmkv.runtime.outcomes.tray import Slot
+from fsmkv.runtime.completions import Completion, Completions
 from fsmkv.transports.memory import Memory, Order
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 
-class Gate(NamedTuple):
+class Fence(NamedTuple):
     """A caller's `after`, and the number by which the core knows it."""
 
     number: int
     event: Any
 
 
-NO_GATE = Gate(0, None)
+NO_FENCE = Fence(0, None)
 
 
 class Service(ABC):
@@ -36,14 +35,14 @@ class Service(ABC):
         self.settings = settings
         self.new_number = itertools.count(2, 2).__next__
         self.closing = False
-        self._inbox = Inbox()
+        self._inbox = Completions()
 
     @abstractmethod
     def feed(self, event: events.Event) -> bool:
         """Give the core an event; False if the engine has stopped. A caller's mistake raises `Error`."""
 
     @abstractmethod
-    def look(self, question: Callable[[Core], Result]) -> Result: ...
+    def look(self, question: Callable[[Core], Answer]) -> Answer: ...
 
     @abstractmethod
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory: ...
@@ -59,14 +58,14 @@ class Service(ABC):
         """Raises `Error` for what is not a GPU event."""
 
     @abstractmethod
-    def watch_event(self, gate: Gate) -> None:
-        """Feed `GatePassed` when it has."""
+    def watch_event(self, fence: Fence) -> None:
+        """Feed `FencePassed` when it has."""
 
     @abstractmethod
     def close(self, timeout: float | None) -> None: ...
 
     @property
-    def inbox(self) -> Inbox:
+    def inbox(self) -> Completions:
         return self._inbox
 
     @property
@@ -84,13 +83,13 @@ class Service(ABC):
     def collect(self, group: str, at_most: int | None) -> list[Outcome]:
         return self._hand_over(self.inbox.take(group, at_most))
 
-    def _hand_over(self, slots: list[Slot]) -> list[Outcome]:
+    def _hand_over(self, slots: list[Completion]) -> list[Outcome]:
         for slot in slots:
             if not slot.is_asked:
                 self.feed(events.Collected(slot.number))
         return [slot.outcome for slot in slots if slot.outcome]
 
-    def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
+    def wait(self, slot: Completion, timeout: float | None) -> Outcome | None:
         return self.inbox.wait(slot, timeout)
 
     def statistics(self) -> dict[str, Any]:
@@ -104,7 +103,7 @@ class Service(ABC):
         if not self.feed(event):
             raise Error(self.fault or "the engine is closed")
 
-    def start(self, slot: Slot, event: events.Event) -> None:
+    def start(self, slot: Completion, event: events.Event) -> None:
         self.require_open()
         try:
             self.inbox.open(slot)
@@ -117,12 +116,12 @@ class Service(ABC):
                 self.inbox.abandon(slot)
             raise
 
-    def new_gate(self, after: object) -> Gate:
-        return NO_GATE if after is None else Gate(self.new_number(), self.as_event(after))
+    def new_fence(self, after: object) -> Fence:
+        return NO_FENCE if after is None else Fence(self.new_number(), self.as_event(after))
 
-    def watch(self, gate: Gate) -> None:
-        if gate.number:
-            self.watch_event(gate)
+    def watch(self, fence: Fence) -> None:
+        if fence.number:
+            self.watch_event(fence)
 
     def add_cache(self, memory: Memory, footprint: Footprint) -> int:
         if self.inbox.open_caches >= MAX_OPEN_CACHES:

@@ -6,22 +6,21 @@ from typing import TYPE_CHECKING
 __all__ = ["Breach", "Divergence", "NotATraceError", "Process", "Replay", "Stay", "Story", "replay"]
 
 if TYPE_CHECKING:
-    from fsmkv.trace.checking.breach import Breach
-    from fsmkv.trace.replaying.reader import NotATraceError
-    from fsmkv.trace.replaying.rerun import Divergence
-    from fsmkv.trace.replaying.summary import Process, Replay
-    from fsmkv.trace.replaying.together import replay
+    from fsmkv.trace.check import Breach
+    from fsmkv.trace.reader import NotATraceError
+    from fsmkv.trace.rerun import Divergence
     from fsmkv.trace.story import Stay, Story
+    from fsmkv.trace.summary import Process, Replay, replay
 else:
     _HOMES = {
-        "Breach": "checking.breach",
-        "Divergence": "replaying.rerun",
-        "NotATraceError": "replaying.reader",
-        "Process": "replaying.summary",
-        "Replay": "replaying.summary",
+        "Breach": "check",
+        "Divergence": "rerun",
+        "NotATraceError": "reader",
+        "Process": "summary",
+        "Replay": "summary",
         "Stay": "story",
         "Story": "story",
-        "replay": "replaying.together",
+        "replay": "summary",
     }
 
     def __getattr__(name: str) -> object:

@@ -117,7 +117,7 @@ def with_stand_ins(line: bytes) -> bytes:
 
 def _redacted(item: Any) -> Any:
     kind = type(item)
-    if kind is events.Received or kind is effects.Tell:
+    if kind is events.Received or kind is effects.SendMessage:
         if type(item.message) is Grant and item.message.aux:
             return msgspec.structs.replace(item, message=_redacted(item.message))
     elif kind is effects.Report or kind is effects.Announce:

@@ -1,8 +1,12 @@
 """What became of one operation: its states, the time in each, and how it ended or waits."""
 
+from collections.abc import Callable
+
 import attrs
 
+from fsmkv.entities import effects, events, messages
 from fsmkv.entities.outcome import Outcome
+from fsmkv.trace.format import Entry, Header
 
 MAX_STATES_IN_A_STORY = 1024
 
@@ -77,3 +81,210 @@ class Draft(Story):
         self.ended_at = time
         if self.states:
             self.states[-1].seconds = time - self.states[-1].began_at
+
+
+# Makes the story of each operation on one engine from its entries.
+
+
+MAX_ATTEMPTS_IN_A_STORY = 64
+
+_ADDRESSES_NAMED = 3
+_AWAITED = {
+    "EXPECTING": "a push of this key",
+    "WAITING": "its caller's GPU event",
+    "COPYING": "its copy to finish",
+    "CONFIRMING": "the source to confirm the copy",
+    "DRAINING": "its copy to stop",
+    "AWAITED": "this engine's caller to offer the key, which a reader has asked for",
+    "DECLINED": None,  # only a memory
+    "INVITED": "this engine's caller to expect the key, which a peer is pushing",
+    "WRITING": "its caller's last ready()",
+    "OFFERED": "a reader to pull it",
+    "SERVING": "its reader to confirm",
+    "STOPPING": "its sends to stop",
+    "VOTED": "the other ranks of its group",
+}
+
+
+class Storyteller:
+    """Hands each story on as it ends, and so holds only those that are open."""
+
+    def __init__(self, header: Header, process: str, on_story: Callable[[Story], None]) -> None:
+        self._process, self._incarnation = process, header.incarnation
+        self._on_story = on_story
+        self._now = header.time
+        self._peers = {each.link: each.peer for each in header.links if each.peer}
+        self._stories: dict[int, Draft] = {}  # by entity
+        self._entities: dict[int, int] = {}  # by operation
+        self._voted: dict[int, Draft] = {}  # by operation, until its group has decided
+        self._invitations: dict[int, dict[str, Draft]] = {}  # by link and key
+        for each in header.operations:
+            story = self._stories[each.entity] = self._new(each.kind, each.key, each.peer)
+            story.began_at, story.has_asked = each.began_at, each.state != "expecting"
+            story.lacks_ready, story.is_for_a_group = each.lacks_ready, each.is_for_a_group
+            story.enter(each.state, "earlier events", each.began_at)
+            self._entities[each.operation] = each.entity
+            if each.kind in ("pull", "expect"):
+                story.attempts.append((self._incarnation, each.operation))
+
+    def see(self, entry: Entry) -> None:
+        self._now = entry.time
+        event = entry.event
+        if type(event) is not events.Received:
+            self._on_event(entry)
+            if isinstance(event, events.TransferCall) and event.group:
+                self._stories[self._entities[event.operation]].is_for_a_group = True
+        elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
+            self._on_reader(entry, event.link, event.message)
+        elif type(event.message) is messages.Invite:
+            self._begin_invitation(event.link, event.message.key)
+        elif type(event.message) is messages.Revoke:
+            self._end_invitation(event.link, event.message.key)
+        self._follow_steps(entry)
+        self._follow_effects(entry)
+
+    def finish(self) -> None:
+        for entity, story in list(self._stories.items()):
+            story.waits_for = _awaited(story)
+            self._end(entity)
+        for story in self._voted.values():
+            story.waits_for = _awaited(story)
+            self._tell(story)
+        for link, stories in self._invitations.items():
+            for story in list(stories.values()):
+                story.waits_for = _awaited(story)
+                self._end_invitation(link, story.key)
+
+    def _follow_steps(self, entry: Entry) -> None:
+        for machine, entity, source, trigger, destination in entry.steps:
+            if source != destination and (story := self._stories.get(entity)):
+                if destination in ("ended", "forgotten", "remembered"):
+                    if machine == "offer" and story.kind == "unoffered":
+                        self._end(entity)
+                else:
+                    story.enter(destination, trigger, entry.time)
+
+    def _follow_effects(self, entry: Entry) -> None:
+        for effect in entry.effects:
+            if type(effect) is effects.Report and effect.operation in self._entities:
+                self._on_report(effect)
+            elif type(effect) is effects.Announce:
+                self._on_announce(effect)
+            elif type(effect) is effects.Adopt:
+                self._voted.pop(effect.operation, None)  # its story was told when it was announced
+            elif type(effect) is effects.SendMessage and type(effect.message) is messages.Want:
+                self._invitations.get(effect.link, {}).pop(effect.message.key, None)
+                if story := self._stories.get(effect.message.pull):
+                    story.has_asked = True
+                    story.peer = story.peer or self._address(effect.link)
+            elif type(effect) is effects.Disconnect:
+                self._peers.pop(effect.link, None)
+                for key in list(self._invitations.get(effect.link, ())):
+                    self._end_invitation(effect.link, key)
+                self._invitations.pop(effect.link, None)
+
+    def _on_report(self, report: effects.Report) -> None:
+        entity = self._entities.pop(report.operation)
+        if entity in self._stories and self._stories[entity].is_for_a_group:
+            story = self._voted[report.operation] = self._stories.pop(entity)
+            story.enter("voted", report.outcome.status.name.lower(), self._now)
+        else:
+            self._end(entity, report.outcome)
+
+    def _on_announce(self, announce: effects.Announce) -> None:
+        outcome = announce.outcome
+        story = self._voted.pop(announce.operation, None)
+        self._tell(story or self._new(outcome.kind, outcome.key), outcome)
+
+    def _begin_invitation(self, link: int, key: str) -> None:
+        story = self._new("unexpected", key, self._address(link))
+        story.enter("invited", "invite", self._now)
+        self._invitations.setdefault(link, {})[key] = story
+
+    def _end_invitation(self, link: int, key: str) -> None:
+        if story := self._invitations.get(link, {}).pop(key, None):
+            self._tell(story)
+
+    def _on_event(self, entry: Entry) -> None:
+        match entry.event:
+            case events.JobEnded() | events.Tick():
+                pass
+            case events.PullCalled() as call:
+                story = self._open(call.operation, call.operation, call.kind, call.key, _some(call.sources))
+                story.lacks_ready = not call.extents[0].final
+                story.attempts.append((self._incarnation, call.operation))
+            case events.OfferCalled() as call:
+                entity = _offer_entity(entry) or call.operation
+                self._open(call.operation, entity, call.kind, call.key, _some(call.destinations))
+            case events.CopyCalled() as call:
+                self._open(call.operation, call.operation, "copy", call.key, None)
+            case events.LinkCalled() | events.UnlinkCalled() as call:
+                kind = "link" if isinstance(call, events.LinkCalled) else "unlink"
+                story = self._open(call.operation, call.operation, kind, call.key, _some(call.addresses))
+                story.enter("pending", kind, self._now)
+            case events.ReadyCalled(operation, _, final):
+                if final and (readied := self._stories.get(operation)):
+                    readied.lacks_ready = False
+            case events.DeclineCalled(source, key):
+                self._tell(self._new("decline", key, source))
+            case events.RefuseCalled(key):
+                self._tell(self._new("refuse", key))
+            case events.Connected(link, peer) | events.Accepted(link, peer):
+                self._peers[link] = peer
+
+    def _on_reader(self, entry: Entry, link: int, message: messages.Want | messages.Decline) -> None:
+        entity = _offer_entity(entry)
+        story = self._stories.get(entity)
+        if story is None and any(
+            step[1] == entity and step[4] in ("awaited", "declined") for step in entry.steps
+        ):
+            story = self._stories[entity] = self._new("unoffered", message.key)
+        if story and link in self._peers:
+            story.peer = story.peer or self._address(link)
+            if isinstance(message, messages.Want) and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
+                attempt = self._peers[link].incarnation, message.pull
+                if attempt not in story.attempts:  # as it is, if the pull has moved from another link
+                    story.attempts.append(attempt)
+
+    def _address(self, link: int) -> str:
+        return self._peers[link].address if link in self._peers else ""
+
+    def _open(self, operation: int, entity: int, kind: str, key: str, peer: str | None) -> Draft:
+        """An offer takes over the story of the readers that came before it."""
+        story = self._stories[entity] = self._stories.get(entity) or self._new(kind, key)
+        story.kind, story.peer = kind, peer or story.peer
+        self._entities[operation] = entity
+        return story
+
+    def _new(self, kind: str, key: str, peer: str = "") -> Draft:
+        return Draft(self._process, self._incarnation, kind, key, self._now, peer)
+
+    def _end(self, entity: int, outcome: Outcome | None = None) -> None:
+        if story := self._stories.pop(entity, None):
+            self._tell(story, outcome)
+
+    def _tell(self, story: Draft, outcome: Outcome | None = None) -> None:
+        story.stop_clock(self._now)
+        story.outcome = outcome
+        story.peer = story.peer or (outcome.peer if outcome else "")
+        self._on_story(story)
+
+
+def _some(addresses: tuple[str, ...]) -> str:
+    more = len(addresses) - _ADDRESSES_NAMED
+    return ", ".join(addresses[:_ADDRESSES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _offer_entity(entry: Entry) -> int:
+    return next((step[1] for step in entry.steps if step[0] == "offer"), 0)
+
+
+def _awaited(story: Draft) -> str | None:
+    state = story.states[-1].state if story.states else ""
+    if state == "ASKING":
+        return "the source to offer this key" if story.has_asked else "a link to the source"
+    if state == "MATCHED":
+        return "its caller's ready()" if story.lacks_ready else "the source's last ready()"
+    if state == "PENDING":
+        return "its peers to answer" if story.kind == "link" else "the link's transfers to end"
+    return _AWAITED.get(state, f"something that ends the state {state!r}")

@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.host import Host
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.copy_engine import CopyEngine
 
 
 class UnreachableError(Exception):
     """Both ends of a meeting raise it, to say why they can have no path."""
 
 
-class Meeting(Protocol):
+class Negotiation(Protocol):
     """Two engines that have proved the secret to each other, and are looking for a transport.
 
     `link` is the number by which to report that the path has broken. One end is `dialing`, and `is_local`
@@ -40,11 +40,11 @@ class Meeting(Protocol):
         """Give the link a quicker connection for its messages. Both ends do so after their last word."""
 
 
-class Path(Protocol):
+class Connection(Protocol):
     """One link's way for bytes. No call blocks, and calls never overlap.
 
-    Each job is reported once by `Host.finished`, and `Host.stop` ends it with no help from the peer. The
-    host's workers see to both. A transport that moves bytes in some other way uses `Host.run_elsewhere`.
+    Each job is reported once by `finished`, and `stop` ends it with no help from the peer. The
+    host's workers see to both. A transport that moves bytes in some other way uses `run_elsewhere`.
     """
 
     def expose(self, cache: int) -> None:
@@ -59,25 +59,25 @@ class Path(Protocol):
     def detach(self, cache: int) -> None:
         """The peer has closed this cache. Let go of any mapping, which was the transport's until now."""
 
-    def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         """Start filling the targets. True if the peer must `send` the sources, tagged with `job`.
 
         The targets are the transport's until the job is reported, and must not be touched after that.
         """
 
-    def read_at_once(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         """Fill the targets on this thread and say so, if that is quicker than starting a job.
 
         Either way, they are the transport's only until this returns.
         """
         return False
 
-    def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
+    def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
         """Start sending to the peer's job `tag`. The sources are the transport's until `job` is reported."""
 
     def close(self) -> None:
         """Let go of the peer. Jobs that need it fail."""
 
 
-Transport = Callable[[Meeting, Host], Awaitable[Path | None]]
+Transport = Callable[[Negotiation, CopyEngine], Awaitable[Connection | None]]
 """Both ends call it at once, and both get a path or both get None."""

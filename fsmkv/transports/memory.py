@@ -1,8 +1,9 @@
 """The memory behind a cache, and how the engine's own allocations are laid out."""
 
+import ctypes
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 from fsmkv import native
 from fsmkv.errors import Error
 from fsmkv.gpu import cuda, tensors
+from fsmkv.layout.extent import Axes
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
+from fsmkv.layout.plan import CopyPlan
 from fsmkv.native import linux
 from fsmkv.transports import descriptors, room
 
@@ -95,3 +98,25 @@ def _need(blocks: int, size: int) -> str:
 
 def _amount(size: int) -> str:
     return f"{size / (1 << 20):,.1f} MiB" if size >= 1 << 20 else f"{size:,} bytes"
+
+
+# Walks and buffers as the C extension takes them.
+
+
+NativeWalk = tuple[native.Pool, tuple[int, ...], bytes, int, int, int, int, int, Axes]
+Checksum = ctypes.c_uint32  # to which copies add the CRC of what they move
+
+
+def route(pools: Mapping[int, native.Pool], walks: Sequence[CopyPlan]) -> list[NativeWalk]:
+    return [native_walk(pools[walk.cache], walk) for walk in walks]
+
+
+def native_walk(pool: native.Pool, w: CopyPlan) -> NativeWalk:
+    return pool, w.views, w.blocks, w.head, w.heads, w.start, w.end, w.grain, w.axes
+
+
+def flat(buffer: memoryview) -> list[NativeWalk]:
+    """A buffer as one walk: a single block, with a byte for each token."""
+    size = buffer.nbytes
+    pool = native.Pool([np.frombuffer(buffer, np.uint8).reshape(1, 1, 1, size, 1)])
+    return [(pool, (0,), bytes(4), 0, 1, 0, size, size, (0, 1, 2, 3))]

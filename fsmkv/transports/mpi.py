@@ -19,9 +19,9 @@ import msgspec
 from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.base import UnreachableError
-from fsmkv.transports.host import Host
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load
-from fsmkv.transports.staging.pool import Parcel, Pool
+from fsmkv.transports.staging.pool import Parcel, SlotPool
 
 _LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
 # How many ranks are on this host and in all, as the launchers of MPICH and Open MPI say.
@@ -88,7 +88,7 @@ def start(*, on_loopback: bool) -> Any:
 class Mpi(Library):
     name = "mpi"
 
-    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
+    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None:
         with _starting:
             self._mpi = mpi = start(on_loopback=on_loopback)
             if not mpi.Is_initialized() or mpi.Is_finalized() or mpi.Query_thread() < mpi.THREAD_MULTIPLE:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from fsmkv import native
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.moves import span
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.host import Host
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Memory
 from fsmkv.transports.staging.library import (
     QUIET_UCX,
@@ -27,7 +27,7 @@ from fsmkv.transports.staging.library import (
     load,
     ucx_settings,
 )
-from fsmkv.transports.staging.pool import Parcel, Pool, address_of
+from fsmkv.transports.staging.pool import Parcel, SlotPool, address_of
 
 # A parcel in smaller pieces than this is staged, which is faster.
 MIN_DIRECT_PIECE_BYTES = 16 << 10
@@ -49,7 +49,7 @@ class Region(msgspec.Struct, frozen=True, array_like=True):
 class Nixl(Library):
     name = "nixl"
 
-    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
+    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None:
         self.host = host
         self.registered: dict[int, object] = {}  # the caches that are read into directly
         self._landing: dict[object, Sequence[Memory]] = {}  # each direct read on its way, and its caches
@@ -176,7 +176,9 @@ class NixlWire(Wire):
         """UCX emulates a READ from a host to a GPU in small copies, each of which waits for the GPU."""
         return place >= self._their_pool[0].nbytes
 
-    def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
+    def fetch_directly(
+        self, place: int, targets: Sequence[CopyPlan], offset: int, length: int
+    ) -> Request | None:
         if not all(walk.cache in self._nixl.registered for walk in targets):
             return None
         most = length // MIN_DIRECT_PIECE_BYTES + 2  # the first and last may be cut short

@@ -21,13 +21,12 @@ from fsmkv import native
 from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports import descriptors, side
-from fsmkv.transports.base import Meeting, Path
-from fsmkv.transports.devices.stretches import Stretch, reaches
-from fsmkv.transports.host import Host
-from fsmkv.transports.memory import Order, lay_out
-from fsmkv.transports.routes import route
+from fsmkv.transports.base import Connection, Negotiation
+from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.devices.stretches import BoundPlan, reaches
+from fsmkv.transports.memory import Order, lay_out, route
 from fsmkv.transports.stream import LANES, StreamPath
 
 AT_ONCE_BYTES = 512 << 10  # copied in about the time that it takes to wake a thread
@@ -62,7 +61,7 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
 
 
 class SharedPath(StreamPath):
-    def __init__(self, host: Host, meeting: Meeting, shared: side.Shared) -> None:
+    def __init__(self, host: CopyEngine, meeting: Negotiation, shared: side.Shared) -> None:
         self._side = shared.side
         self._pid = side.credentials(shared.side)[0]
         self._marked = np.frombuffer(secrets.token_bytes(_MARK_BYTES), np.uint8)
@@ -108,7 +107,7 @@ class SharedPath(StreamPath):
         self._mapped.discard(cache)
         self._imports.pop(cache, None)
 
-    def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         caches = {walk.cache for walk in sources}
         on_host = caches - self._imports.keys()
         # One job reads host memory in one way.
@@ -121,7 +120,7 @@ class SharedPath(StreamPath):
                 return False
         return super().read(job, sources, targets)
 
-    def read_at_once(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         host = self._host
         if len(sources) > 1 or sources[0].cache not in self._mapped or targets[0].cache not in host.pools:
             return False
@@ -136,13 +135,13 @@ class SharedPath(StreamPath):
         self._mapped.clear()
         self._imports.clear()
 
-    def _is_worth_packing(self, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def _is_worth_packing(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         if sources[0].cache not in self._pools:
             return False
         sample = min(self._host.measure(targets[0]), _SAMPLE_BYTES)
         return native.list_pieces(route(self._pools, sources[:1]), 0, sample, PIECES_WORTH_PACKING) is None
 
-    def _read_with_gpu(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def _read_with_gpu(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         """False, and nothing has started, if some device cache is out of its target's reach."""
         written, read = self._host.devices.stretches(targets), []
         for walk, target in zip(sources, written, strict=True):
@@ -151,12 +150,12 @@ class SharedPath(StreamPath):
                 device = self._host.memories[target.walk.cache].device
                 if device is None or not reaches(device, pool := imported.pool_for(device)):
                     return False
-            read.append(Stretch(walk, target.nbytes, self._pools.get(walk.cache), pool))
+            read.append(BoundPlan(walk, target.nbytes, self._pools.get(walk.cache), pool))
         self._host.devices.copy(read, written, job)
         return True
 
 
-async def open_path(meeting: Meeting, host: Host) -> Path | None:
+async def open_path(meeting: Negotiation, host: CopyEngine) -> Connection | None:
     with ExitStack() as on_failure:
         shared = await (side.call if meeting.dialing else side.answer)(meeting, on_failure)
         if shared is None:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from fsmkv import native
 from fsmkv.native import linux
 from fsmkv.transports import descriptors
-from fsmkv.transports.base import Meeting
+from fsmkv.transports.base import Negotiation
 from fsmkv.transports.stream import LANES
 
 MAX_EXPOSURE_BYTES = 128 << 10
@@ -37,7 +37,7 @@ class Shared(NamedTuple):
     rings: io.FileIO | None
 
 
-async def call(meeting: Meeting, owner: ExitStack) -> Shared | None:
+async def call(meeting: Negotiation, owner: ExitStack) -> Shared | None:
     """Connect to the name that the peer gives, and hand it one end of each pair.
 
     A message costs less on a Unix socket than on TCP. But a link that was dialled through a relay is meant
@@ -65,7 +65,7 @@ async def call(meeting: Meeting, owner: ExitStack) -> Shared | None:
     return Shared(side, ours, rings) if await meeting.hear() == _YES else None
 
 
-async def answer(meeting: Meeting, owner: ExitStack) -> Shared | None:
+async def answer(meeting: Negotiation, owner: ExitStack) -> Shared | None:
     name, token = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_TOKEN_BYTES)
     with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(_NAME_PREFIX + name.hex().encode())

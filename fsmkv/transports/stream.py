@@ -8,21 +8,21 @@ from functools import partial
 
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.base import Path
-from fsmkv.transports.devices.conveyor import Conveyor
-from fsmkv.transports.host import Host
-from fsmkv.transports.routes import flat
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.base import Connection
+from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.devices.conveyor import BounceBuffers
+from fsmkv.transports.memory import flat
 
 LANES = 2
 MAX_LANES = 8
 MAX_PINNED_SLOTS_A_LINK = 3
 
 
-class StreamPath(Path):
+class StreamPath(Connection):
     def __init__(
         self,
-        host: Host,
+        host: CopyEngine,
         link: int,
         lanes: list[socket.socket],
         rings: int = -1,
@@ -34,7 +34,7 @@ class StreamPath(Path):
         self._lanes = lanes
         sockets = [lane.fileno() for lane in lanes]
         self._stream = host.workers.open_stream(link, sockets, rings, dialing, checksum)
-        self._conveyor = Conveyor(host, MAX_PINNED_SLOTS_A_LINK)
+        self._conveyor = BounceBuffers(host, MAX_PINNED_SLOTS_A_LINK)
         self._closing = threading.RLock()  # windows are sent from the progress thread, and handles are reused
 
     def expose(self, cache: int) -> None:
@@ -46,7 +46,7 @@ class StreamPath(Path):
     def detach(self, cache: int) -> None:
         """A stream shares no memory."""
 
-    def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         host = self._host
         if host.needs_gpu(targets):
             host.devices.receive(self._stream, host.devices.stretches(targets), job)
@@ -54,7 +54,7 @@ class StreamPath(Path):
             host.workers.receive(job, self._stream, host.route(targets))
         return True
 
-    def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
+    def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
         host = self._host
         if host.needs_gpu(sources):
             host.devices.send(

@@ -7,8 +7,8 @@ import struct
 from contextlib import ExitStack
 
 from fsmkv.native import linux
-from fsmkv.transports.base import Meeting, Path
-from fsmkv.transports.host import Host
+from fsmkv.transports.base import Connection, Negotiation
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.stream import LANES, MAX_LANES, StreamPath
 
 # The kernel limits the window of each connection, so beyond this round trip a link opens all that it may.
@@ -21,7 +21,7 @@ UNSENT_BYTES = 512 << 10
 _MIN_RTT = struct.Struct("=148xI")  # in `struct tcp_info`, in microseconds
 
 
-async def open_path(meeting: Meeting, host: Host) -> Path:
+async def open_path(meeting: Negotiation, host: CopyEngine) -> Connection:
     with ExitStack() as on_failure:
 
         async def new_lane() -> socket.socket:
@@ -44,7 +44,7 @@ async def open_path(meeting: Meeting, host: Host) -> Path:
         return path
 
 
-async def _agree_on_lanes(meeting: Meeting, wanted: int) -> int:
+async def _agree_on_lanes(meeting: Negotiation, wanted: int) -> int:
     """The dialer decides."""
     if meeting.dialing:
         await meeting.say(bytes([wanted]))

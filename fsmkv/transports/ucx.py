@@ -9,9 +9,9 @@ from typing import Any
 
 from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
-from fsmkv.transports.host import Host
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
-from fsmkv.transports.staging.pool import Parcel, Pool
+from fsmkv.transports.staging.pool import Parcel, SlotPool
 
 _TAG_BYTES = 4
 
@@ -21,7 +21,7 @@ Tag = Callable[[int], object]  # of the parcel at a place
 class Ucx(Library):
     name = "ucx"
 
-    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None:
+    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None:
         # This is the layer under UCXX's asyncio interface, which has one worker for the whole process.
         self._ucxx = ucxx = _load_ucxx()
         self._array = load(self.name, "ucxx._lib.arr").Array

@@ -15,7 +15,7 @@ from fsmkv import node
 from fsmkv.cli.main import app
 from fsmkv.entities.messages import AnyMessage
 from fsmkv.node import signals
-from fsmkv.runtime.control.handshake import PROTOCOL_VERSION
+from fsmkv.runtime.handshake import PROTOCOL_VERSION
 from fsmkv.trace.format import FORMAT_VERSION
 from support import pages
 

@@ -11,7 +11,7 @@ import pytest
 
 from fsmkv import Error, Outcome, Status
 from fsmkv.entities.limits import MAX_OPEN_OPERATIONS
-from fsmkv.runtime.outcomes.statistics import MAX_PEERS_IN_STATISTICS, Histogram, Statistics
+from fsmkv.runtime.stats import MAX_PEERS_IN_STATISTICS, Histogram, Statistics
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of, scramble, tokens
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from fsmkv import Error, Status, Transceiver
 from fsmkv.entities import limits
-from fsmkv.runtime.outcomes.inbox import Inbox
+from fsmkv.runtime.completions import Completions
 from fsmkv.testing import Simulation
 from fsmkv.trace import replay
 from support.contents import PATIENCE
@@ -322,7 +322,7 @@ def test_it_needs_an_open_engine(scene):
 
 
 def test_a_late_call_has_its_outcome_though_another_thread_is_still_announcing_it(make_engine, monkeypatch):
-    announced, announce = threading.Event(), Inbox.on_announce
+    announced, announce = threading.Event(), Completions.on_announce
 
     def announce_and_dawdle(inbox, announcement):
         announce(inbox, announcement)
@@ -330,7 +330,7 @@ def test_a_late_call_has_its_outcome_though_another_thread_is_still_announcing_i
             announced.set()
             time.sleep(0.3)
 
-    monkeypatch.setattr(Inbox, "on_announce", announce_and_dawdle)
+    monkeypatch.setattr(Completions, "on_announce", announce_and_dawdle)
     ranks = server(make_engine, tp=2)
     late, early = transceivers(ranks)
     early.offer(*ranks[1].arguments()).cancel()

@@ -201,6 +201,6 @@ def test_another_host_with_the_same_port_is_another_peer(make_engine):
 def test_an_unlink_whose_name_is_not_looked_up_in_time_is_not_ok(make_engine, monkeypatch):
     peer, engine = make_engine(), make_engine()
     assert outcome_of(engine.link(peer.address)).ok
-    monkeypatch.setattr("fsmkv.runtime.control.dialing._look_up", lambda host: concurrent.futures.Future())
+    monkeypatch.setattr("fsmkv.runtime.addresses._look_up", lambda host: concurrent.futures.Future())
     outcome = outcome_of(engine.unlink(peer.address.replace("127.0.0.1", "localhost"), timeout=0.05))
     assert (outcome.status, "not looked up" in outcome.reason) == (Status.TIMEOUT, True)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import fsmkv
 from fsmkv.cli.main import app
-from fsmkv.runtime.control.handshake import MAGIC, PROTOCOL_VERSION
+from fsmkv.runtime.handshake import MAGIC, PROTOCOL_VERSION
 from support import hosts, libraries
 from support.peers import mute_address, vacant_address
 

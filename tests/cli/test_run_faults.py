@@ -203,7 +203,7 @@ def test_a_recorded_run_keeps_every_life_whole_and_sets_the_last_runs_aside(tmp_
 )
 def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
     code = PLANTER + textwrap.dedent("""
-        from fsmkv.trace.replaying.reader import find_traces
+        from fsmkv.trace.reader import find_traces
 
         @wrap(traces.Traces, "set_aside")
         def set_aside(real, self, place):
@@ -248,9 +248,9 @@ def test_a_cut_just_before_the_calm_is_over_by_then(tmp_path):
 @pytest.mark.parametrize("requests", [400, 5000])  # the longer run has more faults to come after the cut
 def test_a_short_run_does_not_pour_its_requests_into_a_cut_link(tmp_path, requests):
     code = textwrap.dedent("""
-        from fsmkv.runtime.control import network
+        from fsmkv.runtime import connection
 
-        network.LAST_WORDS_SECONDS = 1.5  # as if the machine were six times as fast
+        connection.LAST_WORDS_SECONDS = 1.5  # as if the machine were six times as fast
     """)
     shape = "--faults=1", "--in-flight=4", f"--requests={requests}", "--transport=tcp", "--push", "--json"
     done = run(*SMALL, *shape, env=runs.with_startup_code(tmp_path, code))

@@ -31,18 +31,18 @@ def random_cache(chance):
 
 
 def test_an_overlap_is_found_just_if_a_byte_is_covered_twice():
-    chance, verdicts = random.Random(0), Counter()
+    chance, results = random.Random(0), Counter()
     for _ in range(1000):
         cache, covered = random_cache(chance)
         overlap = cache.overlap()
         assert bool(overlap) == (np.unique(covered).size < covered.size)
-        verdicts[overlap and overlap[:3]] += 1
-    assert min(verdicts[kind] for kind in (None, "lay", "two")) > 50
+        results[overlap and overlap[:3]] += 1
+    assert min(results[kind] for kind in (None, "lay", "two")) > 50
 
 
 def test_blocks_are_shared_just_if_they_have_a_byte_in_common():
-    chance, verdicts = random.Random(1), Counter()
-    while verdicts.total() < 400:
+    chance, results = random.Random(1), Counter()
+    while results.total() < 400:
         (one, here), (other, there) = random_cache(chance), random_cache(chance)
         if here.size * there.size > 5000:
             continue
@@ -50,8 +50,8 @@ def test_blocks_are_shared_just_if_they_have_a_byte_in_common():
             is_shared = bool(np.intersect1d(here[block], there[other_block]).size)
             found = set(one.blocks_under([block], other))
             assert bool(found & {(block, other_block), (block, None)}) == is_shared
-            verdicts[is_shared] += 1
-    assert min(verdicts[True], verdicts[False]) > 50
+            results[is_shared] += 1
+    assert min(results[True], results[False]) > 50
 
 
 @pytest.mark.parametrize(("place", "padding"), [(0, 0), (1, 0), (1, 6), (2, 6), (4, 0), (5, 6)])

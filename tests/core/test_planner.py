@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fsmkv import native
 from fsmkv.layout import plan
-from fsmkv.transports.routes import route
+from fsmkv.transports.memory import route
 from support.contents import PATIENCE
 from support.frames import frame, next_header
 from support.plans import SOURCE, TARGET, common_slice, expected_storages, transfers

@@ -134,12 +134,12 @@ def test_a_lone_readers_requests_spread_over_them_too():
 
 def messages_by_pair(simulation):
     """Those about transfers, between each two engines."""
-    counts, about_links = Counter(), (messages.Beat, messages.Welcome, messages.Describe, messages.Seating)
+    counts, about_links = Counter(), (messages.Beat, messages.Welcome, messages.Describe, messages.Membership)
     for header, entries in simulation._world.judge._traces:
         peers = {
             entry.event.link: entry.event.peer.address for entry in entries if hasattr(entry.event, "peer")
         }
-        for tell in (e for entry in entries for e in entry.effects if type(e) is effects.Tell):
+        for tell in (e for entry in entries for e in entry.effects if type(e) is effects.SendMessage):
             counts[frozenset([header.address, peers[tell.link]])] += not isinstance(tell.message, about_links)
     return counts
 

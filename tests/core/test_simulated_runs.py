@@ -11,8 +11,8 @@ from hypothesis import settings
 from fsmkv.entities.effects import Wake
 from fsmkv.entities.messages import Confirm, Confirmed
 from fsmkv.handlers import dispatch
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.sending import offer_endings
-from fsmkv.handlers.turn import Turn
 from fsmkv.layout.extent import Extent
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
@@ -22,8 +22,8 @@ from fsmkv.testing.races import run_races
 from fsmkv.testing.workloads.drills import run_drills
 from fsmkv.testing.workloads.seeded import Workload, run_seed
 from fsmkv.testing.workloads.state_machines import MACHINES, Calls, run_machine
-from fsmkv.trace.replaying.reader import find_traces
-from fsmkv.trace.replaying.rerun import Rerun
+from fsmkv.trace.reader import find_traces
+from fsmkv.trace.rerun import Rerun
 
 SEEDS = range(100, 400)  # not those of `fsmkv check`, which has a test of its own
 
@@ -81,7 +81,7 @@ def test_a_simulated_run_replays(seed, tmp_path):
 
 
 def _without(effect_type):
-    emit = Turn.emit
+    emit = EngineContext.emit
     return lambda turn, effect: None if isinstance(effect, effect_type) else emit(turn, effect)
 
 
@@ -93,7 +93,7 @@ def _confirm_anything(turn, link, confirm):
 BROKEN_RULES = {
     "an ended offer still confirms": lambda patch: (
         patch.setattr(
-            offer_endings, "dismiss", lambda turn, reader, verdict: offer_endings.drop(turn, reader)
+            offer_endings, "dismiss", lambda turn, reader, result: offer_endings.drop(turn, reader)
         ),
         patch.setitem(dispatch._ON_MESSAGE, Confirm, _confirm_anything),
     ),
@@ -103,7 +103,7 @@ BROKEN_RULES = {
     "a pull ignores what is written": lambda patch: patch.setattr(
         Extent, "usable", lambda extent: (extent.stop,) * len(extent.cache.layout.own_layers)
     ),
-    "nothing wakes the core": lambda patch: patch.setattr(Turn, "emit", _without(Wake)),
+    "nothing wakes the core": lambda patch: patch.setattr(EngineContext, "emit", _without(Wake)),
 }
 
 

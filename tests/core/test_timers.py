@@ -3,8 +3,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsmkv.entities.records import NEVER
-from fsmkv.entities.timers import Timers
+from fsmkv.entities.records import NEVER, Timers
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.one_of(st.just(NEVER), st.integers(0, 9))), max_size=300))

@@ -10,15 +10,15 @@ from choices import Choices
 from spoiling import spoil, spoil_bytes
 
 from fsmkv.entities import events, limits
-from fsmkv.entities.core import Core, Settings
+from fsmkv.entities.records import Core, Settings
 from fsmkv.handlers.dispatch import step
-from fsmkv.runtime.control import handshake, meeting, packets
-from fsmkv.runtime.control.handshake import Hello, Join, RefusedError
+from fsmkv.runtime import handshake, negotiation
+from fsmkv.runtime.handshake import DataHello, Hello, RefusedError
 
-GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), Join(b"ticket"))
+GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), DataHello(b"ticket"))
 # With no transport of its own, every meeting ends in a refusal before it needs a socket.
-IDENTITY = meeting.Identity(Hello("ff00", "127.0.0.1:8", 30.0, ()), b"secret", host=None)
-DECODER = msgspec.msgpack.Decoder(Hello | Join)
+IDENTITY = negotiation.Identity(Hello("ff00", "127.0.0.1:8", 30.0, ()), b"secret", host=None)
+DECODER = msgspec.msgpack.Decoder(Hello | DataHello)
 
 
 class ScriptedLine(handshake.Line):
@@ -59,11 +59,11 @@ async def _greet(choices):
         core = Core(Settings(lease=30.0, timeout=60.0))
         step(core, 0.0, events.Accepted(2, events.Peer(theirs.incarnation, "end:1", theirs.lease, "tcp")))
         assert core.wake_at > 0.0, "the peer's lease makes the heartbeat spin"
-        await meeting.answer(IDENTITY, 2, line, theirs, b"ticket", SimpleNamespace(get=None))
+        await negotiation.answer(IDENTITY, 2, line, theirs, b"ticket", SimpleNamespace(get=None))
 
 
 def _packet(words):
-    return packets.header_for(words) + words
+    return handshake.header_for(words) + words
 
 
 def _framed_greeting(choices):

@@ -10,11 +10,11 @@ from heap_pools import HeapPool
 
 from fsmkv import native
 from fsmkv.entities import effects, events, messages
-from fsmkv.entities.core import Core, Settings
+from fsmkv.entities.records import Core, Settings
 from fsmkv.handlers.dispatch import step
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.numbers import unpack_blocks
-from fsmkv.transports.routes import route
+from fsmkv.transports.memory import route
 from support.contents import PATIENCE
 
 LEASE = 4.0
@@ -86,7 +86,7 @@ class LiveCore:
         match effect:
             case effects.Dial():
                 self.dials.append(effect.link)
-            case effects.Tell():
+            case effects.SendMessage():
                 # Whatever a peer provokes, the answer must not break the protocol in turn.
                 assert messages.decode(messages.encode(effect.message)) == effect.message
                 self.told.append((effect.link, effect.message))

@@ -21,7 +21,7 @@ from fsmkv.layout.extent import Extent, Geometry, Progress
 MAX_STEPS = 32
 BYSTANDER = 1000  # a third engine's link
 GROUP = "abc"
-MOTIONS = (messages.Vote, messages.Veto, messages.Halt, messages.Decision)
+MOTIONS = (messages.Vote, messages.Abort, messages.Halt, messages.Decision)
 KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "unknown")
 CACHES = (
     (
@@ -186,7 +186,15 @@ class Pair:
             assert sorted(live.outcomes) == operations, "an operation never ended"
             core = live.core
             assert not any(
-                (core.jobs, core.ballots, core.pulls, core.links, core.routes, core.peers, core.invitations)
+                (
+                    core.jobs,
+                    core.group_requests,
+                    core.pulls,
+                    core.links,
+                    core.routes,
+                    core.peers,
+                    core.invitations,
+                )
             )
             assert core.readers == core.links_coming_up == 0
             assert core.offers.keys() == core.remembered.keys()
@@ -252,7 +260,7 @@ class Pair:
         final = not self.choices.one_in(2)
         # At their extremes, these ranges go just past what is allowed.
         blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 12, 13))
-        source = messages.Source(cache.id, blocks, 1, None, () if final else (tokens, 3))
+        source = messages.GrantedExtent(cache.id, blocks, 1, None, () if final else (tokens, 3))
         portion = messages.Portion(0, (0, 1), 0, 2, 2 - self.choices.below(3), tokens, 3, (0, 1, 2, 3))
         return (
             *(messages.Beat(), messages.Welcome(), messages.Notice(), messages.Goodbye("why\n")),
@@ -267,7 +275,7 @@ class Pair:
             *(messages.Ended(pull, status, "why\n"), messages.Withdraw(pull, status, "why\n")),
             *(
                 seating(GROUP, 1, self.choices.pick((2, 2, 3)))
-                for seating in (messages.Summon, messages.Enrol)
+                for seating in (messages.JoinRequest, messages.Join)
             ),
             *(
                 motion(GROUP, self.choices.pick(("copy", "offer")), key, status, "why\n")

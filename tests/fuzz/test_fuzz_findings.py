@@ -32,7 +32,7 @@ def hear(live, *heard):
 
 
 def grant(blocks, *, final):
-    return messages.Grant(PULL, (messages.Source(THEIRS.id, blocks, 0, None, ()),), final, b"")
+    return messages.Grant(PULL, (messages.GrantedExtent(THEIRS.id, blocks, 0, None, ()),), final, b"")
 
 
 @pytest.mark.parametrize("granted_again", [False, True])

@@ -6,12 +6,12 @@ import pytest
 
 from fsmkv.gpu import ipc
 from fsmkv.layout.extent import Geometry
-from fsmkv.runtime.api.views import physical_order
+from fsmkv.runtime.cache import physical_order
 from fsmkv.testing.contract import TransportContract, suite
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import by_name, memory, mpi, nixl, shm, tcp, ucx
-from fsmkv.transports.host import Host
+from fsmkv.transports.copy_engine import CopyEngine
 from support import gpus
 from support.double import machine
 from support.libraries import needs
@@ -94,7 +94,7 @@ class TestIpc(DeviceContract):
 
         monkeypatch.setattr(suite, "ENDLESS_LAPS", 1)
         monkeypatch.setattr(machine, "run_kernel", hold_if_large)
-        monkeypatch.setattr(Host, "stop", lambda *_: is_stopped.set())
+        monkeypatch.setattr(CopyEngine, "stop", lambda *_: is_stopped.set())
         super().test_a_small_job_overtakes_large_ones()
 
 

@@ -13,14 +13,14 @@ from hypothesis import settings
 from fsmkv.gpu import buffers, cuda, device, moves
 from fsmkv.gpu.moves import ROW, Flat, Leg, Move
 from fsmkv.gpu.workers import Workers
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 from support import kernel_properties
 from support.contents import PATIENCE
 from support.double import cpu_kernel
 from support.gpus import double_only, real_only
 
-POOL = moves.Pool(0, (4, 2, 2, 8, 16), 2, ROW.pack(4096, 1024, 512, 256, 32, 2) * 3)
-WALK = Walk(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0, 1, 2, 3))
+POOL = moves.DevicePool(0, (4, 2, 2, 8, 16), 2, ROW.pack(4096, 1024, 512, 256, 32, 2) * 3)
+WALK = CopyPlan(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0, 1, 2, 3))
 
 
 @pytest.mark.not_under_sanitizers  # NVRTC cannot find its built-ins through their dlopen
@@ -98,9 +98,9 @@ def test_a_segment_may_be_longer_than_32_bits_can_count(gpu):
         pytest.skip("it needs 15 GiB free on the GPU")
     source, target = gpu.arange(size // 8, dtype="u8"), gpu.zeros(size // 8, "u8")
     shape, half = (1, 1, 2, size // 256, 16), size // 2
-    by_head = moves.Pool(0, shape, 8, ROW.pack(source.data.ptr, 0, 0, half, 128, 8))
-    by_token = moves.Pool(0, shape, 8, ROW.pack(target.data.ptr, 0, 0, 128, 256, 8))
-    walk = Walk(0, (0,), bytes(4), 0, 2, 0, shape[3], shape[3], (0, 2, 1, 3))
+    by_head = moves.DevicePool(0, shape, 8, ROW.pack(source.data.ptr, 0, 0, half, 128, 8))
+    by_token = moves.DevicePool(0, shape, 8, ROW.pack(target.data.ptr, 0, 0, 128, 256, 8))
+    walk = CopyPlan(0, (0,), bytes(4), 0, 2, 0, shape[3], shape[3], (0, 2, 1, 3))
     runner = RealGpu()
     gpu.cuda.runtime.deviceSynchronize()
     runner.run([Move(Leg(by_head, walk), Leg(by_token, walk), 0, size)], None)

@@ -11,7 +11,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 import fsmkv
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.integrations.prometheus import Collector
-from fsmkv.runtime.outcomes.statistics import Statistics
+from fsmkv.runtime.stats import Statistics
 from support import libraries, pages
 from support.libraries import NAMES_ON_THE_WIRE
 

@@ -38,7 +38,7 @@ def _remove(file, statement):
 
 
 _CONFIRMING = "turn.tell(feed.link, Confirm(pull.id, feeds.payload_bytes(feed)))"
-_DISMISSING = "turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))"
+_DISMISSING = "turn.tell(reader.link, Ended(reader.pull, result.status, result.cause))"
 
 # Without any one of these, the promises break on some transport.
 NECESSARY_RULES = {
@@ -102,10 +102,10 @@ HANDLERS = {
         "handlers/receiving/pulls", "if event.failure is not None and pull.state", "if False and pull.state"
     ),
     "a failed local copy succeeds": _remove(
-        "handlers/copies", "copy.verdict = Verdict(Status.FAILED, event.failure)"
+        "handlers/copies", "copy.result = Result(Status.FAILED, event.failure)"
     ),
     "a cancelled local copy succeeds": _remove(
-        "handlers/copies", "copy.verdict = verdict\n        turn.emit(Stop(copy.job))"
+        "handlers/copies", "copy.result = result\n        turn.emit(Stop(copy.job))"
     ),
     "a pull confirms before the last ready()": _change(
         "handlers/receiving/feeds", "return feed.extents[0].final and all(", "return all("
@@ -139,7 +139,7 @@ HANDLERS = {
     ),
     "a withdrawing pull tells nobody": _remove(
         "handlers/receiving/pull_endings",
-        "turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause, bool(feed.extents)))",
+        "turn.tell(link, Withdraw(pull.id, result.status, result.cause, bool(feed.extents)))",
     ),
     "a pull that had no grant ends a later offer": _change(
         "handlers/sending/readers", "if withdraw.was_granted or not reader.known:", "if True:"
@@ -165,7 +165,7 @@ HANDLERS = {
         "handlers/sending/offer_endings", "turn.core.timers.set(offer, turn.now + duration)"
     ),
     "a lost link leaves its readers": _remove(
-        "handlers/links/unlinking", "readers.fail(turn, reader, verdict)"
+        "handlers/links/unlinking", "readers.fail(turn, reader, result)"
     ),
     "a lost link leaves its invitations": _remove(
         "handlers/links/unlinking", "invitations.drop(turn, invitation)"
@@ -188,9 +188,9 @@ HANDLERS = {
     "a chosen source is not followed": _remove(
         "handlers/receiving/pulls", "turn.tell(feed.link, Follow(pull.id))"
     ),
-    "an event holds nothing back": _change("handlers/gates", "if not (gate or record.held):", "if True:"),
+    "an event holds nothing back": _change("handlers/fences", "if not (fence or record.held):", "if True:"),
     "a later event opens an earlier one": _change(
-        "handlers/gates", "while record.held and not record.held[0].gate:", "while record.held:"
+        "handlers/fences", "while record.held and not record.held[0].fence:", "while record.held:"
     ),
     "a group decides at the first vote": _change(
         "handlers/groups/tallies", "    if tally.awaited:\n", "    if 0 in tally.awaited:\n"
@@ -199,14 +199,14 @@ HANDLERS = {
         "handlers/groups/tallies", "if vote.status is not Status.OK:", "if False:"
     ),
     "a lost rank does not fail its group": _remove(
-        "handlers/groups/losses", "tallies.on_rank_lost(turn, seat, verdict)"
+        "handlers/groups/losses", "tallies.on_rank_lost(turn, seat, result)"
     ),
     "a rank that never calls is awaited for ever": _change(
         "handlers/groups/ballots", "    if outcome.ok:\n", "    if False:\n"
     ),
     "a late rank is not halted": _remove("handlers/groups/joining", "tallies.on_rank_seated(turn, seat)"),
     "losing rank 0 fails nothing": _remove(
-        "handlers/groups/losses", "ballots.on_rank_0_lost(turn, seat.group, verdict)"
+        "handlers/groups/losses", "ballots.on_rank_0_lost(turn, seat.group, result)"
     ),
     "close() cancels nothing": _remove("handlers/dispatch", "cancel(turn, operation, reasons.SHUT_DOWN)"),
 }

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from fsmkv.native import Heart, Lookout, Words
+from fsmkv.native import HeartbeatMonitor, HeartbeatSender, Words
 
 
 @pytest.fixture
@@ -83,19 +83,19 @@ def test_a_wait_ends_on_a_wake_a_timeout_or_another_value(words):
 
 def test_a_heart_and_a_lookout_check_every_offset_and_time(words):
     for mistake in (
-        lambda: Heart(words, 64, 0, 0, 0.001),
-        lambda: Heart(words, 0, 4, 0, 0.001),
-        lambda: Heart(words, 0, 8, 0, float("nan")),
-        lambda: Lookout(words, 0, 8, 16, (24, 64), 0.001, 0.02),
-        lambda: Lookout(words, 0, 8, 16, (24,) * 129, 0.001, 0.02),
-        lambda: Lookout(words, 0, 8, 16, (), 0.001, 0.02).wait(-1, 0, 0),
+        lambda: HeartbeatSender(words, 64, 0, 0, 0.001),
+        lambda: HeartbeatSender(words, 0, 4, 0, 0.001),
+        lambda: HeartbeatSender(words, 0, 8, 0, float("nan")),
+        lambda: HeartbeatMonitor(words, 0, 8, 16, (24, 64), 0.001, 0.02),
+        lambda: HeartbeatMonitor(words, 0, 8, 16, (24,) * 129, 0.001, 0.02),
+        lambda: HeartbeatMonitor(words, 0, 8, 16, (), 0.001, 0.02).wait(-1, 0, 0),
     ):
         with pytest.raises(ValueError, match=r"outside|aligned|duration|too many"):
             mistake()
 
 
 def test_a_lookout_reports_a_pulse_that_stops_and_one_that_resumes(words):
-    lookout = Lookout(words, 0, 8, 16, (24,), 0.001, 0.005)
+    lookout = HeartbeatMonitor(words, 0, 8, 16, (24,), 0.001, 0.005)
     assert (lookout.wait(60, 0, 0), lookout.still(), lookout.wait(0, 0, 0)) == (True, b"\1", False)
     words.store64(24, 1)
     assert (lookout.wait(60, 0, 0), lookout.still()) == (True, b"\0")

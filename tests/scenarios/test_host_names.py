@@ -100,8 +100,8 @@ def test_look_ups_take_a_bounded_number_of_threads(two_hosts, wire, new_node_on,
     one, other = two_hosts
     other.know_names({"prefill.test": [one.ipv4]})
     prefill, decode = new_node_on(one, listen=f"{one.ipv4}:7000"), new_node_on(other)
-    decode.patch("fsmkv.runtime.control.dialing.MAX_LOOKUPS", 4)
-    decode.patch("fsmkv.runtime.control.dialing.LOOKUP_SECONDS", 0.01)
+    decode.patch("fsmkv.runtime.addresses.MAX_LOOKUPS", 4)
+    decode.patch("fsmkv.runtime.addresses.LOOKUP_SECONDS", 0.01)
 
     with clock.stopped(decode):
         redialled = decode.link([f"slow.test:{port}" for port in range(7000, 7020)], timeout=0.3)
@@ -115,7 +115,7 @@ def test_look_ups_take_a_bounded_number_of_threads(two_hosts, wire, new_node_on,
     assert decode.run(lookups) == 4
     succeed(decode.link(prefill.address, timeout=60))  # A number needs no look-up.
 
-    decode.patch("fsmkv.runtime.control.dialing.LOOKUP_SECONDS", 9.0)
+    decode.patch("fsmkv.runtime.addresses.LOOKUP_SECONDS", 9.0)
     queued = decode.link("prefill.test:7000", timeout=60)
     name_server.run(refuse_queries)
     succeed(queued)

@@ -50,7 +50,7 @@ def test_a_paused_peer_with_full_buffers_blocks_no_call_and_no_other_peer(pair, 
 
 @pull_only
 def test_a_peer_that_leaves_too_much_unread_loses_its_link(pair):
-    pair.decode.patch("fsmkv.runtime.control.channel.MAX_BACKLOG_BYTES", 1 << 20)
+    pair.decode.patch("fsmkv.runtime.connection.MAX_BACKLOG_BYTES", 1 << 20)
     _, receiving = pair.matched("queued")
     pair.prefill.pause()
     flooded = pair.decode.with_engine(flood, "pull", pair.prefill.address, pair.target, None)
@@ -140,12 +140,12 @@ def test_more_caches_than_a_paused_reader_can_be_handed_all_arrive(pair):
 
 
 def test_a_first_transfer_outwaits_several_handshakes_with_a_frozen_peer(pair):
-    pair.dialer.patch("fsmkv.runtime.control.network.HANDSHAKE_SECONDS", 0.2)
+    pair.dialer.patch("fsmkv.runtime.connection.HANDSHAKE_SECONDS", 0.2)
     pair.dialer.patch("fsmkv.entities.limits.TRANSFER_REDIAL_SECONDS", 0.3)
     first, second = (pair.receive, pair.send) if pair.way == "pull" else (pair.send, pair.receive)
     pair.listener.pause()
     waiting = first("key")
     assert waiting.wait(1.0) is None
-    pair.dialer.patch("fsmkv.runtime.control.network.HANDSHAKE_SECONDS", 10.0)
+    pair.dialer.patch("fsmkv.runtime.connection.HANDSHAKE_SECONDS", 10.0)
     pair.listener.resume()
     succeed(second("key"), waiting)

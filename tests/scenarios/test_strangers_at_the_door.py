@@ -12,7 +12,7 @@ import pytest
 import fsmkv
 from fsmkv import Error, Status
 from fsmkv.entities import messages
-from fsmkv.runtime.control.handshake import MAGIC, MAX_GREETING_BYTES, Hello, Join
+from fsmkv.runtime.handshake import MAGIC, MAX_GREETING_BYTES, DataHello, Hello
 from support import clock, resident
 from support.contents import PATIENCE, eventually
 from support.marks import built_in_only, pull_only, tcp_only
@@ -26,7 +26,7 @@ SECRET = b"correct horse battery staple"
 def guarded(new_node):
     """A pair with a secret, and a transfer that is open throughout the test and must then succeed."""
     pair = Pair(new_node(secret=SECRET), new_node(secret=SECRET))
-    pair.prefill.patch("fsmkv.runtime.control.door.SECONDS_BETWEEN_WARNINGS", 0)
+    pair.prefill.patch("fsmkv.runtime.negotiation.SECONDS_BETWEEN_WARNINGS", 0)
     sending, receiving = pair.matched("bystander")
     yield pair
     assert pair.prefill.stats()["links"] == 1
@@ -69,7 +69,7 @@ def test_a_bad_greeting_after_the_proof_is_turned_away(guarded):
         framed(b"\xc1"),
         framed(b"\x91" * 4000),
         framed(messages.Want(1, "bystander", 0, 1)),
-        framed(Join(b"no such ticket")),
+        framed(DataHello(b"no such ticket")),
         framed(hello | {"address": "no port"}),
         framed(hello | {"lease": 0.0}),
         framed(hello | {"lease": float("nan")}),
@@ -146,14 +146,14 @@ def test_a_data_connection_needs_the_secret_and_a_ticket_that_is_still_good(guar
         for secret in (b"", b"wrong"):
             with Wire.to(guarded.prefill.address) as lane:
                 assert not lane.prove(secret)
-                lane.write(framed(Join(peer.ticket)))
+                lane.write(framed(DataHello(peer.ticket)))
                 assert lane.last_words() == b""
         with Wire.to(guarded.prefill.address) as lane:
-            lane.write(framed(Join(peer.ticket)))
+            lane.write(framed(DataHello(peer.ticket)))
             assert lane.last_words() == b""
         peer.join()
         one_too_many = peer.proved_connection()
-        one_too_many.write(framed(Join(peer.ticket)))
+        one_too_many.write(framed(DataHello(peer.ticket)))
         assert one_too_many.last_words() == b""
         assert guarded.prefill.stats()["links"] == 2
     guarded.prefill.await_links(1)
@@ -175,7 +175,7 @@ def test_a_local_process_that_finds_the_shm_socket_gets_nothing_without_the_toke
 
 def test_a_connection_that_stalls_at_any_stage_is_closed_in_bounded_time(guarded, reserved_address, cleanup):
     before = guarded.prefill.holdings()
-    guarded.prefill.patch("fsmkv.runtime.control.door.HANDSHAKE_SECONDS", 1.0)
+    guarded.prefill.patch("fsmkv.runtime.negotiation.HANDSHAKE_SECONDS", 1.0)
     with clock.stopped(guarded.prefill):
         stalled = [cleanup.enter_context(Wire.to(guarded.prefill.address)) for _ in range(4)]
         stalled[1].write(MAGIC[:3])
@@ -185,12 +185,12 @@ def test_a_connection_that_stalls_at_any_stage_is_closed_in_bounded_time(guarded
     for wire in stalled:
         assert messages.encode("Welcome") not in wire.last_words()
     eventually(lambda: guarded.prefill.holdings() == before)
-    guarded.prefill.patch("fsmkv.runtime.control.door.HANDSHAKE_SECONDS", PATIENCE)
+    guarded.prefill.patch("fsmkv.runtime.negotiation.HANDSHAKE_SECONDS", PATIENCE)
 
 
 def test_a_crowd_of_stalled_connections_is_bounded_and_locks_no_peer_out(guarded, new_node, cleanup):
-    guarded.prefill.patch("fsmkv.runtime.control.door.HANDSHAKE_SECONDS", 600)
-    guarded.prefill.patch("fsmkv.runtime.control.door.MAX_UNPROVED_CONNECTIONS", 100)
+    guarded.prefill.patch("fsmkv.runtime.negotiation.HANDSHAKE_SECONDS", 600)
+    guarded.prefill.patch("fsmkv.runtime.negotiation.MAX_UNPROVED_CONNECTIONS", 100)
     before, memory = guarded.prefill.holdings(), guarded.prefill.run(resident.resident_bytes)
     crowd = [cleanup.enter_context(Wire.to(guarded.prefill.address)) for _ in range(500)]
     assert crowd[399].last_words() == b""
@@ -211,7 +211,7 @@ def test_a_crowd_of_stalled_connections_cannot_take_all_of_the_processs_descript
 ):
     prefill = new_process()
     prefill.run(limit_descriptors, 256)
-    prefill.patch("fsmkv.runtime.control.door.HANDSHAKE_SECONDS", 600)
+    prefill.patch("fsmkv.runtime.negotiation.HANDSHAKE_SECONDS", 600)
     pair = Pair(prefill.start(), new_node())
     crowd = [cleanup.enter_context(Wire.to(prefill.address)) for _ in range(300)]
     assert crowd[0].last_words() == b""
@@ -220,7 +220,7 @@ def test_a_crowd_of_stalled_connections_cannot_take_all_of_the_processs_descript
 
 @pull_only
 def test_strangers_cannot_flood_the_log(pair):
-    pair.prefill.patch("fsmkv.runtime.control.door.SECONDS_BETWEEN_WARNINGS", 600)
+    pair.prefill.patch("fsmkv.runtime.negotiation.SECONDS_BETWEEN_WARNINGS", 600)
     for _ in range(200):
         with Wire.to(pair.prefill.address) as wire:
             wire.write(b"GET / HTTP/1.1\r\n\r\n")

@@ -107,7 +107,7 @@ def test_a_source_that_lacks_part_of_the_receivers_slice_fails_only_that_transfe
 @pytest.mark.parametrize("newer", ["prefill", "decode"])
 def test_another_protocol_version_is_refused_by_name_at_both_ends(new_node, way, newer):
     pair = Pair(new_node(), new_node(), way)
-    getattr(pair, newer).patch("fsmkv.runtime.control.handshake.PROTOCOL_VERSION", 999)
+    getattr(pair, newer).patch("fsmkv.runtime.handshake.PROTOCOL_VERSION", 999)
     operations = pair.send("versions"), pair.receive("versions")
     dialling, waiting = operations[::-1] if way == "pull" else operations
     ends(dialling, Status.INCOMPATIBLE, naming=["protocol version", "999"])

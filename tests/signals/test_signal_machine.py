@@ -22,9 +22,9 @@ from fsmkv.testing.coverage import rows_never_reached, rows_taken
 from fsmkv.testing.signals import MOVES, SlotsRun, WordsRun, run_signals
 from fsmkv.testing.signals.run import SETTINGS
 from fsmkv.trace import replay
-from fsmkv.trace.checking.signals import SIGNALLED_FIRST
-from fsmkv.trace.recording.node_kinds import RELAY
-from fsmkv.trace.recording.recorder import MIN_TRACE_BYTES, Recorder
+from fsmkv.trace.node_check import SIGNALLED_FIRST
+from fsmkv.trace.node_kinds import RELAY
+from fsmkv.trace.record import MIN_TRACE_BYTES, Recorder
 from support.contents import LAYOUT, PATIENCE, outcome_of
 from support.signals import Declarations
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import fsmkv
 from fsmkv.gpu import cuda
-from fsmkv.runtime.control import channel
+from fsmkv.runtime import connection
 from support import gpus
 from support.contents import LAYOUT, outcome_of
 from support.double import machine
@@ -43,14 +43,14 @@ def close_cache():
 
 def pull_and_stall(address, key, layout, blocks):
     """The process pauses as soon as it has asked for the bytes."""
-    send = channel.Channel.send
+    send = connection.Channel.send
 
     def send_and_pause(self, batch):
         send(self, batch)
         if type(batch[-1]).__name__ == "Fetch":
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    channel.Channel.send = send_and_pause
+    connection.Channel.send = send_and_pause
     here.engine.pull(address, key, here.engine.allocate(layout, blocks), range(blocks))
 
 

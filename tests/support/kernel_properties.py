@@ -13,7 +13,7 @@ from fsmkv import native
 from fsmkv.gpu import moves
 from fsmkv.gpu.moves import ROW, Flat, Leg, Move
 from fsmkv.layout import plan
-from fsmkv.transports.routes import flat, native_walk
+from fsmkv.transports.memory import flat, native_walk
 from support.double import cpu_kernel
 from support.plans import common_slice, expected_storages, transfers
 
@@ -45,7 +45,7 @@ def pool_in(runner, storages, views):
     rows = b"".join(
         ROW.pack(v.ctypes.data + shift, *v.strides) for v, shift in zip(views, shifts, strict=True)
     )
-    return moves.Pool(0, views[0].shape, views[0].itemsize, rows)
+    return moves.DevicePool(0, views[0].shape, views[0].itemsize, rows)
 
 
 def windows(size, chance):
@@ -103,7 +103,7 @@ def check_widths(runner):
     for shift, dim, width in (0, 64, 16), (4, 64, 4), (0, 12, 4), (2, 64, 2), (1, 64, 1), (0, 7, 1):
         storages = [np.arange(8 * 4 * 96 + 16, dtype=np.uint8), np.zeros(8 * 4 * 96 + 16, np.uint8)]
         views = [each[shift:][: 8 * 4 * 96].reshape(8, 1, 2, 2, 96)[..., :dim] for each in storages]
-        walk = plan.Walk(0, (0,), np.arange(8, dtype="<u4").tobytes(), 0, 2, 0, 16, 2, (0, 1, 2, 3))
+        walk = plan.CopyPlan(0, (0,), np.arange(8, dtype="<u4").tobytes(), 0, 2, 0, 16, 2, (0, 1, 2, 3))
         legs = [
             Leg(pool_in(runner, [each], [view]), walk) for each, view in zip(storages, views, strict=True)
         ]
@@ -117,8 +117,8 @@ def check_widths(runner):
 def stray(runner):
     """A pool that claims a block more than its memory has."""
     storage = np.zeros((4, 1, 1, 1, 2048), np.uint8)
-    pool = moves.Pool(0, (5, *storage.shape[1:]), 1, pool_in(runner, [storage], [storage]).rows)
-    walks = (plan.Walk(0, (0,), bytes([block, 0, 0, 0]), 0, 1, 0, 1, 1, (0, 1, 2, 3)) for block in (0, 4))
+    pool = moves.DevicePool(0, (5, *storage.shape[1:]), 1, pool_in(runner, [storage], [storage]).rows)
+    walks = (plan.CopyPlan(0, (0,), bytes([block, 0, 0, 0]), 0, 1, 0, 1, 1, (0, 1, 2, 3)) for block in (0, 4))
     runner.run([Move(*(Leg(pool, walk) for walk in walks), 0, 2048)], random.Random(0))
 
 

@@ -9,7 +9,7 @@ from fsmkv import Layout
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
-from fsmkv.runtime.api.views import physical_order
+from fsmkv.runtime.cache import physical_order
 
 SOURCE, TARGET = 1, 2
 

@@ -212,8 +212,8 @@ def live_records(engine):
             "invitations": sum(
                 not each.revoked for held in core.invitations.values() for each in held.values()
             ),
-            "gates": len(core.gates),
-            "ballots": len(core.ballots),
+            "fences": len(core.fences),
+            "ballots": len(core.group_requests),
         }
 
     return {name: size for name, size in look(engine, count).items() if size}

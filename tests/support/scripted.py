@@ -10,7 +10,7 @@ import msgspec
 
 from fsmkv.entities import messages
 from fsmkv.native import crc32c
-from fsmkv.runtime.control.handshake import MAGIC, PROTOCOL_VERSION, Hello, Join
+from fsmkv.runtime.handshake import MAGIC, PROTOCOL_VERSION, DataHello, Hello
 from fsmkv.transports.stream import LANES
 from support.contents import PATIENCE
 
@@ -119,7 +119,7 @@ class ScriptedPeer(contextlib.ExitStack):
             self.lanes = [self.proved_connection() for _ in range(LANES)]
             self.control.write(framed(bytes([LANES])))
             for lane in self.lanes:
-                lane.write(framed(Join(self.ticket)))
+                lane.write(framed(DataHello(self.ticket)))
         else:
             self.hand_over_unix_sockets(self.control.read_frame())
         self.hear(messages.Welcome)

@@ -113,7 +113,7 @@ def attempt(activity, shortage, left):
     sys.unraisablehook = threading.excepthook = stray.append
     try:
         # A listener with no descriptor cannot take a call, so the dialer waits out the handshake.
-        with mock.patch("fsmkv.runtime.control.network.HANDSHAKE_SECONDS", 0.3), shortage(left):
+        with mock.patch("fsmkv.runtime.connection.HANDSHAKE_SECONDS", 0.3), shortage(left):
             obstacle = activity()
     except fsmkv.Error as refusal:
         obstacle = str(refusal)

@@ -5,10 +5,10 @@ import pytest
 from fsmkv.entities.effects import Stop
 from fsmkv.entities.messages import Confirm, Confirmed
 from fsmkv.handlers import dispatch, reasons
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.links import heartbeats
 from fsmkv.handlers.receiving import pull_endings, pulls
 from fsmkv.handlers.sending import offer_endings, readers
-from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OPEN
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
@@ -30,7 +30,7 @@ def lose_stops(monkeypatch, owner):
         if not (isinstance(effect, Stop) and type(turn.core.jobs[effect.job]).__name__ == owner):
             turn.effects.append(effect)
 
-    monkeypatch.setattr(Turn, "emit", emit)
+    monkeypatch.setattr(EngineContext, "emit", emit)
 
 
 def skip_confirmation(monkeypatch):
@@ -87,7 +87,7 @@ def test_it_needs_an_ended_offer_to_refuse(monkeypatch, way):
         readers.on_confirm(turn, link, confirm)
 
     monkeypatch.setattr(
-        offer_endings, "dismiss", lambda turn, reader, verdict: offer_endings.drop(turn, reader)
+        offer_endings, "dismiss", lambda turn, reader, result: offer_endings.drop(turn, reader)
     )
     monkeypatch.setitem(dispatch._ON_MESSAGE, Confirm, confirm_anything)
     assert violation(way).startswith("invariant 2")
@@ -147,7 +147,7 @@ def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
     def jump(turn, record, trigger):
         record.state = record.table.next(record.state, trigger, record.id)
 
-    monkeypatch.setattr(Turn, "advance_for_peer", jump)
+    monkeypatch.setattr(EngineContext, "advance_for_peer", jump)
     assert violation(Configuration(faults=0)).startswith("invariant 6")
 
 

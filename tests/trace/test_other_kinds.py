@@ -11,15 +11,15 @@ import pytest
 from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
-from fsmkv.handlers.stepping import BaseTurn
+from fsmkv.handlers.context import StepContext
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.node.recording import start_recording
 from fsmkv.trace import NotATraceError, replay
-from fsmkv.trace.checking.node import NodeCheck
 from fsmkv.trace.format import Entry, Header
-from fsmkv.trace.recording.kind import Kind
-from fsmkv.trace.recording.recorder import MIN_TRACE_BYTES
-from fsmkv.trace.replaying.kinds import KINDS, NODE_CHECKS
+from fsmkv.trace.kinds import Kind
+from fsmkv.trace.node_check import NodeCheck
+from fsmkv.trace.reader import KINDS, NODE_CHECKS
+from fsmkv.trace.record import MIN_TRACE_BYTES
 
 VERSION_1 = Path(__file__).parent / "version-1"
 
@@ -63,7 +63,7 @@ class Count(Effect):
 
 
 def step(core, now, event):
-    turn = BaseTurn(core, now)
+    turn = StepContext(core, now)
     if isinstance(event, Begun):
         turn.advance(core.jobs.setdefault(event.job, Job(event.job)), CopyTrigger.COPY)
     else:

@@ -10,11 +10,11 @@ from playwright.sync_api import expect, sync_playwright
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
 from fsmkv.trace import Replay, replay
-from fsmkv.trace.exporting import page as page_module
-from fsmkv.trace.exporting.page import PageExport
-from fsmkv.trace.replaying.rerun import Divergence
-from fsmkv.trace.replaying.summary import Process
+from fsmkv.trace import page as page_module
+from fsmkv.trace.page import PageExport
+from fsmkv.trace.rerun import Divergence
 from fsmkv.trace.story import Stay, Story
+from fsmkv.trace.summary import Process
 from support import eventful_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -15,9 +15,8 @@ import pytest
 from fsmkv import Engine, Error
 from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
-from fsmkv.trace import replay
+from fsmkv.trace import record, replay
 from fsmkv.trace.format import FORMAT_VERSION
-from fsmkv.trace.recording import writer
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.traces import AUX, SECRET, read_lines, record_varied_run
 
@@ -94,8 +93,8 @@ def test_a_full_disk_stops_the_trace_and_says_so(make_engine, caplog):
 
 
 def test_a_disk_that_hangs_holds_nothing_up(make_engine, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(writer, "MAX_UNWRITTEN_BYTES", 100_000)
-    monkeypatch.setattr(writer, "FLUSH_SECONDS", 0.1)
+    monkeypatch.setattr(record, "MAX_UNWRITTEN_BYTES", 100_000)
+    monkeypatch.setattr(record, "FLUSH_SECONDS", 0.1)
     os.mkfifo(pipe := tmp_path / "pipe")
     unread = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
     try:

@@ -13,10 +13,10 @@ import pytest
 
 from fsmkv.entities.effects import Report
 from fsmkv.handlers import dispatch
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.receiving import pulls
-from fsmkv.handlers.turn import Turn
 from fsmkv.trace import NotATraceError, replay
-from fsmkv.trace.recording.kind import ENGINE
+from fsmkv.trace.kinds import ENGINE
 from support.traces import read_lines, record_varied_run, write_lines
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -340,9 +340,11 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
     before = replay(VERSION_1, key="layered")
     monkeypatch.setattr(ENGINE, "revision", ENGINE.revision + 1)
     if change == "a handler":
-        monkeypatch.setattr(Turn, "report", lambda turn, number, outcome: turn.emit(Report(0, outcome)))
+        monkeypatch.setattr(
+            EngineContext, "report", lambda turn, number, outcome: turn.emit(Report(0, outcome))
+        )
     else:
-        monkeypatch.setattr("fsmkv.trace.recording.snapshot._MUTABLE", {})
+        monkeypatch.setattr("fsmkv.trace.kinds._MUTABLE", {})
         monkeypatch.setattr(dispatch, "_ON_EVENT", {})
     after = replay(VERSION_1, key="layered")
     assert after.ok

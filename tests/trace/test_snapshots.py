@@ -7,8 +7,8 @@ import pytest
 
 from fsmkv.handlers.dispatch import step
 from fsmkv.testing.workloads.seeded import run_seed
+from fsmkv.trace import kinds
 from fsmkv.trace.format import encode, with_stand_ins
-from fsmkv.trace.recording import snapshot
 
 
 @pytest.mark.timeout(600)  # it only computes, so a busy machine stretches it manifold
@@ -18,11 +18,11 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
     def step_twins(core, now, event):
         if chance.random() > 0.1:
             return step(core, now, event)
-        twin = snapshot.restore(msgspec.json.decode(with_stand_ins(encode(snapshot.take(core)))))
+        twin = kinds.restore(msgspec.json.decode(with_stand_ins(encode(kinds.take(core)))))
         turn, twins_turn = step(core, now, event), step(twin, now, event)
         assert twins_turn.steps == turn.steps
         assert comparable(twins_turn.effects) == comparable(turn.effects)
-        assert comparable(snapshot.take(twin)) == comparable(snapshot.take(core))
+        assert comparable(kinds.take(twin)) == comparable(kinds.take(core))
         compared.append(type(event))
         return turn
 

@@ -14,7 +14,7 @@ from fsmkv import Layout, native
 from fsmkv.native import linux
 from fsmkv.testing.contract.rig import joined
 from fsmkv.transports import shm
-from fsmkv.transports.routes import flat
+from fsmkv.transports.memory import flat
 from support.contents import PATIENCE
 from support.frames import news, next_header, seal
 

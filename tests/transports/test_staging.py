@@ -10,7 +10,7 @@ import fsmkv
 from fsmkv import Status, transports
 from fsmkv.transports.staging import depot, inflow, outflow, path, pool
 from fsmkv.transports.staging.library import Library, Wire
-from fsmkv.transports.staging.notes import Note
+from fsmkv.transports.staging.notes import ChunkHeader
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 
 BLOCKS = range(8)
@@ -229,7 +229,10 @@ def test_a_request_that_starts_as_a_stalled_one_ends_is_polled_once_a_turn(fabri
     monkeypatch.setattr(depot, "SPIN_SECONDS", 0)
 
     async def polls_in(turns):
-        polled, has_ended = depot.Depot(FakeLibrary, None, on_loopback=True, checksum=True), asyncio.Event()
+        polled, has_ended = (
+            depot.StagingPool(FakeLibrary, None, on_loopback=True, checksum=True),
+            asyncio.Event(),
+        )
 
         def start_another(_):
             monkeypatch.setattr(depot, "SPIN_SECONDS", 600)
@@ -261,7 +264,7 @@ def test_a_note_that_does_not_fit_ends_the_link_and_writes_nothing(new_side, mon
     lend = outflow.Outflow._lend
 
     def mislabel(self, slot, note):
-        self._parts.notes.send(Note(**note._asdict() | fault))
+        self._parts.notes.send(ChunkHeader(**note._asdict() | fault))
         return lend(self, slot, note)
 
     monkeypatch.setattr(outflow.Outflow, "_lend", mislabel)

@@ -79,7 +79,7 @@ def bench(
     from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
     from fsmkv.cli.bench.reporting import chart, document, tables
     from fsmkv.cli.bench.reporting.figures import DeviceReport, Report
-    from fsmkv.runtime.api import options
+    from fsmkv.runtime import arguments
 
     report: Report | DeviceReport
     progress = partial(typer.echo, err=True)
@@ -92,7 +92,7 @@ def bench(
             chart.require_place(chart_file, on_a_gpu=device != "cpu")
         if saved:
             report = document.load(saved)
-        elif (gpu := options.device(device)) is None:
+        elif (gpu := arguments.device(device)) is None:
             report = benchmark.run(plan.plan(workloads or [], contenders or [], rounds), progress)
         else:
             report = on_a_gpu.run(gpu, workloads or [], contenders or [], rounds, progress)

@@ -18,8 +18,7 @@ from fsmkv.cli.output import Grade
 from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
-from fsmkv.runtime.api import options
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime import addresses, arguments
 
 MAX_TIMEOUT_SECONDS = 3600
 CHECKS = (*LIMITS, *trials.TRIALS)
@@ -88,7 +87,7 @@ def _plan(
     if only:
         raise Error("--only chooses among the checks of this host, so it does not go with an address")
     addresses.split("the argument", address)
-    options.transports(transport := "auto" if transport is None else transport)
+    arguments.transports(transport := "auto" if transport is None else transport)
     return peer.examine(address, transport, timeout)
 
 

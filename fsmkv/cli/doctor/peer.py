@@ -11,14 +11,8 @@ from fsmkv.cli.doctor.findings import Finding
 from fsmkv.cli.output import Grade
 from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
-from fsmkv.runtime.control import addresses, dialing
-from fsmkv.runtime.control.handshake import (
-    PROTOCOL_VERSION,
-    Line,
-    RefusedError,
-    VersionError,
-    prove_as_dialer,
-)
+from fsmkv.runtime import addresses
+from fsmkv.runtime.handshake import PROTOCOL_VERSION, Line, RefusedError, VersionError, prove_as_dialer
 
 _NOBODY = (
     "Check that the engine is running, and that this is its .address. By default it listens on loopback "
@@ -36,7 +30,7 @@ async def examine(address: str, transport: str, timeout: float) -> AsyncIterator
     patience = min(timeout, HANDSHAKE_SECONDS)
     try:
         async with asyncio.timeout(patience):
-            connection = await dialing.connect(await dialing.resolve(address))
+            connection = await addresses.connect(await addresses.resolve(address))
     except (OSError, UnicodeError) as problem:
         yield _unreached(address, problem, patience)
         return

@@ -6,8 +6,7 @@ import attrs
 from msgspec import UNSET, Struct, UnsetType
 
 from fsmkv.cli.replay.faults import located_breaches
-from fsmkv.trace import Divergence, Process, Replay, Story
-from fsmkv.trace.exporting import wording
+from fsmkv.trace import Divergence, Process, Replay, Story, wording
 
 
 class Breach(Struct, frozen=True, kw_only=True):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fsmkv.errors import Error
 from fsmkv.trace import Replay
-from fsmkv.trace.exporting.page import PageExport
-from fsmkv.trace.exporting.perfetto import PerfettoExport
-from fsmkv.trace.recording.files import create_private
-from fsmkv.trace.replaying.reader import has_header
+from fsmkv.trace.page import PageExport
+from fsmkv.trace.perfetto import PerfettoExport
+from fsmkv.trace.reader import has_header
+from fsmkv.trace.record import create_private
 from fsmkv.trace.story import Story
 
 

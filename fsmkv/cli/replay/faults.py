@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fsmkv.trace import NotATraceError, Replay
-from fsmkv.trace.checking.breach import Breach
-from fsmkv.trace.replaying.reader import Line, parts_of
-from fsmkv.trace.replaying.summary import Process
+from fsmkv.trace.check import Breach
+from fsmkv.trace.reader import Line, parts_of
+from fsmkv.trace.summary import Process
 
 
 def located_breaches(result: Replay) -> Iterator[tuple[Breach, Path, int | None]]:

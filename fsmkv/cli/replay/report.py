@@ -7,8 +7,7 @@ from fsmkv.cli import units
 from fsmkv.cli.replay import screen
 from fsmkv.cli.replay.faults import located_breaches
 from fsmkv.cli.replay.screen import BLANK, Cell, Line, heading
-from fsmkv.trace import Replay
-from fsmkv.trace.exporting import wording
+from fsmkv.trace import Replay, wording
 from fsmkv.trace.story import Story
 
 MAX_SHOWN_BREACHES = 20

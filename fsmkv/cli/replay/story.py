@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from fsmkv.cli.replay import report, screen
 from fsmkv.cli.replay.screen import BLANK, Line, heading
-from fsmkv.trace import Replay
-from fsmkv.trace.exporting import wording
+from fsmkv.trace import Replay, wording
 from fsmkv.trace.story import Story
 
 

@@ -20,7 +20,7 @@ from fsmkv.cli.run.sides import Parallelism, Role
 from fsmkv.cli.run.soak import conductor
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import MAX_REQUESTS
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime import addresses
 
 MAX_LAYER_SECONDS = 10
 MAX_OPTION_TOKENS = 10**9

@@ -8,7 +8,7 @@ from fsmkv.cli.run.plan import Plan
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import Request
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.record import MAX_TRACE_BYTES
 
 
 class Site(msgspec.Struct, frozen=True):

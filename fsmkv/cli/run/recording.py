@@ -10,8 +10,7 @@ from pathlib import Path
 
 from fsmkv.cli.run.plan import PlanError
 from fsmkv.cli.run.sides import MAX_RANKS_A_SIDE, Place, Role
-from fsmkv.trace.recording.files import PRIVATE, is_recorded, newest_name, older_files
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.record import MAX_TRACE_BYTES, PRIVATE, is_recorded, newest_name, older_files
 
 MAX_EARLIER_FILES = 4096
 

@@ -7,20 +7,20 @@ import attrs
 
 from fsmkv.entities.effects import Adopt, Announce, Report
 from fsmkv.entities.events import BackedOut, Collected, TransferCall
-from fsmkv.entities.messages import Decision, Halt, ProtocolError, Veto, Vote
-from fsmkv.entities.outcome import Outcome, Status, TransferKind, Verdict
-from fsmkv.entities.records import NEVER, UNDECIDED, Ballot, Group, LinkRequest, Offer, Pull, Seat
+from fsmkv.entities.messages import Abort, Decision, Halt, ProtocolError, Vote
+from fsmkv.entities.outcome import Outcome, Result, Status, TransferKind
+from fsmkv.entities.records import NEVER, UNDECIDED, Group, GroupRequest, LinkRequest, Member, Offer, Pull
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
 from fsmkv.handlers.cancelling import cancel
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.groups import seats, tallies
 from fsmkv.handlers.receiving import invitations, pull_endings
 from fsmkv.handlers.sending import offers
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import BallotState, BallotTrigger, SeatState
 
 
-def on_call(turn: Turn, call: TransferCall, start: Callable[[Turn, Any], None]) -> None:
+def on_call(turn: EngineContext, call: TransferCall, start: Callable[[EngineContext, Any], None]) -> None:
     group = turn.core.groups[call.group]
     topic = seats.topic(call.kind, call.key)
     ballot = group.ballots.get(topic)
@@ -40,7 +40,7 @@ def on_call(turn: Turn, call: TransferCall, start: Callable[[Turn, Any], None]) 
         _reach_rank_0(turn, ballot)
 
 
-def on_reported(turn: Turn, ballot: Ballot, report: Report) -> None:
+def on_reported(turn: EngineContext, ballot: GroupRequest, report: Report) -> None:
     deadline = ballot.part.deadline if isinstance(ballot.part, Offer | Pull) else NEVER
     turn.advance(ballot, BallotTrigger.DRAINED)
     outcome = report.outcome
@@ -53,38 +53,38 @@ def on_reported(turn: Turn, ballot: Ballot, report: Report) -> None:
     _vote(turn, ballot, outcome)
 
 
-def can_vote_again(ballot: Ballot, since: float) -> bool:
+def can_vote_again(ballot: GroupRequest, since: float) -> bool:
     """Whether it began no earlier than that, and nobody has halted it or objected."""
-    return ballot.began_at >= since and ballot.verdict == UNDECIDED
+    return ballot.began_at >= since and ballot.result == UNDECIDED
 
 
-def vote_again(turn: Turn, ballot: Ballot) -> None:
+def vote_again(turn: EngineContext, ballot: GroupRequest) -> None:
     if ballot.outcome:
         _vote(turn, ballot, ballot.outcome)
 
 
-def on_due(turn: Turn, ballot: Ballot) -> None:
-    object_to(turn, ballot, Verdict(Status.TIMEOUT, "its time ran out"))
+def on_due(turn: EngineContext, ballot: GroupRequest) -> None:
+    object_to(turn, ballot, Result(Status.TIMEOUT, "its time ran out"))
 
 
-def object_to(turn: Turn, ballot: Ballot, verdict: Verdict) -> None:
+def object_to(turn: EngineContext, ballot: GroupRequest, result: Result) -> None:
     """This rank's part is over, but its caller will not wait for the rest."""
     turn.advance(ballot, BallotTrigger.OBJECT)
-    ballot.verdict = verdict
+    ballot.result = result
     turn.core.timers.clear(ballot)
-    _say(turn, ballot, Veto, verdict)
+    _say(turn, ballot, Abort, result)
 
 
-def on_backed_out(turn: Turn, event: BackedOut) -> None:
+def on_backed_out(turn: EngineContext, event: BackedOut) -> None:
     group, verb = turn.core.groups[event.group], "declined" if event.kind == "pull" else "refused"
     seats.post(
         turn,
         group.seats[0],
-        Veto(group.name, event.kind, event.key, Status.DECLINED, f"its caller {verb} it"),
+        Abort(group.name, event.kind, event.key, Status.DECLINED, f"its caller {verb} it"),
     )
 
 
-def on_halt(turn: Turn, seat: Seat, halt: Halt) -> None:
+def on_halt(turn: EngineContext, seat: Member, halt: Halt) -> None:
     group = seat.group
     ballot = group.ballots.get(seats.topic(halt.kind, halt.key))
     if ballot is None:
@@ -92,72 +92,74 @@ def on_halt(turn: Turn, seat: Seat, halt: Halt) -> None:
             seats.require_room(turn, len(group.ballots))
         ballot = _open(turn, group, halt.kind, halt.key)
     turn.advance_for_peer(ballot, BallotTrigger.HALT)
-    _stop(turn, ballot, Verdict(halt.status, reasons.printable(halt.cause)))
+    _stop(turn, ballot, Result(halt.status, reasons.printable(halt.cause)))
     if ballot.state is BallotState.ABSENT:
         if seats.receives(ballot.kind):
             invitations.give_up(turn, ballot.key)
         elif ballot.kind != "copy":
             offers.give_up(turn, ballot.key)
-        _say(turn, ballot, Vote, Verdict(Status.CANCELLED, "its caller made no such call"))
+        _say(turn, ballot, Vote, Result(Status.CANCELLED, "its caller made no such call"))
 
 
-def on_decision(turn: Turn, seat: Seat, decision: Decision) -> None:
+def on_decision(turn: EngineContext, seat: Member, decision: Decision) -> None:
     ballot = seat.group.ballots.get(seats.topic(decision.kind, decision.key))
     if ballot is None or (decision.status is Status.OK and not (ballot.outcome and ballot.outcome.ok)):
         raise ProtocolError("a decision that this rank's vote does not allow")
     turn.advance_for_peer(ballot, BallotTrigger.DECIDED)
-    ballot.verdict = Verdict(decision.status, reasons.printable(decision.cause))
+    ballot.result = Result(decision.status, reasons.printable(decision.cause))
     _announce(turn, ballot)
 
 
-def on_rank_0_lost(turn: Turn, group: Group, verdict: Verdict, sparing: Collection[Ballot] = ()) -> None:
+def on_rank_0_lost(
+    turn: EngineContext, group: Group, result: Result, sparing: Collection[GroupRequest] = ()
+) -> None:
     for ballot in [each for each in group.ballots.values() if each not in sparing]:
         turn.advance(ballot, BallotTrigger.LEADER_LOST)
-        _stop(turn, ballot, verdict)
+        _stop(turn, ballot, result)
         if ballot.state is not BallotState.ORPHANED:
             _announce(turn, ballot)
 
 
-def on_collected(turn: Turn, event: Collected) -> None:
-    if ballot := turn.core.unclaimed.get(event.ballot):  # unless another thread has claimed it meanwhile
+def on_collected(turn: EngineContext, event: Collected) -> None:
+    if ballot := turn.core.unclaimed.get(event.request):  # unless another thread has claimed it meanwhile
         _drop_unclaimed(turn, ballot, BallotTrigger.COLLECTED)
 
 
-def _open(turn: Turn, group: Group, kind: TransferKind, key: str) -> Ballot:
-    ballot = group.ballots[seats.topic(kind, key)] = Ballot(
+def _open(turn: EngineContext, group: Group, kind: TransferKind, key: str) -> GroupRequest:
+    ballot = group.ballots[seats.topic(kind, key)] = GroupRequest(
         turn.core.new_number(), group, kind, key, turn.now
     )
     return ballot
 
 
-def _join(turn: Turn, ballot: Ballot, operation: int, kind: TransferKind) -> None:
+def _join(turn: EngineContext, ballot: GroupRequest, operation: int, kind: TransferKind) -> None:
     turn.advance(ballot, BallotTrigger.CALL)
     ballot.operation, ballot.kind, ballot.began_at = operation, kind, turn.now
-    turn.core.ballots[operation] = ballot
+    turn.core.group_requests[operation] = ballot
 
 
-def _reach_rank_0(turn: Turn, ballot: Ballot) -> None:
+def _reach_rank_0(turn: EngineContext, ballot: GroupRequest) -> None:
     group, seat = ballot.group, ballot.group.seats[0]
     if group.rank == 0:
         tallies.tally_of(turn, group, ballot.kind, ballot.key)
-    elif seat.state is SeatState.EMPTY and (verdict := seats.enrol(turn, seat)):
-        on_rank_0_lost(turn, group, seats.loss(seat, verdict))
+    elif seat.state is SeatState.EMPTY and (result := seats.enrol(turn, seat)):
+        on_rank_0_lost(turn, group, seats.loss(seat, result))
 
 
-def _claim(turn: Turn, ballot: Ballot, operation: int) -> None:
+def _claim(turn: EngineContext, ballot: GroupRequest, operation: int) -> None:
     """A call that comes before its caller could know of the outcome is that request, and no retry."""
     _drop_unclaimed(turn, ballot, BallotTrigger.CALL)
     turn.emit(Adopt(ballot.id, operation, _skip(turn, ballot, operation)))
 
 
-def _skip(turn: Turn, ballot: Ballot, operation: int) -> Outcome:
+def _skip(turn: EngineContext, ballot: GroupRequest, operation: int) -> Outcome:
     """The request has already failed, so this rank's part ends without beginning."""
     outcome = _failure(ballot)
     turn.emit(Report(operation, outcome))
     return outcome
 
 
-def _drop_unclaimed(turn: Turn, ballot: Ballot, trigger: BallotTrigger) -> None:
+def _drop_unclaimed(turn: EngineContext, ballot: GroupRequest, trigger: BallotTrigger) -> None:
     turn.advance(ballot, trigger)
     del turn.core.unclaimed[ballot.id]
     topic = seats.topic(ballot.kind, ballot.key)
@@ -166,36 +168,34 @@ def _drop_unclaimed(turn: Turn, ballot: Ballot, trigger: BallotTrigger) -> None:
         del ballot.group.unclaimed[topic]
 
 
-def _stop(turn: Turn, ballot: Ballot, verdict: Verdict) -> None:
-    ballot.verdict = verdict
+def _stop(turn: EngineContext, ballot: GroupRequest, result: Result) -> None:
+    ballot.result = result
     turn.core.timers.clear(ballot)
     if part := turn.core.operations.get(ballot.operation):
-        cancel(turn, part, verdict)
+        cancel(turn, part, result)
 
 
-def _vote(turn: Turn, ballot: Ballot, outcome: Outcome) -> None:
-    _say(turn, ballot, Vote, Verdict(outcome.status, "" if outcome.ok else reasons.clause(outcome.reason)))
+def _vote(turn: EngineContext, ballot: GroupRequest, outcome: Outcome) -> None:
+    _say(turn, ballot, Vote, Result(outcome.status, "" if outcome.ok else reasons.clause(outcome.reason)))
 
 
-def _say(turn: Turn, ballot: Ballot, motion: type[Vote | Veto], verdict: Verdict) -> None:
+def _say(turn: EngineContext, ballot: GroupRequest, motion: type[Vote | Abort], result: Result) -> None:
     group = ballot.group
-    seats.post(
-        turn, group.seats[0], motion(group.name, ballot.kind, ballot.key, verdict.status, verdict.cause)
-    )
+    seats.post(turn, group.seats[0], motion(group.name, ballot.kind, ballot.key, result.status, result.cause))
 
 
-def _announce(turn: Turn, ballot: Ballot) -> None:
+def _announce(turn: EngineContext, ballot: GroupRequest) -> None:
     core, group, topic = turn.core, ballot.group, seats.topic(ballot.kind, ballot.key)
     del group.ballots[topic]
     core.timers.clear(ballot)
     if ballot.operation:
-        del core.ballots[ballot.operation]
+        del core.group_requests[ballot.operation]
     else:
         core.unclaimed[ballot.id] = ballot
         group.unclaimed.setdefault(topic, []).append(ballot)
-    ok = ballot.verdict.status is Status.OK
+    ok = ballot.result.status is Status.OK
     if core.shut_down and not ok:
-        ballot.verdict = reasons.SHUT_DOWN
+        ballot.result = reasons.SHUT_DOWN
     if not ok and seats.receives(ballot.kind):
         _release_the_sources(turn, ballot)
     seats.release_links(turn, group)
@@ -205,18 +205,18 @@ def _announce(turn: Turn, ballot: Ballot) -> None:
     turn.emit(Announce(group.name, ballot.id, ballot.operation, outcome, ballot.peer_bytes if ok else {}))
 
 
-def _release_the_sources(turn: Turn, ballot: Ballot) -> None:
+def _release_the_sources(turn: EngineContext, ballot: GroupRequest) -> None:
     """If this rank has had its share, they may be waiting for one that will now never come."""
     if ballot.outcome and ballot.outcome.ok:
-        notice = pull_endings.abandonment(ballot.key, None, ballot.verdict)
+        notice = pull_endings.abandonment(ballot.key, None, ballot.result)
         for address in ballot.peer_bytes or [ballot.outcome.peer]:
             if link := turn.core.routes.get(address):
                 turn.tell(link, notice)
 
 
-def _failure(ballot: Ballot) -> Outcome:
+def _failure(ballot: GroupRequest) -> Outcome:
     """Whatever this rank's own part came to, it has received nothing that it may use."""
-    status, reason = ballot.verdict.status, reasons.sentence(ballot.kind, ballot.key, "", ballot.verdict)
+    status, reason = ballot.result.status, reasons.sentence(ballot.kind, ballot.key, "", ballot.result)
     if ballot.outcome is None:
         return Outcome(key=ballot.key, kind=ballot.kind, status=status, reason=reason)
     aux = ballot.outcome.aux if ballot.kind in ("offer", "push") else b""

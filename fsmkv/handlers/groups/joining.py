@@ -2,21 +2,21 @@
 
 from fsmkv.entities import limits
 from fsmkv.entities.events import GroupCalled
-from fsmkv.entities.messages import Enrol, ProtocolError, Seating, Summon
-from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import Group, Link, Seat
+from fsmkv.entities.messages import Join, JoinRequest, Membership, ProtocolError
+from fsmkv.entities.outcome import Result, Status
+from fsmkv.entities.records import Group, Link, Member
 from fsmkv.errors import Error
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.groups import ballots, losses, seats, tallies
 from fsmkv.handlers.links import unlinking
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.group import SeatState
 from fsmkv.machines.link import UP, LinkTrigger
 
-_REPLACED = Verdict(Status.PEER_LOST, "the rank enrolled again, on another link")
-_GONE = Verdict(Status.PEER_LOST, "another engine has taken its place")
+_REPLACED = Result(Status.PEER_LOST, "the rank enrolled again, on another link")
+_GONE = Result(Status.PEER_LOST, "another engine has taken its place")
 
 
-def on_group_called(turn: Turn, call: GroupCalled) -> None:
+def on_group_called(turn: EngineContext, call: GroupCalled) -> None:
     group = _group(turn, call.group, call.rank, len(call.addresses))
     if isinstance(group, str):
         raise Error(f"the engine cannot join {group}")
@@ -24,11 +24,11 @@ def on_group_called(turn: Turn, call: GroupCalled) -> None:
     for seat in group.seats.values():
         if group.rank and seat.state is SeatState.EMPTY:
             seats.enrol(turn, seat)  # if it cannot, the first call tries again and says why
-        elif seat.state is SeatState.SUMMONED and not seat.link and (verdict := seats.summon(turn, seat)):
-            losses.lose(turn, seat, verdict)
+        elif seat.state is SeatState.SUMMONED and not seat.link and (result := seats.summon(turn, seat)):
+            losses.lose(turn, seat, result)
 
 
-def on_summon(turn: Turn, link: Link, summon: Summon) -> None:
+def on_summon(turn: EngineContext, link: Link, summon: JoinRequest) -> None:
     seat = _named_by_a_peer(turn, summon, summon.rank).seats[0]
     if (old := seat.link) and old.state in UP and not old.leads_to_same(link):
         _follow_the_new_rank_0(turn, seat, old, link)
@@ -36,7 +36,7 @@ def on_summon(turn: Turn, link: Link, summon: Summon) -> None:
         seats.enrol(turn, seat, link)
 
 
-def on_enrol(turn: Turn, link: Link, enrol: Enrol) -> None:
+def on_enrol(turn: EngineContext, link: Link, enrol: Join) -> None:
     seat = _named_by_a_peer(turn, enrol, 0).seats[enrol.rank]
     holder = link.seats.get(enrol.group)
     if holder and (holder is not seat or seat.state is SeatState.TAKEN):
@@ -47,7 +47,7 @@ def on_enrol(turn: Turn, link: Link, enrol: Enrol) -> None:
     tallies.on_rank_seated(turn, seat)
 
 
-def _follow_the_new_rank_0(turn: Turn, seat: Seat, old: Link, link: Link) -> None:
+def _follow_the_new_rank_0(turn: EngineContext, seat: Member, old: Link, link: Link) -> None:
     """The old one has gone without a word. Calls made since it was last heard may be the new one's."""
     group = seat.group
     unheard = [each for each in group.ballots.values() if ballots.can_vote_again(each, old.heard_at)]
@@ -59,14 +59,14 @@ def _follow_the_new_rank_0(turn: Turn, seat: Seat, old: Link, link: Link) -> Non
         ballots.vote_again(turn, ballot)
 
 
-def _named_by_a_peer(turn: Turn, message: Seating, rank: int) -> Group:
+def _named_by_a_peer(turn: EngineContext, message: Membership, rank: int) -> Group:
     group = _group(turn, message.group, rank, message.ranks)
     if isinstance(group, str):
         raise ProtocolError(f"a call to {group}")
     return group
 
 
-def _group(turn: Turn, name: str, rank: int, size: int) -> Group | str:
+def _group(turn: EngineContext, name: str, rank: int, size: int) -> Group | str:
     """The group, or what is wrong with it."""
     groups = turn.core.groups
     if name not in groups and len(groups) >= limits.MAX_GROUPS:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from fsmkv.entities.core import Core
-from fsmkv.entities.records import Link
+from fsmkv.entities.records import Core, Link
 from fsmkv.machines.link import COMING_UP
 
 Spellings = Mapping[str, Sequence[str]]  # the numeric addresses for which each name stands

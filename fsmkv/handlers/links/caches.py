@@ -3,29 +3,29 @@
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Attach, Detach, Expose
 from fsmkv.entities.events import CacheClosed
-from fsmkv.entities.messages import Describe, Forget, Grant, ProtocolError, Source
+from fsmkv.entities.messages import Describe, Forget, Grant, GrantedExtent, ProtocolError
 from fsmkv.entities.records import Link
-from fsmkv.handlers.turn import Turn
+from fsmkv.handlers.context import EngineContext
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, highest_block
 from fsmkv.machines.pull import PullState
 
 
-def describe(turn: Turn, link: Link, cache: Geometry) -> None:
+def describe(turn: EngineContext, link: Link, cache: Geometry) -> None:
     if cache.id not in link.described:
         link.described.add(cache.id)
         turn.emit(Expose(link.id, cache.id))
         turn.tell(link, Describe(cache))
 
 
-def on_cache_closed(turn: Turn, event: CacheClosed) -> None:
+def on_cache_closed(turn: EngineContext, event: CacheClosed) -> None:
     for link in turn.core.links.values():
         if event.cache in link.described:
             link.described.remove(event.cache)
             turn.tell(link, Forget(event.cache))
 
 
-def on_describe(turn: Turn, link: Link, message: Describe) -> None:
+def on_describe(turn: EngineContext, link: Link, message: Describe) -> None:
     if message.cache.id in link.caches:
         raise ProtocolError(f"a second description of cache {message.cache.id}")
     if len(link.caches) >= limits.MAX_OPEN_CACHES:
@@ -34,7 +34,7 @@ def on_describe(turn: Turn, link: Link, message: Describe) -> None:
     turn.emit(Attach(link.id, message.cache))
 
 
-def on_forget(turn: Turn, link: Link, message: Forget) -> None:
+def on_forget(turn: EngineContext, link: Link, message: Forget) -> None:
     reading = (feed for feed in link.feeds.values() if feed.pull.state is not PullState.DRAINING)
     if any(source.cache.id == message.cache for feed in reading for source in feed.extents):
         raise ProtocolError(f"the end of cache {message.cache}, which a pull still reads")
@@ -60,7 +60,7 @@ def granted_extents(link: Link, before: tuple[Extent, ...], grant: Grant) -> tup
     return tuple(after)
 
 
-def _granted_extent(link: Link, known_blocks: bytes, source: Source, final: bool) -> Extent:
+def _granted_extent(link: Link, known_blocks: bytes, source: GrantedExtent, final: bool) -> Extent:
     cache = link.caches.get(source.cache)
     if cache is None:
         raise ProtocolError(f"a grant from cache {source.cache}, which it never described")

@@ -5,17 +5,17 @@ comes up first. A quiet link may be only slow, so nothing leaves it until there 
 """
 
 from fsmkv.entities.messages import Retract
-from fsmkv.entities.outcome import Verdict
-from fsmkv.entities.records import NEVER, Feed, Link, Offer
+from fsmkv.entities.outcome import Result
+from fsmkv.entities.records import NEVER, Link, Offer, PullSource
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.links import heartbeats, routes
 from fsmkv.handlers.receiving import pull_endings, pulls
 from fsmkv.handlers.sending import offer_endings, offers, readers
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import COMING_UP, LinkState
 from fsmkv.machines.pull import PullState
 
 
-def doubt(turn: Turn, link: Link) -> None:
+def doubt(turn: EngineContext, link: Link) -> None:
     """A ping has gone unanswered. TCP's own retries grow too far apart to wait for."""
     if link.relief or is_being_unlinked(link):
         return
@@ -27,7 +27,7 @@ def doubt(turn: Turn, link: Link) -> None:
         _replace(turn, link, routed)
 
 
-def on_relief_up(turn: Turn, relief: Link, quiet: Link) -> None:
+def on_relief_up(turn: EngineContext, relief: Link, quiet: Link) -> None:
     stand_down(relief)
     turn.core.routes[relief.address] = relief
     _replace(turn, quiet, relief)
@@ -39,19 +39,19 @@ def stand_down(relief: Link) -> None:
         quiet.relief = relief.relieves = None
 
 
-def retract(turn: Turn, link: Link) -> None:
+def retract(turn: EngineContext, link: Link) -> None:
     """Have the source let go of the pulls that will start again, so that their offers outlast this link."""
     for feed in _ungranted(link):
         turn.tell(link, Retract(feed.pull.id))
 
 
-def carry_over(turn: Turn, lost: Link, cause: str, *, was_silent: bool) -> None:
+def carry_over(turn: EngineContext, lost: Link, cause: str, *, was_silent: bool) -> None:
     """A push goes too if the peer has not spoken since it was made, as it may have found the link dead."""
     pushes = [offer for offer in _unanswered(lost) if lost.heard_at <= offer.began_at]
     if not (_ungranted(lost) or pushes):
         return
     heir = routes.reach(turn, lost.address, at_once=False)
-    if isinstance(heir, Verdict):
+    if isinstance(heir, Result):
         return
     if heir.state in COMING_UP:
         heir.loss, heir.follows_silence = cause, was_silent
@@ -62,7 +62,7 @@ def is_being_unlinked(link: Link) -> bool:
     return any(request.kind == "unlink" for request in link.requests.values())
 
 
-def _replace(turn: Turn, quiet: Link, heir: Link) -> None:
+def _replace(turn: EngineContext, quiet: Link, heir: Link) -> None:
     """What the peer has taken up stays, and ends well if the quiet link recovers."""
     retract(turn, quiet)
     _move(turn, quiet, heir, _unanswered(quiet))
@@ -73,7 +73,7 @@ def _replace(turn: Turn, quiet: Link, heir: Link) -> None:
             quiet.answer_due_at = NEVER
 
 
-def _move(turn: Turn, old: Link, new: Link, pushes: list[Offer]) -> None:
+def _move(turn: EngineContext, old: Link, new: Link, pushes: list[Offer]) -> None:
     for feed in _ungranted(old):
         pull_endings.let_go(turn, feed)
         pulls.ask_again(turn, feed, new)
@@ -86,7 +86,7 @@ def _move(turn: Turn, old: Link, new: Link, pushes: list[Offer]) -> None:
         heartbeats.hurry(turn, new)
 
 
-def _ungranted(link: Link) -> list[Feed]:
+def _ungranted(link: Link) -> list[PullSource]:
     """An expect has no address to dial."""
     feeds = (feed for feed in link.feeds.values() if feed.pull.kind == "pull" and not feed.extents)
     return [feed for feed in feeds if feed.pull.state is not PullState.DRAINING]

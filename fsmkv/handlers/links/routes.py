@@ -1,17 +1,16 @@
 """Finding the link to an address, starting one, or ceasing to use one."""
 
 from fsmkv.entities import limits
-from fsmkv.entities.core import Core
 from fsmkv.entities.effects import Dial
 from fsmkv.entities.messages import Notice
-from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import NEVER, Link
+from fsmkv.entities.outcome import Result, Status
+from fsmkv.entities.records import NEVER, Core, Link
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.links import heartbeats
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import CLIENT_LINK, COMING_UP, LinkState, LinkTrigger
 
 
-def reach(turn: Turn, address: str, *, at_once: bool = True) -> Link | Verdict:
+def reach(turn: EngineContext, address: str, *, at_once: bool = True) -> Link | Result:
     """A link on which new work may start, though it may not be up yet; or why there can be none."""
     core = turn.core
     link = core.routes.get(address)
@@ -19,17 +18,17 @@ def reach(turn: Turn, address: str, *, at_once: bool = True) -> Link | Verdict:
         leave(turn, link)  # the peer may have lost its end, which the heartbeat is slow to show
     if link is not None and takes_work(link):
         if len(link.unsent) >= limits.MAX_UNSENT_MESSAGES:
-            return Verdict(Status.LIMIT, f"{len(link.unsent):,} messages already wait for the link")
+            return Result(Status.LIMIT, f"{len(link.unsent):,} messages already wait for the link")
         if link.state is LinkState.LINKED:
             heartbeats.hurry(turn, link)
         return link
     if is_full(core) and not (link and link.state is LinkState.FAILING):
-        return Verdict(Status.LIMIT, f"this engine has its limit of {core.settings.max_links} links")
+        return Result(Status.LIMIT, f"this engine has its limit of {core.settings.max_links} links")
     link = core.routes[address] = open_link(turn, address, at_once=at_once)
     return link
 
 
-def open_link(turn: Turn, address: str, *, at_once: bool = True) -> Link:
+def open_link(turn: EngineContext, address: str, *, at_once: bool = True) -> Link:
     """One that replaces a lost link rests first, so that a peer which drops every link is not hammered."""
     link = Link(turn.core.new_number(), CLIENT_LINK, address)
     turn.core.links[link.id] = link
@@ -41,7 +40,9 @@ def open_link(turn: Turn, address: str, *, at_once: bool = True) -> Link:
     return link
 
 
-def reach_all(turn: Turn, addresses: tuple[str, ...]) -> tuple[list[Link], tuple[str, Verdict] | None]:
+def reach_all(
+    turn: EngineContext, addresses: tuple[str, ...]
+) -> tuple[list[Link], tuple[str, Result] | None]:
     """The links, and an address that can have none. The rest are reached even so, to hear of the failure."""
     links, unreached = [], None
     for address in addresses:
@@ -53,17 +54,17 @@ def reach_all(turn: Turn, addresses: tuple[str, ...]) -> tuple[list[Link], tuple
     return links, unreached
 
 
-def dial(turn: Turn, link: Link) -> None:
+def dial(turn: EngineContext, link: Link) -> None:
     turn.advance(link, LinkTrigger.DIAL)
     turn.emit(Dial(link.id, link.address))
 
 
-def rest(turn: Turn, link: Link, trigger: LinkTrigger) -> None:
+def rest(turn: EngineContext, link: Link, trigger: LinkTrigger) -> None:
     turn.advance(link, trigger)
     turn.core.timers.set(link, turn.now + limits.REDIAL_PAUSE_SECONDS)
 
 
-def leave(turn: Turn, link: Link) -> None:
+def leave(turn: EngineContext, link: Link) -> None:
     was = link.state
     turn.advance(link, LinkTrigger.UNLINK)
     if was in COMING_UP:

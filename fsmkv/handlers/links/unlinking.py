@@ -1,29 +1,29 @@
 """How a link ends: in good order, by force, or by the loss of its peer."""
 
 from fsmkv.entities import limits
-from fsmkv.entities.effects import Disconnect, LookUp, Tell
+from fsmkv.entities.effects import Disconnect, LookUp, SendMessage
 from fsmkv.entities.events import LinkBroke, LookedUp, UnlinkCalled
 from fsmkv.entities.messages import Goodbye, Notice
-from fsmkv.entities.outcome import SUCCESS, Status, Verdict
+from fsmkv.entities.outcome import SUCCESS, Result, Status
 from fsmkv.entities.records import NEVER, Link, LinkRequest
 from fsmkv.handlers import reasons
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.groups import losses
 from fsmkv.handlers.links import aliases, heartbeats, relinking, requests, routes
 from fsmkv.handlers.receiving import invitations, pull_endings
 from fsmkv.handlers.sending import offers, readers
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.link import COMING_UP, UNCONNECTED, UP, LinkState, LinkTrigger
 from fsmkv.machines.link_request import RequestTrigger
 from fsmkv.machines.pull import PullTrigger
 
-_UNLINKED = Verdict(Status.PEER_LOST, "the link was unlinked")
-_FORCED = Verdict(Status.PEER_LOST, "the link was unlinked by force")
+_UNLINKED = Result(Status.PEER_LOST, "the link was unlinked")
+_FORCED = Result(Status.PEER_LOST, "the link was unlinked by force")
 
 
-def on_unlink_called(turn: Turn, call: UnlinkCalled) -> None:
+def on_unlink_called(turn: EngineContext, call: UnlinkCalled) -> None:
     core, request = turn.core, requests.begin(turn, call, "unlink")
     request.force = call.force
-    found = aliases.find(core, request.verdicts, core.links.values(), {})
+    found = aliases.find(core, request.results, core.links.values(), {})
     named = {link for links in found.values() for link in links}
     others = [link for link in core.links.values() if link not in named]
     request.unresolved, candidates = aliases.worth_looking_up(
@@ -35,7 +35,7 @@ def on_unlink_called(turn: Turn, call: UnlinkCalled) -> None:
     _unlink(turn, request, found)
 
 
-def on_looked_up(turn: Turn, event: LookedUp) -> None:
+def on_looked_up(turn: EngineContext, event: LookedUp) -> None:
     core = turn.core
     if isinstance(request := core.operations.get(event.operation), LinkRequest):
         turn.advance(request, RequestTrigger.LOOKED_UP)
@@ -44,7 +44,7 @@ def on_looked_up(turn: Turn, event: LookedUp) -> None:
         _unlink(turn, request, aliases.find(core, addresses, candidates, event.found))
 
 
-def _unlink(turn: Turn, request: LinkRequest, found: dict[str, list[Link]]) -> None:
+def _unlink(turn: EngineContext, request: LinkRequest, found: dict[str, list[Link]]) -> None:
     for address, links in found.items():
         for link in links:
             requests.await_link(request, link, address)
@@ -58,7 +58,7 @@ def _unlink(turn: Turn, request: LinkRequest, found: dict[str, list[Link]]) -> N
             routes.leave(turn, link)
 
 
-def on_notice(turn: Turn, link: Link, _: Notice) -> None:
+def on_notice(turn: EngineContext, link: Link, _: Notice) -> None:
     turn.advance_for_peer(link, LinkTrigger.NOTICE)
     link.answer_due_at = NEVER
     if link.state is LinkState.NOTIFIED:
@@ -66,12 +66,12 @@ def on_notice(turn: Turn, link: Link, _: Notice) -> None:
     turn.release(link)
 
 
-def on_goodbye(turn: Turn, link: Link, goodbye: Goodbye) -> None:
+def on_goodbye(turn: EngineContext, link: Link, goodbye: Goodbye) -> None:
     cause = f"the peer closed the link, saying: {reasons.printable(goodbye.cause)}"
-    close(turn, link, LinkTrigger.GOODBYE, Verdict(Status.PEER_LOST, cause), is_fault=goodbye.is_fault)
+    close(turn, link, LinkTrigger.GOODBYE, Result(Status.PEER_LOST, cause), is_fault=goodbye.is_fault)
 
 
-def on_path_broke(turn: Turn, link: Link, cause: str) -> None:
+def on_path_broke(turn: EngineContext, link: Link, cause: str) -> None:
     """New transfers take a new link at once. The old ones wait to hear whether the peer meant it."""
     if link.state is LinkState.FAILING:
         return
@@ -83,34 +83,34 @@ def on_path_broke(turn: Turn, link: Link, cause: str) -> None:
         readers.leave(turn, reader)  # it will ask again, and an offer granted to it here would be lost
 
 
-def on_lost(turn: Turn, link: Link, cause: str) -> None:
+def on_lost(turn: EngineContext, link: Link, cause: str) -> None:
     _lose(turn, link, reasons.after_loss(link, reasons.printable(cause)))
 
 
-def _lose(turn: Turn, link: Link, cause: str) -> None:
-    verdict = Verdict(Status.PEER_LOST, f"the link was lost: {cause}")
-    close(turn, link, LinkTrigger.LOST, verdict, is_fault=True)
+def _lose(turn: EngineContext, link: Link, cause: str) -> None:
+    result = Result(Status.PEER_LOST, f"the link was lost: {cause}")
+    close(turn, link, LinkTrigger.LOST, result, is_fault=True)
 
 
-def on_nonsense(turn: Turn, link: Link, event: LinkBroke) -> None:
+def on_nonsense(turn: EngineContext, link: Link, event: LinkBroke) -> None:
     if event.is_corrupt:
-        close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, reasons.printable(event.cause)))
+        close(turn, link, LinkTrigger.VIOLATION, Result(Status.PEER_LOST, reasons.printable(event.cause)))
     else:
         on_violation(turn, link, event.cause)
 
 
-def on_violation(turn: Turn, link: Link, offence: str) -> None:
+def on_violation(turn: EngineContext, link: Link, offence: str) -> None:
     cause = f"the protocol was broken: the peer sent {reasons.printable(offence)}"
-    close(turn, link, LinkTrigger.VIOLATION, Verdict(Status.PEER_LOST, cause))
+    close(turn, link, LinkTrigger.VIOLATION, Result(Status.PEER_LOST, cause))
 
 
-def on_link_due(turn: Turn, link: Link) -> None:
+def on_link_due(turn: EngineContext, link: Link) -> None:
     heartbeats.count_silence(turn, link)
     if link.state is LinkState.FAILING:
         _lose(turn, link, link.loss)
     elif heartbeats.has_fallen_silent(turn, link):
         cause = f"the peer was silent for {reasons.seconds(turn.now - link.heard_at)}"
-        close(turn, link, LinkTrigger.SILENCE, Verdict(Status.PEER_LOST, cause), is_fault=True)
+        close(turn, link, LinkTrigger.SILENCE, Result(Status.PEER_LOST, cause), is_fault=True)
     else:
         if turn.now >= link.answer_due_at:
             link.answer_due_at = NEVER
@@ -121,7 +121,7 @@ def on_link_due(turn: Turn, link: Link) -> None:
         heartbeats.beat(turn, link)
 
 
-def on_request_due(turn: Turn, request: LinkRequest) -> None:
+def on_request_due(turn: EngineContext, request: LinkRequest) -> None:
     timeout = reasons.seconds(request.timeout)
     for link in list(request.awaited):
         if request.kind == "link":
@@ -130,15 +130,15 @@ def on_request_due(turn: Turn, request: LinkRequest) -> None:
             cause = f"its transfers did not end within {timeout}, and were cut off"
         else:
             cause = ""
-        requests.give_up_on(turn, request, link, Verdict(Status.TIMEOUT, cause) if cause else SUCCESS)
+        requests.give_up_on(turn, request, link, Result(Status.TIMEOUT, cause) if cause else SUCCESS)
         if request.kind == "unlink":
             close(turn, link, LinkTrigger.FORCE, _FORCED)
-    unresolved = Verdict(Status.TIMEOUT, f"its name was not looked up within {timeout}")
-    request.verdicts |= dict.fromkeys(request.unresolved, unresolved)
+    unresolved = Result(Status.TIMEOUT, f"its name was not looked up within {timeout}")
+    request.results |= dict.fromkeys(request.unresolved, unresolved)
     requests.end(turn, request, RequestTrigger.DEADLINE)
 
 
-def close_if_idle(turn: Turn, link: Link) -> None:
+def close_if_idle(turn: EngineContext, link: Link) -> None:
     if link.state is LinkState.DRAINING:
         idle = not _is_busy(link)
     else:
@@ -149,8 +149,10 @@ def close_if_idle(turn: Turn, link: Link) -> None:
         close(turn, link, LinkTrigger.IDLE, _UNLINKED)
 
 
-def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict, *, is_fault: bool = False) -> None:
-    """Close a link, and end with this verdict all that depends on it.
+def close(
+    turn: EngineContext, link: Link, trigger: LinkTrigger, result: Result, *, is_fault: bool = False
+) -> None:
+    """Close a link, and end with this result all that depends on it.
 
     After a fault that was neither end's doing, what the peer had not taken up starts again on another.
     """
@@ -164,26 +166,26 @@ def close(turn: Turn, link: Link, trigger: LinkTrigger, verdict: Verdict, *, is_
     turn.advance(link, trigger)
     _unlist(turn, link, was)
     if is_heard and was not in UNCONNECTED:
-        turn.emit(Tell(link.id, Goodbye(verdict.cause, starts_again)))
+        turn.emit(SendMessage(link.id, Goodbye(result.cause, starts_again)))
     is_worth_a_warning = is_fault or trigger is LinkTrigger.VIOLATION
-    turn.emit(Disconnect(link.id, f"{link.address}: {verdict.cause}" if is_worth_a_warning else None))
+    turn.emit(Disconnect(link.id, f"{link.address}: {result.cause}" if is_worth_a_warning else None))
     if starts_again:
-        relinking.carry_over(turn, link, verdict.cause, was_silent=trigger is LinkTrigger.SILENCE)
-    _fail_transfers(turn, link, verdict)
-    losses.on_link_lost(turn, link, verdict)
+        relinking.carry_over(turn, link, result.cause, was_silent=trigger is LinkTrigger.SILENCE)
+    _fail_transfers(turn, link, result)
+    losses.on_link_lost(turn, link, result)
     for request in list(link.requests.values()):
-        requests.settle(turn, request, link, verdict if request.kind == "link" else SUCCESS)
+        requests.settle(turn, request, link, result if request.kind == "link" else SUCCESS)
 
 
-def _fail_transfers(turn: Turn, link: Link, verdict: Verdict) -> None:
+def _fail_transfers(turn: EngineContext, link: Link, result: Result) -> None:
     for feed in list(link.feeds.values()):
-        pull_endings.fail(turn, feed.pull, PullTrigger.LINK_LOST, verdict, feed)
+        pull_endings.fail(turn, feed.pull, PullTrigger.LINK_LOST, result, feed)
     # Ending one offer can drop others of these, so each is looked up afresh.
     for number in list(link.readers):
         if reader := link.readers.get(number):
-            readers.fail(turn, reader, verdict)
+            readers.fail(turn, reader, result)
     for offer in list(link.pushes.values()):
-        offers.on_destination_lost(turn, offer, link, verdict)
+        offers.on_destination_lost(turn, offer, link, result)
     for invitation in list(link.invitations.values()):
         invitations.drop(turn, invitation)
 
@@ -196,7 +198,7 @@ def _is_busy(link: Link) -> bool:
     )
 
 
-def _unlist(turn: Turn, link: Link, was: LinkState) -> None:
+def _unlist(turn: EngineContext, link: Link, was: LinkState) -> None:
     core = turn.core
     del core.links[link.id]
     core.timers.clear(link)

@@ -4,15 +4,15 @@ import zlib
 
 from fsmkv.entities import limits
 from fsmkv.entities.messages import Portion
-from fsmkv.entities.outcome import Status, Verdict
-from fsmkv.entities.records import Claim, Feed, Pull
+from fsmkv.entities.outcome import Result, Status
+from fsmkv.entities.records import Claim, Pull, PullSource
 from fsmkv.handlers import extents
-from fsmkv.layout import plan, shares
+from fsmkv.layout import plan
 
-Batch = list[tuple[Portion, plan.Walk, plan.Walk]]
+Batch = list[tuple[Portion, plan.CopyPlan, plan.CopyPlan]]
 
 
-def claim_first_choices(feed: Feed) -> None:
+def claim_first_choices(feed: PullSource) -> None:
     """A source is chosen as soon as it is seen, so an early pipeline stage need not wait for a late one."""
     pull = feed.pull
     for position in range(len(pull.extents)):
@@ -20,7 +20,7 @@ def claim_first_choices(feed: Feed) -> None:
             _claim(feed, position)
 
 
-def claim_the_rest(pull: Pull) -> Verdict | None:
+def claim_the_rest(pull: Pull) -> Result | None:
     """Once every source has been seen, any holder will do."""
     for position in range(len(pull.gaps)):
         for feed in pull.feeds.values():
@@ -30,12 +30,12 @@ def claim_the_rest(pull: Pull) -> Verdict | None:
     return None
 
 
-def misfit(feed: Feed) -> Verdict | None:
+def misfit(feed: PullSource) -> Result | None:
     """A source's range matters only where it is read."""
     return extents.misfit(feed.extents, feed.pull.extents, [claim.position for claim in feed.claims])
 
 
-def next_batch(feed: Feed) -> Batch:
+def next_batch(feed: PullSource) -> Batch:
     """Move the frontiers forward, and return what they passed over."""
     batch: Batch = []
     for claim in feed.claims:
@@ -52,13 +52,13 @@ def next_batch(feed: Feed) -> Batch:
     return batch
 
 
-def has_nothing_left(feed: Feed) -> bool:
+def has_nothing_left(feed: PullSource) -> bool:
     return feed.extents[0].final and all(
         claim.copied and min(claim.copied) >= _end(feed, claim) for claim in feed.claims
     )
 
 
-def ends_differ(pull: Pull) -> Verdict | None:
+def ends_differ(pull: Pull) -> Result | None:
     """With no `end` of its own a pull takes its sources', so all must have the same, read or not."""
     first, *others = pull.feeds.values()
     for feed in others:
@@ -67,7 +67,7 @@ def ends_differ(pull: Pull) -> Verdict | None:
                 cause = (
                     f"{first.link.address} ends at token {one.stop}, and {feed.link.address} at {other.stop}"
                 )
-                return Verdict(Status.INVALID, cause)
+                return Result(Status.INVALID, cause)
     return None
 
 
@@ -80,11 +80,11 @@ def ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
     return tuple(found)
 
 
-def payload_bytes(feed: Feed) -> int:
+def payload_bytes(feed: PullSource) -> int:
     total = 0
     for claim in feed.claims:
         target = feed.pull.extents[claim.position]
-        total += (_end(feed, claim) - target.start) * shares.token_bytes(claim.share, target.cache.layout)
+        total += (_end(feed, claim) - target.start) * plan.token_bytes(claim.share, target.cache.layout)
     return total
 
 
@@ -98,7 +98,7 @@ def bytes_by_peer(pull: Pull) -> dict[str, int]:
 def aux(pull: Pull) -> bytes:
     """That of the last stage's first rank that has any, so that every receiver gets the same."""
 
-    def precedence(feed: Feed) -> tuple[int, bool, int]:
+    def precedence(feed: PullSource) -> tuple[int, bool, int]:
         layout = feed.extents[0].cache.layout
         return layout.pp_rank, bool(feed.aux), -layout.tp_rank
 
@@ -106,18 +106,18 @@ def aux(pull: Pull) -> bytes:
     return (max(first, *others, key=precedence) if others else first).aux
 
 
-def _is_first_choice(feed: Feed, position: int) -> bool:
+def _is_first_choice(feed: PullSource, position: int) -> bool:
     source, target = feed.extents[position], feed.pull.extents[position]
     # The shift spreads requests over a slice's holders, as readers are spread.
     shift = zlib.crc32(feed.pull.key.encode())
-    return shares.is_first_choice(source.cache.layout, target.cache.layout, shift)
+    return plan.is_first_choice(source.cache.layout, target.cache.layout, shift)
 
 
-def _claim(feed: Feed, position: int) -> None:
+def _claim(feed: PullSource, position: int) -> None:
     gaps = feed.pull.gaps
-    found, gaps[position] = shares.divide(gaps[position], feed.extents[position].cache.layout)
+    found, gaps[position] = plan.divide(gaps[position], feed.extents[position].cache.layout)
     feed.claims += [Claim(position, share) for share in found]
 
 
-def _end(feed: Feed, claim: Claim) -> int:
+def _end(feed: PullSource, claim: Claim) -> int:
     return plan.agreed_end(feed.extents[claim.position], feed.pull.extents[claim.position]) or 0

@@ -5,12 +5,12 @@ from fsmkv.entities.events import PullCalled
 from fsmkv.entities.messages import Decline, Invite, Revoke
 from fsmkv.entities.outcome import Status
 from fsmkv.entities.records import Invitation, Link, Pull
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.receiving import pulls
-from fsmkv.handlers.turn import Turn
 from fsmkv.machines.pull import PullState, PullTrigger
 
 
-def on_expect_called(turn: Turn, call: PullCalled) -> None:
+def on_expect_called(turn: EngineContext, call: PullCalled) -> None:
     pull = pulls.open_pull(turn, call)
     if invitations := turn.core.invitations.get(call.key):
         for invitation in list(invitations.values()):
@@ -22,7 +22,7 @@ def on_expect_called(turn: Turn, call: PullCalled) -> None:
     pulls.require_room(turn, pull)
 
 
-def on_invite(turn: Turn, link: Link, invite: Invite) -> None:
+def on_invite(turn: EngineContext, link: Link, invite: Invite) -> None:
     core = turn.core
     if _has_moved_on(turn, link, invite):
         return
@@ -42,7 +42,7 @@ def on_invite(turn: Turn, link: Link, invite: Invite) -> None:
         core.invited += 1
 
 
-def on_revoke(turn: Turn, link: Link, revoke: Revoke) -> None:
+def on_revoke(turn: EngineContext, link: Link, revoke: Revoke) -> None:
     invitation = link.invitations.get(revoke.key)
     if invitation is None:
         return
@@ -55,7 +55,7 @@ def on_revoke(turn: Turn, link: Link, revoke: Revoke) -> None:
         drop(turn, invitation)
 
 
-def give_up(turn: Turn, key: str) -> None:
+def give_up(turn: EngineContext, key: str) -> None:
     """No expect will come for the pushes so far, so the memory of their failure could only spoil a retry."""
     for invitation in list(turn.core.invitations.get(key, {}).values()):
         invitation.is_moot = True
@@ -63,11 +63,11 @@ def give_up(turn: Turn, key: str) -> None:
             drop(turn, invitation)
 
 
-def turn_down(turn: Turn, link: Link, key: str) -> None:
+def turn_down(turn: EngineContext, link: Link, key: str) -> None:
     turn.tell(link, Decline(key, Status.PEER_LOST, "the engine is closing"))
 
 
-def drop(turn: Turn, invitation: Invitation) -> None:
+def drop(turn: EngineContext, invitation: Invitation) -> None:
     siblings = turn.core.invitations[invitation.key]
     del siblings[invitation.rank], invitation.link.invitations[invitation.key]
     if not siblings:
@@ -77,13 +77,13 @@ def drop(turn: Turn, invitation: Invitation) -> None:
     turn.release(invitation.link)
 
 
-def _has_moved_on(turn: Turn, link: Link, invite: Invite) -> bool:
+def _has_moved_on(turn: EngineContext, link: Link, invite: Invite) -> bool:
     """Whether it was held up on a link that its push has since left for another."""
     held = turn.core.invitations.get(invite.key, {}).get(invite.rank)
     return bool(held and held.moves > invite.moves and not held.revoked and held.link.leads_to_same(link))
 
 
-def _drop_those_superseded(turn: Turn, link: Link, invite: Invite) -> None:
+def _drop_those_superseded(turn: EngineContext, link: Link, invite: Invite) -> None:
     """What is held for a key is from one server, and one invitation from each of its ranks."""
     for earlier in list(turn.core.invitations.get(invite.key, {}).values()):
         if earlier.link is link or earlier.rank == invite.rank or earlier.ranks != invite.ranks:

@@ -2,11 +2,11 @@
 
 from fsmkv.entities.effects import Stop
 from fsmkv.entities.messages import Abandon, Withdraw
-from fsmkv.entities.outcome import Outcome, Status, Verdict
-from fsmkv.entities.records import Feed, Pull
-from fsmkv.handlers import extents, gates, reasons
+from fsmkv.entities.outcome import Outcome, Result, Status
+from fsmkv.entities.records import Pull, PullSource
+from fsmkv.handlers import extents, fences, reasons
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.receiving import feeds
-from fsmkv.handlers.turn import Turn
 from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.link import LinkState
 from fsmkv.machines.pull import PullState, PullTrigger
@@ -14,7 +14,9 @@ from fsmkv.machines.pull import PullState, PullTrigger
 _KNOWN_AT_THE_SOURCE = (PullTrigger.OFFER_ENDED, PullTrigger.LINK_LOST)
 
 
-def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict, culprit: Feed | None = None) -> None:
+def fail(
+    turn: EngineContext, pull: Pull, trigger: PullTrigger, result: Result, culprit: PullSource | None = None
+) -> None:
     """The first failure is the one reported, once no copy is running."""
     was = pull.state
     turn.advance(pull, trigger)
@@ -22,9 +24,9 @@ def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict, culprit
         return
     if was is PullState.CONFIRMING:
         pull.confirming = turn.now - pull.phase_began_at
-    pull.verdict = verdict
+    pull.result = result
     pull.peer = culprit.link.address if culprit else pull.peer
-    gates.abandon(turn, pull)
+    fences.abandon(turn, pull)
     for feed in _unconfirmed(pull):
         if feed is not culprit or trigger not in _KNOWN_AT_THE_SOURCE:
             _withdraw(turn, feed, culprit)
@@ -37,7 +39,7 @@ def fail(turn: Turn, pull: Pull, trigger: PullTrigger, verdict: Verdict, culprit
         finish(turn, pull)
 
 
-def on_due(turn: Turn, pull: Pull) -> None:
+def on_due(turn: EngineContext, pull: Pull) -> None:
     unconfirmed = _unconfirmed(pull)
     for feed in unconfirmed:
         is_owed = feed.jobs or pull.state is PullState.CONFIRMING
@@ -47,37 +49,37 @@ def on_due(turn: Turn, pull: Pull) -> None:
     within = f"within its timeout of {reasons.seconds(pull.timeout)}"
     if laggard and pull.id in laggard.link.unsent and (laggard.link.dial_failure or laggard.link.loss):
         cause = f"no link was made {within}: {laggard.link.dial_failure or 'the peer did not answer'}"
-        verdict = Verdict(Status.PEER_LOST, reasons.after_loss(laggard.link, cause))
+        result = Result(Status.PEER_LOST, reasons.after_loss(laggard.link, cause))
     else:
-        verdict = Verdict(Status.TIMEOUT, f"{_awaited(pull, laggard)} {within}")
-    fail(turn, pull, PullTrigger.DEADLINE, verdict, laggard)
+        result = Result(Status.TIMEOUT, f"{_awaited(pull, laggard)} {within}")
+    fail(turn, pull, PullTrigger.DEADLINE, result, laggard)
 
 
-def abandonment(key: str, rank: int | None, verdict: Verdict) -> Abandon:
+def abandonment(key: str, rank: int | None, result: Result) -> Abandon:
     """It must not pass for a decline, which is remembered."""
-    status = Status.CANCELLED if verdict.status is Status.DECLINED else verdict.status
-    return Abandon(key, rank, status, verdict.cause)
+    status = Status.CANCELLED if result.status is Status.DECLINED else result.status
+    return Abandon(key, rank, status, result.cause)
 
 
-def let_go(turn: Turn, feed: Feed) -> None:
+def let_go(turn: EngineContext, feed: PullSource) -> None:
     del feed.link.feeds[feed.pull.id]
     feed.link.unsent.pop(feed.pull.id, None)
     turn.release(feed.link)
 
 
-def finish(turn: Turn, pull: Pull) -> None:
+def finish(turn: EngineContext, pull: Pull) -> None:
     del turn.core.pulls[pull.key]
     turn.core.timers.clear(pull)
-    ok = pull.verdict.status is Status.OK
+    ok = pull.result.status is Status.OK
     for feed in _unconfirmed(pull):
         let_go(turn, feed)
     peer_bytes = feeds.bytes_by_peer(pull) if ok else {}
-    ranges = feeds.ranges(pull) if ok else extents.asked(gates.declared(pull))
+    ranges = feeds.ranges(pull) if ok else extents.asked(fences.declared(pull))
     outcome = Outcome(
         key=pull.key,
         kind=pull.kind,
-        status=pull.verdict.status,
-        reason=reasons.sentence(pull.kind, pull.key, pull.peer, pull.verdict, len(peer_bytes)),
+        status=pull.result.status,
+        reason=reasons.sentence(pull.kind, pull.key, pull.peer, pull.result, len(peer_bytes)),
         peer=pull.peer,
         aux=feeds.aux(pull) if ok else b"",
         ranges=ranges,
@@ -90,30 +92,30 @@ def finish(turn: Turn, pull: Pull) -> None:
     turn.report(pull.id, outcome, peer_bytes)
 
 
-def _unconfirmed(pull: Pull) -> list[Feed]:
+def _unconfirmed(pull: Pull) -> list[PullSource]:
     return [feed for feed in pull.feeds.values() if pull.id in feed.link.feeds]
 
 
-def _withdraw(turn: Turn, feed: Feed, culprit: Feed | None) -> None:
-    pull, link, verdict = feed.pull, feed.link, feed.pull.verdict
+def _withdraw(turn: EngineContext, feed: PullSource, culprit: PullSource | None) -> None:
+    pull, link, result = feed.pull, feed.link, feed.pull.result
     if culprit and culprit is not feed:
-        verdict = Verdict(verdict.status, f"the pull from {culprit.link.address} failed: {verdict.cause}")
+        result = Result(result.status, f"the pull from {culprit.link.address} failed: {result.cause}")
     was_retracted = link.state is LinkState.FAILING and pull.kind == "pull" and not feed.extents
     if not (pull.id in link.unsent or was_retracted):
-        turn.tell(link, Withdraw(pull.id, verdict.status, verdict.cause, bool(feed.extents)))
+        turn.tell(link, Withdraw(pull.id, result.status, result.cause, bool(feed.extents)))
     else:
         # An unsent Want is taken back, since by the time that the link is up it could match a later offer.
         link.unsent.pop(pull.id, None)
-        turn.tell(link, abandonment(pull.key, rank_among_all(pull.extents[0].cache.layout)[0], verdict))
+        turn.tell(link, abandonment(pull.key, rank_among_all(pull.extents[0].cache.layout)[0], result))
 
 
-def _lag(feed: Feed) -> tuple[bool, ...]:
+def _lag(feed: PullSource) -> tuple[bool, ...]:
     is_written = bool(feed.extents) and feed.extents[0].final
     is_linked = feed.pull.id not in feed.link.unsent
     return bool(feed.link.dial_failure), not is_linked, not feed.extents, not is_written, bool(feed.jobs)
 
 
-def _awaited(pull: Pull, laggard: Feed | None) -> str:
+def _awaited(pull: Pull, laggard: PullSource | None) -> str:
     if laggard is None:
         return "nobody pushed that key"
     if len(pull.feeds) < pull.sources:

@@ -5,20 +5,20 @@ import attrs
 from fsmkv.entities import limits
 from fsmkv.entities.events import OfferCalled, ReadyCalled, RefuseCalled
 from fsmkv.entities.messages import Abandon, Decline, Invite
-from fsmkv.entities.outcome import Status, Verdict
+from fsmkv.entities.outcome import Result, Status
 from fsmkv.entities.records import NEVER, Link, Offer
 from fsmkv.errors import Error
-from fsmkv.handlers import extents, gates, reasons
+from fsmkv.handlers import extents, fences, reasons
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.links import routes
 from fsmkv.handlers.sending import offer_endings, readers
-from fsmkv.handlers.turn import Turn
 from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.offer import OPEN, OfferState, OfferTrigger
 
-_REFUSED = Verdict(Status.DECLINED, "its caller refused it")
+_REFUSED = Result(Status.DECLINED, "its caller refused it")
 
 
-def on_offer_called(turn: Turn, call: OfferCalled) -> None:
+def on_offer_called(turn: EngineContext, call: OfferCalled) -> None:
     core = turn.core
     offer = readers.record_of(turn, call.key)
     if offer.operation:
@@ -31,9 +31,9 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
     offer.extents, offer.aux, offer.keep = call.extents, call.aux, call.keep
     offer.kind, offer.peer = call.kind, call.destinations[0] if call.destinations else offer.peer
     if declined:
-        offer_endings.end(turn, offer, OfferTrigger.DECLINE, offer.verdict)
+        offer_endings.end(turn, offer, OfferTrigger.DECLINE, offer.result)
         return
-    gates.begin(turn, offer, call.extents, call.gate)
+    fences.begin(turn, offer, call.extents, call.fence)
     offer.deadline = turn.now + _timeout(turn, call)
     _note_progress(turn, offer)
     readers.admit_waiting(turn, offer)
@@ -41,23 +41,23 @@ def on_offer_called(turn: Turn, call: OfferCalled) -> None:
         _invite_all(turn, offer, call.destinations)
 
 
-def on_ready(turn: Turn, offer: Offer, call: ReadyCalled) -> None:
-    before = gates.declared(offer)
+def on_ready(turn: EngineContext, offer: Offer, call: ReadyCalled) -> None:
+    before = fences.declared(offer)
     if offer.state not in OPEN or extents.repeats_the_last(before, call):
         turn.advance(offer, OfferTrigger.READY)
         return
-    gates.require_room(offer)
+    fences.require_room(offer)
     after = extents.advanced(before, call)
     if call.final:
         for extent in after:
             extent.require_room_for(extent.stop)
     if call.aux is not None:
         offer.aux = call.aux  # which goes only with the last grant
-    if gates.declare(turn, offer, after, call.gate):
+    if fences.declare(turn, offer, after, call.fence):
         on_declared(turn, offer)
 
 
-def on_declared(turn: Turn, offer: Offer) -> None:
+def on_declared(turn: EngineContext, offer: Offer) -> None:
     turn.advance(offer, OfferTrigger.READY)
     final = offer.extents[0].final
     if final:
@@ -67,7 +67,7 @@ def on_declared(turn: Turn, offer: Offer) -> None:
             readers.grant(turn, reader)
 
 
-def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
+def on_refuse_called(turn: EngineContext, call: RefuseCalled) -> None:
     offer = readers.record_of(turn, call.key)
     if offer.operation:
         offer_endings.end(turn, offer, OfferTrigger.REFUSE, _REFUSED)
@@ -77,8 +77,8 @@ def on_refuse_called(turn: Turn, call: RefuseCalled) -> None:
         offer_endings.back_out(turn, offer, OfferTrigger.REFUSE, _REFUSED)
 
 
-def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
-    verdict = attrs.evolve(readers.verdict_from(decline), reader=link.address)
+def on_decline(turn: EngineContext, link: Link, decline: Decline) -> None:
+    result = attrs.evolve(readers.result_from(decline), reader=link.address)
     offer = turn.core.offers.get(decline.key)
     if decline.status is not Status.DECLINED and not (
         offer and link in offer.destinations and not offer.keep
@@ -89,50 +89,50 @@ def on_decline(turn: Turn, link: Link, decline: Decline) -> None:
         return
     if offer.keep:
         for reader in [reader for reader in offer.readers if reader.link is link]:
-            readers.turn_away(turn, reader, verdict)
+            readers.turn_away(turn, reader, result)
     else:
         offer.peer = link.address
         end = offer_endings.end if offer.operation else offer_endings.back_out
-        end(turn, offer, OfferTrigger.DECLINE, verdict)
+        end(turn, offer, OfferTrigger.DECLINE, result)
 
 
-def on_abandon(turn: Turn, link: Link, abandon: Abandon) -> None:
+def on_abandon(turn: EngineContext, link: Link, abandon: Abandon) -> None:
     """It touches only an offer that the sender has read, or could have been a reader of."""
     offer = turn.core.offers.get(abandon.key)
     if offer is None or offer.state not in OPEN:
         return
-    verdict = attrs.evolve(readers.verdict_from(abandon), reader=link.address)
+    result = attrs.evolve(readers.result_from(abandon), reader=link.address)
     if abandon.rank is None:
         if link.address in offer.peer_bytes and len(offer.claimed) < offer.ranks:
             offer.peer = link.address
-            offer_endings.end(turn, offer, OfferTrigger.DECLINE, verdict)
+            offer_endings.end(turn, offer, OfferTrigger.DECLINE, result)
     elif offer.began_at <= turn.now - abandon.ago and _lacks(offer, abandon.rank):
-        readers.give_grace(turn, offer, abandon.rank, verdict)
+        readers.give_grace(turn, offer, abandon.rank, result)
 
 
-def invite(turn: Turn, offer: Offer, link: Link) -> None:
+def invite(turn: EngineContext, offer: Offer, link: Link) -> None:
     offer.destinations[link] = None
     link.pushes[offer.operation] = offer
     rank, ranks = rank_among_all(offer.extents[0].cache.layout)
     turn.tell(link, Invite(offer.key, rank, ranks, offer.moves), offer.operation)
 
 
-def give_up(turn: Turn, key: str) -> None:
+def give_up(turn: EngineContext, key: str) -> None:
     """The offer that an early decline waits for will not be made, and the next is a retry."""
     offer = turn.core.offers.get(key)
     if offer and offer.state is OfferState.DECLINED:
         offer_endings.forget(turn, offer, OfferTrigger.FORGET)
 
 
-def on_destination_lost(turn: Turn, offer: Offer, link: Link, verdict: Verdict) -> None:
+def on_destination_lost(turn: EngineContext, offer: Offer, link: Link, result: Result) -> None:
     if offer.keep and offer.granted_at != NEVER:
         offer_endings.leave_destination(turn, offer, link)  # it has become a shared prefix like any other
     else:
         offer.peer = link.address
-        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, attrs.evolve(verdict, reader=offer.peer))
+        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, attrs.evolve(result, reader=offer.peer))
 
 
-def on_due(turn: Turn, offer: Offer) -> None:
+def on_due(turn: EngineContext, offer: Offer) -> None:
     if not offer.operation:
         offer_endings.forget(turn, offer, OfferTrigger.FORGET)
         return
@@ -142,17 +142,17 @@ def on_due(turn: Turn, offer: Offer) -> None:
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
     readers.reconsider_rivals(turn, offer)
     if offer.graces and turn.now >= offer.due_at:
-        _, verdict = next(iter(offer.graces.values()))
-        offer.peer = verdict.reader
-        offer_endings.end(turn, offer, OfferTrigger.GRACE_OUT, verdict)
+        _, result = next(iter(offer.graces.values()))
+        offer.peer = result.reader
+        offer_endings.end(turn, offer, OfferTrigger.GRACE_OUT, result)
     elif turn.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
         timeout = reasons.seconds(offer.deadline - offer.began_at)
         cause = f"{_awaited(offer)} within its timeout of {timeout}"
-        _time_out(turn, offer, OfferTrigger.DEADLINE, Verdict(Status.TIMEOUT, cause))
+        _time_out(turn, offer, OfferTrigger.DEADLINE, Result(Status.TIMEOUT, cause))
     elif turn.now >= offer.lease_ends_at:
         lapse = "its reader fell silent" if offer.readers else _awaited(offer)
         cause = f"its lease of {reasons.seconds(lease)} ran out, as {lapse}"
-        _time_out(turn, offer, OfferTrigger.LEASE_OUT, Verdict(Status.EXPIRED, cause))
+        _time_out(turn, offer, OfferTrigger.LEASE_OUT, Result(Status.EXPIRED, cause))
     else:
         turn.core.timers.set(offer, offer.due_at)
 
@@ -163,17 +163,17 @@ def _lacks(offer: Offer, rank: int) -> bool:
 
 def _is_an_echo(offer: Offer, link: Link) -> bool:
     """Each rank of a server may decline a request. Only the first counts, or the rest would end a retry."""
-    was_declined = offer.state is OfferState.REMEMBERED and offer.verdict.status is Status.DECLINED
-    return was_declined and offer.verdict.reader not in ("", link.address)
+    was_declined = offer.state is OfferState.REMEMBERED and offer.result.status is Status.DECLINED
+    return was_declined and offer.result.reader not in ("", link.address)
 
 
-def _timeout(turn: Turn, call: OfferCalled) -> float:
+def _timeout(turn: EngineContext, call: OfferCalled) -> float:
     if call.timeout is not None:
         return call.timeout
     return NEVER if call.keep else limits.LEASES_IN_A_TIMEOUT * turn.core.settings.lease
 
 
-def _note_progress(turn: Turn, offer: Offer) -> None:
+def _note_progress(turn: EngineContext, offer: Offer) -> None:
     if offer.extents[0].final:
         turn.advance(offer, OfferTrigger.WRITTEN)
         if offer.readers:
@@ -183,22 +183,22 @@ def _note_progress(turn: Turn, offer: Offer) -> None:
     turn.core.timers.set(offer, offer.due_at)
 
 
-def _invite_all(turn: Turn, offer: Offer, addresses: tuple[str, ...]) -> None:
+def _invite_all(turn: EngineContext, offer: Offer, addresses: tuple[str, ...]) -> None:
     links, unreached = routes.reach_all(turn, addresses)
     for link in links:
         invite(turn, offer, link)
     if unreached:
-        offer.peer, verdict = unreached
-        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, verdict)
+        offer.peer, result = unreached
+        offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, result)
 
 
-def _time_out(turn: Turn, offer: Offer, trigger: OfferTrigger, verdict: Verdict) -> None:
+def _time_out(turn: EngineContext, offer: Offer, trigger: OfferTrigger, result: Result) -> None:
     if link := next((link for link in offer.destinations if link.dial_failure), None):
         offer.peer = link.address
-        verdict = Verdict(
+        result = Result(
             Status.PEER_LOST, reasons.after_loss(link, f"no link was made in time: {link.dial_failure}")
         )
-    offer_endings.end(turn, offer, trigger, verdict)
+    offer_endings.end(turn, offer, trigger, result)
 
 
 def _awaited(offer: Offer) -> str:

@@ -13,28 +13,28 @@ from fsmkv.entities.messages import (
     Fetch,
     Follow,
     Grant,
+    GrantedExtent,
     Portion,
     ProtocolError,
     Retract,
-    Source,
     Want,
     Withdraw,
 )
-from fsmkv.entities.outcome import SUCCESS, Status, Verdict
+from fsmkv.entities.outcome import SUCCESS, Result, Status
 from fsmkv.entities.records import NEVER, Link, Offer, Reader
 from fsmkv.handlers import reasons
+from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.links import caches
 from fsmkv.handlers.sending import offer_endings
-from fsmkv.handlers.turn import Turn
 from fsmkv.layout import plan
 from fsmkv.machines.link import UP, LinkState
 from fsmkv.machines.offer import OFFER, OPEN, OfferState, OfferTrigger
 
-CLOSING = Verdict(Status.PEER_LOST, "the engine is closing, and will not offer that key")
-_STRANGER = Verdict(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
+CLOSING = Result(Status.PEER_LOST, "the engine is closing, and will not offer that key")
+_STRANGER = Result(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
 
 
-def record_of(turn: Turn, key: str) -> Offer:
+def record_of(turn: EngineContext, key: str) -> Offer:
     """The key's record, which is NEW if nothing was known of it."""
     offer = turn.core.offers.get(key)
     if offer is None:
@@ -42,7 +42,7 @@ def record_of(turn: Turn, key: str) -> Offer:
     return offer
 
 
-def on_want(turn: Turn, link: Link, want: Want) -> None:
+def on_want(turn: EngineContext, link: Link, want: Want) -> None:
     core = turn.core
     if want.pull in link.readers:
         raise ProtocolError(f"a second pull numbered {want.pull}")
@@ -62,25 +62,25 @@ def on_want(turn: Turn, link: Link, want: Want) -> None:
     core.readers += 1
     if offer.state in OPEN:
         _admit(turn, reader)
-    elif offer.state is not OfferState.AWAITED and offer.verdict.status is not Status.OK:
-        offer_endings.dismiss(turn, reader, offer.verdict)
+    elif offer.state is not OfferState.AWAITED and offer.result.status is not Status.OK:
+        offer_endings.dismiss(turn, reader, offer.result)
     elif core.closing:
         turn_away(turn, reader, CLOSING)
 
 
-def admit_waiting(turn: Turn, offer: Offer) -> None:
+def admit_waiting(turn: EngineContext, offer: Offer) -> None:
     for reader in list(offer.readers):
         _admit(turn, reader)
 
 
-def grant(turn: Turn, reader: Reader) -> None:
+def grant(turn: EngineContext, reader: Reader) -> None:
     """Tell a reader how the offer stands, leaving out the blocks that it knows."""
     offer = reader.offer
     sources, known = [], []
     for position, extent in enumerate(offer.extents):
         offset = reader.known[position] if reader.known else 0
         sources.append(
-            Source(extent.cache.id, extent.blocks[offset:], extent.start, extent.end, extent.marks)
+            GrantedExtent(extent.cache.id, extent.blocks[offset:], extent.start, extent.end, extent.marks)
         )
         known.append(len(extent.blocks))
     reader.known = tuple(known)
@@ -88,7 +88,7 @@ def grant(turn: Turn, reader: Reader) -> None:
     turn.tell(reader.link, Grant(reader.pull, tuple(sources), final, offer.aux if final else b""))
 
 
-def on_follow(turn: Turn, link: Link, follow: Follow) -> None:
+def on_follow(turn: EngineContext, link: Link, follow: Follow) -> None:
     if reader := _sender(turn, link, follow.pull, OfferTrigger.FOLLOW):
         offer = reader.offer
         turn.advance_for_peer(offer, OfferTrigger.FOLLOW)
@@ -97,7 +97,7 @@ def on_follow(turn: Turn, link: Link, follow: Follow) -> None:
         reader.follows = True
 
 
-def on_fetch(turn: Turn, link: Link, fetch: Fetch) -> None:
+def on_fetch(turn: EngineContext, link: Link, fetch: Fetch) -> None:
     if reader := _sender(turn, link, fetch.pull, OfferTrigger.FETCH):
         offer = reader.offer
         turn.advance_for_peer(offer, OfferTrigger.FETCH)
@@ -111,7 +111,7 @@ def on_fetch(turn: Turn, link: Link, fetch: Fetch) -> None:
         turn.emit(Send(job, offer.operation, link.id, fetch.tag, walks))
 
 
-def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
+def on_confirm(turn: EngineContext, link: Link, confirm: Confirm) -> None:
     """Readers are dropped when their offer ends, so one that is still here read blocks that were held."""
     if reader := _sender(turn, link, confirm.pull, OfferTrigger.CONFIRM):
         offer = reader.offer
@@ -132,62 +132,62 @@ def on_confirm(turn: Turn, link: Link, confirm: Confirm) -> None:
         _end_if_decided(turn, offer)
 
 
-def on_destination_up(turn: Turn, offer: Offer) -> None:
+def on_destination_up(turn: EngineContext, offer: Offer) -> None:
     """Only now is it known whether a reader that came by another link was this destination."""
     if offer.read_by:
         _let_served_destinations_go(turn, offer)
         _end_if_decided(turn, offer)
 
 
-def on_withdraw(turn: Turn, link: Link, withdraw: Withdraw) -> None:
+def on_withdraw(turn: EngineContext, link: Link, withdraw: Withdraw) -> None:
     if reader := _sender(turn, link, withdraw.pull, OfferTrigger.READER_LEFT):
         if withdraw.was_granted or not reader.known:
-            fail(turn, reader, verdict_from(withdraw))
+            fail(turn, reader, result_from(withdraw))
         else:
-            verdict = attrs.evolve(verdict_from(withdraw), reader=link.address)
-            give_grace(turn, reader.offer, reader.rank, verdict)
+            result = attrs.evolve(result_from(withdraw), reader=link.address)
+            give_grace(turn, reader.offer, reader.rank, result)
             _make_way(turn, reader)
 
 
-def on_retract(turn: Turn, link: Link, retract: Retract) -> None:
+def on_retract(turn: EngineContext, link: Link, retract: Retract) -> None:
     if reader := _sender(turn, link, retract.pull, OfferTrigger.READER_LEFT):
         _make_way(turn, reader)
 
 
-def give_grace(turn: Turn, offer: Offer, rank: int, verdict: Verdict) -> None:
+def give_grace(turn: EngineContext, offer: Offer, rank: int, result: Result) -> None:
     """A pull that had no grant may have failed before this offer was made, and no clock could tell.
 
     If so the offer is a retry, and that rank is about to ask again. Otherwise the failure ends it.
     """
     if not offer.keep:
-        offer.graces.setdefault(rank, (turn.now + limits.GRACE_SECONDS, verdict))
+        offer.graces.setdefault(rank, (turn.now + limits.GRACE_SECONDS, result))
         turn.core.timers.set(offer, offer.due_at)
 
 
-def verdict_from(message: Withdraw | Decline | Abandon) -> Verdict:
+def result_from(message: Withdraw | Decline | Abandon) -> Result:
     """To the source, a reader that ran out of time is one that gave up."""
     status = Status.CANCELLED if message.status is Status.TIMEOUT else message.status
-    return Verdict(status, f"at the receiver, {reasons.printable(message.cause)}")
+    return Result(status, f"at the receiver, {reasons.printable(message.cause)}")
 
 
-def fail(turn: Turn, reader: Reader, verdict: Verdict) -> None:
+def fail(turn: EngineContext, reader: Reader, result: Result) -> None:
     """One reader's failure ends the offer for all, unless it is kept or the reader was only waiting."""
     offer = reader.offer
     if reader.known and not offer.keep:
         offer.peer = reader.link.address
         offer_endings.drop(turn, reader)
-        offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(verdict, reader=offer.peer))
+        offer_endings.end(turn, offer, OfferTrigger.READER_FAILED, attrs.evolve(result, reader=offer.peer))
     else:
         leave(turn, reader)
 
 
-def turn_away(turn: Turn, reader: Reader, verdict: Verdict) -> None:
+def turn_away(turn: EngineContext, reader: Reader, result: Result) -> None:
     """Fail one reader, and leave the offer as it is."""
-    turn.tell(reader.link, Ended(reader.pull, verdict.status, verdict.cause))
+    turn.tell(reader.link, Ended(reader.pull, result.status, result.cause))
     leave(turn, reader)
 
 
-def _sender(turn: Turn, link: Link, number: int, trigger: OfferTrigger) -> Reader | None:
+def _sender(turn: EngineContext, link: Link, number: int, trigger: OfferTrigger) -> Reader | None:
     reader = link.readers.get(number)
     if reader is None:
         turn.late(OFFER, OfferState.FORGOTTEN, trigger, number)
@@ -196,7 +196,7 @@ def _sender(turn: Turn, link: Link, number: int, trigger: OfferTrigger) -> Reade
     return reader
 
 
-def _admit(turn: Turn, reader: Reader) -> None:
+def _admit(turn: EngineContext, reader: Reader) -> None:
     offer = reader.offer
     if not offer.keep:
         if offer.ranks not in (0, reader.ranks) or reader.rank in offer.claimed:
@@ -214,7 +214,7 @@ def _admit(turn: Turn, reader: Reader) -> None:
     grant(turn, reader)
 
 
-def _hold_back(turn: Turn, rival: Reader) -> None:
+def _hold_back(turn: EngineContext, rival: Reader) -> None:
     """Its place is taken, but perhaps by an earlier attempt whose withdrawal is still on its way."""
     offer = rival.offer
     if rival.ranks == offer.ranks:
@@ -226,15 +226,15 @@ def _hold_back(turn: Turn, rival: Reader) -> None:
     elif any(rival.link.leads_to_same(each) for each in offer.destinations):
         turn_away(turn, rival, _left_out(offer))
     else:
-        turn_away(turn, rival, Verdict(Status.EXPIRED, "another reader has taken that offer"))
+        turn_away(turn, rival, Result(Status.EXPIRED, "another reader has taken that offer"))
 
 
-def reconsider_rivals(turn: Turn, offer: Offer) -> None:
+def reconsider_rivals(turn: EngineContext, offer: Offer) -> None:
     for rival in list(offer.rivals):
         _admit(turn, rival)
 
 
-def _let_served_destinations_go(turn: Turn, offer: Offer) -> None:
+def _let_served_destinations_go(turn: EngineContext, offer: Offer) -> None:
     """They need nothing more, and may close."""
     for link in list(offer.destinations):
         if link.state in UP and link.peer and link.peer.incarnation in offer.read_by:
@@ -245,22 +245,22 @@ def _is_decided(offer: Offer) -> bool:
     return offer.released == offer.ranks and all(link.state in UP for link in offer.destinations)
 
 
-def _end_if_decided(turn: Turn, offer: Offer) -> None:
+def _end_if_decided(turn: EngineContext, offer: Offer) -> None:
     if _is_decided(offer):
-        verdict = _left_out(offer) if offer.destinations else SUCCESS
+        result = _left_out(offer) if offer.destinations else SUCCESS
         offer.peer = next((link.address for link in offer.destinations), offer.peer)
-        offer_endings.end(turn, offer, OfferTrigger.RELEASED, verdict)
+        offer_endings.end(turn, offer, OfferTrigger.RELEASED, result)
 
 
-def _left_out(offer: Offer) -> Verdict:
+def _left_out(offer: Offer) -> Result:
     reader = next(iter(offer.peer_bytes), None) or next(each.link.address for each in offer.readers)
-    return Verdict(
+    return Result(
         Status.INVALID,
         f"the server of {reader} has taken the push, which is for one server unless it has keep=True",
     )
 
 
-def _supersede(turn: Turn, link: Link, want: Want) -> bool:
+def _supersede(turn: EngineContext, link: Link, want: Want) -> bool:
     """The same pull may have come by a link that it has left, in either order. False if this is older."""
     for sibling in turn.core.peers[link.peer.incarnation] if link.peer else ():
         if reader := sibling.readers.get(want.pull):
@@ -271,7 +271,7 @@ def _supersede(turn: Turn, link: Link, want: Want) -> bool:
     return True
 
 
-def _deny(turn: Turn, link: Link, want: Want) -> None:
+def _deny(turn: EngineContext, link: Link, want: Want) -> None:
     turn.tell(link, Ended(want.pull, _STRANGER.status, _STRANGER.cause))
     offer = turn.core.offers.get(want.key)
     if offer and link in offer.destinations:
@@ -279,7 +279,7 @@ def _deny(turn: Turn, link: Link, want: Want) -> None:
         offer_endings.end(turn, offer, OfferTrigger.LINK_LOST, _STRANGER)
 
 
-def _make_way(turn: Turn, reader: Reader) -> None:
+def _make_way(turn: EngineContext, reader: Reader) -> None:
     """It has read nothing, so its place can go to another."""
     offer = reader.offer
     if reader.known and not offer.keep:
@@ -291,7 +291,7 @@ def _make_way(turn: Turn, reader: Reader) -> None:
     reconsider_rivals(turn, offer)
 
 
-def leave(turn: Turn, reader: Reader) -> None:
+def leave(turn: EngineContext, reader: Reader) -> None:
     offer = reader.offer
     turn.advance(offer, OfferTrigger.READER_LEFT)
     offer_endings.drop(turn, reader)
@@ -303,7 +303,7 @@ def leave(turn: Turn, reader: Reader) -> None:
         offer_endings.forget(turn, offer, OfferTrigger.UNATTENDED)
 
 
-def _checked_walk(offer: Offer, portion: Portion) -> plan.Walk:
+def _checked_walk(offer: Offer, portion: Portion) -> plan.CopyPlan:
     part = plan.Slice(portion.layers, portion.head, portion.heads, portion.start, portion.end)
     if portion.position >= len(offer.extents) or not plan.covers(offer.extents[portion.position], part):
         raise ProtocolError("a fetch of tokens that were not granted")

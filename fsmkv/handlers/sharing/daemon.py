@@ -13,14 +13,14 @@ from fsmkv.entities.daemon import (
     Tick,
     Unseen,
 )
+from fsmkv.handlers.context import StepContext
 from fsmkv.handlers.sharing import members, requests
 from fsmkv.handlers.sharing.members import Turn
-from fsmkv.handlers.stepping import BaseTurn
 from fsmkv.machines.liveness import LivenessTrigger
 
 
 def step(core: Core, now: float, event: Event) -> Turn:
-    turn: Turn = BaseTurn(core, now)
+    turn: Turn = StepContext(core, now)
     match event:
         case Requested():
             requests.on_requested(turn, event)

@@ -20,14 +20,14 @@ from fsmkv.entities.locking import (
     Take,
     Took,
 )
-from fsmkv.handlers.stepping import BaseTurn
+from fsmkv.handlers.context import StepContext
 from fsmkv.machines.device_lock import LockState, LockTrigger
 
-Turn = BaseTurn[Core, Effect]
+Turn = StepContext[Core, Effect]
 
 
 def step(core: Core, now: float, event: Event) -> Turn:
-    turn: Turn = BaseTurn(core, now)
+    turn: Turn = StepContext(core, now)
     match event:
         case Asked():
             _on_asked(turn, event)

@@ -19,11 +19,11 @@ from fsmkv.entities.daemon import (
     Unseen,
     Vacate,
 )
-from fsmkv.handlers.stepping import BaseTurn
+from fsmkv.handlers.context import StepContext
 from fsmkv.machines.liveness import LivenessState, LivenessTrigger
 from fsmkv.machines.mailbox import MailboxState, MailboxTrigger
 
-Turn = BaseTurn[Core, Effect]
+Turn = StepContext[Core, Effect]
 
 
 def admit(turn: Turn, name: Name, slot: int | None, trigger: LivenessTrigger) -> Member:

@@ -5,9 +5,9 @@ from typing import Any
 
 from fsmkv.entities import signals
 from fsmkv.entities.signals import Core, Request
+from fsmkv.handlers.context import StepContext
 from fsmkv.handlers.signals import requests, slots, words
 from fsmkv.handlers.signals.requests import Turn
-from fsmkv.handlers.stepping import BaseTurn
 from fsmkv.machines.layer_signal import LAYER_SIGNAL, SignalState, SignalTrigger
 
 REVISION = 1  # raise it when some event comes to be answered differently
@@ -15,7 +15,7 @@ REVISION = 1  # raise it when some event comes to be answered differently
 
 def step(core: Core, now: float, event: signals.Event) -> Turn:
     """Apply an event. A caller's mistake raises `Error`, and leaves the core as it was."""
-    turn: Turn = BaseTurn(core, now)
+    turn: Turn = StepContext(core, now)
     _ON_EVENT[type(event)](turn, event)
     return turn
 

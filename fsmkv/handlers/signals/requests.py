@@ -3,10 +3,10 @@
 from fsmkv.entities.outcome import Status
 from fsmkv.entities.signals import MAX_FOLLOWED_REQUESTS, Core, Declare, Effect, Finish, Request
 from fsmkv.errors import Error
-from fsmkv.handlers.stepping import BaseTurn
+from fsmkv.handlers.context import StepContext
 from fsmkv.machines.layer_signal import SignalTrigger
 
-Turn = BaseTurn[Core, Effect]
+Turn = StepContext[Core, Effect]
 
 _STATUSES = {
     SignalTrigger.STALE: Status.EXPIRED,

@@ -141,17 +141,17 @@ class Segment:
         self.words.compare_and_swap32(bell, rings, offsets.signed(rings + 1, 32))
         self.words.wake(bell)
 
-    def start_heart(self, slot: int, owner: int) -> native.Heart:
+    def start_heart(self, slot: int, owner: int) -> native.HeartbeatSender:
         try:
-            return native.Heart(
+            return native.HeartbeatSender(
                 self.words, offsets.BEATS[slot], offsets.OWNERS[slot], owner, HEARTBEAT_SECONDS
             )
         except OSError:
             raise Error("the worker cannot beat: the system refused a new thread") from None
 
-    def start_lookout(self) -> native.Lookout:
+    def start_lookout(self) -> native.HeartbeatMonitor:
         watched = offsets.DOORBELL, offsets.MAILBOX, offsets.DAEMON_BEAT, (*offsets.BEATS, *offsets.LOCKS)
-        return native.Lookout(self.words, *watched, _LOOKOUT_SECONDS, SUSPICION_SECONDS)
+        return native.HeartbeatMonitor(self.words, *watched, _LOOKOUT_SECONDS, SUSPICION_SECONDS)
 
     def require_own(self) -> None:
         require_own(self.name, self._file)

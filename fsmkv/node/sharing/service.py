@@ -16,8 +16,8 @@ from fsmkv.node.sharing import gpus, offsets, pools
 from fsmkv.node.sharing.daemon import Daemon
 from fsmkv.node.sharing.processes import Processes
 from fsmkv.node.sharing.segment import Segment, open_file
-from fsmkv.trace.recording.node_kinds import DAEMON_KIND
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.node_kinds import DAEMON_KIND
+from fsmkv.trace.record import MAX_TRACE_BYTES
 
 log = logging.getLogger("fsmkv.daemon")
 

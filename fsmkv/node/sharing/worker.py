@@ -17,8 +17,8 @@ from fsmkv.node.sharing.errors import LockTimeoutError
 from fsmkv.node.sharing.locker import Locker
 from fsmkv.node.sharing.pools import Pool
 from fsmkv.node.sharing.segment import Segment, checked_name
-from fsmkv.trace.recording.node_kinds import WORKER_KIND
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, Recorder
+from fsmkv.trace.node_kinds import WORKER_KIND
+from fsmkv.trace.record import MAX_TRACE_BYTES, Recorder
 from fsmkv.transports import descriptors
 
 

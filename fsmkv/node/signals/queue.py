@@ -16,7 +16,7 @@ from fsmkv.node.signals import messages
 from fsmkv.node.signals.access import LARGEST_INT32, PRIVATE, checked_mode, require_own
 from fsmkv.node.signals.producer import Producer
 from fsmkv.node.signals.relay import Relay, Transfer
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.record import MAX_TRACE_BYTES
 
 _LARGEST_RANK = 255  # ftok keeps eight bits of its number
 _RECEIVE_BYTES = 1 << 16  # a longer message than the buffer would block the queue for good

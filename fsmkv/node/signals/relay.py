@@ -20,8 +20,8 @@ from fsmkv.errors import Error
 from fsmkv.handlers.signals import dispatch
 from fsmkv.layout.layout import Layout
 from fsmkv.node.recording import start_recording
-from fsmkv.trace.recording.node_kinds import RELAY
-from fsmkv.trace.recording.recorder import Recorder
+from fsmkv.trace.node_kinds import RELAY
+from fsmkv.trace.record import Recorder
 from fsmkv.transports import descriptors
 
 BUSY_POLL_SECONDS = 0.001

@@ -17,7 +17,7 @@ from fsmkv.node.signals.producer import Producer
 from fsmkv.node.signals.relay import Relay, Transfer
 from fsmkv.node.signals.segment import Names, Segment
 from fsmkv.node.signals.word_source import WordSource
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES
+from fsmkv.trace.record import MAX_TRACE_BYTES
 
 _WRITES = struct.Struct("=ii")  # the layer word; then the step word, unless it is UNSET
 

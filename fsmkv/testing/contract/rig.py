@@ -14,12 +14,12 @@ from fsmkv.gpu.workers import Failure
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
-from fsmkv.runtime.api.views import physical_order
+from fsmkv.runtime.cache import physical_order
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import descriptors, memory
-from fsmkv.transports.base import Path, Transport
-from fsmkv.transports.host import Host, explain
+from fsmkv.transports.base import Connection, Transport
+from fsmkv.transports.copy_engine import CopyEngine, explain
 
 LINK = 0
 
@@ -37,18 +37,18 @@ class Read:
     """A job of the receiver's, and what its peer would need in order to answer it."""
 
     job: int
-    sources: Sequence[plan.Walk]
+    sources: Sequence[plan.CopyPlan]
     needs_send: bool
 
 
 class End:
     """One host, and its end of the path."""
 
-    path: Path
+    path: Connection
     peer: "End"
 
     def __init__(self, *, shared_memory: bool, patience: float) -> None:
-        self.host = Host()
+        self.host = CopyEngine()
         self.ended: dict[int, Failure] = {}  # each job's errno, in the order of the reports
         self._shared_memory = shared_memory
         self._patience = patience
@@ -221,7 +221,9 @@ def joined(
             end.collect()
 
 
-async def _meet(open_path: Transport, dialer: Host, listener: Host, checksum: bool) -> Sequence[Path | None]:
+async def _meet(
+    open_path: Transport, dialer: CopyEngine, listener: CopyEngine, checksum: bool
+) -> Sequence[Connection | None]:
     forth, back = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
     connections = asyncio.Queue[socket.socket]()
     return await asyncio.gather(

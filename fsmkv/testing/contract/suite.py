@@ -20,7 +20,7 @@ LARGE = Layout(4, 8, 128, "bfloat16", 64)  # a block is 1 MiB
 LARGE_BLOCKS = 8
 # A long job moves the same blocks over and over, so that it outlasts socket buffers in little memory.
 LAPS = 16
-# An endless job is stopped long before its end, so that no verdict rests on how soon a thread is run.
+# An endless job is stopped long before its end, so that no result rests on how soon a thread is run.
 DEEP = Layout(1, 8, 128, "bfloat16", 1024)  # a block is 4 MiB
 ENDLESS_LAPS = 4096
 

@@ -8,8 +8,7 @@ from collections import deque
 import attrs
 
 from fsmkv.entities import effects, events, messages
-from fsmkv.entities.core import Core, Settings
-from fsmkv.entities.records import NEVER
+from fsmkv.entities.records import NEVER, Core, Settings
 from fsmkv.errors import Error
 from fsmkv.handlers import dispatch
 from fsmkv.testing.coverage import Row, rows_taken
@@ -133,7 +132,7 @@ class ScriptedEngine:
                 self.peers[effect.link] = effect.address
             case effects.LookUp():
                 return events.LookedUp(effect.operation, {})
-            case effects.Tell():
+            case effects.SendMessage():
                 self.ends[effect.link].other.arriving.append(messages.decode(messages.encode(effect.message)))
             case effects.Disconnect() if effect.link in self.ends:
                 self.ends[effect.link].close()

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from fsmkv.entities import effects, messages
-from fsmkv.entities.core import Core
-from fsmkv.handlers.stepping import Step
+from fsmkv.entities.records import Core
+from fsmkv.handlers.context import Step
 from fsmkv.machines.link import LinkState, LinkTrigger
 
 Names = Mapping[tuple[str, int], str]
@@ -32,7 +32,7 @@ def of_effect(effect: effects.Effect, peers: Mapping[int, str]) -> str | None:
     match effect:
         case effects.Dial():
             return f"dials {effect.address}"
-        case effects.Tell() if not isinstance(effect.message, messages.BEATS):
+        case effects.SendMessage() if not isinstance(effect.message, messages.BEATS):
             return f"tells {peers[effect.link]}: {_of_message(effect.message)}"
         case effects.Disconnect():
             return f"disconnects from {peers[effect.link]}"

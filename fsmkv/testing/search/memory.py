@@ -7,7 +7,7 @@ import attrs
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import pack_blocks, unpack_blocks
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 
 TOKENS = ("token 0", "token 1")
 UNWRITTEN = "unwritten bytes"
@@ -34,7 +34,7 @@ class Job:
         self.left = tuple(other for other in self.left if other != offset)
 
 
-def new_job(own: Sequence[Walk], in_place: Sequence[Walk] = (), tag: int | None = None) -> Job:
+def new_job(own: Sequence[CopyPlan], in_place: Sequence[CopyPlan] = (), tag: int | None = None) -> Job:
     blocks = _blocks(own)
     return Job(blocks, tuple(range(len(blocks))), _blocks(in_place), tag)
 
@@ -43,5 +43,5 @@ def extent(blocks: Sequence[int], *, final: bool) -> Extent:
     return Extent(CACHE, pack_blocks("blocks", list(blocks), CACHE.blocks), 0, len(blocks), final)
 
 
-def _blocks(walks: Sequence[Walk]) -> tuple[int, ...]:
+def _blocks(walks: Sequence[CopyPlan]) -> tuple[int, ...]:
     return tuple(block for walk in walks for block in unpack_blocks(walk.blocks).tolist())

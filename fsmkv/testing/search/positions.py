@@ -18,7 +18,7 @@ from fsmkv.testing.search import moves, settling
 from fsmkv.testing.search.memory import Frame
 from fsmkv.testing.search.moves import Move
 from fsmkv.testing.search.side import BrokenPromiseError, Output, Side
-from fsmkv.trace.recording import snapshot
+from fsmkv.trace import kinds
 
 # No decision depends on these: they are an outcome's timings, and an index of the timers.
 _INCIDENTAL = ("began_at", "phase_began_at", "copying", "confirming", "_heap")
@@ -103,7 +103,7 @@ def _explained(problem: Exception) -> str:
 
 
 def _fingerprint(side: Side) -> bytes:
-    records = snapshot.take(side.core)
+    records = kinds.take(side.core)
     for _, fields in records:
         for name in _INCIDENTAL:
             fields.pop(name, None)

@@ -5,8 +5,7 @@ A job that has not been told to stop is taken to be stuck for ever, as it would 
 
 from collections.abc import Callable
 
-from fsmkv.entities.core import Core
-from fsmkv.entities.records import NEVER
+from fsmkv.entities.records import NEVER, Core
 from fsmkv.machines.offer import OfferState
 from fsmkv.testing.search import moves
 from fsmkv.testing.search.side import BrokenPromiseError, Side

@@ -5,11 +5,10 @@ from enum import StrEnum
 import attrs
 
 from fsmkv.entities import effects, events, limits, messages
-from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.outcome import Outcome, Status
-from fsmkv.entities.records import NEVER, Link, Offer, Pull
+from fsmkv.entities.records import NEVER, Core, Link, Offer, Pull, Settings
 from fsmkv.handlers import dispatch
-from fsmkv.handlers.stepping import Step
+from fsmkv.handlers.context import Step
 from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.testing.search import memory
 from fsmkv.testing.search.configurations import Configuration
@@ -124,7 +123,7 @@ class Side:
         match effect:
             case effects.Dial():
                 return events.DialFailed(effect.link, Status.DENIED, "a search has only one link")
-            case effects.Tell() if not isinstance(effect.message, messages.BEATS):
+            case effects.SendMessage() if not isinstance(effect.message, messages.BEATS):
                 self.output.messages.append(messages.encode(effect.message))
             case effects.Disconnect() if effect.link == self.link:
                 self.link = None

@@ -51,7 +51,7 @@ class _Words:
         return stepped
 
 
-class _Heart:
+class _HeartbeatSender:
     def __init__(self, host: Host, slot: int, owner: int) -> None:
         self._hearts, self._process = host.hearts, host.scheduler.current
         self._hearts[self._process] = slot, owner
@@ -60,7 +60,7 @@ class _Heart:
         self._hearts.pop(self._process, None)
 
 
-class _Lookout:
+class _HeartbeatMonitor:
     def __init__(self, host: Host) -> None:
         self._words, self._scheduler = host.words, host.scheduler
         self._pulses = (*offsets.BEATS, *offsets.LOCKS)
@@ -112,10 +112,10 @@ class SimulatedSegment(Segment):
         return ticket in self._host.announced and not self._host.announced[ticket].is_dead
 
     def start_heart(self, slot: int, owner: int) -> Any:
-        return _Heart(self._host, slot, owner)
+        return _HeartbeatSender(self._host, slot, owner)
 
     def start_lookout(self) -> Any:
-        return _Lookout(self._host)
+        return _HeartbeatMonitor(self._host)
 
     def close(self) -> None:
         self._host.announced = {

@@ -9,7 +9,7 @@ import attrs
 
 from fsmkv.entities import daemon as core
 from fsmkv.entities.daemon import ANSWERED, IDLE, PREPARING, REQUESTED
-from fsmkv.handlers.stepping import Step
+from fsmkv.handlers.context import Step
 from fsmkv.node.sharing import offsets
 from fsmkv.node.sharing.daemon import Daemon
 from fsmkv.node.sharing.errors import DaemonLostError, EvictedError, LockTimeoutError

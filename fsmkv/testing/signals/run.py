@@ -11,10 +11,10 @@ from fsmkv.entities import signals
 from fsmkv.entities.outcome import Status
 from fsmkv.handlers.signals import dispatch
 from fsmkv.testing.breach import BreachError
-from fsmkv.trace.checking.breach import Breach
-from fsmkv.trace.checking.signals import RelayCheck
+from fsmkv.trace.check import Breach
 from fsmkv.trace.format import Entry, Header
-from fsmkv.trace.recording.node_kinds import RELAY
+from fsmkv.trace.node_check import RelayCheck
+from fsmkv.trace.node_kinds import RELAY
 
 SETTINGS = signals.Settings(layers=4, block_tokens=4, timeout=1000.0)
 

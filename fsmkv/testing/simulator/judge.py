@@ -6,14 +6,14 @@ from pathlib import Path
 from fsmkv.entities.events import Event
 from fsmkv.entities.messages import Forget, TurnAway
 from fsmkv.entities.outcome import Status
-from fsmkv.handlers.turn import Turn
+from fsmkv.handlers.context import EngineContext
 from fsmkv.machines import TABLES_BY_NAME
 from fsmkv.machines.link import LinkTrigger
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
-from fsmkv.trace.checking.checker import Checker
+from fsmkv.trace.check import Checker
 from fsmkv.trace.format import FINAL_STATES, Entry, Header, entry_line, header_line
-from fsmkv.trace.recording.files import create_private
+from fsmkv.trace.record import create_private
 
 # No engine says these, so a run may forge them to break the protocol.
 ILLEGAL_MESSAGES = (Forget(cache=1), TurnAway(Status.LIMIT, ""))
@@ -26,13 +26,13 @@ class Judge:
         self._checker = Checker()
         self._traces: list[tuple[Header, list[Entry]]] = []
 
-    def watch(self, header: Header) -> Callable[[Event, Turn], None]:
+    def watch(self, header: Header) -> Callable[[Event, EngineContext], None]:
         """The function to call after each step of one incarnation."""
         entries: list[Entry] = []
         self._traces.append((header, entries))
         check = self._checker.add_engine(header)
 
-        def see(event: Event, turn: Turn) -> None:
+        def see(event: Event, turn: EngineContext) -> None:
             entries.append(Entry(len(entries), turn.now, event, turn.steps, turn.effects))
             check.see(entries[-1])
 

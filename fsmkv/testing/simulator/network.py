@@ -21,8 +21,8 @@ from fsmkv.entities.events import (
 )
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
-from fsmkv.runtime.control.dialing import HEAD_START_SECONDS
-from fsmkv.runtime.control.packets import CorruptionError
+from fsmkv.runtime.addresses import HEAD_START_SECONDS
+from fsmkv.runtime.handshake import CorruptionError
 from fsmkv.testing.simulator.agenda import Process
 from fsmkv.testing.simulator.faults import RETRANSMISSION_SECONDS, Chance
 from fsmkv.testing.simulator.workers import Job, Piece, Workers, pieces

@@ -9,15 +9,15 @@ import attrs
 import numpy as np
 
 from fsmkv.entities import effects, events
-from fsmkv.entities.core import Core, Settings
 from fsmkv.entities.limits import MAX_SECONDS
 from fsmkv.entities.messages import BEATS
 from fsmkv.entities.outcome import Outcome
+from fsmkv.entities.records import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
 from fsmkv.layout.layout import Layout, view_dtype
-from fsmkv.runtime.outcomes.tray import Slot
-from fsmkv.runtime.service import Gate, Result, Service
+from fsmkv.runtime.completions import Completion
+from fsmkv.runtime.service import Answer, Fence, Service
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.simulator.agenda import Agenda, Process
 from fsmkv.testing.simulator.event import SimulatedEvent
@@ -26,7 +26,7 @@ from fsmkv.testing.simulator.judge import Judge
 from fsmkv.testing.simulator.network import Identity, Station
 from fsmkv.testing.simulator.workers import Job, Workers, pieces
 from fsmkv.trace.format import Header
-from fsmkv.trace.recording.kind import ENGINE
+from fsmkv.trace.kinds import ENGINE
 from fsmkv.transports.memory import Memory, Order, lay_out
 
 LONGEST_WAIT_SECONDS = 3600.0  # for a wait with no timeout, which would otherwise hang the test
@@ -69,14 +69,14 @@ class SimulatedService(Service):
         self._agenda = world.agenda
         self._record = world.judge.watch(self._header(identity))
         self._effects: deque[effects.Effect] = deque()
-        self._watchers: dict[int, tuple[Slot, Callable[[], object]]] = {}
+        self._watchers: dict[int, tuple[Completion, Callable[[], object]]] = {}
         self._wake: effects.Wake | None = None
         self._fault: str | None = None
         self._is_drained = self._has_stopped = False
         self._performers: dict[type[effects.Effect], Callable[[Any], object]] = {
             effects.Dial: lambda dial: self.station.dial(dial.link, dial.address),
             effects.LookUp: self._look_up,
-            effects.Tell: lambda tell: self.station.ends[tell.link].tell(tell.message),
+            effects.SendMessage: lambda tell: self.station.ends[tell.link].tell(tell.message),
             effects.Disconnect: lambda disconnect: self.station.disconnect(disconnect.link),
             effects.Expose: self.station.expose,
             effects.Attach: lambda attach: self.station.ends[attach.link].exposed[attach.cache.id],
@@ -112,7 +112,7 @@ class SimulatedService(Service):
             self.process.after(0, partial(self._inject, fault))
         return True
 
-    def look(self, question: Callable[[Core], Result]) -> Result:
+    def look(self, question: Callable[[Core], Answer]) -> Answer:
         return question(self.core)
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
@@ -136,11 +136,11 @@ class SimulatedService(Service):
             raise Error(f"after must be an event from Simulation.event(), not {type(after).__name__}")
         return after
 
-    def watch_event(self, gate: Gate) -> None:
+    def watch_event(self, fence: Fence) -> None:
         def report(failure: str | None) -> None:
-            self.process.after(USUAL_SECONDS, partial(self.feed, events.GatePassed(gate.number, failure)))
+            self.process.after(USUAL_SECONDS, partial(self.feed, events.FencePassed(fence.number, failure)))
 
-        gate.event._when_passed(report)
+        fence.event._when_passed(report)
 
     @property
     def fault(self) -> str | None:
@@ -150,7 +150,7 @@ class SimulatedService(Service):
         self._block(timeout, lambda: len(self._inbox.tray(group)) >= at_least)
         return self.collect(group, at_most)
 
-    def wait(self, slot: Slot, timeout: float | None) -> Outcome | None:
+    def wait(self, slot: Completion, timeout: float | None) -> Outcome | None:
         self._block(timeout, lambda: slot.outcome)
         return super().wait(slot, 0)
 
@@ -182,7 +182,7 @@ class SimulatedService(Service):
         self.station.partitions += 1
         self._agenda.after(seconds, heal)
 
-    def when_ended(self, slot: Slot, action: Callable[[], object]) -> None:
+    def when_ended(self, slot: Completion, action: Callable[[], object]) -> None:
         """Act at the very moment of an outcome, as the quickest caller would."""
         if slot.outcome:
             action()
@@ -237,7 +237,7 @@ class SimulatedService(Service):
         self.workers.start(Job(copy.job, copy.operation, sources, targets))
 
     def _stop(self, stop: effects.Stop) -> None:
-        if stop.job % 2:  # a gate's number is even, and the core ignores its passing
+        if stop.job % 2:  # a fence's number is even, and the core ignores its passing
             self.workers.stop(stop.job)
 
     def _set_timer(self, wake: effects.Wake) -> None:

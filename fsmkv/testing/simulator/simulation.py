@@ -11,12 +11,11 @@ from typing import Any, Literal, Self
 import attrs
 
 from fsmkv.entities import limits
-from fsmkv.entities.core import Settings
+from fsmkv.entities.records import Settings
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import whole
-from fsmkv.runtime.api import arguments, options
-from fsmkv.runtime.api.engine import Engine
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime import addresses, arguments
+from fsmkv.runtime.engine import Engine
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.simulator.event import SimulatedEvent
 from fsmkv.testing.simulator.faults import Chance, Faults
@@ -87,8 +86,8 @@ class Simulation:
         """The options are `Engine`'s. With `shm` a receiver reads in place; with `tcp` the source streams."""
         host, port = addresses.split("listen", listen, any_port=True)
         address = addresses.join(host, port) if port else self._free_address(host)
-        settings = options.settings(lease, timeout, max_links)
-        transports, key = options.transports(transport), options.secret(secret)
+        settings = arguments.settings(lease, timeout, max_links)
+        transports, key = arguments.transports(transport), arguments.secret(secret)
         identity = Identity(
             "", address, settings.lease, transports, key, arguments.flag("checksum", checksum)
         )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fsmkv.entities.events import Event, JobEnded
 from fsmkv.layout.numbers import unpack_blocks
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 from fsmkv.testing.simulator.agenda import Process
 from fsmkv.testing.simulator.faults import RETRANSMISSION_SECONDS, Chance
 from fsmkv.transports.memory import Memory
@@ -39,7 +39,7 @@ class Stream(Protocol):
     def break_path(self, cause: str) -> None: ...
 
 
-def pieces(memories: Mapping[int, Memory], walks: Sequence[Walk]) -> deque[Piece]:
+def pieces(memories: Mapping[int, Memory], walks: Sequence[CopyPlan]) -> deque[Piece]:
     """The two sides of a transfer cut their walks at the same tokens, so their pieces pair up."""
     found: deque[Piece] = deque()
     for walk in walks:

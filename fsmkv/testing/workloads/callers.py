@@ -9,8 +9,8 @@ from typing import Any
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
-from fsmkv.runtime.api.operation import Operation
-from fsmkv.runtime.api.transfers import Addresses
+from fsmkv.runtime.engine import Addresses
+from fsmkv.runtime.operation import Operation
 from fsmkv.testing.breach import BreachError, require
 from fsmkv.testing.simulator.event import SimulatedEvent
 from fsmkv.testing.simulator.faults import LONGEST_JOB_LAG_SECONDS

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from fsmkv.entities.outcome import Outcome, Status
-from fsmkv.runtime.api.operation import Operation
+from fsmkv.runtime.operation import Operation
 from fsmkv.testing.breach import BreachError, require
 from fsmkv.testing.workloads.pools import TOKENS, Holding
 

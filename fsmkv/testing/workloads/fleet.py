@@ -21,8 +21,8 @@ ADDRESSES = ("a:1", "b:1", "c:1")
 NOBODY, STRANGER = "nobody:1", "stranger:1"  # where nothing listens, and an engine with another secret
 
 _HOLDINGS = (
-    *("operations", "jobs", "gates", "offers", "pulls", "copies", "invitations", "remembered"),
-    *("ballots", "unclaimed", "readers", "invited", "links_coming_up"),
+    *("operations", "jobs", "fences", "offers", "pulls", "copies", "invitations", "remembered"),
+    *("group_requests", "unclaimed", "readers", "invited", "links_coming_up"),
 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv.layout.layout import Layout, view_shape
-from fsmkv.runtime.api.engine import Engine
+from fsmkv.runtime.engine import Engine
 from fsmkv.testing.breach import BreachError
 
 LAYERS, HEADS, TOKENS = 2, 2, 6

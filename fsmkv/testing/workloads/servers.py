@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from fsmkv.entities.outcome import Outcome, Status
-from fsmkv.runtime.api.operation import Operation
-from fsmkv.runtime.api.transceiver import Transceiver
+from fsmkv.runtime.engine import Transceiver
+from fsmkv.runtime.operation import Operation
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.simulator.faults import Faults

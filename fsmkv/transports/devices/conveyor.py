@@ -9,27 +9,27 @@ from typing import TYPE_CHECKING
 
 from fsmkv.gpu import cuda
 from fsmkv.gpu.buffers import Buffer
-from fsmkv.transports.devices.wholes import Whole
+from fsmkv.transports.devices.wholes import CompositeJob
 
 if TYPE_CHECKING:
-    from fsmkv.transports.host import Host
+    from fsmkv.transports.copy_engine import CopyEngine
 
 SLOT_BYTES = 4 << 20
 
 Step = Callable[[int, Buffer, int], object]  # given a window's offset and slot, starts work under a number
 
 
-class _Load(Whole):
-    def __init__(self, host: Host, number: int, nbytes: int, fill: Step, drain: Step) -> None:
+class _Load(CompositeJob):
+    def __init__(self, host: CopyEngine, number: int, nbytes: int, fill: Step, drain: Step) -> None:
         super().__init__(host, number)
         self.nbytes, self.fill, self.drain = nbytes, fill, drain
         self.claimed = 0
 
 
-class Conveyor:
+class BounceBuffers:
     """Its jobs take turns, a window at a time. Each link has its own, so a stalled peer holds up no other."""
 
-    def __init__(self, host: Host, most_slots: int) -> None:
+    def __init__(self, host: CopyEngine, most_slots: int) -> None:
         self._host = host
         self._room = most_slots
         self._queue: deque[_Load] = deque()

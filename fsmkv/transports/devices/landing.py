@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 from fsmkv.gpu import buffers
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.workers import Failure
-from fsmkv.transports.devices.wholes import Whole
+from fsmkv.transports.devices.wholes import CompositeJob
 
 if TYPE_CHECKING:
-    from fsmkv.transports.host import Host
+    from fsmkv.transports.copy_engine import CopyEngine
 
 MAX_LANDING_BYTES = 32 << 20
 
 Scatter = Callable[[list[tuple[int, Buffer]], int], object]  # given windows, starts work under a number
 
 
-class _Arrival(Whole):
+class _Arrival(CompositeJob):
     """Its first part is the stream's job, whose number is its own since the frames carry that."""
 
-    def __init__(self, host: Host, number: int, scatter: Scatter) -> None:
+    def __init__(self, host: CopyEngine, number: int, scatter: Scatter) -> None:
         super().__init__(host, number)
         self.scatter = scatter
         self.has_all_parts = True  # others come only while the first is running
@@ -34,7 +34,7 @@ class _Arrival(Whole):
 
 
 class Landing:
-    def __init__(self, host: Host, device: int) -> None:
+    def __init__(self, host: CopyEngine, device: int) -> None:
         self._host = host
         self._berths = buffers.pinned(device, MAX_LANDING_BYTES)
         self._arrivals: dict[int, _Arrival] = {}

@@ -12,17 +12,16 @@ from fsmkv import native
 from fsmkv.gpu import buffers, ipc, moves, tensors
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.workers import Workers
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports import descriptors
-from fsmkv.transports.devices.conveyor import SLOT_BYTES, Conveyor, Step
+from fsmkv.transports.devices.conveyor import SLOT_BYTES, BounceBuffers, Step
 from fsmkv.transports.devices.landing import Landing
-from fsmkv.transports.devices.stretches import Stretch, cut, device_between
+from fsmkv.transports.devices.stretches import BoundPlan, cut, device_between
 from fsmkv.transports.devices.wholes import Start, run_together
-from fsmkv.transports.memory import Memory
-from fsmkv.transports.routes import Checksum, flat
+from fsmkv.transports.memory import Checksum, Memory, flat
 
 if TYPE_CHECKING:
-    from fsmkv.transports.host import Host
+    from fsmkv.transports.copy_engine import CopyEngine
 
 MAX_LOCAL_SLOTS = 6
 
@@ -30,15 +29,15 @@ MAX_LOCAL_SLOTS = 6
 class Mover:
     """It loads nothing of CUDA until it is given a device cache."""
 
-    def __init__(self, host: Host) -> None:
-        self.pools: dict[int, moves.Pool] = {}  # the device caches, and the host caches that are pinned
+    def __init__(self, host: CopyEngine) -> None:
+        self.pools: dict[int, moves.DevicePool] = {}  # the device caches, and the host caches that are pinned
         self.exports: dict[int, ipc.Export] = {}
         self.first_device: int | None = None
         self.landing: Landing | None = None
         self.workers = Workers(host.fileno())
         self.spare_slots: list[Buffer] = []  # never freed early, as that would wait for the whole device
         self._host = host
-        self._local = Conveyor(host, MAX_LOCAL_SLOTS)
+        self._local = BounceBuffers(host, MAX_LOCAL_SLOTS)
         self._unexamined: dict[int, tuple[Memory, native.Pool]] = {}
         self._adding = threading.RLock()
         descriptors.on_fork(self, lambda mover: mover._unexamined.clear())
@@ -50,7 +49,7 @@ class Mover:
                 self.landing, self.first_device = Landing(self._host, device), device
 
     def add(self, cache: int, memory: Memory) -> None:
-        """It may wait for the device. Host caches are pinned once the engine has a device cache."""
+        """It may wait for the device. CopyEngine caches are pinned once the engine has a device cache."""
         with self._adding:
             if memory.device is None:
                 self._unexamined[cache] = memory, self._host.pools[cache]
@@ -65,11 +64,13 @@ class Mover:
             for table in self._unexamined, self.pools, self.exports:
                 table.pop(cache, None)
 
-    def stretches(self, walks: Sequence[Walk]) -> list[Stretch]:
+    def stretches(self, walks: Sequence[CopyPlan]) -> list[BoundPlan]:
         host = self._host
-        return [Stretch(w, host.measure(w), host.pools.get(w.cache), self.pools.get(w.cache)) for w in walks]
+        return [
+            BoundPlan(w, host.measure(w), host.pools.get(w.cache), self.pools.get(w.cache)) for w in walks
+        ]
 
-    def copy(self, sources: Sequence[Stretch], targets: Sequence[Stretch], job: int) -> None:
+    def copy(self, sources: Sequence[BoundPlan], targets: Sequence[BoundPlan], job: int) -> None:
         """Pairs that take the same way share one launch, or one job."""
         on_host, staged, launches = [], [], defaultdict(list)
         for source, target in zip(sources, targets, strict=True):
@@ -86,24 +87,24 @@ class Mover:
             starts.append(partial(self._copy_staged, staged))
         run_together(self._host, job, starts)
 
-    def send(self, conveyor: Conveyor, sources: Sequence[Stretch], drain: Step, job: int) -> None:
+    def send(self, conveyor: BounceBuffers, sources: Sequence[BoundPlan], drain: Step, job: int) -> None:
         conveyor.carry(sum(source.nbytes for source in sources), partial(self.pack, sources), drain, job)
 
-    def receive(self, stream: int, targets: Sequence[Stretch], job: int) -> None:
+    def receive(self, stream: int, targets: Sequence[BoundPlan], job: int) -> None:
         assert self.landing
         nbytes = sum(target.nbytes for target in targets)
         self.landing.receive(job, stream, nbytes, partial(self._exchange, False, targets))
 
-    def pack(self, sources: Sequence[Stretch], offset: int, buffer: Buffer, number: int) -> None:
+    def pack(self, sources: Sequence[BoundPlan], offset: int, buffer: Buffer, number: int) -> None:
         """A buffer on a device must be on that of all the stretches."""
         self._exchange(True, sources, [(offset, buffer)], number)
 
-    def unpack(self, targets: Sequence[Stretch], offset: int, buffer: Buffer, number: int) -> None:
+    def unpack(self, targets: Sequence[BoundPlan], offset: int, buffer: Buffer, number: int) -> None:
         self._exchange(False, targets, [(offset, buffer)], number)
 
     def pack_unpinned(
         self,
-        sources: Sequence[Stretch],
+        sources: Sequence[BoundPlan],
         offset: int,
         buffer: memoryview,
         number: int,
@@ -120,7 +121,7 @@ class Mover:
 
     def unpack_unpinned(
         self,
-        targets: Sequence[Stretch],
+        targets: Sequence[BoundPlan],
         offset: int,
         buffer: memoryview,
         number: int,
@@ -142,7 +143,7 @@ class Mover:
     def close(self) -> None:
         with self._adding:
             self.workers.close()
-            self.landing, self._local = None, Conveyor(self._host, 0)
+            self.landing, self._local = None, BounceBuffers(self._host, 0)
             for held in self._unexamined, self.pools, self.exports, self.spare_slots:
                 held.clear()
 
@@ -151,20 +152,20 @@ class Mover:
         if memory.allocation is not None:
             buffers.pin(device, memory.allocation)
         first = memory.views[0]
-        pool = moves.Pool(None, first.shape, first.itemsize, on_host.rows(), memory.views)
+        pool = moves.DevicePool(None, first.shape, first.itemsize, on_host.rows(), memory.views)
         if buffers.is_pinned(device, pool):
             self.pools[cache] = pool
 
-    def _copy_on_host(self, pairs: list[tuple[Stretch, Stretch]], job: int) -> None:
+    def _copy_on_host(self, pairs: list[tuple[BoundPlan, BoundPlan]], job: int) -> None:
         read, written = ([stretch.on_host for stretch in side] for side in zip(*pairs, strict=True))
         self._host.workers.copy(job, read, written)
 
-    def _copy_staged(self, pairs: list[tuple[Stretch, Stretch]], job: int) -> None:
+    def _copy_staged(self, pairs: list[tuple[BoundPlan, BoundPlan]], job: int) -> None:
         sources, targets = zip(*pairs, strict=True)
         self.send(self._local, sources, partial(self.unpack, targets), job)
 
     def _exchange(
-        self, packs: bool, stretches: Sequence[Stretch], windows: list[tuple[int, Buffer]], number: int
+        self, packs: bool, stretches: Sequence[BoundPlan], windows: list[tuple[int, Buffer]], number: int
     ) -> None:
         starts: list[Start] = []
         launches = defaultdict(list)
@@ -185,7 +186,7 @@ class Mover:
         run_together(self._host, number, starts)
 
     def _exchange_on_host(
-        self, packs: bool, stretch: Stretch, start: int, memory: memoryview, job: int
+        self, packs: bool, stretch: BoundPlan, start: int, memory: memoryview, job: int
     ) -> None:
         sides = [stretch.on_host], flat(memory)
         self._host.workers.copy_window(job, *(sides if packs else sides[::-1]), start)

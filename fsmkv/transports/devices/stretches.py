@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from fsmkv import native
 from fsmkv.gpu import cuda, moves
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.routes import NativeWalk, native_walk
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.memory import NativeWalk, native_walk
 
 
-class Stretch(NamedTuple):
+class BoundPlan(NamedTuple):
     """Pinned host memory has both pools."""
 
-    walk: Walk
+    walk: CopyPlan
     nbytes: int
     cpu: native.Pool | None
-    gpu: moves.Pool | None
+    gpu: moves.DevicePool | None
 
     @property
     def device(self) -> int:
@@ -36,7 +36,7 @@ class Stretch(NamedTuple):
         return moves.Leg(self.gpu, self.walk)
 
 
-def reaches(device: int, pool: moves.Pool | None) -> bool:
+def reaches(device: int, pool: moves.DevicePool | None) -> bool:
     if pool is None:
         return False
     return (
@@ -44,7 +44,7 @@ def reaches(device: int, pool: moves.Pool | None) -> bool:
     )
 
 
-def device_between(source: Stretch, target: Stretch) -> int | None:
+def device_between(source: BoundPlan, target: BoundPlan) -> int | None:
     """One whose kernel reaches both. The target's comes first, so that only an owner writes its memory."""
     for own, other in (target.gpu, source.gpu), (source.gpu, target.gpu):
         if own and own.device is not None:
@@ -52,7 +52,9 @@ def device_between(source: Stretch, target: Stretch) -> int | None:
     return None
 
 
-def cut(stretches: Sequence[Stretch], offset: int, nbytes: int) -> Iterator[tuple[Stretch, int, int, int]]:
+def cut(
+    stretches: Sequence[BoundPlan], offset: int, nbytes: int
+) -> Iterator[tuple[BoundPlan, int, int, int]]:
     """Each stretch that a window touches: its first byte and its end there, and their place in the window."""
     if not 0 <= offset < offset + nbytes <= sum(stretch.nbytes for stretch in stretches):
         raise ValueError("the window is outside the walks")

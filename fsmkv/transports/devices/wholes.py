@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from fsmkv.gpu.workers import Failure
 
 if TYPE_CHECKING:
-    from fsmkv.transports.host import Host
+    from fsmkv.transports.copy_engine import CopyEngine
 
 Start = Callable[[int], object]  # starts some work under this number
 
 
-class Whole:
+class CompositeJob:
     """Made on any thread, and then used on the progress thread."""
 
-    def __init__(self, host: Host, number: int) -> None:
+    def __init__(self, host: CopyEngine, number: int) -> None:
         self.number = number
         self.failure: Failure = 0
         self.has_all_parts = False
@@ -59,11 +59,11 @@ class Whole:
             self._host.report(self.number, self.failure)
 
 
-def run_together(host: Host, number: int, starts: list[Start]) -> None:
+def run_together(host: CopyEngine, number: int, starts: list[Start]) -> None:
     if len(starts) == 1:
         starts[0](number)
         return
-    whole = Whole(host, number)
+    whole = CompositeJob(host, number)
 
     def begin() -> None:
         for start in starts:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 
 from fsmkv.errors import Error
 from fsmkv.gpu import buffers, cuda
-from fsmkv.layout.plan import Walk
+from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports import descriptors
-from fsmkv.transports.host import Host
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Memory
 from fsmkv.transports.staging.library import Library, Request, keep_for_ever, words_of
-from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Pool, Slot
+from fsmkv.transports.staging.pool import DEVICE_POOL_BYTES, Slot, SlotPool
 
 # After something has moved, polling is unbroken for this long. Then it slows with the length of the stall.
 SPIN_SECONDS = 0.002
@@ -27,11 +27,13 @@ Ending = Callable[[str | None], object]
 log = logging.getLogger("fsmkv.transports")
 
 
-class Depot:
+class StagingPool:
     """Made on any thread, and then used on the progress thread."""
 
-    def __init__(self, library: type[Library], host: Host, *, on_loopback: bool, checksum: bool) -> None:
-        self.pool = Pool()
+    def __init__(
+        self, library: type[Library], host: CopyEngine, *, on_loopback: bool, checksum: bool
+    ) -> None:
+        self.pool = SlotPool()
         try:
             self.library = library(host, self.pool, on_loopback=on_loopback)
         except Error:
@@ -70,7 +72,7 @@ class Depot:
         if self.pool.on_device and self.pool.on_device.device is not None:
             cuda.stay_on(self.pool.on_device.device)
 
-    def stages_on_device(self, walks: Sequence[Walk]) -> bool:
+    def stages_on_device(self, walks: Sequence[CopyPlan]) -> bool:
         if not (memory := self.pool.on_device):
             return False
         self.enter_device()

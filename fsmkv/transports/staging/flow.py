@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 import attrs
 
-from fsmkv.transports.host import Host
-from fsmkv.transports.staging.depot import Depot
+from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.staging.depot import StagingPool
 from fsmkv.transports.staging.jobs import Jobs
 from fsmkv.transports.staging.library import Wire
-from fsmkv.transports.staging.notes import Notes
+from fsmkv.transports.staging.notes import ChunkHeaders
 
 
 @attrs.frozen
 class Parts:
-    host: Host
-    depot: Depot
+    host: CopyEngine
+    depot: StagingPool
     wire: Wire
-    notes: Notes
+    notes: ChunkHeaders
     jobs: Jobs
     is_checked: bool  # whether its parcels have checksums
     break_off: Callable[[str], object]  # the library has failed, or the peer has broken the protocol

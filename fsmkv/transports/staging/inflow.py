@@ -7,11 +7,11 @@ from functools import partial
 from typing import TypeVar
 
 from fsmkv.gpu.workers import Failure
-from fsmkv.transports.routes import Checksum
+from fsmkv.transports.memory import Checksum
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
 from fsmkv.transports.staging.library import Request, keep_for_ever, words_of
-from fsmkv.transports.staging.notes import Note
+from fsmkv.transports.staging.notes import ChunkHeader
 from fsmkv.transports.staging.pool import MAX_SLOTS_A_LINK, SLOT_BYTES, Slot
 
 QUARANTINE_SECONDS = 5.0
@@ -24,7 +24,7 @@ class Inflow:
         self._parts = parts
         self._shelf = parts.depot.pool.incoming
         self._held = 0
-        self._ready: deque[Note] = deque()
+        self._ready: deque[ChunkHeader] = deque()
         self._fetching: dict[Slot, Request] = {}  # the library may write to these
         # Direct reads that have failed. Until the wire is closed, parts of them may still reach the cache.
         self._failed_landings: list[tuple[Job, Request]] = []
@@ -34,7 +34,7 @@ class Inflow:
     def is_idle(self) -> bool:
         return not (self._ready or self._fetching)
 
-    def on_ready(self, note: Note) -> None:
+    def on_ready(self, note: ChunkHeader) -> None:
         job = self._job_of(note)
         if len(self._ready) >= MAX_SLOTS_A_LINK or note.length > SLOT_BYTES:
             self._parts.break_off("the peer lent more than it may")
@@ -72,7 +72,7 @@ class Inflow:
         self._parts.depot.quarantined -= 1
         self._give_back(slot)
 
-    def _job_of(self, note: Note) -> Job | None:
+    def _job_of(self, note: ChunkHeader) -> Job | None:
         job = self._parts.jobs.running.get(note.tag)
         return job if job and job.tag is None and not job.error else None
 
@@ -81,12 +81,12 @@ class Inflow:
             self._ready.popleft()
         self._parts.on_idle()
 
-    def _fetch(self, note: Note) -> bool:
+    def _fetch(self, note: ChunkHeader) -> bool:
         """False if it must wait for a slot."""
         wire, depot, job = self._parts.wire, self._parts.depot, self._job_of(note)
         on_device = bool(job and job.on_device) and wire.suits_device_memory(note.place)
         if job is None and wire.is_one_sided:
-            self._parts.notes.send(Note(note.place))
+            self._parts.notes.send(ChunkHeader(note.place))
         elif job and (request := _post(wire.fetch_directly, note.place, job.walks, note.offset, note.length)):
             job.busy[request] = None
             depot.watch(request, partial(self._on_landed, job, request, note))
@@ -98,14 +98,14 @@ class Inflow:
             return False
         return True
 
-    def _on_landed(self, job: Job, request: Request, note: Note, problem: str | None) -> None:
+    def _on_landed(self, job: Job, request: Request, note: ChunkHeader, problem: str | None) -> None:
         self._acknowledge(note, problem)
         if problem and not self._is_finished:
             self._failed_landings.append((job, request))
         else:
             self._parts.jobs.leave(job, request, note.length, 0)
 
-    def _on_fetched(self, slot: Slot, note: Note, problem: str | None) -> None:
+    def _on_fetched(self, slot: Slot, note: ChunkHeader, problem: str | None) -> None:
         del self._fetching[slot]
         self._parts.depot.quarantined -= self._is_finished
         self._acknowledge(note, problem)
@@ -122,14 +122,14 @@ class Inflow:
         else:
             self._give_back(slot)
 
-    def _acknowledge(self, note: Note, problem: str | None) -> None:
+    def _acknowledge(self, note: ChunkHeader, problem: str | None) -> None:
         if problem:
             self._parts.break_off(problem)  # which halts every job
         else:
-            self._parts.notes.send(Note(note.place))
+            self._parts.notes.send(ChunkHeader(note.place))
 
     def _on_unpacked(
-        self, job: Job, slot: Slot, note: Note, checksum: Checksum | None, error: Failure
+        self, job: Job, slot: Slot, note: ChunkHeader, checksum: Checksum | None, error: Failure
     ) -> None:
         if checksum is not None and not error and checksum.value != note.checksum:
             self._parts.on_corruption()

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import attrs
 
 from fsmkv.gpu.workers import Failure
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.host import Host
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.copy_engine import CopyEngine
 
 
 @attrs.define(eq=False)
 class Job:
     number: int
-    walks: Sequence[Walk]
+    walks: Sequence[CopyPlan]
     tag: int | None = None  # only a send has one
     nbytes: int = 0
     on_device: bool = False  # whether it is staged there while there is room
@@ -23,7 +23,7 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: CopyEngine) -> None:
         self.running: dict[int, Job] = {}
         self._host = host
 

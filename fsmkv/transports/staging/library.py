@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.host import Host
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Memory
-from fsmkv.transports.staging.pool import Parcel, Pool
+from fsmkv.transports.staging.pool import Parcel, SlotPool
 
 # Whether the library has finished with a buffer. If it has failed it raises, and may yet write there.
 Request = Callable[[], bool]
@@ -41,7 +41,9 @@ class Wire(ABC):
         """Whether the parcel that lies there is best fetched into a slot on the device."""
         return True
 
-    def fetch_directly(self, place: int, targets: Sequence[Walk], offset: int, length: int) -> Request | None:
+    def fetch_directly(
+        self, place: int, targets: Sequence[CopyPlan], offset: int, length: int
+    ) -> Request | None:
         """Fetch into the cache itself, or return None to have the parcel staged."""
         return None
 
@@ -57,7 +59,7 @@ class Library(ABC):
     is_kept_to_loopback = False  # by fsmkv, as against by the user's own variables
 
     @abstractmethod
-    def __init__(self, host: Host, pool: Pool, *, on_loopback: bool) -> None: ...
+    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None: ...
 
     @abstractmethod
     def new_card(self) -> bytes:

@@ -18,7 +18,7 @@ _SEALED = struct.Struct(f"<{_NOTE.size}sI")  # with its own CRC
 _READ_BYTES = 64 * _SEALED.size
 
 
-class Note(NamedTuple):
+class ChunkHeader(NamedTuple):
     """The slot at `place` holds part of the job `tag`. With no length: that slot has been taken."""
 
     place: int
@@ -29,14 +29,17 @@ class Note(NamedTuple):
 
 
 # No more parcels will be lent, though those of the peer will still be taken.
-GOODBYE = Note(2**64 - 1)
+GOODBYE = ChunkHeader(2**64 - 1)
 # The same, because a checksum did not match. The peer may be the only end that has a transfer to fail.
-CORRUPTED = Note(GOODBYE.place, 1)
+CORRUPTED = ChunkHeader(GOODBYE.place, 1)
 
 
-class Notes:
+class ChunkHeaders:
     def __init__(
-        self, connection: socket.socket, on_note: Callable[[Note], object], on_end: Callable[[int], object]
+        self,
+        connection: socket.socket,
+        on_note: Callable[[ChunkHeader], object],
+        on_end: Callable[[int], object],
     ) -> None:
         self._socket = connection
         self._on_note, self._on_end = on_note, on_end
@@ -44,7 +47,7 @@ class Notes:
         self._unparsed = b""
         self._loop.add_reader(connection, self._read)
 
-    def send(self, note: Note) -> None:
+    def send(self, note: ChunkHeader) -> None:
         """So few are ever unanswered that they fit in any socket's buffer. The reader reports a failure."""
         packed = _NOTE.pack(*note)
         with contextlib.suppress(OSError):
@@ -72,7 +75,7 @@ class Notes:
             self._end(errno.EBADMSG)
             return
         for packed, _ in sealed:
-            self._on_note(Note(*_NOTE.unpack(packed)))
+            self._on_note(ChunkHeader(*_NOTE.unpack(packed)))
 
     def _end(self, error: int) -> None:
         self._loop.remove_reader(self._socket)

@@ -6,11 +6,11 @@ from functools import partial
 import attrs
 
 from fsmkv.gpu.workers import Failure
-from fsmkv.transports.routes import Checksum
+from fsmkv.transports.memory import Checksum
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job
 from fsmkv.transports.staging.library import Request, words_of
-from fsmkv.transports.staging.notes import Note
+from fsmkv.transports.staging.notes import ChunkHeader
 from fsmkv.transports.staging.pool import SLOT_BYTES, Slot
 
 # Each parcel costs both ends some Python, and it takes a few for packing and sending to overlap.
@@ -71,7 +71,7 @@ class Outflow:
 
     def _pack(self, job: Job, slot: Slot) -> None:
         size = min(max(-(-job.nbytes // PARCELS_A_JOB), MIN_PARCEL_BYTES), SLOT_BYTES)
-        note = Note(slot.place, job.tag or 0, job.claimed, min(size, job.nbytes - job.claimed))
+        note = ChunkHeader(slot.place, job.tag or 0, job.claimed, min(size, job.nbytes - job.claimed))
         self._held += 1
         self._packing += note.length
         job.claimed += note.length
@@ -82,7 +82,9 @@ class Outflow:
         parcel = slot.parcel(note.length)
         job.busy[slot] = self._parts.host.pack(job.walks, note.offset, parcel, done, checksum)
 
-    def _on_packed(self, job: Job, slot: Slot, note: Note, checksum: Checksum | None, error: Failure) -> None:
+    def _on_packed(
+        self, job: Job, slot: Slot, note: ChunkHeader, checksum: Checksum | None, error: Failure
+    ) -> None:
         if checksum is not None:
             note = note._replace(checksum=checksum.value)
         is_lent = not (error or job.error) and self._lend(slot, note)
@@ -93,7 +95,7 @@ class Outflow:
         else:
             self._give_back(slot)
 
-    def _lend(self, slot: Slot, note: Note) -> bool:
+    def _lend(self, slot: Slot, note: ChunkHeader) -> bool:
         try:
             loan = Loan(slot, self._parts.wire.lend(slot.place, slot.parcel(note.length)))
         except Exception as problem:

@@ -9,15 +9,15 @@ from contextlib import ExitStack
 from functools import partial
 
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import Walk
-from fsmkv.transports.base import Meeting, Path, UnreachableError
-from fsmkv.transports.host import Host
-from fsmkv.transports.staging.depot import Depot
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports.base import Connection, Negotiation, UnreachableError
+from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.staging.depot import StagingPool
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.inflow import Inflow
 from fsmkv.transports.staging.jobs import Job, Jobs
 from fsmkv.transports.staging.library import Library, Wire
-from fsmkv.transports.staging.notes import CORRUPTED, GOODBYE, Note, Notes
+from fsmkv.transports.staging.notes import CORRUPTED, GOODBYE, ChunkHeader, ChunkHeaders
 from fsmkv.transports.staging.outflow import Outflow
 
 MAX_CARD_BYTES = 256 << 10
@@ -29,11 +29,16 @@ _SAYING_BYTES = 2048
 log = logging.getLogger("fsmkv.transports")
 
 
-class StagedPath(Path):
+class StagedPath(Connection):
     """Its public methods may come on any thread, and pass the work to the progress thread."""
 
     def __init__(
-        self, host: Host, depot: Depot, meeting: Meeting, wire: Wire, connection: socket.socket
+        self,
+        host: CopyEngine,
+        depot: StagingPool,
+        meeting: Negotiation,
+        wire: Wire,
+        connection: socket.socket,
     ) -> None:
         self._host, self._depot, self._link, self._wire = host, depot, meeting.link, wire
         self._is_checked = meeting.checksum
@@ -42,7 +47,7 @@ class StagedPath(Path):
         self._peer_has_ended = False
         self._linger: asyncio.TimerHandle | None = None
         self._jobs = Jobs(host)
-        self._notes = Notes(connection, self._on_note, self._on_peers_end)
+        self._notes = ChunkHeaders(connection, self._on_note, self._on_peers_end)
         on_corruption = partial(self._break_off, errno.EBADMSG)
         parts = Parts(
             host,
@@ -67,11 +72,11 @@ class StagedPath(Path):
     def detach(self, cache: int) -> None:
         """Only the pool is shared."""
 
-    def read(self, job: int, sources: Sequence[Walk], targets: Sequence[Walk]) -> bool:
+    def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         self._submit(Job(job, targets))
         return True
 
-    def send(self, job: int, tag: int, sources: Sequence[Walk]) -> None:
+    def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
         self._submit(Job(job, sources, tag))
 
     def close(self) -> None:
@@ -92,7 +97,7 @@ class StagedPath(Path):
         elif job.tag is not None:
             self._outflow.add(job)
 
-    def _on_note(self, note: Note) -> None:
+    def _on_note(self, note: ChunkHeader) -> None:
         if self._finish not in self._depot.paths:
             return
         if note == GOODBYE:
@@ -146,8 +151,8 @@ class StagedPath(Path):
         self._outflow.finish()
 
 
-async def open_path(library: type[Library], meeting: Meeting, host: Host) -> Path:
-    depot = host.depot = host.depot or Depot(
+async def open_path(library: type[Library], meeting: Negotiation, host: CopyEngine) -> Connection:
+    depot = host.depot = host.depot or StagingPool(
         library, host, on_loopback=meeting.is_local, checksum=meeting.checksum
     )
     with ExitStack() as on_failure:
@@ -169,7 +174,7 @@ async def open_path(library: type[Library], meeting: Meeting, host: Host) -> Pat
         return path
 
 
-async def _swap(meeting: Meeting, ours: bytes) -> bytes:
+async def _swap(meeting: Negotiation, ours: bytes) -> bytes:
     """On a host with many network cards, an address is longer than one greeting may be."""
     await meeting.say(len(ours).to_bytes(4, "little"))
     for start in range(0, len(ours), _SAYING_BYTES):

@@ -57,7 +57,7 @@ class Shelf:
                 try_again()
 
 
-class Pool:
+class SlotPool:
     """An incoming slot is taken only for a parcel that is already packed, so it never waits for another.
 
     With a shelf for each direction, engines that send to each other therefore cannot deadlock.

@@ -13,8 +13,8 @@ from fsmkv.cli.bench.gpu.contents import IN_FLIGHT
 from fsmkv.cli.bench.workloads import MIB, Transfer
 from fsmkv.gpu import buffers, cuda, device, moves, tensors
 from fsmkv.layout.numbers import BLOCK_ID
-from fsmkv.layout.plan import Walk
-from fsmkv.runtime.api.views import physical_order
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.runtime.cache import physical_order
 
 _SPACER_BYTES = 256 * MIB  # More than a GPU's cache holds, and longer to set than a launch takes.
 
@@ -61,7 +61,7 @@ class Stopwatch:
         read, write = (
             moves.Leg(
                 _pool(cache),
-                Walk(
+                CopyPlan(
                     0,
                     views,
                     ids.astype(BLOCK_ID).tobytes(),
@@ -85,7 +85,9 @@ class Stopwatch:
         return partial(device.kernel().kernel, device.grid(plan), device.BLOCK, arguments, stream=self)
 
 
-def _pool(cache: fsmkv.Cache) -> moves.Pool:
+def _pool(cache: fsmkv.Cache) -> moves.DevicePool:
     if cache.device != "cpu":
         return tensors.pool_of(cache.layers)
-    return moves.Pool(None, cache.layers[0].shape, cache.layers[0].itemsize, native.Pool(cache.layers).rows())
+    return moves.DevicePool(
+        None, cache.layers[0].shape, cache.layers[0].itemsize, native.Pool(cache.layers).rows()
+    )

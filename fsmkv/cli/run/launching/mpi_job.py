@@ -27,7 +27,7 @@ from fsmkv.cli.run.routing.ranks import Rank
 from fsmkv.cli.run.serving import Invocation, serve
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.run.summary import Summary
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime import addresses
 from fsmkv.transports import mpi
 
 _INSTALL = "pip install '.[mpi]'"

@@ -12,8 +12,8 @@ from fsmkv.cli.run.plan import PlanError
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
-from fsmkv.runtime.control import addresses, door, users
-from fsmkv.runtime.control.handshake import Line, RefusedError, prove_as_dialer, prove_as_listener
+from fsmkv.runtime import addresses, handshake, negotiation
+from fsmkv.runtime.handshake import Line, RefusedError, prove_as_dialer, prove_as_listener
 
 RENDEZVOUS_SECONDS = 60.0
 REDIAL_SECONDS = 0.2
@@ -28,7 +28,7 @@ class Reception:
 
     def __init__(self, address: str, secret: bytes) -> None:
         try:
-            self._listener = door.listen(address, has_chosen_a_secret=bool(secret), advertises=True)
+            self._listener = negotiation.listen(address, has_chosen_a_secret=bool(secret), advertises=True)
         except Error as error:
             raise PlanError(str(error)) from None
         self._secret = secret
@@ -88,12 +88,12 @@ def _host_of(endpoint: Any) -> str:
 async def _admit(line: Line, secret: bytes) -> None:
     await prove_as_listener(line, secret + _PURPOSE)
     if not secret:
-        await users.vouch_as_listener(line, trusts_all=False)
+        await handshake.vouch_as_listener(line, trusts_all=False)
 
 
 async def _enter(line: Line, secret: bytes) -> None:
     await prove_as_dialer(line, secret + _PURPOSE)
-    if not (secret or await users.vouch_as_dialer(line)):
+    if not (secret or await handshake.vouch_as_dialer(line)):
         raise RefusedError(Status.DENIED, "it is another user's, and there is no secret")
 
 

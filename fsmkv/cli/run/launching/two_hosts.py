@@ -25,7 +25,7 @@ from fsmkv.cli.run.serving import Invocation, serve
 from fsmkv.cli.run.sides import Role
 from fsmkv.cli.run.summary import Summary
 from fsmkv.cli.workload import Request
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime import addresses
 
 SECRET_VARIABLE = "FSMKV_SECRET"
 

@@ -3,7 +3,7 @@
 from fsmkv.cli.run.plan import Options
 from fsmkv.cli.run.sides import Place, Role
 from fsmkv.gpu import cuda
-from fsmkv.runtime.api.options import device
+from fsmkv.runtime.arguments import device
 
 
 def require_device(name: str) -> None:

@@ -13,7 +13,7 @@ from fsmkv.cli.run.routing import processes
 from fsmkv.cli.run.routing.processes import Process
 from fsmkv.cli.run.routing.ranks import Rank, RankLostError, make_ready, rejoin, start_one
 from fsmkv.cli.run.sides import Place, Role
-from fsmkv.runtime.control import addresses
+from fsmkv.runtime import addresses
 
 
 class Fleet:

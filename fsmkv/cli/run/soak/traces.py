@@ -13,8 +13,7 @@ from fsmkv.cli.run.sides import Place, Role
 from fsmkv.cli.workload import Request
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import closed
-from fsmkv.trace.recording.files import older_files
-from fsmkv.trace.recording.recorder import MAX_TRACE_BYTES, MIN_TRACE_BYTES
+from fsmkv.trace.record import MAX_TRACE_BYTES, MIN_TRACE_BYTES, older_files
 
 LINE_BYTES_A_TRANSFER = 2 << 10
 LINE_BYTES_A_PIECE = 1 << 10

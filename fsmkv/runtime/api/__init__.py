@@ -1,1 +1,0 @@
-"""What callers hold. Each call checks its arguments, and becomes one event."""

@@ -1,0 +1,142 @@
+"""Checks on what callers pass. Each error names the argument and says what is wrong with it."""
+
+import functools
+import re
+import socket
+from typing import Any
+
+from fsmkv.entities import limits
+from fsmkv.entities.checks import flag as flag
+from fsmkv.entities.checks import seconds as seconds
+from fsmkv.entities.records import Settings
+from fsmkv.errors import Error
+from fsmkv.gpu import cuda
+from fsmkv.layout.layout import Layout
+from fsmkv.layout.numbers import as_list, is_listing, whole
+from fsmkv.runtime import addresses
+from fsmkv.transports import AUTO, choices
+from fsmkv.transports.memory import Order
+
+
+def key(value: Any) -> str:
+    if type(value) is str and value.isascii() and len(value) <= limits.MAX_KEY_BYTES:
+        return value
+    if not isinstance(value, str):
+        raise Error(f"key must be a string, not {type(value).__name__}")
+    try:
+        encoded = value.encode()
+    except UnicodeEncodeError:
+        raise Error("key must be valid Unicode") from None
+    if len(encoded) > limits.MAX_KEY_BYTES:
+        raise Error(f"key has {len(encoded):,} bytes; the limit is {limits.MAX_KEY_BYTES:,}")
+    return encoded.decode()  # as a plain str, whatever its class was
+
+
+def aux(value: Any) -> bytes:
+    if not isinstance(value, (bytes, bytearray, memoryview)):
+        raise Error(f"aux must be bytes, not {type(value).__name__}")
+    if (size := memoryview(value).nbytes) > limits.MAX_AUX_BYTES:
+        raise Error(f"aux has {size:,} bytes; the limit is {limits.MAX_AUX_BYTES:,}")
+    return bytes(value)
+
+
+def wait(name: str, value: Any) -> float | None:
+    """How long a call may block: 0 for not at all, None for as long as it takes."""
+    return None if value is None else seconds(name, value)
+
+
+def deadline(name: str, value: Any) -> float:
+    """How long an operation may take."""
+    duration = seconds(name, value)
+    if duration == 0:
+        raise Error(f"{name} must be more than 0 seconds")
+    return duration
+
+
+def optional_deadline(name: str, value: Any) -> float | None:
+    return None if value is None else deadline(name, value)
+
+
+def address_list(name: str, value: Any) -> tuple[str, ...]:
+    listed = as_list(name, value, limits.MAX_BATCH_ADDRESSES, "addresses") if is_listing(value) else [value]
+    for address in listed:
+        addresses.split(name, address)
+    return tuple(dict.fromkeys(map(str, listed)))
+
+
+@functools.lru_cache(maxsize=limits.MAX_LINKS)
+def _one_address(name: str, address: str) -> tuple[str, ...]:
+    return address_list(name, address)
+
+
+def some_addresses(name: str, value: Any) -> tuple[str, ...]:
+    if type(value) is str:
+        return _one_address(name, value)
+    listed = address_list(name, value)
+    if not listed:
+        raise Error(f"{name} lists no address")
+    return listed
+
+
+# Checks on the options with which an engine or a cache is made.
+
+
+def transports(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, str) or value not in choices():
+        raise Error(f"transport must be one of {', '.join(choices())}; not {value!r:.60}")
+    return AUTO if value == "auto" else (str(value),)
+
+
+def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:
+    return Settings(
+        lease=seconds("lease", lease, limits.MIN_LEASE_SECONDS),
+        timeout=deadline("timeout", timeout),
+        max_links=whole("max_links", max_links, 1, limits.MAX_BATCH_ADDRESSES),
+    )
+
+
+def secret(value: Any) -> bytes:
+    """No secret is the empty one. An empty string is refused, as it is usually an unset variable."""
+    if value is None or value is False:
+        return b""
+    if not isinstance(value, str | bytes) or not value:
+        raise Error("secret must be a string or bytes and not empty, or False for none")
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else value
+
+
+def advertised(value: Any) -> tuple[str, int] | None:
+    """With no port, or port 0, it stands for the port that the engine listens on."""
+    if value is None:
+        return None
+    has_no_port = isinstance(value, str) and (":" not in value or value.endswith("]"))
+    host, port = addresses.split("advertise", f"{value}:0" if has_no_port else value, any_port=True)
+    if addresses.is_wildcard(host):
+        raise Error(f"advertise={value!r} is a wildcard, which no peer can dial")
+    return host, port
+
+
+def own_address(listener: socket.socket, advertise: tuple[str, int] | None) -> str:
+    bound = listener.getsockname()
+    # Unlike `bound[0]`, this keeps a link-local address's scope.
+    host, port = advertise or (socket.getnameinfo(bound, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0], 0)
+    return addresses.join(host, port or bound[1])
+
+
+def require_layout(value: Any) -> None:
+    if not isinstance(value, Layout):
+        raise Error(f"layout must be a Layout, not {type(value).__name__}")
+
+
+def device(value: Any) -> int | None:
+    """A GPU's number, or None for host memory. It also takes a `torch.device`."""
+    if not (named := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", str(value))):
+        raise Error(f'device must be "cpu", "cuda" or a name such as "cuda:0", not {value!r:.60}')
+    if named[0] == "cpu":
+        return None
+    return int(named[1] or cuda.runtime().getDevice())
+
+
+def order(value: Any) -> Order:
+    if not isinstance(value, str) or value not in ("HND", "NHD"):
+        raise Error(f'order must be "HND" or "NHD", not {value!r:.60}')
+    return "HND" if value == "HND" else "NHD"

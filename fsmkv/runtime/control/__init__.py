@@ -1,1 +1,0 @@
-"""The control connections: dialling, answering, the handshake, and messages."""

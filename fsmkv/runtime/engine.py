@@ -1,0 +1,414 @@
+"""The public face of one rank: its caches, links and lifetime. `transfers` has its other calls."""
+
+import hashlib
+import operator
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self
+
+from fsmkv.entities import events, limits
+from fsmkv.entities.events import BackedOut, GroupCalled
+from fsmkv.entities.limits import MAX_GROUP_RANKS
+from fsmkv.entities.outcome import Kind, Outcome
+from fsmkv.errors import Error
+from fsmkv.layout.layout import MAX_AXIS, Layout
+from fsmkv.layout.numbers import as_list, is_listing, whole
+from fsmkv.runtime import arguments, cache, negotiation
+from fsmkv.runtime.cache import Cache, cache_argument, require_apart, require_covered
+from fsmkv.runtime.completions import Completion
+from fsmkv.runtime.holds import Reach
+from fsmkv.runtime.live import LiveService
+from fsmkv.runtime.operation import Blocks, Operation, PerCache, Unready
+from fsmkv.runtime.service import NO_FENCE, Fence, Service
+from fsmkv.trace.record import MAX_TRACE_BYTES, checked_options
+from fsmkv.transports.memory import allocate_on
+
+# The calls that `Engine` and `Transceiver` share. Each checks its arguments, and becomes one event.
+
+
+Caches = Cache | Sequence[Cache]
+Addresses = str | Iterable[str]
+
+_cache_id = operator.attrgetter("extent.cache.id")
+
+
+class Transfers:
+    _service: Service
+    _group = ""
+
+    def offer(
+        self,
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        *,
+        start: PerCache = 0,
+        end: PerCache | None = None,
+        aux: bytes = b"",
+        ready: bool = True,
+        after: object = None,
+        keep: bool = False,
+        timeout: float | None = None,
+    ) -> Operation:
+        """Hold blocks for whoever pulls `key`.
+
+        What is declared written is the engine's until the outcome: the caller may read it, and must not write
+        it. Waiting readers renew the lease, but never the `timeout` (by default, ten leases). With `keep` it
+        serves any number of readers until cancelled.
+        """
+        return self._send((), key, cache, blocks, start, end, aux, ready, after, keep, timeout)
+
+    def push(
+        self,
+        destination: Addresses,
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        *,
+        start: PerCache = 0,
+        end: PerCache | None = None,
+        aux: bytes = b"",
+        ready: bool = True,
+        after: object = None,
+        keep: bool = False,
+        timeout: float | None = None,
+    ) -> Operation:
+        """As `offer`, and tell `destination`: all of the receiver's ranks, which `expect` before or after.
+
+        What is declared written is the engine's until the outcome.
+        """
+        listed = arguments.some_addresses("destination", destination)
+        return self._send(listed, key, cache, blocks, start, end, aux, ready, after, keep, timeout)
+
+    def pull(
+        self,
+        source: Addresses,
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        *,
+        start: PerCache = 0,
+        end: PerCache | None = None,
+        ready: bool = True,
+        after: object = None,
+        timeout: float | None = None,
+    ) -> Operation:
+        """Fill blocks with what `source` offers as `key`. Only an OK outcome says that they are right.
+
+        `source` lists all of the sender's ranks, in any order, and each is released, read or not. It links if
+        need be, and may come before the offer. With `ready=False` it only holds the lease, and its timeout
+        starts at `.ready()`.
+
+        The range is the engine's until the outcome, and holds anything after a failure.
+        """
+        listed = arguments.some_addresses("source", source)
+        return self._receive(listed, key, cache, blocks, start, end, ready, after, timeout)
+
+    def expect(
+        self,
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        *,
+        start: PerCache = 0,
+        end: PerCache | None = None,
+        ready: bool = True,
+        after: object = None,
+        timeout: float | None = None,
+    ) -> Operation:
+        """As `pull`, from the server that pushes `key`, all of whose ranks must do so.
+
+        The range is the engine's until the outcome, and holds anything after a failure.
+        """
+        return self._receive((), key, cache, blocks, start, end, ready, after, timeout)
+
+    def decline(self, source: Addresses, key: str) -> None:
+        """Tell the source that this engine will not pull `key`, so that it frees the blocks at once."""
+        key = arguments.key(key)
+        for address in arguments.address_list("source", source):
+            self._service.submit(events.DeclineCalled(address, key))
+
+    def refuse(self, key: str) -> None:
+        """Tell whoever pulls `key`, now or within a lease, that this engine will not offer it."""
+        self._service.submit(events.RefuseCalled(arguments.key(key)))
+
+    def copy(
+        self,
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        to_cache: Caches,
+        to_blocks: Blocks,
+        *,
+        start: PerCache = 0,
+        end: PerCache | None = None,
+        after: object = None,
+    ) -> Operation:
+        """Copy between two caches of this engine, or within one. Source blocks may repeat.
+
+        Both ranges are the engine's until the outcome, though the caller may read the source.
+        """
+        fence = self._service.new_fence(after)
+        origin = cache_argument(self._service, "cache", cache, to_write=False)
+        goal = cache_argument(self._service, "to_cache", to_cache, to_write=True)
+        sources = origin.extents(blocks, start, end, final=True, distinct=False)
+        targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
+        require_covered(sources)
+        require_apart(sources, targets)
+        reaches = origin.reaches(sources, writes=False) + goal.reaches(targets, writes=True)
+        slot = self._slot("copy", arguments.key(key), reaches)
+        call = events.CopyCalled(slot.number, slot.key, sources, targets, fence.number, self._group)
+        return self._start(slot, call, fence)
+
+    def poll(
+        self, timeout: float | None = 0, *, at_least: int = 1, at_most: int | None = None
+    ) -> list[Outcome]:
+        """Collect the new outcomes, waiting up to `timeout` for there to be `at_least`.
+
+        An operation's blocks are the engine's until its outcome, so those of these are free to reuse.
+        """
+        wanted = whole("at_least", at_least, 0, MAX_AXIS)
+        if at_most is not None:
+            at_most = whole("at_most", at_most, 0, MAX_AXIS)
+            wanted = min(wanted, at_most)
+        return self._service.poll(self._group, arguments.wait("timeout", timeout), wanted, at_most)
+
+    def fileno(self) -> int:
+        """A descriptor that is readable just while `poll` has outcomes to give. Do not read or close it."""
+        return self._service.inbox.fileno(self._group)
+
+    def _send(
+        self,
+        destinations: tuple[str, ...],
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        start: PerCache,
+        end: PerCache | None,
+        aux: bytes,
+        ready: bool,
+        after: object,
+        keep: bool,
+        timeout: float | None,
+    ) -> Operation:
+        fence = self._service.new_fence(after)
+        caches = cache_argument(self._service, "cache", cache, to_write=False)
+        extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
+        if ready:
+            require_covered(extents)
+        reaches = caches.reaches(extents, writes=False)
+        slot = self._slot("push" if destinations else "offer", arguments.key(key), reaches)
+        keep, timeout = arguments.flag("keep", keep), arguments.optional_deadline("timeout", timeout)
+        aux = arguments.aux(aux)
+        call = events.OfferCalled(
+            slot.number, slot.key, extents, aux, keep, timeout, destinations, fence.number, self._group
+        )
+        return self._start(slot, call, fence, None if ready else Unready(caches, reaches))
+
+    def _receive(
+        self,
+        sources: tuple[str, ...],
+        key: str,
+        cache: Caches,
+        blocks: Blocks,
+        start: PerCache,
+        end: PerCache | None,
+        ready: bool,
+        after: object,
+        timeout: float | None,
+    ) -> Operation:
+        fence = self._service.new_fence(after)
+        caches = cache_argument(self._service, "cache", cache, to_write=True)
+        extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
+        reaches = caches.reaches(extents, writes=True)
+        slot = self._slot("pull" if sources else "expect", arguments.key(key), reaches)
+        timeout = arguments.optional_deadline("timeout", timeout)
+        call = events.PullCalled(slot.number, slot.key, extents, sources, timeout, fence.number, self._group)
+        return self._start(slot, call, fence, None if ready else Unready(caches, reaches))
+
+    def _slot(self, kind: Kind, key: str | None = None, reaches: Sequence[Reach] = ()) -> Completion:
+        number = self._service.new_number()
+        slot = Completion(
+            number,
+            kind,
+            f"{kind}-{number}" if key is None else key,
+            tuple(map(_cache_id, reaches)),
+            self._group,
+        )
+        for reach in reaches:
+            slot.holds += reach.holds(slot.owner)
+        return slot
+
+    def _start(
+        self, slot: Completion, call: events.Event, fence: Fence = NO_FENCE, unready: Unready | None = None
+    ) -> Operation:
+        self._service.start(slot, call)
+        self._service.watch(fence)
+        return Operation(self._service, slot, unready)
+
+
+class Engine(Transfers):
+    """Sends and receives KV caches. It is thread-safe, and no call waits for a peer unless asked to.
+
+    Times are seconds. A caller's own mistake raises `Error` before anything starts; all else is an outcome.
+    Blocks given to an operation are the engine's until its outcome, and no peer ever writes them.
+
+    It listens on `listen`, and tells peers `advertise` if that is given. Without a `secret` it serves only
+    its own user, on loopback; `secret=False` trusts everyone. `lease` is how long a written offer waits for a
+    reader, and `timeout` is a pull's default. `record` is the path of a trace of at most `record_limit`
+    bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds
+    the number of peers. What crosses a network is checked; `checksum=False` on both ends exempts the payload.
+    """
+
+    def __init__(
+        self,
+        *,
+        listen: str = "127.0.0.1:0",
+        advertise: str | None = None,
+        transport: str = "auto",
+        lease: float = 30.0,
+        timeout: float = 60.0,
+        secret: str | bytes | Literal[False] | None = None,
+        record: str | os.PathLike[str] | None = None,
+        record_limit: int = MAX_TRACE_BYTES,
+        max_links: int = limits.MAX_LINKS,
+        checksum: bool = True,
+    ) -> None:
+        transports, settings = arguments.transports(transport), arguments.settings(lease, timeout, max_links)
+        key, advertised = arguments.secret(secret), arguments.advertised(advertise)
+        trace, checksum = checked_options(record, record_limit), arguments.flag("checksum", checksum)
+        listener = negotiation.listen(
+            listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised)
+        )
+        address = arguments.own_address(listener, advertised)
+        self._service = LiveService(
+            settings, listener, address, transports, key, trace, checksum=checksum, trusts_all=secret is False
+        )
+
+    @property
+    def address(self) -> str:
+        """The `"host:port"` by which peers reach this engine."""
+        return self._service.address
+
+    def allocate(self, layout: Layout, blocks: int, *, order: str = "HND", device: str = "cpu") -> Cache:
+        """A zeroed cache, on `"cpu"` or on a GPU such as `"cuda:0"`. Local peers can read it in place.
+
+        The memory is the engine's until the cache or the engine is closed, and then lasts as long as any view
+        of it. `order` is that of head, token (N) and dim within a block: `"HND"` or `"NHD"`.
+        """
+        self._service.require_open()
+        arguments.require_layout(layout)
+        count, axes = whole("blocks", blocks, 1, MAX_AXIS), arguments.order(order)
+        if (gpu := arguments.device(device)) is None:
+            return Cache(self._service, layout, self._service.allocate(layout, count, axes))
+        return Cache(self._service, layout, allocate_on(gpu, layout, count, axes))
+
+    def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
+        """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides.
+
+        Nothing is copied. The memory stays the caller's, and the engine keeps a reference to it until the
+        cache or the engine is closed. If a tensor is moved or resized meanwhile, calls on the cache raise.
+        """
+        self._service.require_open()
+        arguments.require_layout(layout)
+        return Cache(self._service, layout, *cache.as_memory(layout, layers))
+
+    def link(self, addresses: Addresses, *, timeout: float = 3.0) -> Operation:
+        """Link to peers ahead of any transfer, trying until the timeout. The outcome has `.peers`."""
+        listed, timeout = (
+            arguments.address_list("addresses", addresses),
+            arguments.deadline("timeout", timeout),
+        )
+        slot = self._slot("link")
+        return self._start(slot, events.LinkCalled(slot.number, slot.key, listed, timeout))
+
+    def unlink(self, addresses: Addresses, *, force: bool = False, timeout: float | None = None) -> Operation:
+        """End links once their transfers have ended, or at the timeout (by default, the engine's).
+
+        With `force` they end now, and their transfers with `PEER_LOST`.
+        """
+        listed, force = arguments.address_list("addresses", addresses), arguments.flag("force", force)
+        timeout = arguments.optional_deadline("timeout", timeout) or self._service.settings.timeout
+        slot = self._slot("unlink")
+        return self._start(slot, events.UnlinkCalled(slot.number, slot.key, listed, force, timeout))
+
+    def stats(self) -> dict[str, Any]:
+        """Plain data: what is open, the live links, and counts, bytes and timings in all and by link."""
+        return self._service.statistics()
+
+    def close(self, timeout: float | None = 0) -> None:
+        """Refuse new work, give the old `timeout` to finish, and cancel the rest. `poll` still works.
+
+        Blocks in use are the engine's until it returns, and the caller's from then on.
+        """
+        self._service.close(arguments.wait("timeout", timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<fsmkv.Engine at {self._service.address}>"
+
+
+# The ranks of one server acting as one.
+
+
+_NAME_DIGITS = 16
+
+
+class Transceiver(Transfers):
+    """An engine's transfer calls and `poll`, with one outcome for all of `ranks`.
+
+    `ranks` lists the engines' addresses, alike on every rank. No call is a collective. An outcome comes once
+    every rank has drained, is OK only if all were, and has the same status and the same place in every rank's
+    `poll`, even on one that never made the call. It lasts as long as its engine.
+
+    Blocks given to a call are the engine's until that shared outcome.
+    """
+
+    def __init__(self, engine: Engine, ranks: Iterable[str]) -> None:
+        if not isinstance(engine, Engine):
+            raise Error(f"engine must be an Engine, not {type(engine).__name__}")
+        self._ranks = _checked(ranks, engine.address)
+        self._service = engine._service
+        self._group = hashlib.sha256(" ".join(self._ranks).encode()).hexdigest()[:_NAME_DIGITS]
+        self._service.submit(GroupCalled(self._group, self.rank, self._ranks))
+
+    @property
+    def ranks(self) -> tuple[str, ...]:
+        """What the other server lists as its `source` or `destination`."""
+        return self._ranks
+
+    @property
+    def rank(self) -> int:
+        """This engine's place in `ranks`. Rank 0 counts the votes."""
+        return self._ranks.index(self._service.address)
+
+    def decline(self, source: Addresses, key: str) -> None:
+        """As the engine's. If other ranks have that request open, it ends `DECLINED` for all."""
+        super().decline(source, key)
+        self._service.submit(BackedOut(self._group, "pull", arguments.key(key)))
+
+    def refuse(self, key: str) -> None:
+        """As the engine's. If other ranks have that request open, it ends `DECLINED` for all."""
+        super().refuse(key)
+        self._service.submit(BackedOut(self._group, "offer", arguments.key(key)))
+
+    def __repr__(self) -> str:
+        return f"<fsmkv.Transceiver, rank {self.rank} of {len(self._ranks)}>"
+
+
+def _checked(ranks: Iterable[str], own: str) -> tuple[str, ...]:
+    if not is_listing(ranks) or isinstance(ranks, set | frozenset):
+        raise Error(f"ranks must be a list of addresses, in the same order everywhere; not {ranks!r:.60}")
+    listed = as_list("ranks", ranks, MAX_GROUP_RANKS, "addresses")
+    distinct = arguments.some_addresses("ranks", listed)
+    if len(distinct) < len(listed):
+        raise Error(f"ranks lists {Counter(listed).most_common(1)[0][0]} twice")
+    if own not in distinct:
+        raise Error(f"ranks must list this engine's own address, {own}")
+    return distinct

@@ -1,0 +1,229 @@
+"""The first exchange on every connection: the protocol's version, then proof of the secret both ways.
+
+The dialer proves first, so whoever merely connects gets nothing to guess the secret against.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import secrets
+import socket
+import struct
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from fsmkv.entities import limits
+from fsmkv.entities.outcome import Status
+from fsmkv.handlers.reasons import ONLY_ITS_OWN_USER
+from fsmkv.native import crc32c
+from fsmkv.transports import descriptors
+from fsmkv.transports.side import is_same_user
+
+# How the handshake and the control connection frame what they say, so that no change to it goes unseen.
+
+
+# The length has a checksum of its own: were it wrong, the reader would wait for bytes that never come.
+_FIELDS = struct.Struct("<II")  # the payload's length and checksum
+_HEADER = struct.Struct("<III")
+HEADER_BYTES = _HEADER.size
+
+Bytes = bytes | bytearray
+
+
+class CorruptionError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("a control message was corrupted in transit, and failed its checksum")
+
+
+def header_for(payload: Bytes) -> bytes:
+    size, checksum = len(payload), crc32c(payload)
+    return _HEADER.pack(size, checksum, crc32c(_FIELDS.pack(size, checksum)))
+
+
+def read_header(data: Bytes) -> tuple[int, int]:
+    """The length and the checksum of the payload that follows."""
+    size, checksum, own = _HEADER.unpack_from(data)
+    if own != crc32c(data[: _FIELDS.size]):
+        raise CorruptionError
+    return size, checksum
+
+
+def verify(payload: Bytes, checksum: int) -> None:
+    if crc32c(payload) != checksum:
+        raise CorruptionError
+
+
+PROTOCOL_VERSION = 2
+MAGIC = b"fsmkv\0"
+MAX_GREETING_BYTES = 4096
+
+# A feature is used on a link only if both ends list it, and one that an engine does not know is ignored.
+UNCHECKED_PAYLOAD = "unchecked_payload"
+
+_VERSION = struct.Struct("<H")
+_NONCE_BYTES = 32
+_WRONG_SECRET = "the two engines do not have the same secret"
+
+Greeting = TypeVar("Greeting")
+Word = Annotated[str, Meta(max_length=64, pattern=r"\A[0-9a-z_]+\Z")]
+
+
+class RefusedError(Exception):
+    """The other end cannot be linked to, and trying again would not help."""
+
+    def __init__(self, status: Status, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class VersionError(RefusedError):
+    """It is an fsmkv engine, of another protocol version."""
+
+
+class Hello(msgspec.Struct, frozen=True, tag=True):
+    """Opens a link, and answers the opening."""
+
+    incarnation: Word
+    address: Annotated[str, Meta(max_length=limits.MAX_ADDRESS_CHARACTERS)]
+    lease: Annotated[float, Meta(ge=limits.MIN_LEASE_SECONDS, le=limits.MAX_SECONDS)]
+    transports: Annotated[tuple[Word, ...], Meta(max_length=16)]
+    ticket: bytes = b""  # from the listener
+    features: Annotated[tuple[Word, ...], Meta(max_length=32)] = ()
+
+
+class DataHello(msgspec.Struct, frozen=True, tag="Join"):
+    """Opens a data connection of the link whose listener issued the ticket."""
+
+    ticket: bytes
+
+
+class Line:
+    """A connection that is still being set up. It never reads ahead, so it can be handed on at any point."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self._loop = asyncio.get_running_loop()
+
+    async def write(self, data: bytes) -> None:
+        await self._loop.sock_sendall(self.socket, data)
+
+    async def read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := await self._loop.sock_recv(self.socket, size - len(data))):
+                raise ConnectionError("the connection closed during the handshake")
+            data += more
+        return data
+
+    async def say(self, words: bytes) -> None:
+        await self.write(header_for(words) + words)
+
+    async def hear(self) -> bytes:
+        size, checksum = read_header(await self.read(HEADER_BYTES))
+        if size > MAX_GREETING_BYTES:
+            raise RefusedError(Status.INCOMPATIBLE, f"a greeting of {size:,} bytes is over the limit")
+        verify(words := await self.read(size), checksum)
+        return words
+
+    async def greet(self, greeting: Hello | DataHello) -> None:
+        await self.say(msgspec.msgpack.encode(greeting))
+
+    async def greeting(self, decoder: msgspec.msgpack.Decoder[Greeting]) -> Greeting:
+        try:
+            return decoder.decode(await self.hear())
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as problem:
+            raise RefusedError(Status.INCOMPATIBLE, f"its greeting is malformed: {problem!r:.200}") from None
+
+
+async def prove_as_dialer(line: Line, secret: bytes) -> None:
+    ours = await _open(line)
+    _require_same_version(await _read_version(line))
+    nonces = ours + await line.hear()
+    await line.say(_proof(secret, b"dialer", nonces))
+    if not hmac.compare_digest(await line.hear(), _proof(secret, b"listener", nonces)):
+        raise RefusedError(Status.DENIED, _WRONG_SECRET)
+
+
+async def prove_as_listener(line: Line, secret: bytes) -> None:
+    version = await _read_version(line)
+    ours = await _open(line)  # even to another version, which can then name both
+    _require_same_version(version)
+    nonces = await line.hear() + ours
+    if not hmac.compare_digest(await line.hear(), _proof(secret, b"dialer", nonces)):
+        await line.say(b"")
+        raise RefusedError(Status.DENIED, _WRONG_SECRET)
+    await line.say(_proof(secret, b"listener", nonces))
+
+
+async def _open(line: Line) -> bytes:
+    """Send the preamble, and return its nonce."""
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    await line.write(MAGIC + _VERSION.pack(PROTOCOL_VERSION) + header_for(nonce) + nonce)
+    return nonce
+
+
+async def _read_version(line: Line) -> int:
+    if await line.read(len(MAGIC)) != MAGIC:
+        raise RefusedError(Status.INCOMPATIBLE, "it does not speak fsmkv's protocol")
+    return int(_VERSION.unpack(await line.read(_VERSION.size))[0])
+
+
+def _require_same_version(version: int) -> None:
+    if version != PROTOCOL_VERSION:
+        cause = f"its protocol version is {version}, and this engine's is {PROTOCOL_VERSION}"
+        raise VersionError(Status.INCOMPATIBLE, cause)
+
+
+def _proof(secret: bytes, role: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(secret, MAGIC + role + nonces, "sha256")
+
+
+# Without a secret, the kernel vouches for a peer: both ends ask who is behind a Unix socket between them.
+#
+# The TCP connection cannot say, as it may come from a relay. The socket's name is abstract, so it is reached
+# from every container that shares the listener's loopback, and from nowhere else.
+
+
+_NAME_BYTES = _TOKEN_BYTES = 16
+_BACKLOG = 8
+_ADMITTED, _DENIED = b"y", b"n"
+
+
+async def vouch_as_dialer(line: Line) -> bool:
+    """Whether the listener is this user's."""
+    challenge = await line.hear()
+    with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
+        is_ours = side.connect_ex(_address(challenge[:_NAME_BYTES])) == 0 and is_same_user(side)
+        if is_ours:
+            side.send(challenge[_NAME_BYTES:], socket.MSG_NOSIGNAL)
+        await line.say(b"")
+        if await line.hear() != _ADMITTED:
+            raise RefusedError(Status.DENIED, ONLY_ITS_OWN_USER)
+    return is_ours
+
+
+async def vouch_as_listener(line: Line, *, trusts_all: bool) -> None:
+    name, token = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_TOKEN_BYTES)
+    with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(_address(name))
+        listener.listen(_BACKLOG)
+        await line.say(name + token)
+        await line.hear()
+        is_admitted = trusts_all or any(_shows(listener, token) for _ in range(_BACKLOG + 1))
+    await line.say(_ADMITTED if is_admitted else _DENIED)
+    if not is_admitted:
+        raise RefusedError(Status.DENIED, ONLY_ITS_OWN_USER)
+
+
+def _shows(listener: socket.socket, token: bytes) -> bool:
+    """Any local process can see the name and connect, but only the dialer was told the token."""
+    with contextlib.suppress(BlockingIOError, ConnectionError), descriptors.accept(listener) as side:
+        return is_same_user(side) and hmac.compare_digest(side.recv(_TOKEN_BYTES), token)
+    return False
+
+
+def _address(name: bytes) -> bytes:
+    return b"\0fsmkv-user-" + name.hex().encode()

@@ -1,0 +1,318 @@
+"""From a proved connection to a link: the two engines introduce themselves and agree on a transport."""
+
+import asyncio
+import logging
+import resource
+import secrets
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+
+import attrs
+import msgspec
+
+from fsmkv import transports
+from fsmkv.entities.events import Peer
+from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from fsmkv.entities.outcome import Status
+from fsmkv.errors import Error
+from fsmkv.runtime import addresses, handshake
+from fsmkv.runtime.addresses import Endpoint, connect, resolve
+from fsmkv.runtime.handshake import (
+    UNCHECKED_PAYLOAD,
+    DataHello,
+    Hello,
+    Line,
+    RefusedError,
+    prove_as_dialer,
+    prove_as_listener,
+)
+from fsmkv.transports import descriptors
+from fsmkv.transports.base import Connection, UnreachableError
+from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.stream import MAX_LANES
+
+_HELLO = msgspec.msgpack.Decoder(Hello)
+_PORTS = struct.Struct("<HH")
+
+
+@attrs.frozen
+class Identity:
+    """What this engine brings to every meeting."""
+
+    hello: Hello
+    secret: bytes = attrs.field(repr=False)
+    host: CopyEngine
+    trusts_all: bool = False  # or else, without a secret, only its own user
+
+
+@attrs.frozen
+class Negotiated:
+    control: socket.socket
+    path: Connection
+    peer: Peer
+
+
+class TcpNegotiation:
+    """The `transports.base.Negotiation` of a real connection."""
+
+    def __init__(
+        self, link: int, line: Line, another: Callable[[], Awaitable[socket.socket]], *, dialing: bool
+    ) -> None:
+        self.link = link
+        self.dialing = dialing
+        self.checksum = True
+        (far, far_port, *_), (near, near_port, *_) = line.socket.getpeername(), line.socket.getsockname()
+        self.is_local = addresses.is_loopback(far) or far == near
+        self.ports = _PORTS.pack(near_port, far_port) if dialing else _PORTS.pack(far_port, near_port)
+        self._line = line
+        self._another = another
+
+    async def say(self, words: bytes) -> None:
+        await self._line.say(words)
+
+    async def hear(self) -> bytes:
+        return await self._line.hear()
+
+    async def another_connection(self) -> socket.socket:
+        return await self._another()
+
+    def move_to(self, connection: socket.socket) -> None:
+        self._line.socket.close()
+        self._line.socket = connection
+
+    def address_of(self, theirs: Hello) -> str:
+        """What the peer calls itself, unless here that would mean someone else."""
+        try:
+            host, _ = addresses.split("its address", theirs.address)
+        except Error as problem:
+            raise RefusedError(Status.INCOMPATIBLE, str(problem)) from None
+        if addresses.is_loopback(host) and not self.is_local:
+            return f"{theirs.address} on {self._line.socket.getpeername()[0]}"
+        return theirs.address
+
+    async def conclude(
+        self,
+        identity: Identity,
+        theirs: Hello,
+        address: str,
+        aliases: tuple[str, ...] = (),
+        *,
+        is_stranger: bool = False,
+    ) -> Negotiated:
+        """Try the transports that both have, in the dialer's order."""
+        ours = identity.hello
+        self.checksum = not (UNCHECKED_PAYLOAD in ours.features and UNCHECKED_PAYLOAD in theirs.features)
+        first, second = (ours, theirs) if self.dialing else (theirs, ours)
+        common = [name for name in dict.fromkeys(first.transports) if name in second.transports]
+        obstacle = "shm needs both on one host, in one network namespace and under one user"
+        for name in common:
+            try:
+                if path := await transports.by_name(name)(self, identity.host):
+                    peer = Peer(theirs.incarnation, address, theirs.lease, name, aliases, is_stranger)
+                    return Negotiated(self._line.socket, path, peer)
+            except UnreachableError as problem:
+                obstacle = str(problem)
+        here, there = "/".join(ours.transports), "/".join(theirs.transports)
+        cause = f"this engine has transport {here} and the peer has {there}"
+        if common:
+            cause += f", but {obstacle}"
+        raise RefusedError(Status.INCOMPATIBLE, cause)
+
+
+async def dial(identity: Identity, link: int, address: str) -> Negotiated:
+    line = await _open_line(identity, await resolve(address))
+    with ExitStack() as on_failure:
+        on_failure.enter_context(line.socket)
+        await line.greet(identity.hello)
+        is_trusted = bool(identity.secret) or await handshake.vouch_as_dialer(line) or identity.trusts_all
+        theirs = await line.greeting(_HELLO)
+        door = line.socket.family, line.socket.getpeername()
+
+        async def join() -> socket.socket:
+            lane = await _open_line(identity, [door])
+            with ExitStack() as lane_on_failure:
+                lane_on_failure.enter_context(lane.socket)
+                await lane.greet(DataHello(theirs.ticket))
+                lane_on_failure.pop_all()
+            return lane.socket
+
+        meeting = TcpNegotiation(link, line, join, dialing=True)
+        aliases = addresses.numeric(door[1]), meeting.address_of(theirs)
+        met = await meeting.conclude(identity, theirs, address, aliases, is_stranger=not is_trusted)
+        on_failure.pop_all()
+        return met
+
+
+async def answer(
+    identity: Identity,
+    link: int,
+    line: Line,
+    theirs: Hello,
+    ticket: bytes,
+    joined: asyncio.Queue[socket.socket],
+) -> Negotiated:
+    meeting = TcpNegotiation(link, line, joined.get, dialing=False)
+    address = meeting.address_of(theirs)
+    await line.greet(msgspec.structs.replace(identity.hello, ticket=ticket))
+    return await meeting.conclude(identity, theirs, address)
+
+
+async def _open_line(identity: Identity, endpoints: Sequence[Endpoint]) -> Line:
+    """A proved connection to the first endpoint that takes one."""
+    with ExitStack() as on_failure:
+        line = Line(on_failure.enter_context(await connect(endpoints)))
+        await prove_as_dialer(line, identity.secret)
+        on_failure.pop_all()
+        return line
+
+
+# The listening socket. Until it has proved the secret, a connection gets nothing and costs little.
+
+
+MAX_UNPROVED_CONNECTIONS = 1024
+MAX_MEETINGS = 1024
+ACCEPTS_A_TURN = 16
+PAUSE_SECONDS = 0.1
+SECONDS_BETWEEN_WARNINGS = 1.0
+
+_GREETING = msgspec.msgpack.Decoder(Hello | DataHello)
+log = logging.getLogger("fsmkv.runtime")
+
+
+def listen(address: str, *, has_chosen_a_secret: bool, advertises: bool) -> socket.socket:
+    host, port = addresses.split("listen", address, any_port=True)
+    with ExitStack() as on_failure:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, _, _, _, endpoint = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            ip = str(endpoint[0])
+            if not (has_chosen_a_secret or addresses.is_loopback(ip)):
+                raise Error(f"listen={address!r} is not loopback, so it needs a secret, or secret=False")
+            if addresses.is_wildcard(ip) and not advertises:
+                raise Error(f"listen={address!r} is a wildcard, so advertise must give the address for peers")
+            listener = on_failure.enter_context(descriptors.new_socket(family))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(endpoint)
+            listener.listen(MAX_UNPROVED_CONNECTIONS)
+        except (OSError, UnicodeError) as problem:
+            raise Error(f"listen={address!r} cannot be used: {problem}") from None
+        on_failure.pop_all()
+        return listener
+
+
+class Acceptor:
+    """Lives on the progress thread."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        identity: Identity,
+        new_number: Callable[[], int],
+        on_met: Callable[[int, Negotiated], None],
+    ) -> None:
+        self._listener = listener
+        self._identity = identity
+        self._new_number = new_number
+        self._on_met = on_met
+        self._loop = asyncio.get_running_loop()
+        self._visits: set[asyncio.Task[None]] = set()
+        self._unproved: dict[socket.socket, asyncio.Task[None]] = {}  # oldest first
+        self._tickets: dict[bytes, asyncio.Queue[socket.socket]] = {}
+        self._quiet_until = 0.0
+        self._resume()
+
+    async def close(self) -> None:
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        for visit in self._visits:
+            visit.cancel()
+        await asyncio.gather(*self._visits, return_exceptions=True)
+        for connection in self._unproved:  # those whose visit had not begun
+            connection.close()
+
+    def _resume(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(ACCEPTS_A_TURN):
+            try:
+                connection = descriptors.accept(self._listener)
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as problem:
+                self._warn(f"No connection can be accepted for now: {problem}")
+                self._evict_oldest()
+                self._loop.remove_reader(self._listener)
+                self._loop.call_later(PAUSE_SECONDS, self._resume)
+                return
+            if len(self._unproved) >= _room_for_strangers():
+                self._evict_oldest()  # refusing the newest would let stalled connections lock peers out
+            visit = self._unproved[connection] = self._loop.create_task(self._visit(connection))
+            self._visits.add(visit)
+            visit.add_done_callback(self._visits.discard)
+
+    def _evict_oldest(self) -> None:
+        if self._unproved:
+            self._unproved.pop(next(iter(self._unproved))).cancel()
+
+    async def _visit(self, connection: socket.socket) -> None:
+        visitor = "a peer"
+        with ExitStack() as on_failure:
+            on_failure.enter_context(connection)
+            on_failure.callback(self._unproved.pop, connection, None)
+            try:
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    visitor = addresses.join(*connection.getpeername()[:2])
+                    line = Line(connection)
+                    await prove_as_listener(line, self._identity.secret)
+                    greeting = await line.greeting(_GREETING)
+                    if isinstance(greeting, Hello) and not self._identity.secret:
+                        await handshake.vouch_as_listener(line, trusts_all=self._identity.trusts_all)
+                    del self._unproved[connection]
+                    if isinstance(greeting, DataHello):
+                        kept = self._join(line, greeting)
+                    else:
+                        kept = await self._meet(line, greeting)
+            except RefusedError as refusal:
+                self._warn(f"A connection from {visitor} was refused: {refusal}")
+            except OSError as problem:  # port probes and abandoned dials end this way
+                log.debug("A connection from %s ended before it was a link: %r", visitor, problem)
+            else:
+                if kept:
+                    on_failure.pop_all()
+
+    def _join(self, line: Line, join: DataHello) -> bool:
+        joined = self._tickets.get(join.ticket)
+        if joined is None or joined.full():
+            return False
+        joined.put_nowait(line.socket)
+        return True
+
+    async def _meet(self, line: Line, theirs: Hello) -> bool:
+        if len(self._tickets) >= MAX_MEETINGS:
+            return False  # the peer dials again
+        link, ticket = self._new_number(), secrets.token_bytes(16)
+        joined = self._tickets[ticket] = asyncio.Queue(MAX_LANES)
+        try:
+            met = await answer(self._identity, link, line, theirs, ticket, joined)
+        finally:
+            del self._tickets[ticket]
+            while not joined.empty():
+                joined.get_nowait().close()
+        self._on_met(link, met)
+        return True
+
+    def _warn(self, warning: str) -> None:
+        """Strangers must not be able to flood the log."""
+        now = self._loop.time()
+        log.log(logging.WARNING if now >= self._quiet_until else logging.DEBUG, "%s", warning)
+        if now >= self._quiet_until:
+            self._quiet_until = now + SECONDS_BETWEEN_WARNINGS
+
+
+def _room_for_strangers() -> int:
+    """They must not be able to use up the descriptors of the process that the engine lives in."""
+    return min(MAX_UNPROVED_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)

@@ -1,1 +1,0 @@
-"""Outcomes, from when the core reports them until the caller collects them."""

@@ -1,0 +1,634 @@
+"""Judges runs, recorded or simulated, by `specs/invariants.md`.
+
+A check sees only what goes into a core and what comes out, and keeps books of its own. It never consults a
+table or a record, since those always agree with themselves.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from fsmkv.entities import effects, events, messages
+from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
+from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Retract, Want, Withdraw
+from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.trace.format import FINAL_STATES, Entry, Header
+
+# The names of the invariants, and the record of one that was broken.
+
+
+ONE_OUTCOME = "One outcome"
+RIGHT_BYTES = "Success means the right bytes"
+BLOCKS_BACK = "An outcome hands the blocks back"
+STOPS_ALONE = "Stopping needs no peer"
+WRITTEN_FIRST = "Nothing is read before it is declared written"
+ALONG_ROWS = "States move only along rows"
+NAMES_THE_KEY = "A failure's reason names the key"
+ONE_RESULT = "A group has one result"
+
+
+@attrs.frozen
+class Breach:
+    """An `invariant` that a `process` broke at the `event` of that number, with the `detail` in words."""
+
+    process: str
+    event: int
+    invariant: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.process}, event {self.event}: {self.detail}. ({self.invariant}.)"
+
+
+def jump(machine: str, entity: int, source: str, was: str) -> str:
+    """The detail of a breach of `ALONG_ROWS`."""
+    return f"{machine} {entity} stepped from {source.upper()} while it was in {was.upper()}"
+
+
+# What the check of an engine notes of each open operation.
+
+
+@attrs.define
+class Account:
+    key: str
+    call: Any = None  # None if it began before the trace did, and then less can be checked
+    deadline: float = math.inf
+    final: bool = True  # its caller has declared all
+    must_stop: bool = False  # cancelled or out of time
+    jobs: dict[int, bool] = attrs.Factory(dict)  # whether each has been told to stop
+    fences: set[int] = attrs.Factory(set)  # that have not been passed
+    grants: dict[int, messages.Grant] = attrs.Factory(dict)  # the latest on each link
+    cells: int = 0  # layers times heads times tokens, of the reads begun
+    spoilt: bool = False  # a read did not finish
+    confirmations: dict[int, bool] = attrs.Factory(dict)  # whether each link that was asked has answered
+    sources: int = 0  # that were asked
+
+    def was_granted(self, job: effects.Read | effects.Send) -> bool:
+        return all(_is_written(walk, self.grants.get(job.link)) for walk in job.sources)
+
+    def flaw_in_success(self, outcome: Outcome) -> str | None:
+        """Why a pull had no right to this OK."""
+        layouts = [extent.cache.layout for extent in self.call.extents]
+        cells = sum(
+            len(layout.own_layers) * len(layout.own_heads) * (end - start)
+            for layout, (start, end) in zip(layouts, outcome.ranges, strict=False)
+        )
+        grants = [grant for link, grant in self.grants.items() if link in self.confirmations]
+        if sum(self.confirmations.values()) < max(1, self.sources, len(self.call.sources)):
+            return "without the source's confirmation"
+        if not (all(grant.final for grant in grants) and any(grant.aux == outcome.aux for grant in grants)):
+            return "without the source's last grant and its aux"
+        return None if cells == self.cells else f"after reading {self.cells} of {cells} cells"
+
+
+def _is_written(walk: CopyPlan, grant: messages.Grant | None) -> bool:
+    return grant is not None and any(
+        source.cache == walk.cache
+        and source.start <= walk.start
+        and (
+            (source.end is None or walk.end <= source.end)
+            if grant.final
+            else all(view < len(source.marks) and walk.end <= source.marks[view] for view in walk.views)
+        )
+        for source in grant.sources
+    )
+
+
+# What one engine's entries can show of its groups' results.
+#
+# Rank 0 must tell every other rank what it announces, in the same step, and they must announce just what they
+# are told. A link keeps its order, so all then announce the same outcomes in the same order.
+
+
+class GroupCheck:
+    def __init__(self, header: Header, complain: Callable[[str], None]) -> None:
+        self._complain = complain
+        self._is_whole = header.first == 0  # else calls and votes may have come before the trace began
+        self._sizes: dict[str, int] = {}  # of the groups that it leads
+        self._parts: dict[int, Outcome | None] = {}  # how each open call's own transfer ended
+        self._ayes: Counter[tuple[str, str, str]] = Counter()
+
+    def see(self, entry: Entry) -> None:
+        event = entry.event
+        heard = getattr(event, "message", None)
+        if type(event) is events.GroupCalled and event.rank == 0:
+            self._sizes[event.group] = len(event.addresses)
+        elif type(heard) is messages.Join:
+            self._sizes.setdefault(heard.group, heard.ranks)
+        elif type(heard) is messages.Vote and heard.status is Status.OK:
+            self._ayes[_request(heard.group, heard.kind, heard.key)] += 1
+        elif isinstance(event, events.TransferCall) and event.group:
+            self._parts[event.operation] = None
+        for effect in entry.effects:
+            if type(effect) is effects.Report and effect.operation in self._parts:
+                self._parts[effect.operation] = effect.outcome
+            elif type(effect) is effects.Adopt:
+                self._parts.pop(effect.operation, None)
+            elif type(effect) is effects.Announce:
+                self._judge_own_part(effect)
+                self._judge_result(entry, effect, heard)
+            elif type(effect) is effects.Stopped and self._parts:
+                self._complain("the engine stopped with no outcome for a call on its group")
+
+    def _judge_own_part(self, announce: effects.Announce) -> None:
+        key, ok = announce.outcome.key, announce.outcome.ok
+        if announce.operation not in self._parts:
+            if self._is_whole and (announce.operation or ok):
+                self._complain(f"{key!r} was announced when it was not open")
+        elif (part := self._parts.pop(announce.operation)) is None:
+            self._complain(f"{key!r} was announced before this rank had drained")
+        elif ok and not part.ok:
+            self._complain(f"{key!r} succeeded though this rank's part had failed")
+
+    def _judge_result(self, entry: Entry, announce: effects.Announce, heard: object) -> None:
+        outcome = announce.outcome
+        request = _request(announce.group, outcome.kind, outcome.key)
+        ayes = self._ayes.pop(request, 0)
+        if announce.group in self._sizes:
+            others = self._sizes[announce.group] - 1
+            said = (effect.message for effect in entry.effects if type(effect) is effects.SendMessage)
+            told = [_status(message, request) for message in said].count(outcome.status)
+            if self._is_whole and outcome.ok and ayes < others:
+                self._complain(f"{outcome.key!r} succeeded with {ayes} of the other {others} ranks' votes")
+            elif told != others and outcome.status not in _ALONE:
+                self._complain(f"the result on {outcome.key!r} was told to {told} of {others} other ranks")
+        elif self._is_whole and outcome.status not in (_status(heard, request), *_ALONE):
+            self._complain(f"{outcome.key!r} ended {outcome.status} without rank 0's word")
+
+
+_ALONE = (Status.PEER_LOST, Status.CANCELLED)  # how a rank fails when it has lost another, or is closed
+
+
+def _request(group: str, kind: str, key: str) -> tuple[str, str, str]:
+    return group, {"push": "offer", "expect": "pull"}.get(kind, kind), key
+
+
+def _status(message: object, request: tuple[str, str, str]) -> Status | None:
+    if type(message) is messages.Decision and _request(message.group, message.kind, message.key) == request:
+        return message.status
+    return None
+
+
+# Pairs the two sides of each transfer by their messages, and checks that each heard what the other said.
+#
+# An attempt is named by its receiver's incarnation and pull number, so no clock is needed to pair them. One
+# with several sources has two halves for each.
+
+
+MAX_UNPAIRED_ATTEMPTS = 1 << 16
+
+# The attempt's name, the source's incarnation, and how often it has moved.
+_PairName = tuple[str, int, str, int]
+
+_FROM_THE_RECEIVER = {Want, Retract, Follow, Fetch, Confirm, Withdraw}
+_ABOUT_A_PULL = _FROM_THE_RECEIVER | {Grant, Confirmed, Ended}
+_LAST_WORDS = {Withdraw, Retract, Confirmed, Ended}
+
+
+@attrs.define(eq=False)
+class Half:
+    """One side's view of an attempt: a hash of each message, and the time."""
+
+    side: "Side"
+    peer: "Side"
+    name: _PairName
+    key: str
+    is_receiver: bool
+    said: list[tuple[int, float]] = attrs.Factory(list)
+    heard: list[tuple[int, float]] = attrs.Factory(list)
+    is_over: bool = False
+
+
+class Side:
+    """One engine's part in a pairing."""
+
+    def __init__(self, pairing: "Pairing", header: Header, complain: Callable[[str], None]) -> None:
+        self.header = header
+        self.complain = complain
+        self.lead = 0  # how many of its attempts wait for the peer's trace to catch up
+        self.is_finished = self.is_complete = False
+        self.first_pulls: dict[tuple[str, bool], int] = {}  # the first seen with each peer, in each role
+        self._pairing = pairing
+        self._peers = {each.link: each.peer.incarnation for each in header.links if each.peer}
+        self._open: dict[int, dict[tuple[bool, int], Half]] = {}
+
+    def see(self, entry: Entry) -> None:
+        event = entry.event
+        if type(event) is events.Received:
+            self._note(event.link, event.message, entry.time, said=False)
+        elif type(event) is events.Connected or type(event) is events.Accepted:
+            self._peers[event.link] = event.peer.incarnation
+        for effect in entry.effects:
+            if type(effect) is effects.SendMessage:
+                self._note(effect.link, effect.message, entry.time, said=True)
+            elif type(effect) is effects.Disconnect:
+                self._peers.pop(effect.link, None)
+                for half in self._open.pop(effect.link, {}).values():
+                    half.is_over = True
+                    self._pairing.hand_in(half)
+
+    def finish(self, *, is_closed: bool = False) -> None:
+        """There are no more entries. Unless the engine was closed, it may have said more than they show."""
+        if not self.is_finished:
+            for halves in self._open.values():
+                for half in halves.values():
+                    self._pairing.hand_in(half)
+            self._open.clear()
+            self.is_finished, self.is_complete = True, is_closed and self.header.first == 0
+            self._pairing.stop_waiting_for(self)
+
+    def _note(self, link: int, message: object, time: float, *, said: bool) -> None:
+        kind = type(message)
+        if kind not in _ABOUT_A_PULL or (peer := self._pairing.sides.get(self._peers.get(link, ""))) is None:
+            return
+        is_receiver, pull = said == (kind in _FROM_THE_RECEIVER), message.pull  # type: ignore[attr-defined]
+        halves = self._open.setdefault(link, {})
+        if isinstance(message, Want) and (is_receiver, pull) not in halves:
+            receiver, source = (self, peer) if is_receiver else (peer, self)
+            name = receiver.header.incarnation, pull, source.header.incarnation, message.moves
+            halves[is_receiver, pull] = Half(self, peer, name, message.key, is_receiver)
+            self.first_pulls.setdefault((peer.header.incarnation, is_receiver), pull)
+        if half := halves.get((is_receiver, pull)):
+            (half.said if said else half.heard).append((hash(message), time))
+            if kind in _LAST_WORDS:
+                half.is_over = True
+                self._pairing.hand_in(halves.pop((is_receiver, pull)))
+
+
+class Pairing:
+    def __init__(self) -> None:
+        self.sides: dict[str, Side] = {}
+        self.paired = 0
+        self._unpaired: OrderedDict[_PairName, Half] = OrderedDict()
+        self._least_delays: dict[tuple[str, str], float] = {}  # from one clock to another
+
+    def add_side(self, header: Header, complain: Callable[[str], None]) -> Side:
+        side = self.sides[header.incarnation] = Side(self, header, complain)
+        return side
+
+    def hand_in(self, half: Half) -> None:
+        if other := self._unpaired.pop(half.name, None):
+            other.side.lead -= 1
+            self.paired += 1
+            self._compare(half, other)
+            self._compare(other, half)
+        elif half.peer.is_finished:
+            self._judge_alone(half)
+        elif not _was_rotated_away(half):
+            self._unpaired[half.name] = half
+            half.side.lead += 1
+            if len(self._unpaired) > MAX_UNPAIRED_ATTEMPTS:
+                self._unpaired.popitem(last=False)[1].side.lead -= 1
+
+    def stop_waiting_for(self, side: Side) -> None:
+        for half in [half for half in self._unpaired.values() if half.peer is side]:
+            del self._unpaired[half.name]
+            half.side.lead -= 1
+            self._judge_alone(half)
+
+    def finish(self) -> None:
+        for side in self.sides.values():
+            side.finish()
+
+    def clock_offsets(self) -> dict[str, float]:
+        """What to add to each engine's times so that, on one axis, no message precedes its sending.
+
+        Wall clocks are trusted unless the messages contradict them. Then the quickest message each way is
+        taken to have been equally quick.
+        """
+        by_wall = {name: side.header.wall_time - side.header.time for name, side in self.sides.items()}
+        offsets: dict[str, float] = {}
+        for root in self.sides:
+            placed = [] if root in offsets else [root]
+            offsets.setdefault(root, by_wall[root])
+            for here in placed:  # grows as it is read
+                for there in self.sides:
+                    forth, back = self._least_delays.get((here, there)), self._least_delays.get((there, here))
+                    if there not in offsets and forth is not None and back is not None:
+                        shift = by_wall[there] - by_wall[here]
+                        shift = shift if -forth <= shift <= back else (back - forth) / 2
+                        offsets[there] = offsets[here] + shift
+                        placed.append(there)
+        return offsets
+
+    def _compare(self, speaker: Half, hearer: Half) -> None:
+        way = speaker.side.header.incarnation, hearer.side.header.incarnation
+        agreed = not (speaker.is_over and len(hearer.heard) > len(speaker.said))
+        for (said, said_at), (heard, heard_at) in zip(speaker.said, hearer.heard, strict=False):
+            agreed &= said == heard
+            self._least_delays[way] = min(self._least_delays.get(way, math.inf), heard_at - said_at)
+        if not agreed:
+            _complain(hearer)
+
+    def _judge_alone(self, half: Half) -> None:
+        if half.heard and half.peer.is_complete:
+            _complain(half)
+
+
+def _was_rotated_away(half: Half) -> bool:
+    """Whether the peer's trace begins after this attempt. Pull numbers rise."""
+    first = half.peer.first_pulls.get((half.side.header.incarnation, not half.is_receiver), 0)
+    return half.peer.header.first > 0 and half.name[1] < first
+
+
+def _complain(hearer: Half) -> None:
+    peer = hearer.peer.header.address
+    hearer.side.complain(f"of {hearer.key!r} it heard something that {peer!r}, by its own trace, never said")
+
+
+# The invariants that one engine's entries can show.
+
+
+@attrs.define
+class _Reader:
+    """A peer's pull, as its source sees it."""
+
+    key: str
+    granted: int | None = None  # the operation that it is reading
+
+
+class EngineCheck:
+    def __init__(self, header: Header, name: str, pairing: Pairing, note: Callable[[Breach], None]) -> None:
+        self._name = name
+        self._note = note
+        self._settings = header.settings
+        self._entry = Entry(header.first, header.time, events.Tick(), (), ())
+        self._earliest_deadline = math.inf
+        self._accounts = {each.operation: Account(each.key) for each in header.operations}
+        self._offers = {e.key: e.operation for e in header.operations if e.kind in ("offer", "push")}
+        self._owners: dict[int, int] = {}  # of jobs and fences
+        self._readers = {  # by link and pull
+            each.link: {pull: _Reader(key) for pull, key in each.readers.items()} for each in header.links
+        }
+        self._states: dict[int, str] = {}
+        self._groups = GroupCheck(header, lambda detail: self._breach(ONE_RESULT, detail))
+        self.side = pairing.add_side(header, lambda detail: self._breach(RIGHT_BYTES, detail))
+
+    def see(self, entry: Entry) -> None:
+        self._entry = entry
+        event = entry.event
+        self.side.see(entry)
+        self._groups.see(entry)
+        touched = _ON_EVENT[type(event)](self, event) if type(event) in _ON_EVENT else ()
+        for effect in entry.effects:
+            if type(effect) in _ON_EFFECT:
+                _ON_EFFECT[type(effect)](self, effect)
+        for operation in touched or ():
+            self._require_stopping(operation)
+        self._follow_steps(entry)
+
+    def _breach(self, invariant: str, detail: str) -> None:
+        self._note(Breach(self._name, self._entry.number, invariant, detail))
+
+    def _follow_steps(self, entry: Entry) -> None:
+        states = self._states
+        for machine, entity, source, _, destination in entry.steps:
+            if source in FINAL_STATES:
+                continue  # a late event, whose number may be a peer's
+            if (was := states.pop(entity, source)) != source:
+                self._breach(ALONG_ROWS, jump(machine, entity, source, was))
+            if destination not in FINAL_STATES:
+                states[entity] = destination
+
+    def _require_stopping(self, operation: int) -> None:
+        account = self._accounts.get(operation)
+        if (
+            account
+            and account.must_stop
+            and account.call
+            and not (account.jobs and all(account.jobs.values()))
+        ):
+            self._breach(STOPS_ALONE, f"{account.key!r} is cancelled or out of time, and still waits")
+
+    # Events. Each may return the operations that it should have ended or begun to stop.
+
+    def _on_call(self, call: Any) -> None:
+        account = self._accounts[call.operation] = Account(call.key, call)
+        self._note_fence(account, call)
+        if isinstance(call, events.OfferCalled):
+            self._offers.setdefault(call.key, call.operation)  # a group's late call opens no offer
+            account.final = call.extents[0].final
+            default = math.inf if call.keep else LEASES_IN_A_TIMEOUT * self._settings.lease
+            self._set_deadline(account, default if call.timeout is None else call.timeout)
+        elif isinstance(call, events.PullCalled):
+            if call.extents[0].final:
+                self._start_pull(account)
+        elif not isinstance(call, events.CopyCalled):
+            self._set_deadline(account, call.timeout)
+
+    def _start_pull(self, account: Account) -> None:
+        self._set_deadline(
+            account, self._settings.timeout if account.call.timeout is None else account.call.timeout
+        )
+
+    def _set_deadline(self, account: Account, timeout: float) -> None:
+        account.deadline = self._entry.time + timeout
+        self._earliest_deadline = min(self._earliest_deadline, account.deadline)
+
+    def _on_ready(self, call: events.ReadyCalled) -> None:
+        if account := self._accounts.get(call.operation):
+            account.final |= call.final
+            self._note_fence(account, call)
+            if isinstance(account.call, events.PullCalled) and account.deadline == math.inf:
+                self._start_pull(account)
+
+    def _note_fence(self, account: Account, call: Any) -> None:
+        if fence := getattr(call, "fence", 0):
+            account.fences.add(fence)
+            self._owners[fence] = call.operation
+
+    def _on_fence_passed(self, event: events.FencePassed) -> None:
+        account = self._accounts.get(self._owners.pop(event.fence, 0))
+        if account and event.failure is None:
+            account.fences.discard(event.fence)
+
+    def _expect_to_stop(self, operations: Iterable[int]) -> list[int]:
+        still_open = [operation for operation in operations if operation in self._accounts]
+        for operation in still_open:
+            self._accounts[operation].must_stop = True
+        return still_open
+
+    def _on_tick(self, _: events.Tick) -> list[int]:
+        now = self._entry.time
+        if now < self._earliest_deadline:
+            return []
+        deadlines = {number: each.deadline for number, each in self._accounts.items() if not each.must_stop}
+        self._earliest_deadline = min((at for at in deadlines.values() if at > now), default=math.inf)
+        return self._expect_to_stop(number for number, at in deadlines.items() if at <= now)
+
+    def _on_job_ended(self, event: events.JobEnded) -> list[int]:
+        operation = self._owners.pop(event.job, 0)
+        if account := self._accounts.get(operation):
+            account.spoilt |= account.jobs.pop(event.job) or event.failure is not None
+        return [operation]
+
+    def _on_received(self, event: events.Received) -> None:
+        message = event.message
+        if type(message) is messages.Want:
+            if event.link in self._readers:
+                self._readers[event.link].setdefault(message.pull, _Reader(message.key))
+        elif type(message) is messages.Grant:
+            if account := self._accounts.get(message.pull):
+                account.grants[event.link] = message
+        elif type(message) is messages.Confirmed:
+            account = self._accounts.get(message.pull)
+            if account and event.link in account.confirmations:
+                account.confirmations[event.link] = True
+        elif type(message) is messages.Withdraw or type(message) is messages.Retract:
+            self._forget_reader(event.link, message.pull)
+
+    def _on_link(self, event: events.Connected | events.Accepted) -> None:
+        self._readers[event.link] = {}
+
+    # Effects.
+
+    def _on_job(self, job: effects.Read | effects.Send | effects.CopyLocally) -> None:
+        account = self._accounts.get(job.operation)
+        if account is None or account.must_stop:
+            self._breach(BLOCKS_BACK, f"job {job.job} began for operation {job.operation}, which is over")
+            return
+        self._owners[job.job] = job.operation
+        account.jobs[job.job] = False
+        if account.call and account.call.fence in account.fences:
+            self._breach(WRITTEN_FIRST, f"job {job.job} began before the event of {account.key!r} had passed")
+        if isinstance(job, effects.CopyLocally) or account.call is None:
+            return
+        if not account.was_granted(job):
+            self._breach(WRITTEN_FIRST, f"job {job.job} reads more of {account.key!r} than was granted")
+        if type(job) is effects.Read:
+            account.cells += sum(
+                len(walk.views) * walk.heads * (walk.end - walk.start) for walk in job.targets
+            )
+            if account.confirmations:
+                self._breach(RIGHT_BYTES, f"{account.key!r} was read after it was confirmed")
+
+    def _on_stop(self, stop: effects.Stop) -> None:
+        account = self._accounts.get(self._owners.get(stop.job, 0))
+        if account and stop.job in account.jobs:
+            account.jobs[stop.job] = True
+
+    def _on_tell(self, tell: effects.SendMessage) -> None:
+        message = tell.message
+        if type(message) is messages.Confirm:
+            if account := self._accounts.get(message.pull):
+                if account.jobs or account.spoilt:
+                    self._breach(RIGHT_BYTES, f"{account.key!r} was confirmed before its copy was complete")
+                account.confirmations[tell.link] = False
+        elif type(message) is messages.Want:
+            if account := self._accounts.get(message.pull):
+                account.sources += not message.moves
+        elif type(message) is messages.Grant:
+            self._on_granting(tell.link, message)
+        elif type(message) is messages.Confirmed:
+            self._on_confirming(tell.link, message.pull)
+        elif type(message) is messages.Ended:
+            self._forget_reader(tell.link, message.pull)
+
+    def _on_granting(self, link: int, grant: messages.Grant) -> None:
+        reader = self._readers.get(link, {}).get(grant.pull)
+        operation = self._offers.get(reader.key, 0) if reader else 0
+        account = self._accounts.get(operation)
+        if not (reader and account and reader.granted in (None, operation)):
+            self._breach(RIGHT_BYTES, f"pull {grant.pull} was granted an offer that it had not asked for")
+            return
+        reader.granted, account.grants[link] = operation, grant
+        if grant.final and (account.fences or not account.final):
+            self._breach(WRITTEN_FIRST, f"{reader.key!r} was granted in full before its last ready()")
+
+    def _on_confirming(self, link: int, pull: int) -> None:
+        reader = self._forget_reader(link, pull)
+        if not (reader and self._still_stands(reader)):
+            key = reader and reader.key
+            self._breach(RIGHT_BYTES, f"pull {pull} of {key!r} was confirmed by an offer that did not stand")
+
+    def _still_stands(self, reader: _Reader) -> bool:
+        operation = self._offers.get(reader.key, 0)
+        account = self._accounts.get(operation)
+        if account is None or account.must_stop or not account.final:
+            return False
+        # The grant of an offer that began before the trace did may have come before it too.
+        return reader.granted == operation or (reader.granted is None and account.call is None)
+
+    def _forget_reader(self, link: int, pull: int) -> _Reader | None:
+        return self._readers.get(link, {}).pop(pull, None)
+
+    def _on_disconnect(self, disconnect: effects.Disconnect) -> None:
+        self._readers.pop(disconnect.link, None)
+
+    def _on_report(self, report: effects.Report) -> None:
+        outcome = report.outcome
+        account = self._accounts.pop(report.operation, None)
+        if account is None:
+            self._breach(ONE_OUTCOME, f"{outcome.key!r} was reported when it was not open")
+            return
+        if self._offers.get(account.key) == report.operation:
+            del self._offers[account.key]
+        for fence in account.fences:
+            self._owners.pop(fence, None)
+        if account.jobs:
+            self._breach(
+                BLOCKS_BACK, f"{account.key!r} was reported while job {min(account.jobs)} was running"
+            )
+        if not (outcome.ok or outcome.kind in ("link", "unlink") or repr(account.key) in outcome.reason):
+            self._breach(NAMES_THE_KEY, f"{account.key!r} failed with the reason {outcome.reason!r}")
+        is_pull = isinstance(account.call, events.PullCalled)
+        if outcome.ok and is_pull and (flaw := account.flaw_in_success(outcome)):
+            self._breach(RIGHT_BYTES, f"{account.key!r} succeeded {flaw}")
+
+    def _on_stopped(self, _: effects.Stopped) -> None:
+        for account in self._accounts.values():
+            self._breach(ONE_OUTCOME, f"the engine stopped with no outcome for {account.key!r}")
+
+
+_ON_EVENT: dict[type, Callable[[EngineCheck, Any], list[int] | None]] = {
+    events.OfferCalled: EngineCheck._on_call,
+    events.PullCalled: EngineCheck._on_call,
+    events.CopyCalled: EngineCheck._on_call,
+    events.LinkCalled: EngineCheck._on_call,
+    events.UnlinkCalled: EngineCheck._on_call,
+    events.ReadyCalled: EngineCheck._on_ready,
+    events.CancelCalled: lambda check, call: check._expect_to_stop([call.operation]),
+    events.ShutdownCalled: lambda check, _: check._expect_to_stop(check._accounts),
+    events.Tick: EngineCheck._on_tick,
+    events.FencePassed: EngineCheck._on_fence_passed,
+    events.JobEnded: EngineCheck._on_job_ended,
+    events.Received: EngineCheck._on_received,
+    events.Connected: EngineCheck._on_link,
+    events.Accepted: EngineCheck._on_link,
+}
+
+_ON_EFFECT: dict[type, Callable[[EngineCheck, Any], None]] = {
+    effects.Read: EngineCheck._on_job,
+    effects.Send: EngineCheck._on_job,
+    effects.CopyLocally: EngineCheck._on_job,
+    effects.Stop: EngineCheck._on_stop,
+    effects.SendMessage: EngineCheck._on_tell,
+    effects.Disconnect: EngineCheck._on_disconnect,
+    effects.Report: EngineCheck._on_report,
+    effects.Stopped: EngineCheck._on_stopped,
+}
+
+
+MAX_BREACHES = 1000
+
+
+class Checker:
+    def __init__(self) -> None:
+        self.breaches: list[Breach] = []
+        self.pairing = Pairing()
+
+    def add_engine(self, header: Header, name: str = "") -> EngineCheck:
+        """Start on one engine. Do so for all before they talk to each other."""
+        return EngineCheck(header, name or header.address, self.pairing, self.note)
+
+    def finish(self) -> list[Breach]:
+        self.pairing.finish()
+        return self.breaches
+
+    def note(self, breach: Breach) -> None:
+        if len(self.breaches) < MAX_BREACHES:
+            self.breaches.append(breach)

@@ -1,1 +1,0 @@
-"""Shows a replay: as a page, as a Perfetto timeline, and in words."""
