@@ -42,7 +42,7 @@ def test_the_readme_example_prints_what_the_readme_says():
 
 
 def test_the_table_of_limits_has_every_limit_at_its_value():
-    rows = re.findall(r"^\|[^|]+\| ([\d,.]+) ?(\w*) \|[^|]*\| `(\w+)` \|$", read("docs/limits.md"), re.M)
+    rows = re.findall(r"^\|[^|]+\| ([\d,.]+) ?(\w*) \|[^|]*\| `(\w+)` \|$", read("specs/limits.md"), re.M)
     listed = {name: float(number.replace(",", "")) * UNITS.get(unit, 1) for number, unit, name in rows}
     actual = {
         "MAX_FRAME_BYTES": int(re.search(r"MAX_FRAME_BYTES = (\d+) << 20", read("fsmkv/native/frames.c"))[1])

@@ -12,7 +12,7 @@ from fsmkv.cli.diagram import diagram
 from fsmkv.machines import ALL_TABLES
 from fsmkv.machines.drawing import draw
 
-PAGE = Path(__file__).parents[2] / "docs" / "machines.md"
+PAGE = Path(__file__).parents[2] / "specs" / "machines.md"
 FENCED = re.compile(r"```mermaid\n(.*?)```", re.DOTALL)
 each_table = pytest.mark.parametrize("table", ALL_TABLES, ids=lambda table: table.name)
 
