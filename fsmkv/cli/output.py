@@ -1,4 +1,4 @@
-"""What every command does alike: its `--json`, its errors, its exit status and its words for a check."""
+"""What every command does alike: its `--json`, its errors, its exit status, and its words for quantities."""
 
 import contextlib
 import enum
@@ -67,3 +67,21 @@ def reporting_shortages() -> Iterator[None]:
         if error.errno not in _SHORTAGES:
             raise
         fail(f"the system refused what the command needs: {error}")
+
+
+def size(nbytes: float) -> str:
+    for unit in "bytes", "KiB", "MiB", "GiB", "TiB":
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:,.1f}".removesuffix(".0") + f" {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
