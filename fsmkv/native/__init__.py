@@ -17,8 +17,10 @@ from fsmkv.native._native import (
     crc32c,
     list_pieces,
     locate,
+    memcpy_pieces,
     read_process,
     remote_pool,
+    spin_until,
 )
 
 __all__ = [
@@ -38,6 +40,8 @@ __all__ = [
     "crc32c",
     "list_pieces",
     "locate",
+    "memcpy_pieces",
     "read_process",
     "remote_pool",
+    "spin_until",
 ]

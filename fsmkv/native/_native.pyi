@@ -97,6 +97,14 @@ def crc32c(data: bytes | bytearray | memoryview, crc: int = 0, method: int = 0, 
 def list_pieces(walks: list[_Walk], offset: int, length: int, most: int, /) -> bytes | None:
     """The address and length of each piece of a window, as native words; None if there are too many."""
 
+def memcpy_pieces(
+    destination: memoryview, written: memoryview, source: Mapping, read: memoryview, piece_bytes: int, /
+) -> None:
+    """The benchmark's plain copy, off the GIL: piece `read[i]` goes to `written[i]`. Indices are int64."""
+
+def spin_until(flag: bytearray, /) -> None:
+    """For the benchmark: keep a core busy, without the GIL, until the flag's one byte is set."""
+
 @final
 class Workers:
     """Runs jobs. Each is reported by `finished` exactly once, when no thread will touch its memory again.

@@ -1,3 +1,4 @@
+#include "baseline.h"
 #include "crc.h"
 #include "guard.h"
 #include "workers.h"
@@ -26,8 +27,10 @@ static PyMethodDef functions[] = {
     {"crc32c", crc32c, METH_VARARGS, NULL},
     {"list_pieces", list_pieces, METH_VARARGS, NULL},
     {"locate", locate, METH_O, NULL},
+    {"memcpy_pieces", memcpy_pieces, METH_VARARGS, NULL},
     {"read_process", read_process, METH_VARARGS, NULL},
     {"remote_pool", remote_pool, METH_VARARGS, NULL},
+    {"spin_until", spin_until, METH_VARARGS, NULL},
     {0},
 };
 

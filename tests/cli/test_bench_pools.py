@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from fsmkv.cli.bench import pools, workloads
 from fsmkv.cli.bench.drivers import engine
-from fsmkv.cli.bench.drivers._memcpy import copy_pieces
 from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.workloads import KIB, MIB, Workload
+from fsmkv.native import memcpy_pieces
 
 SMALL = Workload(name="small", layers=3, blocks=4, piece_bytes=4 * KIB, pool_bytes=192 * KIB)
 TRANSFER = next(SMALL.transfers())
@@ -84,7 +84,7 @@ def test_misplaced_pieces_are_found(mistake):
 
 def test_the_reference_loop_copies_just_the_listed_pieces():
     destination = bytearray(b"......")
-    copy_pieces(destination, np.array([2, 0]), b"aabbcc", np.array([0, 1]), 2)
+    memcpy_pieces(destination, np.array([2, 0]), b"aabbcc", np.array([0, 1]), 2)
     assert destination == b"bb..aa"
 
 
@@ -95,5 +95,5 @@ def test_the_reference_loop_copies_just_the_listed_pieces():
 def test_the_reference_loop_stays_inside_its_pools(written, read, piece_bytes):
     destination = bytearray(7)
     with pytest.raises(ValueError, match="inside their pools"):
-        copy_pieces(destination, np.array(written), b"aabbccd", np.array(read), piece_bytes)
+        memcpy_pieces(destination, np.array(written), b"aabbccd", np.array(read), piece_bytes)
     assert not any(destination)

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fsmkv.cli.bench import pools
 from fsmkv.cli.bench.drivers import base
-from fsmkv.cli.bench.drivers._memcpy import copy_pieces
 from fsmkv.cli.bench.workloads import Transfer, Workload
-from fsmkv.native import Mapping, linux
+from fsmkv.native import Mapping, linux, memcpy_pieces
 
 
 def _shared_pool(workload: Workload) -> tuple[int, Mapping]:
@@ -41,7 +40,7 @@ class Receiver(base.Receiver):
         read = self._workload.source.piece_indices(transfer.source) * self._workload.tp
 
         def copy(share: slice) -> None:
-            copy_pieces(
+            memcpy_pieces(
                 self._destination,
                 written[share].data,
                 self._source,

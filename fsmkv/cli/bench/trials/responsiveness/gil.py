@@ -1,8 +1,6 @@
 """What a thread of busy Python in each process adds to a transfer, over equally busy C that needs no GIL."""
 
 import contextlib
-import ctypes
-import functools
 import sys
 import threading
 import time
@@ -11,7 +9,8 @@ from multiprocessing.connection import Connection
 
 import attrs
 
-from fsmkv.cli.bench import compiled, pools, workloads
+from fsmkv import native
+from fsmkv.cli.bench import pools, workloads
 from fsmkv.cli.bench.trials import exchange
 from fsmkv.cli.bench.trials.responsiveness.trial import ResponsivenessTrial, Times, Turns
 from fsmkv.cli.bench.workloads import Workload
@@ -47,8 +46,8 @@ class GilTrial(ResponsivenessTrial):
 
 @contextlib.contextmanager
 def _busy(language: str) -> Iterator[None]:
-    stop = ctypes.pointer(ctypes.c_bool())
-    spin_until = _spin_until if language == "Python" else _in_c().spin_until
+    stop = bytearray(1)
+    spin_until = _spin_until if language == "Python" else native.spin_until
     thread = threading.Thread(target=spin_until, args=[stop])
     thread.start()
     try:
@@ -58,11 +57,6 @@ def _busy(language: str) -> Iterator[None]:
         thread.join()
 
 
-def _spin_until(stop: "ctypes._Pointer[ctypes.c_bool]") -> None:
+def _spin_until(stop: bytearray) -> None:
     while not stop[0]:
         pass
-
-
-@functools.cache
-def _in_c() -> ctypes.CDLL:
-    return compiled.load("busy.c")
