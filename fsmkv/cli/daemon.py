@@ -16,10 +16,8 @@ from fsmkv.cli import output, units
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.daemon import PATIENCE_SECONDS, SUSPICION_SECONDS
 from fsmkv.errors import Error
-from fsmkv.node.sharing import status as statuses
-from fsmkv.node.sharing.errors import DaemonLostError
-from fsmkv.node.sharing.segment import DEFAULT_NAME, NAME_VARIABLE, Segment, checked_name
-from fsmkv.node.sharing.service import Service, log
+from fsmkv.node.daemon import NodeStatus, Service, absent_status, log, read_status
+from fsmkv.node.segment import DEFAULT_NAME, NAME_VARIABLE, DaemonLostError, Segment, checked_name
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _NAME = f"The shared segment's name; by default ${NAME_VARIABLE}, or else {DEFAULT_NAME}."
@@ -77,7 +75,7 @@ def serve(
             record=record,
         )
     with contextlib.suppress(OSError):  # workers matter more than a closed terminal
-        _show(statuses.read(service.segment, is_the_daemon=True), as_json)
+        _show(read_status(service.segment, is_the_daemon=True), as_json)
     service.serve(lambda: bool(signals))
 
 
@@ -95,9 +93,9 @@ def status(context: typer.Context, name: Name = None, as_json: output.AsJson = F
         name = checked_name(earlier.get("name") if name is None else name)
         try:
             with contextlib.closing(Segment.attach(name)) as segment:
-                found = statuses.read(segment)
+                found = read_status(segment)
         except DaemonLostError:
-            found = statuses.absent(name)
+            found = absent_status(name)
     _show(found, as_json or earlier.get("as_json", False))
     output.finish(ok=found.daemon.running)
 
@@ -119,14 +117,14 @@ def _bytes(text: str) -> int:
     return size
 
 
-def _show(found: statuses.Status, as_json: bool) -> None:
+def _show(found: NodeStatus, as_json: bool) -> None:
     if as_json:
         output.print_json(found)
     else:
         typer.echo("\n".join(_lines(found)))
 
 
-def _lines(found: statuses.Status) -> Iterator[str]:
+def _lines(found: NodeStatus) -> Iterator[str]:
     pid, beat = found.daemon.pid, _ago(found.daemon.heartbeat_age_seconds)
     if found.daemon.running:
         yield f"{found.name}: daemon {pid}, last heartbeat {beat} ago"

@@ -6,8 +6,14 @@ from typing import ClassVar
 import attrs
 import msgspec
 
-from fsmkv.machines.liveness import LIVENESS, LivenessState, LivenessTrigger
-from fsmkv.machines.mailbox import MAILBOX, MailboxState, MailboxTrigger
+from fsmkv.machines.daemon import (
+    LIVENESS,
+    MAILBOX,
+    LivenessState,
+    LivenessTrigger,
+    MailboxState,
+    MailboxTrigger,
+)
 from fsmkv.machines.table import Table
 
 MAX_DEVICES = 16

@@ -8,7 +8,7 @@ from typing import ClassVar
 import attrs
 import msgspec
 
-from fsmkv.machines.device_lock import DEVICE_LOCK, LockState, LockTrigger
+from fsmkv.machines.daemon import DEVICE_LOCK, LockState, LockTrigger
 from fsmkv.machines.table import Table
 
 

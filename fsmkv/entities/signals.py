@@ -6,7 +6,7 @@ import attrs
 import msgspec
 
 from fsmkv.entities.outcome import Status
-from fsmkv.machines.layer_signal import LAYER_SIGNAL, SignalState, SignalTrigger
+from fsmkv.machines.signals import LAYER_SIGNAL, SignalState, SignalTrigger
 from fsmkv.machines.table import Table
 
 STEPS = 100_003  # the step word counts modulo this

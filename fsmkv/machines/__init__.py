@@ -3,15 +3,13 @@
 from typing import Any
 
 from fsmkv.machines.copy import COPY
-from fsmkv.machines.device_lock import DEVICE_LOCK
+from fsmkv.machines.daemon import DEVICE_LOCK, LIVENESS, MAILBOX
 from fsmkv.machines.group import BALLOT, SEAT, TALLY
-from fsmkv.machines.layer_signal import LAYER_SIGNAL
 from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
 from fsmkv.machines.link_request import LINK_REQUEST
-from fsmkv.machines.liveness import LIVENESS
-from fsmkv.machines.mailbox import MAILBOX
 from fsmkv.machines.offer import OFFER
 from fsmkv.machines.pull import PULL
+from fsmkv.machines.signals import LAYER_SIGNAL
 from fsmkv.machines.table import Table
 
 # An engine's.

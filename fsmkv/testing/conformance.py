@@ -9,9 +9,9 @@ from functools import partial
 import attrs
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from fsmkv.testing import sharing
 from fsmkv.testing.contract.suite import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
+from fsmkv.testing.daemon import simulate_daemon
 from fsmkv.testing.races import run_races
 from fsmkv.testing.search import search
 from fsmkv.testing.signals import run_signals
@@ -100,7 +100,7 @@ def _contract(transport: str, _: int) -> Finding:
 
 
 def _daemon(seed: int) -> Finding:
-    simulated = sharing.simulate(seed)
+    simulated = simulate_daemon(seed)
     return str(simulated), simulated.rows
 
 

@@ -8,19 +8,18 @@ __all__ = ["Breach", "Divergence", "NotATraceError", "Process", "Replay", "Stay"
 if TYPE_CHECKING:
     from fsmkv.trace.check import Breach
     from fsmkv.trace.reader import NotATraceError
-    from fsmkv.trace.rerun import Divergence
+    from fsmkv.trace.rerun import Divergence, Process, Replay, replay
     from fsmkv.trace.story import Stay, Story
-    from fsmkv.trace.summary import Process, Replay, replay
 else:
     _HOMES = {
         "Breach": "check",
         "Divergence": "rerun",
         "NotATraceError": "reader",
-        "Process": "summary",
-        "Replay": "summary",
+        "Process": "rerun",
+        "Replay": "rerun",
         "Stay": "story",
         "Story": "story",
-        "replay": "summary",
+        "replay": "rerun",
     }
 
     def __getattr__(name: str) -> object:

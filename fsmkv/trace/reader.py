@@ -20,8 +20,7 @@ import msgspec
 from fsmkv.errors import Error
 from fsmkv.trace.format import FORMAT_VERSION, Header, with_stand_ins
 from fsmkv.trace.kinds import ENGINE, Kind
-from fsmkv.trace.node_check import DaemonCheck, NodeCheck, RelayCheck, WorkerCheck
-from fsmkv.trace.node_kinds import DAEMON_KIND, RELAY, WORKER_KIND
+from fsmkv.trace.node import DAEMON_KIND, RELAY, WORKER_KIND, DaemonCheck, NodeCheck, RelayCheck, WorkerCheck
 from fsmkv.trace.record import HEADER_START, newest_name, older_names
 
 # The kinds of core that a trace can be of.

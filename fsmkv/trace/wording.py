@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from fsmkv.trace.format import closed
+from fsmkv.trace.rerun import Process
 from fsmkv.trace.story import AttemptName, Story
-from fsmkv.trace.summary import Process
 
 _PREPOSITIONS = {
     "offer": "to",

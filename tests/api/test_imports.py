@@ -19,7 +19,8 @@ DEPENDENCIES = {"attr", "attrs", "msgspec", "numpy", "transitions"}
 THEIRS = {"six", "typing_extensions", "cython_runtime"}
 LEFT_OUT = (
     *("fsmkv.cli", "fsmkv.integrations", "fsmkv.node", "fsmkv.testing"),
-    *("fsmkv.handlers.sharing", "fsmkv.handlers.signals", "fsmkv.machines.drawing", "transitions.extensions"),
+    *("fsmkv.handlers.daemon", "fsmkv.handlers.locking", "fsmkv.handlers.signals"),
+    *("fsmkv.machines.drawing", "transitions.extensions"),
     *("fsmkv.transports.mpi", "fsmkv.transports.nixl", "fsmkv.transports.staging", "fsmkv.transports.ucx"),
     *("importlib.metadata", "multiprocessing"),
 )

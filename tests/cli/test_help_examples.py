@@ -14,7 +14,7 @@ from importlib.util import find_spec
 import pytest
 
 import fsmkv
-from fsmkv.node.sharing.segment import NAME_VARIABLE
+from fsmkv.node.segment import NAME_VARIABLE
 from support import double, runs, surface
 
 EXAMPLES = [example for name, _ in surface.commands() for example in surface.examples(name)]

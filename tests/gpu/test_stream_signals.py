@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import fsmkv
-from fsmkv.node.signals import LayerQueue, streams
+from fsmkv.node.signals import LayerQueue
+from fsmkv.node.signals.producer import CUDA_DRIVER
 from support.contents import LAYOUT, PATIENCE
 from support.gpus import real_only, torch_with_cuda
 from support.signals import Declarations, fresh_words, read_words
@@ -86,7 +87,7 @@ def test_the_callback_runs_while_python_holds_the_gil(cupy, words):
         step = producer.begin_step()
         model.run(0)
         producer.layer_done(0, stream)
-        assert ctypes.PyDLL(streams.DRIVER).cuStreamSynchronize(ctypes.c_void_p(stream.ptr)) == 0
+        assert ctypes.PyDLL(CUDA_DRIVER).cuStreamSynchronize(ctypes.c_void_p(stream.ptr)) == 0
         assert read_words(words) == (step, 0)
 
 

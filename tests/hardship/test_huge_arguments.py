@@ -7,7 +7,7 @@ import pytest
 
 import fsmkv
 from fsmkv.node import Worker
-from fsmkv.node.signals import messages
+from fsmkv.node.signals import queue
 from support import shortages
 from support.contents import LAYOUT
 
@@ -34,7 +34,7 @@ def refusals_with_little_memory():
             lambda huge: fsmkv.Transceiver(engine, huge(ADDRESS)),
             lambda huge: fsmkv.Layout(4, 1, 1, "uint8", 1, own_layers=huge(0)),
             lambda huge: Worker(huge(0)),
-            lambda huge: messages.checked_chunks(huge((0, 0, 0))),
+            lambda huge: queue.checked_chunks(huge((0, 0, 0))),
         ]
         kinds = [
             lambda _: range(10**9),

@@ -6,7 +6,7 @@ import pytest
 
 from fsmkv import Engine, Error
 from fsmkv.node import Worker
-from fsmkv.node.sharing.segment import Segment
+from fsmkv.node.segment import Segment
 from fsmkv.node.signals import LayerQueue
 from fsmkv.trace import NotATraceError, replay
 from support import shortages

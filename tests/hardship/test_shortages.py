@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fsmkv import Error, Layout
-from fsmkv.node.sharing.segment import Segment
+from fsmkv.node.segment import Segment
 from fsmkv.transports import room
 from support import hosts, resident, shortages
 from support.nodes import Node

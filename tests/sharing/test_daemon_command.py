@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
-from fsmkv.node.sharing.service import Service
+from fsmkv.node.daemon import Service
 from fsmkv.trace import replay
 from support import sharing
 from support.contents import PATIENCE, eventually
@@ -55,7 +55,7 @@ def test_with_no_options_it_serves_host_memory_until_sigterm(bare, command):
 
 
 def test_the_segment_appears_only_once_its_pool_is_published(bare, command):
-    stop_at_the_pool = "import os, signal; from fsmkv.node.sharing import pools; publish = pools.publish\n"
+    stop_at_the_pool = "import os, signal; from fsmkv.node import pools; publish = pools.publish\n"
     stop_at_the_pool += (
         "pools.publish = lambda *a, **k: (signal.raise_signal(signal.SIGSTOP), publish(*a, **k))"
     )

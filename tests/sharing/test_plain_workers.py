@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 
 from fsmkv.entities.daemon import Core, Settings
-from fsmkv.node import LockTimeoutError
-from fsmkv.node.sharing import offsets
-from fsmkv.node.sharing.daemon import Daemon
-from fsmkv.node.sharing.processes import Processes
-from fsmkv.node.sharing.segment import Segment
+from fsmkv.node import LockTimeoutError, offsets
+from fsmkv.node.daemon import Daemon
+from fsmkv.node.processes import Processes
+from fsmkv.node.segment import Segment
 from support.contents import PATIENCE, eventually
 from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
 

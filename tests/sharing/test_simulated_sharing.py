@@ -2,18 +2,18 @@
 
 import pytest
 
-from fsmkv.handlers.sharing import members, requests
-from fsmkv.node.sharing import locks
+from fsmkv.handlers import daemon
+from fsmkv.node import locks
 from fsmkv.testing import BreachError
-from fsmkv.testing.sharing import simulate
+from fsmkv.testing.daemon import simulate_daemon
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "stand_in", "complaint"),
     [
         (locks, "take_back", lambda *_, **__: None, "wedged"),
-        (members, "on_locks_seen", lambda *_: None, "wedged"),
-        (requests, "deadline", lambda _: None, "wedged"),
+        (daemon, "on_locks_seen", lambda *_: None, "wedged"),
+        (daemon, "deadline", lambda _: None, "wedged"),
         (locks.FairLocks, "_take_one", lambda *_: True, "both hold"),
         (locks.FairLocks, "is_holding", lambda _: False, "nobody had touched"),
     ],
@@ -22,4 +22,4 @@ from fsmkv.testing.sharing import simulate
 def test_a_planted_bug_is_found(monkeypatch, owner, name, stand_in, complaint):
     monkeypatch.setattr(owner, name, stand_in)
     with pytest.raises(BreachError, match=complaint):
-        simulate(seed=0)
+        simulate_daemon(seed=0)

@@ -16,8 +16,8 @@ import pytest
 
 import fsmkv
 from fsmkv.node import DaemonLostError, EvictedError, LockTimeoutError, Worker
-from fsmkv.node.sharing import status
-from fsmkv.node.sharing.segment import Segment
+from fsmkv.node.daemon import read_status
+from fsmkv.node.segment import Segment
 from fsmkv.trace import replay
 from support import sharing
 from support.contents import PATIENCE, eventually
@@ -29,7 +29,7 @@ LAYOUT = fsmkv.Layout(layers=2, kv_heads=2, head_dim=8, dtype="float16", block_t
 def waiting(node, device=0):
     segment = Segment.attach(node.name)
     try:
-        return status.read(segment).devices[device].waiting
+        return read_status(segment).devices[device].waiting
     finally:
         segment.close()
 

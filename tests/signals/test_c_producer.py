@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fsmkv.entities.signals import STEPS
-from fsmkv.node.signals.segment import Segment
+from fsmkv.node.signals.words import SharedWords
 from support.contents import LAYOUT, PATIENCE, UNTOUCHED, blank, eventually, outcome_of
 from support.signals import Declarations, suffix_of
 
@@ -88,12 +88,12 @@ class Witness(Declarations):
 def slow_reader(monkeypatch):
     """Its loads are otherwise nanoseconds apart, and the producer would hardly ever write between them."""
 
-    def read_layer(segment, read=Segment.read_layer):
+    def read_layer(segment, read=SharedWords.read_layer):
         layer = read(segment)
         os.sched_yield()
         return layer
 
-    monkeypatch.setattr(Segment, "read_layer", read_layer)
+    monkeypatch.setattr(SharedWords, "read_layer", read_layer)
 
 
 @pytest.mark.usefixtures("slow_reader")

@@ -13,17 +13,16 @@ from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
 from fsmkv.entities import signals
-from fsmkv.handlers.signals import dispatch, slots
-from fsmkv.handlers.signals import words as word_handlers
-from fsmkv.machines.layer_signal import LAYER_SIGNAL
-from fsmkv.node.signals import word_source
+from fsmkv.handlers import signals as dispatch
+from fsmkv.handlers import signals as slots
+from fsmkv.handlers import signals as word_handlers
+from fsmkv.machines.signals import LAYER_SIGNAL
+from fsmkv.node.signals import words as word_source
 from fsmkv.testing import BreachError
 from fsmkv.testing.coverage import rows_never_reached, rows_taken
-from fsmkv.testing.signals import MOVES, SlotsRun, WordsRun, run_signals
-from fsmkv.testing.signals.run import SETTINGS
+from fsmkv.testing.signals import MOVES, SETTINGS, SlotsRun, WordsRun, run_signals
 from fsmkv.trace import replay
-from fsmkv.trace.node_check import SIGNALLED_FIRST
-from fsmkv.trace.node_kinds import RELAY
+from fsmkv.trace.node import RELAY, SIGNALLED_FIRST
 from fsmkv.trace.record import MIN_TRACE_BYTES, Recorder
 from support.contents import LAYOUT, PATIENCE, outcome_of
 from support.signals import Declarations
@@ -48,7 +47,7 @@ def layer_first(read_step, read_layer):
     return read_step(), layer
 
 
-def any_signal_in_the_slot(turn, request, sighting, catch_up=slots._catch_up):
+def any_signal_in_the_slot(turn, request, sighting, catch_up=slots._catch_up_with_slot):
     catch_up(turn, request, attrs.evolve(sighting, sent_after=request.since))
 
 
@@ -56,7 +55,7 @@ WEAK_SPOTS = {
     "torn read": (word_source, "read_pair", layer_first),
     "wrap": (word_handlers, "HALF_THE_STEPS", signals.STEPS - 1),
     "unseen restart": (word_source.WordSource, "_adopt", lambda *_: None),
-    "reused slot": (slots, "_catch_up", any_signal_in_the_slot),
+    "reused slot": (slots, "_catch_up_with_slot", any_signal_in_the_slot),
 }
 
 
@@ -96,7 +95,7 @@ def test_a_snapshot_at_any_moment_is_the_core(seed):
 
 def test_replay_catches_an_early_layer_though_the_core_agrees(tmp_path, monkeypatch):
     entries = run_signals(1).entries
-    monkeypatch.setattr(slots, "_catch_up", any_signal_in_the_slot)
+    monkeypatch.setattr(slots, "_catch_up_with_slot", any_signal_in_the_slot)
     result = replay(record(entries, tmp_path / "relay.jsonl"))
     assert result.divergence is None
     assert {breach.invariant for breach in result.breaches} == {SIGNALLED_FIRST}

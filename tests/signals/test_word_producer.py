@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 import fsmkv
-from fsmkv.node.signals import LayerWords, liveness, streams
+from fsmkv.node.signals import LayerWords
+from fsmkv.node.signals import producer as liveness
 from fsmkv.node.signals import producer as producer_module
+from fsmkv.node.signals import producer as streams
 from support.contents import LAYOUT
 from support.signals import path_of, read_words, write_word
 
@@ -161,7 +163,7 @@ def test_signals_that_wait_have_a_limit(words, advance_stream, monkeypatch):
 
 
 def test_mistakes_are_named(words, monkeypatch):
-    monkeypatch.setattr(streams, "DRIVER", "libnot-a-driver.so")
+    monkeypatch.setattr(streams, "CUDA_DRIVER", "libnot-a-driver.so")
     producer = words.producer()
     mistakes = {
         "must come before": lambda: producer.layer_done(0),

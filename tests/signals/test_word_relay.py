@@ -10,7 +10,7 @@ import pytest
 
 import fsmkv
 from fsmkv.entities.signals import STEPS
-from fsmkv.handlers.signals import requests
+from fsmkv.handlers import signals
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.signals import Declarations, failure_of, read_words, suffix_of, write_word
 
@@ -240,7 +240,7 @@ def test_a_relay_that_has_lost_its_producer_does_not_spin(words, relay, monkeypa
 def test_mistakes_are_named(words, relay, make_engine, monkeypatch, tmp_path):
     engine = make_engine()
     whole_offer = engine.offer("whole", engine.allocate(LAYOUT, 1), [0])
-    monkeypatch.setattr(requests, "MAX_FOLLOWED_REQUESTS", 1)
+    monkeypatch.setattr(signals, "MAX_FOLLOWED_REQUESTS", 1)
     kept = follow(relay, 9)
     mistakes = {
         "made with ready=False": lambda: relay.follow(whole_offer, 0),

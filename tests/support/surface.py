@@ -25,8 +25,8 @@ from fsmkv.cli.replay import document as replay
 from fsmkv.cli.run import summary
 from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
 from fsmkv.integrations.prometheus import Collector
-from fsmkv.node.sharing import status
-from fsmkv.node.sharing.segment import NAME_VARIABLE
+from fsmkv.node.daemon import NodeStatus
+from fsmkv.node.segment import NAME_VARIABLE
 from fsmkv.testing import Faults
 
 MODULES = [
@@ -47,8 +47,8 @@ JSON = {
     "fsmkv diagram": diagram.Report,
     "fsmkv bench": bench.Document,
     "fsmkv doctor": doctor.Report,
-    "fsmkv daemon": status.Status,
-    "fsmkv daemon status": status.Status,
+    "fsmkv daemon": NodeStatus,
+    "fsmkv daemon status": NodeStatus,
 }
 _FOR_VLLM = "FsmkvConnector"  # It makes the connector, and names its methods.
 _PROTOCOLS = {"__enter__": "with", "__await__": "await"}

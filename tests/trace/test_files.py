@@ -164,7 +164,7 @@ def test_a_kill_in_the_middle_of_a_rotation_loses_nothing(path, left):
 
 @pytest.mark.parametrize("limit", [LIMIT, 1 << 30])
 def test_recording_on_top_of_version_1_keeps_it_and_makes_it_private(tmp_path, limit):
-    for old in VERSION_1.iterdir():
+    for old in VERSION_1.glob("*.jsonl*"):
         shutil.copyfile(old, tmp_path / old.name).chmod(0o644)
     for name in ["decode.jsonl", "prefill.jsonl"] * 3:
         run(tmp_path / name, limit=limit)

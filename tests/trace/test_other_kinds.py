@@ -17,7 +17,7 @@ from fsmkv.node.recording import start_recording
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import Entry, Header
 from fsmkv.trace.kinds import Kind
-from fsmkv.trace.node_check import NodeCheck
+from fsmkv.trace.node import NodeCheck
 from fsmkv.trace.reader import KINDS, NODE_CHECKS
 from fsmkv.trace.record import MIN_TRACE_BYTES
 

@@ -10,11 +10,10 @@ from playwright.sync_api import expect, sync_playwright
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
 from fsmkv.trace import Replay, replay
-from fsmkv.trace import page as page_module
-from fsmkv.trace.page import PageExport
-from fsmkv.trace.rerun import Divergence
+from fsmkv.trace import export as page_module
+from fsmkv.trace.export import PageExport
+from fsmkv.trace.rerun import Divergence, Process
 from fsmkv.trace.story import Stay, Story
-from fsmkv.trace.summary import Process
 from support import eventful_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

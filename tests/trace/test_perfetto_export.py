@@ -9,7 +9,7 @@ from collections import defaultdict
 import pytest
 
 from fsmkv.trace import Replay, replay
-from fsmkv.trace.perfetto import PerfettoExport
+from fsmkv.trace.export import PerfettoExport
 from fsmkv.trace.story import Story
 from support import eventful_run
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from fsmkv.errors import Error
 from fsmkv.trace import Replay
-from fsmkv.trace.page import PageExport
-from fsmkv.trace.perfetto import PerfettoExport
+from fsmkv.trace.export import PageExport, PerfettoExport
 from fsmkv.trace.reader import has_header
 from fsmkv.trace.record import create_private
 from fsmkv.trace.story import Story

@@ -6,7 +6,7 @@ from pathlib import Path
 from fsmkv.trace import NotATraceError, Replay
 from fsmkv.trace.check import Breach
 from fsmkv.trace.reader import Line, parts_of
-from fsmkv.trace.summary import Process
+from fsmkv.trace.rerun import Process
 
 
 def located_breaches(result: Replay) -> Iterator[tuple[Breach, Path, int | None]]:

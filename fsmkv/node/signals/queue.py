@@ -1,22 +1,105 @@
 """Both ends of the per-query System V queue, which follows chunked prefill."""
 
+import itertools
 import os
+import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from fsmkv.entities.checks import flag, seconds
-from fsmkv.entities.signals import MAX_BATCH_SLOTS, SlotFollowed
+from fsmkv.entities.signals import (
+    MAX_BATCH_SLOTS,
+    MAX_CHUNKS_A_MESSAGE,
+    Chunk,
+    Event,
+    MessageRead,
+    ProducerLost,
+    SlotFollowed,
+)
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.layout.numbers import whole
+from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.native import Outlet
-from fsmkv.node.signals import messages
-from fsmkv.node.signals.access import LARGEST_INT32, PRIVATE, checked_mode, require_own
-from fsmkv.node.signals.producer import Producer
-from fsmkv.node.signals.relay import Relay, Transfer
+from fsmkv.node.signals.producer import (
+    LARGEST_INT32,
+    PRIVATE,
+    Producer,
+    ProducerProcess,
+    checked_mode,
+    require_own,
+)
+from fsmkv.node.signals.relay import Relay, Transfer, log
 from fsmkv.trace.record import MAX_TRACE_BYTES
+
+# The bytes of the per-query queue's messages.
+
+
+MESSAGE_TYPE = 1
+
+_HEAD = struct.Struct("=ii")  # the number of chunks, and the layer
+_CHUNK = struct.Struct("=iii")
+MESSAGE_BYTES = _HEAD.size + MAX_CHUNKS_A_MESSAGE * _CHUNK.size
+
+# Our addition, in the place of the last chunk, which others ignore: a mark that is no slot, and a moment.
+_STAMP = struct.Struct("=id")
+_STAMP_AT = MESSAGE_BYTES - _STAMP.size
+_MARK = -0x66736D6B
+
+
+def checked_chunks(chunks: Any) -> list[Chunk]:
+    """Those of a caller's that have tokens."""
+    listed: list[Any] = as_list("chunks", chunks, MAX_BATCH_SLOTS, "slots") if is_listing(chunks) else [None]
+    rows = [tuple(itertools.islice(row, 4)) if is_listing(row) else () for row in listed]
+    if any(len(row) != 3 for row in rows):
+        raise Error("chunks must be a list of (slot, tokens already cached, tokens in this step)")
+    checked = [
+        (
+            whole("slot", slot, 0, MAX_BATCH_SLOTS - 1),
+            whole("cached", cached, 0, LARGEST_INT32),
+            whole("tokens", tokens, 0, LARGEST_INT32),
+        )
+        for slot, cached, tokens in rows
+    ]
+    kept = [chunk for chunk in checked if chunk[2]]
+    if len(kept) > MAX_CHUNKS_A_MESSAGE:
+        raise Error(f"chunks lists {len(kept):,} slots; the limit is {MAX_CHUNKS_A_MESSAGE}")
+    for slot, following in itertools.pairwise(sorted(slot for slot, _, _ in kept)):
+        if slot == following:
+            raise Error(f"chunks lists slot {slot} twice")
+    return kept
+
+
+def pack_chunks(chunks: Iterable[Chunk]) -> bytes:
+    return b"".join(itertools.starmap(_CHUNK.pack, chunks))
+
+
+def encode(layer: int, packed_chunks: bytes, began_at: float) -> bytes:
+    """Chunks that fill the message leave no room for the stamp."""
+    signal = _HEAD.pack(len(packed_chunks) // _CHUNK.size, layer) + packed_chunks
+    return (signal.ljust(_STAMP_AT, b"\0") + _STAMP.pack(_MARK, began_at))[:MESSAGE_BYTES]
+
+
+def stamp_of(signal: bytes) -> float:
+    """When its step began, if its producer says; else 0."""
+    mark, began_at = _STAMP.unpack_from(signal, _STAMP_AT)
+    return float(began_at) if mark == _MARK else 0.0
+
+
+def decode(message: bytes, kind: int) -> tuple[int, tuple[Chunk, ...]] | None:
+    """The layer and the chunks, or None for what is no signal."""
+    if kind != MESSAGE_TYPE or len(message) != MESSAGE_BYTES:
+        return None
+    count, layer = _HEAD.unpack_from(message)
+    if not 0 <= count <= MAX_CHUNKS_A_MESSAGE or layer < 0:
+        return None
+    chunks = tuple(_CHUNK.iter_unpack(message[_HEAD.size : _HEAD.size + count * _CHUNK.size]))
+    is_sound = all(
+        0 <= slot < MAX_BATCH_SLOTS and cached >= 0 and tokens > 0 for slot, cached, tokens in chunks
+    )
+    return (layer, chunks) if is_sound else None
+
 
 _LARGEST_RANK = 255  # ftok keeps eight bits of its number
 _RECEIVE_BYTES = 1 << 16  # a longer message than the buffer would block the queue for good
@@ -54,8 +137,6 @@ class LayerQueue:
         record_limit: int = MAX_TRACE_BYTES,
     ) -> "QueueRelay":
         """The sender's end, for caches of this layout."""
-        from fsmkv.node.signals.queue_source import QueueSource  # it needs the extra
-
         return QueueRelay(
             lambda: QueueSource(self._name, self._open()), layout, timeout, record, record_limit
         )
@@ -102,9 +183,9 @@ class QueueProducer(Producer):
     def begin_step(self, chunks: Iterable[Sequence[int]]) -> None:
         """For each slot that this step prefills: the slot, its tokens already cached, and its tokens now."""
         self._open_outlet()
-        checked = messages.checked_chunks(chunks)
+        checked = checked_chunks(chunks)
         self._note_slots()
-        self._packed, self._slots = messages.pack_chunks(checked), [slot for slot, _, _ in checked]
+        self._packed, self._slots = pack_chunks(checked), [slot for slot, _, _ in checked]
         self._began_at = time.monotonic()
 
     def _note_slots(self) -> None:
@@ -113,7 +194,7 @@ class QueueProducer(Producer):
     def _signal_for(self, layer: int) -> bytes:
         if self._packed is None:
             raise Error("begin_step() must come before layer_done()")
-        return messages.encode(layer, self._packed, self._began_at)
+        return encode(layer, self._packed, self._began_at)
 
 
 class QueueRelay(Relay):
@@ -144,3 +225,62 @@ def _sysv_ipc() -> Any:
     except ImportError:
         raise Error("LayerQueue needs sysv_ipc. In a clone: pip install '.[sysv]'") from None
     return sysv_ipc
+
+
+# Reads the per-query queue, and notes who sent each message and when at the earliest.
+
+
+class QueueSource:
+    """The kernel names a queue's last sender, so any producer's death is seen once it has sent something."""
+
+    def __init__(self, name: str, queue: Any) -> None:
+        self.name = name
+        self._queue = queue
+        self._counted_at = 0.0  # whatever is still in the queue was sent after this
+        self._sender: int = queue.last_send_pid
+        self._producer = ProducerProcess(self._sender) if self._sender else None
+        if self._producer and self._producer.has_ended():
+            self._producer = None
+        self._has_warned = False
+
+    def read(self) -> Iterator[Event]:
+        has_ended = self._producer is not None and self._producer.has_ended()
+        sent_after, self._counted_at = self._counted_at, time.monotonic()
+        try:
+            received = list(self._receive(self._queue.current_messages))
+            sender = self._queue.last_send_pid
+        except (OSError, _sysv_ipc().Error) as problem:
+            raise Error(
+                f"the queue {self.name} cannot be read, and may have been removed: {problem}"
+            ) from None
+        if sender != self._sender:
+            if self._producer:
+                received = []  # each may be either's
+                yield ProducerLost("the producer was replaced")
+            self._sender, has_ended = sender, False
+            self._producer = ProducerProcess(sender) if sender else None  # 0 is one in another PID namespace
+        for message, kind in received:
+            if signal := decode(message, kind):
+                if signal[1]:
+                    stamp = stamp_of(message)  # one from the future is another clock's
+                    is_later = sent_after < stamp <= time.monotonic()
+                    yield MessageRead(*signal, stamp if is_later else sent_after)
+            elif not self._has_warned:
+                self._has_warned = True
+                log.warning("The queue %s holds messages that are not layer signals.", self.name)
+        if has_ended:
+            self._producer = None
+            yield ProducerLost("the producer has ended")
+
+    def wait(self, timeout: float) -> None:
+        time.sleep(timeout)
+
+    def close(self) -> None:
+        self._producer = None
+
+    def _receive(self, count: int) -> Iterator[tuple[bytes, int]]:
+        for _ in range(count):
+            try:
+                yield self._queue.receive(block=False)
+            except _sysv_ipc().BusyError:
+                return  # another consumer took it

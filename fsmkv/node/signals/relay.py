@@ -17,10 +17,10 @@ from fsmkv.entities.checks import seconds
 from fsmkv.entities.outcome import Status
 from fsmkv.entities.signals import Core, Event, Settings
 from fsmkv.errors import Error
-from fsmkv.handlers.signals import dispatch
+from fsmkv.handlers import signals as dispatch
 from fsmkv.layout.layout import Layout
 from fsmkv.node.recording import start_recording
-from fsmkv.trace.node_kinds import RELAY
+from fsmkv.trace.node import RELAY
 from fsmkv.trace.record import Recorder
 from fsmkv.transports import descriptors
 

@@ -1,23 +1,223 @@
 """Both ends of the step and layer words."""
 
+import contextlib
+import io
+import mmap
 import os
+import secrets
 import struct
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
+
+import posix_ipc
 
 from fsmkv.entities.checks import flag
-from fsmkv.entities.signals import STEPS, UNSET, StepFollowed
+from fsmkv.entities.signals import (
+    HALF_THE_STEPS,
+    STEPS,
+    UNSET,
+    Event,
+    ProducerFound,
+    ProducerLost,
+    StepFollowed,
+    WordsRead,
+)
 from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
-from fsmkv.node.signals import segment
-from fsmkv.node.signals.access import LARGEST_INT32, PRIVATE, checked_mode
-from fsmkv.node.signals.liveness import Process
-from fsmkv.node.signals.producer import Producer
+from fsmkv.native import Outlet, Words
+from fsmkv.node.signals.producer import (
+    LARGEST_INT32,
+    PRIVATE,
+    Producer,
+    ProducerLock,
+    ProducerProcess,
+    checked_mode,
+    require_own,
+)
 from fsmkv.node.signals.relay import Relay, Transfer
-from fsmkv.node.signals.segment import Names, Segment
-from fsmkv.node.signals.word_source import WordSource
 from fsmkv.trace.record import MAX_TRACE_BYTES
+
+# The shared-memory objects behind the step and layer words.
+
+
+WORD_BYTES = 4
+OWNER_BYTES = 8
+
+
+class Names(NamedTuple):
+    step: str
+    layer: str
+    owner: str  # our addition, which FastDeploy neither needs nor sees
+
+
+class Owner(NamedTuple):
+    """The latest of our producers."""
+
+    incarnation: int
+    first_step: int
+
+
+def read_pair(read_step: Callable[[], int], read_layer: Callable[[], int]) -> tuple[int, int]:
+    """A step, and a layer that is that step's or else unset.
+
+    The producer unsets the layer before it moves the step. So a layer that is read after a step is not an
+    earlier step's, and one that is read before the same step again is not a later step's.
+    """
+    step, layer, step_again = read_step(), read_layer(), read_step()
+    return step_again, layer if step_again == step else UNSET
+
+
+class SharedWords:
+    """Each object is created if it is missing, whichever end comes first."""
+
+    def __init__(self, names: Names, mode: int) -> None:
+        self._names, self._mode = names, mode
+        self.step, is_step_new = self._map(names.step, WORD_BYTES)
+        self.layer, is_layer_new = self._map(names.layer, WORD_BYTES)
+        self._owner, _ = self._map(names.owner, OWNER_BYTES)
+        self.is_new = is_step_new or is_layer_new
+        self.lock = ProducerLock(self._open(names.owner, OWNER_BYTES)[0])
+
+    def read_step(self) -> int:
+        return self.step.load32(0)
+
+    def read_layer(self) -> int:
+        return self.layer.load32(0)
+
+    def unset(self) -> None:
+        self.step.store32(0, UNSET)
+        self.layer.store32(0, UNSET)
+
+    def owner(self) -> Owner:
+        return Owner(*divmod(self._owner.load64(0), 1 << 32))
+
+    def announce(self, first_step: int) -> None:
+        """Only for the holder of the lock."""
+        self._owner.store64(0, (secrets.randbits(32) | 1) << 32 | first_step)
+
+    def outlet(self) -> Outlet:
+        with (
+            self._open(self._names.step, WORD_BYTES)[0] as step,
+            self._open(self._names.layer, WORD_BYTES)[0] as layer,
+            _refusals(self._names.step, "mapped"),
+        ):
+            return Outlet(step=step.fileno(), layer=layer.fileno())
+
+    def _map(self, name: str, size: int) -> tuple[Words, bool]:
+        file, is_new = self._open(name, size)
+        with file, _refusals(name, "mapped"):
+            return Words(mmap.mmap(file.fileno(), size)), is_new
+
+    def _open(self, name: str, size: int) -> tuple[io.FileIO, bool]:
+        with _refusals(name, "opened"), contextlib.ExitStack() as on_failure:
+            memory, is_new = _open_or_create(f"/{name}", self._mode)
+            file = on_failure.enter_context(io.FileIO(memory.fd, "r+"))
+            status = os.fstat(memory.fd)
+            require_own(f"the shared memory {name!r}", status.st_uid, self._mode)
+            if status.st_size not in (0, size):
+                raise Error(f"the shared memory {name!r} has {status.st_size:,} bytes, not {size}")
+            if is_new:
+                os.fchmod(memory.fd, self._mode)  # whatever the umask
+            os.posix_fallocate(memory.fd, 0, size)  # so that a full folder is an error, and no SIGBUS
+            on_failure.pop_all()
+            return file, is_new
+
+
+def unlink(names: Names) -> None:
+    for name in names:
+        with _refusals(name, "removed"), contextlib.suppress(posix_ipc.ExistentialError):
+            posix_ipc.unlink_shared_memory(f"/{name}")
+
+
+@contextlib.contextmanager
+def _refusals(name: str, use: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, MemoryError, posix_ipc.Error) as problem:
+        raise Error(f"the shared memory {name!r} cannot be {use}: {problem}") from None
+
+
+def _open_or_create(name: str, mode: int) -> tuple[posix_ipc.SharedMemory, bool]:
+    try:
+        return posix_ipc.SharedMemory(name, posix_ipc.O_CREX, mode), True
+    except posix_ipc.ExistentialError:
+        return posix_ipc.SharedMemory(name), False
+
+
+# Reads the step and layer words, and works out whose they are.
+
+
+class WordSource:
+    """A successor's first step would make a dead producer's last look complete, so none is taken for it."""
+
+    def __init__(self, name: str, segment: SharedWords, resume: bool | None) -> None:
+        self.name = name
+        self._segment = segment
+        self._producer: ProducerLock | ProducerProcess | None = None
+        self._is_lost = False
+        self._seen = UNSET, UNSET
+        self._layer = UNSET  # as last read, whoever wrote it
+        self._news: list[Event] = []
+        with segment.lock.keeping_producers_out() as is_free:
+            self._owner = segment.owner()
+            if resume is False or (is_free and (resume is None or segment.is_new)):
+                segment.unset()
+                if not is_free:
+                    self._producer = segment.lock
+            elif is_free:  # the caller vouches for what came before
+                self._adopt(None, segment.read_step() - HALF_THE_STEPS)
+            else:
+                self._adopt(segment.lock, self._owner.first_step)
+
+    def watch(self, process: ProducerProcess) -> None:
+        if isinstance(self._producer, ProducerLock) or (self._producer and self._producer.pid == process.pid):
+            return
+        if self._producer or self._is_lost:
+            self._adopt(process, self._segment.read_step() + 1)
+        self._producer = process
+
+    def read(self) -> Iterator[Event]:
+        # In this order: words that are read while the owner stays the same are that owner's.
+        has_ended = self._producer is not None and self._producer.has_ended()
+        words = read_pair(self._segment.read_step, self._segment.read_layer)
+        self._layer = words[1]
+        if (owner := self._segment.owner()) != self._owner:
+            self._owner = owner
+            self._adopt(self._segment.lock, owner.first_step)
+        if self._news:
+            news, self._news = self._news, []
+            yield from news
+            yield from self.read()
+            return
+        if (
+            isinstance(self._producer, ProducerProcess)
+            and words[0] != self._seen[0]
+            and self._producer.has_ended()
+        ):
+            has_ended, words = True, self._seen  # the new step may be a successor's
+        if words != self._seen:
+            self._seen = words
+            yield WordsRead(*words)
+        if has_ended:
+            self._producer, self._is_lost = None, True
+            yield ProducerLost("the producer has ended")
+
+    def wait(self, timeout: float) -> None:
+        """Our own producers end the wait at once."""
+        self._segment.layer.wait(0, self._layer, timeout)
+
+    def close(self) -> None:
+        self._segment.lock.close()
+
+    def _adopt(self, producer: ProducerLock | ProducerProcess | None, first_step: int) -> None:
+        if self._producer:
+            self._news.append(ProducerLost("the producer was replaced"))
+        self._news.append(ProducerFound(self._segment.read_step(), first_step % STEPS))
+        self._producer, self._is_lost, self._seen = producer, False, (UNSET, UNSET)
+
 
 _WRITES = struct.Struct("=ii")  # the layer word; then the step word, unless it is UNSET
 
@@ -47,7 +247,7 @@ class LayerWords:
 
     def producer(self) -> "WordProducer":
         """Prefill's end. It makes the words if there are none, and raises if another producer has them."""
-        return WordProducer(self.names.step, Segment(self.names, self._mode))
+        return WordProducer(self.names.step, SharedWords(self.names, self._mode))
 
     def relay(
         self,
@@ -64,7 +264,7 @@ class LayerWords:
         """
         resume = None if resume is None else flag("resume", resume)
         return WordRelay(
-            lambda: WordSource(self.names.step, Segment(self.names, self._mode), resume),
+            lambda: WordSource(self.names.step, SharedWords(self.names, self._mode), resume),
             layout,
             timeout,
             record,
@@ -73,7 +273,7 @@ class LayerWords:
 
     def unlink(self) -> None:
         """Remove the words. Neither end does, so that either can restart."""
-        segment.unlink(self.names)
+        unlink(self.names)
 
     def __repr__(self) -> str:
         return f"<fsmkv LayerWords {self.names.step!r}>"
@@ -82,7 +282,7 @@ class LayerWords:
 class WordProducer(Producer):
     """Made by `LayerWords.producer`, for one thread at a time. No signal waits for the GPU or the relay."""
 
-    def __init__(self, name: str, shared: Segment) -> None:
+    def __init__(self, name: str, shared: SharedWords) -> None:
         super().__init__(shared.outlet())
         self._held.callback(shared.lock.close)
         if not shared.lock.claim():
@@ -139,7 +339,7 @@ class WordRelay(Relay):
 
     def watch(self, pid: int) -> None:
         """Name the process of a producer that is not ours, and of each successor, so that deaths are seen."""
-        process = Process(whole("pid", pid, 1, LARGEST_INT32))
+        process = ProducerProcess(whole("pid", pid, 1, LARGEST_INT32))
         if process.has_ended():
             raise Error(f"there is no process {pid} to watch")
         self._when_up_to_date(lambda: self._source.watch(process))

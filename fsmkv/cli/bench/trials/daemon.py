@@ -25,9 +25,9 @@ from fsmkv.cli.bench.contenders import Contender
 from fsmkv.cli.bench.errors import TrialError
 from fsmkv.cli.bench.reporting import figures
 from fsmkv.entities.daemon import HEARTBEAT_SECONDS, SUSPICION_SECONDS
-from fsmkv.node import Worker
-from fsmkv.node.sharing import offsets, registration
-from fsmkv.node.sharing.segment import Segment
+from fsmkv.node import Worker, offsets
+from fsmkv.node.segment import Segment
+from fsmkv.node.worker import register_through_mailbox
 
 _PATIENCE_SECONDS = 60.0
 _LOCKS_A_BATCH = 10  # few enough that most batches are not preempted
@@ -124,7 +124,7 @@ def _register(name: str) -> float:
 def _register_plainly(name: str) -> float:
     with contextlib.closing(Segment.attach(name)) as segment:
         began_at = time.perf_counter()
-        slot = registration.through_the_mailbox(segment, os.getpid(), 0, segment.now() + _PATIENCE_SECONDS)
+        slot = register_through_mailbox(segment, os.getpid(), 0, segment.now() + _PATIENCE_SECONDS)
         seconds = time.perf_counter() - began_at
         segment.words.store32(offsets.OWNERS[slot], 0)
     return seconds

@@ -1,0 +1,332 @@
+"""Writes a replay as one HTML page that needs no network.
+
+The traces' text reaches the page only as JSON, and its scripts put that on the screen only as text nodes.
+"""
+
+import base64
+import bisect
+import hashlib
+import itertools
+import json
+import math
+import tempfile
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from importlib import resources
+from string import Template
+from typing import Any, BinaryIO
+
+import msgspec
+
+from fsmkv.machines.offer import OFFER
+from fsmkv.machines.pull import PULL
+from fsmkv.trace import wording
+from fsmkv.trace.check import MAX_UNPAIRED_ATTEMPTS
+from fsmkv.trace.reader import KINDS
+from fsmkv.trace.rerun import Replay
+from fsmkv.trace.story import AttemptName, Story
+
+MAX_PAGE_OPERATIONS = 50_000
+MAX_PAGE_STAGES = 1_000_000
+
+_SCRIPTS = ("text.js", "timeline.js", "story.js", "machines.js", "page.js")
+_UNTROUBLED = ("OK", "NONE")
+
+Json = dict[str, Any]
+
+
+class PageExport:
+    """Give `add` to `replay` as its `on_story`, then `write`. The page opens at `key`, if there is one.
+
+    Past its limits it drops the oldest stories: first those that went well, then failed ones, then open ones.
+    """
+
+    def __init__(self, key: str | None = None) -> None:
+        self._key = key
+        self._well: deque[Story] = deque()
+        self._failed: deque[Story] = deque()
+        self._open: deque[Story] = deque()
+        self._troubled_keys: Counter[str] = Counter()
+        self._seen = self._stages = 0
+
+    def add(self, story: Story) -> None:
+        self._seen += 1
+        self._stages += len(story.states)
+        if story.status in _UNTROUBLED and story.key != self._key:
+            self._well.append(story)
+        else:
+            self._keep_longer(story)
+        while self._count() > MAX_PAGE_OPERATIONS or self._stages > MAX_PAGE_STAGES:
+            self._make_room()
+
+    def write(self, result: Replay, file: BinaryIO) -> None:
+        style, script = _source("page.css"), "\n".join(map(_source, _SCRIPTS))
+        # In ASCII and without "<", no text can end the element that holds it.
+        data = json.dumps(self._data(result), separators=(",", ":")).replace("<", "\\u003c")
+        policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
+        page = Template(_source("page.html")).substitute(policy=policy, style=style, script=script, data=data)
+        file.write(page.encode())
+
+    def _count(self) -> int:
+        return len(self._well) + len(self._failed) + len(self._open)
+
+    def _keep_longer(self, story: Story) -> None:
+        (self._open if story.status == "OPEN" or story.key == self._key else self._failed).append(story)
+        self._troubled_keys[story.key] += 1
+
+    def _make_room(self) -> None:
+        if self._well:
+            story = self._well.popleft()
+            if story.key in self._troubled_keys:  # it helps to explain the trouble
+                self._keep_longer(story)
+                return
+        else:
+            story = (self._failed or self._open).popleft()
+            self._troubled_keys[story.key] -= 1
+            if not self._troubled_keys[story.key]:
+                del self._troubled_keys[story.key]
+        self._stages -= len(story.states)
+
+    def _data(self, result: Replay) -> Json:
+        offsets = {process.incarnation: process.clock_offset for process in result.processes}
+        kept = dict.fromkeys([*self._well, *self._failed, *self._open, *result.slowest])
+        starts = {story: story.began_at + offsets[story.incarnation] for story in kept}
+        origin = min(starts.values(), default=0.0)
+        by_key: dict[str, list[Story]] = {}
+        for story in sorted(starts, key=starts.__getitem__):
+            by_key.setdefault(story.key, []).append(story)
+        # A side that was dropped here, or never read, is not one on which its trace is silent.
+        is_whole = len(kept) == self._seen and result.divergence is None
+        requests = [
+            {
+                "key": key,
+                "attempts": [
+                    {
+                        "moment": wording.moment(starts[attempt[0]]),
+                        "sides": [_operation(story, starts[story] - origin) for story in attempt],
+                    }
+                    for attempt in wording.attempts(stories)
+                ],
+                "silences": list(wording.missing_sides(stories, result.processes)) if is_whole else [],
+            }
+            for key, stories in by_key.items()
+        ]
+        return {
+            "key": self._key,
+            "origin": wording.moment(origin) if kept else None,
+            "faults": [str(fault) for fault in (result.divergence, *result.breaches) if fault],
+            "notes": [*result.notes, *self._omissions(len(kept))],
+            "processes": [
+                {
+                    "name": each.name,
+                    "address": each.address,
+                    "events": each.events,
+                    "fate": wording.fate(each),
+                }
+                for each in result.processes
+            ],
+            "requests": requests,
+            "machines": _machines(result),
+        }
+
+    def _omissions(self, kept: int) -> Iterator[str]:
+        if kept < self._seen:
+            yield (
+                f"This page is full: it leaves out {self._seen - kept:,} of {self._seen:,} operations. "
+                "It keeps open and failed requests first, then the latest. "
+                "fsmkv replay --key tells the story of any other."
+            )
+
+
+def _operation(story: Story, start: float) -> Json:
+    return {
+        "process": story.process,
+        "action": wording.action(story),
+        "status": story.status,
+        "why": wording.explanation(story),
+        "start": _rounded(start),
+        "seconds": _rounded(story.seconds),
+        "stages": [[each.state, each.trigger, _rounded(each.seconds)] for each in story.states],
+    }
+
+
+def _machines(result: Replay) -> list[Json]:
+    present = {process.kind for process in result.processes}
+    tables = {table: None for kind in KINDS.values() if kind.name in present for table in kind.tables}
+    return [
+        {
+            "name": table.name,
+            "states": [state.name for state in type(table.initial)],
+            "rows": [
+                [state.name, trigger.name, destination.name, result.rows[table.name, state, trigger]]
+                for (state, trigger), destination in table.rows.items()
+            ],
+        }
+        for table in sorted(tables, key=lambda table: table not in (PULL, OFFER))
+    ]
+
+
+def _rounded(seconds: float) -> float:
+    return round(seconds, 6) if math.isfinite(seconds) else 0.0  # JSON has no word for infinity
+
+
+def _source(name: str) -> str:
+    return resources.files(__package__).joinpath("page_files", name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+# Writes stories as Chrome JSON trace events, which Perfetto opens.
+#
+# The clocks can be aligned only once the replay is over, so the events wait in a temporary file until then.
+
+
+_FARTHEST_SECONDS = 1e12  # an edited trace can hold any time
+
+Event = dict[str, Any]
+
+
+class _Place(msgspec.Struct, frozen=True, array_like=True):
+    """Where an operation begins, in microseconds of its own process's clock."""
+
+    process: int
+    lane: int
+    time: int
+
+
+class _Slice(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    place: _Place
+    microseconds: int
+    name: str
+    category: str
+    details: dict[str, str | int]
+
+
+class _Flow(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    sides: tuple[_Place, _Place]
+
+
+_decode = msgspec.json.Decoder(_Slice | _Flow).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class _Lanes:
+    """One process's tracks. Slices that overlap cannot share one, unless they nest."""
+
+    def __init__(self, process: int, first_time: int) -> None:
+        self.process, self.first_time = process, first_time
+        self._ends: list[tuple[int, int]] = []  # when each lane falls free, in order
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def place(self, start: int, end: int) -> _Place:
+        """Operations come as they end, so the lane that fell free last leaves the most room for the rest."""
+        free = bisect.bisect_left(self._ends, (start, 0))
+        lane = self._ends.pop(free - 1)[1] if free else len(self._ends)
+        bisect.insort(self._ends, (end, lane))
+        self.first_time = min(self.first_time, start)
+        return _Place(self.process, lane, start)
+
+
+class PerfettoExport:
+    """Give `add` to `replay` as its `on_story`. Then `write`, and `close`."""
+
+    def __init__(self) -> None:
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lanes: dict[str, _Lanes] = {}  # by incarnation
+        self._unpaired: OrderedDict[AttemptName, _Place] = OrderedDict()
+
+    def add(self, story: Story) -> None:
+        start = _microseconds(story.began_at)
+        end = max(_microseconds(story.ended_at), start + 1)
+        if story.incarnation not in self._lanes:
+            self._lanes[story.incarnation] = _Lanes(len(self._lanes), start)
+        place = self._lanes[story.incarnation].place(start, end)
+        records = [*_slices(story, place, end), *self._flows(story, place)]
+        self._spool.writelines(_encode(record) + b"\n" for record in records)
+
+    def write(self, result: Replay, file: BinaryIO) -> None:
+        separator = b"\n"
+        file.write(b'{"traceEvents":[')
+        for event in self._events(result):
+            file.write(separator + _encode(event))
+            separator = b",\n"
+        file.write(b"\n]}\n")
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _flows(self, story: Story, place: _Place) -> Iterator[_Flow]:
+        for attempt in story.attempts:
+            if other := self._unpaired.pop(attempt, None):
+                yield _Flow((other, place))
+            else:
+                self._unpaired[attempt] = place
+                if len(self._unpaired) > MAX_UNPAIRED_ATTEMPTS:
+                    self._unpaired.popitem(last=False)
+
+    def _events(self, result: Replay) -> Iterator[Event]:
+        # Perfetto wants a thread's id to be unique across processes, and its first to be the process's.
+        ids: dict[int, int] = {}
+        offsets: dict[int, int] = {}
+        next_id = 1
+        for process in result.processes:
+            lanes = self._lanes.get(process.incarnation)
+            name = f"{process.name} ({process.address})".encode(errors="backslashreplace").decode()
+            yield from _track_names(next_id, name, len(lanes or ()))
+            if lanes:
+                ids[lanes.process], offsets[lanes.process] = next_id, _microseconds(process.clock_offset)
+            next_id += 1 + len(lanes or ())
+        origin = min((each.first_time + offsets[each.process] for each in self._lanes.values()), default=0)
+
+        def located(place: _Place) -> Event:
+            time = place.time + offsets[place.process] - origin
+            return {"pid": ids[place.process], "tid": ids[place.process] + 1 + place.lane, "ts": time}
+
+        flow_ids = itertools.count(1)
+        self._spool.seek(0)
+        for record in map(_decode, self._spool):
+            if isinstance(record, _Slice):
+                labels = {"name": record.name, "cat": record.category, "args": record.details}
+                yield {"ph": "X", **located(record.place), "dur": record.microseconds, **labels}
+            else:  # a flow cannot run back in time, so it leaves the side that began first
+                first, second = sorted(map(located, record.sides), key=lambda side: side["ts"])
+                flow = {"name": "transfer", "cat": "transfer", "id": next(flow_ids)}
+                yield {"ph": "s", **first, **flow}
+                yield {"ph": "f", "bp": "e", **second, **flow}
+
+
+def _slices(story: Story, place: _Place, end: int) -> Iterator[_Slice]:
+    """The operation, and within it each state that lasted."""
+    details: dict[str, str | int] = {"key": story.key, "status": story.status, "peer": story.peer}
+    if story.outcome:
+        details["bytes"] = story.outcome.nbytes
+    if story.status != "OK":
+        details["reason"] = wording.explanation(story)
+    mark = "" if story.status in ("OK", "NONE") else f" [{story.status}]"
+    yield _Slice(place, end - place.time, f"{story.kind} {story.key}{mark}", "operation", details)
+
+    times = [*(stay.began_at for stay in story.states), story.ended_at]
+    for stay, (start, stop) in zip(story.states, itertools.pairwise(map(_microseconds, times)), strict=True):
+        if place.time <= start < stop <= end:
+            within = _Place(place.process, place.lane, start)
+            yield _Slice(within, stop - start, stay.state, "state", {"on": stay.trigger})
+
+
+def _track_names(process_id: int, name: str, lanes: int) -> Iterator[Event]:
+    yield {"ph": "M", "name": "process_name", "pid": process_id, "args": {"name": name}}
+    for thread_id in range(process_id + 1, process_id + 1 + lanes):
+        yield {
+            "ph": "M",
+            "name": "thread_name",
+            "pid": process_id,
+            "tid": thread_id,
+            "args": {"name": "lane"},
+        }
+
+
+def _microseconds(seconds: float) -> int:
+    return round(max(-_FARTHEST_SECONDS, min(_FARTHEST_SECONDS, seconds)) * 1e6)
