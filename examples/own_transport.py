@@ -18,7 +18,7 @@ import numpy as np
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.testing.contract import TransportContract
-from fsmkv.transports.base import Negotiation
+from fsmkv.transports.base import Negotiation, Transport
 from fsmkv.transports.copy_engine import CopyEngine
 
 HEADER = struct.Struct("<QQ")  # tag and length
@@ -28,7 +28,7 @@ def pieces(host: CopyEngine, walks: Sequence[CopyPlan]) -> deque[np.ndarray]:
     """Views of a cache. The two ends' walks give pieces of the same shapes, in the same order."""
     found = deque()
     for walk in walks:
-        views, blocks = host.memories[walk.cache].views, np.frombuffer(walk.blocks, "<u4")
+        views, blocks = host.memory.caches[walk.cache].views, np.frombuffer(walk.blocks, "<u4")
         size = views[0].shape[3]
         cuts = sorted({t for n in (size, walk.grain) for t in range((walk.start // n + 1) * n, walk.end, n)})
         for layer in walk.views:
@@ -77,7 +77,7 @@ class PiecewisePath:
         self.connection.close()
 
     def start(self, job: int, jobs: dict, work: object) -> None:
-        self.host.run_elsewhere(job, stop=lambda: self.end(job, errno.ECANCELED))
+        self.host.jobs.begin(job, stop=lambda: self.end(job, errno.ECANCELED))
         with self.lock:
             jobs[job] = work
             self.lock.notify()
@@ -88,7 +88,7 @@ class PiecewisePath:
         """Once a job is out of its table no thread can reach its blocks, and only then is it reported."""
         with self.lock:
             if self.reads.pop(job, None) is not None or self.sends.pop(job, None) is not None:
-                self.host.report(job, error)
+                self.host.jobs.report(job, error)
 
     def break_off(self) -> None:
         with self.lock:
@@ -135,9 +135,12 @@ class PiecewisePath:
                     self.end(job)
 
 
-async def open_path(meeting: Negotiation, host: CopyEngine) -> PiecewisePath:
-    return PiecewisePath(host, await meeting.another_connection())
+class Piecewise(Transport):
+    name = "piecewise"
+
+    async def connect(self, meeting: Negotiation) -> PiecewisePath:
+        return PiecewisePath(self.context.copy_engine, await meeting.another_connection())
 
 
 class TestPiecewise(TransportContract):
-    open_path = open_path
+    open_path = Piecewise

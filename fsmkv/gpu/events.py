@@ -98,7 +98,7 @@ class Watches:
             except cuda.CudaError as problem:
                 self._fail([number], problem)
 
-    def abandon(self, number: int) -> None:
+    def stop(self, number: int) -> None:
         self._wanted.discard(number)
 
     def finished(self) -> list[tuple[int, int | str]]:

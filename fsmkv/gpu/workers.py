@@ -10,8 +10,7 @@ from fsmkv import native
 from fsmkv.errors import Error
 from fsmkv.gpu import cuda, moves
 from fsmkv.gpu.device import Device, Lane
-
-Failure = int | str  # an errno, 0 for none, or the reason for a fault on this host
+from fsmkv.jobs import Failure
 
 
 class _Launch(NamedTuple):

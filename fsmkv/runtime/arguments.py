@@ -14,7 +14,6 @@ from fsmkv.gpu import cuda
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import addresses
-from fsmkv.transports import AUTO, choices
 from fsmkv.transports.memory import Order
 
 
@@ -79,12 +78,6 @@ def some_addresses(name: str, value: Any) -> tuple[str, ...]:
 
 
 # Checks on the options with which an engine or a cache is made.
-
-
-def transports(value: Any) -> tuple[str, ...]:
-    if not isinstance(value, str) or value not in choices():
-        raise Error(f"transport must be one of {', '.join(choices())}; not {value!r:.60}")
-    return AUTO if value == "auto" else (str(value),)
 
 
 def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:

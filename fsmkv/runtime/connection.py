@@ -18,12 +18,12 @@ from fsmkv.entities.events import Accepted, Connected, DialFailed, Event, LinkBr
 from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_MESSAGE_BYTES, MIB
 from fsmkv.entities.messages import AnyMessage
 from fsmkv.entities.outcome import Status
+from fsmkv.jobs import explain
 from fsmkv.runtime import addresses, handshake, negotiation
 from fsmkv.runtime.handshake import RefusedError
 from fsmkv.runtime.negotiation import Acceptor, Identity, Negotiated
 from fsmkv.runtime.reactor import Reactor
 from fsmkv.transports.base import Connection
-from fsmkv.transports.copy_engine import explain
 
 # A link's control connection: length-prefixed messages, and the first news of a peer's death.
 
@@ -320,7 +320,7 @@ class Network:
     def _keep(self, met: Negotiated, event: Connected | Accepted) -> None:
         with self._board.lock:  # the core must hear of the link before any of its messages
             channel = Channel(event.link, met.control, self._board, self._submit)
-            self._connections[event.link] = LinkConnections(channel, met.path)
+            self._connections[event.link] = LinkConnections(channel, met.connection)
             self._submit(event)
 
 

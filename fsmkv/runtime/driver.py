@@ -15,13 +15,14 @@ from fsmkv.entities.messages import BEATS, AnyMessage, Fetch
 from fsmkv.entities.records import Core, PullSource
 from fsmkv.errors import Error
 from fsmkv.handlers.dispatch import step
+from fsmkv.jobs import explain
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.runtime.completions import Completions
 from fsmkv.runtime.connection import Network, Submit
 from fsmkv.runtime.negotiation import Identity
 from fsmkv.runtime.reactor import Reactor
 from fsmkv.trace.record import Recorder
-from fsmkv.transports.copy_engine import CopyEngine, explain
+from fsmkv.transports.copy_engine import CopyEngine
 
 # Carries out the core's effects, and turns what comes of them into events.
 
@@ -44,7 +45,7 @@ class Performer:
         inbox: Completions,
         board: Reactor,
         network: Network,
-        host: CopyEngine,
+        copy_engine: CopyEngine,
         submit: Submit,
     ) -> None:
         self.drained = threading.Event()
@@ -52,7 +53,7 @@ class Performer:
         self._core = core
         self._board = board
         self._network = network
-        self._host = host
+        self._copy_engine = copy_engine
         self._submit = submit
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
@@ -70,7 +71,7 @@ class Performer:
             effects.Read: self._read,
             effects.Send: self._send,
             effects.CopyLocally: self._copy,
-            effects.Stop: lambda stop: host.stop(stop.job),
+            effects.Stop: lambda stop: copy_engine.jobs.stop(stop.job),
             effects.Wake: lambda wake: self._loop.call_soon_threadsafe(self._set_timer, wake.at),
         }
         # A caller may exit as soon as it hears, so these wait until the peers have been told.
@@ -81,7 +82,7 @@ class Performer:
             effects.Drained: lambda _: self.drained.set(),
             effects.Stopped: lambda _: self.stopped.set(),
         }
-        board.listen(host.fileno(), self._on_workers_news)
+        board.listen(copy_engine.jobs.fileno(), self._on_workers_news)
 
     def perform(self, batch: list[effects.Effect]) -> None:
         """In order, except that each link's messages go in one write."""
@@ -128,14 +129,12 @@ class Performer:
 
     def _copy(self, copy: effects.CopyLocally) -> None:
         self._targets[copy.job] = copy.targets
-        self._host.copy(copy.job, copy.sources, copy.targets)
+        self._copy_engine.copy(copy.job, copy.sources, copy.targets)
 
     def _filled(self, job: int, targets: tuple[CopyPlan, ...]) -> events.JobEnded:
         """A queue of `torch.multiprocessing` moves a tensor later, perhaps after the call has looked."""
         try:
-            for walk in targets:
-                if require_unmoved := self._host.memories[walk.cache].require_unmoved:
-                    require_unmoved("its cache")
+            self._copy_engine.memory.require_unmoved(targets)
         except Error as problem:
             return events.JobEnded(job, str(problem), is_local=True)
         return events.JobEnded(job)
@@ -145,14 +144,14 @@ class Performer:
         self._network.path(send.link).send(send.job, send.tag, send.sources)
 
     def _make_room_for(self, job: int, walks: tuple[CopyPlan, ...]) -> None:
-        if sum(map(self._host.measure, walks)) > LARGE_JOB_BYTES:
+        if sum(map(self._copy_engine.memory.nbytes, walks)) > LARGE_JOB_BYTES:
             is_alone = len(self._core.pulls) + self._core.readers == 1
             self._board.poller.expect(0.0, 0.0 if is_alone else GIVE_WAY_SECONDS)
             self._large_jobs.add(job)
 
     def _on_workers_news(self) -> None:
         batch: list[events.Event] = []
-        for number, error in self._host.finished():
+        for number, error in self._copy_engine.jobs.finished():
             self._large_jobs.discard(number)
             failure = explain(error) if error else None
             if (targets := self._targets.pop(number, None)) and not error:
@@ -208,6 +207,7 @@ class Driver:
         board: Reactor,
         listener: socket.socket,
         identity: Identity,
+        copy_engine: CopyEngine,
         new_number: Callable[[], int],
         recorder: Recorder | None,
     ) -> None:
@@ -217,7 +217,8 @@ class Driver:
         self._core = core
         self._inbox = inbox
         self._recorder = recorder
-        self._host = identity.host
+        self._copy_engine = copy_engine
+        self._transports = identity.transports
         self._loop = asyncio.get_running_loop()
         self._core_lock = threading.RLock()
         self._events: deque[events.Event] = deque()  # those being stepped, and any that interrupted them
@@ -225,10 +226,10 @@ class Driver:
         self._performing_thread = 0
         self._accepting = True
         self._network = Network(listener, identity, new_number, board, self.submit)
-        self._performer = Performer(core, inbox, board, self._network, self._host, self.submit)
+        self._performer = Performer(core, inbox, board, self._network, self._copy_engine, self.submit)
         self.drained, self.stopped = self._performer.drained, self._performer.stopped
         board.on_fault, board.is_amid_work = self.abort, self._holds_a_lock
-        board.takes_stand_ins = not self._host.depot  # whose library belongs to the progress thread
+        board.takes_stand_ins = all(transport.is_thread_safe for transport in self._transports)
 
     def submit(self, *batch: events.Event) -> bool:
         """False if the engine has stopped. Raises `Error` for a caller's mistake."""
@@ -289,13 +290,13 @@ class Driver:
         await self.board.dismiss_stand_ins()
         while self._performing_thread:
             await asyncio.sleep(0.001)
-        self.board.ignore(self._host.fileno())
+        self.board.ignore(self._copy_engine.jobs.fileno())
         try:
             await self._network.close()
-            if self._host.depot:
-                await self._host.depot.close()
+            for transport in self._transports:
+                await transport.close()
         finally:
-            self._host.close()
+            self._copy_engine.close()
             self._inbox.close(self.fault)
             if self._recorder:
                 self._recorder.close(self.fault)

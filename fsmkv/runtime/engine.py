@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
+from fsmkv import transports
 from fsmkv.entities import events, limits
 from fsmkv.entities.events import BackedOut, GroupCalled
 from fsmkv.entities.limits import MAX_GROUP_RANKS
@@ -257,8 +258,9 @@ class Engine(Transfers):
     It listens on `listen`, and tells peers `advertise` if that is given. Without a `secret` it serves only
     its own user, on loopback; `secret=False` trusts everyone. `lease` is how long a written offer waits for a
     reader, and `timeout` is a pull's default. `record` is the path of a trace of at most `record_limit`
-    bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct` or `mpi`, and `max_links` bounds
-    the number of peers. What crosses a network is checked; `checksum=False` on both ends exempts the payload.
+    bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct`, `mpi` or your own subclass of
+    `fsmkv.transports.Transport`, and `max_links` bounds the number of peers. What crosses a network is
+    checked; `checksum=False` on both ends exempts the payload.
     """
 
     def __init__(
@@ -266,7 +268,7 @@ class Engine(Transfers):
         *,
         listen: str = "127.0.0.1:0",
         advertise: str | None = None,
-        transport: str = "auto",
+        transport: str | type[transports.Transport] = "auto",
         lease: float = 30.0,
         timeout: float = 60.0,
         secret: str | bytes | Literal[False] | None = None,
@@ -275,7 +277,7 @@ class Engine(Transfers):
         max_links: int = limits.MAX_LINKS,
         checksum: bool = True,
     ) -> None:
-        transports, settings = arguments.transports(transport), arguments.settings(lease, timeout, max_links)
+        factories, settings = transports.resolve(transport), arguments.settings(lease, timeout, max_links)
         key, advertised = arguments.secret(secret), arguments.advertised(advertise)
         trace, checksum = checked_options(record, record_limit), arguments.flag("checksum", checksum)
         listener = negotiation.listen(
@@ -283,7 +285,7 @@ class Engine(Transfers):
         )
         address = arguments.own_address(listener, advertised)
         self._service = LiveService(
-            settings, listener, address, transports, key, trace, checksum=checksum, trusts_all=secret is False
+            settings, listener, address, factories, key, trace, checksum=checksum, trusts_all=secret is False
         )
 
     @property

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fsmkv import transports
 from fsmkv.entities import events
 from fsmkv.entities.records import Core, Settings
 from fsmkv.errors import Error
@@ -23,7 +24,7 @@ from fsmkv.runtime.negotiation import Identity
 from fsmkv.runtime.progress import ProgressThread
 from fsmkv.runtime.service import Answer, Fence, Service
 from fsmkv.trace.record import Recorder, Writer
-from fsmkv.transports import descriptors, library_of
+from fsmkv.transports import descriptors
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Memory, Order, allocate
 
@@ -34,7 +35,7 @@ class LiveService(Service):
         settings: Settings,
         listener: socket.socket,
         address: str,
-        transports: tuple[str, ...],
+        factories: tuple[transports.TransportFactory, ...],
         secret: bytes,
         trace: tuple[Path, int] | None,
         *,
@@ -43,36 +44,37 @@ class LiveService(Service):
     ) -> None:
         super().__init__(settings)
         self.address = address
-        self._shares_memory = "shm" in transports
         self._forked = False
         self._recorder: Recorder | None = None
         with ExitStack() as on_failure:
             on_failure.enter_context(listener)
             try:
-                library = library_of(transports[0])
-                names = (library.name,) if library else transports
+                self._copy_engine = copy_engine = CopyEngine()
+                on_failure.callback(copy_engine.close)
+                # Where it listens says nothing of where its peers are, since it may dial them.
+                self._transports = transports.start(
+                    factories, copy_engine, loopback_only=not (secret or trusts_all), checksum=checksum
+                )
+                names = tuple(transport.name for transport in self._transports)
                 features = () if checksum else (UNCHECKED_PAYLOAD,)
                 hello = Hello(secrets.token_hex(8), address, settings.lease, names, features=features)
                 core = Core(settings)
-                self._host = CopyEngine()
-                on_failure.callback(self._host.close)
-                if library:
-                    from fsmkv.transports.staging.depot import StagingPool  # other engines never load staging
-
-                    # Where it listens says nothing of where its peers are, since it may dial them.
-                    on_loopback = not (secret or trusts_all)
-                    self._host.depot = StagingPool(
-                        library, self._host, on_loopback=on_loopback, checksum=checksum
-                    )
                 if trace:
                     self._recorder = Recorder(*trace)
                     on_failure.callback(self._recorder.close, "the engine did not start")
                     descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
                     self._recorder.begin(core, hello.incarnation, address, time.monotonic(), time.time())
-                identity = Identity(hello, secret, self._host, trusts_all)
+                identity = Identity(hello, secret, self._transports, trusts_all)
                 self._progress = ProgressThread(
                     lambda board: Driver(
-                        core, self._inbox, board, listener, identity, self.new_number, self._recorder
+                        core,
+                        self._inbox,
+                        board,
+                        listener,
+                        identity,
+                        copy_engine,
+                        self.new_number,
+                        self._recorder,
                     )
                 )
             except (OSError, RuntimeError) as problem:
@@ -99,13 +101,17 @@ class LiveService(Service):
                 time.sleep(0.0001)
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
-        return allocate(layout, blocks, order, shared=self._shares_memory)
+        return allocate(layout, blocks, order, shared=any(each.maps_caches for each in self._transports))
 
     def hold_memory(self, cache: int, memory: Memory) -> None:
-        self._host.add(cache, memory)
+        self._copy_engine.add_cache(cache, memory)
+        for transport in self._transports:
+            transport.add_cache(cache)
 
     def drop_memory(self, cache: int) -> None:
-        self._host.remove(cache)
+        for transport in self._transports:
+            transport.remove_cache(cache)
+        self._copy_engine.remove_cache(cache)
 
     def close_when_dropped(self, cache: object, number: int) -> None:
         service, inbox, soon = weakref.ref(self), self._inbox, self._progress.call_soon
@@ -120,7 +126,7 @@ class LiveService(Service):
         return as_event(after)
 
     def watch_event(self, fence: Fence) -> None:
-        self._host.watch(fence.number, fence.event)
+        self._copy_engine.watch(fence.number, fence.event)
 
     @property
     def inbox(self) -> Completions:
@@ -133,8 +139,8 @@ class LiveService(Service):
 
     def statistics(self) -> dict[str, Any]:
         statistics = super().statistics()
-        if depot := self._host.depot:
-            statistics["staging"] = depot.statistics()
+        for transport in self._transports:
+            statistics |= transport.statistics()
         if self._recorder:
             fault = self._recorder.writer.fault
             statistics["trace"] = f"stopped, as {fault}" if fault else "recording"

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 import attrs
 import msgspec
 
-from fsmkv import transports
 from fsmkv.entities.events import Peer
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
@@ -29,8 +28,7 @@ from fsmkv.runtime.handshake import (
     prove_as_listener,
 )
 from fsmkv.transports import descriptors
-from fsmkv.transports.base import Connection, UnreachableError
-from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.base import Connection, Transport, UnreachableError
 from fsmkv.transports.stream import MAX_LANES
 
 _HELLO = msgspec.msgpack.Decoder(Hello)
@@ -43,14 +41,14 @@ class Identity:
 
     hello: Hello
     secret: bytes = attrs.field(repr=False)
-    host: CopyEngine
+    transports: Sequence[Transport]
     trusts_all: bool = False  # or else, without a secret, only its own user
 
 
 @attrs.frozen
 class Negotiated:
     control: socket.socket
-    path: Connection
+    connection: Connection
     peer: Peer
 
 
@@ -106,12 +104,12 @@ class TcpNegotiation:
         self.checksum = not (UNCHECKED_PAYLOAD in ours.features and UNCHECKED_PAYLOAD in theirs.features)
         first, second = (ours, theirs) if self.dialing else (theirs, ours)
         common = [name for name in dict.fromkeys(first.transports) if name in second.transports]
-        obstacle = "shm needs both on one host, in one network namespace and under one user"
+        available = {transport.name: transport for transport in identity.transports}
         for name in common:
             try:
-                if path := await transports.by_name(name)(self, identity.host):
-                    peer = Peer(theirs.incarnation, address, theirs.lease, name, aliases, is_stranger)
-                    return Negotiated(self._line.socket, path, peer)
+                connection = await available[name].connect(self)
+                peer = Peer(theirs.incarnation, address, theirs.lease, name, aliases, is_stranger)
+                return Negotiated(self._line.socket, connection, peer)
             except UnreachableError as problem:
                 obstacle = str(problem)
         here, there = "/".join(ours.transports), "/".join(theirs.transports)

@@ -18,7 +18,7 @@ from fsmkv.testing.signals import run_signals
 from fsmkv.testing.workloads.drills import run_drills
 from fsmkv.testing.workloads.seeded import run_seed
 from fsmkv.testing.workloads.state_machines import MACHINES, run_machine
-from fsmkv.transports import AUTO, TRANSPORTS
+from fsmkv.transports import AUTO, Transport
 
 SEEDS = 50
 EXAMPLES = 40
@@ -92,8 +92,8 @@ def _signals(seed: int) -> Finding:
     return f"{requests:,} requests from {len(runs)} runs", rows_taken(steps)
 
 
-def _contract(transport: str, _: int) -> Finding:
-    results = check_transport(TRANSPORTS[transport], shared_memory=transport == "shm")
+def _contract(transport: type[Transport], _: int) -> Finding:
+    results = check_transport(transport, shared_memory=transport.maps_caches)
     if breaches := [f"{clause}: {problem}" for clause, problem in results.items() if problem]:
         raise CheckFailedError("\n".join(breaches))
     return f"{len(results)} clauses", []
@@ -111,5 +111,5 @@ CHECKS: dict[str, Callable[[int], Finding]] = {
     "search": _search,
     "layer signals": _signals,
     "daemon": _daemon,
-    **{f"{transport} contract": partial(_contract, transport) for transport in AUTO},
+    **{f"{transport.name} contract": partial(_contract, transport) for transport in AUTO},
 }

@@ -1,8 +1,9 @@
 """What a transport must do. It moves bytes, and knows nothing of offers, leases or outcomes."""
 
 import socket
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
@@ -79,5 +80,37 @@ class Connection(Protocol):
         """Let go of the peer. Jobs that need it fail."""
 
 
-Transport = Callable[[Negotiation, CopyEngine], Awaitable[Connection | None]]
-"""Both ends call it at once, and both get a path or both get None."""
+class TransportContext:
+    """What an engine lends to its transports."""
+
+    def __init__(self, copy_engine: CopyEngine, *, loopback_only: bool, checksum: bool) -> None:
+        self.copy_engine = copy_engine
+        self.loopback_only = loopback_only
+        self.checksum = checksum
+
+
+class Transport(ABC):
+    """One engine's instance of a way to move bytes."""
+
+    name: str
+    is_thread_safe = False
+    maps_caches = False
+
+    def __init__(self, context: TransportContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    async def connect(self, negotiation: Negotiation) -> Connection:
+        """Both ends call it at once, and both get a connection or both raise `UnreachableError`."""
+
+    def add_cache(self, cache: int) -> None:
+        return
+
+    def remove_cache(self, cache: int) -> None:
+        return
+
+    def statistics(self) -> dict[str, Any]:
+        return {}
+
+    async def close(self) -> None:
+        return

@@ -38,6 +38,30 @@ class Memory:
             self.segment.close()
 
 
+class MemoryRegistry:
+    """One engine's caches, by number."""
+
+    def __init__(self) -> None:
+        self.caches: dict[int, Memory] = {}
+        self.pools: dict[int, native.Pool] = {}  # of the caches in host memory
+
+    def remove(self, cache: int) -> None:
+        self.pools.pop(cache, None)
+        if memory := self.caches.pop(cache, None):
+            memory.close()
+
+    def nbytes(self, plan: CopyPlan) -> int:
+        view = self.caches[plan.cache].views[0]
+        _, kv, _, _, dim = view.shape
+        return int(len(plan.views) * kv * plan.heads * (plan.end - plan.start) * dim * view.itemsize)
+
+    def require_unmoved(self, plans: Sequence[CopyPlan]) -> None:
+        """Raises `Error` if the owner of a registered tensor has moved it, so that no copy reaches it."""
+        for plan in plans:
+            if require_unmoved := self.caches[plan.cache].require_unmoved:
+                require_unmoved("its cache")
+
+
 def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memory:
     size = blocks * layout.block_bytes
     need = _need(blocks, size)

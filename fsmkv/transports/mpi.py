@@ -21,6 +21,7 @@ from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.base import UnreachableError
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load
+from fsmkv.transports.staging.path import StagedTransport
 from fsmkv.transports.staging.pool import Parcel, SlotPool
 
 _LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
@@ -178,3 +179,7 @@ def _is_all_here() -> bool:
     is_under_slurm = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
     counts = [(os.environ.get(here), os.environ.get(everywhere)) for here, everywhere in _COUNTS]
     return not is_under_slurm and all(here is None or here == everywhere for here, everywhere in counts)
+
+
+class MpiTransport(StagedTransport):
+    library = Mpi

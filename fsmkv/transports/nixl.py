@@ -27,6 +27,7 @@ from fsmkv.transports.staging.library import (
     load,
     ucx_settings,
 )
+from fsmkv.transports.staging.path import StagedTransport
 from fsmkv.transports.staging.pool import Parcel, SlotPool, address_of
 
 # A parcel in smaller pieces than this is staged, which is faster.
@@ -185,7 +186,7 @@ class NixlWire(Wire):
         host = self._nixl.host
         if not (listed := native.list_pieces(host.route(targets), offset, length, most)):
             return None
-        caches = [host.memories[walk.cache] for walk in targets]
+        caches = [host.memory.caches[walk.cache] for walk in targets]
         return self._read(place, np.frombuffer(listed, np.uint64).reshape(-1, 2), caches=caches)
 
     def close(self) -> None:
@@ -222,3 +223,11 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             merged.append((start, end))
     return merged
+
+
+class NixlTransport(StagedTransport):
+    library = Nixl
+
+
+class DirectNixlTransport(StagedTransport):
+    library = DirectNixl

@@ -23,7 +23,7 @@ from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports import descriptors, side
-from fsmkv.transports.base import Connection, Negotiation
+from fsmkv.transports.base import Connection, Negotiation, Transport, UnreachableError
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.devices.stretches import BoundPlan, reaches
 from fsmkv.transports.memory import Order, lay_out, route
@@ -35,6 +35,7 @@ PIECES_WORTH_PACKING = 128
 _SAMPLE_BYTES = 1 << 20
 _ROW_BYTES = 48
 _MARK_BYTES = 16
+_APART = "shm needs both on one host, in one network namespace and under one user"
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -73,9 +74,9 @@ class SharedPath(StreamPath):
         super().__init__(host, meeting.link, shared.pairs[:LANES], rings, meeting.dialing, checksum=False)
 
     def expose(self, cache: int) -> None:
-        memory = self._host.memories[cache]
+        memory = self._host.memory.caches[cache]
         exported = self._host.devices.exports.get(cache)
-        rows = b"" if memory.segment or exported else self._host.pools[cache].rows()
+        rows = b"" if memory.segment or exported else self._host.memory.pools[cache].rows()
         exposure = Exposure(cache, memory.order, rows, self._mark, exported)
         segments = [memory.segment.fileno()] if memory.segment else []
         with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
@@ -122,9 +123,13 @@ class SharedPath(StreamPath):
 
     def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         host = self._host
-        if len(sources) > 1 or sources[0].cache not in self._mapped or targets[0].cache not in host.pools:
+        if (
+            len(sources) > 1
+            or sources[0].cache not in self._mapped
+            or targets[0].cache not in host.memory.pools
+        ):
             return False
-        if host.measure(targets[0]) > AT_ONCE_BYTES:
+        if host.memory.nbytes(targets[0]) > AT_ONCE_BYTES:
             return False
         return native.copy_at_once(route(self._pools, sources), host.route(targets))
 
@@ -138,7 +143,7 @@ class SharedPath(StreamPath):
     def _is_worth_packing(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         if sources[0].cache not in self._pools:
             return False
-        sample = min(self._host.measure(targets[0]), _SAMPLE_BYTES)
+        sample = min(self._host.memory.nbytes(targets[0]), _SAMPLE_BYTES)
         return native.list_pieces(route(self._pools, sources[:1]), 0, sample, PIECES_WORTH_PACKING) is None
 
     def _read_with_gpu(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
@@ -147,7 +152,7 @@ class SharedPath(StreamPath):
         for walk, target in zip(sources, written, strict=True):
             pool = None
             if imported := self._imports.get(walk.cache):
-                device = self._host.memories[target.walk.cache].device
+                device = self._host.memory.caches[target.walk.cache].device
                 if device is None or not reaches(device, pool := imported.pool_for(device)):
                     return False
             read.append(BoundPlan(walk, target.nbytes, self._pools.get(walk.cache), pool))
@@ -155,18 +160,24 @@ class SharedPath(StreamPath):
         return True
 
 
-async def open_path(meeting: Negotiation, host: CopyEngine) -> Connection | None:
-    with ExitStack() as on_failure:
-        shared = await (side.call if meeting.dialing else side.answer)(meeting, on_failure)
-        if shared is None:
-            return None
-        path = SharedPath(host, meeting, shared)
-        if shared.rings:
-            shared.rings.close()  # the mapping stays
-        if len(shared.pairs) > LANES:
-            meeting.move_to(shared.pairs[LANES])
-        on_failure.pop_all()
-        return path
+class ShmTransport(Transport):
+    name = "shm"
+    is_thread_safe = maps_caches = True
+
+    async def connect(self, meeting: Negotiation) -> Connection:
+        with ExitStack() as on_failure:
+            shared = await (side.call if meeting.dialing else side.answer)(meeting, on_failure)
+            if shared is None:
+                raise UnreachableError(
+                    "shm needs both on one host, in one network namespace and under one user"
+                )
+            path = SharedPath(self.context.copy_engine, meeting, shared)
+            if shared.rings:
+                shared.rings.close()  # the mapping stays
+            if len(shared.pairs) > LANES:
+                meeting.move_to(shared.pairs[LANES])
+            on_failure.pop_all()
+            return path
 
 
 def _mapped_pool(cache: Geometry, order: Order, segment: io.FileIO) -> native.Pool:

@@ -75,4 +75,4 @@ class StreamPath(Connection):
             if self._lanes:
                 self._host.workers.send(part, self._stream, tag, flat(window.memory), offset)
             else:
-                self._host.report(part, errno.ECONNABORTED)
+                self._host.jobs.report(part, errno.ECONNABORTED)

@@ -7,7 +7,7 @@ import struct
 from contextlib import ExitStack
 
 from fsmkv.native import linux
-from fsmkv.transports.base import Connection, Negotiation
+from fsmkv.transports.base import Connection, Negotiation, Transport
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.stream import LANES, MAX_LANES, StreamPath
 
@@ -21,7 +21,15 @@ UNSENT_BYTES = 512 << 10
 _MIN_RTT = struct.Struct("=148xI")  # in `struct tcp_info`, in microseconds
 
 
-async def open_path(meeting: Negotiation, host: CopyEngine) -> Connection:
+class TcpTransport(Transport):
+    name = "tcp"
+    is_thread_safe = True
+
+    async def connect(self, meeting: Negotiation) -> Connection:
+        return await _open(meeting, self.context.copy_engine)
+
+
+async def _open(meeting: Negotiation, host: CopyEngine) -> Connection:
     with ExitStack() as on_failure:
 
         async def new_lane() -> socket.socket:

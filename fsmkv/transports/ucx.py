@@ -11,6 +11,7 @@ from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
+from fsmkv.transports.staging.path import StagedTransport
 from fsmkv.transports.staging.pool import Parcel, SlotPool
 
 _TAG_BYTES = 4
@@ -107,3 +108,7 @@ def _load_ucxx() -> Any:
             f'transport="ucx" cannot start: this process has already loaded another UCX, from {others[0]}. '
             "Import ucxx first, before MPI or whatever else brings it"
         ) from None
+
+
+class UcxTransport(StagedTransport):
+    library = Ucx

@@ -274,7 +274,7 @@ def test_a_forked_child_does_not_unmap_what_has_taken_the_place_of_a_peers_memor
 def test_a_peer_can_neither_write_a_segment_nor_resize_it(make_engine):
     engine = make_engine(transport="shm")
     _cache = engine.allocate(LAYOUT, 1)
-    (memory,) = engine._service._host.memories.values()
+    (memory,) = engine._service._copy_engine.memory.caches.values()
     with pytest.raises(PermissionError):
         mmap.mmap(memory.segment.fileno(), 0)
     with open(f"/proc/self/fd/{memory.segment.fileno()}", "r+b") as reopened:
@@ -330,7 +330,7 @@ def test_a_gibibyte_in_small_pieces_takes_under_100_mib_beyond_the_caches(transp
 
 
 def test_a_dropped_cache_is_closed_once_its_operations_have_ended(prefill, decode):
-    memories, target = prefill._service._host.memories, decode.allocate(LAYOUT, 1)
+    memories, target = prefill._service._copy_engine.memory.caches, decode.allocate(LAYOUT, 1)
     for _ in range(20):
         prefill.allocate(LAYOUT, 1)
     source = scramble(prefill.allocate(LAYOUT, 1))

@@ -46,6 +46,6 @@ def test_each_success_has_the_right_bytes_and_nothing_is_left_held(gpu, prefill,
                 successes += 1
                 assert (gpus.tokens(source, sent) == gpus.tokens(target, received)).all()
     assert successes >= rounds
-    for host in prefill._service._host, decode._service._host:
+    for host in prefill._service._copy_engine, decode._service._copy_engine:
         eventually(lambda host=host: not (host._listeners or host._stops or host.devices.workers._running))
         assert host.workers.landed() == []

@@ -5,13 +5,13 @@ import threading
 import pytest
 
 from fsmkv.gpu import ipc
+from fsmkv.jobs import JobQueue
 from fsmkv.layout.extent import Geometry
 from fsmkv.runtime.cache import physical_order
 from fsmkv.testing.contract import TransportContract, suite
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import by_name, memory, mpi, nixl, shm, tcp, ucx
-from fsmkv.transports.copy_engine import CopyEngine
 from support import gpus
 from support.double import machine
 from support.libraries import needs
@@ -58,7 +58,8 @@ class DeviceContract(TransportContract):
                 return on_host(end, layout, blocks, order, shared=shared)
             allocated = memory.allocate_on(0, layout, blocks, order)
             geometry = Geometry(end._new_number(), layout, blocks, physical_order(allocated.views[0]))
-            end.host.add(geometry.id, allocated)
+            end.host.add_cache(geometry.id, allocated)
+            end.transport.add_cache(geometry.id)
             return OnDevice(geometry, allocated.views)
 
         monkeypatch.setattr(End, "_allocate", allocate)
@@ -74,7 +75,7 @@ class DeviceContract(TransportContract):
 
 
 class TestIpc(DeviceContract):
-    open_path, reads_in_place = shm.open_path, True
+    open_path, reads_in_place = shm.ShmTransport, True
 
     @pytest.fixture(autouse=True)
     def _pass_for_two_processes(self, monkeypatch):
@@ -94,27 +95,27 @@ class TestIpc(DeviceContract):
 
         monkeypatch.setattr(suite, "ENDLESS_LAPS", 1)
         monkeypatch.setattr(machine, "run_kernel", hold_if_large)
-        monkeypatch.setattr(CopyEngine, "stop", lambda *_: is_stopped.set())
+        monkeypatch.setattr(JobQueue, "stop", lambda *_: is_stopped.set())
         super().test_a_small_job_overtakes_large_ones()
 
 
 class TestTcp(DeviceContract):
-    open_path = tcp.open_path
+    open_path = tcp.TcpTransport
 
 
 @pytest.mark.long
 class TestShmFromTheHost(DeviceContract):
-    open_path, sources_on_device, reads_in_place = shm.open_path, False, True
+    open_path, sources_on_device, reads_in_place = shm.ShmTransport, False, True
 
 
 @pytest.mark.long
 class TestShmToTheHost(DeviceContract):
-    open_path, targets_on_device = shm.open_path, False
+    open_path, targets_on_device = shm.ShmTransport, False
 
 
 @pytest.mark.long
 class TestTcpFromTheHost(DeviceContract):
-    open_path, sources_on_device = tcp.open_path, False
+    open_path, sources_on_device = tcp.TcpTransport, False
 
 
 class StagedContract(DeviceContract):
@@ -132,25 +133,25 @@ class StagedContract(DeviceContract):
     def test_the_pool_has_device_slots_if_the_library_takes_them(self):
         with self._ends() as (reader, _):
             reader.cache(suite.SMALL, 1)
-            if self.stages_on_device and not reader.host.depot.library.takes_device_memory():
+            if self.stages_on_device and not reader.transport.depot.library.takes_device_memory():
                 pytest.skip("this build of the library is not CUDA-aware")
-            assert bool(reader.host.depot.pool.on_device) == self.stages_on_device
+            assert bool(reader.transport.depot.pool.on_device) == self.stages_on_device
 
 
 @pytest.mark.long
 @needs("ucx")
 class TestUcx(StagedContract):
-    open_path, library = staticmethod(by_name("ucx")), ucx.Ucx
+    open_path, library = by_name("ucx"), ucx.Ucx
 
 
 @pytest.mark.long
 @needs("nixl")
 class TestNixl(StagedContract):
-    open_path, library = staticmethod(by_name("nixl")), nixl.Nixl
+    open_path, library = by_name("nixl"), nixl.Nixl
 
 
 @pytest.mark.long
 @needs("mpi")
 @pytest.mark.usefixtures("ucx_before_mpi")
 class TestMpi(StagedContract):
-    open_path, library = staticmethod(by_name("mpi")), mpi.Mpi
+    open_path, library = by_name("mpi"), mpi.Mpi

@@ -81,7 +81,7 @@ def test_memory_that_goes_under_the_kernel_costs_only_that_pull(
     peer, make_engine, make_model, handles, going
 ):
     model, address, engine = make_model(), peer.run(there.start, "shm"), make_engine()
-    target, workers = engine.allocate(LAYOUT, 8, device=GPU), engine._service._host.devices.workers
+    target, workers = engine.allocate(LAYOUT, 8, device=GPU), engine._service._copy_engine.devices.workers
     peer.run(there.offer, "key", SENT)
     model.pause(workers.devices[0].idle[-1])
     pull = engine.pull(address, "key", target, RECEIVED)

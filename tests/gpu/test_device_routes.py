@@ -52,7 +52,7 @@ def test_a_copy(make_engine, here, there):
     target = gpus.blank(new_cache(engine, there, FINER, order="NHD"))
     succeed(engine.copy("key", source, SENT, target, RECEIVED, start=3, end=45))
     assert has_arrived(source, SENT, target, RECEIVED, 3, 45)
-    assert bool(engine._service._host.devices.spare_slots) == ("pageable" in (here, there))
+    assert bool(engine._service._copy_engine.devices.spare_slots) == ("pageable" in (here, there))
 
 
 @pytest.mark.usefixtures("small_slots")
@@ -102,7 +102,7 @@ def test_nixl_reads_into_a_device_slot_only_from_another(make_engine, monkeypatc
     monkeypatch.setattr(nixl.NixlWire, "fetch", lambda *given: parcels.append(given[2]) or fetch(*given))
     prefill, decode = (make_engine(transport="nixl", checksum=False) for _ in range(2))
     source, target = gpus.scramble(new_cache(prefill, here)), gpus.blank(new_cache(decode, GPU))
-    if not decode._service._host.depot.pool.on_device:
+    if not decode._service._transports[0].depot.pool.on_device:
         pytest.skip("this build of NIXL is not CUDA-aware")
     succeed(prefill.offer("key", source, SENT), decode.pull(prefill.address, "key", target, SENT))
     assert has_arrived(source, SENT, target, SENT)
@@ -149,7 +149,7 @@ def test_across_two_devices(make_engine, monkeypatch, way, has_peer_access):
 
 def pause_copies(model, engine, count):
     """Holds up the next streams on which the engine will copy."""
-    for lane in engine._service._host.devices.workers.devices[0].idle[-count:]:
+    for lane in engine._service._copy_engine.devices.workers.devices[0].idle[-count:]:
         model.pause(lane)
 
 
@@ -164,7 +164,7 @@ def test_a_cancelled_operation_ends_only_once_its_kernel_has(prefill, decode, ma
     else:
         prefill.offer("key", source, SENT)
         operation = decode.pull(prefill.address, "key", target, SENT)
-    eventually(lambda: decode._service._host.devices.workers._running)
+    eventually(lambda: decode._service._copy_engine.devices.workers._running)
     operation.cancel()
     assert operation.wait(0.1) is None
     model.resume()

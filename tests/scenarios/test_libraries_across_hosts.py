@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fsmkv import Status
-from fsmkv.transports import library_of
+from fsmkv.transports import by_name
 from support import hosts
 from support.contents import eventually
 from support.libraries import needs
@@ -75,14 +75,14 @@ def test_a_receiver_stops_alone_in_a_partition_and_nothing_lands_afterwards(pair
 
 
 def link_once_let_through(engine, address, library, gate):
-    connect = library_of(library).connect
+    connect = by_name(library).library.connect
 
     async def wait_and_connect(*arguments):
         os.mkfifo(gate)
         gate.read_bytes()
         return await connect(*arguments)
 
-    library_of(library).connect = wait_and_connect
+    by_name(library).library.connect = wait_and_connect
     return engine.link(address, timeout=5)
 
 

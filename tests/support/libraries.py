@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from fsmkv.transports import LIBRARIES, TRANSPORTS, library_of
+from fsmkv.transports import TRANSPORTS
 
-NAMES_ON_THE_WIRE = {*TRANSPORTS, *(library_of(name).name for name in LIBRARIES)}
+NAMES_ON_THE_WIRE = {name.partition("-")[0] for name in TRANSPORTS}
 
 _MODULES = {"ucx": "ucxx", "nixl": "nixl_cu12", "mpi": "mpi4py"}
 

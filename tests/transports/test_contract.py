@@ -38,10 +38,10 @@ class OurContract(TransportContract):
         with self._ends() as (reader, owner):
             source, target = large_caches(reader)
             abandoned = reader.ask(*laps(source, target))
-            reader.host.stop(abandoned.job)
+            reader.host.jobs.stop(abandoned.job)
             reader.end_of(abandoned.job)
             send = owner.send(abandoned)
-            owner.host.stop(send)
+            owner.host.jobs.stop(send)
             assert owner.end_of(send) in (errno.ECANCELED, 0)
             reader.complete(reader.read(*laps(source, target.blank())))
             assert source.equals(target)
@@ -65,11 +65,11 @@ class OurContract(TransportContract):
 
 
 class TestMappedMemory(OurContract):
-    open_path, shared_memory, reads_in_place = shm.open_path, True, True
+    open_path, shared_memory, reads_in_place = shm.ShmTransport, True, True
 
 
 class TestPrivateMemory(OurContract):
-    open_path, reads_in_place = shm.open_path, True
+    open_path, reads_in_place = shm.ShmTransport, True
 
     @pytest.fixture(autouse=True)
     def _read_even_small_pieces_in_place(self, monkeypatch):
@@ -77,7 +77,7 @@ class TestPrivateMemory(OurContract):
 
 
 class TestForbiddenMemory(OurContract):
-    open_path, reads_in_place = shm.open_path, False
+    open_path, reads_in_place = shm.ShmTransport, False
 
     @pytest.fixture(autouse=True)
     def _forbid_reading_other_processes(self, monkeypatch):
@@ -94,7 +94,7 @@ class TestForbiddenMemoryWithNoRings(TestForbiddenMemory):
 
 
 class TestTcp(OurContract):
-    open_path, reads_in_place = tcp.open_path, False
+    open_path, reads_in_place = tcp.TcpTransport, False
 
 
 class TestUncheckedTcp(TestTcp):
@@ -123,20 +123,20 @@ class StagedContract(OurContract):
 
 @needs("ucx")
 class TestUcx(StagedContract):
-    open_path = staticmethod(by_name("ucx"))
+    open_path = by_name("ucx")
 
 
 @needs("nixl")
 class TestNixl(StagedContract):
-    open_path = staticmethod(by_name("nixl"))
+    open_path = by_name("nixl")
 
 
 @needs("nixl")
 class TestDirectNixl(StagedContract):
-    open_path = staticmethod(by_name("nixl-direct"))
+    open_path = by_name("nixl-direct")
 
 
 @needs("mpi")
 @pytest.mark.usefixtures("ucx_before_mpi")
 class TestMpi(StagedContract):
-    open_path = staticmethod(by_name("mpi"))
+    open_path = by_name("mpi")

@@ -14,36 +14,36 @@ import fsmkv
 from fsmkv.testing import BreachError
 from fsmkv.testing.contract import TransportContract, suite
 from fsmkv.testing.contract.suite import check_transport
-from fsmkv.transports import TRANSPORTS, tcp
+from fsmkv.transports import TRANSPORTS, Transport, tcp
 from support import clock
 from support.contents import LAYOUT, outcome_of, scramble, tokens
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_transport.py"
 example = runpy.run_path(str(EXAMPLE))
-PiecewisePath = example["PiecewisePath"]
+Piecewise, PiecewisePath = example["Piecewise"], example["PiecewisePath"]
 
 
 class WritesAfterAStop(PiecewisePath):
     def read(self, job, sources, targets):
         super().read(job, sources, targets)
-        self.host.run_elsewhere(job, stop=lambda: self.disown(job))
+        self.host.jobs.begin(job, stop=lambda: self.disown(job))
         return True
 
     def disown(self, job):
         with self.lock:
             self.reads[job].append(self.reads[job][0])  # so that it never ends a second time
-            self.host.report(job, errno.ECANCELED)
+            self.host.jobs.report(job, errno.ECANCELED)
 
 
 class ReadsAfterAStop(PiecewisePath):
     def send(self, job, tag, sources):
         super().send(job, tag, sources)
-        self.host.run_elsewhere(job, stop=lambda: self.disown(job))
+        self.host.jobs.begin(job, stop=lambda: self.disown(job))
 
     def disown(self, job):
         with self.lock:
             self.sends[-job] = self.sends.pop(job)
-            self.host.report(job, errno.ECANCELED)
+            self.host.jobs.report(job, errno.ECANCELED)
 
 
 class MisplacesBytes(PiecewisePath):
@@ -53,14 +53,14 @@ class MisplacesBytes(PiecewisePath):
 
 class WritesPastTheRange(PiecewisePath):
     def read(self, job, sources, targets):
-        self.host.memories[targets[0].cache].views[0][-1] = 0
+        self.host.memory.caches[targets[0].cache].views[0][-1] = 0
         return super().read(job, sources, targets)
 
 
 class NeedsItsPeerToStop(PiecewisePath):
     def read(self, job, sources, targets):
         super().read(job, sources, targets)
-        self.host.run_elsewhere(job, stop=lambda: None)
+        self.host.jobs.begin(job, stop=lambda: None)
         return True
 
 
@@ -68,13 +68,13 @@ class ServesInOrder(PiecewisePath):
     def send(self, job, tag, sources):
         for piece in example["pieces"](self.host, sources):
             self.connection.sendall(example["HEADER"].pack(tag, piece.nbytes) + piece.tobytes())
-        self.host.report(job)
+        self.host.jobs.report(job)
 
 
 class ReportsTwice(PiecewisePath):
     def end(self, job, error=0):
         with self.lock:
-            self.host.report(job, error)
+            self.host.jobs.report(job, error)
             super().end(job, error)
 
 
@@ -85,10 +85,11 @@ class LeaksADescriptor(PiecewisePath):
 
 
 def contract_of(path, patience=TransportContract.patience):
-    async def open_path(meeting, host):
-        return path(host, await meeting.another_connection())
+    class Spoiled(Transport):
+        async def connect(self, meeting):
+            return path(self.context.copy_engine, await meeting.another_connection())
 
-    return type("Contract", (TransportContract,), {"open_path": open_path, "patience": patience})()
+    return type("Contract", (TransportContract,), {"open_path": Spoiled, "patience": patience})()
 
 
 def check_named(contract, words):
@@ -103,7 +104,7 @@ def test_the_example_passes_as_its_docstring_says_to_run_it():
 
 
 def test_the_example_can_carry_an_engine(monkeypatch):
-    monkeypatch.setitem(TRANSPORTS, "piecewise", example["open_path"])
+    monkeypatch.setitem(TRANSPORTS, "piecewise", f"{__name__}:Piecewise")
     with fsmkv.Engine(transport="piecewise") as prefill, fsmkv.Engine(transport="piecewise") as decode:
         source, target = scramble(prefill.allocate(LAYOUT, 4)), decode.allocate(LAYOUT, 4)
         prefill.offer("k", source, [3, 1])
@@ -147,11 +148,12 @@ def test_a_leaked_descriptor_fails():
 
 
 def test_the_plain_function_names_each_check_and_what_went_wrong(monkeypatch):
-    async def no_path(meeting, host):
-        return None
+    class NoPath(Transport):
+        async def connect(self, meeting):
+            return None
 
     monkeypatch.setattr(suite, "LAPS", 2)
-    passed, failed = check_transport(tcp.open_path), check_transport(no_path)
+    passed, failed = check_transport(tcp.TcpTransport), check_transport(NoPath)
     assert set(passed.values()) == {None}
     assert passed.keys() == failed.keys()
     assert "gave no path" in failed["either end reads exactly a range"]

@@ -183,7 +183,7 @@ def test_direct_nixl_reads_into_a_cache_whose_twin_has_been_closed(make_engine):
 @needs("nixl")
 def test_a_cache_that_close_overtakes_inside_nixl_is_refused(make_engine):
     engine = make_engine(transport="nixl-direct")
-    agent = engine._service._host.depot.library.agent
+    agent = engine._service._transports[0].depot.library.agent
     register = agent.register_memory
 
     def register_and_be_overtaken(*arguments):
@@ -226,7 +226,7 @@ def test_a_direct_read_that_outlives_a_stopped_engine_keeps_its_memory_and_is_ne
         logging.disable()
         layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
         prefill, decode = fsmkv.Engine(transport="nixl"), fsmkv.Engine(transport="nixl-direct")
-        library, polled, released = decode._service._host.depot.library, [], []
+        library, polled, released = decode._service._transports[0].depot.library, [], []
         library.agent.check_xfer_state = lambda read: polled.append(type(read)) or "PROC"
         layer = numpy.zeros((1, 2, 8, 16, 128), numpy.uint16)
         prefill.offer("key", prefill.allocate(layout, 1), [0])

@@ -123,7 +123,7 @@ def test_only_many_small_pieces_of_registered_memory_are_packed(piece_bytes, pie
     layout = Layout(
         layers=pieces, kv=1, kv_heads=1, head_dim=piece_bytes // 2, dtype="float16", block_tokens=1
     )
-    with joined(shm.open_path, shared_memory=False, patience=PATIENCE) as (reader, owner):
+    with joined(shm.ShmTransport, shared_memory=False, patience=PATIENCE) as (reader, owner):
         source, target = owner.exposed_cache(layout, 2), reader.cache(layout, 2)
         read = reader.read((source.extent([1]), target.extent([0])))
         assert read.needs_send == is_packed

@@ -44,6 +44,10 @@ class FakeLibrary(Library):
         pass
 
 
+class FakeTransport(path.StagedTransport):
+    library = FakeLibrary
+
+
 class FakeWire(Wire):
     """It can abort nothing."""
 
@@ -75,7 +79,7 @@ class FakeWire(Wire):
 @pytest.fixture
 def fabric(monkeypatch):
     monkeypatch.setattr(FakeLibrary, "fabric", Fabric())
-    monkeypatch.setitem(transports.LIBRARIES, "fake", f"{__name__}:FakeLibrary")
+    monkeypatch.setitem(transports.TRANSPORTS, "fake", f"{__name__}:FakeTransport")
     monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
     monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 600)
     monkeypatch.setattr(path, "LINGER_SECONDS", 0.05)

@@ -11,11 +11,12 @@ import pytest
 from fsmkv.layout import plan
 from fsmkv.testing.contract.rig import End
 from fsmkv.testing.contract.suite import LARGE, SMALL
+from fsmkv.transports.tcp import TcpTransport
 
 
 @pytest.fixture
 def end():
-    end = End(shared_memory=False, patience=20)
+    end = End(TcpTransport, shared_memory=False, patience=20, checksum=True)
     yield end
     end.host.close()
 
@@ -24,10 +25,10 @@ def move(host, call, walks, offset, buffer, *, stop=False):
     heard = []
     number = call(walks, offset, memoryview(buffer), heard.append)
     if stop:
-        host.stop(number)
+        host.jobs.stop(number)
     while not heard:
-        assert select.select([host.fileno()], [], [], 20)[0]
-        assert host.finished() == []
+        assert select.select([host.jobs.fileno()], [], [], 20)[0]
+        assert host.jobs.finished() == []
     (error,) = heard
     return error
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure, explain
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.layout import Layout
@@ -18,8 +18,8 @@ from fsmkv.runtime.cache import physical_order
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.contract.specimens import Specimen
 from fsmkv.transports import descriptors, memory
-from fsmkv.transports.base import Connection, Transport
-from fsmkv.transports.copy_engine import CopyEngine, explain
+from fsmkv.transports.base import Connection, Transport, TransportContext
+from fsmkv.transports.copy_engine import CopyEngine
 
 LINK = 0
 
@@ -47,8 +47,11 @@ class End:
     path: Connection
     peer: "End"
 
-    def __init__(self, *, shared_memory: bool, patience: float) -> None:
+    def __init__(
+        self, kind: type[Transport], *, shared_memory: bool, patience: float, checksum: bool
+    ) -> None:
         self.host = CopyEngine()
+        self.transport = kind(TransportContext(self.host, loopback_only=True, checksum=checksum))
         self.ended: dict[int, Failure] = {}  # each job's errno, in the order of the reports
         self._shared_memory = shared_memory
         self._patience = patience
@@ -106,7 +109,7 @@ class End:
 
     def listen(self) -> None:
         """On the progress thread, as in an engine."""
-        for report in self.host.finished():
+        for report in self.host.jobs.finished():
             self._news.put(report)
 
     def close_path(self) -> None:
@@ -123,7 +126,8 @@ class End:
     def _allocate(self, layout: Layout, blocks: int, order: memory.Order, *, shared: bool) -> Specimen:
         allocated = memory.allocate(layout, blocks, order, shared=shared)
         geometry = Geometry(self._new_number(), layout, blocks, physical_order(allocated.views[0]))
-        self.host.add(geometry.id, allocated)
+        self.host.add_cache(geometry.id, allocated)
+        self.transport.add_cache(geometry.id)
         return Specimen(geometry, allocated.views)
 
     def _new_number(self) -> int:
@@ -172,7 +176,7 @@ class _Progress:
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(lambda _, context: self.faults.append(context.get("exception")))
         for end in ends:
-            self._loop.add_reader(end.host.fileno(), end.listen)
+            self._loop.add_reader(end.host.jobs.fileno(), end.listen)
         self._thread = threading.Thread(target=self._loop.run_forever, name="fsmkv-contract", daemon=True)
         self._thread.start()
 
@@ -192,22 +196,25 @@ class _Progress:
             self._loop.close()
 
     async def _wind_up(self) -> None:
-        await asyncio.gather(*(end.host.depot.close() for end in self._ends if end.host.depot))
+        await asyncio.gather(*(end.transport.close() for end in self._ends))
 
 
 @contextlib.contextmanager
 def joined(
-    open_path: Transport, *, shared_memory: bool, patience: float, checksum: bool = True
+    open_path: type[Transport], *, shared_memory: bool, patience: float, checksum: bool = True
 ) -> Iterator[tuple[End, End]]:
     """The dialer's end and the listener's."""
     with contextlib.ExitStack() as cleanup:
-        dialer, listener = (End(shared_memory=shared_memory, patience=patience) for _ in range(2))
+        dialer, listener = (
+            End(open_path, shared_memory=shared_memory, patience=patience, checksum=checksum)
+            for _ in range(2)
+        )
         dialer.peer, listener.peer = listener, dialer
         for end in dialer, listener:
             cleanup.callback(end.host.close)
         progress = cleanup.enter_context(contextlib.closing(_Progress(dialer, listener)))
         paths = progress.run(
-            asyncio.wait_for(_meet(open_path, dialer.host, listener.host, checksum), patience)
+            asyncio.wait_for(_meet(dialer.transport, listener.transport, checksum), patience)
         )
         for end, path in zip((dialer, listener), paths, strict=True):
             if path is not None:
@@ -221,14 +228,12 @@ def joined(
             end.collect()
 
 
-async def _meet(
-    open_path: Transport, dialer: CopyEngine, listener: CopyEngine, checksum: bool
-) -> Sequence[Connection | None]:
+async def _meet(dialer: Transport, listener: Transport, checksum: bool) -> Sequence[Connection | None]:
     forth, back = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
     connections = asyncio.Queue[socket.socket]()
     return await asyncio.gather(
-        open_path(_Meeting(True, back, forth, connections, checksum), dialer),
-        open_path(_Meeting(False, forth, back, connections, checksum), listener),
+        dialer.connect(_Meeting(True, back, forth, connections, checksum)),
+        listener.connect(_Meeting(False, forth, back, connections, checksum)),
     )
 
 

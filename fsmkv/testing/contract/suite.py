@@ -8,7 +8,7 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.layout import Layout
 from fsmkv.testing.contract.rig import End, joined, require
@@ -33,7 +33,7 @@ class TransportContract:
     job's blocks are the transport's until it reports the job, and a test fails if it touches them later.
     """
 
-    open_path: ClassVar[Transport]
+    open_path: ClassVar[type[Transport]]
     shared_memory: ClassVar[bool] = False
     patience: ClassVar[float] = 20.0
     _checksum = True  # as the meeting says
@@ -110,7 +110,7 @@ class TransportContract:
                 require(next(iter(reader.ended)) == last.job, "a small job waited for a large one to end")
             finally:
                 for end, job in jobs:
-                    end.host.stop(job)
+                    end.host.jobs.stop(job)
             for end, job in jobs:
                 end.end_of(job)  # until then its blocks are the transport's, and must not be freed
 
@@ -150,7 +150,7 @@ class TransportContract:
             source = owner.exposed_cache(SMALL, 1)
             read = reader.read((source.extent(), reader.cache(SMALL, 1).extent()))
             reader.complete(read)
-            reader.host.stop(read.job)
+            reader.host.jobs.stop(read.job)
             _require_a_working_path(reader, source)
 
     def test_closing_its_own_end_leaves_no_job_waiting(self) -> None:
@@ -164,7 +164,7 @@ class TransportContract:
     def test_detaching_a_cache_leaves_the_others_readable(self) -> None:
         with self._ends() as (reader, owner):
             gone, kept = owner.exposed_cache(SMALL, 1), owner.exposed_cache(SMALL, 1)
-            owner.host.remove(gone.geometry.id)
+            owner.host.remove_cache(gone.geometry.id)
             reader.path.detach(gone.geometry.id)
             _require_a_working_path(reader, kept)
 
@@ -179,7 +179,7 @@ class TransportContract:
         require(counts[1] <= counts[0], "descriptors were left open")
 
 
-def check_transport(open_path: Transport, *, shared_memory: bool = False) -> dict[str, str | None]:
+def check_transport(open_path: type[Transport], *, shared_memory: bool = False) -> dict[str, str | None]:
     """Run the contract without pytest. Maps each check's name to what went wrong, or to None."""
     settings = {"open_path": open_path, "shared_memory": shared_memory}
     contract = type("Contract", (TransportContract,), settings)()
@@ -203,7 +203,7 @@ def laps(source: Specimen, target: Specimen) -> list[tuple[Extent, Extent]]:
 
 
 def _stop(end: End, job: int) -> Failure:
-    end.host.stop(job)
+    end.host.jobs.stop(job)
     error = end.end_of(job)
     require(error in (errno.ECANCELED, 0), f"a stopped job was reported with errno {error}, not ECANCELED")
     return error

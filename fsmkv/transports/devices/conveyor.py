@@ -36,7 +36,7 @@ class BounceBuffers:
 
     def carry(self, nbytes: int, fill: Step, drain: Step, number: int) -> None:
         """From any thread."""
-        self._host.soon(partial(self._admit, _Load(self._host, number, nbytes, fill, drain)))
+        self._host.jobs.call_soon(partial(self._admit, _Load(self._host, number, nbytes, fill, drain)))
 
     def _admit(self, load: _Load) -> None:
         self._queue.append(load)

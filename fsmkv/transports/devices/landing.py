@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fsmkv.gpu import buffers
 from fsmkv.gpu.buffers import Buffer
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure
 from fsmkv.transports.devices.wholes import CompositeJob
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class _Arrival(CompositeJob):
         self._parts.add(number)
 
     def stop_part(self, part: int) -> None:
-        (self._host.workers if part == self.number else self._host).stop(part)
+        (self._host.workers if part == self.number else self._host.jobs).stop(part)
 
 
 class Landing:
@@ -42,7 +42,7 @@ class Landing:
 
     def receive(self, job: int, stream: int, nbytes: int, scatter: Scatter) -> None:
         self._arrivals[job] = _Arrival(self._host, job, scatter)
-        self._host.intercept(job, partial(self._on_received, job))
+        self._host.jobs.intercept(job, partial(self._on_received, job))
         self._host.workers.receive_into_landing(job, stream, nbytes)
 
     def collect(self) -> None:

@@ -12,6 +12,7 @@ from fsmkv import native
 from fsmkv.gpu import buffers, ipc, moves, tensors
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.workers import Workers
+from fsmkv.jobs import Failure
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports import descriptors
 from fsmkv.transports.devices.conveyor import SLOT_BYTES, BounceBuffers, Step
@@ -34,7 +35,7 @@ class Mover:
         self.exports: dict[int, ipc.Export] = {}
         self.first_device: int | None = None
         self.landing: Landing | None = None
-        self.workers = Workers(host.fileno())
+        self.workers = Workers(host.jobs.fileno())
         self.spare_slots: list[Buffer] = []  # never freed early, as that would wait for the whole device
         self._host = host
         self._local = BounceBuffers(host, MAX_LOCAL_SLOTS)
@@ -52,7 +53,7 @@ class Mover:
         """It may wait for the device. CopyEngine caches are pinned once the engine has a device cache."""
         with self._adding:
             if memory.device is None:
-                self._unexamined[cache] = memory, self._host.pools[cache]
+                self._unexamined[cache] = memory, self._host.memory.pools[cache]
             else:
                 self.pools[cache], self.exports[cache] = ipc.export(tensors.pool_of(memory.views))
             while self.first_device is not None and self._unexamined:
@@ -67,7 +68,8 @@ class Mover:
     def stretches(self, walks: Sequence[CopyPlan]) -> list[BoundPlan]:
         host = self._host
         return [
-            BoundPlan(w, host.measure(w), host.pools.get(w.cache), self.pools.get(w.cache)) for w in walks
+            BoundPlan(w, host.memory.nbytes(w), host.memory.pools.get(w.cache), self.pools.get(w.cache))
+            for w in walks
         ]
 
     def copy(self, sources: Sequence[BoundPlan], targets: Sequence[BoundPlan], job: int) -> None:
@@ -135,6 +137,15 @@ class Mover:
             self.unpack(targets, offset + at, slot, part)
 
         self._local.carry(buffer.nbytes, fill, drain, number)
+
+    def stop(self, job: int) -> None:
+        self.workers.stop(job)
+
+    def finished(self) -> list[tuple[int, Failure]]:
+        news = self.workers.finished()
+        if self.landing:
+            self.landing.collect()
+        return news
 
     def take_slot(self) -> Buffer:
         assert self.first_device is not None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure
 
 if TYPE_CHECKING:
     from fsmkv.transports.copy_engine import CopyEngine
@@ -25,11 +25,11 @@ class CompositeJob:
         self.is_reported = False
         self._host = host
         self._parts: set[int] = set()
-        host.run_elsewhere(number, partial(host.soon, partial(self.halt, errno.ECANCELED)))
+        host.jobs.begin(number, partial(host.jobs.call_soon, partial(self.halt, errno.ECANCELED)))
 
     def add(self, start: Start, then: Callable[[], object] | None = None) -> None:
         """`then` runs when the part has ended, well or not, and may add another."""
-        part = self._host.new_part(lambda failure: self.on_part_ended(part, then, failure))
+        part = self._host.jobs.new_part(lambda failure: self.on_part_ended(part, then, failure))
         self._parts.add(part)
         start(part)
 
@@ -45,7 +45,7 @@ class CompositeJob:
         self._report_if_done()
 
     def stop_part(self, part: int) -> None:
-        self._host.stop(part)
+        self._host.jobs.stop(part)
 
     def _fail(self, failure: Failure) -> None:
         if failure and not self.failure:
@@ -56,7 +56,7 @@ class CompositeJob:
     def _report_if_done(self) -> None:
         if (self.failure or self.has_all_parts) and not (self._parts or self.is_reported):
             self.is_reported = True
-            self._host.report(self.number, self.failure)
+            self._host.jobs.report(self.number, self.failure)
 
 
 def run_together(host: CopyEngine, number: int, starts: list[Start]) -> None:
@@ -70,4 +70,4 @@ def run_together(host: CopyEngine, number: int, starts: list[Start]) -> None:
             whole.add(start)
         whole.has_all_parts = True
 
-    host.soon(begin)
+    host.jobs.call_soon(begin)

@@ -76,7 +76,7 @@ class StagingPool:
         if not (memory := self.pool.on_device):
             return False
         self.enter_device()
-        return all(self._host.memories[walk.cache].device == memory.device for walk in walks)
+        return all(self._host.memory.caches[walk.cache].device == memory.device for walk in walks)
 
     def watch(self, request: Request, ending: Ending) -> None:
         self._requests[request] = ending

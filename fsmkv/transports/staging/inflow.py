@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure
 from fsmkv.transports.memory import Checksum
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports.copy_engine import CopyEngine
 
@@ -28,7 +28,7 @@ class Jobs:
         self._host = host
 
     def add(self, job: Job) -> None:
-        job.nbytes = sum(map(self._host.measure, job.walks))
+        job.nbytes = sum(map(self._host.memory.nbytes, job.walks))
         self.running[job.number] = job
 
     def leave(self, job: Job, user: object, moved: int, error: Failure) -> None:
@@ -42,7 +42,7 @@ class Jobs:
         if (job := self.running.get(number)) and not job.error:
             job.error = error
             for copy in filter(None, job.busy.values()):
-                self._host.stop(copy)
+                self._host.jobs.stop(copy)
             self._report_if_done(job)
 
     def halt_all(self, error: int) -> None:
@@ -52,4 +52,4 @@ class Jobs:
     def _report_if_done(self, job: Job) -> None:
         if not job.busy and (job.error or job.moved >= job.nbytes) and job.number in self.running:
             del self.running[job.number]
-            self._host.report(job.number, job.error)
+            self._host.jobs.report(job.number, job.error)

@@ -5,7 +5,7 @@ from functools import partial
 
 import attrs
 
-from fsmkv.gpu.workers import Failure
+from fsmkv.jobs import Failure
 from fsmkv.transports.memory import Checksum
 from fsmkv.transports.staging.flow import Parts
 from fsmkv.transports.staging.jobs import Job

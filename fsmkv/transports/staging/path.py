@@ -7,10 +7,11 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
-from fsmkv.transports.base import Connection, Negotiation, UnreachableError
+from fsmkv.transports.base import Connection, Negotiation, Transport, TransportContext, UnreachableError
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.staging.depot import StagingPool
 from fsmkv.transports.staging.flow import Parts
@@ -84,7 +85,7 @@ class StagedPath(Connection):
 
     def _submit(self, job: Job) -> None:
         stop = partial(self._loop.call_soon_threadsafe, self._jobs.halt, job.number, errno.ECANCELED)
-        self._host.run_elsewhere(job.number, stop)
+        self._host.jobs.begin(job.number, stop)
         self._jobs.add(job)  # at once, as a parcel may come before `_start` has its turn
         self._loop.call_soon_threadsafe(self._start, job)
 
@@ -123,7 +124,7 @@ class StagedPath(Connection):
     def _break_off(self, error: int) -> None:
         if not self._error:
             self._halt(error)
-            self._host.report(self._link, error)
+            self._host.jobs.report(self._link, error)
 
     def _halt(self, error: int) -> None:
         if not self._error:
@@ -151,10 +152,33 @@ class StagedPath(Connection):
         self._outflow.finish()
 
 
-async def open_path(library: type[Library], meeting: Negotiation, host: CopyEngine) -> Connection:
-    depot = host.depot = host.depot or StagingPool(
-        library, host, on_loopback=meeting.is_local, checksum=meeting.checksum
-    )
+class StagedTransport(Transport):
+    library: type[Library]
+
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
+        self.name = self.library.name
+        self.depot = StagingPool(
+            self.library, context.copy_engine, on_loopback=context.loopback_only, checksum=context.checksum
+        )
+
+    async def connect(self, meeting: Negotiation) -> Connection:
+        return await _open(self.depot, meeting, self.context.copy_engine)
+
+    def add_cache(self, cache: int) -> None:
+        self.depot.add(cache, self.context.copy_engine.memory.caches[cache])
+
+    def remove_cache(self, cache: int) -> None:
+        self.depot.library.remove(cache)
+
+    def statistics(self) -> dict[str, Any]:
+        return {"staging": self.depot.statistics()}
+
+    async def close(self) -> None:
+        await self.depot.close()
+
+
+async def _open(depot: StagingPool, meeting: Negotiation, host: CopyEngine) -> Connection:
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(await meeting.another_connection())
         depot.enter_device()
