@@ -11,8 +11,8 @@ from fsmkv.cli.bench.command import bench
 from fsmkv.cli.check import check
 from fsmkv.cli.daemon import daemon
 from fsmkv.cli.diagram import diagram
-from fsmkv.cli.doctor.command import doctor
-from fsmkv.cli.replay.command import replay
+from fsmkv.cli.doctor import doctor
+from fsmkv.cli.replay import replay
 from fsmkv.cli.run.command import run
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from fsmkv.cli.doctor.command import CHECKS
+from fsmkv.cli.doctor import CHECKS
 from fsmkv.cli.main import app
 from support import hosts, libraries, pages
 from support.libraries import NAMES_ON_THE_WIRE
@@ -173,8 +173,8 @@ def test_a_broken_library_is_a_failure_and_the_doctor_goes_on(tmp_path, source, 
     command = [*DOCTOR, "--only", "ucx", "--only", "gpu"]
     with_package(tmp_path, "cupy", "import os; os._exit(3)")
     ran = subprocess.run(command, capture_output=True, text=True, env=with_package(tmp_path, "ucxx", source))
-    ucx, remedy, gpu, *_, verdict = ran.stdout.splitlines()
-    assert (ran.returncode, ran.stderr, verdict) == (1, "", "Failed: ucx, gpu.")
+    ucx, remedy, gpu, *_, last = ran.stdout.splitlines()
+    assert (ran.returncode, ran.stderr, last) == (1, "", "Failed: ucx, gpu.")
     assert (sign in ucx, "'.[ucx]'" in remedy, "status 3" in gpu, "\x1b" in ucx) == (True, True, True, False)
 
 

@@ -91,7 +91,7 @@ def test_a_terminal_shows_the_result_and_a_files_name_as_plain_text(tmp_path):
 def test_a_wrong_byte_gives_exit_status_1(tmp_path):
     environment = with_startup_code(
         tmp_path,
-        "from fsmkv.cli.run.rank.contents import Contents\n"
+        "from fsmkv.cli.run.blocks import Contents\n"
         "write = Contents.write\n"
         "Contents.write = lambda self, prompt, blocks, layers, tokens: (\n"
         "    write(self, prompt, blocks, layers, tokens[:-1] if prompt.tokens == 99 else tokens))\n",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fsmkv
-from fsmkv.cli.run.rank.contents import Contents, Prompt
+from fsmkv.cli.run.blocks import Contents, Prompt
 from fsmkv.cli.workload import Request
 
 LAYERS = range(3)
@@ -35,7 +35,7 @@ def prompt_of(tokens=TOKENS, hash_ids=(), number=0, block_tokens=16):
 def written(cache, prompt, blocks=BLOCKS):
     contents = Contents(cache)
     contents.write(prompt, blocks, LAYERS, range(prompt.tokens))
-    assert contents.find_fault(prompt, blocks) is None
+    assert contents.find_wrong_bytes(prompt, blocks) is None
     return contents
 
 
@@ -45,8 +45,8 @@ def test_one_wrong_bit_is_found_and_placed(cache, token, byte):
     contents = written(cache, prompt_of())
     block = BLOCKS[token // 16]
     cache.layers[2].view(np.uint8)[block, 1, 3, token % 16, byte] ^= 1
-    fault = contents.find_fault(prompt_of(), BLOCKS)
-    assert fault == f"wrong bytes in layer 2, V head 3, token {token} (block {block})"
+    wrong = contents.find_wrong_bytes(prompt_of(), BLOCKS)
+    assert wrong == f"wrong bytes in layer 2, V head 3, token {token} (block {block})"
 
 
 def test_a_block_left_over_from_another_request_is_found(cache):
@@ -54,11 +54,11 @@ def test_a_block_left_over_from_another_request_is_found(cache):
     later = prompt_of(number=1)
     contents.write(later, BLOCKS, LAYERS, range(32))
     contents.write(later, BLOCKS, LAYERS, range(48, TOKENS))
-    assert "token 32 (block 40)" in contents.find_fault(later, BLOCKS)
+    assert "token 32 (block 40)" in contents.find_wrong_bytes(later, BLOCKS)
 
 
 def test_misplaced_blocks_are_found(cache):
-    assert written(cache, prompt_of()).find_fault(prompt_of(), [9, 40, 2, 7])
+    assert written(cache, prompt_of()).find_wrong_bytes(prompt_of(), [9, 40, 2, 7])
 
 
 def test_no_two_words_of_a_prompt_are_alike(cache):
@@ -83,8 +83,8 @@ def test_a_write_touches_only_its_layers_and_tokens(cache):
 )
 def test_requests_agree_just_as_far_as_their_hash_ids_do(cache, hash_ids, first_difference):
     contents = written(cache, prompt_of(1536, (5, 6, 7), number=0), range(96))
-    fault = contents.find_fault(prompt_of(1536, hash_ids, number=5), range(96))
-    assert fault is None if first_difference is None else f"token {first_difference} " in fault
+    wrong = contents.find_wrong_bytes(prompt_of(1536, hash_ids, number=5), range(96))
+    assert wrong is None if first_difference is None else f"token {first_difference} " in wrong
 
 
 def test_the_same_id_after_another_prefix_names_other_blocks():

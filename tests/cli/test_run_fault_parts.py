@@ -1,4 +1,4 @@
-"""The parts of a run with faults: its schedule, its books and its verdict."""
+"""The parts of a run with faults: its schedule, its agent and its checks."""
 
 import itertools
 import select
@@ -11,15 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fsmkv
+from fsmkv.cli.run.faults import BreachError, Cancel, Cut, Kill, MemoryBudget, Pause, SoakChecker, rounds
 from fsmkv.cli.run.messages import CutLink, Received, Sent
-from fsmkv.cli.run.plan import Options
-from fsmkv.cli.run.rank.ledger import Ledger, SurplusOutcomeError
-from fsmkv.cli.run.routing.router import Served
-from fsmkv.cli.run.sides import Parallelism, Role
-from fsmkv.cli.run.soak.accomplice import Accomplice, _sockets
-from fsmkv.cli.run.soak.audit import Allowance
-from fsmkv.cli.run.soak.schedule import Cancel, Cut, Kill, Pause, rounds
-from fsmkv.cli.run.soak.verdict import BreachError, Verdict
+from fsmkv.cli.run.plan import Options, Parallelism, Role
+from fsmkv.cli.run.rank import FaultAgent, OpenOperations, SurplusOutcomeError, _sockets
+from fsmkv.cli.run.router import Served
 from fsmkv.cli.workload import Request
 from support.runs import PIPES, wait_until
 
@@ -33,14 +29,14 @@ def test_each_round_ends_calm_after_its_one_process_fault(faults, in_flight, ext
     chosen = options(faults=faults, in_flight=in_flight, seed=seed)
     schedule = list(rounds(chosen, chosen.fewest_requests + extra))
     assert (len(schedule), schedule[-1].stop) == (faults + 2, chosen.fewest_requests + extra)
-    assert not schedule[0].blows
-    assert not schedule[-1].blows
+    assert not schedule[0].faults
+    assert not schedule[-1].faults
     assert 0 < schedule[0].stop <= schedule[-1].calm_from < schedule[-1].stop
     for before, this in itertools.pairwise(schedule[:-1]):
-        *lesser, climax = this.blows
-        assert isinstance(climax.fault, Kill | Pause)
-        assert {type(blow.fault) for blow in lesser} == {Cut, Cancel}
-        assert before.stop < lesser[0].after <= lesser[-1].after < climax.after <= this.calm_from < this.stop
+        *lesser, last = this.faults
+        assert isinstance(last.fault, Kill | Pause)
+        assert {type(each.fault) for each in lesser} == {Cut, Cancel}
+        assert before.stop < lesser[0].after <= lesser[-1].after < last.after <= this.calm_from < this.stop
 
 
 def test_the_seed_alone_decides():
@@ -49,7 +45,7 @@ def test_the_seed_alone_decides():
 
 
 def test_all_ranks_are_paused_and_one_of_each_side_is_never_killed():
-    faults = [it.blows[-1].fault for it in rounds(options(faults=200), 100_000) if it.blows]
+    faults = [it.faults[-1].fault for it in rounds(options(faults=200), 100_000) if it.faults]
     assert Counter(map(type, faults)) == {Kill: 100, Pause: 100}
     killed, paused = ({it.place for it in faults if isinstance(it, kind)} for kind in (Kill, Pause))
     assert Counter(place.role for place in killed) == {Role.PREFILL: 3, Role.DECODE: 1}
@@ -58,17 +54,17 @@ def test_all_ranks_are_paused_and_one_of_each_side_is_never_killed():
 
 
 @pytest.mark.parametrize("in_a_group", [False, True])
-def test_the_books_refuse_a_second_outcome_even_of_a_failure(make_engine, monkeypatch, in_a_group):
+def test_a_rank_refuses_a_second_outcome_even_of_a_failure(make_engine, monkeypatch, in_a_group):
     engine = make_engine()
     mover = fsmkv.Transceiver(engine, [engine.address]) if in_a_group else engine
-    ledger = Ledger(mover)
-    operation = ledger.enter(mover.offer("key", engine.allocate(options().layout, 1), [0]))
-    ledger.cancel_one(choice=7)
+    operations = OpenOperations(mover)
+    operation = operations.add(mover.offer("key", engine.allocate(options().layout, 1), [0]))
+    operations.cancel_one(choice=7)
     assert select.select([mover], [], [], 60)[0]
-    assert [outcome.status.name for outcome in ledger.collect()] == ["CANCELLED"]
+    assert [outcome.status.name for outcome in operations.collect()] == ["CANCELLED"]
     monkeypatch.setattr(type(mover), "poll", lambda _: [operation.outcome])
     with pytest.raises(SurplusOutcomeError, match="key got one outcome too many"):
-        list(ledger.collect())
+        list(operations.collect())
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -81,23 +77,23 @@ def test_every_cut_that_a_rank_can_choose_breaks_its_link(make_engine, transport
         "print(it.address, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, **PIPES) as peer:
-        accomplice, unlinked = Accomplice(engine), set(_sockets().values())
+        agent, unlinked = FaultAgent(engine), set(_sockets().values())
         address = peer.stdout.readline().strip()
         for order in [*(CutLink(choice, False) for choice in range(4)), CutLink(0, True)]:
             assert engine.link(address, timeout=60).wait().ok
             pull = engine.pull(address, "kept", cache, [0], ready=False)
             wait_until(lambda pull=pull: pull.state == "MATCHED")
-            accomplice.cut(order)
+            agent.cut(order)
             assert pull.wait(30).status == "PEER_LOST"
             wait_until(lambda: set(_sockets().values()) <= unlinked)
         peer.communicate("\n")
 
 
 def test_memory_may_grow_only_by_the_failures_that_are_remembered_at_once():
-    allowance = Allowance()
+    budget = MemoryBudget()
     for second in range(10_000):
-        allowance.note_failure(now=second)
-    assert allowance.nbytes == (8 << 20) + 301 * (5 << 10)
+        budget.note_failure(now=second)
+    assert budget.nbytes == (8 << 20) + 301 * (5 << 10)
 
 
 def served(status="OK", wrong=None):
@@ -109,11 +105,11 @@ def served(status="OK", wrong=None):
 
 @pytest.mark.parametrize(("failures", "breached"), [(10, []), (11, ["success"])])
 def test_nine_requests_in_ten_must_succeed(failures, breached):
-    verdict = Verdict()
+    checker = SoakChecker()
     for number in range(100):
-        verdict.judge(served("PEER_LOST" if number < failures else "OK"), is_calm=False)
-    verdict.judge_the_whole()
-    assert list(verdict.breaches) == breached
+        checker.judge(served("PEER_LOST" if number < failures else "OK"), is_calm=False)
+    checker.judge_the_whole()
+    assert list(checker.breaches) == breached
 
 
 @pytest.mark.parametrize(
@@ -121,7 +117,7 @@ def test_nine_requests_in_ten_must_succeed(failures, breached):
     [(served(wrong="a bit"), False, "bytes"), (served("TIMEOUT"), True, "recovery")],
 )
 def test_a_wrong_byte_or_a_failure_in_calm_stops_the_run(ended, is_calm, check):
-    verdict = Verdict()
+    checker = SoakChecker()
     with pytest.raises(BreachError):
-        verdict.judge(ended, is_calm=is_calm)
-    assert list(verdict.breaches) == [check]
+        checker.judge(ended, is_calm=is_calm)
+    assert list(checker.breaches) == [check]

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from fsmkv.cli.run.summary import Check
+from fsmkv.cli.run.messages import SoakCheck
 from fsmkv.trace import replay
 from support import runs
 from support.runs import TINY, run
@@ -20,11 +20,10 @@ BRIEF = [*SMALL, "--faults=1", "--in-flight=2", "--requests=160", "--seed=2"]
 PLANTER = """
 import mmap, os, threading, time
 import fsmkv
-from fsmkv.cli.run.rank import contents, pool
-from fsmkv.cli.run import plan
-from fsmkv.cli.run.soak import audit, traces
+from fsmkv.cli.run import faults, plan
+from fsmkv.cli.run.blocks import BlockPool, Contents
 
-audit.SETTLE_SECONDS = 1
+faults.SETTLE_SECONDS = 1
 kept = []
 
 def wrap(owner, name):
@@ -62,7 +61,7 @@ PLANTS = {
         "bytes",
         r"request \d+: wrong bytes in layer 2",
         """
-        @wrap(contents.Contents, "write")
+        @wrap(Contents, "write")
         def write(real, self, prompt, blocks, layers, tokens):
             real(self, prompt, blocks, layers, tokens)
             kept.append(prompt)
@@ -74,7 +73,7 @@ PLANTS = {
     "a missing outcome": (
         "outcomes",
         "the prefill process .* owes request 150",
-        "plan._patience = lambda *_: 15.0\ngive_outcome(times=0)",
+        "plan._timeout = lambda *_: 15.0\ngive_outcome(times=0)",
     ),
     "many failures": ("success", r"only 1\d\d of 160", "fail_offers(lambda number: 20 <= number < 40)"),
     "a late failure": ("recovery", "request 150 .*CANCELLED", "fail_offers(lambda number: number == 150)"),
@@ -87,10 +86,10 @@ PLANTS = {
         "held",
         "is left with 1 block",
         """
-        @wrap(pool.BlockPool, "__init__")
+        @wrap(BlockPool, "__init__")
         def init(real, self, *arguments):
             real(self, *arguments)
-            self.claim(1)
+            self.allocate(1)
         """,
     ),
     "a crash at closing": (
@@ -114,7 +113,7 @@ PLANTS = {
         "traces",
         r"killed-1\.jsonl.*, line \d+",
         """
-        @wrap(traces.Traces, "set_aside")
+        @wrap(faults.Traces, "set_aside")
         def set_aside(real, self, place):
             real(self, place)
             for path in self.folder.glob("*.killed-*"):
@@ -125,7 +124,7 @@ PLANTS = {
         "traces",
         r"killed-1\.jsonl' cannot be read",
         """
-        @wrap(traces.Traces, "set_aside")
+        @wrap(faults.Traces, "set_aside")
         def set_aside(real, self, place):
             real(self, place)
             for path in self.folder.glob("*.killed-*"):
@@ -169,7 +168,7 @@ def test_every_leak_is_reported_at_once_and_the_traces_are_kept(tmp_path):
 
 
 def test_every_check_has_a_plant():
-    assert {check for check, _, _ in PLANTS.values()} == set(Check)
+    assert {check for check, _, _ in PLANTS.values()} == set(SoakCheck)
 
 
 @pytest.mark.long
@@ -205,12 +204,12 @@ def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
     code = PLANTER + textwrap.dedent("""
         from fsmkv.trace.reader import find_traces
 
-        @wrap(traces.Traces, "set_aside")
+        @wrap(faults.Traces, "set_aside")
         def set_aside(real, self, place):
             kept.extend([time.monotonic(), str(place)])
             real(self, place)
 
-        @wrap(traces.Traces, "forget_the_killed")
+        @wrap(faults.Traces, "forget_the_killed")
         def forget_the_killed(real, self):
             for trace in find_traces([self.folder]) if kept else ():
                 if trace.name != kept[1]:
@@ -227,16 +226,16 @@ def test_the_tails_that_are_replayed_reach_back_to_the_kill(tmp_path, manner):
 @pytest.mark.long
 def test_a_cut_just_before_the_calm_is_over_by_then(tmp_path):
     code = textwrap.dedent("""
-        from fsmkv.cli.run.soak import schedule
+        from fsmkv.cli.run import faults
 
         def rounds(options, requests):
-            decode = options.places(*schedule.Role)[-1]
-            yield schedule.Round((), 0, 100)
+            decode = options.places(*faults.Role)[-1]
+            yield faults.Round((), 0, 100)
             for choice, start in enumerate(range(100, requests, 500)):
-                cut = schedule.Blow(start + 10, schedule.Cut(decode, choice, by_unlinking=False))
-                yield schedule.Round([cut], start + 10, start + 500)
+                cut = faults.ScheduledFault(start + 10, faults.Cut(decode, choice, by_unlinking=False))
+                yield faults.Round([cut], start + 10, start + 500)
 
-        schedule.rounds = rounds
+        faults.rounds = rounds
     """)
     done = run(
         *SMALL, "--faults=1", "--in-flight=2", "--requests=1600", env=runs.with_startup_code(tmp_path, code)
@@ -273,10 +272,10 @@ def test_a_rank_that_dies_unbidden_fails_the_run(tmp_path):
 def test_a_paused_rank_does_not_outlive_the_run(tmp_path, ending):
     code = (
         "import itertools\n"
-        "from fsmkv.cli.run.soak import conductor, schedule\n"
-        "pause = lambda options: schedule.Pause(options.places(*schedule.Role)[0], 600)\n"
-        "schedule._process_faults = lambda options, _: itertools.repeat(pause(options))\n"
-        "conductor._Conductor._replay = lambda *_, **__: None  # as that pauses them too\n"
+        "from fsmkv.cli.run import faults\n"
+        "pause = lambda options: faults.Pause(options.places(*faults.Role)[0], 600)\n"
+        "faults._process_faults = lambda options, _: itertools.repeat(pause(options))\n"
+        "faults._Soak._replay = lambda *_, **__: None  # as that pauses them too\n"
     )
     with runs.started(
         *BRIEF, env=runs.with_startup_code(tmp_path, code) | {"TMPDIR": str(tmp_path)}

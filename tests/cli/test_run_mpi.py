@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from fsmkv.cli.run.launching import mpi_job
+from fsmkv.cli.run import launch
 from fsmkv.cli.run.plan import Options, PlanError
 from fsmkv.trace import replay
 from support import hosts, runs
@@ -74,10 +74,10 @@ def test_a_job_of_the_wrong_size_is_refused_once():
     ("has_mpi4py", "command"), [(False, "pip install '.[mpi]'"), (True, "pip install mpich")]
 )
 def test_what_is_missing_comes_with_the_command_that_installs_it(monkeypatch, has_mpi4py, command):
-    monkeypatch.setattr(mpi_job, "find_spec", lambda _: has_mpi4py)
+    monkeypatch.setattr(launch, "find_spec", lambda _: has_mpi4py)
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     with pytest.raises(PlanError, match=re.escape(command)):
-        mpi_job.start_again_under_mpiexec(Options(model="tiny"))
+        launch.start_again_under_mpiexec(Options(model="tiny"))
 
 
 @needs_mpi

@@ -5,9 +5,7 @@ from itertools import product
 
 import pytest
 
-from fsmkv.cli.run.plan import Options, PlanError, make_plan
-from fsmkv.cli.run.presets import PRESETS
-from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.plan import PRESETS, Options, Parallelism, PlanError, Role, make_plan
 from fsmkv.cli.workload import Request
 from fsmkv.transports.room import Room
 
@@ -82,4 +80,4 @@ def test_a_sides_ranks_hold_the_whole_model_between_them(model, tp, pp):
 
 
 def test_deadlines_allow_for_simulated_compute():
-    assert plan_for([1000], chunk_tokens=10, layer_seconds=1).patience > 100 * 32
+    assert plan_for([1000], chunk_tokens=10, layer_seconds=1).timeout > 100 * 32

@@ -72,7 +72,7 @@ def test_one_ranks_wrong_byte_fails_the_request_and_is_placed_in_the_whole_model
     environment = runs.with_startup_code(
         tmp_path,
         "import sys\n"
-        "from fsmkv.cli.run.rank.contents import Contents\n"
+        "from fsmkv.cli.run.blocks import Contents\n"
         "write = Contents.write\n"
         "if 'prefill-1' in sys.orig_argv:\n"
         "    Contents.write = lambda self, prompt, blocks, layers, tokens: (\n"
@@ -104,7 +104,7 @@ def test_any_ranks_death_ends_the_run_and_is_named(tmp_path, victim):
 @pytest.mark.long
 def test_a_paused_rank_ends_the_run_and_is_the_one_named(tmp_path):
     impatient = runs.with_startup_code(
-        tmp_path, "from fsmkv.cli.run import plan\nplan._patience = lambda *_: 8.0\n"
+        tmp_path, "from fsmkv.cli.run import plan\nplan._timeout = lambda *_: 8.0\n"
     )
     with runs.started(*ENDLESS, "--decode=tp=2", "--record", tmp_path, env=impatient) as process:
         runs.await_serving(process, tmp_path / "decode-1.jsonl")

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import fsmkv
-from fsmkv.cli.run import recording
-from fsmkv.cli.run.sides import Role
+from fsmkv.cli.run import plan
+from fsmkv.cli.run.plan import Role
 from fsmkv.trace import replay
 
 
@@ -35,12 +35,12 @@ def test_a_folder_replays_as_the_last_run_and_earlier_ones_are_kept(tmp_path):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_TRACE_BYTES", 350), ("MAX_EARLIER_FILES", 3)])
 def test_earlier_runs_are_bounded_and_lose_their_oldest_traces_only(tmp_path, monkeypatch, limit, value):
-    monkeypatch.setattr(recording, limit, value)
+    monkeypatch.setattr(plan, limit, value)
     (tmp_path / "decode.jsonl.2").write_text("mine")
     for _ in range(4):
         for name in "decode.jsonl", "decode.jsonl.3":
             (tmp_path / name).write_text('{"fsmkv_trace":1}'.ljust(100))
-        if recording.prepare(tmp_path, [Role.DECODE]).name == "earlier-1":
+        if plan.prepare_trace_folder(tmp_path, [Role.DECODE]).name == "earlier-1":
             (tmp_path / "earlier-1" / "notes.txt").write_text("mine")
     assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")) == [
         "decode.jsonl.2",

@@ -9,8 +9,7 @@ import pytest
 import fsmkv
 from fsmkv.cli.run.messages import Serve
 from fsmkv.cli.run.plan import Options
-from fsmkv.cli.run.rank.decode import Decode
-from fsmkv.cli.run.rank.prefill import Prefill
+from fsmkv.cli.run.rank import Decode, Prefill
 from fsmkv.cli.workload import Request
 
 POOL_BLOCKS = 32

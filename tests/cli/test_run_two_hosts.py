@@ -7,10 +7,9 @@ import signal
 
 import pytest
 
-from fsmkv.cli.run.launching.two_hosts import agree
+from fsmkv.cli.run.launch import agree
 from fsmkv.cli.run.messages import Proposal
-from fsmkv.cli.run.plan import Options, Plan, PlanError
-from fsmkv.cli.run.sides import Parallelism, Role
+from fsmkv.cli.run.plan import Options, Parallelism, Plan, PlanError, Role
 from fsmkv.trace import replay
 from support import hosts, runs
 from support.nursery import Nursery
@@ -86,7 +85,7 @@ def test_any_address_but_loopback_needs_a_secret(two_hosts, play):
 @pytest.mark.parametrize("loss", ["a rank", "the caller", "the network"])
 def test_a_loss_ends_the_run_on_both_hosts(two_hosts, wire, play, tmp_path, loss):
     one, other = two_hosts
-    impatient = "from fsmkv.cli.run.launching import rendezvous\nrendezvous.SILENCE_SECONDS = 1\n"
+    impatient = "from fsmkv.cli.run import launch\nlaunch.SILENCE_SECONDS = 1\n"
     env = WITH_SECRET | runs.with_startup_code(tmp_path, impatient) if loss == "the network" else WITH_SECRET
     both = [*ENDLESS, "--record", tmp_path]
     listener = play(one, "prefill", f"--listen={one.ipv4}:7000", *both, env=env)

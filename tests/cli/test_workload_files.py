@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsmkv.cli.workload import Request, WorkloadError, files, read_workload
-from fsmkv.cli.workload.text import MAX_LINE_CHARACTERS
+from fsmkv.cli import workload
+from fsmkv.cli.workload import MAX_LINE_CHARACTERS, Request, WorkloadError, read_workload
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 TABLE = HEADER + (
@@ -96,6 +96,22 @@ def arrivals(read, *stamps):
 
 
 @pytest.mark.parametrize(
+    "spelling",
+    [
+        "Thu Nov 16 18:15:46 2023",
+        "Thu Nov 16 10:15:46 PST 2023",
+        "Thu, 16 Nov 2023 18:15:46 GMT",
+        "Thursday, November 16, 2023 6:15:46 PM",
+        "November 16, 2023 at 6:15:46 p.m.",
+        "16.11.2023 18.15.46",
+        "2023-11-16 19:15:46 CET",
+    ],
+)
+def test_weekdays_zone_names_and_dotted_clocks(read, spelling):
+    assert arrivals(read, "2023-11-16 18:15:45", spelling) == [0, 1]
+
+
+@pytest.mark.parametrize(
     ("first", "second"),
     [
         ("2024-03-05T23:59:30Z", "2024-03-06T05:31:00+05:30"),
@@ -135,7 +151,7 @@ def test_reading_stops_at_the_limit(read, text, expected):
 
 @either_format
 def test_too_many_requests_are_refused(read, text, expected, monkeypatch):
-    monkeypatch.setattr(files, "MAX_REQUESTS", len(expected) - 1)
+    monkeypatch.setattr(workload, "MAX_REQUESTS", len(expected) - 1)
     with pytest.raises(WorkloadError, match="take fewer with --requests"):
         read(text)
 

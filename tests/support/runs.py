@@ -86,9 +86,9 @@ def children_of(parent):
 
 
 def ranks_of(process):
-    """The pid of each of its workers, by the name that `ps` shows."""
+    """The pid of each of its ranks, by the name that `ps` shows."""
     found = {
-        pid: re.search(r"worker\0([^\0]+)", read_proc(pid, "cmdline")) for pid in children_of(process.pid)
+        pid: re.search(r"run\.rank\0([^\0]+)", read_proc(pid, "cmdline")) for pid in children_of(process.pid)
     }
     return {match[1]: pid for pid, match in found.items() if match}
 

@@ -1,8 +1,6 @@
 """`fsmkv run`: real prefill and decode processes serve a workload, and every byte is checked.
 
-One process makes a `plan`, and does the `routing` of requests to the others. Each of those is a `rank`: a
-loop round one engine and one scheduler, which writes or checks what stands in for a model's keys and values.
-
-The ways of `launching` differ only in who starts a rank, and in how it comes by its `channel` to the router.
-On one host, a run can be a `soak`.
+The `command` makes a `plan`, and one of the ways to `launch` brings the processes together. The `router`
+hands out requests by `messages`, and what comes back adds up to the `report`. Each other process is a `rank`,
+which writes or checks `blocks`. On one host, a run can have `faults`.
 """

@@ -9,18 +9,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from fsmkv import transports
-from fsmkv.cli import output
-from fsmkv.cli.run import display
-from fsmkv.cli.run.launching import mpi_job, one_host, two_hosts
-from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, Options, PlanError
-from fsmkv.cli.run.presets import PRESETS
-from fsmkv.cli.run.rank.devices import require_device
-from fsmkv.cli.run.serving import GENERATED_REQUESTS, Invocation
-from fsmkv.cli.run.sides import Parallelism, Role
-from fsmkv.cli.run.soak import conductor
-from fsmkv.cli.run.summary import Summary
+from fsmkv.cli import SECRET_VARIABLE, output
+from fsmkv.cli.run import launch
+from fsmkv.cli.run.faults import soak
+from fsmkv.cli.run.launch import GENERATED_REQUESTS, Invocation
+from fsmkv.cli.run.messages import Summary
+from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, PRESETS, Options, Parallelism, PlanError, Role
+from fsmkv.cli.run.report import show_summary
 from fsmkv.cli.workload import MAX_REQUESTS
+from fsmkv.gpu import cuda
 from fsmkv.runtime import addresses
+from fsmkv.runtime.arguments import device
 
 MAX_LAYER_SECONDS = 10
 MAX_OPTION_TOKENS = 10**9
@@ -156,7 +155,7 @@ def run(
         str | None,
         typer.Option(
             metavar="HOST:PORT",
-            help=f"With --side, wait here for the other host. Both need ${two_hosts.SECRET_VARIABLE}.",
+            help=f"With --side, wait here for the other host. Both need ${SECRET_VARIABLE}.",
         ),
     ] = None,
     peer: Annotated[
@@ -199,7 +198,7 @@ def run(
 
     with output.refusing_unusable_input():
         options.require_fit()
-        require_device(device)
+        _require_device(device)
         summary = _launch(Invocation(options, workload, requests, record), side, listen, peer)
     if summary is not None:
         _report(summary, as_json=as_json)
@@ -208,24 +207,24 @@ def run(
 def _launch(
     invocation: Invocation, side: Role | None, listen: str | None, peer: str | None
 ) -> Summary | None:
-    mpi_size, by_mpi = mpi_job.launched_size(), invocation.options.transport == "mpi"
+    mpi_size, by_mpi = launch.mpi_job_size(), invocation.options.transport == "mpi"
     if invocation.options.faults:
         if mpi_size > 1 or (side, listen, peer) != (None, None, None):
             raise PlanError("--faults restarts its own ranks, so it goes with neither --side nor mpiexec")
-        return conductor.run(invocation)
+        return soak(invocation)
     if (side, listen, peer) == (None, None, None):
         if by_mpi and not mpi_size:
-            mpi_job.start_again_under_mpiexec(invocation.options)
+            launch.start_again_under_mpiexec(invocation.options)
         # Batch systems start even a lone command as a job of one.
-        return mpi_job.run(invocation) if by_mpi or mpi_size > 1 else one_host.run(invocation)
+        return launch.as_mpi_job(invocation) if by_mpi or mpi_size > 1 else launch.on_one_host(invocation)
     if by_mpi or mpi_size > 1:
         raise PlanError("--side, --listen and --peer do not go with MPI, where mpiexec chooses the hosts")
     if side and listen is not None and peer is None:
         addresses.split("--listen", listen, any_port=True)
-        return two_hosts.listen(invocation, side, listen)
+        return launch.as_listening_host(invocation, side, listen)
     if side and peer is not None and listen is None:
         addresses.split("--peer", peer)
-        return two_hosts.call(invocation, side, peer)
+        return launch.as_calling_host(invocation, side, peer)
     raise PlanError("a run on two hosts needs --side on both, with --listen on one and --peer on the other")
 
 
@@ -233,7 +232,7 @@ def _report(summary: Summary, *, as_json: bool) -> None:
     if as_json:
         output.print_json(summary)
     else:
-        display.show_summary(summary)
+        show_summary(summary)
     if summary.error:
         output.fail(summary.error)
     if summary.faults:
@@ -246,3 +245,9 @@ def _report(summary: Summary, *, as_json: bool) -> None:
 def _unwind(signal_number: int, _frame: object) -> NoReturn:
     """Leave through the `finally` clauses, with the status that a shell gives a signal."""
     raise SystemExit(128 + signal_number)
+
+
+def _require_device(name: str) -> None:
+    """Raises `fsmkv.Error`."""
+    if (number := device(name)) is not None:
+        cuda.require_device(number)

@@ -1,17 +1,100 @@
-"""What a run's processes tell each other. Times are the sender's `time.monotonic()`."""
+"""What a run's processes tell each other, and the `Summary` in which it ends.
 
+Times are the sender's `time.monotonic()`. A message may come from another host, so it is never a pickle.
+"""
+
+import enum
+import math
+import socket
+import struct
+from multiprocessing.connection import Connection
 from typing import TypeVar
 
 import msgspec
 
-from fsmkv.cli.run.plan import Plan
-from fsmkv.cli.run.sides import Place, Role
-from fsmkv.cli.run.summary import Summary
+from fsmkv.cli import children
+from fsmkv.cli.run.plan import Parallelism, Place, Plan, Role
 from fsmkv.cli.workload import Request
 from fsmkv.trace.record import MAX_TRACE_BYTES
 
+MAX_MESSAGE_BYTES = 16 << 20
 
-class Site(msgspec.Struct, frozen=True):
+
+class Percentiles(msgspec.Struct, frozen=True):
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class SoakCheck(enum.StrEnum):
+    """What a run with faults requires."""
+
+    BYTES = "bytes"
+    OUTCOMES = "outcomes"
+    SUCCESS = "success"
+    RECOVERY = "recovery"
+    HELD = "held"
+    MEMORY = "memory"
+    DESCRIPTORS = "descriptors"
+    THREADS = "threads"
+    SEGMENTS = "segments"
+    TRACES = "traces"
+
+
+class Usage(msgspec.Struct):
+    """Of one process."""
+
+    memory_bytes: int
+    descriptors: int
+    threads: int
+    segments: int
+
+
+class SoakReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What the faults were, and what came of them."""
+
+    kills: int
+    pauses: int
+    cuts: int
+    cancels: int
+    statuses: dict[str, int]
+    calm_requests: int
+    audits: int
+    growth: Usage
+    replayed_events: int
+    traces: str | None
+    breaches: dict[SoakCheck, str]
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's result. These are the fields of `--json`, which `docs/run.md` explains."""
+
+    requests: int
+    ok: int
+    failed: int
+    prompt_tokens: int
+    hit_tokens: int
+    bytes: int
+    model: str
+    prefill: Parallelism
+    decode: Parallelism
+    transport: str
+    token_bytes: int
+    replicas: int
+    pool_tokens: int
+    peak_in_flight: int
+    seconds: float
+    transfer_seconds: float
+    bytes_per_second: float
+    latency_seconds: Percentiles | None
+    end_to_end_seconds: Percentiles | None
+    failures: list[str]
+    error: str | None
+    faults: SoakReport | None = None
+
+
+class HostOptions(msgspec.Struct, frozen=True):
     """The options of a rank's engine that are its own host's business."""
 
     listen: str
@@ -26,11 +109,11 @@ class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Posting(Message, frozen=True):
+class Assignment(Message, frozen=True):
     """To a rank, from its parent."""
 
     place: Place
-    site: Site
+    host_options: HostOptions
 
 
 class Joining(Message, frozen=True):
@@ -72,7 +155,7 @@ class Clock(Message, frozen=True):
     now: float
 
 
-class Meet(Message, frozen=True):
+class Addresses(Message, frozen=True):
     """To every rank: where all of them are."""
 
     prefill: list[str]
@@ -80,7 +163,7 @@ class Meet(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    """A rank's answer to `Meet`."""
+    """A rank's answer to `Addresses`."""
 
     transports: set[str]
     """Those that its links to prefill took."""
@@ -111,12 +194,12 @@ class CutLink(Message, frozen=True):
     by_unlinking: bool
 
 
-class LetGo(Message, frozen=True):
+class UnlinkAll(Message, frozen=True):
     """To every rank, once no request is in flight: unlink."""
 
 
-class Holdings(Message, frozen=True):
-    """A rank's answer to `LetGo`: what should not be there."""
+class Leftovers(Message, frozen=True):
+    """A rank's answer to `UnlinkAll`: what should not be there."""
 
     operations: int
     blocks: int
@@ -157,12 +240,41 @@ class Stopped(Message, frozen=True):
 
 
 AnyMessage = (
-    (Posting | Joining | Proposal | Finished)
-    | (Start | Listening | Clock | Meet | Ready)
+    (Assignment | Joining | Proposal | Finished)
+    | (Start | Listening | Clock | Addresses | Ready)
     | (Serve | Sent | Received | Stopped)
-    | (CancelOne | CutLink | LetGo | Holdings)
+    | (CancelOne | CutLink | UnlinkAll | Leftovers)
 )
+
+
 Expected = TypeVar("Expected", bound=Message)
+
+
+_DECODER: msgspec.msgpack.Decoder[AnyMessage] = msgspec.msgpack.Decoder(AnyMessage)
+
+
+def send(connection: Connection, message: Message) -> None:
+    """If the other end has gone, `receive` will say so, after whatever it said last."""
+    try:
+        connection.send_bytes(msgspec.msgpack.encode(message))
+    except OSError:
+        children.hang_up(connection)
+
+
+def receive(connection: Connection) -> AnyMessage:
+    """Raises `EOFError` once the other end has gone, or makes no sense."""
+    try:
+        return _DECODER.decode(connection.recv_bytes(MAX_MESSAGE_BYTES))
+    except (OSError, msgspec.DecodeError) as error:
+        raise EOFError from error
+
+
+def set_timeout(connection: Connection, seconds: float) -> None:
+    """An end that keeps a `send` or a `receive` waiting for this long counts as gone."""
+    timeval = struct.pack("ll", math.ceil(seconds), 0)
+    with children.as_socket(connection) as end:
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            end.setsockopt(socket.SOL_SOCKET, option, timeval)
 
 
 def narrow(message: Message, kind: type[Expected]) -> Expected:

@@ -4,8 +4,8 @@ import pytest
 
 from fsmkv.cli.run.messages import Received, Sent
 from fsmkv.cli.run.plan import Options, Plan
-from fsmkv.cli.run.routing.router import Served
-from fsmkv.cli.run.routing.tally import Tally, covered_seconds
+from fsmkv.cli.run.report import Totals, covered_seconds
+from fsmkv.cli.run.router import Served
 from fsmkv.cli.workload import Request
 
 REQUEST = Request(0, 10)
@@ -17,10 +17,10 @@ def served(*, written=(0.0, 0.0), asked=0.0, landed=1.0, busy=1.0, failure=None)
 
 
 def summary_of(*reports, requests):
-    tally = Tally(Plan(Options(model="tiny"), 1, 60.0), [REQUEST] * requests)
+    totals = Totals(Plan(Options(model="tiny"), 1, 60.0), [REQUEST] * requests)
     for report in reports:
-        tally.add(report)
-    return tally.summary()
+        totals.add(report)
+    return totals.summary()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
-"""The bytes that stand in for a model's keys and values: quick to compute, and different everywhere.
+"""A rank's blocks: the pool that hands them out, and the bytes that stand in for keys and values.
 
-Each 64-bit word of a cache is its token's *tag* plus its *lane*. The tag covers the token's position and
-the prompt up to it, so two requests agree just where they share a prefix. The lane covers the layer, K or
-V, the head and the word's place in the head. Neither depends on where a block lies or how large it is.
+Those bytes are quick to compute, and different everywhere. Each 64-bit word of a cache is its token's *tag*
+plus its *lane*. The tag covers the token's position and the prompt up to it, so two requests agree just where
+they share a prefix. The lane covers the layer, K or V, the head and the word's place in the head. Neither
+depends on where a block lies or how large it is.
 """
 
+import itertools
 import math
+import random
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +31,68 @@ DEVICE_BATCH_BYTES = 4 << 20
 
 # From one token's tag to the next. It is odd, so tags never repeat, and large, so all eight bytes change.
 _TAG_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+@attrs.frozen
+class Allocation:
+    """One prompt's blocks, in order. The first `hits` hold its prefix, or will once earlier requests do."""
+
+    blocks: list[int]
+    hits: int
+
+
+class BlockPool:
+    """Hands out a fixed set of blocks. A released block keeps its name until it is handed out again.
+
+    If allocations are released in the order they were made, the hits depend on the prompts and the pool's
+    size alone, never on how many allocations happened to be open at once.
+    """
+
+    def __init__(self, size: int, seed: str) -> None:
+        # Shuffled, as a server's are after a while, so that no transfer is one long run of memory.
+        self._unused = OrderedDict.fromkeys(random.Random(seed).sample(range(size), size))
+        self._users = [0] * size
+        self._name_of: dict[int, int] = {}
+        self._block_named: dict[int, int] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self._users) - len(self._unused)
+
+    def allocate(self, count: int, names: Sequence[int] = ()) -> Allocation | None:
+        """Take `count` blocks, sharing any that bear the leading `names`. `None` if too few are unused."""
+        shared = [self._block_named[it] for it in itertools.takewhile(self._block_named.__contains__, names)]
+        revived = [block for block in shared if not self._users[block]]
+        if count - len(shared) > len(self._unused) - len(revived):
+            return None
+        for block in revived:
+            del self._unused[block]
+        fresh = [self._unused.popitem(last=False)[0] for _ in range(count - len(shared))]
+        self.forget(fresh)
+        for block, name in zip(fresh, names[len(shared) :], strict=False):
+            if self._block_named.setdefault(name, block) == block:
+                self._name_of[block] = name
+        allocation = Allocation(shared + fresh, len(shared))
+        for block in allocation.blocks:
+            self._users[block] += 1
+        return allocation
+
+    def release(self, allocation: Allocation) -> None:
+        # Last block first, so that a prompt's tail is evicted before the head that others may share.
+        for block in reversed(allocation.blocks):
+            self._users[block] -= 1
+            if not self._users[block]:
+                self._unused[block] = None
+
+    def forget(self, blocks: Sequence[int]) -> None:
+        """Take these blocks' names away, as they do not hold what the names promise."""
+        for block in blocks:
+            if block in self._name_of:
+                del self._block_named[self._name_of.pop(block)]
+
+    def lost_prefix(self, allocation: Allocation) -> bool:
+        """Whether a block that the allocation counted as a hit has since been forgotten."""
+        return not all(block in self._name_of for block in allocation.blocks[: allocation.hits])
 
 
 @attrs.frozen(eq=False)
@@ -99,7 +165,7 @@ class Contents:
         written.record()
         return written
 
-    def find_fault(self, prompt: Prompt, blocks: Sequence[int], start: int = 0) -> str | None:
+    def find_wrong_bytes(self, prompt: Prompt, blocks: Sequence[int], start: int = 0) -> str | None:
         """Check every byte of the prompt from token `start`, and say where one is wrong."""
         ids = np.asarray(blocks)
         for batch, offsets in self._batches(range(start, prompt.tokens)):

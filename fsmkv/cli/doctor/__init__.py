@@ -1,1 +1,0 @@
-"""`fsmkv doctor`: what works on this host or towards a peer, what does not, why, and the remedy."""

@@ -1,0 +1,460 @@
+"""`fsmkv replay`: it replays traces, feeds the exports, and prints a report, one key's story, or JSON."""
+
+import contextlib
+import difflib
+import errno
+import itertools
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import attrs
+import typer
+from msgspec import UNSET, Struct, UnsetType
+
+from fsmkv.cli import output
+from fsmkv.errors import Error
+from fsmkv.handlers.reasons import printable
+from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Story, reader, wording
+from fsmkv.trace import replay as replay_traces
+from fsmkv.trace.check import Breach
+from fsmkv.trace.export import PageExport, PerfettoExport
+from fsmkv.trace.record import create_private
+
+MAX_CANDIDATES = 2_000
+MAX_COMPARED_CHARACTERS = 100  # comparing is quadratic
+MAX_SUGGESTIONS = 3
+
+MAX_PADDED_CHARACTERS = 48  # one long key does not push every other row aside
+
+MAX_SHOWN_BREACHES = 20
+
+
+class _Exports:
+    """Refuses an unusable file before a long replay, but touches none until there is something to write."""
+
+    def __init__(self, perfetto: Path | None, html: Path | None, key: str | None) -> None:
+        for path in filter(None, (perfetto, html)):
+            _require_writable(path)
+        if perfetto and html and os.path.realpath(perfetto) == os.path.realpath(html):
+            raise Error(f"--perfetto and --html both name {str(html)!r}")
+        self._exports: dict[Path, PerfettoExport | PageExport] = {}
+        if perfetto:
+            self._exports[perfetto] = PerfettoExport()
+        if html:
+            self._exports[html] = PageExport(key)
+
+    def add(self, story: Story) -> None:
+        for export in self._exports.values():
+            export.add(story)
+
+    def write(self, result: Replay) -> None:
+        for path, export in self._exports.items():
+            try:
+                with create_private(path) as file:
+                    export.write(result, file)
+            except OSError as problem:
+                raise _unwritable(path, problem.strerror) from None
+
+    def close(self) -> None:
+        for export in self._exports.values():
+            if isinstance(export, PerfettoExport):
+                export.close()
+
+
+def _require_writable(path: Path) -> None:
+    if path.is_dir():
+        raise _unwritable(path, "it is a folder")
+    if not path.parent.is_dir():
+        raise _unwritable(path, "its folder does not exist")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise _unwritable(path, os.strerror(errno.EACCES))
+    # Any trace, given or not: in `--html a.jsonl b.jsonl` the page's name was forgotten.
+    if reader.has_header(path):
+        raise _unwritable(path, "it is a trace, which would be lost")
+
+
+def _unwritable(path: Path, cause: str | None) -> Error:
+    return Error(f"{str(path)!r} cannot be written: {cause}")
+
+
+class _NearKeys:
+    """Any key that contains the wanted one is a candidate, and so are the latest."""
+
+    def __init__(self, wanted: str) -> None:
+        self.wanted = wanted
+        self._folded = wanted.strip().casefold()
+        self._containing: set[str] = set()
+        self._latest: deque[str] = deque(maxlen=MAX_CANDIDATES)
+
+    def add(self, key: str) -> None:
+        self._latest.append(key)
+        if len(self._containing) < MAX_CANDIDATES and self._folded in key.casefold():
+            self._containing.add(key)
+
+    def best(self) -> list[str]:
+        if self._containing:
+            return sorted(self._containing, key=lambda key: (len(key), key))[:MAX_SUGGESTIONS]
+        by_start = {key.casefold()[:MAX_COMPARED_CHARACTERS]: key for key in self._latest}
+        matches = difflib.get_close_matches(self._folded[:MAX_COMPARED_CHARACTERS], by_start, MAX_SUGGESTIONS)
+        return [by_start[match] for match in matches]
+
+
+def replay(
+    traces: Annotated[
+        list[Path], typer.Argument(metavar="TRACE...", help="Trace files, or folders that hold them.")
+    ],
+    key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Tell the story of the request with this key.")
+    ] = None,
+    perfetto: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline that Perfetto opens.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Replay recorded traces through the core, check them, and explain what they show.
+
+    A divergence, missing lines or a broken invariant gives exit status 1; a transfer that failed does not.
+
+    \b
+    Examples:
+      fsmkv replay traces/
+      fsmkv replay prefill.jsonl decode.jsonl --key request-17
+      fsmkv replay traces/ --html night.html --perfetto night.json
+    """
+    with output.refusing_unusable_input(OSError):
+        result = _replay_and_export(traces, key, perfetto, html)
+
+    if as_json:
+        output.print_json(_document(result, key))
+    else:
+        _show(_report(result) if key is None else _story(result, key))
+    output.finish(ok=result.ok)
+
+
+def _replay_and_export(
+    traces: list[Path], key: str | None, perfetto: Path | None, html: Path | None
+) -> Replay:
+    near_keys = None if key is None else _NearKeys(key)
+    with contextlib.closing(_Exports(perfetto, html, key)) as exports:
+
+        def on_story(each: Story) -> None:
+            exports.add(each)
+            if near_keys:
+                near_keys.add(each.key)
+
+        result = replay_traces(traces, key=key, on_story=on_story)
+        # A fault matters more, and the key may lie beyond it.
+        if near_keys and not result.stories and result.ok:
+            raise Error(_unknown_key(near_keys, result))
+        exports.write(result)
+    return result
+
+
+def _unknown_key(near_keys: _NearKeys, result: Replay) -> str:
+    message = f"no trace mentions the key {near_keys.wanted!r}."
+    if rotated := [process.name for process in result.processes if process.dropped]:
+        message += f" Older events of {', '.join(rotated)} were dropped to keep within the size limit."
+    if suggestions := near_keys.best():
+        message += f" Did you mean {' or '.join(map(repr, suggestions))}?"
+    return message
+
+
+def _located_breaches(result: Replay) -> Iterator[tuple[Breach, Path, int | None]]:
+    """Each with its file, and its line unless that has gone since the replay."""
+    for process in result.processes:
+        breaches = [breach for breach in result.breaches if breach.process == process.name]
+        places = _places(process, {breach.event for breach in breaches}) if breaches else {}
+        for breach in breaches:
+            yield breach, *places.get(breach.event, (process.files[-1], None))
+
+
+def _places(process: Process, events: set[int]) -> dict[int, tuple[Path, int | None]]:
+    places: dict[int, tuple[Path, int | None]] = {}
+    for path in process.files:
+        try:
+            parts = [part for part in reader.parts_of(path) if part.header.incarnation == process.incarnation]
+            for number, line in (each for part in parts for each in part.lines()):
+                if isinstance(line, reader.Line) and line.n in events:
+                    places[line.n] = path, number
+                    if len(places) == len(events):
+                        return places
+        except (NotATraceError, OSError):
+            continue  # an engine that still runs may have rotated it away
+    return places
+
+
+class _BreachEntry(Struct, frozen=True, kw_only=True):
+    process: str
+    event: int
+    invariant: str
+    detail: str
+    path: Path
+    line: int | None
+
+
+class _StayEntry(Struct, frozen=True):
+    state: str
+    trigger: str
+    seconds: float
+
+
+class _OperationEntry(Struct, frozen=True, kw_only=True):
+    key: str
+    process: str
+    kind: str
+    peer: str
+    status: str
+    reason: str | None
+    waits_for: str | None
+    bytes: int
+    began_at: float
+    seconds: float
+    states: list[_StayEntry]
+
+
+class Document(Struct, frozen=True, kw_only=True):
+    ok: bool
+    divergence: Divergence | None
+    breaches: list[_BreachEntry]
+    notes: list[str]
+    processes: list[Process]
+    events: int
+    paired: int
+    statuses: dict[str, int]
+    failed: list[_OperationEntry]
+    slowest: list[_OperationEntry]
+    open: list[_OperationEntry]
+    key: str | UnsetType = UNSET
+    attempts: list[list[_OperationEntry]] | UnsetType = UNSET
+
+
+def _document(result: Replay, key: str | None) -> Document:
+    offsets = {process.incarnation: process.clock_offset for process in result.processes}
+
+    def listed(stories: list[Story]) -> list[_OperationEntry]:
+        return [_operation_entry(story, offsets[story.incarnation]) for story in stories]
+
+    return Document(
+        ok=result.ok,
+        divergence=result.divergence,
+        breaches=[
+            _BreachEntry(**attrs.asdict(breach), path=path, line=line)
+            for breach, path, line in _located_breaches(result)
+        ],
+        notes=result.notes,
+        processes=result.processes,
+        events=sum(process.events for process in result.processes),
+        paired=result.paired,
+        statuses=dict(result.statuses.most_common()),
+        failed=listed(result.failed),
+        slowest=listed(result.slowest),
+        open=listed(result.open),
+        key=UNSET if key is None else key,
+        attempts=UNSET if key is None else [listed(each) for each in wording.attempts(result.stories)],
+    )
+
+
+def _operation_entry(story: Story, clock_offset: float) -> _OperationEntry:
+    return _OperationEntry(
+        key=story.key,
+        process=story.process,
+        kind=story.kind,
+        peer=story.peer,
+        status=story.status,
+        reason=story.outcome.reason if story.outcome else None,
+        waits_for=story.waits_for,
+        bytes=story.outcome.nbytes if story.outcome else 0,
+        began_at=story.began_at + clock_offset,
+        seconds=story.seconds,
+        states=[_StayEntry(s.state, s.trigger, s.seconds) for s in story.states],
+    )
+
+
+class _Cell(NamedTuple):
+    text: str
+    colour: str | None = None
+    bold: bool = False
+    is_number: bool = False
+
+
+_Line = Sequence[_Cell | str]
+
+
+_BLANK: _Line = ()
+
+
+def _heading(text: str) -> _Cell:
+    return _Cell(text, bold=True)
+
+
+def _status(name: str) -> _Cell:
+    return _Cell(name, {"OK": "green", "OPEN": "yellow"}.get(name, "red"), bold=True)
+
+
+def _duration(seconds: float) -> _Cell:
+    return _Cell(output.duration(seconds), is_number=True)
+
+
+def _table(rows: Iterable[_Line], indent: int = 2) -> Iterator[_Line]:
+    """Rows of equal length, with their columns lined up."""
+    cells = [list(map(_cell, row)) for row in rows]
+    widths = [
+        min(max(len(cell.text) for cell in column), MAX_PADDED_CHARACTERS)
+        for column in zip(*cells, strict=True)
+    ]
+    for row in cells:
+        line: list[_Cell | str] = [" " * indent]
+        for cell, width in zip(row, widths, strict=True):
+            padding = " " * (width - len(cell.text))
+            line += [padding, cell, "  "] if cell.is_number else [cell, padding, "  "]
+        yield line
+
+
+def _show(lines: Iterable[_Line]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        text = "".join(_styled(_cell(each)) for each in line).rstrip(" ")
+        typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _cell(item: _Cell | str) -> _Cell:
+    return _Cell(printable(item)) if isinstance(item, str) else item._replace(text=printable(item.text))
+
+
+def _styled(cell: _Cell) -> str:
+    return typer.style(cell.text, fg=cell.colour, bold=cell.bold) if cell.colour or cell.bold else cell.text
+
+
+def _report(result: Replay) -> Iterator[_Line]:
+    yield from _processes(result)
+    yield from _counts(result)
+    still_open = result.statuses["OPEN"]
+    failed = result.statuses.total() - result.statuses["OK"] - still_open
+    yield from _slowest(result.slowest)
+    yield from _troubles("Failed", result.failed, failed)
+    yield from _troubles("Still open", result.open, still_open)
+    yield from _conclusion(result)
+    if result.failed or result.open:
+        yield ["Add --key K for one request's story."]
+
+
+def _processes(result: Replay) -> Iterator[_Line]:
+    yield [_heading("Processes")]
+    yield from _table(
+        [
+            each.name,
+            each.address,
+            _Cell(output.count(each.events, "event"), is_number=True),
+            wording.fate(each),
+        ]
+        for each in result.processes
+    )
+    yield _BLANK
+
+
+def _conclusion(result: Replay) -> Iterator[_Line]:
+    for note in result.notes:
+        yield [_Cell("Note: ", "yellow", bold=True), note]
+    if divergence := result.divergence:
+        yield [_Cell("Diverged", "red", bold=True), f" at {divergence.path}, line {divergence.line}"]
+        parts = {"entity": divergence.entity, "expected": divergence.expected, "found": divergence.found}
+        yield from _table(parts.items())
+        yield ["The replay stopped there, so what is above covers only the events before it."]
+    for breach, path, line in itertools.islice(_located_breaches(result), MAX_SHOWN_BREACHES):
+        place = f"{path}, line {line}" if line else str(path)
+        yield [_Cell("Invariant breached", "red", bold=True), f" at {place}"]
+        entity = f"{breach.process}, event {breach.event}"
+        yield from _table({"entity": entity, "expected": breach.invariant, "found": breach.detail}.items())
+    if len(result.breaches) > MAX_SHOWN_BREACHES:
+        yield [f"--json lists {len(result.breaches) - MAX_SHOWN_BREACHES:,} more."]
+    if result.ok:
+        events = output.count(sum(process.events for process in result.processes), "event")
+        yield [_Cell(f"Replayed {events}, and every invariant held.", "green", bold=True)]
+
+
+def _counts(result: Replay) -> Iterator[_Line]:
+    yield [_heading("Operations")]
+    yield from _table(
+        [_status(name), _Cell(f"{count:,}", is_number=True)] for name, count in result.statuses.most_common()
+    )
+    if not result.statuses:
+        yield ["  none"]
+    elif len(result.processes) > 1:
+        yield [f"  {output.count(result.paired, 'transfer')} seen from both sides"]
+    yield _BLANK
+
+
+def _slowest(stories: Sequence[Story]) -> Iterator[_Line]:
+    if stories:
+        yield [_heading("Slowest")]
+        yield from _table(
+            [story.key, story.process, story.kind, _duration(story.seconds), _longest_state(story)]
+            for story in stories
+        )
+        yield _BLANK
+
+
+def _longest_state(story: Story) -> str:
+    totals: dict[str, float] = {}
+    for stay in story.states:
+        totals[stay.state] = totals.get(stay.state, 0.0) + stay.seconds
+    if not totals:
+        return ""
+    state = max(totals, key=totals.__getitem__)
+    return f"of which {_duration(totals[state]).text} in {state}"
+
+
+def _troubles(title: str, stories: Sequence[Story], total: int) -> Iterator[_Line]:
+    if not stories:
+        return
+    yield [_heading(title), f" ({len(stories):,} of {total:,})" if len(stories) < total else ""]
+    rows = _table(
+        [story.key, story.process, story.kind, _duration(story.seconds), _condition(story)]
+        for story in stories
+    )
+    for story, row in zip(stories, rows, strict=True):
+        yield row
+        yield ["    ", wording.explanation(story)]
+    yield _BLANK
+
+
+def _condition(story: Story) -> _Cell:
+    if story.status == "OPEN" and story.states:
+        return _Cell(f"in {story.states[-1].state}", "yellow", bold=True)
+    return _status(story.status)
+
+
+def _story(result: Replay, key: str) -> Iterator[_Line]:
+    yield from _processes(result)
+    offsets = {process.incarnation: process.clock_offset for process in result.processes}
+    attempts = wording.attempts(result.stories)
+    for number, attempt in enumerate(attempts, start=1):
+        starts = [story.began_at + offsets[story.incarnation] for story in attempt]
+        yield [_heading(key), f", attempt {number} of {len(attempts)}, at {wording.moment(starts[0])}"]
+        for story, start in zip(attempt, starts, strict=True):
+            yield from _side(story, start - starts[0])
+        yield _BLANK
+
+    if not result.stories:
+        yield [f"What was replayed does not mention the key {key!r}."]
+    elif result.divergence is None:  # else the other side may only be unread
+        yield from ([sentence] for sentence in wording.missing_sides(result.stories, result.processes))
+    yield from _conclusion(result)
+
+
+def _side(story: Story, delay: float) -> Iterator[_Line]:
+    later = f", {_duration(delay).text} later" if delay else ""
+    yield ["  ", _heading(story.process), f"{later}: {wording.action(story)}"]
+    yield from _table(
+        ([stay.state, _duration(stay.seconds), f"entered on {stay.trigger}"] for stay in story.states),
+        indent=4,
+    )
+    if story.status != "NONE":
+        taken = _duration(story.seconds).text
+        when = f"for {taken} when its trace ends" if story.status == "OPEN" else f"after {taken}"
+        yield ["    ", _status(story.status), f" {when}. {wording.explanation(story)}"]

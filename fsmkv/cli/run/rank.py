@@ -1,0 +1,513 @@
+"""One rank: an engine, a pool, its side's scheduler, and a loop that sleeps until there is something to do.
+
+It lives only as long as both the router and its parent do, even if they end by SIGKILL.
+"""
+
+import contextlib
+import functools
+import os
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple, NoReturn, Protocol
+
+import attrs
+import numpy as np
+
+import fsmkv
+from fsmkv.cli import children
+from fsmkv.cli.run.blocks import Allocation, BlockPool, Contents, Prompt
+from fsmkv.cli.run.messages import (
+    Addresses,
+    Assignment,
+    CancelOne,
+    Clock,
+    CutLink,
+    HostOptions,
+    Leftovers,
+    Listening,
+    Message,
+    Ready,
+    Received,
+    Sent,
+    Serve,
+    Start,
+    Stopped,
+    UnlinkAll,
+    narrow,
+    receive,
+    send,
+)
+from fsmkv.cli.run.plan import Options, Place, Plan, Role, blocks_for, trace_path
+from fsmkv.gpu import cuda
+from fsmkv.runtime.arguments import device
+
+Mover = fsmkv.Engine | fsmkv.Transceiver
+"""What a scheduler makes its transfer calls on."""
+
+MAX_REMEMBERED_OUTCOMES = 256
+
+LOST_PREFIX = "it shares a prefix with an earlier request, which failed"
+
+
+class SurplusOutcomeError(Exception):
+    """An outcome came that no open operation was owed."""
+
+
+class OpenOperations:
+    """A rank's operations, kept so as to show that none gets a second outcome."""
+
+    def __init__(self, mover: Mover) -> None:
+        self._mover = mover
+        self._open: dict[str, fsmkv.Operation] = {}
+        self._ended: OrderedDict[str, fsmkv.Outcome] = OrderedDict()
+
+    def add(self, operation: fsmkv.Operation) -> fsmkv.Operation:
+        self._open[operation.key] = operation
+        return operation
+
+    def cancel_one(self, choice: int) -> None:
+        if unended := [operation for operation in self._open.values() if not operation.outcome]:
+            unended[choice % len(unended)].cancel()
+
+    def collect(self) -> Iterator[fsmkv.Outcome]:
+        """The outcomes of keys that are now not open. Raises `SurplusOutcomeError`.
+
+        A group also reports the failure of a request that this rank has not begun, or has long finished.
+        """
+        for outcome in self._mover.poll():
+            key = outcome.key
+            if key in self._open and self._open[key].outcome is outcome:
+                del self._open[key]
+                self._ended[key] = outcome
+                if len(self._ended) > MAX_REMEMBERED_OUTCOMES:
+                    self._ended.popitem(last=False)
+            elif outcome.ok or isinstance(self._mover, fsmkv.Engine) or self._ended.get(key) is outcome:
+                raise SurplusOutcomeError(f"{key} got one outcome too many ({outcome.status.name})")
+            if key not in self._open:
+                yield outcome
+
+
+class Scheduler(Protocol):
+    """One side's policy. None of its calls waits."""
+
+    operations: OpenOperations
+    pool: BlockPool
+
+    def add(self, order: Serve) -> None:
+        """Queue a request."""
+
+    def idle_seconds(self) -> float | None:
+        """How long there is nothing to do, unless a request or an outcome comes. `None` is for ever."""
+
+    def step(self) -> Iterator[Message]:
+        """Collect outcomes, do a bounded amount of work, and report the requests that are over."""
+
+
+@attrs.define(eq=False)
+class _PrefillTask:
+    order: Serve
+    allocation: Allocation
+    first_written_at: float = 0.0
+    last_written_at: float = 0.0
+
+
+@attrs.define(eq=False)
+class _Computation:
+    """A prefill in progress. Advancing `steps` does the work that is `due`, and gives the next one's time."""
+
+    steps: Iterator[float]
+    due: float
+
+
+class Prefill:
+    """Admitted requests compute side by side, as in one batch, each on its own simulated clock."""
+
+    def __init__(self, mover: Mover, cache: fsmkv.Cache, options: Options, destinations: list[str]) -> None:
+        self._mover = mover
+        self._cache = cache
+        self._options = options
+        self._destinations = destinations
+        self._contents = Contents(cache)
+        self._contents.wipe()
+        self.operations = OpenOperations(mover)
+        self.pool = BlockPool(cache.blocks, f"prefill {options.seed}")
+        self._queue: dict[str, Serve] = {}
+        self._admitted: dict[str, _PrefillTask] = {}
+        self._computing: dict[str, _Computation] = {}
+
+    def add(self, order: Serve) -> None:
+        self._queue[order.key] = order
+
+    def idle_seconds(self) -> float | None:
+        due = min((computation.due for computation in self._computing.values()), default=None)
+        return None if due is None else max(0.0, due - time.monotonic())
+
+    def step(self) -> Iterator[Sent]:
+        yield from filter(None, map(self._retire, self.operations.collect()))
+        self._admit()
+        self._compute()
+
+    def _retire(self, outcome: fsmkv.Outcome) -> Sent | None:
+        status = outcome.status.name
+        failure = None if outcome.ok else f"{status} on prefill: {outcome.reason}"
+        if order := self._queue.pop(outcome.key, None):  # Another rank was ahead, and has failed it.
+            return Sent(order.number, failure, 0.0, 0.0, status)
+        if task := self._admitted.pop(outcome.key, None):
+            self._computing.pop(outcome.key, None)  # A transfer can fail before its prefill ends.
+            self.pool.release(task.allocation)
+            return Sent(task.order.number, failure, task.first_written_at, task.last_written_at, status)
+        return None
+
+    def _admit(self) -> None:
+        # Both sides admit strictly in order of arrival, so their pools cannot wait on each other.
+        while self._queue:
+            order = next(iter(self._queue.values()))
+            allocation = self.pool.allocate(blocks_for(order.request.tokens, self._cache.layout))
+            if allocation is None:
+                return
+            task = _PrefillTask(self._queue.pop(order.key), allocation)
+            steps = self._prefill(task)
+            self._admitted[task.order.key] = task
+            self._computing[task.order.key] = _Computation(steps, time.monotonic() + next(steps))
+
+    def _compute(self) -> None:
+        """Do one step at most, so that outcomes and new requests never wait long."""
+        if self.idle_seconds() == 0:
+            key, computation = min(self._computing.items(), key=lambda item: item[1].due)
+            seconds = next(computation.steps, None)
+            if seconds is None:
+                del self._computing[key]
+            else:
+                computation.due += seconds
+
+    def _prefill(self, task: _PrefillTask) -> Iterator[float]:
+        """One request's prefill, which yields the seconds that a model would take before each write."""
+        layout = self._cache.layout
+        prompt = Prompt.of(task.order.request, task.order.number, layout.block_tokens)
+        layers = len(layout.own_layers)
+        stream = self._send(task, ready=False) if self._options.streamed else None
+
+        if layout.pp_rank:
+            yield layout.own_layers[0] * self._options.layer_seconds  # Earlier stages have the prompt first.
+        for chunk in _split(prompt.tokens, self._options.chunk_tokens):
+            for stage in _split(layers, 1 if self._options.layerwise else None):
+                yield len(stage) * self._options.layer_seconds
+                written = self._contents.write(prompt, task.allocation.blocks, stage, chunk)
+                task.last_written_at = time.monotonic()
+                task.first_written_at = task.first_written_at or task.last_written_at
+                if stream is not None and (chunk.stop, stage.stop) != (prompt.tokens, layers):
+                    stream.ready(layers=stage.stop, end=chunk.stop, after=written)
+
+        aux = prompt.first_token() if layout.pp_rank == layout.pp - 1 else b""  # Only the last stage samples.
+        if stream is not None:
+            stream.ready(aux=aux, after=written)
+        else:
+            self._send(task, ready=True, aux=aux, after=written)
+
+    def _send(
+        self, task: _PrefillTask, *, ready: bool, aux: bytes = b"", after: object = None
+    ) -> fsmkv.Operation:
+        order, mover = task.order, self._mover
+        call = functools.partial(mover.push, self._destinations) if self._options.push else mover.offer
+        operation = call(
+            order.key,
+            self._cache,
+            task.allocation.blocks,
+            end=order.request.tokens,
+            aux=aux,
+            ready=ready,
+            after=after,
+            timeout=order.timeout,
+        )
+        return self.operations.add(operation)
+
+
+def _split(total: int, size: int | None) -> Iterator[range]:
+    """`range(total)` in pieces of `size`, or in one."""
+    size = size or total
+    return (range(start, min(start + size, total)) for start in range(0, total, size))
+
+
+class _Collected(NamedTuple):
+    outcome: fsmkv.Outcome
+    at: float
+
+
+@attrs.define(eq=False)
+class _DecodeTask:
+    order: Serve
+    prompt: Prompt
+    block_names: list[int]
+    operation: fsmkv.Operation | None = None
+    opened_at: float = 0.0
+    asked_at: float = 0.0
+    hit_tokens: int = 0
+    collected: _Collected | None = None
+
+
+class Decode:
+    """Requests are admitted and retired in order of arrival.
+
+    One may therefore count on a prefix that an earlier one is still fetching: that has landed, or is known
+    to have failed, by the time the later one is checked. And all ranks find the same hits, with no word
+    to each other.
+    """
+
+    def __init__(self, mover: Mover, cache: fsmkv.Cache, options: Options, sources: list[str]) -> None:
+        self._mover = mover
+        self._cache = cache
+        self._options = options
+        self._sources = sources
+        self._contents = Contents(cache)
+        self._contents.wipe()
+        self.operations = OpenOperations(mover)
+        self.pool = BlockPool(cache.blocks, f"decode {options.seed}")
+        self._queue: deque[_DecodeTask] = deque()
+        self._admitted: deque[tuple[_DecodeTask, Allocation]] = deque()
+        self._awaited: dict[str, _DecodeTask] = {}
+
+    def add(self, order: Serve) -> None:
+        prompt = Prompt.of(order.request, order.number, self._cache.layout.block_tokens)
+        self._queue.append(_DecodeTask(order, prompt, prompt.block_names()))
+
+    def idle_seconds(self) -> float | None:
+        return 0.0 if self._admitted and self._admitted[0][0].collected else None
+
+    def step(self) -> Iterator[Received]:
+        """Check one request at most, so that the next transfers start without delay."""
+        self._admit()  # First, so that a request's call is made before its group's outcome is collected.
+        for outcome in self.operations.collect():
+            if task := self._awaited.pop(outcome.key, None):
+                task.collected = _Collected(outcome, time.monotonic())
+        if self._admitted and (collected := self._admitted[0][0].collected):
+            yield self._retire(*self._admitted.popleft(), collected)
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._queue:
+            task = self._queue[0]
+            allocation = self.pool.allocate(len(task.block_names), task.block_names)
+            if allocation is None:
+                break
+            self._admitted.append((self._queue.popleft(), allocation))
+            task.hit_tokens = min(allocation.hits * task.prompt.block_tokens, task.prompt.tokens)
+            task.asked_at = time.monotonic()
+            missing = allocation.blocks[allocation.hits :]
+            if task.operation is None:
+                self._open(task, missing, ready=True)
+            else:
+                task.operation.ready(blocks=missing, start=task.hit_tokens)
+
+        # A request that waits for blocks must hold its lease, or prefill would take its own back.
+        for task in self._queue:
+            if task.operation is None:
+                self._open(task, [], ready=False)
+
+    def _open(self, task: _DecodeTask, blocks: Sequence[int], *, ready: bool) -> None:
+        order, mover = task.order, self._mover
+        call = mover.expect if self._options.push else functools.partial(mover.pull, self._sources)
+        operation = call(
+            order.key, self._cache, blocks, start=task.hit_tokens, ready=ready, timeout=order.timeout
+        )
+        task.operation, task.opened_at = self.operations.add(operation), time.monotonic()
+        self._awaited[order.key] = task
+
+    def _retire(self, task: _DecodeTask, allocation: Allocation, collected: _Collected) -> Received:
+        outcome, lost_prefix = collected.outcome, self.pool.lost_prefix(allocation)
+        status, wrong = outcome.status.name, None
+        if not outcome.ok:
+            failure: str | None = f"{status} on decode: {outcome.reason}"
+            self.pool.forget(allocation.blocks[allocation.hits :])
+        else:
+            wrong = self._check(task, allocation, outcome, task.hit_tokens if lost_prefix else 0)
+            failure = wrong or (LOST_PREFIX if lost_prefix else None)
+            if wrong:
+                self.pool.forget(allocation.blocks)
+        self.pool.release(allocation)
+        # Neither is too early. The second is far too late if this loop was busy checking at the time.
+        landed_at = min(task.opened_at + outcome.seconds, collected.at)
+        times = task.asked_at, landed_at, outcome.copying + outcome.confirming
+        return Received(task.order.number, failure, task.hit_tokens, outcome.nbytes, *times, status, wrong)
+
+    def _check(
+        self, task: _DecodeTask, allocation: Allocation, outcome: fsmkv.Outcome, start: int
+    ) -> str | None:
+        expected = (task.prompt.tokens - task.hit_tokens) * self._cache.layout.token_bytes
+        if outcome.nbytes != expected:
+            return f"the outcome reports {outcome.nbytes:,} bytes, not {expected:,}"
+        if outcome.aux != task.prompt.first_token():
+            return f"the first token arrived as {outcome.aux!r}, not {task.prompt.first_token()!r}"
+        return self._contents.find_wrong_bytes(task.prompt, allocation.blocks, start)
+
+
+class FaultAgent:
+    """A rank's part in a run with faults: it cuts its own links, and says what it still holds.
+
+    Make it before the engine has a link. The sockets that are open by then are not for cutting.
+    """
+
+    def __init__(self, engine: fsmkv.Engine) -> None:
+        self._engine = engine
+        self._spared = set(_sockets().values())
+
+    def cut(self, order: CutLink) -> None:
+        """Break one connection under the engine's feet, or unlink one peer by force."""
+        if order.by_unlinking:
+            if peers := list(self._engine.stats()["transports"]):
+                self._engine.unlink(peers[order.choice % len(peers)], force=True).wait()
+            return
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):  # The peer may have closed it.
+            if connections := self._connections(stack):
+                connections[order.choice % len(connections)].shutdown(socket.SHUT_RDWR)
+
+    def unlink_all(self, blocks: int, timeout: float) -> Leftovers:
+        """For when every request has ended. With no links, descriptors and segments can be counted."""
+        stats = self._engine.stats()
+        peers = list(stats["transports"])
+        unlinked = self._engine.unlink(peers, timeout=timeout).wait() if peers else None
+        stuck = unlinked.peers.values() if unlinked else ()
+        busy_links = sum(status is fsmkv.Status.TIMEOUT for status in stuck)
+        return Leftovers(stats["open"], blocks, busy_links)
+
+    def _connections(self, owner: contextlib.ExitStack) -> list[socket.socket]:
+        """A copy of each that carries a link's messages or bytes."""
+        found = []
+        for descriptor in [number for number, name in _sockets().items() if name not in self._spared]:
+            with contextlib.suppress(OSError):
+                copy = owner.enter_context(socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM))
+                option = functools.partial(copy.getsockopt, socket.SOL_SOCKET)
+                if option(socket.SO_TYPE) == socket.SOCK_STREAM and not option(socket.SO_ACCEPTCONN):
+                    found.append(copy)
+        return found
+
+
+def _sockets() -> dict[int, str]:
+    """This process's, by descriptor, each with a name that the kernel gives to no other."""
+    found = {}
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if (name := os.readlink(f"/proc/self/fd/{number}")).startswith("socket:"):
+                found[int(number)] = name
+    return found
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
+    router, parent = children.inherited()
+
+    def leave_with_the_parent() -> None:
+        with contextlib.suppress(EOFError):
+            receive(parent)
+        children.hang_up(router)
+
+    with contextlib.suppress(EOFError):
+        assignment = narrow(receive(parent), Assignment)
+        threading.Thread(target=leave_with_the_parent, daemon=True).start()
+        run_rank(router, assignment.place, assignment.host_options)
+
+
+def run_rank(router: Connection, place: Place, host_options: HostOptions) -> None:
+    """Serve until the router hangs up."""
+    # NumPy copies rows that are shorter than its buffer, which slows writing and checking by a third.
+    np.setbufsize(512)
+    with router, contextlib.suppress(EOFError):
+        try:
+            plan = narrow(receive(router), Start).plan
+            with _new_engine(plan, place, host_options) as engine:
+                agent = FaultAgent(engine)
+                _serve(router, agent, plan, *_set_up(router, engine, plan, place))
+        except (fsmkv.Error, MemoryError, SurplusOutcomeError) as error:
+            send(router, Stopped(str(error) or "out of memory", isinstance(error, SurplusOutcomeError)))
+            # Closing with orders unread would reset the connection, and might lose the cause.
+            while True:
+                receive(router)
+
+
+def _new_engine(plan: Plan, place: Place, host_options: HostOptions) -> fsmkv.Engine:
+    folder = host_options.record
+    return fsmkv.Engine(
+        listen=host_options.listen,
+        advertise=host_options.advertise,
+        secret=host_options.secret or None,
+        transport=plan.options.transport,
+        lease=plan.lease,
+        timeout=plan.timeout,
+        record=None if folder is None else trace_path(Path(os.fsdecode(folder)), place),
+        record_limit=host_options.record_limit,
+    )
+
+
+def _set_up(router: Connection, engine: fsmkv.Engine, plan: Plan, place: Place) -> tuple[Mover, Scheduler]:
+    where = _enter_device(plan.options, place)
+    cache = engine.allocate(place.part_of(plan.options.layout), plan.pool_blocks, device=where)
+    send(router, Listening(engine.address))
+    while isinstance(message := receive(router), Clock):
+        send(router, Clock(time.monotonic()))
+    addresses = narrow(message, Addresses)
+
+    scheduler: Scheduler
+    if place.role is Role.PREFILL:
+        mover = _act_as_one(engine, addresses.prefill)
+        scheduler = Prefill(mover, cache, plan.options, addresses.decode)
+        transports = set()
+    else:
+        mover = _act_as_one(engine, addresses.decode)
+        scheduler = Decode(mover, cache, plan.options, addresses.prefill)
+        transports = _link(engine, addresses.prefill, plan.timeout / 2)
+    send(router, Ready(transports))
+    return mover, scheduler
+
+
+def _enter_device(options: Options, place: Place) -> str:
+    """Makes it this thread's, and returns its name."""
+    if (number := device(options.device)) is None:
+        return "cpu"
+    if options.device == "cuda":
+        number = options.places(*Role).index(place) % cuda.runtime().getDeviceCount()
+    cuda.require_device(number)
+    cuda.runtime().setDevice(number)
+    return f"cuda:{number}"
+
+
+def _act_as_one(engine: fsmkv.Engine, ranks: list[str]) -> Mover:
+    return fsmkv.Transceiver(engine, ranks) if len(ranks) > 1 else engine
+
+
+def _link(engine: fsmkv.Engine, peers: list[str], timeout: float) -> set[str]:
+    """This spares the first requests the handshakes, and refuses a run in which all of them would fail."""
+    outcome = engine.link(peers, timeout=timeout).wait()
+    if outcome and not outcome.ok:
+        raise fsmkv.Error(outcome.reason)
+    return {name for peer, name in engine.stats()["transports"].items() if peer in peers}
+
+
+def _serve(router: Connection, agent: FaultAgent, plan: Plan, mover: Mover, scheduler: Scheduler) -> NoReturn:
+    with selectors.DefaultSelector() as selector:
+        selector.register(router, selectors.EVENT_READ)
+        selector.register(mover, selectors.EVENT_READ)
+        while True:
+            has_orders = any(key.fileobj is router for key, _ in selector.select(scheduler.idle_seconds()))
+            while has_orders:
+                match receive(router):
+                    case CancelOne(choice):
+                        scheduler.operations.cancel_one(choice)
+                    case CutLink() as order:
+                        agent.cut(order)
+                    case UnlinkAll():
+                        send(router, agent.unlink_all(scheduler.pool.in_use, 2 * plan.lease))
+                    case order:
+                        scheduler.add(narrow(order, Serve))
+                has_orders = router.poll()
+            for report in scheduler.step():
+                send(router, report)
+
+
+if __name__ == "__main__":
+    main()
