@@ -25,7 +25,7 @@ from typing import IO, Annotated
 import msgspec
 import typer
 
-from fsmkv import Status
+from fsmkv import Status, transports
 from fsmkv.cli import SECRET_VARIABLE, children, given_secret, output
 from fsmkv.cli.output import Grade
 from fsmkv.cli.probe import (
@@ -40,7 +40,7 @@ from fsmkv.cli.probe import (
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
-from fsmkv.runtime import addresses, arguments
+from fsmkv.runtime import addresses
 from fsmkv.runtime.handshake import PROTOCOL_VERSION, Line, RefusedError, VersionError, prove_as_dialer
 from fsmkv.transports import room
 
@@ -131,7 +131,7 @@ def _plan(
     if only:
         raise Error("--only chooses among the checks of this host, so it does not go with an address")
     addresses.split("the argument", address)
-    arguments.transports(transport := "auto" if transport is None else transport)
+    transports.resolve(transport := "auto" if transport is None else transport)
     return _examine_peer(address, transport, timeout)
 
 
