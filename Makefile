@@ -246,7 +246,7 @@ fuzz-compiler:
 		echo "make fuzz needs clang (on Debian: apt-get install clang llvm), or its path in FUZZ_CC." >&2; \
 		exit 1; }
 
-##@ GPUs (docs/gpu.md)
+##@ GPUs (docs/transports.md)
 .PHONY: test-gpu test-gpu-double
 # The extra that suits this machine's driver.
 CUDA ?= cuda13

@@ -1,4 +1,4 @@
-"""Each row of the operations table in `docs/from-llm-datadist.md`, in its order."""
+"""The equivalents of LLM-DataDist's calls that `docs/migrating.md` gives, in its order."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The faults that `docs/from-llm-datadist.md` says fsmkv does not have."""
+"""The workarounds for LLM-DataDist that `docs/migrating.md` says fsmkv does not need."""
 
 import contextlib
 import subprocess

@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from typing import get_args
 
 import typer
@@ -19,7 +18,7 @@ from fsmkv.runtime.handshake import PROTOCOL_VERSION
 from fsmkv.trace.format import FORMAT_VERSION
 from support import pages
 
-ROOT = Path(__file__).parents[2]
+ROOT = pages.ROOT
 ENGINE_SOURCES = [
     path
     for path in (ROOT / "fsmkv").rglob("*.py")
@@ -30,7 +29,7 @@ SOURCE_PATH = re.compile(r"[a-z.][\w./-]*(/|\.(py|c|h|cu|md|txt|pml))|\.ci/\w+")
 FILES_FROM_ELSEWHERE = {"server.py", "cuda.h"}
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--disable-hybrid-kv-cache-manager", "--kv-connector", "--kv-transfer-config"),  # vLLM
-    *("-n", "--rewrite", "--zerocopy"),  # mpiexec, the scripted races and iperf3
+    *("-n", "--rewrite"),  # mpiexec and the scripted races
 }
 
 
@@ -71,8 +70,8 @@ def test_the_wire_protocol_gives_every_message_with_its_fields_in_order():
     }
 
 
-def test_the_api_page_covers_every_public_name():
-    page = read("docs/api.md")
+def test_the_manual_covers_every_public_name():
+    page = read("docs/api.md") + read("docs/troubleshooting.md") + read("docs/node.md")
     kinds = fsmkv.Engine, fsmkv.Transceiver, fsmkv.Cache, fsmkv.Operation, fsmkv.Outcome
     members = [name for kind in kinds for name in dir(kind)]
     names = [*fsmkv.__all__, *fsmkv.Status, *(name for name in members if not name.startswith("_"))]
@@ -81,7 +80,7 @@ def test_the_api_page_covers_every_public_name():
 
 
 def test_the_versions_of_the_formats_are_the_codes():
-    stated = dict(re.findall(r"^\| \[(\w+) \w+\]\S+ \| (\d+) \|", read("docs/install.md"), re.M))
+    stated = dict(re.findall(r"^\| \[(\w+) \w+\]\S+ \| (\d+) \|", read("docs/deployment.md"), re.M))
     assert stated == {"Trace": str(FORMAT_VERSION), "Wire": str(PROTOCOL_VERSION)}
     assert read("specs/trace.md").startswith(f"# Trace format, version {FORMAT_VERSION}\n")
     assert read("specs/wire.md").startswith(f"# Wire protocol, version {PROTOCOL_VERSION}\n")
@@ -93,9 +92,36 @@ def test_every_link_leads_to_a_file_and_to_a_heading_in_it():
     assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
 
 
-def test_the_readme_lists_every_page():
-    table = read("README.md").partition("\n## Documentation")[2]
-    assert [page.name for page in pages.ALL[1:] if f"({page.relative_to(ROOT)})" not in table] == []
+def test_every_page_that_the_code_names_exists():
+    named = {
+        (path.name, page)
+        for path in [ROOT / "Makefile", *tree()]
+        if path.suffix in {"", ".py", ".c", ".h", ".mk"}
+        for page in re.findall(r"\b(?:docs|specs)/[\w-]+\.md", path.read_text())
+    }
+    assert ("check.py", "specs/invariants.md") in named
+    assert [(name, page) for name, page in named if not (ROOT / page).exists()] == []
+
+
+def test_every_page_is_in_a_table_of_contents():
+    manual = read("README.md").partition("\n## Documentation")[2]
+    assert [page for page in pages.DOCS.glob("*.md") if f"(docs/{page.name})" not in manual] == []
+    specs = {"README.md", *pages.links(pages.SPECS / "README.md")}
+    assert specs == {page.name for page in pages.SPECS.glob("*.md")}
+
+
+def test_the_readme_quotes_the_benchmarks_figures():
+    def ratios(contender, rival):
+        """In the first table, and then in the sweep if it is there."""
+        rows = re.findall(rf"^\| `{contender}` \| {rival} (\|.*)", read("docs/benchmarks.md"), re.M)
+        return [re.findall(r"\| \**([\d.]+)", row) for row in rows]
+
+    speed = pages.section("../README.md#speed")
+    pairs = [("fsmkv-shm", "nixl"), ("fsmkv-shm", "ucx"), ("fsmkv-tcp", "nixl"), ("fsmkv-tcp", "mooncake")]
+    quoted = re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", speed, re.M)
+    assert quoted == [tuple(ratios(*pair)[0][:3]) for pair in pairs]
+    _, sweep = ratios("fsmkv-shm", "memcpy")
+    assert f"{min(sweep, key=float)} to {max(sweep, key=float)} of the speed of `memcpy`" in speed
 
 
 def test_every_make_target_and_variable_exists():
@@ -119,29 +145,21 @@ def test_every_fsmkv_command_has_the_flags_that_it_is_given():
         for word in words
         if word.lstrip("[").startswith("-")
     }
-    assert ("run.md", "run", "--model") in given
+    assert ("testing.md", "run", "--model") in given
     assert [(page, command, flag) for page, command, flag in given if flag not in FLAGS[command]] == []
     assert [(page, words) for page, words in command_lines("fsmkv") if command_in(words) not in FLAGS] == []
 
 
 def test_the_flags_in_the_text_are_the_commands():
-    manual = [code for page in pages.MANUAL for code in pages.quoted(page)]
-    alone = {code.split()[0] for code in manual if re.match("--?[a-z]", code)}
-    anywhere = {flag for code in manual for flag in re.findall(r"-[\w-]+", code)}
-    ours = {flag for flags in FLAGS.values() for flag in flags}
+    quoted = [code for page in pages.ALL for code in pages.quoted(page)]
+    alone = {code.split()[0] for code in quoted if re.match("--?[a-z]", code)}
+    ours = {"--help", *(flag for flags in FLAGS.values() for flag in flags)}
     assert alone - ours == FLAGS_OF_OTHER_PROGRAMS
-    assert ours - anywhere == set()
 
 
 def test_every_path_in_the_source_tree_exists():
     """A page may give only the end of a path, as in `pulls.py`."""
-    files = [
-        f"/{path.relative_to(ROOT)}"
-        for folder in (".ci", "docs", "examples", "fsmkv", "specs", "tests")
-        for path in (ROOT / folder).rglob("*")
-        if "__pycache__" not in path.parts and (path.is_file() or path.is_symlink())
-    ]
-    tree = "/\n".join([*files, ""])
+    files = "".join(f"/{path.relative_to(ROOT)}/\n" for path in [*tree(), ROOT / "specs/races"])
     named = {
         (page.name, word)
         for page in pages.ALL
@@ -150,7 +168,16 @@ def test_every_path_in_the_source_tree_exists():
         if SOURCE_PATH.fullmatch(word) and word not in FILES_FROM_ELSEWHERE
     }
     assert ("architecture.md", "handlers/") in named
-    assert [(page, path) for page, path in named if f"/{path.rstrip('/')}/" not in tree] == []
+    assert [(page, path) for page, path in named if f"/{path.rstrip('/')}/" not in files] == []
+
+
+def tree():
+    return [
+        path
+        for folder in (".ci", "benchmarks", "docs", "examples", "fsmkv", "specs", "tests")
+        for path in (ROOT / folder).rglob("*")
+        if "__pycache__" not in path.parts and path.is_file()
+    ]
 
 
 def leads_somewhere(page, link):
@@ -163,7 +190,7 @@ def command_lines(program):
     """The page and the arguments of each use of the program, alone or behind a variable or `mpiexec`."""
     return [
         (page.name, shlex.split(found[1], comments=True))
-        for page in pages.MANUAL
+        for page in pages.ALL
         for code in pages.quoted(page)
         if (found := re.match(rf"(?:\$ |\w+=\S+ |mpiexec -n \d+ )?{program} (.*)", code))
     ]

@@ -1,4 +1,4 @@
-"""The pages on embedding and troubleshooting, against the code."""
+"""The pages on embedding, replay and troubleshooting, against the code."""
 
 import re
 import subprocess
@@ -9,16 +9,25 @@ import pytest
 import fsmkv
 from support import pages
 
-PROGRAMS = list(zip(pages.code("embedding.md"), pages.code("embedding.md", "text"), strict=True))
-CAUSES = (pages.DOCS / "troubleshooting.md").read_text().split("## From a status")[1].split("\n## ")[0]
+CAUSES = pages.section("troubleshooting.md#from-a-status-to-its-cause")
 ROWS = re.findall(r"^\| ?`?(\w*)`? \| ([^|]+) \|", CAUSES, re.M)[1:]
 
 
-@pytest.mark.parametrize(("program", "printed"), PROGRAMS, ids=["loop", "asyncio"])
-def test_each_program_prints_what_its_page_says(program, printed):
+@pytest.mark.parametrize("section", ["embedding.md#in-a-loop", "embedding.md#with-asyncio"])
+def test_each_program_prints_what_its_page_says(section):
+    (program,), (printed,) = pages.code(section), pages.code(section, "text")
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stdout) == (0, printed)
     assert "Traceback" not in ran.stderr
+
+
+def test_the_replay_program_tells_a_requests_story(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "traces").mkdir()
+    with fsmkv.Engine(record="traces/prefill.jsonl") as prefill:
+        prefill.offer("request-17", prefill.allocate(fsmkv.Layout(1, 1, 8, "float16", 4), 1), [0])
+    exec(*pages.code("replay.md#from-python"), {})
+    assert capsys.readouterr().out.startswith("prefill CANCELLED ")
 
 
 def test_every_failure_has_its_causes():
@@ -26,7 +35,7 @@ def test_every_failure_has_its_causes():
 
 
 def test_every_quoted_reason_is_one_that_the_engine_gives():
-    package = pages.DOCS.parent / "fsmkv"
+    package = pages.ROOT / "fsmkv"
     files = [
         path
         for part in ("handlers", "layout", "runtime", "transports")

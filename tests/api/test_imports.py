@@ -1,4 +1,4 @@
-"""`import fsmkv` is quick because of what it leaves out. docs/install.md has the command that times it."""
+"""`import fsmkv` is quick because of what it leaves out. `python -X importtime` shows the rest."""
 
 import subprocess
 import sys

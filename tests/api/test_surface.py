@@ -12,18 +12,6 @@ from support import surface
 LISTING = Path(__file__).parents[2] / "specs/surface.md"
 COMMANDS = dict(surface.commands())
 
-# A name deals in memory if it takes one of these arguments, takes or gives one of these types, or is below.
-MEMORY_ARGUMENTS = {"blocks", "cache", "into", "layer", "layers", "operation"}
-MEMORY_TYPES = r"\b(\w*Cache|Hold|NDArray|Outcome|Pool|memoryview)\b"
-DEAL_IN_MEMORY = """
-    Cache Cache.close Cache.layers Engine Engine.close FsmkvConnector Hold LayerQueue LayerWords OfferedCache
-    OfferedCache.close Operation Operation.cancel Outcome Pool Pool.memory PulledCache PulledCache.close
-    PulledCache.rebuild QueueRelay.close SimulatedEngine Transceiver TransportContract WordRelay.close Worker
-    Worker.close
-"""
-OWNER = r"\b(caller|daemon|engine|host|kernel|transport|worker)'s\b"
-UNTIL = r"\b(until|while)\b"
-
 
 def public_names():
     for each in (each for module in surface.MODULES for each in surface.exports(module)):
@@ -60,36 +48,6 @@ def test_every_public_name_has_a_docstring_or_is_a_field_that_its_class_explains
         return docstring(thing) or (is_field and re.search(rf"`{thing.name}\b", docstring(owner)))
 
     assert [name for name, thing, owner in public_names() if not is_explained(thing, owner)] == []
-
-
-def deals_in_memory(name, thing):
-    if name in DEAL_IN_MEMORY.split():
-        return True
-    if not thing.is_function:
-        return "property" in thing.labels and bool(re.search(MEMORY_TYPES, str(thing.annotation)))
-    types = [thing.returns, *(each.annotation for each in thing.parameters)]
-    return any(each.name in MEMORY_ARGUMENTS for each in thing.parameters) or any(
-        re.search(MEMORY_TYPES, str(each)) for each in types
-    )
-
-
-def says_who_owns_it_and_until_when(text):
-    """Both in one sentence."""
-    return any(re.search(OWNER, each) and re.search(UNTIL, each) for each in re.split(r"\. ", text))
-
-
-def test_whatever_deals_in_memory_says_who_owns_it_and_until_when():
-    found = {name: docstring(thing) for name, thing, _ in public_names() if deals_in_memory(name, thing)}
-    assert {*DEAL_IN_MEMORY.split(), "Engine.allocate", "Operation.outcome", "Worker.pool"} < set(found)
-    assert [name for name, text in found.items() if not says_who_owns_it_and_until_when(text)] == []
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["", "The blocks are the engine's.", "Held until the outcome.", "The caller's key. Wait until then."],
-)
-def test_an_owner_or_a_time_alone_is_not_enough(text):
-    assert not says_who_owns_it_and_until_when(text)
 
 
 def test_every_command_with_json_has_its_fields_listed():

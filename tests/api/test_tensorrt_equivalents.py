@@ -1,4 +1,4 @@
-"""Each row of `docs/from-tensorrt-llm.md`, on real engines."""
+"""The equivalents of TensorRT-LLM's calls that `docs/migrating.md` gives, on real engines."""
 
 import select
 import subprocess

@@ -67,7 +67,7 @@ def is_running(pid):
 
 
 def test_every_transport_has_a_check_and_every_check_is_on_the_page():
-    page = (pages.DOCS / "troubleshooting.md").read_text()
+    page = (pages.SPECS / "commands.md").read_text()
     assert set(CHECKS) >= NAMES_ON_THE_WIRE
     assert [name for name in CHECKS if f"`{name}`" not in page] == []
 

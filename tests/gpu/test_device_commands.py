@@ -1,10 +1,8 @@
 """`fsmkv run` and `fsmkv bench` with `--device`, and `fsmkv doctor`."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import attrs
 import pytest
@@ -13,6 +11,7 @@ from typer.testing import CliRunner
 from fsmkv.cli.bench.gpu import benchmark, stopwatch, trials
 from fsmkv.cli.main import app
 from fsmkv.gpu import moves
+from support import pages
 from support.gpus import real_only, torch_with_cuda
 
 
@@ -90,8 +89,6 @@ def test_the_benchmark_names_what_a_gpu_can_run(bench):
 @real_only
 def test_the_example_in_the_docs(gpu):
     torch_with_cuda()
-    example = re.search(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/gpu.md").read_text(), re.S
-    )[1]
+    (example,) = pages.code("transports.md#gpus")
     ran = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert (ran.stdout, ran.stderr) == ("OK\n", "")

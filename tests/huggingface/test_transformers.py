@@ -258,5 +258,5 @@ def test_rebuilding_before_the_outcome_raises_and_closing_cancels(prefill, decod
 def test_the_page_generates_what_one_process_does(prefill, decode):
     model, prompts = make_model(), torch.arange(10)[None]
     names = {"model": model, "input_ids": prompts, "prefill": prefill, "decode": decode}
-    exec(*pages.code("transformers.md"), names)
+    exec(*pages.code("integrations.md#transformers"), names)
     assert torch.equal(names["output"], model.generate(prompts, max_new_tokens=21, do_sample=False))

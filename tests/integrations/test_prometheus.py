@@ -89,7 +89,7 @@ def test_several_engines_are_told_apart_and_outlive_their_closing(make_engine):
 @libraries.needs("ucx")
 def test_the_page_lists_every_metric_with_its_type(make_engine, tmp_path):
     text = generate_latest(registry_of(make_engine(transport="ucx", record=tmp_path / "trace"))).decode()
-    listed = re.findall(r"^\| `(fsmkv_\w+)` \| (\w+) \|", (pages.DOCS / "metrics.md").read_text(), re.M)
+    listed = re.findall(r"^\| `(fsmkv_\w+)` \| (\w+) \|", (pages.SPECS / "metrics.md").read_text(), re.M)
     assert listed == re.findall(r"^# TYPE (\w+) (\w+)", text, re.M)
     assert "fsmkv_trace_recording 1.0" in text
 
@@ -97,7 +97,7 @@ def test_the_page_lists_every_metric_with_its_type(make_engine, tmp_path):
 def test_the_pages_code_serves_the_metrics(make_engine, monkeypatch):
     monkeypatch.setattr("prometheus_client.REGISTRY", CollectorRegistry())
     names = {"engine": make_engine(), "port": 0}
-    exec(*pages.code("metrics.md"), names)
+    exec(*pages.code("deployment.md#monitoring"), names)
     with names["server"] as server:
         try:
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -229,5 +229,5 @@ def test_the_example_restores_only_when_it_must():
     result = subprocess.run(
         [sys.executable, ROOT / "examples/taking_turns.py"], capture_output=True, text=True, check=False
     )
-    (printed,) = re.findall(r"taking_turns.py\n(.*?)```", (ROOT / "docs/daemon.md").read_text(), re.S)
+    (printed,) = re.findall(r"taking_turns.py\n(.*?)```", (ROOT / "docs/node.md").read_text(), re.S)
     assert (result.stdout, result.stderr) == (printed, "")

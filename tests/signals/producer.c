@@ -1,4 +1,4 @@
-/* A prefill process that knows nothing but the layouts in docs/signals.md. It obeys one command a line. */
+/* A prefill process that knows nothing but the layouts in specs/signals.md. It obeys one command a line. */
 #include <fcntl.h>
 #include <sched.h>
 #include <stdatomic.h>

@@ -1,4 +1,4 @@
-"""A producer in C, written from docs/signals.md, drives real transfers and races a relay."""
+"""A producer in C, written from specs/signals.md, drives real transfers and races a relay."""
 
 import mmap
 import os

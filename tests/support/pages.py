@@ -3,13 +3,23 @@
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
-MANUAL = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
-ALL = [*MANUAL, *sorted(DOCS.parent.glob("specs/*.md"))]
+ROOT = Path(__file__).parents[2]
+DOCS, SPECS = ROOT / "docs", ROOT / "specs"
+ALL = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md")), *sorted(SPECS.glob("*.md"))]
 
 
-def code(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.S | re.M)
+def section(link):
+    """A page of the manual, or with `#anchor` the part from that heading to the next of the second level."""
+    page, _, anchor = str(link).partition("#")
+    text = (DOCS / page).read_text()
+    if not anchor:
+        return text
+    (found,) = (part for part in text.split("\n## ") if _anchor(part.partition("\n")[0]) == anchor)
+    return found
+
+
+def code(link, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", section(link), re.S | re.M)
 
 
 def quoted(page):
@@ -25,9 +35,12 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
-    headings = re.findall(r"^#+ (.*)", _prose(page), re.M)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    return {_anchor(heading) for heading in re.findall(r"^#+ (.*)", _prose(page), re.M)}
+
+
+def _anchor(heading):
+    """As GitHub makes it."""
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
 
 
 def _prose(page):

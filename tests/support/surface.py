@@ -68,8 +68,8 @@ What `--json` prints: one object, in ASCII. `?` marks a field that may be absent
 is `null`. The benchmark's workloads and contenders follow its peers, and their names are not promised."""
 _ELSEWHERE = """\
 - The [trace format](trace.md) and the [wire protocol](wire.md), each by its version.
-- The [node daemon's segment](../docs/daemon.md) and the [layer signals](../docs/signals.md), byte for byte.
-- The [vLLM connector's](../docs/vllm.md) settings and metrics. Its methods are vLLM's, and follow it."""
+- The [node daemon's segment](segment.md) and the [layer signals](signals.md), byte for byte.
+- The [vLLM connector's](../docs/integrations.md#vllm) settings and metrics. Its methods are vLLM's."""
 _ENVIRONMENT = {
     SECRET_VARIABLE: "the secret of `fsmkv run --side`, `fsmkv doctor ADDRESS` and the vLLM connector",
     NAME_VARIABLE: "the node daemon's segment",
@@ -240,7 +240,7 @@ def _statistics():
         for operation in engine.offer("key", cache, [0]), engine.pull(engine.address, "key", cache, [1]):
             operation.wait()
         yield _section("Engine.stats()", _keys(engine.stats(), engine.address))
-        yield "`trace` needs `record`, and a staged transport adds [`staging`](../docs/metrics.md#stats)."
+        yield "`trace` needs `record`, and a staged transport adds [`staging`](metrics.md#stats)."
         yield _section("Prometheus", (f"{each.name}: {each.type}" for each in Collector(engine).describe()))
 
 

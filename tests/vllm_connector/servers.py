@@ -38,8 +38,8 @@ _SMALL = (
 
 
 def documented_commands():
-    """Each `vllm` and `vllm-router` command of docs/vllm.md, as its words."""
-    page = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    """Each `vllm` and `vllm-router` command of docs/integrations.md, as its words."""
+    page = (Path(__file__).parents[2] / "docs/integrations.md").read_text()
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", "")
     return [shlex.split(found[0]) for found in re.finditer(r"^(?:vllm|curl)(?:[^'\n]|'[^']*')*", lines, re.M)]
 

@@ -68,7 +68,7 @@ class SoakReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """A run's result. These are the fields of `--json`, which `docs/run.md` explains."""
+    """A run's result. These are the fields of `--json`, which `specs/commands.md` explains."""
 
     requests: int
     ok: int
