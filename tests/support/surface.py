@@ -17,13 +17,10 @@ from msgspec import inspect as types
 from typer.testing import CliRunner
 
 import fsmkv
-from fsmkv.cli import check, diagram
+from fsmkv.cli import SECRET_VARIABLE, check, diagram, doctor, replay
 from fsmkv.cli.bench.reporting import document as bench
-from fsmkv.cli.doctor import command as doctor
 from fsmkv.cli.main import app
-from fsmkv.cli.replay import document as replay
-from fsmkv.cli.run import summary
-from fsmkv.cli.run.launching.two_hosts import SECRET_VARIABLE
+from fsmkv.cli.run import messages
 from fsmkv.integrations.prometheus import Collector
 from fsmkv.node.daemon import NodeStatus
 from fsmkv.node.segment import NAME_VARIABLE
@@ -41,7 +38,7 @@ MODULES = [
     "fsmkv.integrations.vllm",
 ]
 JSON = {
-    "fsmkv run": summary.Summary,
+    "fsmkv run": messages.Summary,
     "fsmkv replay": replay.Document,
     "fsmkv check": check.Report,
     "fsmkv diagram": diagram.Report,
