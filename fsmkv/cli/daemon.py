@@ -12,11 +12,11 @@ from typing import Annotated
 
 import typer
 
-from fsmkv.cli import output, units
+from fsmkv.cli import output
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.daemon import PATIENCE_SECONDS, SUSPICION_SECONDS
 from fsmkv.errors import Error
-from fsmkv.node.daemon import NodeStatus, Service, absent_status, log, read_status
+from fsmkv.node.daemon import Daemon, NodeStatus, absent_status, log, read_status
 from fsmkv.node.segment import DEFAULT_NAME, NAME_VARIABLE, DaemonLostError, Segment, checked_name
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
@@ -64,19 +64,17 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.addFilter(_can_be_written_at_once)
     with output.refusing_unusable_input():
-        service = Service(
+        server = Daemon(
             checked_name(name),
             pool_size=None if pool_size is None else _bytes(pool_size),
             host=host,
-            patience=seconds("--patience", patience, SUSPICION_SECONDS),
-            evict_after=None
-            if evict_after is None
-            else seconds("--evict-after", evict_after, SUSPICION_SECONDS),
+            patience=_duration("--patience", patience),
+            evict_after=_duration("--evict-after", evict_after) if evict_after is not None else None,
             record=record,
         )
     with contextlib.suppress(OSError):  # workers matter more than a closed terminal
-        _show(read_status(service.segment, is_the_daemon=True), as_json)
-    service.serve(lambda: bool(signals))
+        _show(read_status(server.segment, is_the_daemon=True), as_json)
+    server.serve(lambda: bool(signals))
 
 
 @daemon.command()
@@ -108,6 +106,10 @@ def _can_be_written_at_once(_: logging.LogRecord) -> bool:
         return False
 
 
+def _duration(option: str, value: float) -> float:
+    return seconds(option, value, SUSPICION_SECONDS)
+
+
 def _bytes(text: str) -> int:
     found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,9})?) ?(?:([kmgt])(?:ib)?|b)?", text.strip().lower())
     if not found or (size := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
@@ -132,14 +134,14 @@ def _lines(found: NodeStatus) -> Iterator[str]:
         yield f"{found.name}: no fsmkv daemon is running" + (f"; {pid} last beat {beat} ago" if pid else "")
     if found.mailbox is None:
         return
-    workers = units.count(len(found.workers), "worker")
-    yield f"mailbox {found.mailbox}, {workers}, {units.count(found.free_slots, 'slot')} free"
+    workers = output.count(len(found.workers), "worker")
+    yield f"mailbox {found.mailbox}, {workers}, {output.count(found.free_slots, 'slot')} free"
     for each in found.devices:
         lock = "free" + (f", last held by {each.last_holder}" if each.last_holder else "")
         if each.holder is not None:
             lock = f"held by {each.holder} for {_ago(each.held_seconds)}"
         queue = f"; slots waiting: {', '.join(map(str, each.waiting))}" if each.waiting else ""
-        yield f"device {each.device}: {units.size(each.bytes)} of {each.memory} memory, {lock}{queue}"
+        yield f"device {each.device}: {output.size(each.bytes)} of {each.memory} memory, {lock}{queue}"
     row = "{:>4}  {:>8}  {:<6}  {:>6}  {:<8}{:>10}{:>12}".format
     if found.workers:
         yield "\n" + row("slot", "tgid", "kind", "device", "state", "heartbeat", "age")
@@ -150,4 +152,4 @@ def _lines(found: NodeStatus) -> Iterator[str]:
 
 
 def _ago(age: float | None) -> str:
-    return "?" if age is None else units.duration(age)
+    return "?" if age is None else output.duration(age)

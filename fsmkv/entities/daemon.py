@@ -1,4 +1,4 @@
-"""What the node's daemon knows, what can happen to it, and what it can do."""
+"""The records, events and effects of the node daemon's core. Their field names and tags are in traces."""
 
 from enum import IntEnum
 from typing import ClassVar
@@ -25,7 +25,7 @@ REGISTER_WORKER = 1  # the only type of request
 IDLE, PREPARING, REQUESTED, ANSWERED = range(4)  # the mailbox's word
 
 
-class Refusal(IntEnum):
+class RefusalCode(IntEnum):
     """A response that is not a slot."""
 
     TABLE_FULL = -1
@@ -34,26 +34,30 @@ class Refusal(IntEnum):
     BAD_TGID = -4
 
 
-class Name(msgspec.Struct, frozen=True):
+class WorkerName(msgspec.Struct, frozen=True):
     """A tgid can be reused, and can stand for one process in each PID namespace. A ticket is unique."""
 
     tgid: int
     ticket: int = 0  # a plain worker, which knows only the documented offsets, has none
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.ticket
+
 
 @attrs.frozen
-class Settings:
+class DaemonSettings:
     devices: tuple[int, ...]  # those with a pool
     patience: float = PATIENCE_SECONDS
     evict_after: float | None = None
 
 
 @attrs.define
-class Member:
+class NodeMember:
     """A process that has a slot, or holds a lock without one."""
 
     id: int
-    name: Name
+    name: WorkerName
     slot: int | None
     silent_since: float
     state: LivenessState = LivenessState.NEW
@@ -75,111 +79,117 @@ class Mailbox:
 
 
 @attrs.define
-class Core:
-    settings: Settings
+class DaemonCore:
+    settings: DaemonSettings
     mailbox: Mailbox = attrs.Factory(Mailbox)
-    members: dict[int, Member] = attrs.Factory(dict)
+    members: dict[int, NodeMember] = attrs.Factory(dict)
     last_number: int = 0
 
 
-class Event(msgspec.Struct, frozen=True, tag=True):
+# Events
+
+
+class DaemonEvent(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class MailboxSeen(Event, frozen=True):
+class MailboxSeen(DaemonEvent, frozen=True):
     """The word has changed, to anything but a request."""
 
     word: int
 
 
-class Requested(Event, frozen=True):
+class Requested(DaemonEvent, frozen=True):
     """Through the mailbox, or with a ticket through the word beside it."""
 
     kind: int
-    name: Name
+    name: WorkerName
     device: int
 
 
-class SlotSeen(Event, frozen=True):
+class SlotSeen(DaemonEvent, frozen=True):
     """A slot's owner is not the one on record."""
 
     slot: int
-    name: Name | None
+    name: WorkerName | None
     silent_for: float = 0.0  # if its clock is the daemon's
     is_asking: bool = False  # it has never beaten, and its request is still in the mailbox
 
 
-class LocksSeen(Event, frozen=True):
+class LocksSeen(DaemonEvent, frozen=True):
     holders: tuple[int, ...]  # the tgids in the lock words that have been held for a heartbeat timeout
-    at_gates: tuple[Name, ...]
+    at_gates: tuple[WorkerName, ...]  # the names in the gates that are held
 
 
-class Silent(Event, frozen=True):
+class Silent(DaemonEvent, frozen=True):
     member: int
 
 
-class Beating(Event, frozen=True):
+class Beating(DaemonEvent, frozen=True):
     member: int
 
 
-class Exited(Event, frozen=True):
+class Exited(DaemonEvent, frozen=True):
     member: int
 
 
-class Unseen(Event, frozen=True):
+class Unseen(DaemonEvent, frozen=True):
     member: int
     is_beating: bool = False  # it has outlived the process that was taken for it
 
 
-class Tick(Event, frozen=True):
+class DaemonTick(DaemonEvent, frozen=True, tag="Tick"):
     pass
 
 
-class Effect(msgspec.Struct, frozen=True, tag=True):
+# Effects
+
+
+class DaemonEffect(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Follow(Effect, frozen=True):
+class Track(DaemonEffect, frozen=True, tag="Follow"):
     """Find the member's process, and report when it is gone."""
 
     member: int
-    name: Name
+    name: WorkerName
     adopted_from: int | None = None
 
 
-class Forget(Effect, frozen=True):
+class Untrack(DaemonEffect, frozen=True, tag="Forget"):
     member: int
 
 
-class Assign(Effect, frozen=True):
+class Assign(DaemonEffect, frozen=True):
     slot: int
-    name: Name
+    name: WorkerName
     device: int
 
 
-class Vacate(Effect, frozen=True):
+class Vacate(DaemonEffect, frozen=True):
     slot: int
 
 
-class Answer(Effect, frozen=True):
-    name: Name
+class Respond(DaemonEffect, frozen=True, tag="Answer"):
+    name: WorkerName
     response: int
 
 
-class VoidResponse(Effect, frozen=True):
+class VoidResponse(DaemonEffect, frozen=True):
     """Leave a refusal where a late reader would find another's slot."""
 
 
-class ResetMailbox(Effect, frozen=True):
+class ResetMailbox(DaemonEffect, frozen=True):
     word: int  # only if it is still this
 
 
-class PassOver(Effect, frozen=True):
+class PassOver(DaemonEffect, frozen=True):
     """These slots, and no others, lose their place in the queue for now."""
 
     slots: tuple[int, ...]
 
 
-class Unlock(Effect, frozen=True):
-    name: Name
+class Unlock(DaemonEffect, frozen=True):
+    name: WorkerName
     has_namesake: bool  # a lock word with this tgid may be another member's, so free only the gates

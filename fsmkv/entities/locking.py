@@ -1,4 +1,4 @@
-"""What a worker knows of its device locks, what can happen to it, and what it can do.
+"""The records, events and effects of a worker's lock core. Their field names and tags are in traces.
 
 A set of devices is a mask, with bit d for device d.
 """
@@ -13,13 +13,13 @@ from fsmkv.machines.table import Table
 
 
 @attrs.frozen
-class Settings:
+class LockSettings:
     slot: int
 
 
 @attrs.define
-class Core:
-    settings: Settings
+class LockCore:
+    settings: LockSettings
     id: int = 0
     state: LockState = LockState.RELEASED
     devices: int = 0
@@ -29,72 +29,78 @@ class Core:
     table: ClassVar[Table[LockState, LockTrigger]] = DEVICE_LOCK
 
 
-class Event(msgspec.Struct, frozen=True, tag=True):
+# Events
+
+
+class LockEvent(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Asked(Event, frozen=True):
+class Asked(LockEvent, frozen=True):
     devices: int
     timeout: float | None
 
 
-class Took(Event, frozen=True):
+class Took(LockEvent, frozen=True):
     from_others: int  # the devices whose last holder was someone else
 
 
-class Blocked(Event, frozen=True):
+class Blocked(LockEvent, frozen=True):
     is_next: bool  # nobody is ahead in the queue, so only a holder is in the way
 
 
-class Released(Event, frozen=True):
+class Released(LockEvent, frozen=True):
     pass
 
 
-class GaveUp(Event, frozen=True):
+class GaveUp(LockEvent, frozen=True):
     is_holding: bool  # as the words have it, which may be a step ahead of the state
 
 
-class Revoked(Event, frozen=True):
+class SlotLost(LockEvent, frozen=True, tag="Revoked"):
     pass
 
 
-class Effect(msgspec.Struct, frozen=True, tag=True):
+# Effects
+
+
+class LockEffect(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Take(Effect, frozen=True):
-    """Try once, which answers with `Took`, `Blocked` or `Revoked`."""
+class Take(LockEffect, frozen=True):
+    """Try once, which answers with `Took`, `Blocked` or `SlotLost`."""
 
     devices: int
 
 
-class JoinQueue(Effect, frozen=True):
+class JoinQueue(LockEffect, frozen=True):
     devices: int
 
 
-class LeaveQueue(Effect, frozen=True):
+class LeaveQueue(LockEffect, frozen=True):
     pass
 
 
-class Sleep(Effect, frozen=True):
-    """Until another worker rings, or this long."""
+class Sleep(LockEffect, frozen=True):
+    """Until it is woken, or for this long."""
 
     seconds: float
 
 
-class GiveBack(Effect, frozen=True):
-    """Whichever of these are held, and then ring for those who are next."""
+class GiveBack(LockEffect, frozen=True):
+    """Whichever of these are held, and then wake those who are next."""
 
     devices: int
 
 
-class Grant(Effect, frozen=True):
-    disturbed: int
+class ReportAcquired(LockEffect, frozen=True, tag="Grant"):
+    disturbed: int  # the devices whose memory another may have changed
 
 
-class ReportTimeout(Effect, frozen=True):
+class ReportTimeout(LockEffect, frozen=True):
     devices: int
 
 
-class ReportEviction(Effect, frozen=True):
+class ReportEviction(LockEffect, frozen=True):
     pass

@@ -1,4 +1,7 @@
-"""The records, events and effects of a relay, which turns layer signals into `ready()` calls."""
+"""The records, events and effects of a relay, which turns layer signals into `ready()` calls.
+
+Their field names and tags are in traces.
+"""
 
 from typing import ClassVar
 
@@ -22,14 +25,14 @@ Chunk = tuple[int, int, int]  # slot, tokens before it, tokens in it
 
 
 @attrs.frozen
-class Settings:
+class RelaySettings:
     layers: int
     block_tokens: int
     timeout: float
 
 
 @attrs.define
-class Request:
+class FollowedRequest:
     table: ClassVar[Table[SignalState, SignalTrigger]] = LAYER_SIGNAL
 
     id: int
@@ -46,7 +49,7 @@ class Request:
 
 
 @attrs.frozen
-class Sighting:
+class ChunkSignal:
     """The latest signal of one chunk."""
 
     cached: int
@@ -56,9 +59,9 @@ class Sighting:
 
 
 @attrs.define
-class Core:
-    settings: Settings
-    requests: dict[int, Request] = attrs.Factory(dict)
+class RelayCore:
+    settings: RelaySettings
+    requests: dict[int, FollowedRequest] = attrs.Factory(dict)
     heard_at: float = 0.0
     lost: str | None = None  # what became of the producer, while there is no other
     lost_at: float = 0.0
@@ -69,15 +72,19 @@ class Core:
     layers: int = 0
     is_unset: bool = True
 
-    slots: dict[int, list[Sighting]] = attrs.Factory(dict)
+    # The queue's latest signals, by slot.
+    slots: dict[int, list[ChunkSignal]] = attrs.Factory(dict)
     slots_since: float = 0.0  # a request that is older was another producer's
 
 
-class Event(msgspec.Struct, frozen=True, tag=True):
+# Events
+
+
+class RelayEvent(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class StepFollowed(Event, frozen=True):
+class StepFollowed(RelayEvent, frozen=True):
     request: int
     key: str
     step: int
@@ -85,7 +92,7 @@ class StepFollowed(Event, frozen=True):
     last: bool = True
 
 
-class SlotFollowed(Event, frozen=True):
+class SlotFollowed(RelayEvent, frozen=True):
     request: int
     key: str
     slot: int
@@ -94,42 +101,45 @@ class SlotFollowed(Event, frozen=True):
     last: bool = True
 
 
-class Dropped(Event, frozen=True):
+class Dropped(RelayEvent, frozen=True):
     request: int
     cause: str
 
 
-class WordsRead(Event, frozen=True):
+class WordsRead(RelayEvent, frozen=True):
     """The layer is that step's, or unset."""
 
     step: int
     layer: int
 
 
-class MessageRead(Event, frozen=True):
+class MessageRead(RelayEvent, frozen=True):
     layer: int
     chunks: tuple[Chunk, ...]
     sent_after: float  # the last moment at which it is known not to have been in the queue
 
 
-class ProducerFound(Event, frozen=True):
+class ProducerFound(RelayEvent, frozen=True):
     step: int  # the word now
     first: int  # its first step, which may be the next
 
 
-class ProducerLost(Event, frozen=True):
+class ProducerLost(RelayEvent, frozen=True):
     cause: str
 
 
-class Tick(Event, frozen=True):
+class RelayTick(RelayEvent, frozen=True, tag="Tick"):
     pass
 
 
-class Effect(msgspec.Struct, frozen=True, tag=True):
+# Effects
+
+
+class RelayEffect(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Declare(Effect, frozen=True):
+class Declare(RelayEffect, frozen=True):
     """The arguments of a `ready()` call."""
 
     request: int
@@ -138,7 +148,7 @@ class Declare(Effect, frozen=True):
     last: bool
 
 
-class Finish(Effect, frozen=True):
+class Finish(RelayEffect, frozen=True):
     request: int
     status: Status
     reason: str

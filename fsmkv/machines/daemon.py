@@ -1,8 +1,4 @@
-"""The node's request mailbox, as its daemon sees it. The states are the word's values, 0 to 3.
-
-The daemon samples the word, so it may miss a worker's steps, and a worker that was too slow may store into
-it at any time. That is why nearly every state can follow every other.
-"""
+"""The node daemon's machines: its mailbox, a worker's liveness, and a worker's hold on the device locks."""
 
 from enum import StrEnum, auto
 
@@ -10,6 +6,12 @@ from fsmkv.machines.table import STAY, Table
 
 
 class MailboxState(StrEnum):
+    """The request mailbox, as the daemon sees it. The states are the word's values, 0 to 3.
+
+    The daemon samples the word, so it may miss a worker's steps, and a worker that was too slow may store
+    into it at any time. That is why nearly every state can follow every other.
+    """
+
     IDLE = auto()
     PREPARING = auto()  # a worker is writing its request. The word does not say which
     REQUESTED = auto()
@@ -28,29 +30,28 @@ class MailboxTrigger(StrEnum):
     EXPIRE = auto()
 
 
-S, T = MailboxState, MailboxTrigger
+MS, MT = MailboxState, MailboxTrigger
 
 MAILBOX = Table(
     "mailbox",
-    S.IDLE,
+    MS.IDLE,
     [
-        (T.CLAIM, [S.IDLE, S.ANSWERED], S.PREPARING),
-        (T.SUBMIT, [S.IDLE, S.PREPARING, S.ANSWERED], S.REQUESTED),
-        (T.ANSWER, [S.REQUESTED], S.ANSWERED),
-        (T.REFUSE, [S.REQUESTED], S.ANSWERED),
-        (T.TAKE, [S.ANSWERED], S.IDLE),
-        (T.WITHDRAW, [S.PREPARING], S.IDLE),
-        (T.INHERIT, [S.IDLE, S.PREPARING], S.ANSWERED),
-        (T.ABANDON, [S.ANSWERED], S.IDLE),
-        (T.EXPIRE, [S.PREPARING, S.ANSWERED], S.IDLE),
+        (MT.CLAIM, [MS.IDLE, MS.ANSWERED], MS.PREPARING),
+        (MT.SUBMIT, [MS.IDLE, MS.PREPARING, MS.ANSWERED], MS.REQUESTED),
+        (MT.ANSWER, [MS.REQUESTED], MS.ANSWERED),
+        (MT.REFUSE, [MS.REQUESTED], MS.ANSWERED),
+        (MT.TAKE, [MS.ANSWERED], MS.IDLE),
+        (MT.WITHDRAW, [MS.PREPARING], MS.IDLE),
+        (MT.INHERIT, [MS.IDLE, MS.PREPARING], MS.ANSWERED),
+        (MT.ABANDON, [MS.ANSWERED], MS.IDLE),
+        (MT.EXPIRE, [MS.PREPARING, MS.ANSWERED], MS.IDLE),
     ],
 )
 
 
-# A worker, as the node's daemon sees it. Silence alone ends it only where eviction was asked for.
-
-
 class LivenessState(StrEnum):
+    """A worker, as the daemon sees it. Silence alone ends it only where eviction was asked for."""
+
     NEW = auto()
     ALIVE = auto()
     SUSPECT = auto()  # silent past the heartbeat timeout: the daemon keeps asking whether it still exists
@@ -71,30 +72,29 @@ class LivenessTrigger(StrEnum):
     EVICT = auto()
 
 
-S, T = LivenessState, LivenessTrigger
+WS, WT = LivenessState, LivenessTrigger
 
 LIVENESS = Table(
     "liveness",
-    S.NEW,
+    WS.NEW,
     [
-        (T.REGISTER, [S.NEW], S.ALIVE),
-        (T.ADOPT, [S.NEW], S.ALIVE),
-        (T.INTRUDE, [S.NEW], S.SUSPECT),
-        (T.SILENCE, [S.ALIVE], S.SUSPECT),
-        (T.BEAT, [S.SUSPECT, S.STALLED], S.ALIVE),
-        (T.STALL, [S.SUSPECT], S.STALLED),
-        (T.EXIT, [S.ALIVE, S.SUSPECT, S.STALLED], S.ENDED),
-        (T.LEAVE, [S.ALIVE, S.SUSPECT, S.STALLED], S.ENDED),
-        (T.VANISH, [S.ALIVE, S.SUSPECT], S.ENDED),
-        (T.EVICT, [S.SUSPECT, S.STALLED], S.ENDED),
+        (WT.REGISTER, [WS.NEW], WS.ALIVE),
+        (WT.ADOPT, [WS.NEW], WS.ALIVE),
+        (WT.INTRUDE, [WS.NEW], WS.SUSPECT),
+        (WT.SILENCE, [WS.ALIVE], WS.SUSPECT),
+        (WT.BEAT, [WS.SUSPECT, WS.STALLED], WS.ALIVE),
+        (WT.STALL, [WS.SUSPECT], WS.STALLED),
+        (WT.EXIT, [WS.ALIVE, WS.SUSPECT, WS.STALLED], WS.ENDED),
+        (WT.LEAVE, [WS.ALIVE, WS.SUSPECT, WS.STALLED], WS.ENDED),
+        (WT.VANISH, [WS.ALIVE, WS.SUSPECT], WS.ENDED),
+        (WT.EVICT, [WS.SUSPECT, WS.STALLED], WS.ENDED),
     ],
 )
 
 
-# One worker's hold on the locks of some devices, which it takes all together or not at all.
-
-
 class LockState(StrEnum):
+    """One worker's hold on the locks of some devices, which it takes all together or not at all."""
+
     RELEASED = auto()
     TAKING = auto()
     QUEUED = auto()
@@ -112,20 +112,20 @@ class LockTrigger(StrEnum):
     REVOKE = auto()
 
 
-S, T = LockState, LockTrigger
+LS, LT = LockState, LockTrigger
 
 DEVICE_LOCK = Table(
     "device lock",
-    S.RELEASED,
+    LS.RELEASED,
     [
-        (T.ASK, [S.RELEASED], S.TAKING),
-        (T.TAKE, [S.TAKING, S.QUEUED], S.HELD),
-        (T.BLOCK, [S.TAKING, S.QUEUED], S.QUEUED),
-        (T.TIMEOUT, [S.TAKING, S.QUEUED], S.RELEASED),
-        (T.RELEASE, [S.HELD], S.RELEASED),
-        (T.GIVE_UP, [S.TAKING, S.QUEUED, S.HELD], S.RELEASED),
-        (T.GIVE_UP, [S.RELEASED, S.REVOKED], STAY),
-        (T.REVOKE, [S.TAKING, S.QUEUED, S.HELD], S.REVOKED),
-        (T.ASK, [S.REVOKED], STAY),
+        (LT.ASK, [LS.RELEASED], LS.TAKING),
+        (LT.TAKE, [LS.TAKING, LS.QUEUED], LS.HELD),
+        (LT.BLOCK, [LS.TAKING, LS.QUEUED], LS.QUEUED),
+        (LT.TIMEOUT, [LS.TAKING, LS.QUEUED], LS.RELEASED),
+        (LT.RELEASE, [LS.HELD], LS.RELEASED),
+        (LT.GIVE_UP, [LS.TAKING, LS.QUEUED, LS.HELD], LS.RELEASED),
+        (LT.GIVE_UP, [LS.RELEASED, LS.REVOKED], STAY),
+        (LT.REVOKE, [LS.TAKING, LS.QUEUED, LS.HELD], LS.REVOKED),
+        (LT.ASK, [LS.REVOKED], STAY),
     ],
 )

@@ -22,10 +22,10 @@ class Mapping:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
-class Outlet:
+class SignalSender:
     """Delivers layer signals in the order in which they were issued, and never waits to."""
 
-    def __new__(cls, *, queue: int = -1, step: int = -1, layer: int = -1) -> Outlet:
+    def __new__(cls, *, queue: int = -1, step: int = -1, layer: int = -1) -> SignalSender:
         """A System V queue's id, or the descriptors of the two words, which stay the caller's to close."""
     def issue(self, signal: bytes, launch: int, stream: int, /) -> int:
         """A message's text, or two int32: a layer, and a step or -1.
@@ -35,6 +35,8 @@ class Outlet:
         """
     def delivered(self) -> int:
         """Counts void signals too. Raises OSError once a delivery has failed."""
+    def wait(self, delivered: int, seconds: float, /) -> None:
+        """While that is still the count, and no delivery has failed. It may return early."""
     def close(self) -> None:
         """Nothing is delivered after this, though callbacks may still run."""
 
@@ -207,23 +209,23 @@ class HeartbeatSender:
 
 @final
 class HeartbeatMonitor:
-    """Samples words that nobody rings for. A pulse is still once its word has not changed for `timeout`."""
+    """Samples words whose writers wake nobody, and notes those that have not changed for `timeout`."""
 
     def __new__(
         cls,
         words: Words,
-        bell: int,
+        doorbell: int,
         watched: int,
         beat: int,
-        pulses: tuple[int, ...],
+        monitored: tuple[int, ...],
         period: float,
         timeout: float,
         /,
     ) -> HeartbeatMonitor: ...
     def wait(self, seconds: float, rings: int, expected: int, /) -> bool:
-        """Whether the bell or the watched word left these values, or a pulse stopped or resumed, in time.
+        """Whether the doorbell or `watched` left these values, or a monitored word stopped or resumed.
 
         It stores the clock at `beat` each time that it looks, and returns early on a signal.
         """
-    def still(self) -> bytes:
-        """For each pulse, whether it was still when `wait` last looked."""
+    def unchanged(self) -> bytes:
+        """For each monitored word, whether it had stopped when `wait` last looked."""

@@ -12,7 +12,7 @@
 
 enum { DESCRIPTORS_A_LOOK = 64 }; /* of a Poller */
 
-extern PyType_Spec bell_spec, heart_spec, lookout_spec, mapping_spec, outlet_spec;
+extern PyType_Spec bell_spec, heartbeat_sender_spec, heartbeat_monitor_spec, mapping_spec, signal_sender_spec;
 extern PyType_Spec poller_spec, pool_spec, words_spec, workers_spec;
 extern PyTypeObject *pool_type, *words_type;
 

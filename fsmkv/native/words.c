@@ -11,6 +11,7 @@ static const double LONGEST_WAIT_SECONDS = 1e9;
 PyTypeObject *words_type;
 
 int futex_wait(void *word, int32_t expected, double seconds) {
+    if (seconds > LONGEST_WAIT_SECONDS) seconds = LONGEST_WAIT_SECONDS;
     struct timespec timeout = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
     return syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0) ? errno : 0;
 }
@@ -90,7 +91,6 @@ static PyObject *words_wait(PyObject *self, PyObject *arguments) {
     double seconds;
     if (!PyArg_ParseTuple(arguments, "nid", &offset, &expected, &seconds)) return NULL;
     if (!(seconds >= 0)) return raise_value("the timeout is negative or not a number");
-    if (seconds > LONGEST_WAIT_SECONDS) seconds = LONGEST_WAIT_SECONDS;
     void *word = words_find((Words *)self, offset, 4, 0);
     if (!word) return NULL;
     Py_BEGIN_ALLOW_THREADS

@@ -1,6 +1,6 @@
 """Where everything lies in the segment, and how its words are packed."""
 
-from fsmkv.entities.daemon import MAX_DEVICES, MAX_WORKERS, Name
+from fsmkv.entities.daemon import MAX_DEVICES, MAX_WORKERS, WorkerName
 
 SEGMENT_BYTES = 8192
 
@@ -24,7 +24,7 @@ OWNERS = _row(456, 64, MAX_WORKERS)  # the tgid, and as one word with it the tic
 # Ours, in the mailbox's padding and the slots'.
 TICKETED_REQUEST = 416
 TICKETED_REFUSAL = 424
-DOORBELL = 432
+DOORBELL = 432  # a futex, on which the daemon waits
 REGISTERED_AT = _row(464, 64, MAX_WORKERS)
 PROCESS_STARTS = _row(472, 64, MAX_WORKERS)
 SLOT_DEVICES = _row(480, 64, MAX_WORKERS)
@@ -36,10 +36,10 @@ DAEMON_BEAT = 4304
 TICKETS = 4352
 ARRIVALS = 4360
 STALLED_SLOTS = 4368
-GATES = _row(4416, 8, MAX_DEVICES)
+GATES = _row(4416, 8, MAX_DEVICES)  # each names the holder of a lock exactly, as a tgid cannot
 HELD_SINCE = _row(4544, 8, MAX_DEVICES)
-PLACES = _row(4672, 8, MAX_WORKERS)
-BELLS = _row(5184, 4, MAX_WORKERS)
+PLACES = _row(4672, 8, MAX_WORKERS)  # in the locks' queue
+WORKER_DOORBELLS = _row(5184, 4, MAX_WORKERS)
 CUDA_RECORDS = _row(5440, 128, MAX_DEVICES)
 
 MAGIC = int.from_bytes(b"fsmkv\0", "little")
@@ -62,24 +62,24 @@ def signed(word: int, bits: int) -> int:
     return word - (word >> (bits - 1) << bits)
 
 
-def pack_name(name: Name) -> int:
+def pack_name(name: WorkerName) -> int:
     return name.ticket << 32 | name.tgid & LOW_HALF
 
 
-def unpack_name(word: int) -> Name:
-    return Name(signed(word, 32), word >> 32 & MOST_TICKETS)
+def unpack_name(word: int) -> WorkerName:
+    return WorkerName(signed(word, 32), word >> 32 & MOST_TICKETS)
 
 
-def pack_request(name: Name, device: int) -> int:
+def pack_request(name: WorkerName, device: int) -> int:
     return pack_name(name) | device << _TGID_BITS
 
 
-def unpack_request(word: int) -> tuple[Name, int]:
+def unpack_request(word: int) -> tuple[WorkerName, int]:
     device, tgid = divmod(word & LOW_HALF, 1 << _TGID_BITS)
-    return Name(tgid, word >> 32 & MOST_TICKETS), device
+    return WorkerName(tgid, word >> 32 & MOST_TICKETS), device
 
 
-def idle_place(name: Name) -> int:
+def idle_place(name: WorkerName) -> int:
     """No two workers' places are ever equal, so an evicted one cannot swap its successor's."""
     return name.ticket << MAX_DEVICES
 

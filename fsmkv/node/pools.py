@@ -1,7 +1,8 @@
 """The memory that workers take turns on: the daemon's side of it, and theirs.
 
 A handle is 48 random bits, which tell a pool from the one that it replaced, above an offset into the
-segment. A GPU's CUDA IPC handle does not fit in a word, so it lies there. Offset 0 means host memory.
+segment. Offset 0 means host memory. Any other leads to a GPU's record, which has its CUDA IPC handle and
+its PCI address, since a worker whose CUDA_VISIBLE_DEVICES differs has another number for the GPU.
 """
 
 import os
@@ -19,120 +20,28 @@ from fsmkv.gpu import buffers, cuda, tensors
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.node import offsets
-from fsmkv.node.segment import EvictedError, Segment, open_file, refusals_of, require_own, unlink
+from fsmkv.node.segment import EvictedError, Segment, open_file, require_own, system_errors, unlink
 from fsmkv.transports import room
 from fsmkv.transports.memory import Order, lay_out
-
-# Pools on GPUs, which CUDA IPC shares.
-#
-# A record in the segment has the IPC handle and the GPU's PCI address, since a worker whose
-# CUDA_VISIBLE_DEVICES differs has another number for it.
-
-
-_GPU_RECORD = struct.Struct(f"{cuda.HANDLE_BYTES}s64s")
-
-_PAGE_BYTES = 2 << 20
-
-
-def count_gpus() -> int:
-    """Raises `Error` if there is none that CuPy can use."""
-    return min(int(cuda.runtime().getDeviceCount()), MAX_DEVICES)
-
-
-def _allocate_on_gpu(device: int, size: int | None) -> tuple[Any, bytes]:
-    """The memory, which lasts as long as the array does, and its record."""
-    try:
-        free = tensors.free_bytes(device)
-        size = size or max(1, free // 2 // _PAGE_BYTES) * _PAGE_BYTES
-        if size > free:
-            raise Error(f"a pool of {size:,} bytes does not fit in the {free:,} free on cuda:{device}")
-        memory = tensors.zeros(device, size, np.dtype(np.uint8))
-        with cuda.on(device):
-            handle = cuda.runtime().ipcGetMemHandle(memory.data.ptr)
-        return memory, _GPU_RECORD.pack(handle, cuda.runtime().deviceGetPCIBusId(device).encode())
-    except cuda.CudaError as problem:
-        raise Error(f"cuda:{device} cannot share a pool: {cuda.failure(problem)}") from None
-
-
-def _attach_to_gpu(record: bytes, size: int) -> Any:
-    handle, padded = _GPU_RECORD.unpack(record)
-    pci_address = padded.rstrip(b"\0").decode(errors="replace")
-    try:
-        device = cuda.runtime().deviceGetByPCIBusId(pci_address)
-        with cuda.on(device):
-            address = cuda.open_handle(handle)
-    except cuda.CudaError as problem:
-        raise Error(
-            f"the pool on the GPU at {pci_address} cannot be mapped: {cuda.failure(problem)}"
-        ) from None
-    return buffers.adopt(device, address, size, cuda.close_handle).memory
-
 
 HOST_POOL_BYTES = 64 << 20
 
 _OFFSET_BITS = 16
+_GPU_PAGE_BYTES = 2 << 20
+_GPU_RECORD = struct.Struct(f"{cuda.HANDLE_BYTES}s64s")
 _RECORD_WORDS = struct.Struct(f"{_GPU_RECORD.size // 8}Q")
 
 
-def host_pool_name(segment_name: str) -> str:
-    return f"{segment_name}.pool"
-
-
 def record_of(handle: int) -> int:
+    """The offset of a pool's record in the segment, or 0 for host memory."""
     return handle % (1 << _OFFSET_BITS)
 
 
-def provide_on_host(segment: Segment, size: int | None) -> None:
-    """As device 0. A killed daemon's pool is kept, with its contents, unless another size is asked for."""
-    name, words = host_pool_name(segment.name), segment.words
-    left, handle = words.load64(offsets.POOL_SIZES[0]), words.load64(offsets.POOL_HANDLES[0])
-    present = _size_of(name)
-    if left and handle and not record_of(handle) and left == present and size in (None, left):
-        return
-    free = min(room.free_shared_memory(), room.free_memory(), key=lambda each: each.size)
-    size = size or max(1, min(HOST_POOL_BYTES, free.size // 2))
-    if size > free.size + present:
-        raise Error(f"a pool of {size:,} bytes does not fit in the {free.size + present:,} {free.source}")
-    withdraw(segment)
-    with open_file(name, posix_ipc.O_CREX) as file, refusals_of(name):
-        os.posix_fallocate(file.fileno(), 0, size)
-    publish(segment, 0, size, record=0)
+def _host_pool_name(segment_name: str) -> str:
+    return f"{segment_name}.pool"
 
 
-def provide_on_gpus(segment: Segment, count: int, size: int | None) -> list[Any]:
-    """The pools last as long as the list does. Those of a killed daemon went with it."""
-    allocations = [_allocate_on_gpu(device, size) for device in range(count)]
-    withdraw(segment)
-    for device, (memory, record) in enumerate(allocations):
-        for index, word in enumerate(_RECORD_WORDS.unpack(record)):
-            segment.words.store64(offsets.CUDA_RECORDS[device] + 8 * index, word)
-        publish(segment, device, len(memory), offsets.CUDA_RECORDS[device])
-    return [memory for memory, _ in allocations]
-
-
-def withdraw(segment: Segment) -> None:
-    words = segment.words
-    for device in range(MAX_DEVICES):
-        words.store64(offsets.POOL_SIZES[device], 0)
-        words.store64(offsets.POOL_HANDLES[device], 0)
-        # Its last holder must not think that its contents are still there.
-        if (lock := words.load64(offsets.LOCKS[device])) <= offsets.LOW_HALF:
-            words.compare_and_swap64(offsets.LOCKS[device], lock, 0)
-    unlink(host_pool_name(segment.name))
-
-
-def publish(segment: Segment, device: int, size: int, record: int) -> None:
-    generation = 1 + secrets.randbelow((1 << 64 - _OFFSET_BITS) - 1)
-    segment.words.store64(offsets.POOL_HANDLES[device], generation << _OFFSET_BITS | record)
-    segment.words.store64(offsets.POOL_SIZES[device], size)
-
-
-def _size_of(name: str) -> int:
-    try:
-        with open_file(name) as file:
-            return os.fstat(file.fileno()).st_size
-    except Error:
-        return 0
+# A worker's side
 
 
 class Pool:
@@ -145,7 +54,7 @@ class Pool:
         self.device = device
         self.handle = handle
         self.nbytes = segment.words.load64(offsets.POOL_SIZES[device])
-        self._memory = self._map(segment) if segment.is_extended else None
+        self._memory = self._map(segment) if segment.is_ours else None
         if segment.words.load64(offsets.POOL_HANDLES[device]) != handle:
             raise EvictedError(f"a restarted daemon has replaced the pool of device {device}")
 
@@ -194,7 +103,97 @@ class Pool:
         if record := record_of(self.handle):
             words = map(segment.words.load64, range(record, record + _RECORD_WORDS.size, 8))
             return _attach_to_gpu(_RECORD_WORDS.pack(*words), self.nbytes)
-        name = host_pool_name(segment.name)
-        with open_file(name) as file, refusals_of(name):
+        name = _host_pool_name(segment.name)
+        with open_file(name) as file, system_errors(name):
             require_own(name, file)
             return np.frombuffer(native.Mapping(file.fileno(), self.nbytes, True), np.uint8)  # type: ignore[call-overload]
+
+
+def _attach_to_gpu(record: bytes, size: int) -> Any:
+    handle, padded = _GPU_RECORD.unpack(record)
+    pci_address = padded.rstrip(b"\0").decode(errors="replace")
+    try:
+        device = cuda.runtime().deviceGetByPCIBusId(pci_address)
+        with cuda.on(device):
+            address = cuda.open_handle(handle)
+    except cuda.CudaError as problem:
+        raise Error(
+            f"the pool on the GPU at {pci_address} cannot be mapped: {cuda.failure(problem)}"
+        ) from None
+    return buffers.adopt(device, address, size, cuda.close_handle).memory
+
+
+# The daemon's side
+
+
+def count_gpus() -> int:
+    """Raises `Error` if there is none that CuPy can use."""
+    return min(int(cuda.runtime().getDeviceCount()), MAX_DEVICES)
+
+
+def provide_on_host(segment: Segment, size: int | None) -> None:
+    """As device 0. A killed daemon's pool is kept, with its contents, unless another size is asked for."""
+    name, words = _host_pool_name(segment.name), segment.words
+    left, handle = words.load64(offsets.POOL_SIZES[0]), words.load64(offsets.POOL_HANDLES[0])
+    present = _file_size(name)
+    if left and handle and not record_of(handle) and left == present and size in (None, left):
+        return
+    free = min(room.free_shared_memory(), room.free_memory(), key=lambda each: each.size)
+    size = size or max(1, min(HOST_POOL_BYTES, free.size // 2))
+    if size > free.size + present:
+        raise Error(f"a pool of {size:,} bytes does not fit in the {free.size + present:,} {free.source}")
+    withdraw(segment)
+    with open_file(name, posix_ipc.O_CREX) as file, system_errors(name):
+        os.posix_fallocate(file.fileno(), 0, size)
+    _publish(segment, 0, size, record=0)
+
+
+def provide_on_gpus(segment: Segment, count: int, size: int | None) -> list[Any]:
+    """The pools last as long as the list does. Those of a killed daemon went with it."""
+    allocations = [_allocate_on_gpu(device, size) for device in range(count)]
+    withdraw(segment)
+    for device, (memory, record) in enumerate(allocations):
+        for index, word in enumerate(_RECORD_WORDS.unpack(record)):
+            segment.words.store64(offsets.CUDA_RECORDS[device] + 8 * index, word)
+        _publish(segment, device, len(memory), offsets.CUDA_RECORDS[device])
+    return [memory for memory, _ in allocations]
+
+
+def withdraw(segment: Segment) -> None:
+    words = segment.words
+    for device in range(MAX_DEVICES):
+        words.store64(offsets.POOL_SIZES[device], 0)
+        words.store64(offsets.POOL_HANDLES[device], 0)
+        # Its last holder must not think that its contents are still there.
+        if (lock := words.load64(offsets.LOCKS[device])) <= offsets.LOW_HALF:
+            words.compare_and_swap64(offsets.LOCKS[device], lock, 0)
+    unlink(_host_pool_name(segment.name))
+
+
+def _publish(segment: Segment, device: int, size: int, record: int) -> None:
+    generation = 1 + secrets.randbelow((1 << 64 - _OFFSET_BITS) - 1)
+    segment.words.store64(offsets.POOL_HANDLES[device], generation << _OFFSET_BITS | record)
+    segment.words.store64(offsets.POOL_SIZES[device], size)
+
+
+def _allocate_on_gpu(device: int, size: int | None) -> tuple[Any, bytes]:
+    """The memory, which lasts as long as the array does, and its record."""
+    try:
+        free = tensors.free_bytes(device)
+        size = size or max(1, free // 2 // _GPU_PAGE_BYTES) * _GPU_PAGE_BYTES
+        if size > free:
+            raise Error(f"a pool of {size:,} bytes does not fit in the {free:,} free on cuda:{device}")
+        memory = tensors.zeros(device, size, np.dtype(np.uint8))
+        with cuda.on(device):
+            handle = cuda.runtime().ipcGetMemHandle(memory.data.ptr)
+        return memory, _GPU_RECORD.pack(handle, cuda.runtime().deviceGetPCIBusId(device).encode())
+    except cuda.CudaError as problem:
+        raise Error(f"cuda:{device} cannot share a pool: {cuda.failure(problem)}") from None
+
+
+def _file_size(name: str) -> int:
+    try:
+        with open_file(name) as file:
+            return os.fstat(file.fileno()).st_size
+    except Error:
+        return 0

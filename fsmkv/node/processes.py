@@ -27,16 +27,18 @@ class _Stat(NamedTuple):
 
 
 @attrs.frozen
-class _Process:
+class _Candidate:
     pid: int
     started: int  # 0 if /proc does not say
     pidfd: int | None
 
 
-class Processes:
+class ProcessTracker:
+    """The processes that each of the daemon's plain members may be."""
+
     def __init__(self, segment_name: str) -> None:
         self._mapping = os.fsencode(segment_name) + b"\n"
-        self._followed: dict[int, list[_Process]] = {}  # a member is gone once all that it may be are
+        self._candidates: dict[int, list[_Candidate]] = {}  # a member is gone once all of its are
         self._guesses: dict[int, int | None] = {}  # each with its heartbeat when its process was found ended
         self._exits = select.poll()
         self._lacks_pidfds = False
@@ -57,15 +59,17 @@ class Processes:
             if stat is None or problem.errno in _NO_SUCH_PROCESS:
                 return
             pidfd, self._lacks_pidfds = None, True
-        self._followed.setdefault(member, []).append(_Process(pid, stat.started if stat else 0, pidfd))
+        self._candidates.setdefault(member, []).append(_Candidate(pid, stat.started if stat else 0, pidfd))
 
     def identify(self, member: int, tgid: int, started: int = 0, last_beat: float = 0.0) -> int | None:
         """Improve on `pin`, given what an earlier daemon knew of the process.
 
         Returns when it started, 0 if that is uncertain, or None if there is no such process.
         """
-        pinned = next(iter(self._followed.get(member, ())), None)
-        taken = {each[0].pid for other, each in self._followed.items() if other != member and len(each) == 1}
+        pinned = next(iter(self._candidates.get(member, ())), None)
+        taken = {
+            each[0].pid for other, each in self._candidates.items() if other != member and len(each) == 1
+        }
         maps = pinned is not None and self._maps_the_segment(tgid)
         if pinned and not maps:
             self._guesses[member] = None
@@ -78,7 +82,7 @@ class Processes:
                 self.pin(member, pid)
         elif pinned and (started or not (maps or self._is_plausible(pinned, last_beat))):
             self.forget(member)
-        found = self._followed.get(member)
+        found = self._candidates.get(member)
         return None if not found else found[0].started if len(found) == 1 else 0
 
     def exited(self) -> set[int]:
@@ -87,7 +91,7 @@ class Processes:
             return set()
         return {
             member
-            for member, candidates in self._followed.items()
+            for member, candidates in self._candidates.items()
             if all(
                 self._has_ended(each) if each.pidfd is None else each.pidfd in ready for each in candidates
             )
@@ -105,16 +109,16 @@ class Processes:
 
     def forget(self, member: int) -> None:
         self._guesses.pop(member, None)
-        for process in self._followed.pop(member, ()):
+        for process in self._candidates.pop(member, ()):
             if process.pidfd is not None:
                 self._exits.unregister(process.pidfd)
                 os.close(process.pidfd)
 
     def close(self) -> None:
-        for member in list(self._followed):
+        for member in list(self._candidates):
             self.forget(member)
 
-    def _is_plausible(self, process: _Process, last_beat: float) -> bool:
+    def _is_plausible(self, process: _Candidate, last_beat: float) -> bool:
         """A container's small numbers are, out here, those of processes that never end."""
         stat = self._stat(process.pid)
         if process.pid in (1, os.getpid()) or (stat and stat.is_kernel):
@@ -128,14 +132,11 @@ class Processes:
         for pid in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()) if ours else ():
             if self._namespace(pid) not in (ours, None):
                 numbers = self._read(pid, "status").partition(b"\nNStgid:")[2].partition(b"\n")[0].split()
-                if (
-                    numbers[-1:] == [b"%d" % tgid]
-                    and self._maps_the_segment(pid)
-                    and (stat := self._stat(pid))
-                ):
+                is_namesake = numbers[-1:] == [b"%d" % tgid] and self._maps_the_segment(pid)
+                if is_namesake and (stat := self._stat(pid)):
                     yield stat.started, pid
 
-    def _has_ended(self, process: _Process) -> bool:
+    def _has_ended(self, process: _Candidate) -> bool:
         stat = self._stat(process.pid)
         return stat is None or stat.is_dead or stat.started != process.started
 

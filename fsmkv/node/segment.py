@@ -1,7 +1,7 @@
 """The shared segment, and the locks on its file by which a process shows that it exists.
 
 The kernel drops such a lock when its holder dies, reaped or not, whatever its number or PID namespace.
-Byte 0 is the daemon's, and a worker's is its ticket.
+Each process locks the byte of its ticket. `offsets` says what lies where in the segment.
 """
 
 import contextlib
@@ -23,7 +23,14 @@ from fsmkv.errors import Error
 from fsmkv.node import offsets
 from fsmkv.transports import descriptors, room
 
-# What can keep a worker from its turn, through no mistake of its own.
+NAME_VARIABLE = "VLLM_VNPU_SHM_NAME"
+DEFAULT_NAME = "/vllm_acl_vnpu_offload_shm"
+MAX_SEGMENT_NAME_BYTES = 240
+DAEMON_TICKET = 0
+
+_FILE_LOCK = struct.Struct("hhqqi4x")  # struct flock
+# Plain workers ring no doorbell. Looking more often would cost a virtual machine 2% of a core.
+_MONITOR_SECONDS = 1.5 * HEARTBEAT_SECONDS
 
 
 class LockTimeoutError(Error, TimeoutError):
@@ -38,29 +45,6 @@ class EvictedError(Error):
     """The worker has lost its slot or its pool for good. Make a new one, and restore everything."""
 
 
-NAME_VARIABLE = "VLLM_VNPU_SHM_NAME"
-DEFAULT_NAME = "/vllm_acl_vnpu_offload_shm"
-MAX_SEGMENT_NAME_BYTES = 240
-DAEMON = 0
-
-_FILE_LOCK = struct.Struct("hhqqi4x")  # struct flock
-# Plain workers ring no bell. Looking more often would cost a virtual machine 2% of a core.
-_LOOKOUT_SECONDS = 1.5 * HEARTBEAT_SECONDS
-
-
-def checked_name(name: Any) -> str:
-    what = "name"
-    if name is None:
-        what, name = NAME_VARIABLE, os.environ.get(NAME_VARIABLE, DEFAULT_NAME)
-    if not isinstance(name, str) or not name.startswith("/"):
-        raise Error(f"{what} must begin with a slash, as {DEFAULT_NAME} does, not {name!r:.60}")
-    if name in ("/", "/.", "/..") or "/" in name[1:] or not name.isprintable():
-        raise Error(f"{what} must be a slash and then a printable file name, not {name!r:.60}")
-    if len(name.encode()) > MAX_SEGMENT_NAME_BYTES:
-        raise Error(f"{what} has {len(name.encode()):,} bytes; the limit is {MAX_SEGMENT_NAME_BYTES}")
-    return name
-
-
 class Segment:
     """All that the daemon and the workers touch outside their own process. The simulator has its own."""
 
@@ -68,7 +52,7 @@ class Segment:
         self.name = name
         self.words = native.Words(memory)
         self._file = file
-        self._filed_as = name
+        self._file_name = name
 
     now = staticmethod(time.monotonic)
 
@@ -88,50 +72,52 @@ class Segment:
         """As its daemon. What an earlier one left in it stays. A new segment is a draft until `reveal`."""
         while True:
             is_new = not _path(name).exists()
-            filed_as = f"{name}.draft" if is_new else name
+            file_name = f"{name}.draft" if is_new else name
             with contextlib.ExitStack() as on_failure:
-                file = on_failure.enter_context(open_file(filed_as, posix_ipc.O_CREAT))
-                require_own(filed_as, file)
-                if not _lock_byte(file, DAEMON):
+                file = on_failure.enter_context(open_file(file_name, posix_ipc.O_CREAT))
+                require_own(file_name, file)
+                if not _lock_byte(file, DAEMON_TICKET):
                     raise Error(f"another daemon already serves {name}")
                 if is_new and _path(name).exists():  # another has just revealed its own
-                    unlink(filed_as)
+                    unlink(file_name)
                 elif os.fstat(file.fileno()).st_nlink:  # else it was that of a daemon that has just stopped
                     if is_new:
-                        on_failure.callback(unlink, filed_as)
+                        on_failure.callback(unlink, file_name)
                     _sign(name, file)
-                    segment = cls(name, _map(filed_as, file), file)
-                    segment._filed_as = filed_as
+                    segment = cls(name, _map(file_name, file), file)
+                    segment._file_name = file_name
                     segment._require_our_version()
                     on_failure.pop_all()
                     return segment
 
     def reveal(self) -> None:
         """The layout has no ready flag, so a plain worker believes whatever it finds under the name."""
-        with refusals_of(self.name):
-            _path(self._filed_as).rename(_path(self.name))
-        self._filed_as = self.name
+        with system_errors(self.name):
+            _path(self._file_name).rename(_path(self.name))
+        self._file_name = self.name
 
     def unlink(self) -> None:
-        unlink(self._filed_as)
+        unlink(self._file_name)
 
     @property
-    def is_extended(self) -> bool:
+    def is_ours(self) -> bool:
         """Whether its daemon is fsmkv's, and so looks after the padding and the tail."""
         return self.words.load64(offsets.SIGNATURE) == offsets.SIGNED
 
-    def announce(self, ticket: int) -> bool:
+    def mark_alive(self, ticket: int) -> bool:
+        """Until this process closes the segment or dies. False if another has the ticket."""
         return _lock_byte(self._file, ticket)
 
-    def is_announced(self, ticket: int) -> bool:
+    def is_alive(self, ticket: int) -> bool:
         query = _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, ticket, 1, 0)
         return bool(_FILE_LOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
 
     def require_daemon(self) -> None:
-        if not self.is_announced(DAEMON):
+        if not self.is_alive(DAEMON_TICKET):
             raise DaemonLostError(f"the daemon of {self.name} is gone: start `fsmkv daemon` again")
 
     def select(self, row: range, mask: int) -> dict[int, int]:
+        """The words of a row that have any of these bits, by index."""
         return self.words.select64(row.start, row.step, len(row), mask)
 
     def owners(self) -> dict[int, int]:
@@ -146,20 +132,20 @@ class Segment:
         """The age of a time in the segment, which counts microseconds."""
         return max(0.0, self.now() - self.words.load64(offset) / 1e6)
 
-    def draw(self, counter: int) -> int:
-        while not self.words.compare_and_swap64(
-            counter, last := self.words.load64(counter), (last + 1) & offsets.ALL_BITS
-        ):
-            pass
-        return last + 1
+    def increment(self, counter: int) -> int:
+        """Returns the new value."""
+        while True:
+            last = self.words.load64(counter)
+            if self.words.compare_and_swap64(counter, last, (last + 1) & offsets.ALL_BITS):
+                return last + 1
 
-    def ring(self, bell: int) -> None:
+    def ring(self, doorbell: int) -> None:
         """If the swap fails, another has just changed the word, which serves as well."""
-        rings = self.words.load32(bell)
-        self.words.compare_and_swap32(bell, rings, offsets.signed(rings + 1, 32))
-        self.words.wake(bell)
+        rings = self.words.load32(doorbell)
+        self.words.compare_and_swap32(doorbell, rings, offsets.signed(rings + 1, 32))
+        self.words.wake(doorbell)
 
-    def start_heart(self, slot: int, owner: int) -> native.HeartbeatSender:
+    def start_heartbeat(self, slot: int, owner: int) -> native.HeartbeatSender:
         try:
             return native.HeartbeatSender(
                 self.words, offsets.BEATS[slot], offsets.OWNERS[slot], owner, HEARTBEAT_SECONDS
@@ -167,14 +153,14 @@ class Segment:
         except OSError:
             raise Error("the worker cannot beat: the system refused a new thread") from None
 
-    def start_lookout(self) -> native.HeartbeatMonitor:
+    def start_monitor(self) -> native.HeartbeatMonitor:
         watched = offsets.DOORBELL, offsets.MAILBOX, offsets.DAEMON_BEAT, (*offsets.BEATS, *offsets.LOCKS)
-        return native.HeartbeatMonitor(self.words, *watched, _LOOKOUT_SECONDS, SUSPICION_SECONDS)
+        return native.HeartbeatMonitor(self.words, *watched, _MONITOR_SECONDS, SUSPICION_SECONDS)
 
     def require_own(self) -> None:
         require_own(self.name, self._file)
 
-    def has_its_name(self) -> bool:
+    def has_a_name(self) -> bool:
         return os.fstat(self._file.fileno()).st_nlink > 0
 
     def close(self) -> None:
@@ -186,8 +172,21 @@ class Segment:
             raise Error(f"{self.name} is of version {version}, and this fsmkv knows only {offsets.VERSION}")
 
 
+def checked_name(name: Any) -> str:
+    what = "name"
+    if name is None:
+        what, name = NAME_VARIABLE, os.environ.get(NAME_VARIABLE, DEFAULT_NAME)
+    if not isinstance(name, str) or not name.startswith("/"):
+        raise Error(f"{what} must begin with a slash, as {DEFAULT_NAME} does, not {name!r:.60}")
+    if name in ("/", "/.", "/..") or "/" in name[1:] or not name.isprintable():
+        raise Error(f"{what} must be a slash and then a printable file name, not {name!r:.60}")
+    if len(name.encode()) > MAX_SEGMENT_NAME_BYTES:
+        raise Error(f"{what} has {len(name.encode()):,} bytes; the limit is {MAX_SEGMENT_NAME_BYTES}")
+    return name
+
+
 def open_file(name: str, flags: int = 0) -> io.FileIO:
-    with refusals_of(name), descriptors.no_fork:
+    with system_errors(name), descriptors.no_fork:
         return descriptors.as_file(posix_ipc.SharedMemory(name, flags, mode=0o600).fd)
 
 
@@ -205,7 +204,8 @@ def unlink(name: str) -> None:
 
 
 @contextlib.contextmanager
-def refusals_of(name: str) -> Iterator[None]:
+def system_errors(name: str) -> Iterator[None]:
+    """Raises them as `Error`."""
     try:
         yield
     except posix_ipc.ExistentialError:
@@ -233,7 +233,7 @@ def _sign(name: str, file: io.FileIO) -> None:
     if size > offsets.SEGMENT_BYTES:
         raise Error(f"{name} has {size:,} bytes, not {offsets.SEGMENT_BYTES:,}, so it is something else's")
     signature = int.from_bytes(os.pread(file.fileno(), 8, offsets.SIGNATURE), "little")
-    with refusals_of(name):
+    with system_errors(name):
         if signature % (1 << offsets.VERSION_SHIFT) != offsets.MAGIC:
             if size:  # nobody has promised that another daemon's padding is zero
                 os.pwrite(file.fileno(), bytes(32), offsets.TICKETED_REQUEST)
@@ -248,7 +248,7 @@ def _sign(name: str, file: io.FileIO) -> None:
 
 def _map(name: str, file: io.FileIO) -> mmap.mmap:
     """Through a descriptor of its own: a forked child keeps the mapping, and must not keep the lock."""
-    with open_file(name) as again, refusals_of(name):
+    with open_file(name) as again, system_errors(name):
         if not os.path.sameopenfile(file.fileno(), again.fileno()):
             raise DaemonLostError(f"{name} was replaced while it was being opened")
         return mmap.mmap(again.fileno(), offsets.SEGMENT_BYTES)

@@ -110,7 +110,7 @@ def without_aux(outcome: Any) -> Any:
     return attrs.evolve(outcome, aux=digest(outcome.aux))
 
 
-def with_stand_ins(line: bytes) -> bytes:
+def with_aux_placeholders(line: bytes) -> bytes:
     """The core never looks inside `aux`, so on replay the bytes `length:hash` can travel in its place."""
     return _DIGEST.sub(lambda found: b'"%s"' % base64.b64encode(b"%s:%s" % found.groups(b"")), line)
 

@@ -1,4 +1,7 @@
-"""Judges and explains the trace of a core that stands alone, as those in `fsmkv.node` do."""
+"""The traces of the cores in `fsmkv.node`: how each kind is replayed, checked and explained.
+
+An engine does not load this module.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,6 +20,19 @@ from fsmkv.trace.check import ALONG_ROWS, ONE_OUTCOME, Breach, jump
 from fsmkv.trace.format import Entry, Header, OpenOperation
 from fsmkv.trace.kinds import Kind
 from fsmkv.trace.story import Draft, Story
+
+ONE_OWNER = "A slot has one owner"
+ONLY_FROM_THE_GONE = "A slot is taken only from a worker that is gone"
+GRANTED_WHEN_TAKEN = "A lock is granted only when it has been taken"
+SIGNALLED_FIRST = "No layer is declared before it is signalled"
+
+_AWAITED = {
+    "WAITING": "prefill's first signal",
+    "STREAMING": "the signal for its next layer",
+    "PAUSED": "prefill's next chunk",
+}
+
+_FollowCall = signals.StepFollowed | signals.SlotFollowed
 
 
 class NodeCheck:
@@ -41,10 +57,10 @@ class NodeCheck:
         self.start()
 
     def start(self) -> None:
-        """Open the books that `judge` keeps. The trace may begin in the middle of a run."""
+        """Set up what `check_entry` remembers. The trace may begin in the middle of a run."""
 
-    def judge(self, entry: Entry) -> None:
-        """Call `breach` for each invariant that the entry breaks."""
+    def check_entry(self, entry: Entry) -> None:
+        """_FollowCall `breach` for each invariant that the entry breaks."""
 
     def key(self, machine: str, entity: int, entry: Entry) -> str:
         """What `--key` calls an entity, given the first entry that shows it."""
@@ -63,7 +79,7 @@ class NodeCheck:
 
     def see(self, entry: Entry) -> None:
         self._number, self._now = entry.number, entry.time
-        self.judge(entry)
+        self.check_entry(entry)
         for machine, entity, source, trigger, destination in entry.steps:
             if (machine, source) not in self._lasting:
                 continue  # a late event
@@ -94,23 +110,15 @@ class NodeCheck:
         self._on_story(story)
 
 
-# The invariants of the node's daemon and of its workers.
-
-
-ONE_OWNER = "A slot has one owner"
-ONLY_FROM_THE_GONE = "A slot is taken only from a worker that is gone"
-GRANTED_WHEN_TAKEN = "A lock is granted only when it has been taken"
-
-
 class DaemonCheck(NodeCheck):
     """It knows nothing of the slots that were filled before its trace began."""
 
     def start(self) -> None:
-        self._owners: dict[int, daemon.Name] = {}
-        self._members: dict[int, daemon.Name] = {}
+        self._owners: dict[int, daemon.WorkerName] = {}
+        self._members: dict[int, daemon.WorkerName] = {}
         self._unseen: set[int] = set()
 
-    def judge(self, entry: Entry) -> None:
+    def check_entry(self, entry: Entry) -> None:
         match entry.event:
             case daemon.SlotSeen(slot, name):
                 self._owners.pop(slot, None)
@@ -119,36 +127,36 @@ class DaemonCheck(NodeCheck):
             case daemon.Unseen(member):
                 self._unseen.add(member)
         for effect in entry.effects:
-            self._judge_effect(entry.event, effect)
+            self._check_effect(entry.event, effect)
 
     def key(self, machine: str, entity: int, entry: Entry) -> str:
         if machine == MAILBOX.name:
             return machine
         return str(self._members[entity].tgid) if entity in self._members else f"member {entity}"
 
-    def _judge_effect(self, event: object, effect: object) -> None:
+    def _check_effect(self, event: object, effect: object) -> None:
         match effect:
-            case daemon.Follow(member, name):
+            case daemon.Track(member, name):
                 self._members[member] = name
             case daemon.Assign(slot, name):
                 if slot in self._owners:
                     self.breach(ONE_OWNER, f"slot {slot} went to {name.tgid} from {self._owners[slot].tgid}")
                 self._owners[slot] = name
-            case daemon.Answer(name, slot) if self._owners.get(slot, name) != name:
+            case daemon.Respond(name, slot) if self._owners.get(slot, name) != name:
                 self.breach(ONE_OWNER, f"{name.tgid} was told of slot {slot}, which is another's")
             case daemon.Vacate(slot):
                 self._owners.pop(slot, None)
-            case daemon.Forget(member) if member in self._members:
+            case daemon.Untrack(member) if member in self._members:
                 name = self._members.pop(member)
                 may_be_silenced = member in self._unseen or self.header.settings.evict_after is not None
-                if isinstance(event, daemon.Tick) and not may_be_silenced:
+                if isinstance(event, daemon.DaemonTick) and not may_be_silenced:
                     self.breach(ONLY_FROM_THE_GONE, f"process {name.tgid} was only silent")
                 self._unseen.discard(member)
 
 
 class WorkerCheck(NodeCheck):
-    def judge(self, entry: Entry) -> None:
-        is_granted = any(isinstance(effect, locking.Grant) for effect in entry.effects)
+    def check_entry(self, entry: Entry) -> None:
+        is_granted = any(isinstance(effect, locking.ReportAcquired) for effect in entry.effects)
         if is_granted and not isinstance(entry.event, locking.Took):
             self.breach(GRANTED_WHEN_TAKEN, f"it was granted on {type(entry.event).__name__}")
 
@@ -159,28 +167,14 @@ class WorkerCheck(NodeCheck):
         return {"QUEUED": "its turn", "HELD": "its own release"}.get(story.states[-1].state)
 
 
-# A relay's invariants, and the words for its stories.
-
-
-SIGNALLED_FIRST = "No layer is declared before it is signalled"
-
-_AWAITED = {
-    "WAITING": "prefill's first signal",
-    "STREAMING": "the signal for its next layer",
-    "PAUSED": "prefill's next chunk",
-}
-
-Call = signals.StepFollowed | signals.SlotFollowed
-
-
 class RelayCheck(NodeCheck):
     def start(self) -> None:
         # None for one that began before the trace did.
-        self._calls: dict[int, Call | None] = {each.operation: None for each in self.header.operations}
+        self._calls: dict[int, _FollowCall | None] = {each.operation: None for each in self.header.operations}
         self._words = None if self.header.first else (UNSET, UNSET)
         self._chunks: dict[int, deque[tuple[int, int, float]]] = {}  # reach, layers, and sent after
 
-    def judge(self, entry: Entry) -> None:
+    def check_entry(self, entry: Entry) -> None:
         match entry.event:
             case signals.StepFollowed() | signals.SlotFollowed() as call:
                 self._calls[call.request] = call
@@ -219,7 +213,7 @@ class RelayCheck(NodeCheck):
                 chunks.pop()
             chunks.append((cached + tokens, message.layer + 1, message.sent_after))
 
-    def _was_signalled(self, call: Call, declared: signals.Declare) -> bool:
+    def _was_signalled(self, call: _FollowCall, declared: signals.Declare) -> bool:
         if declared.last and declared.layers < self.header.settings.layers:
             return False
         if isinstance(call, signals.SlotFollowed):
@@ -234,10 +228,7 @@ class RelayCheck(NodeCheck):
         return step != UNSET and (behind <= HALF_THE_STEPS if behind else declared.layers <= layer + 1)
 
 
-# The kinds of core in `fsmkv.node`, apart from `kind.ENGINE` so that an engine does not load them.
-
-
-def _open_requests(core: signals.Core) -> tuple[OpenOperation, ...]:
+def _open_requests(core: signals.RelayCore) -> tuple[OpenOperation, ...]:
     return tuple(
         OpenOperation(each.id, each.id, LAYER_SIGNAL.name, each.key, each.state, each.followed_at)
         for each in core.requests.values()
@@ -248,10 +239,10 @@ DAEMON_KIND = Kind(
     name="daemon",
     revision=1,
     tables=(MAILBOX, LIVENESS),
-    core=daemon.Core,
-    settings=daemon.Settings,
-    event=daemon.Event,
-    effect=daemon.Effect,
+    core=daemon.DaemonCore,
+    settings=daemon.DaemonSettings,
+    event=daemon.DaemonEvent,
+    effect=daemon.DaemonEffect,
     step=daemon_handlers.step,
 )
 
@@ -259,21 +250,28 @@ WORKER_KIND = Kind(
     name="worker",
     revision=1,
     tables=(DEVICE_LOCK,),
-    core=locking.Core,
-    settings=locking.Settings,
-    event=locking.Event,
-    effect=locking.Effect,
+    core=locking.LockCore,
+    settings=locking.LockSettings,
+    event=locking.LockEvent,
+    effect=locking.LockEffect,
     step=locking_handlers.step,
 )
 
-RELAY = Kind(
+RELAY_KIND = Kind(
     name="relay",
-    revision=relay_handlers.REVISION,
+    revision=1,
     tables=(LAYER_SIGNAL,),
-    core=signals.Core,
-    settings=signals.Settings,
-    event=signals.Event,
-    effect=signals.Effect,
+    core=signals.RelayCore,
+    settings=signals.RelaySettings,
+    event=signals.RelayEvent,
+    effect=signals.RelayEffect,
     step=relay_handlers.step,
     open_operations=_open_requests,
 )
+
+# Each of these kinds is checked alone, whereas engines are checked together.
+NODE_CHECKS: dict[Kind, type[NodeCheck]] = {
+    DAEMON_KIND: DaemonCheck,
+    WORKER_KIND: WorkerCheck,
+    RELAY_KIND: RelayCheck,
+}

@@ -18,20 +18,10 @@ import attrs
 import msgspec
 
 from fsmkv.errors import Error
-from fsmkv.trace.format import FORMAT_VERSION, Header, with_stand_ins
+from fsmkv.trace.format import FORMAT_VERSION, Header, with_aux_placeholders
 from fsmkv.trace.kinds import ENGINE, Kind
-from fsmkv.trace.node import DAEMON_KIND, RELAY, WORKER_KIND, DaemonCheck, NodeCheck, RelayCheck, WorkerCheck
+from fsmkv.trace.node import NODE_CHECKS
 from fsmkv.trace.record import HEADER_START, newest_name, older_names
-
-# The kinds of core that a trace can be of.
-
-
-# Each of these is checked alone, and engines together.
-NODE_CHECKS: dict[Kind, type[NodeCheck]] = {
-    DAEMON_KIND: DaemonCheck,
-    WORKER_KIND: WorkerCheck,
-    RELAY: RelayCheck,
-}
 
 KINDS = {kind.name: kind for kind in (ENGINE, *NODE_CHECKS)}  # by the name in a header
 
@@ -140,7 +130,7 @@ class Part:
             for number, line in texts:
                 text = line.encode()
                 try:
-                    yield number, _decode_line(with_stand_ins(text) if b'"sha256"' in text else text)
+                    yield number, _decode_line(with_aux_placeholders(text) if b'"sha256"' in text else text)
                 except _MALFORMED as problem:
                     is_last = not text.endswith(b"\n") or next(texts, None) is None
                     yield number, Damage(str(problem), is_cut=is_last and not _is_whole(text.rstrip()))
@@ -329,7 +319,7 @@ def _header(file: File, text: bytes) -> Header:
     if not 1 <= version <= FORMAT_VERSION:
         remedy = "upgrade fsmkv to read it" if version > FORMAT_VERSION else "there never was one"
         raise NotATraceError(f"{file} has format version {version}, not {FORMAT_VERSION}: {remedy}")
-    header = msgspec.json.decode(with_stand_ins(text), type=Header)
+    header = msgspec.json.decode(with_aux_placeholders(text), type=Header)
     if header.kind not in KINDS:
         raise NotATraceError(f"{file} is of a core called {header.kind!r:.60}: upgrade fsmkv to read it")
     settings: object = msgspec.convert(header.settings, KINDS[header.kind].settings)

@@ -17,8 +17,8 @@ import msgspec
 from fsmkv.trace.check import Breach, Checker, EngineCheck
 from fsmkv.trace.format import Entry, Header, Step, closed, encode
 from fsmkv.trace.kinds import Kind
-from fsmkv.trace.node import NodeCheck
-from fsmkv.trace.reader import NODE_CHECKS, Damage, Line, Part, Trace, find_traces
+from fsmkv.trace.node import NODE_CHECKS, NodeCheck
+from fsmkv.trace.reader import Damage, Line, Part, Trace, find_traces
 from fsmkv.trace.story import Story, Storyteller
 
 # Feeds a trace's events to the production core, and compares its answers with the recorded ones.

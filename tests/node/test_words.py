@@ -81,7 +81,7 @@ def test_a_wait_ends_on_a_wake_a_timeout_or_another_value(words):
     assert woken == [True]
 
 
-def test_a_heart_and_a_lookout_check_every_offset_and_time(words):
+def test_a_heartbeat_sender_and_a_monitor_check_every_offset_and_time(words):
     for mistake in (
         lambda: HeartbeatSender(words, 64, 0, 0, 0.001),
         lambda: HeartbeatSender(words, 0, 4, 0, 0.001),
@@ -94,8 +94,8 @@ def test_a_heart_and_a_lookout_check_every_offset_and_time(words):
             mistake()
 
 
-def test_a_lookout_reports_a_pulse_that_stops_and_one_that_resumes(words):
-    lookout = HeartbeatMonitor(words, 0, 8, 16, (24,), 0.001, 0.005)
-    assert (lookout.wait(60, 0, 0), lookout.still(), lookout.wait(0, 0, 0)) == (True, b"\1", False)
+def test_a_monitor_reports_a_word_that_stops_and_one_that_resumes(words):
+    monitor = HeartbeatMonitor(words, 0, 8, 16, (24,), 0.001, 0.005)
+    assert (monitor.wait(60, 0, 0), monitor.unchanged(), monitor.wait(0, 0, 0)) == (True, b"\1", False)
     words.store64(24, 1)
-    assert (lookout.wait(60, 0, 0), lookout.still()) == (True, b"\0")
+    assert (monitor.wait(60, 0, 0), monitor.unchanged()) == (True, b"\0")

@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
-from fsmkv.node.daemon import Service
+from fsmkv.node.daemon import Daemon
 from fsmkv.trace import replay
 from support import sharing
 from support.contents import PATIENCE, eventually
@@ -55,9 +55,9 @@ def test_with_no_options_it_serves_host_memory_until_sigterm(bare, command):
 
 
 def test_the_segment_appears_only_once_its_pool_is_published(bare, command):
-    stop_at_the_pool = "import os, signal; from fsmkv.node import pools; publish = pools.publish\n"
+    stop_at_the_pool = "import os, signal; from fsmkv.node import pools; publish = pools._publish\n"
     stop_at_the_pool += (
-        "pools.publish = lambda *a, **k: (signal.raise_signal(signal.SIGSTOP), publish(*a, **k))"
+        "pools._publish = lambda *a, **k: (signal.raise_signal(signal.SIGSTOP), publish(*a, **k))"
     )
     first = bare.child()
     first.run(exec, stop_at_the_pool, {})
@@ -211,9 +211,9 @@ def test_the_traces_of_a_daemon_and_a_worker_replay(bare, tmp_path):
 
 
 def test_the_trace_of_a_daemon_that_stops_on_a_bug_says_so(bare, tmp_path):
-    service = Service(bare.name, pool_size=8192, host=True, record=tmp_path / "daemon.jsonl")
+    daemon = Daemon(bare.name, pool_size=8192, host=True, record=tmp_path / "daemon.jsonl")
     with pytest.raises(ZeroDivisionError):
-        service.serve(lambda: 1 / 0)
+        daemon.serve(lambda: 1 / 0)
     (process,) = replay(tmp_path).processes
     assert process.ending == "the daemon stopped on ZeroDivisionError('division by zero')"
 

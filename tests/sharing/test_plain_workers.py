@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from fsmkv.entities.daemon import Core, Settings
+from fsmkv.entities.daemon import DaemonCore, DaemonSettings
 from fsmkv.node import LockTimeoutError, offsets
-from fsmkv.node.daemon import Daemon
-from fsmkv.node.processes import Processes
+from fsmkv.node.daemon import DaemonDriver
+from fsmkv.node.processes import ProcessTracker
 from fsmkv.node.segment import Segment
 from support.contents import PATIENCE, eventually
 from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
@@ -229,7 +229,7 @@ class Stepped:
 
     def __init__(self, segment, processes, tgid):
         self.segment, self.words = segment, segment.words
-        self.daemon = Daemon(segment, processes, Core(Settings((0,), patience=0.02)), None)
+        self.daemon = DaemonDriver(segment, processes, DaemonCore(DaemonSettings((0,), patience=0.02)), None)
         self.words.store32(offsets.OWNERS[0], tgid)
         self.words.store64(offsets.LOCKS[0], HELD | tgid)
 
@@ -244,7 +244,7 @@ class Stepped:
 def stepped(bare):
     with (
         contextlib.closing(Segment.claim(bare.name)) as segment,
-        contextlib.closing(Processes(bare.name)) as processes,
+        contextlib.closing(ProcessTracker(bare.name)) as processes,
     ):
         segment.reveal()
         yield lambda tgid: Stepped(segment, processes, tgid)

@@ -9,17 +9,17 @@ from fsmkv.testing.daemon import simulate_daemon
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "stand_in", "complaint"),
+    ("owner", "name", "bug", "complaint"),
     [
         (locks, "take_back", lambda *_, **__: None, "wedged"),
-        (daemon, "on_locks_seen", lambda *_: None, "wedged"),
-        (daemon, "deadline", lambda _: None, "wedged"),
-        (locks.FairLocks, "_take_one", lambda *_: True, "both hold"),
-        (locks.FairLocks, "is_holding", lambda _: False, "nobody had touched"),
+        (daemon, "_on_locks_seen", lambda *_: None, "wedged"),
+        (daemon, "_mailbox_deadline", lambda _: None, "wedged"),
+        (locks.TicketedLocks, "_take_one", lambda *_: True, "both hold"),
+        (locks.TicketedLocks, "is_holding", lambda _: False, "nobody had touched"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_planted_bug_is_found(monkeypatch, owner, name, stand_in, complaint):
-    monkeypatch.setattr(owner, name, stand_in)
+def test_a_planted_bug_is_found(monkeypatch, owner, name, bug, complaint):
+    monkeypatch.setattr(owner, name, bug)
     with pytest.raises(BreachError, match=complaint):
         simulate_daemon(seed=0)

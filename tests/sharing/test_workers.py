@@ -131,7 +131,7 @@ def test_an_evicted_worker_fails_its_next_call_and_harms_nobody(bare):
         assert (node.lock, node.slots) == (HELD | os.getpid(), {0: os.getpid()})
 
 
-def test_the_heart_beats_while_python_holds_the_gil(node):
+def test_heartbeats_go_on_while_python_holds_the_gil(node):
     node.worker()
     sleep_with_the_gil = ctypes.PyDLL(None).usleep
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from fsmkv.node.signals import LayerQueue
-from fsmkv.node.signals import producer as streams
 from support.signals import CProducer, fresh_words
 
 
@@ -64,7 +63,7 @@ def driver_library(tmp_path_factory):
 @pytest.fixture
 def advance_stream(driver_library, monkeypatch):
     """Runs so many of a stream's callbacks on a foreign thread, while this one keeps the GIL."""
-    monkeypatch.setattr(streams, "CUDA_DRIVER", driver_library)
+    monkeypatch.setattr("fsmkv.node.signals.producer.CUDA_DRIVER", driver_library)
     advance = ctypes.PyDLL(driver_library).advance
     yield advance
     advance(-1)

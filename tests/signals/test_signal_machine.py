@@ -13,16 +13,14 @@ from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
 from fsmkv.entities import signals
-from fsmkv.handlers import signals as dispatch
-from fsmkv.handlers import signals as slots
-from fsmkv.handlers import signals as word_handlers
+from fsmkv.handlers import signals as handlers
 from fsmkv.machines.signals import LAYER_SIGNAL
-from fsmkv.node.signals import words as word_source
+from fsmkv.node.signals import words as words_module
 from fsmkv.testing import BreachError
 from fsmkv.testing.coverage import rows_never_reached, rows_taken
 from fsmkv.testing.signals import MOVES, SETTINGS, SlotsRun, WordsRun, run_signals
 from fsmkv.trace import replay
-from fsmkv.trace.node import RELAY, SIGNALLED_FIRST
+from fsmkv.trace.node import RELAY_KIND, SIGNALLED_FIRST
 from fsmkv.trace.record import MIN_TRACE_BYTES, Recorder
 from support.contents import LAYOUT, PATIENCE, outcome_of
 from support.signals import Declarations
@@ -47,15 +45,15 @@ def layer_first(read_step, read_layer):
     return read_step(), layer
 
 
-def any_signal_in_the_slot(turn, request, sighting, catch_up=slots._catch_up_with_slot):
-    catch_up(turn, request, attrs.evolve(sighting, sent_after=request.since))
+def any_signal_in_the_slot(ctx, request, signal, catch_up=handlers._catch_up_with_slot):
+    catch_up(ctx, request, attrs.evolve(signal, sent_after=request.since))
 
 
 WEAK_SPOTS = {
-    "torn read": (word_source, "read_pair", layer_first),
-    "wrap": (word_handlers, "HALF_THE_STEPS", signals.STEPS - 1),
-    "unseen restart": (word_source.WordSource, "_adopt", lambda *_: None),
-    "reused slot": (slots, "_catch_up_with_slot", any_signal_in_the_slot),
+    "torn read": (words_module, "read_pair", layer_first),
+    "wrap": (handlers, "HALF_THE_STEPS", signals.STEPS - 1),
+    "unseen restart": (words_module.WordReader, "_adopt", lambda *_: None),
+    "reused slot": (handlers, "_catch_up_with_slot", any_signal_in_the_slot),
 }
 
 
@@ -67,10 +65,10 @@ def test_the_simulation_finds_each_weak_spot_that_is_put_back(monkeypatch, weak_
 
 
 def record(entries, path, limit=1 << 30):
-    core, recorder = signals.Core(SETTINGS), Recorder(path, limit, RELAY)
+    core, recorder = signals.RelayCore(SETTINGS), Recorder(path, limit, RELAY_KIND)
     recorder.begin(core, path.name, "simulated", 0.0, 0.0)
     for entry in entries:
-        recorder.record(entry.event, dispatch.step(core, entry.time, entry.event))
+        recorder.record(entry.event, handlers.step(core, entry.time, entry.event))
     recorder.close()
     return path
 
@@ -87,15 +85,15 @@ def test_a_long_trace_is_rotated_and_replays_from_its_snapshot(tmp_path, kind):
 
 @pytest.mark.parametrize("seed", range(2, 6))
 def test_a_snapshot_at_any_moment_is_the_core(seed):
-    core = signals.Core(SETTINGS)
+    core = signals.RelayCore(SETTINGS)
     for entry in run_signals(seed).entries:
-        dispatch.step(core, entry.time, entry.event)
-        assert RELAY.restore(msgspec.json.decode(msgspec.json.encode(RELAY.take(core)))) == core
+        handlers.step(core, entry.time, entry.event)
+        assert RELAY_KIND.restore(msgspec.json.decode(msgspec.json.encode(RELAY_KIND.take(core)))) == core
 
 
 def test_replay_catches_an_early_layer_though_the_core_agrees(tmp_path, monkeypatch):
     entries = run_signals(1).entries
-    monkeypatch.setattr(slots, "_catch_up_with_slot", any_signal_in_the_slot)
+    monkeypatch.setattr(handlers, "_catch_up_with_slot", any_signal_in_the_slot)
     result = replay(record(entries, tmp_path / "relay.jsonl"))
     assert result.divergence is None
     assert {breach.invariant for breach in result.breaches} == {SIGNALLED_FIRST}

@@ -5,16 +5,14 @@ import secrets
 import stat
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 import fsmkv
 from fsmkv.node.signals import LayerWords
-from fsmkv.node.signals import producer as liveness
-from fsmkv.node.signals import producer as producer_module
-from fsmkv.node.signals import producer as streams
-from support.contents import LAYOUT
+from support.contents import LAYOUT, PATIENCE
 from support.signals import path_of, read_words, write_word
 
 STREAM, CAPTURING, BROKEN = 1, 7, 9  # to the driver's double
@@ -89,7 +87,7 @@ def test_a_segment_of_another_size_is_left_alone(words):
 
 
 def test_a_second_producer_is_refused_until_the_first_closes(words, monkeypatch):
-    monkeypatch.setattr(liveness, "CLAIM_SECONDS", 0.01)
+    monkeypatch.setattr("fsmkv.node.signals.words.CLAIM_SECONDS", 0.01)
     with words.producer(), pytest.raises(fsmkv.Error, match="another producer"):
         words.producer()
     words.producer().close()
@@ -129,6 +127,19 @@ def test_a_new_step_waits_for_the_callbacks_of_the_last(words, advance_stream):
     assert seen == [(1, -1), (1, 0), (2, -1), (2, 0), (3, -1), (3, 0), (3, 1)]
 
 
+def test_closing_waits_for_the_stream_and_no_longer(words, advance_stream):
+    producer = words.producer()
+    producer.begin_step()
+    producer.layer_done(3, STREAM)
+    closing = threading.Thread(target=producer.close, args=[100 * PATIENCE], daemon=True)
+    closing.start()
+    closing.join(0.05)
+    assert closing.is_alive()
+    advance_stream(1)
+    closing.join(PATIENCE)
+    assert (closing.is_alive(), read_words(words)) == (False, (1, 3))
+
+
 def test_a_callback_after_the_producer_is_gone_writes_nothing(words, advance_stream):
     producer = words.producer()
     producer.begin_step()
@@ -151,7 +162,7 @@ def test_a_refused_signal_is_never_sent_and_holds_nothing_up(words, advance_stre
 
 
 def test_signals_that_wait_have_a_limit(words, advance_stream, monkeypatch):
-    monkeypatch.setattr(producer_module, "MAX_UNSENT_SIGNALS", 2)
+    monkeypatch.setattr("fsmkv.node.signals.producer.MAX_UNSENT_SIGNALS", 2)
     with words.producer() as producer:
         producer.begin_step()
         producer.layer_done(0, STREAM)
@@ -163,7 +174,7 @@ def test_signals_that_wait_have_a_limit(words, advance_stream, monkeypatch):
 
 
 def test_mistakes_are_named(words, monkeypatch):
-    monkeypatch.setattr(streams, "CUDA_DRIVER", "libnot-a-driver.so")
+    monkeypatch.setattr("fsmkv.node.signals.producer.CUDA_DRIVER", "libnot-a-driver.so")
     producer = words.producer()
     mistakes = {
         "must come before": lambda: producer.layer_done(0),

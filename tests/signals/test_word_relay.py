@@ -10,7 +10,6 @@ import pytest
 
 import fsmkv
 from fsmkv.entities.signals import STEPS
-from fsmkv.handlers import signals
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.signals import Declarations, failure_of, read_words, suffix_of, write_word
 
@@ -231,8 +230,8 @@ def test_a_relay_that_has_lost_its_producer_does_not_spin(words, relay, monkeypa
     words.producer().close()
     follow(relay, 0)
     write_word(words.names.layer, 2)
-    reads, read = [], relay._source.read
-    monkeypatch.setattr(relay._source, "read", lambda: (reads.append(time.monotonic()), read())[1])
+    reads, read = [], relay._reader.read
+    monkeypatch.setattr(relay._reader, "read", lambda: (reads.append(time.monotonic()), read())[1])
     eventually(lambda: len(reads) > 20)
     assert reads[20] - reads[0] > 0.01
 
@@ -240,7 +239,7 @@ def test_a_relay_that_has_lost_its_producer_does_not_spin(words, relay, monkeypa
 def test_mistakes_are_named(words, relay, make_engine, monkeypatch, tmp_path):
     engine = make_engine()
     whole_offer = engine.offer("whole", engine.allocate(LAYOUT, 1), [0])
-    monkeypatch.setattr(signals, "MAX_FOLLOWED_REQUESTS", 1)
+    monkeypatch.setattr("fsmkv.handlers.signals.MAX_FOLLOWED_REQUESTS", 1)
     kept = follow(relay, 9)
     mistakes = {
         "made with ready=False": lambda: relay.follow(whole_offer, 0),

@@ -27,7 +27,7 @@ PLAIN_SHARE = 0.2
 INSIDE, WITNESS, TURNS = 0, 8, 16
 _FAULTS_BETWEEN_CHECKS = 20
 _PR_SET_PDEATHSIG = 1
-_BEHIND_THE_SUPERVISOR = 19  # or, on a small machine, sixty hearts leave no time for anything else
+_BEHIND_THE_SUPERVISOR = 19  # or, on a small machine, sixty heartbeats leave no time for anything else
 _SPOILT_REQUEST = 3  # how a plain worker exits when it loses its answer, which is its lot
 
 
@@ -49,10 +49,10 @@ def take_turns(name, turns):
 
 
 class Crowd:
-    def __init__(self, name, program, chance):
+    def __init__(self, name, program, rng):
         self.pids = set()
         self.counts = collections.Counter()
-        self._name, self._program, self._chance = name, str(program), chance
+        self._name, self._program, self._rng = name, str(program), rng
         self._paused = {}  # until when
 
     def tend(self):
@@ -68,16 +68,16 @@ class Crowd:
                 code = os.waitstatus_to_exitcode(status)
                 assert code in (0, -signal.SIGKILL, _SPOILT_REQUEST), f"worker {pid} exited with {code}"
         while len(self.pids) < WORKERS:
-            self.pids.add(self._start(self._chance.randint(5, 50), self._chance.random() < PLAIN_SHARE))
+            self.pids.add(self._start(self._rng.randint(5, 50), self._rng.random() < PLAIN_SHARE))
             self.counts["processes"] += 1
 
     def strike(self, holder):
-        is_holder = holder in self.pids and self._chance.random() < 0.5
-        pid = holder if is_holder else self._chance.choice(sorted(self.pids))
-        kind = self._chance.choice(["kills", "pauses"])
+        is_holder = holder in self.pids and self._rng.random() < 0.5
+        pid = holder if is_holder else self._rng.choice(sorted(self.pids))
+        kind = self._rng.choice(["kills", "pauses"])
         os.kill(pid, signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
         if kind == "pauses":
-            self._paused[pid] = time.monotonic() + self._chance.choice([0.005, 0.03, 0.06])
+            self._paused[pid] = time.monotonic() + self._rng.choice([0.005, 0.03, 0.06])
         self.counts[kind] += 1
         self.counts[f"{kind} of holders"] += pid == holder
 
@@ -108,17 +108,17 @@ class Crowd:
 
 
 def churn(node, program, kills, seed):
-    chance = random.Random(seed)
-    crowd = Crowd(node.name, program, chance)
+    rng = random.Random(seed)
+    crowd = Crowd(node.name, program, rng)
     with open(f"{node.path}.pool", "r+b") as file:
         pool = Words(mmap.mmap(file.fileno(), 0))
     try:
         while crowd.counts["kills"] < kills:
             for _ in range(_FAULTS_BETWEEN_CHECKS):
                 crowd.tend()
-                time.sleep(chance.uniform(0, 0.02))
+                time.sleep(rng.uniform(0, 0.02))
                 crowd.strike(lock - sharing.HELD if (lock := node.lock) & sharing.HELD else None)
-            if chance.random() < 0.2:
+            if rng.random() < 0.2:
                 node.daemon.kill()
                 node.start("--pool-size", "8KiB")
                 crowd.counts["kills of the daemon"] += 1

@@ -1,4 +1,4 @@
-"""Stand-ins for the two neighbours of a relay: an operation, and a producer that is not ours."""
+"""Doubles of the two neighbours of a relay: an operation, and a producer that is not ours."""
 
 import secrets
 import struct

@@ -1,4 +1,4 @@
-"""A core that is not an engine's is recorded, rotated, replayed and told by the same code."""
+"""A core that is not an engine's is recorded, rotated, replayed and explained by the same code."""
 
 import json
 import shutil
@@ -17,8 +17,8 @@ from fsmkv.node.recording import start_recording
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import Entry, Header
 from fsmkv.trace.kinds import Kind
-from fsmkv.trace.node import NodeCheck
-from fsmkv.trace.reader import KINDS, NODE_CHECKS
+from fsmkv.trace.node import NODE_CHECKS, NodeCheck
+from fsmkv.trace.reader import KINDS
 from fsmkv.trace.record import MIN_TRACE_BYTES
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -63,17 +63,17 @@ class Count(Effect):
 
 
 def step(core, now, event):
-    turn = StepContext(core, now)
+    ctx = StepContext(core, now)
     if isinstance(event, Begun):
-        turn.advance(core.jobs.setdefault(event.job, Job(event.job)), CopyTrigger.COPY)
+        ctx.advance(core.jobs.setdefault(event.job, Job(event.job)), CopyTrigger.COPY)
     else:
-        turn.advance(core.jobs.pop(event.job), CopyTrigger.COPIED)
-        turn.emit(Count(len(core.jobs)))
-    return turn
+        ctx.advance(core.jobs.pop(event.job), CopyTrigger.COPIED)
+        ctx.emit(Count(len(core.jobs)))
+    return ctx
 
 
 class Superstitious(NodeCheck):
-    def judge(self, entry):
+    def check_entry(self, entry):
         if entry.event == Begun(self.header.settings.unlucky):
             self.breach("No unlucky job", "one began")
 
@@ -125,8 +125,8 @@ def test_a_jump_between_states_is_named_in_plain_words():
     breaches = []
     check = NodeCheck(header, TOY.tables, "toy", lambda _: None, breaches.append)
     for number in range(2):
-        turn = step(Core(header.settings), 0.0, Begun(7))
-        check.see(Entry(number, 0.0, Begun(7), turn.steps, turn.effects))
+        ctx = step(Core(header.settings), 0.0, Begun(7))
+        check.see(Entry(number, 0.0, Begun(7), ctx.steps, ctx.effects))
     assert [breach.detail for breach in breaches] == ["copy 7 stepped from NEW while it was in COPYING"]
 
 
@@ -150,3 +150,24 @@ def test_an_unknown_kind_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.delitem(KINDS, TOY.name)
     with pytest.raises(NotATraceError, match="called 'toy': upgrade"):
         replay(trace)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "events", "before_the_snapshot", "key", "states"),
+    [
+        ("daemon", "daemon", 19, 7, "30136", ["ALIVE", "SUSPECT", "STALLED", "ALIVE"]),
+        ("worker", "worker", 37, 4, "slot 0", ["TAKING", "QUEUED", "RELEASED", "TAKING"]),
+        ("words", "relay", 11, 4, "written", ["WAITING", "STREAMING"]),
+        ("queue", "relay", 7, 4, "chunked", ["WAITING", "STREAMING", "PAUSED", "STREAMING"]),
+    ],
+)
+def test_the_first_releases_node_traces_open_whole(
+    tmp_path, name, kind, events, before_the_snapshot, key, states
+):
+    trace = VERSION_1 / "node" / f"{name}.jsonl"
+    whole, from_snapshot = replay(trace, key=key), replay(shutil.copy(trace, tmp_path))
+    for result, dropped in (whole, 0), (from_snapshot, before_the_snapshot):
+        (process,) = result.processes
+        assert (result.ok, result.notes, process.ending) == (True, [], f"the {kind} was closed")
+        assert (process.kind, process.events, process.dropped) == (kind, events - dropped, dropped)
+    assert [stay.state for stay in whole.stories[0].states][:4] == states

@@ -8,7 +8,7 @@ import pytest
 from fsmkv.handlers.dispatch import step
 from fsmkv.testing.workloads.seeded import run_seed
 from fsmkv.trace import kinds
-from fsmkv.trace.format import encode, with_stand_ins
+from fsmkv.trace.format import encode, with_aux_placeholders
 
 
 @pytest.mark.timeout(600)  # it only computes, so a busy machine stretches it manifold
@@ -18,7 +18,7 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
     def step_twins(core, now, event):
         if chance.random() > 0.1:
             return step(core, now, event)
-        twin = kinds.restore(msgspec.json.decode(with_stand_ins(encode(kinds.take(core)))))
+        twin = kinds.restore(msgspec.json.decode(with_aux_placeholders(encode(kinds.take(core)))))
         turn, twins_turn = step(core, now, event), step(twin, now, event)
         assert twins_turn.steps == turn.steps
         assert comparable(twins_turn.effects) == comparable(turn.effects)
@@ -37,7 +37,7 @@ def comparable(value):
 
 
 def without_aux(value):
-    """The twin holds a stand-in for each aux."""
+    """The twin holds a placeholder for each aux."""
     if type(value) is list:
         return value[1:-1] if value[:1] == ["Grant"] else [without_aux(item) for item in value]
     if type(value) is dict:

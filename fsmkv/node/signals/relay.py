@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import select
 import threading
 import time
 import weakref
@@ -15,12 +16,13 @@ from typing import Any, NamedTuple, Protocol, Self
 from fsmkv.entities import signals
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.outcome import Status
-from fsmkv.entities.signals import Core, Event, Settings
+from fsmkv.entities.signals import RelayCore, RelayEvent, RelaySettings
 from fsmkv.errors import Error
-from fsmkv.handlers import signals as dispatch
+from fsmkv.handlers.signals import overdue, step
 from fsmkv.layout.layout import Layout
+from fsmkv.native import linux
 from fsmkv.node.recording import start_recording
-from fsmkv.trace.node import RELAY
+from fsmkv.trace.node import RELAY_KIND
 from fsmkv.trace.record import Recorder
 from fsmkv.transports import descriptors
 
@@ -31,7 +33,7 @@ SWEEP_SECONDS = 0.1
 log = logging.getLogger("fsmkv.signals")
 
 
-class Transfer(Protocol):
+class Followable(Protocol):
     """What a relay needs of an offer or a push."""
 
     @property
@@ -44,10 +46,12 @@ class Transfer(Protocol):
     def cancel(self) -> None: ...
 
 
-class Source(Protocol):
+class SignalReader(Protocol):
+    """Turns one kind of signal into events."""
+
     name: str
 
-    def read(self) -> Iterator[Event]:
+    def read(self) -> Iterator[RelayEvent]:
         """What has changed."""
 
     def wait(self, timeout: float) -> None:
@@ -57,7 +61,7 @@ class Source(Protocol):
 
 
 class _Followed(NamedTuple):
-    transfer: Transfer
+    transfer: Followable
     written: Future[None]
     relay: "Relay"  # which its thread thereby keeps alive
 
@@ -67,7 +71,7 @@ class Relay:
 
     def __init__(
         self,
-        open_source: Callable[[], Source],
+        open_reader: Callable[[], SignalReader],
         layout: Layout,
         timeout: float,
         record: Any,
@@ -75,22 +79,22 @@ class Relay:
     ) -> None:
         if not isinstance(layout, Layout):
             raise Error(f"layout must be a Layout, not {type(layout).__name__}")
-        patience = seconds("timeout", timeout, BUSY_POLL_SECONDS)
-        self._core = Core(Settings(len(layout.own_layers), layout.block_tokens, patience))
-        self._process = os.getpid()
+        timeout = seconds("timeout", timeout, BUSY_POLL_SECONDS)
+        self._core = RelayCore(RelaySettings(len(layout.own_layers), layout.block_tokens, timeout))
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._followed: dict[int, _Followed] = {}
-        self._settled: deque[tuple[Future[None], str | None]] = deque()  # with why it failed
-        self._stopped: str | None = None  # why
+        self._finished: deque[tuple[Future[None], str | None]] = deque()  # with why it failed
+        self._stop_cause: str | None = None
         self._sweep_at = 0.0
-        self._source = open_source()
+        self._reader = open_reader()
         with ExitStack() as on_failure:
-            on_failure.callback(self._source.close)
-            self._recorder = start_recording(RELAY, self._core, self._source.name, record, record_limit)
+            on_failure.callback(self._reader.close)
+            self._recorder = start_recording(RELAY_KIND, self._core, self._reader.name, record, record_limit)
             if self._recorder:
                 on_failure.callback(self._recorder.close, "the relay did not start")
-            parts = weakref.ref(self), self._followed, self._source, self._recorder
+            parts = weakref.ref(self), self._followed, self._reader, self._recorder
             self._thread = threading.Thread(target=self._run, args=parts, name="fsmkv-relay", daemon=True)
             try:
                 self._thread.start()
@@ -98,14 +102,14 @@ class Relay:
                 raise Error(f"the relay cannot start: {problem}") from None
             on_failure.pop_all()
         # Its thread sees for itself that it has gone.
-        self._if_dropped = descriptors.if_dropped(self, f"relay of {self._source.name}", lambda: None)
+        self._if_dropped = descriptors.if_dropped(self, f"relay of {self._reader.name}", lambda: None)
 
     def close(self) -> None:
         """Cancel the transfers that are still followed. What was shared stays, for the next relay.
 
         Their blocks are still the engine's until their outcomes.
         """
-        if self._process == os.getpid():
+        if self._pid == os.getpid():
             self._if_dropped.detach()
             self._stop("the relay was closed")
             if threading.current_thread() is not self._thread:
@@ -117,7 +121,7 @@ class Relay:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _follow(self, transfer: Transfer, call: Callable[[int], Event]) -> Future[None]:
+    def _follow(self, transfer: Followable, call: Callable[[int], RelayEvent]) -> Future[None]:
         _require_fit(transfer, self._core.settings.layers)
         written: Future[None] = Future()
         written.set_running_or_notify_cancel()  # it is the transfer that can be cancelled
@@ -126,7 +130,7 @@ class Relay:
             number = next(self._numbers)
             self._followed[number] = _Followed(transfer, written, self)
             try:
-                self._feed(call(number))
+                self._step(call(number))
             except Error:
                 del self._followed[number]
                 raise
@@ -135,78 +139,78 @@ class Relay:
         return written
 
     def _when_up_to_date(self, act: Callable[[], None]) -> None:
-        if self._process != os.getpid():
+        if self._pid != os.getpid():
             raise Error("the relay belongs to the process that this one was forked from")
         try:
             with self._lock:
                 self._read()
-                if self._stopped:
-                    raise Error(self._stopped)
+                if self._stop_cause:
+                    raise Error(self._stop_cause)
                 act()
         finally:
-            self._settle()
+            self._resolve_futures()
 
     @staticmethod
     def _run(
-        find: Callable[[], "Relay | None"], _followed: object, source: Source, recorder: Recorder | None
+        find: Callable[[], "Relay | None"], _followed: object, reader: SignalReader, recorder: Recorder | None
     ) -> None:
         """Only what is followed leads from here to the relay, so this ends if an idle one is dropped."""
         fault = None
         try:
-            while (relay := find()) and not relay._stopped:
-                pause = relay._take_turn()
+            while (relay := find()) and not relay._stop_cause:
+                pause = relay._poll()
                 del relay
-                source.wait(pause)
+                reader.wait(pause)
         except Exception as problem:
-            log.critical("The relay of %r has stopped on a bug.", source.name, exc_info=True)
+            log.critical("The relay of %r has stopped on a bug.", reader.name, exc_info=True)
             fault = f"the relay stopped on {problem!r}"
             if relay := find():
                 relay._stop(fault)
         finally:
-            source.close()
+            reader.close()
             if recorder:
                 recorder.close(fault)
 
-    def _take_turn(self) -> float:
+    def _poll(self) -> float:
         """Returns how long to wait for the next."""
         with self._lock:
-            has_news = self._read()
+            has_events = self._read()
             if (now := time.monotonic()) >= self._sweep_at:
                 self._sweep(now)
                 self._sweep_at = now + SWEEP_SECONDS
-        self._settle()
+        self._resolve_futures()
         is_busy = self._followed or now < self._core.heard_at + SWEEP_SECONDS
-        return 0 if has_news else BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
+        return 0 if has_events else BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
 
     def _read(self) -> bool:
-        has_news = False
+        has_events = False
         try:
-            for event in () if self._stopped else self._source.read():
-                has_news = True
-                self._feed(event)
+            for event in () if self._stop_cause else self._reader.read():
+                has_events = True
+                self._step(event)
         except Error as problem:
             self._stop(str(problem))
-        return has_news
+        return has_events
 
     def _sweep(self, now: float) -> None:
         for number in [number for number, each in self._followed.items() if each.transfer.outcome]:
-            self._feed(signals.Dropped(number, "its transfer had ended"))
-        if dispatch.overdue(self._core, now):
-            self._feed(signals.Tick())
+            self._step(signals.Dropped(number, "its transfer had ended"))
+        if overdue(self._core, now):
+            self._step(signals.RelayTick())
 
     def _stop(self, cause: str) -> None:
         with self._lock:
-            self._stopped = self._stopped or cause
+            self._stop_cause = self._stop_cause or cause
             for number in list(self._followed):
-                self._feed(signals.Dropped(number, cause))
-        self._settle()
+                self._step(signals.Dropped(number, cause))
+        self._resolve_futures()
 
-    def _feed(self, event: Event) -> None:
-        turn = dispatch.step(self._core, time.monotonic(), event)
+    def _step(self, event: RelayEvent) -> None:
+        ctx = step(self._core, time.monotonic(), event)
         if self._recorder:
-            self._recorder.record(event, turn)
+            self._recorder.record(event, ctx)
         refusals = []
-        for effect in turn.effects:
+        for effect in ctx.effects:
             match effect:
                 case signals.Declare(number, layers, end, last) if number in self._followed:
                     transfer = self._followed[number].transfer
@@ -219,20 +223,20 @@ class Relay:
                 case signals.Finish(number, status, reason) if number in self._followed:
                     self._finish(number, None if status is Status.OK else reason)
         for dropped in refusals:
-            self._feed(dropped)
+            self._step(dropped)
 
     def _finish(self, number: int, failure: str | None) -> None:
         transfer, written, _ = self._followed.pop(number)
         if failure and not transfer.outcome:
             log.warning("%s", failure)  # its outcome will only say that it was cancelled
             transfer.cancel()
-        self._settled.append((written, failure))
+        self._finished.append((written, failure))
 
-    def _settle(self) -> None:
-        """Apart from `_feed`, as a future's callbacks may call the relay."""
+    def _resolve_futures(self) -> None:
+        """Apart from `_step`, as a future's callbacks may call the relay."""
         while True:
             try:
-                written, failure = self._settled.popleft()
+                written, failure = self._finished.popleft()
             except IndexError:
                 return
             if failure:
@@ -241,7 +245,27 @@ class Relay:
                 written.set_result(None)
 
 
-def _require_fit(transfer: Transfer, layers: int) -> None:
+class ProducerProcess:
+    """Shows that any producer has ended. A pidfd is not fooled by a reused id or an unreaped child."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._poll = select.poll()
+        self._descriptor: int | None = None
+        try:
+            self._descriptor = linux.pidfd_open(pid)
+        except ProcessLookupError:
+            return
+        except OSError as problem:
+            raise Error(f"process {pid} cannot be watched: {problem.strerror}") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self._poll.register(self._descriptor, select.POLLIN)
+
+    def has_ended(self) -> bool:
+        return self._descriptor is None or bool(self._poll.poll(0))
+
+
+def _require_fit(transfer: Followable, layers: int) -> None:
     if not hasattr(transfer, "_layer_counts"):
         raise Error(f"operation must be an offer or a push, not {transfer!r:.60}")
     for count in transfer._layer_counts:
@@ -250,7 +274,7 @@ def _require_fit(transfer: Transfer, layers: int) -> None:
     transfer.ready(layers=0)  # raises now if it was not made with ready=False
 
 
-def _is_wholly_declared(transfer: Transfer) -> bool:
+def _is_wholly_declared(transfer: Followable) -> bool:
     """Its caller may learn that prefill is over, and make the last `ready()`, before the signal is read."""
     try:
         transfer.ready(layers=0)
