@@ -12,12 +12,11 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from fsmkv.testing.contract.suite import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.daemon import simulate_daemon
+from fsmkv.testing.properties import MACHINES, run_machine
 from fsmkv.testing.races import run_races
 from fsmkv.testing.search import search
 from fsmkv.testing.signals import run_signals
-from fsmkv.testing.workloads.drills import run_drills
-from fsmkv.testing.workloads.seeded import run_seed
-from fsmkv.testing.workloads.state_machines import MACHINES, run_machine
+from fsmkv.testing.workloads import run_drills, run_seed
 from fsmkv.transports import AUTO, Transport
 
 SEEDS = 50

@@ -81,7 +81,7 @@ def test_a_pull_waits_for_a_frozen_source_up_to_its_timeout(simulation, is_linke
     assert pull.wait(frozen_for + 1) is None
     succeed(pair.offer(), pull)
     simulation.run(FEW_SECONDS)
-    assert len(pair.decode._service.core.links) == 1
+    assert len(pair.decode._process.core.links) == 1
 
 
 @pytest.mark.parametrize("ready", [True, False])
@@ -136,8 +136,8 @@ def test_a_loss_that_a_data_connection_reports_first_still_names_its_own_cause(s
     pair = Pair(simulation).link()
     pull = pair.pull()
     simulation.run(0.1)
-    for end in pair.decode._service.station.ends.values():
-        end.break_path()
+    for end in pair.decode._process.ends.values():
+        end.break_data_connection()
     simulation.crash(pair.prefill)
     reason = pull.wait().reason
     assert "a data connection failed: its connection broke; then the connection was closed" in reason
@@ -161,7 +161,7 @@ def test_an_unlink_or_a_close_ends_the_pull(simulation, ending):
 def test_link_dials_again_when_a_link_is_lost_in_its_greeting(simulation):
     pair = Pair(simulation)
     linking = pair.decode.link(pair.prefill.address)
-    simulation._world.agenda.run(1, until=lambda: pair.decode._service.station.ends)
+    simulation._scheduler.run(1, until=lambda: pair.decode._process.ends)
     simulation.cut(pair.decode)
     succeed(linking)
 
@@ -185,7 +185,7 @@ def test_a_partition_of_two_thirds_of_the_lease_only_delays(simulation, lease, b
     receiving.ready()
     succeed(receiving, sending)
     simulation.run(FEW_SECONDS)
-    assert len(pair.decode._service.core.links) == len(pair.prefill._service.core.links) == 1
+    assert len(pair.decode._process.core.links) == len(pair.prefill._process.core.links) == 1
 
 
 def test_a_partition_of_a_whole_lease_frees_the_blocks(simulation):

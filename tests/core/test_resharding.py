@@ -35,7 +35,7 @@ def servers(draw):
 
 def effects_of(simulation, kind):
     """With the address of the engine that caused each."""
-    for header, entries in simulation._world.judge._traces:
+    for header, entries in simulation._scheduler.history.traces:
         yield from ((header.address, e) for entry in entries for e in entry.effects if type(e) is kind)
 
 
@@ -68,7 +68,7 @@ def declare_in_steps(simulation, sources, offers, chance):
 def test_every_byte_arrives_once_and_every_source_is_released(sides, tokens, seed):
     first, start, end, last = tokens
     with Simulation(seed, Faults(delay=0.2, slow_copy=0.2, longest_delay=0.002)) as simulation:
-        chance = simulation._world.chance
+        chance = simulation._scheduler.random
         transport = chance.choice(["shm", "tcp"])
         is_pushed, is_layered = chance.random() < 0.4, chance.random() < 0.5
 
@@ -135,7 +135,7 @@ def test_a_lone_readers_requests_spread_over_them_too():
 def messages_by_pair(simulation):
     """Those about transfers, between each two engines."""
     counts, about_links = Counter(), (messages.Beat, messages.Welcome, messages.Describe, messages.Membership)
-    for header, entries in simulation._world.judge._traces:
+    for header, entries in simulation._scheduler.history.traces:
         peers = {
             entry.event.link: entry.event.peer.address for entry in entries if hasattr(entry.event, "peer")
         }

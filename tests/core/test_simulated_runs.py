@@ -18,10 +18,9 @@ from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.testing import BreachError, Simulation
 from fsmkv.testing.coverage import Coverage, rows_never_reached
+from fsmkv.testing.properties import MACHINES, Calls, run_machine
 from fsmkv.testing.races import run_races
-from fsmkv.testing.workloads.drills import run_drills
-from fsmkv.testing.workloads.seeded import Workload, run_seed
-from fsmkv.testing.workloads.state_machines import MACHINES, Calls, run_machine
+from fsmkv.testing.workloads import EngineWorkload, run_drills, run_seed
 from fsmkv.trace.reader import find_traces
 from fsmkv.trace.rerun import Rerun
 
@@ -55,8 +54,8 @@ def test_the_promises_hold_in_any_order_of_calls(machine):
 
 def test_a_seed_gives_the_same_run_in_any_process(tmp_path):
     program = (
-        "import sys; from fsmkv.testing.workloads.seeded import Simulation, Workload\n"
-        "simulation = Simulation(int(sys.argv[1])); Workload(simulation).run()\n"
+        "import sys; from fsmkv.testing.workloads import Simulation, EngineWorkload\n"
+        "simulation = Simulation(int(sys.argv[1])); EngineWorkload(simulation).run()\n"
         "simulation.write_traces(sys.argv[2])"
     )
 
@@ -71,7 +70,7 @@ def test_a_seed_gives_the_same_run_in_any_process(tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_simulated_run_replays(seed, tmp_path):
     simulation = Simulation(seed)
-    Workload(simulation).run()
+    EngineWorkload(simulation).run()
     paths = simulation.write_traces(tmp_path)
     reruns = [Rerun(trace) for trace in find_traces(paths)]
     assert sum(len(list(rerun)) for rerun in reruns) == sum(

@@ -3,7 +3,7 @@ import sys
 
 from fsmkv.testing.campaign import simulate
 from fsmkv.testing.coverage import Coverage
-from fsmkv.testing.workloads.seeded import run_seed
+from fsmkv.testing.workloads import run_seed
 
 
 def test_a_campaign_is_its_seeds_in_order():

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from fsmkv.handlers.dispatch import step
-from fsmkv.testing.workloads.seeded import run_seed
+from fsmkv.testing.workloads import run_seed
 from fsmkv.trace import kinds
 from fsmkv.trace.format import encode, with_aux_placeholders
 
@@ -26,7 +26,7 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
         compared.append(type(event))
         return turn
 
-    monkeypatch.setattr("fsmkv.testing.simulator.service.step", step_twins)
+    monkeypatch.setattr("fsmkv.handlers.dispatch.step", step_twins)
     for seed in range(12):
         run_seed(seed)
     assert len(set(compared)) > 15

@@ -13,13 +13,23 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from fsmkv.errors import Error
 from fsmkv.testing.breach import BreachError
+from fsmkv.testing.callers import (
+    ADDRESSES,
+    BLOCKS,
+    LAYERS,
+    LEASE,
+    NOBODY,
+    SHARES,
+    SILENCE,
+    STRANGER,
+    TOKENS,
+    Call,
+    Caller,
+    Cluster,
+)
 from fsmkv.testing.coverage import Coverage
-from fsmkv.testing.simulator.faults import USUAL_SECONDS, Faults
-from fsmkv.testing.simulator.simulation import Simulation
-from fsmkv.testing.workloads.callers import Caller
-from fsmkv.testing.workloads.calls import Call
-from fsmkv.testing.workloads.fleet import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Fleet
-from fsmkv.testing.workloads.pools import BLOCKS, LAYERS, SHARES, TOKENS
+from fsmkv.testing.scheduler import USUAL_SECONDS, Faults
+from fsmkv.testing.simulation import Simulation
 
 ranks = st.sampled_from(ADDRESSES)
 addresses = ranks | st.sampled_from([*ADDRESSES, NOBODY, STRANGER])
@@ -33,9 +43,9 @@ yes_or_no = st.booleans()
 
 
 class Calls(RuleBasedStateMachine):
-    """Any order of calls on three healthy engines. `Caller` judges each outcome, and `Fleet` the end."""
+    """Any order of calls on three healthy engines. `Caller` judges each outcome, and `Cluster` the end."""
 
-    fleet: Fleet
+    cluster: Cluster
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +54,7 @@ class Calls(RuleBasedStateMachine):
     @initialize(seed=st.integers(0, 1000), transport=st.sampled_from(["shm", "tcp"]), is_tight=yes_or_no)
     def start(self, seed: int, transport: str, is_tight: bool) -> None:
         self.simulation = Simulation(seed)
-        self.fleet = Fleet(self.simulation, transport, max_links=1 if is_tight else len(ADDRESSES))
+        self.cluster = Cluster(self.simulation, transport, max_links=1 if is_tight else len(ADDRESSES))
 
     @rule(source=ranks, reader=ranks, key=keys, pushed=yes_or_no, caches=st.integers(1, 2), steps=picks)
     def transfer(self, source: str, reader: str, key: str, pushed: bool, caches: int, steps: int) -> None:
@@ -128,9 +138,9 @@ class Calls(RuleBasedStateMachine):
     @rule(at=ranks, blocks=st.sampled_from([[-1], [BLOCKS], [0, 0]]))
     def make_a_mistake(self, at: str, blocks: list[int]) -> None:
         caller = self._caller(at)
-        for pool in caller.pools.values():
+        for allocator in caller.allocators.values():
             with contextlib.suppress(Error):
-                caller.engine.expect("mistake", pool.cache, blocks)
+                caller.engine.expect("mistake", allocator.cache, blocks)
                 raise BreachError(f"the blocks {blocks} were accepted")
 
     @rule(at=ranks)
@@ -141,21 +151,21 @@ class Calls(RuleBasedStateMachine):
     def close_and_start_again(self, at: str, timeout: float) -> None:
         caller = self._caller(at)
         caller.engine.close(timeout)
-        self.fleet.restart(caller)
+        self.cluster.restart(caller)
 
     @invariant()
     def statistics_count_what_is_open(self) -> None:
-        for caller in self.fleet.callers:
+        for caller in self.cluster.callers:
             if (counted := caller.engine.stats()["open"]) != len(caller.open):
                 raise BreachError(f"stats() counts {counted} open operations of {len(caller.open)}")
 
     def teardown(self) -> None:
-        if hasattr(self, "fleet") and sys.exception() is None:
-            self.fleet.recover()
+        if hasattr(self, "cluster") and sys.exception() is None:
+            self.cluster.recover()
             self.simulation.check()
 
     def _caller(self, address: str) -> Caller:
-        return self.fleet.callers[ADDRESSES.index(address)]
+        return self.cluster.callers[ADDRESSES.index(address)]
 
     def _on(self, address: str, act: Callable[[Caller], object]) -> None:
         if (caller := self._caller(address)).takes_work:
@@ -175,7 +185,7 @@ class Calls(RuleBasedStateMachine):
 class CallsAndFaults(Calls):
     @rule(at=ranks)
     def crash_and_restart(self, at: str) -> None:
-        self.fleet.restart(self._caller(at))
+        self.cluster.restart(self._caller(at))
 
     @rule(at=ranks, seconds=waits | st.just(2 * SILENCE))
     def pause(self, at: str, seconds: float) -> None:
@@ -187,7 +197,7 @@ class CallsAndFaults(Calls):
 
     @rule(at=ranks)
     def replace_silently(self, at: str) -> None:
-        self.fleet.restart(self._caller(at), silently=True)
+        self.cluster.restart(self._caller(at), silently=True)
 
     @rule(at=ranks, seconds=waits | st.just(2 * SILENCE))
     def partition(self, at: str, seconds: float) -> None:
@@ -218,8 +228,8 @@ def run_machine(machine: type[Calls], *, seed: int | None = None, examples: int 
     coverage, latest = Coverage(), list[Calls]()
 
     def note_latest() -> None:
-        if latest and hasattr(latest[0], "fleet"):
-            coverage.add(latest[0].fleet.coverage())
+        if latest and hasattr(latest[0], "cluster"):
+            coverage.add(latest[0].cluster.coverage())
 
     def new_machine() -> Calls:
         note_latest()

@@ -1,0 +1,505 @@
+"""The simulated world on a virtual clock, with real bytes. A seed chooses each latency and each fault."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal, Self, get_args
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from fsmkv.entities.effects import Dial
+from fsmkv.entities.events import CancelCalled, Event
+from fsmkv.entities.limits import HANDSHAKE_SECONDS
+from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.entities.records import Settings
+from fsmkv.errors import Error
+from fsmkv.handlers.context import EngineContext
+from fsmkv.layout.numbers import unpack_blocks
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.runtime.addresses import HEAD_START_SECONDS
+from fsmkv.runtime.completions import Completions
+from fsmkv.testing.invariants import History
+from fsmkv.testing.world import CONNECTION_BROKE, End, Job, Process, is_beat, is_tick
+from fsmkv.transports.memory import Memory
+
+USUAL_SECONDS = 1e-4  # for a message to arrive, or a job to move a few pieces
+LONGEST_JOB_LAG_SECONDS = 0.25
+CRASHED = "its process crashed"
+
+_RETRANSMISSION_SECONDS = 0.2  # TCP's first wait, which doubles with each try
+_LONGEST_BACKOFF_SECONDS = 120.0
+_WORST_CLOCK_DRIFT = 0.05
+_CORRUPTED = "bytes were corrupted in transit, and failed their checksum"
+
+Action = Callable[[], object]
+Fault = Literal["cut", "pause", "crash", "failed_copy", "cancel", "corrupt", "partition"]
+Piece = NDArray[Any]  # a view of one layer's tokens, within one block of either side
+
+
+def _within(least: float, most: float) -> Any:
+    def check(_: object, field: attrs.Attribute[float], value: object) -> None:
+        if not isinstance(value, int | float) or not least <= value <= most:
+            raise Error(f"{field.name} must be a number from {least:g} to {most:g}, not {value!r:.60}")
+
+    return check
+
+
+@attrs.frozen(kw_only=True)
+class Faults:
+    """The chance of each fault at each step of an engine's work. A transfer takes about eight steps.
+
+    `delay` makes a message late and `slow_copy` a part of a copy, by up to `longest_delay` seconds. `cut`
+    breaks a connection, `pause` freezes an engine for up to `longest_pause` seconds, and `crash` kills it.
+    `failed_copy` and `cancel` strike one operation. `corrupt` changes a bit on its way to an engine, and
+    `partition` cuts an engine off for up to `longest_pause` seconds. Heartbeats are not steps, so an idle
+    engine is left in peace.
+    """
+
+    delay: float = attrs.field(default=0.0, validator=_within(0, 1))
+    slow_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
+    cut: float = attrs.field(default=0.0, validator=_within(0, 1))
+    pause: float = attrs.field(default=0.0, validator=_within(0, 1))
+    crash: float = attrs.field(default=0.0, validator=_within(0, 1))
+    failed_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
+    cancel: float = attrs.field(default=0.0, validator=_within(0, 1))
+    corrupt: float = attrs.field(default=0.0, validator=_within(0, 1))
+    partition: float = attrs.field(default=0.0, validator=_within(0, 1))
+    longest_delay: float = attrs.field(default=1.0, validator=_within(0, 1e6))
+    longest_pause: float = attrs.field(default=60.0, validator=_within(0, 1e6))
+
+
+class Scheduler:
+    """What the processes of one simulation share: virtual time, the seed's draws, and their addresses."""
+
+    def __init__(self, seed: int) -> None:
+        self.now = 0.0
+        self.random = random.Random(seed)
+        self.history = History()
+        self.listeners: dict[str, SeededProcess] = {}  # by address
+        self._due: list[tuple[float, int, SeededProcess | None, Action]] = []
+        self._next_place = itertools.count().__next__
+        self.set_faults(Faults())
+
+    def after(self, seconds: float, action: Action, process: SeededProcess | None = None) -> None:
+        """A process's action waits while it is paused, and is dropped once it is dead."""
+        heapq.heappush(self._due, (self.now + seconds, self._next_place(), process, action))
+
+    def run(self, seconds: float, until: Callable[[], object] = lambda: False) -> bool:
+        """Let that much time pass, or less if `until` comes true, and say if it did. Actions may call it."""
+        end, due = self.now + seconds, self._due
+        while not until():
+            if not due or due[0][0] > end:
+                self.now = max(self.now, end)
+                return False
+            self.now, _, process, action = heapq.heappop(due)
+            if process is None or process.is_running:
+                action()
+            elif process.is_alive:
+                process.postponed.append(action)
+        return True
+
+    def set_faults(self, faults: Faults) -> None:
+        self.faults = faults
+        self._chances: dict[Fault, float] = {fault: getattr(faults, fault) for fault in get_args(Fault)}
+        self._chance_of_any = sum(self._chances.values())
+
+    def draw_fault(self) -> Fault | None:
+        if self.random.random() >= self._chance_of_any:
+            return None
+        return self.random.choices(list(self._chances), list(self._chances.values()))[0]
+
+    def draw_latency(self) -> float:
+        return self._draw_duration(self.faults.delay, self.faults.longest_delay)
+
+    def draw_job_lag(self) -> float:
+        """Bounded, as a hung local device is the one thing that may delay an outcome."""
+        longest = min(self.faults.longest_delay, LONGEST_JOB_LAG_SECONDS)
+        return self._draw_duration(self.faults.slow_copy, longest)
+
+    def draw_pause(self) -> float:
+        return self._draw_up_to(self.faults.longest_pause)
+
+    def _draw_duration(self, chance_of_delay: float, longest: float) -> float:
+        usual = USUAL_SECONDS * (0.1 + 1.8 * self.random.random())
+        return usual + self._draw_up_to(longest) if self.random.random() < chance_of_delay else usual
+
+    def _draw_up_to(self, longest: float) -> float:
+        """Mostly short, yet often enough near the longest."""
+        return longest * self.random.random() ** 3
+
+
+@attrs.frozen
+class Options:
+    """An engine's, which a restart keeps."""
+
+    address: str
+    settings: Settings
+    transports: tuple[str, ...]
+    secret: bytes
+    checksum: bool
+
+
+class _RunState(Enum):
+    RUNNING = auto()
+    PAUSED = auto()
+    DEAD = auto()
+
+
+class SeededProcess(Process):
+    """It schedules each thing that becomes pending, and draws a fault at each step. Its clock is its own."""
+
+    completions: Completions
+
+    def __init__(self, scheduler: Scheduler, incarnation: str, options: Options) -> None:
+        super().__init__(incarnation, options.address, options.settings)
+        self.scheduler = scheduler
+        self.options = options
+        self.fault: str | None = None  # that ended it
+        self.postponed: list[Action] = []
+        self.watchers: dict[int, Action] = {}  # by operation, called at each sign that it may have ended
+        self.movers: dict[int, _Mover] = {}  # by job
+        self.copies_to_fail = self.pieces_to_corrupt = 0
+        self._state = _RunState.RUNNING
+        self._clock_rate = 1 + scheduler.random.uniform(-_WORST_CLOCK_DRIFT, _WORST_CLOCK_DRIFT)
+        self._clock_origin = scheduler.random.uniform(0, 1e4)
+        self._stopped_at = self._paused_until = self._time_paused = 0.0
+        self._timers_set = 0
+        self._backoffs: dict[End[Self], float] = {}  # of the ends that a partition holds up
+        self._record = scheduler.history.add(
+            incarnation, self.address, options.settings, self.clock, scheduler.now
+        )
+        scheduler.listeners[self.address] = self
+
+    @property
+    def is_running(self) -> bool:
+        return self._state is _RunState.RUNNING
+
+    @property
+    def is_alive(self) -> bool:
+        return self._state is not _RunState.DEAD
+
+    @property
+    def clock(self) -> float:
+        return self._clock_origin + self._clock_rate * self.scheduler.now
+
+    @property
+    def uptime(self) -> float:
+        """For how long it has been able to work, by its own clock."""
+        until = self.scheduler.now if self.is_running else self._stopped_at
+        return self._clock_rate * (until - self._time_paused)
+
+    def after(self, seconds: float, action: Action) -> None:
+        self.scheduler.after(seconds, action, self)
+
+    def submit(self, event: Event) -> None:
+        if self.is_alive:
+            super().submit(event)
+            if not (is_tick(event) or is_beat(event)) and (fault := self.scheduler.draw_fault()):
+                self.after(0, partial(self._inject, fault))
+
+    def step(self, event: Event) -> EngineContext:
+        self.now = self.clock
+        ctx = super().step(event)
+        self._record(event, ctx)
+        return ctx
+
+    def perform(self) -> None:
+        if self.is_running:
+            super().perform()
+        else:
+            self.postponed.insert(0, super().perform)  # before any news that came later
+
+    def answer(self, event: Event) -> None:
+        self.after(USUAL_SECONDS, partial(self.submit, event))
+
+    def on_timer(self) -> None:
+        self._timers_set += 1
+        seconds = max(0.0, self.wake_at - self.clock) / self._clock_rate
+        self.after(seconds + USUAL_SECONDS, partial(self._tick_if_latest, self._timers_set))
+
+    def _tick_if_latest(self, timer: int) -> None:
+        if timer == self._timers_set:
+            self.tick()
+
+    def on_report(self, operation: int, outcome: Outcome) -> None:
+        if watcher := self.watchers.get(operation):
+            watcher()
+
+    on_group_outcome = on_report
+
+    # Dials.
+
+    def on_dial(self, dial: Dial) -> None:
+        timeout = partial(self._fail, dial, Status.PEER_LOST, "the handshake timed out", is_silent=True)
+        self.after(HANDSHAKE_SECONDS, timeout)
+        self._reach(dial)
+
+    def _reach(self, dial: Dial) -> None:
+        if self.dials.get(dial.link) is not dial:
+            return
+        server = self.scheduler.listeners.get(dial.address)
+        if self.is_cut_off_from(server) if server else self.partitions:
+            self.after(HEAD_START_SECONDS, partial(self._reach, dial))
+        elif server:
+            server.after(self.scheduler.draw_latency(), partial(self._shake_hands, dial, server))
+        else:
+            self._refuse(dial, Status.PEER_LOST, "connection refused")
+
+    def _shake_hands(self, dial: Dial, server: Any) -> None:
+        if self.dials.get(dial.link) is not dial:
+            return
+        common = [name for name in self.options.transports if name in server.options.transports]
+        if self.options.secret != server.options.secret:
+            self._refuse(dial, Status.DENIED, "the secrets differ")
+        elif not common:
+            self._refuse(dial, Status.INCOMPATIBLE, "the two engines have no transport in common")
+        else:
+            self.connect(dial, server, common[0])
+
+    def _refuse(self, dial: Dial, status: Status, cause: str) -> None:
+        self.after(self.scheduler.draw_latency(), partial(self._fail, dial, status, cause))
+
+    def _fail(self, dial: Dial, status: Status, cause: str, *, is_silent: bool = False) -> None:
+        if self.dials.get(dial.link) is dial:
+            self.fail_dial(dial, status, cause, is_silent=is_silent)
+
+    # Messages.
+
+    def on_arrival(self, end: End[Self]) -> None:
+        self.after(self.scheduler.draw_latency(), partial(self._deliver, end))
+
+    def _deliver(self, end: End[Self]) -> None:
+        if not end.arriving or end in self._backoffs:
+            return
+        if end.is_held_up:
+            self._retransmit(end)
+        else:
+            end.deliver()
+
+    def _retransmit(self, end: End[Self]) -> None:
+        """As TCP does, ever more rarely. So a connection stays quiet long after its partition has healed."""
+        if not end.is_cut_off:
+            self._backoffs.pop(end, None)
+            while end.arriving:
+                end.deliver()
+        elif end.is_open:
+            backoff = 2 * self._backoffs[end] if end in self._backoffs else _RETRANSMISSION_SECONDS
+            self._backoffs[end] = min(backoff, _LONGEST_BACKOFF_SECONDS)
+            self.after(self._backoffs[end], partial(self._retransmit, end))
+
+    # Jobs.
+
+    def on_job(self, job: Job[Self]) -> None:
+        mover = self.movers[job.number] = _Mover(self, job)
+        mover.start()
+        if job.end and job.is_streamed and (job.end.is_broken or not job.end.has_data_connection):
+            self.on_stream_lost(job.end, CONNECTION_BROKE)
+
+    def on_stop(self, job: Job[Self]) -> None:
+        self.movers[job.number].stop("it was stopped")
+
+    def on_stream_lost(self, end: End[Self], cause: str) -> None:
+        for job in self.jobs.values():
+            if job.end is end and job.is_streamed:
+                self.movers[job.number].stop(cause)
+
+    def end_job(self, job: Job[Self], failure: str | None = None) -> None:
+        del self.movers[job.number]
+        super().end_job(job, failure)
+
+    # Faults.
+
+    def pause(self, seconds: float = math.inf) -> None:
+        if self.is_running:
+            self._state, self._stopped_at = _RunState.PAUSED, self.scheduler.now
+        self._paused_until = max(self._paused_until, self.scheduler.now + seconds)
+        if seconds != math.inf:
+            self.scheduler.after(seconds, self._resume_if_due)
+
+    def _resume_if_due(self) -> None:
+        if self.scheduler.now >= self._paused_until:
+            self.resume()
+
+    def resume(self) -> None:
+        if self._state is _RunState.PAUSED:
+            self._state, self._paused_until = _RunState.RUNNING, 0.0
+            self._time_paused += self.scheduler.now - self._stopped_at
+            for action in self.postponed:
+                self.after(0, action)
+            self.postponed.clear()
+
+    def partition(self, seconds: float) -> None:
+        self.partitions += 1
+        self.scheduler.after(seconds, self._end_a_partition)
+
+    def _end_a_partition(self) -> None:
+        if self.is_alive:  # a host that has vanished stays so
+            self.partitions = max(0, self.partitions - 1)
+
+    def heal(self) -> None:
+        if self.is_alive:
+            self.partitions = self.copies_to_fail = self.pieces_to_corrupt = 0
+            self.resume()
+
+    def exit(self, fault: str | None = None) -> None:
+        """With a fault, its open operations fail."""
+        if self.is_alive:
+            self.pause()
+            self._state, self.fault = _RunState.DEAD, fault
+            self.postponed.clear()
+            del self.scheduler.listeners[self.address]
+            super().exit()
+            self.completions.close(fault)
+            for watcher in reversed([*self.watchers.values()]):
+                watcher()
+
+    def _inject(self, fault: Fault) -> None:
+        if not getattr(self.scheduler.faults, fault):
+            return  # it waited out a pause, during which the faults were stopped
+        choose = self.scheduler.random.choice
+        match fault:
+            case "cut" if self.ends:
+                choose(list(self.ends.values())).cut()
+            case "pause":
+                self.pause(self.scheduler.draw_pause())
+            case "crash":
+                self.exit(CRASHED)
+            case "failed_copy" if self.jobs:
+                self.copies_to_fail = 1
+            case "corrupt" if self.ends:
+                end = choose(list(self.ends.values()))
+                if end.streams and self.scheduler.random.random() < 0.75:
+                    self.pieces_to_corrupt = 1
+                elif not end.is_broken:
+                    end.arrive(end.corrupted())
+            case "partition":
+                self.partition(self.scheduler.draw_pause())
+            case "cancel" if self.core.operations:
+                self.submit(CancelCalled(choose(list(self.core.operations))))
+
+
+class _Mover:
+    """Moves one job's bytes, a few pieces at a time. The core hears of its end some time after the last."""
+
+    def __init__(self, process: SeededProcess, job: Job[Any]) -> None:
+        self._process = process
+        self._job = job
+        self._targets = _pieces(process.memories, job.targets)
+        self._sources: deque[Piece] = deque()  # for a streamed read, the frames that have arrived
+        if job.end is None or job.tag is not None:
+            self._sources = _pieces(process.memories, job.sources)
+        elif not job.is_streamed:
+            self._sources = _pieces(job.end.attached, job.sources)
+        self._failure: str | None = None
+        self._has_sent = self._has_bad_bytes = self._has_ended = False
+
+    def start(self) -> None:
+        if self._sources:
+            self._go_on()
+
+    def stop(self, cause: str) -> None:
+        """It may still move something before it notices."""
+        if not self._failure and not self._has_ended:
+            self._failure = cause
+            self._go_on()
+
+    def _go_on(self) -> None:
+        self._process.after(self._process.scheduler.draw_job_lag(), self._work)
+
+    def _work(self) -> None:
+        if self._has_ended:
+            return
+        most = 2 * len(self._targets or self._sources)
+        count = min(len(self._sources), int(self._process.scheduler.random.random() * most) + 1)
+        if self._job.end and self._job.tag is not None:
+            self._send(count, self._job.end, self._job.tag)
+        else:
+            self._write(count)
+
+    def _write(self, count: int) -> None:
+        if self._process.copies_to_fail and not self._failure:
+            self._process.copies_to_fail -= 1
+            self._failure, count = "a simulated fault", count // 2
+        for _ in range(count):
+            self._targets.popleft()[...] = self._sources.popleft()
+        if self._failure or not self._targets:
+            self._end(is_complete=not (self._targets or self._has_bad_bytes))
+        elif self._sources:
+            self._go_on()
+
+    def _send(self, count: int, end: End[SeededProcess], tag: int) -> None:
+        peer = end.other.process
+        if not self._failure and not peer.is_running:
+            peer.after(0, self._go_on)  # the socket's buffer is full until the receiver reads again
+            return
+        if not self._failure and end.is_cut_off:
+            self._process.after(_RETRANSMISSION_SECONDS, self._work)
+            return
+        frames = []
+        if not self._failure:
+            self._has_sent, frames = True, [self._sources.popleft() for _ in range(count)]
+        elif self._has_sent and end.has_data_connection and not end.is_cut_off:
+            frames = [np.zeros_like(piece) for piece in self._sources]  # pads the open frame
+        if frames and tag in peer.movers:  # frames for a job that has ended are discarded
+            peer.movers[tag]._receive(frames)
+        if self._failure or not self._sources:
+            self._end(is_complete=not self._sources)
+        else:
+            self._go_on()
+
+    def _receive(self, sent: list[Piece]) -> None:
+        end = self._job.end
+        if end is None or not self._job.is_streamed:
+            return
+        frames = [self._as_received(piece) for piece in sent]
+        is_checked = end.process.options.checksum or end.other.process.options.checksum
+        if is_checked and _checksum(frames) != _checksum(sent):
+            end.break_data_connection(_CORRUPTED)
+            self._has_bad_bytes = True  # they still land, as they do before a real checksum is compared
+        if not self._sources:
+            self._go_on()
+        self._sources += frames
+
+    def _as_received(self, piece: Piece) -> Piece:
+        frame = piece.copy()
+        if self._process.pieces_to_corrupt:
+            self._process.pieces_to_corrupt -= 1
+            bit = self._process.scheduler.random.randrange(8 * frame.nbytes)
+            frame.reshape(-1).view(np.uint8)[bit // 8] ^= 1 << bit % 8
+        return frame
+
+    def _end(self, *, is_complete: bool) -> None:
+        self._has_ended = True
+        report = partial(self._process.end_job, self._job, None if is_complete else self._failure)
+        self._process.after(self._process.scheduler.draw_job_lag(), report)
+
+
+def _pieces(memories: Mapping[int, Memory], plans: Sequence[CopyPlan]) -> deque[Piece]:
+    """The two sides of a transfer cut their plans at the same tokens, so their pieces pair up."""
+    found: deque[Piece] = deque()
+    for plan in plans:
+        views = memories[plan.cache].views
+        size, blocks = views[0].shape[3], unpack_blocks(plan.blocks).tolist()
+        edges = [at for at in range(plan.start + 1, plan.end) if at % size == 0 or at % plan.grain == 0]
+        heads = slice(plan.head, plan.head + plan.heads)
+        segments = [
+            (blocks[start // size - plan.start // size], slice(start % size, start % size + end - start))
+            for start, end in pairwise([plan.start, *edges, plan.end])
+        ]
+        found += [views[view][block, :, heads, tokens] for view in plan.views for block, tokens in segments]
+    return found
+
+
+def _checksum(frames: list[Piece]) -> int:
+    return zlib.crc32(b"".join(frame.tobytes() for frame in frames))

@@ -1,0 +1,623 @@
+"""What the simulation runs: seeded calls on engines, seeded requests between groups, and drills."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from fsmkv.entities import limits
+from fsmkv.entities.messages import AnyMessage, Goodbye
+from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.runtime.engine import Transceiver
+from fsmkv.runtime.operation import Operation
+from fsmkv.testing import invariants
+from fsmkv.testing.breach import BreachError
+from fsmkv.testing.callers import (
+    ADDRESSES,
+    LAYERS,
+    LEASE,
+    LONGEST_TIMEOUT,
+    NOBODY,
+    SHARES,
+    SILENCE,
+    STRANGER,
+    TIMEOUT,
+    TOKENS,
+    Allocation,
+    BlockAllocator,
+    Call,
+    Caller,
+    Cluster,
+    let_memories_lapse,
+    require_nothing_held,
+)
+from fsmkv.testing.coverage import Coverage
+from fsmkv.testing.invariants import ILLEGAL_MESSAGES
+from fsmkv.testing.scheduler import Faults
+from fsmkv.testing.simulation import SimulatedEngine, Simulation
+
+Option = TypeVar("Option")
+Drill = TypeVar("Drill", "LinkDrill", "TransferDrill")
+Action = Callable[[Caller], object]
+
+_ACTS = 400
+_REQUESTS = 30
+_SEEDS_FOR_ONE_OF_GROUPS = 4
+_MOMENT = 0.01  # ample for an exchange of messages
+
+_RANKS = [["whole"]] * 6 + [["first head", "second head"], ["first layer", "second layer"]]
+_SHAPES = [(1, 1), (2, 1), (2, 1), (1, 2), (2, 2), (4, 1)]  # tp and pp; with tp=4, heads are repeated
+_FORGERIES: list[AnyMessage] = [*ILLEGAL_MESSAGES, Goodbye("")]
+
+
+def run_seed(seed: int) -> Coverage:
+    """Raises `BreachError`, with a note of the seed and the traces, if a promise is broken."""
+    with Simulation(seed) as simulation:
+        if seed % _SEEDS_FOR_ONE_OF_GROUPS == _SEEDS_FOR_ONE_OF_GROUPS - 1:
+            return GroupWorkload(simulation).run()
+        workload = EngineWorkload(simulation)
+        workload.run()
+    return workload.cluster.coverage()
+
+
+class EngineWorkload:
+    """Seeded calls and faults, over the whole API.
+
+    Rare states are reached only by doing a few things often, so each seed has a bias of its own: a few
+    actions and faults at one pace, sometimes all about one key between two engines.
+    """
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._random = random.Random(f"workload {simulation.seed}")
+        choose = self._choose
+        self.cluster = Cluster(simulation, choose(["shm", "tcp"]), max_links=choose([1, 2, 3, 3, 3, 3, 3, 3]))
+        self._is_crowded = choose([False, True])
+        self._pace = choose([2e-4, 2e-4, 2e-3, 2e-2, 0.1])
+        self._chance_of_an_event = choose([0, 0, 0.1, 0.5])
+        self._acts_left, self._lull = _ACTS, 0.0
+        self._actions = self._choose_actions()
+        simulation.faults = self._choose_faults()
+
+    def run(self) -> None:
+        self._act()
+        while self._acts_left:
+            self.cluster.scheduler.run(LEASE, until=lambda: not self._acts_left)
+        self.cluster.recover()
+
+    def _choose(self, options: Sequence[Option]) -> Option:
+        return options[int(self._random.random() * len(options))]
+
+    def _choose_actions(self) -> list[Action]:
+        halves: list[Action] = [self._send, self._receive, self._declare]
+        others: list[Action] = [self._cancel, self._back_out, self._copy, self._link, self._unlink]
+        others += [self._forge, self._fall_silent, self._close, self._close_caches]
+        others += [self._break_a_data_connection, self._replace]
+        usual: list[Action] = halves * 4 if self._is_crowded else [self._request] * 12 + halves
+        return usual + self._choose(
+            [others, self._random.sample(others, 3), self._random.sample(others, 2) * 2]
+        )
+
+    def _choose_faults(self) -> Faults:
+        faults = {name: self._choose([0, 0, 0.002, 0.02]) for name in ("cut", "failed_copy", "cancel")}
+        faults |= {name: self._choose([0, 0, 0, 0.002, 0.01]) for name in ("corrupt", "partition")}
+        return Faults(
+            delay=self._choose([0.01, 0.01, 0.1, 0.5]),
+            slow_copy=self._choose([0.05, 0.5, 1]),
+            longest_delay=self._pace * self._choose([3, 20, 100]),
+            pause=self._choose([0, 0.002, 0.01]),
+            longest_pause=self._choose([20 * self._pace, 2 * SILENCE]),
+            crash=self._choose([0, 0, 0.003]),
+            **faults,
+        )
+
+    def _act(self) -> None:
+        """The next act is scheduled first, so that the others carry on while one waits in `close`."""
+        callers = self.cluster.callers[:2] if self._is_crowded else self.cluster.callers
+        caller = self._choose(callers)
+        self._acts_left -= 1
+        if self._acts_left:
+            gap = self._pace * self._random.expovariate(1)
+            is_stalled = not all(other.takes_work for other in callers) and self._random.random() < 0.1
+            self.cluster.scheduler.after(gap + (self._lull or is_stalled * LEASE), self._act)
+            self._lull = 0.0
+        if caller.takes_work:
+            caller.gpu_lag = self._gpu_lag
+            self._choose(self._actions)(caller)
+        elif not caller.process.is_alive and self._choose([False, True]):
+            self.cluster.restart(caller)
+
+    def _gpu_lag(self) -> float | None:
+        if self._random.random() >= self._chance_of_an_event:
+            return None
+        return self._pace * self._choose([0.1, 1, 1, 5, 5, 20, -1])
+
+    def _key(self) -> str:
+        return "x" if self._is_crowded else self._choose("xy")
+
+    def _address(self, caller: Caller) -> str:
+        if self._is_crowded:
+            return ADDRESSES[caller.engine.address == ADDRESSES[0]]
+        return self._choose([*ADDRESSES, *ADDRESSES, NOBODY, STRANGER])
+
+    def _request(self, first: Caller) -> None:
+        """Both sides of one transfer, under a new key, as a router would arrange it."""
+        key, caches = f"request {self._acts_left}", self._choose([1] * 7 + [2])
+        held, needed = self._choose(_RANKS), self._choose(_RANKS)
+        others = self._random.sample([caller for caller in self.cluster.callers if caller is not first], 2)
+        sources, targets = [first, others[1]][: len(held)], others[: len(needed)]
+        is_pushed = self._choose([False, False, True])
+        origin = None if is_pushed else [source.engine.address for source in sources]
+        destination = [target.engine.address for target in targets] if is_pushed else None
+
+        def send(source: Caller, share: str) -> None:
+            if source.takes_work:
+                ready = self._choose([True] * 5 + [False] * len(held) ** 2)
+                self._finish_later(
+                    source, source.send(key, destination, share=share, caches=caches, ready=ready)
+                )
+
+        send(first, held[0])
+        for source, share in zip(sources[1:], held[1:], strict=True):
+            source.process.after(self._choose([0, 4e-4, self._pace]), partial(send, source, share))
+        for target, share in zip(targets, needed, strict=True):
+            if target.takes_work:
+                start, ready = self._choose([0, 0, 1, 4, TOKENS]), self._choose([True] * 7 + [False])
+                call = target.receive(key, origin, share=share, caches=caches, start=start, ready=ready)
+                self._finish_later(target, call)
+
+    def _finish_later(self, caller: Caller, call: Call | None) -> None:
+        if call and not call.is_ready:
+            caller.process.after(2 * self._pace, lambda: caller.declare(call, 1, TOKENS // 2))
+            caller.process.after(4 * self._pace, lambda: caller.declare_all(call))
+
+    def _send(self, caller: Caller) -> None:
+        caller.send(
+            self._key(),
+            self._choose([None, None, self._address(caller)]),
+            start=self._choose([0] * 7 + [1]),
+            ready=self._choose([True, False]),
+            keep=self._choose([False, False, False, True]),
+            timeout=self._choose([None, None, 10 * self._pace, 1.0]),
+        )
+
+    def _receive(self, caller: Caller) -> None:
+        caller.receive(
+            self._key(),
+            self._choose([None] + [self._address(caller)] * 4),
+            share=self._choose(["whole"] * 10 + [*SHARES]),
+            start=self._choose([0, 0, 0, 1, 1, TOKENS, TOKENS + 3]),
+            end=self._choose([None] * 8 + [TOKENS - 1] * 3 + [2 * TOKENS]),
+            ready=self._choose([True, True, False]),
+            timeout=self._choose([None, None, 5 * self._pace, 1.0]),
+        )
+
+    def _declare(self, caller: Caller) -> None:
+        if calls := caller.unready():
+            if self._choose([True, False]):
+                caller.declare_all(self._choose(calls))
+            else:
+                caller.declare(self._choose(calls), self._choose([1, LAYERS]), self._choose([2, 3, TOKENS]))
+
+    def _cancel(self, caller: Caller) -> None:
+        if calls := caller.recent():
+            caller.cancel(self._choose(calls))
+
+    def _back_out(self, caller: Caller) -> None:
+        if self._choose([True, False]):
+            caller.engine.refuse(self._key())
+        else:
+            caller.decline(self._address(caller), self._key())
+
+    def _copy(self, caller: Caller) -> None:
+        share = self._choose(["whole", "whole", "second head", "foreign"])
+        caller.copy(self._key(), share=share, start=self._choose([0, 1, TOKENS]))
+
+    def _link(self, caller: Caller) -> None:
+        caller.link([self._address(caller), self._address(caller)], self._choose([self._pace, 1.0, 15.0]))
+
+    def _unlink(self, caller: Caller) -> None:
+        addresses = [self._address(caller), self._address(caller)]
+        caller.unlink(addresses, self._choose([1.0, 3.0, 15.0]), force=self._choose([False, False, True]))
+
+    def _forge(self, caller: Caller) -> None:
+        """A peer breaks the protocol, or leaves abruptly."""
+        if ends := [end for end in caller.process.ends.values() if not end.is_broken]:
+            end = self._choose(ends)
+            end.arrive(end.received(self._choose(_FORGERIES)))
+
+    def _break_a_data_connection(self, caller: Caller) -> None:
+        if ends := list(caller.process.ends.values()):
+            self._choose(ends).break_data_connection()
+
+    def _replace(self, caller: Caller) -> None:
+        if self._choose([True, False, False, False]):
+            self.cluster.restart(caller, silently=True)
+
+    def _fall_silent(self, caller: Caller) -> None:
+        """The others carry on once a notice has gone unanswered, or just before or after they give up."""
+        if self._choose([True, False, False, False]):
+            self._lull = self._choose([1.2 * limits.NOTICE_ANSWER_SECONDS, SILENCE - 0.5, 1.5 * SILENCE])
+            self._simulation.pause(caller.engine, self._lull + self._choose([10 * self._pace, LEASE]))
+
+    def _close(self, caller: Caller) -> None:
+        if self._choose([True, False, False]):
+            caller.engine.close(self._choose([0, 10 * self._pace]))
+
+    def _close_caches(self, caller: Caller) -> None:
+        caller.close_caches()
+
+
+class GroupWorkload:
+    """Two servers of several ranks, each acting through a `Transceiver`, under seeded faults."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._scheduler = simulation._scheduler
+        self._random = random.Random(f"servers {simulation.seed}")
+        self._outcomes: Counter[str] = Counter()
+        choose = self._random.choice
+        self._pace = choose([2e-4, 2e-3, 2e-2, 0.3])
+        self._carelessness = choose([0, 0.03, 0.15])
+        transport = choose(["shm", "tcp"])
+        self._prefill, self._decode = (self._start(side, transport, *choose(_SHAPES)) for side in "pd")
+        simulation.faults = Faults(
+            delay=choose([0.01, 0.3]),
+            slow_copy=choose([0.05, 1]),
+            longest_delay=self._pace * choose([3, 100]),
+            cut=choose([0, 0, 0.003, 0.03]),
+            pause=choose([0, 0, 0.003]),
+            longest_pause=choose([20 * self._pace, 2 * SILENCE]),
+            crash=choose([0, 0, 0, 0.001]),
+            failed_copy=choose([0, 0.01]),
+        )
+
+    def run(self) -> Coverage:
+        for number in range(_REQUESTS):
+            # A key sometimes comes again, as a retry does.
+            self._request(f"request {number - (self._random.random() < self._carelessness)}")
+            self._scheduler.run(3 * self._pace * self._random.expovariate(1))
+            for rank in self._ranks():
+                if self._random.random() < 0.3:
+                    rank.poll()
+        self._recover()
+        return Coverage(1, self._outcomes, self._simulation._scheduler.history.rows())
+
+    def _ranks(self) -> list[Rank]:
+        return [*self._prefill, *self._decode]
+
+    def _start(self, side: str, transport: str, tp: int, pp: int) -> list[Rank]:
+        addresses = [f"{side}{rank}:1" for rank in range(tp * pp)]
+        start = partial(self._simulation.engine, transport=transport, lease=LEASE, timeout=TIMEOUT)
+        return [
+            Rank(
+                start(listen=address), addresses, {"tp": tp, "tp_rank": n % tp, "pp": pp, "pp_rank": n // tp}
+            )
+            for n, address in enumerate(addresses)
+        ]
+
+    def _request(self, key: str) -> None:
+        is_pushed = self._random.random() < 0.3
+        for rank in self._ranks():
+            after, slip = rank.engine._process.after, ""
+            if self._random.random() < self._carelessness:
+                slip = self._random.choice(["skips it", "is late", "cancels", "backs out"])
+            delay = self._pace * self._random.random() * (50 if slip == "is late" else 1)
+            if slip == "backs out":
+                after(3 * delay, partial(self._back_out, rank, key))
+            elif slip != "skips it":
+                after(delay, partial(self._call, rank, key, is_pushed))
+            if slip == "cancels":
+                after(self._pace * self._random.uniform(1, 9), partial(rank.cancel, key))
+
+    def _call(self, rank: Rank, key: str, is_pushed: bool) -> None:
+        if key in rank.open or not rank.allocator.has_room:
+            return
+        allocation, group = rank.allocator.take(key, 0), rank.transceiver
+        blocks: Any = key, rank.allocator.cache, allocation.blocks
+        if rank in self._prefill:
+            allocation.write()
+            send = partial(group.push, self._decode[0].addresses) if is_pushed else group.offer
+            operation = send(*blocks, end=TOKENS, aux=key.encode())
+        else:
+            receive = group.expect if is_pushed else partial(group.pull, self._prefill[0].addresses)
+            operation = receive(*blocks)
+        rank.open[key] = allocation, operation
+        rank.engine._when_ended(operation, partial(self._check, rank, key))
+
+    def _back_out(self, rank: Rank, key: str) -> None:
+        if rank in self._prefill:
+            rank.transceiver.refuse(key)
+        else:
+            rank.transceiver.decline(self._prefill[0].addresses, key)
+
+    def _check(self, rank: Rank, key: str) -> None:
+        allocation, operation = rank.open.pop(key)
+        outcome, is_target = operation.outcome, rank in self._decode
+        if outcome is None:
+            raise BreachError(f"{operation!r} was announced with no outcome")
+        self._outcomes[f"{'receive' if is_target else 'send'} {outcome.status}"] += 1
+        if outcome.ok and is_target:
+            allocation.require_filled(TOKENS, outcome.reason)
+            if outcome.aux != key.encode():
+                raise BreachError(f"{outcome.reason} But its aux is {outcome.aux!r}")
+            if rank is self._decode[0]:
+                self._require_all_filled(key, outcome)
+        allocation.release()
+
+    def _require_all_filled(self, key: str, outcome: Outcome) -> None:
+        """When rank 0 decides, no other has heard. One that has been cut off may have let its blocks go."""
+        for other in self._decode[1:]:
+            if key in other.open and other.open[key][1].state == "VOTED":
+                other.open[key][0].require_filled(TOKENS, outcome.reason)
+
+    def _recover(self) -> None:
+        self._simulation.heal()
+        self._scheduler.run(60 * self._pace)
+        self._scheduler.run(2 * LONGEST_TIMEOUT, until=lambda: not any(rank.open for rank in self._ranks()))
+        self._scheduler.run(SILENCE + LEASE)
+        if stuck := [f"{op!r} in {op.state}" for rank in self._ranks() for _, op in rank.open.values()]:
+            raise BreachError(f"these never ended: {', '.join(stuck)}")
+        for server in (self._prefill, self._decode):
+            self._compare(server)
+            for place, rank in enumerate(server):
+                if rank.engine.crashed:
+                    server[place] = Rank(self._simulation.restart(rank.engine), rank.addresses, rank.share)
+        engines = [rank.engine for rank in self._ranks()]
+        let_memories_lapse(self._simulation, engines)
+        for engine in engines:
+            require_nothing_held(engine)
+        self._require_success()
+
+    def _compare(self, server: list[Rank]) -> None:
+        """A rank differs from rank 0 only in what it failed for having lost it, or never heard."""
+        for rank in server:
+            rank.poll()
+        has_crashed = any(rank.engine.crashed for rank in server)
+        is_whole = not has_crashed and not any("group (" in o.reason for rank in server for o in rank.heard)
+        decided, *others = ([(o.key, o.status) for o in rank.heard] for rank in server)
+        for heard in others if not server[0].engine.crashed else ():
+            remaining = iter(decided)
+            agrees = all(each in remaining for each in heard if each[1] is not Status.PEER_LOST)
+            if not agrees or (is_whole and heard != decided):
+                raise BreachError(f"rank 0 heard {decided}, and another rank {heard}")
+
+    def _require_success(self) -> None:
+        for rank in self._ranks():
+            self._call(rank, "the last", is_pushed=False)
+        self._scheduler.run(TIMEOUT, until=lambda: not any(rank.open for rank in self._ranks()))
+        for rank in self._ranks():
+            rank.poll()
+            if [(outcome.key, outcome.ok) for outcome in rank.heard[-1:]] != [("the last", True)]:
+                raise BreachError(f"with no faults left, a new request still fails: {rank.heard[-1:]}")
+
+
+class Rank:
+    """The caller of one rank's `Transceiver`."""
+
+    def __init__(self, engine: SimulatedEngine, addresses: list[str], share: dict[str, int]) -> None:
+        self.engine, self.addresses, self.share = engine, addresses, share
+        self.allocator = BlockAllocator(engine, share, 3 + share["tp_rank"] % 2)
+        self.open: dict[str, tuple[Allocation, Operation]] = {}
+        self.heard: list[Outcome] = []
+        self._transceiver: Transceiver | None = None
+
+    @property
+    def takes_work(self) -> bool:
+        return self.engine._process.is_running
+
+    @property
+    def transceiver(self) -> Transceiver:
+        """Made at the first need, so that other ranks may get there first."""
+        self._transceiver = self._transceiver or Transceiver(self.engine, self.addresses)
+        return self._transceiver
+
+    def poll(self) -> None:
+        service = self.engine._service
+        # As `Transceiver.poll`, which would let time pass.
+        self.heard += service.collect(self.transceiver._group, None) if self.takes_work else []
+
+    def cancel(self, key: str) -> None:
+        if key in self.open:
+            self.open[key][1].cancel()
+
+
+def run_drills() -> Coverage:
+    """Each fault of a link or a transfer, in each of its states. Chance alone takes long to pair some."""
+    link, transfer = LinkDrill, TransferDrill
+    link_drills = itertools.product(
+        [partial(link, as_client=True), partial(link, as_client=False)],
+        [link.greeting, link.linked, link.notified, link.leaving, link.draining, link.failing],
+        [
+            link.silence,
+            link.late_answer,
+            link.cut,
+            link.break_the_data_connection,
+            link.notice,
+            link.unlink,
+            link.force,
+            link.goodbye,
+            link.violation,
+        ],
+    )
+    transfer_drills = itertools.product(
+        [partial(transfer, transport="shm"), partial(transfer, transport="tcp")],
+        [transfer.awaited, transfer.writing, transfer.written, transfer.confirming, transfer.short_of_room],
+        [
+            transfer.make_room,
+            transfer.cancel_the_pull,
+            transfer.cancel_the_push,
+            transfer.decline,
+            transfer.refuse,
+            transfer.pull_from_elsewhere,
+            transfer.cut_off_the_destination,
+            transfer.crash_the_source,
+        ],
+    )
+    return Coverage.sum(
+        [*(_run_drill(*each) for each in link_drills), *(_run_drill(*each) for each in transfer_drills)]
+    )
+
+
+def _run_drill(
+    set_up: Callable[[Simulation], Drill],
+    reach_the_state: Callable[[Drill], None],
+    fault: Callable[[Drill], None],
+) -> Coverage:
+    with Simulation() as simulation:
+        drill = set_up(simulation)
+        reach_the_state(drill)
+        fault(drill)
+        simulation.run(_MOMENT)
+        drill.cluster.recover()
+    return drill.cluster.coverage()
+
+
+class LinkDrill:
+    """A busy link, seen from one end. Its peer is paused, so that it stays in a state until the fault."""
+
+    def __init__(self, simulation: Simulation, *, as_client: bool) -> None:
+        self.simulation = simulation
+        self.cluster = Cluster(simulation, "shm", max_links=len(ADDRESSES))
+        client, server, _ = self.cluster.callers
+        self.subject, self.peer = (client, server) if as_client else (server, client)
+        server.send("x", keep=True)
+        client.receive("x", server.engine.address, ready=False)
+        self.cluster.scheduler.run(_MOMENT, until=lambda: server.process.ends)
+
+    def greeting(self) -> None:
+        self._pause_the_peer()
+        self.simulation.run(_MOMENT)
+
+    def linked(self) -> None:
+        self.simulation.run(_MOMENT)
+        self._pause_the_peer()
+
+    def notified(self) -> None:
+        self.simulation.run(_MOMENT)
+        self.peer.unlink([self.subject.engine.address], LONGEST_TIMEOUT, force=False)
+        self.linked()
+
+    def leaving(self) -> None:
+        """So late that the peer is given up before the notice is."""
+        self.linked()
+        core, late = self.subject.process.core, SILENCE - LEASE / 4
+        self.cluster.scheduler.run(2 * SILENCE, until=lambda: invariants.longest_silence(core) >= late)
+        self.unlink()
+
+    def draining(self) -> None:
+        self.linked()
+        self.unlink()
+        self.simulation.run(1.5 * limits.NOTICE_ANSWER_SECONDS)
+
+    def failing(self) -> None:
+        self.linked()
+        self.break_the_data_connection()
+        self.simulation.run(_MOMENT)
+
+    def silence(self) -> None:
+        self.simulation.run(2 * SILENCE)
+        if invariants.count_peers(self.subject.process.core):
+            raise BreachError("a link outlasted its peer's silence")
+
+    def late_answer(self) -> None:
+        self.simulation.resume(self.peer.engine)
+
+    def cut(self) -> None:
+        self.simulation.cut(self.subject.engine)
+
+    def break_the_data_connection(self) -> None:
+        for end in self.subject.process.ends.values():
+            end.break_data_connection()
+
+    def notice(self) -> None:
+        self.simulation.resume(self.peer.engine)
+        self.peer.unlink([self.subject.engine.address], LONGEST_TIMEOUT, force=False)
+
+    def unlink(self) -> None:
+        self.subject.unlink([self.peer.engine.address], LONGEST_TIMEOUT, force=False)
+
+    def force(self) -> None:
+        self.subject.unlink([self.peer.engine.address], LONGEST_TIMEOUT, force=True)
+
+    def goodbye(self) -> None:
+        self._hear(Goodbye("it has had enough"))
+
+    def violation(self) -> None:
+        self._hear(ILLEGAL_MESSAGES[0])
+
+    def _pause_the_peer(self) -> None:
+        self.simulation.pause(self.peer.engine)
+
+    def _hear(self, message: AnyMessage) -> None:
+        for end in self.subject.process.ends.values():
+            end.arrive(end.received(message))
+
+
+class TransferDrill:
+    """A push to one engine, which another pulls a part at a time."""
+
+    def __init__(self, simulation: Simulation, transport: str) -> None:
+        self.simulation = simulation
+        self.cluster = Cluster(simulation, transport, max_links=len(ADDRESSES))
+        self.source, self.reader, self.destination = self.cluster.callers
+        simulation.faults = Faults(slow_copy=1, longest_delay=10 * _MOMENT)
+
+    def awaited(self) -> None:
+        self.reader.receive("x", self.source.engine.address, ready=False)
+        self.make_room()
+        self.simulation.run(_MOMENT)
+
+    def writing(self) -> None:
+        self.awaited()
+        if push := self.source.send("x", self.destination.engine.address, ready=False):
+            self.source.declare(push, layers=1, end=TOKENS // 2)
+        self.simulation.run(_MOMENT / 10)
+
+    def written(self) -> None:
+        self.writing()
+        for push in self.source.unready():
+            self.source.declare_all(push)
+
+    def confirming(self) -> None:
+        self.written()
+        (pull,) = self.reader.recent()
+        self.cluster.scheduler.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
+
+    def short_of_room(self) -> None:
+        """All is written, but the reader has room for only one layer."""
+        if pull := self.reader.receive("x", self.source.engine.address, ready=False):
+            self.reader.declare(pull, layers=1, end=TOKENS)
+        self.source.send("x", self.destination.engine.address)
+        self.simulation.run(100 * _MOMENT)
+
+    def make_room(self) -> None:
+        for pull in self.reader.unready():
+            self.reader.declare_all(pull)
+
+    def cancel_the_pull(self) -> None:
+        for pull in self.reader.recent():
+            self.reader.cancel(pull)
+
+    def cancel_the_push(self) -> None:
+        for push in self.source.recent():
+            self.source.cancel(push)
+
+    def decline(self) -> None:
+        self.destination.decline(self.source.engine.address, "x")
+
+    def refuse(self) -> None:
+        self.source.engine.refuse("x")
+
+    def pull_from_elsewhere(self) -> None:
+        self.destination.receive("x", self.source.engine.address)
+
+    def cut_off_the_destination(self) -> None:
+        self.simulation.cut(self.destination.engine)
+
+    def crash_the_source(self) -> None:
+        self.simulation.crash(self.source.engine)

@@ -1,0 +1,367 @@
+"""The simulated world: production cores, and everything that is pending around them.
+
+Outside the real driver, this is the only code that carries out effects. It turns each into something that is
+pending: a dial, a message in flight, a job, a timer or an outcome. It also has the steps that turn those into
+events, but takes none itself. A subclass of `Process` chooses which comes next, and how a job's bytes move:
+
+- in `scheduler`, a seed chooses, and the bytes are real;
+- in `races`, a script chooses, and there are no bytes;
+- `search` tries every choice, with two named tokens;
+- the fuzzer, in the repository's tests, chooses from its input, and has the C extension move the bytes.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import attrs
+
+from fsmkv.entities import effects, events, messages
+from fsmkv.entities.effects import Dial, Effect
+from fsmkv.entities.events import Event
+from fsmkv.entities.messages import AnyMessage
+from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.entities.records import NEVER, Core, Settings
+from fsmkv.errors import Error
+from fsmkv.handlers import dispatch
+from fsmkv.handlers.context import EngineContext
+from fsmkv.layout.extent import Geometry
+from fsmkv.layout.plan import CopyPlan
+from fsmkv.runtime.completions import Completions
+from fsmkv.runtime.handshake import CorruptionError
+from fsmkv.testing.breach import BreachError
+
+CONNECTION_BROKE = "its connection broke"
+CUT_SHORT = "it was cut short"
+
+P = TypeVar("P", bound="Process")
+
+
+class Process:
+    """One engine's core, with what is pending around it."""
+
+    def __init__(self, incarnation: str, address: str, settings: Settings) -> None:
+        self.incarnation = incarnation
+        self.address = address
+        self.core = Core(settings)
+        self.now = 0.0  # by its own clock
+        self.memories: dict[int, Any] = {}  # by cache, in the form in which the subclass moves bytes
+        self.completions: Completions | None = None  # if an `Engine` collects its outcomes
+        self.partitions = 0  # that cut it off now
+        self.last_number = 0
+
+        self.dials: dict[int, Dial] = {}  # by link
+        self.ends: dict[int, End[Self]] = {}  # by link, until the core disconnects it
+        self.jobs: dict[int, Job[Self]] = {}  # until the core hears that they have ended
+        self.wake_at = NEVER
+        self.is_drained = self.has_stopped = False
+        self._effects: deque[Effect] = deque()
+
+    def new_number(self) -> int:
+        """For an operation or an accepted link. The core's own numbers are odd."""
+        self.last_number += 2
+        return self.last_number
+
+    def is_cut_off_from(self, other: Process) -> bool:
+        return other is not self and bool(self.partitions or other.partitions)
+
+    def pending(self) -> tuple[Any, ...]:
+        """As plain data. Two processes with equal cores and equal answers here have the same future."""
+        ends = [(end.link, [*end.arriving], [*end.exposed], [*end.attached]) for end in self.ends.values()]
+        jobs = [(job.number, job.sources, job.targets, job.tag, job.is_stopped) for job in self.jobs.values()]
+        return self.now, self.last_number, self.dials, ends, jobs, self.wake_at
+
+    # The steps to choose from. Those of a connection are methods of `End`.
+
+    def submit(self, event: Event) -> None:
+        """A caller's mistake raises `Error`."""
+        self._effects += self.step(event).effects
+        self.perform()
+
+    def connect(self, dial: Dial, server: Self, transport: str) -> End[Self]:
+        """The first thing to arrive at each end is the news of the connection."""
+        del self.dials[dial.link]
+        streams = transport == "tcp"
+        near, far = End(self, dial.link, streams), End(server, server.new_number(), streams)
+        near.other, far.other = far, near
+        self.ends[near.link], server.ends[far.link] = near, far
+        near.arrive(events.Connected(near.link, server._as_peer(transport)))
+        far.arrive(events.Accepted(far.link, self._as_peer(transport)))
+        return near
+
+    def fail_dial(self, dial: Dial, status: Status, cause: str, *, is_silent: bool = False) -> None:
+        del self.dials[dial.link]
+        symptom: Literal["silent", "refused"] = "silent" if is_silent else "refused"
+        self.submit(events.DialFailed(dial.link, status, cause, symptom))
+
+    def end_job(self, job: Job[Self], failure: str | None = None) -> None:
+        del self.jobs[job.number]
+        self.submit(events.JobEnded(job.number, failure))
+
+    def pass_fence(self, fence: int, failure: str | None = None) -> None:
+        self.answer(events.FencePassed(fence, failure))
+
+    def tick(self) -> None:
+        self.wake_at = NEVER
+        self.submit(events.Tick())
+
+    def exit(self) -> None:
+        """The process ends, and its host closes its connections."""
+        self.dials.clear()
+        while self.ends:
+            self.ends.pop(next(iter(self.ends))).hang_up()
+
+    # What a subclass may change.
+
+    def step(self, event: Event) -> EngineContext:
+        try:
+            return dispatch.step(self.core, self.now, event)
+        except Error:
+            raise
+        except Exception as bug:
+            raise BreachError(f"the core of {self.address} raised {bug!r} on {event!r:.300}") from bug
+
+    def perform(self) -> None:
+        """As in the real driver, the effects of an event that comes meanwhile go to the back of the queue."""
+        while self._effects:
+            effect = self._effects.popleft()
+            try:
+                self._carry_out(effect)
+            except LookupError as bug:
+                raise BreachError(f"{self.address} has no such link, cache or job: {effect!r:.300}") from bug
+
+    def answer(self, event: Event) -> None:
+        """For what needs neither a peer nor a job, and so is sure to come soon."""
+        self.submit(event)
+
+    def attach(self, end: End[Self], cache: Geometry) -> Any:
+        """The memory of a peer's cache, or None if it cannot be read in place."""
+        return end.other.exposed.pop(cache.id)
+
+    # What a subclass is told.
+
+    def on_dial(self, dial: Dial) -> None:
+        pass
+
+    def on_arrival(self, end: End[Self]) -> None:
+        pass
+
+    def on_job(self, job: Job[Self]) -> None:
+        pass
+
+    def on_stop(self, job: Job[Self]) -> None:
+        pass
+
+    def on_stream_lost(self, end: End[Self], cause: str) -> None:
+        """No more of any job's bytes will pass at this end."""
+
+    def on_timer(self) -> None:
+        """`wake_at` has been set."""
+
+    def on_report(self, operation: int, outcome: Outcome) -> None:
+        """This engine's part in the operation is over."""
+
+    def on_group_outcome(self, operation: int, outcome: Outcome) -> None:
+        pass
+
+    def _carry_out(self, effect: Effect) -> None:
+        match effect:
+            case effects.SendMessage():
+                self.ends[effect.link].send(effect.message)
+            case effects.Wake():
+                self.wake_at = effect.at
+                self.on_timer()
+
+            case effects.Read():
+                end = self.ends[effect.link]
+                is_streamed = end.streams or any(end.attached[plan.cache] is None for plan in effect.sources)
+                self._start(
+                    Job(effect.job, effect.operation, effect.sources, effect.targets, end, is_streamed)
+                )
+                if is_streamed:
+                    self.submit(events.SendNeeded(effect.job))
+            case effects.Send():
+                end = self.ends[effect.link]
+                self._start(Job(effect.job, effect.operation, effect.sources, (), end, True, effect.tag))
+            case effects.CopyLocally():
+                self._start(Job(effect.job, effect.operation, effect.sources, effect.targets))
+            case effects.Stop():
+                if effect.job % 2:  # else it is a fence, and the core will ignore its passing
+                    self.jobs[effect.job].is_stopped = True
+                    self.on_stop(self.jobs[effect.job])
+
+            case effects.Report():
+                self._require_no_job(effect.operation, effect.outcome)
+                if self.completions:
+                    self.completions.on_report(effect)
+                self.on_report(effect.operation, effect.outcome)
+            case effects.Announce():
+                if self.completions:
+                    self.completions.on_announce(effect)
+                self.on_group_outcome(effect.operation, effect.outcome)
+            case effects.Adopt():
+                if self.completions:
+                    self.completions.on_adopt(effect)
+                self.on_group_outcome(effect.operation, effect.outcome)
+            case effects.Drained():
+                self.is_drained = True
+            case effects.Stopped():
+                self.is_drained = self.has_stopped = True
+
+            case effects.Dial():
+                self.dials[effect.link] = effect
+                self.on_dial(effect)
+            case effects.LookUp():
+                self.answer(events.LookedUp(effect.operation, {}))  # an address stands only for itself
+            case effects.Disconnect():
+                if effect.link in self.ends:
+                    self.ends.pop(effect.link).hang_up()
+            case effects.Expose():
+                self.ends[effect.link].exposed[effect.cache] = self.memories[effect.cache]
+            case effects.Attach():
+                end = self.ends[effect.link]
+                end.attached[effect.cache.id] = self.attach(end, effect.cache)
+            case effects.Detach():
+                del self.ends[effect.link].attached[effect.cache]
+
+            case _:
+                raise NotImplementedError(f"the simulated world does not know {type(effect).__name__}")
+
+    def _start(self, job: Job[Self]) -> None:
+        self.jobs[job.number] = job
+        self.on_job(job)
+
+    def _require_no_job(self, operation: int, outcome: Outcome) -> None:
+        if any(job.operation == operation for job in self.jobs.values()):
+            raise BreachError(f"invariant 3: a job of {self.address} outlived this outcome: {outcome.reason}")
+
+    def _as_peer(self, transport: str) -> events.Peer:
+        return events.Peer(self.incarnation, self.address, self.core.settings.lease, transport)
+
+
+@attrs.define(eq=False)
+class End(Generic[P]):
+    """One end of a link's connections. What is on its way here keeps its order."""
+
+    process: P
+    link: int
+    streams: bool  # the source sends the bytes; or else the receiver reads them in place
+    other: End[P] = attrs.field(init=False)
+    arriving: deque[Event] = attrs.Factory(deque)
+    exposed: dict[int, Any] = attrs.Factory(dict)  # this engine's memories, until the peer attaches them
+    attached: dict[int, Any] = attrs.Factory(dict)  # the peer's
+    is_broken: bool = False
+    has_data_connection: bool = True
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the core has yet to disconnect it, though it may be broken."""
+        return self.process.ends.get(self.link) is self
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.process.is_cut_off_from(self.other.process)
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether a partition keeps the next thing from arriving. The driver's own news crosses none."""
+        is_own_news = isinstance(self.arriving[0], events.Connected | events.Accepted | events.PathBroke)
+        return self.is_cut_off and not is_own_news
+
+    def send(self, message: AnyMessage) -> None:
+        decoded = messages.decode(messages.encode(message))
+        if decoded != message:
+            raise BreachError(f"{message!r:.300} would arrive as {decoded!r:.300}")
+        if not self.is_broken:
+            self.other.arrive(self.other.received(decoded))
+
+    def arrive(self, event: Event) -> None:
+        self.arriving.append(event)
+        self.process.on_arrival(self)
+
+    def deliver(self) -> None:
+        """Even after a disconnect, as a driver may have read it already."""
+        self.hear(self.arriving.popleft())
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, events.LinkBroke):
+            self.process.on_stream_lost(self, CONNECTION_BROKE)
+        if self.process.ends.get(self.link, self) is self:  # or else the link has been dialled again
+            self.process.submit(event)
+
+    def hang_up(self) -> None:
+        """What has been said still arrives."""
+        if not self.is_broken:
+            self.is_broken = self.other.is_broken = True
+            self.process.on_stream_lost(self, CONNECTION_BROKE)
+            if not self.is_cut_off:
+                self.other.process.on_stream_lost(self.other, CONNECTION_BROKE)
+            self.other.arrive(self.other.closed())
+
+    def cut(self) -> None:
+        """The messages on their way are lost."""
+        if not self.is_broken:
+            for end in self, self.other:
+                end.arriving = deque(event for event in end.arriving if not message_in(event))
+            self.hang_up()
+            self.arrive(self.closed())
+
+    def break_data_connection(self, cause: str = CONNECTION_BROKE) -> None:
+        """Messages still pass."""
+        if self.has_data_connection and not self.is_broken:
+            for end, why in (self, cause), (self.other, CONNECTION_BROKE):
+                end.has_data_connection = False
+                end.process.on_stream_lost(end, why)
+                end.arrive(end.data_connection_broke(why))
+
+    # What an end can hear: at once, with `hear`, or in its turn, with `arrive`.
+
+    def received(self, message: AnyMessage) -> Event:
+        return events.Received(self.link, message)
+
+    def parsed(self, payload: bytes) -> Event:
+        try:
+            return self.received(messages.decode(payload))
+        except messages.ProtocolError as violation:
+            return events.LinkBroke(self.link, f"the peer sent {violation}", is_violation=True)
+
+    def corrupted(self) -> Event:
+        """A message fails its checksum, and nothing after it is read."""
+        return events.LinkBroke(self.link, str(CorruptionError()), is_corrupt=True)
+
+    def closed(self) -> Event:
+        return events.LinkBroke(self.link, "the connection was closed")
+
+    def data_connection_broke(self, cause: str) -> Event:
+        return events.PathBroke(self.link, cause)
+
+
+@attrs.define(eq=False)
+class Job(Generic[P]):
+    """A read, a send or a local copy. A stop takes time: until a job has ended, it may go on."""
+
+    number: int
+    operation: int
+    sources: tuple[CopyPlan, ...]  # for a read, in the peer's caches
+    targets: tuple[CopyPlan, ...]  # none for a send
+    end: End[P] | None = None  # none for a local copy
+    is_streamed: bool = False  # its bytes pass on that connection
+    tag: int | None = None  # of a send: the number of the peer's job that receives it
+    is_stopped: bool = False
+
+
+def message_in(event: Event) -> AnyMessage | None:
+    return event.message if type(event) is events.Received else None
+
+
+def is_beat(event: Event) -> bool:
+    return type(message_in(event)) in messages.BEATS
+
+
+def is_corruption(event: Event) -> bool:
+    return type(event) is events.LinkBroke and event.is_corrupt
+
+
+def is_tick(event: Event) -> bool:
+    return type(event) is events.Tick
