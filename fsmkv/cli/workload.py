@@ -37,16 +37,19 @@ SYSTEM_PROMPT_SHARE = 0.4
 REPEAT_SHARE = 0.05
 
 MAX_TITLE_LINES = 100
-
 MAX_LINE_CHARACTERS = 1 << 20
+MAX_TIME_CHARACTERS = 100
+MAX_QUOTED_CHARACTERS = 60
+MAX_PROMPT_TOKENS = 10**15
+"""Only a guard on arithmetic: memory is the real limit, and is checked when the run is planned."""
+
 _FILLER = re.compile(r"\s*($|#+(\s|$|[a-z])|//|```)")
 _NOT_TEXT = {
     b"\x1f\x8b": "it is compressed with gzip: unpack it first",
     b"PK\x03\x04": "it is a workbook or a zip archive: save the table as CSV",
     b"PAR1": "it is a Parquet file: save the table as CSV",
 }
-
-_OPENING = re.compile(r"""(\[\s*)?\{\s*(["'}]|$)|\[$""")
+_JSON_OPENING = re.compile(r"""(\[\s*)?\{\s*(["'}]|$)|\[$""")
 
 TIME, TOKENS, GENERATED = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
 SEPARATORS = ",;\t|"
@@ -54,23 +57,17 @@ SEPARATORS = ",;\t|"
 HOUR = 3600
 DAY = 24 * HOUR
 _SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2099, counted as spreadsheets do.
-_CLOCK = r"(?P<hour>\d\d?)(:|\.(?=\d\d\.\d\d\b))(?P<minute>[0-5]\d)([:.](?P<second>[0-5]\d([.,]\d+)?))?"
 _ZONES = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "bst": 1, "jst": 9}
 _ZONES |= {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
-_ZONE = rf"(?P<zone>{'|'.join(_ZONES)})? ?((?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?"
-_TIME = rf"{_CLOCK} ?((?P<half>[ap])\.?m\.?)? ?{_ZONE}"
-_TIME_OF_DAY = re.compile(_TIME, re.IGNORECASE)
-_DATE_AND_TIME = re.compile(rf"(?P<date>.{{6,40}}?)( at)?[ ,t_]+{_TIME}(?P<year> \d{{4}})?", re.IGNORECASE)
+_ZONE = re.compile(rf"(?<![a-z])(?P<name>{'|'.join(_ZONES)})\b(?P<offset> ?[+-])?")
+_CLOCK = re.compile(
+    r"(?P<before>.*[ ,t])?(?P<hour>\d\d?)(:|\.(?=\d\d\.\d\d\b))(?P<minute>[0-5]\d)"
+    r"([:.](?P<second>[0-5]\d([.,]\d+)?))?(?!\d)(?P<after>.*)"
+)
+_YEAR_FIRST = re.compile(r"[a-z,. ]*\d{4}(\d{4})?(?!\d)")
+_DAY_OR_MONTH_FIRST = re.compile(r"[a-z,. ]*(\d\d?)[./ -]+\d\d?[./ -]+\d")
 _MINUTES_AND_SECONDS = re.compile(r"([0-5]?\d):([0-5]\d[.,]\d+)")
-_PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
-_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*", re.IGNORECASE)
-_DAY_FIRST = (*_PLAIN_DATES, "%d %m %Y", "%d %m %y")
-_MONTH_FIRST = (*_PLAIN_DATES, "%m %d %Y", "%m %d %y")
 
-MAX_PROMPT_TOKENS = 10**15
-"""Only a guard on arithmetic: memory is the real limit, and is checked when the run is planned."""
-
-MAX_QUOTED_CHARACTERS = 60
 _DECIMAL = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}((?P=mark)\d{3})*", re.ASCII)
 
@@ -201,16 +198,16 @@ def _read_lines(path: Path) -> Generator[_Line, None, None]:
 def _looks_like_json(line: _Line) -> bool:
     text = line.text.strip()
     # The end of a record counts too, so that one whose start was cut off is reported, not taken for a title.
-    return _OPENING.match(text) is not None or (text.endswith("}") and '":' in text)
+    return _JSON_OPENING.match(text) is not None or (text.endswith("}") and '":' in text)
 
 
 def _read_jsonl(lines: Iterable[_Line], limit: int) -> list[Request]:
-    """Up to `limit` requests, one from each line."""
+    """Up to `limit` requests, one from each line, with timestamp, input_length and hash_ids."""
     records = (line for line in lines if not line.is_filler)
-    return [_request(_fields(line), line.number) for line in itertools.islice(records, limit)]
+    return [_json_request(_json_fields(line), line.number) for line in itertools.islice(records, limit)]
 
 
-def _fields(line: _Line) -> dict[str, object]:
+def _json_fields(line: _Line) -> dict[str, object]:
     text = line.text.strip()
     if text.startswith("[") or text == "{":
         cause = "this is not a JSON object on a line of its own (jq -c '.[]' turns an array into those)"
@@ -226,7 +223,7 @@ def _fields(line: _Line) -> dict[str, object]:
     return {_fold_name(name): value for name, value in record.items()}
 
 
-def _request(fields: dict[str, object], line: int) -> Request:
+def _json_request(fields: dict[str, object], line: int) -> Request:
     def required(name: str) -> str:
         value = fields.get(_fold_name(name))
         if value is None:
@@ -316,7 +313,7 @@ def _parse_timestamps(cells: Sequence[_Cell]) -> list[float]:
     # A spreadsheet that saves what it displays drops the date, and often the hour: such clocks wrap round.
     if _MINUTES_AND_SECONDS.fullmatch(first):
         return list(map(float, np.unwrap(_read_all(cells, _minutes_and_seconds), period=HOUR)))
-    if _TIME_OF_DAY.fullmatch(first):
+    if _time_of_day(first) is not None:
         return list(map(float, np.unwrap(_read_all(cells, _time_of_day), period=DAY)))
     return _read_dates(cells)
 
@@ -334,9 +331,9 @@ def _read_all(cells: Sequence[_Cell], read: Callable[[str], float | None]) -> li
 def _read_dates(cells: Sequence[_Cell]) -> list[float]:
     """Read 01/02/2024 both ways round: the rest of the column decides, or the choice makes no difference."""
     readings, errors = [], []
-    for formats in _DAY_FIRST, _MONTH_FIRST:
+    for day_first in True, False:
         try:
-            readings.append(_read_all(cells, functools.partial(_date_and_time, formats=formats)))
+            readings.append(_read_all(cells, functools.partial(_date_and_time, day_first=day_first)))
         except WorkloadError as error:
             errors.append(error)
     if not readings:
@@ -367,39 +364,47 @@ def _minutes_and_seconds(text: str) -> float | None:
 
 
 def _time_of_day(text: str) -> float | None:
-    match = _TIME_OF_DAY.fullmatch(text)
-    return _since_midnight(match) if match else None
+    clock = _CLOCK.fullmatch(text)
+    return _date_and_time(f"2000-01-01 {text}", day_first=False) if clock and not clock["before"] else None
 
 
-def _date_and_time(text: str, formats: tuple[str, ...]) -> float | None:
+def _date_and_time(text: str, *, day_first: bool) -> float | None:
     with contextlib.suppress(ValueError):
-        moment = datetime.fromisoformat(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    match = _DATE_AND_TIME.fullmatch(text)
-    midnight = _midnight(match["date"] + (match["year"] or "") if match else text, formats)
-    seconds = _since_midnight(match) if match else 0.0
-    return None if midnight is None or seconds is None else midnight + seconds
+        return _unix_time(datetime.fromisoformat(text))
+    if len(text) > MAX_TIME_CHARACTERS:
+        return None
+    text = text.lower().replace("_", " ")
+    if not (clock := _CLOCK.fullmatch(text)):
+        return _parse_date(text, "", "", day_first)
+    before = (clock["before"] or "").replace(":", " ")
+    # dateutil is far too slow to ask about every row, so it is asked once for each hour.
+    hour = _parse_date(before, f"{clock['hour']}:00", clock["after"], day_first)
+    seconds = int(clock["minute"]) * 60 + float((clock["second"] or "0").replace(",", "."))
+    return None if hour is None else hour + seconds
 
 
 @functools.lru_cache(maxsize=256)
-def _midnight(date: str, formats: tuple[str, ...]) -> float | None:
-    words = " ".join(re.findall(r"[^\W_]+", _WEEKDAY.sub("", date)))
-    for form in formats:
-        with contextlib.suppress(ValueError):
-            return datetime.strptime(words, form).replace(tzinfo=UTC).timestamp()
-    return None
+def _parse_date(before: str, clock: str, after: str, day_first: bool) -> float | None:
+    """What dateutil reads, unless it had to fill a part in, or to exchange the day and the month."""
+    from dateutil.parser import parse  # Ranks import this module, and read no file.
 
-
-def _since_midnight(time: re.Match[str]) -> float | None:
-    hour = int(time["hour"])
-    if hour > (12 if time["half"] else 23):
+    # It knows few zones by name, and reads GMT+1 as POSIX does, with the other sign.
+    after = _ZONE.sub(lambda zone: zone["offset"] or f" {_ZONES[zone['name']]:+03}00", after)
+    date = before or after.strip()
+    try:
+        moment, with_other_defaults = (
+            parse(before + clock + after, default=default, dayfirst=day_first and not _YEAR_FIRST.match(date))
+            for default in (datetime(2000, 1, 1), datetime(2004, 3, 15))
+        )
+        leading = _DAY_OR_MONTH_FIRST.match(date)
+        is_exchanged = leading and int(leading[1]) != (moment.day if day_first else moment.month)
+        return None if is_exchanged or moment != with_other_defaults else _unix_time(moment)
+    except (ValueError, ArithmeticError):
         return None
-    if time["half"]:
-        hour = hour % 12 + (12 if time["half"].lower() == "p" else 0)
-    seconds = hour * HOUR + int(time["minute"]) * 60 + float((time["second"] or "0").replace(",", "."))
-    seconds -= _ZONES[(time["zone"] or "z").lower()] * HOUR
-    offset = int(time["hours"] or 0) * HOUR + int(time["minutes"] or 0) * 60
-    return seconds + offset if time["sign"] == "-" else seconds - offset
+
+
+def _unix_time(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _quote(value: object) -> str:

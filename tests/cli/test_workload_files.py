@@ -3,7 +3,9 @@
 import gzip
 import json
 import re
+from unittest import mock
 
+import dateutil.parser
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -105,6 +107,11 @@ def arrivals(read, *stamps):
         "November 16, 2023 at 6:15:46 p.m.",
         "16.11.2023 18.15.46",
         "2023-11-16 19:15:46 CET",
+        "thu nov 16 10:15:46 pst 2023",
+        "Thu Nov 16 2023 19:15:46 GMT+0100",
+        "2023-11-16 23:45:46 UTC +05:30",
+        "16-NOV-23 6:15:46 PM",
+        "2023/11/16_18:15:46",
     ],
 )
 def test_weekdays_zone_names_and_dotted_clocks(read, spelling):
@@ -136,6 +143,28 @@ def test_times_may_be_spelled_in_many_ways(read, first, second):
 def test_a_date_is_not_guessed_when_the_guess_would_matter(read):
     with pytest.raises(WorkloadError, match=r"line 3: .* the day or the month first"):
         arrivals(read, "01/02/2024 23:59", "02/02/2024 00:01")
+
+
+@pytest.mark.parametrize("stamp", ["March 5 13:00", "March 2024 13:00", "5 March 2024 13:00 XYZ", "Tuesday"])
+def test_no_part_of_a_date_is_made_up_or_ignored(read, stamp):
+    with pytest.raises(WorkloadError, match=r"line 3: .* which is not a time"):
+        arrivals(read, "2024-03-05 12:00", stamp)
+
+
+def test_a_column_cannot_have_the_day_first_in_one_row_and_the_month_in_another(read):
+    with pytest.raises(WorkloadError, match=r"line 3: .* which is not a time"):
+        arrivals(read, "25/03/2024 10:00", "03/26/2024 10:00")
+
+
+def test_a_year_that_comes_first_is_followed_by_the_month(read):
+    assert arrivals(read, "2024/03/05 10:00", "2024/03/06 10:00") == [0, 86_400]
+
+
+def test_dateutil_is_not_asked_about_every_row(read):
+    stamps = [f"7/19/2021 3:{second // 60:02}:{second % 60:02}.5 PM" for second in range(3600)]
+    with mock.patch("dateutil.parser.parse", wraps=dateutil.parser.parse) as parse:
+        assert arrivals(read, *stamps) == list(range(3600))
+    assert 0 < parse.call_count < 10
 
 
 def test_requests_are_put_in_order_of_arrival_and_ties_keep_theirs(read):

@@ -13,7 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import fsmkv
-from fsmkv.integrations.vllm.orders import Load, Offer
+from fsmkv.integrations.vllm.scheduler import Load, Offer
 
 PROMPT = range(100)
 DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR

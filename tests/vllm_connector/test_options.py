@@ -19,7 +19,7 @@ from vllm.v1.request import RequestStatus
 
 import fsmkv
 import fsmkv.integrations.vllm
-from fsmkv.integrations.vllm.options import engine_options
+from fsmkv.integrations.vllm.worker import engine_options
 
 PROMPT = range(100)
 

@@ -1,20 +1,56 @@
 """vLLM's connector interface. vLLM makes one instance in its scheduler, and one in each worker."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from fsmkv.integrations.vllm.caches import require_understood
-from fsmkv.integrations.vllm.orders import Address, Orders
-from fsmkv.integrations.vllm.scheduler import Scheduler
-from fsmkv.integrations.vllm.stats import Metrics, Stats
-from fsmkv.integrations.vllm.worker import Worker
+from fsmkv.integrations.vllm.scheduler import Order, Scheduler
+from fsmkv.integrations.vllm.worker import Stats, Worker, require_understood
+
+_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    listed: list[Order]
+
+
+@dataclass
+class Address(KVConnectorHandshakeMetadata):
+    address: str
+
+
+class Metrics(KVConnectorPromMetrics):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        labels = self._labelnames
+        self._outcomes = self._counter_cls(
+            "vllm:fsmkv_outcomes", "Offers and pulls that ended, on each rank.", [*labels, "kind", "status"]
+        )
+        self._bytes = self._counter_cls("vllm:fsmkv_payload_bytes", "KV cache moved.", [*labels, "kind"])
+        self._seconds = self._histogram_cls(
+            "vllm:fsmkv_load_seconds", "Time to copy and confirm a pull.", labels, buckets=_BUCKET_SECONDS
+        )
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        labels = self.per_engine_labelvalues[engine_idx]
+        for kind, status, nbytes, seconds in Stats(transfer_stats_data).rows:
+            self._outcomes.labels(*labels, kind, status).inc()
+            self._bytes.labels(*labels, kind).inc(nbytes)
+            if (kind, status) == ("pull", "OK"):
+                self._seconds.labels(*labels).observe(seconds)
 
 
 class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):

@@ -1,13 +1,21 @@
-"""The half in vLLM's scheduler, which turns its hooks into orders for the workers."""
+"""The half in vLLM's scheduler, which turns its hooks into tickets for D and orders for the workers.
+
+A ticket goes from P to D through the router. Any client can write one, and it names addresses for D to dial.
+"""
 
 import hashlib
+import hmac
+import ipaddress
 import itertools
+import json
+import os
 import uuid
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
@@ -18,9 +26,6 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.utils import tensor_data
 
 import fsmkv
-from fsmkv.integrations.vllm import options, tickets
-from fsmkv.integrations.vllm.orders import Cancel, Decline, Hold, Load, Offer, Order, Span
-from fsmkv.integrations.vllm.tickets import Ticket
 
 logger = init_logger("vllm.fsmkv")
 
@@ -29,6 +34,62 @@ MAX_REDEEMED_TICKETS = 4096
 _NULL_BLOCK = 0
 _DIGEST_DIGITS = 32
 _COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+_SECRET_VARIABLE = "FSMKV_SECRET"
+# The handshake keys the same HMAC with the same secret, and none of its messages begins like this.
+_PURPOSE = b"vllm ticket\0"
+
+Secret = str | bytes | Literal[False] | None
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """Where a prompt's first `tokens` tokens are on offer.
+
+    The key ends in their digest, so a ticket that has been altered to fit another prompt finds no offer.
+    """
+
+    key: str
+    sources: Annotated[list[str], msgspec.Meta(min_length=1)]
+    tokens: Annotated[int, msgspec.Meta(ge=0)]
+    signature: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
+
+
+class Span(NamedTuple):
+    """A request's blocks in one cache group, after the first `skipped`."""
+
+    skipped: int
+    blocks: list[int]
+
+
+class Offer(NamedTuple):
+    request: str
+    key: str
+    spans: list[Span]
+
+
+class Hold(NamedTuple):
+    """Keep P's lease while the request is queued."""
+
+    request: str
+    ticket: Ticket
+
+
+class Load(NamedTuple):
+    """Give a held pull its blocks. After a full prefix hit there are none, and vLLM does not wait."""
+
+    request: str
+    spans: list[Span]
+    is_awaited: bool
+
+
+class Cancel(NamedTuple):
+    request: str
+
+
+class Decline(NamedTuple):
+    ticket: Ticket
+
+
+Order = Offer | Hold | Load | Cancel | Decline
 
 
 class Scheduler:
@@ -37,7 +98,7 @@ class Scheduler:
     def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
         self.addresses: list[str] = []
         self.orders: list[Order] = []
-        self._config, self._caches, self._secret = config, caches, options.secret(config)
+        self._config, self._caches, self._secret = config, caches, secret_of(config)
         # The samples of one prompt (n > 1) all come with its ticket, which only one of them can redeem.
         self._redeemed: deque[str] = deque(maxlen=MAX_REDEEMED_TICKETS)
 
@@ -79,7 +140,7 @@ class Scheduler:
             self.orders.append(Cancel(request.request_id))
         if (ticket := params.get("offering")) and request.status in _COMPLETED:
             self.orders.append(Offer(request.request_id, ticket.key, self._spans(blocks, ticket)))
-            return {"do_remote_prefill": True, "fsmkv": tickets.write(ticket, self._secret)}
+            return {"do_remote_prefill": True, "fsmkv": _write_ticket(ticket, self._secret)}
         return None
 
     def _issue(self, request: Request) -> Ticket:
@@ -106,7 +167,7 @@ class Scheduler:
     def _redeem(self, request: Request) -> Ticket | None:
         """Every order that makes D dial comes from here."""
         try:
-            ticket = tickets.read(request.kv_transfer_params.get("fsmkv"), self._secret)
+            ticket = _read_ticket(request.kv_transfer_params.get("fsmkv"), self._secret)
         except fsmkv.Error as problem:
             logger.warning("Computing %r here, as %s", request.request_id, problem)
             return None
@@ -161,3 +222,52 @@ def _media_digest(request: Request) -> str:
 
 def _digest(facts: object, *contents: bytes | memoryview) -> str:
     return hashlib.sha256(b"".join([ascii(facts).encode(), *contents])).hexdigest()[:_DIGEST_DIGITS]
+
+
+def secret_of(config: VllmConfig) -> Secret:
+    given = config.kv_transfer_config.kv_connector_extra_config
+    chosen: Secret = given.get("secret", os.environ.get(_SECRET_VARIABLE))
+    return chosen
+
+
+def _write_ticket(ticket: Ticket, secret: Secret) -> object:
+    """As plain data, and signed if there is a secret."""
+    signature = _signature(ticket, secret) if secret else ""
+    return msgspec.to_builtins(msgspec.structs.replace(ticket, signature=signature))
+
+
+def _read_ticket(data: object, secret: Secret) -> Ticket:
+    """A ticket on which D may act. For any other, the `Error` says why not."""
+    try:
+        ticket = msgspec.convert(data, Ticket, strict=False)  # some routers turn every number into a float
+    except (msgspec.ValidationError, UnicodeError) as problem:
+        raise fsmkv.Error(f"it has no ticket from fsmkv: {problem}") from None
+    if secret:
+        if not ticket.signature:
+            raise fsmkv.Error("its ticket is not signed: give prefill this server's secret")
+        if not hmac.compare_digest(ticket.signature, _signature(ticket, secret)):
+            raise fsmkv.Error("its ticket has been altered, or was signed with another secret")
+    elif secret is None and (beyond := [each for each in ticket.sources if not _is_loopback(each)]):
+        raise fsmkv.Error(
+            f"its ticket names {beyond[0]!r:.80}, which is not a loopback address, and there is no secret: "
+            'give both servers one in FSMKV_SECRET, or set "secret": false to trust the network'
+        )
+    return ticket
+
+
+def _signature(ticket: Ticket, secret: str | bytes) -> str:
+    """Of the values and not their text, which a router is free to rewrite."""
+    key = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
+    signed = json.dumps([ticket.key, ticket.sources, ticket.tokens]).encode()
+    return hmac.digest(key, _PURPOSE + signed, "sha256").hex()
+
+
+def _is_loopback(address: str) -> bool:
+    """No name is looked up, since its owner could give another answer to the dial."""
+    host = address.rpartition(":")[0].removeprefix("[").removesuffix("]")
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    # Older releases of ipaddress do not look inside ::ffff:127.0.0.1.
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
