@@ -48,6 +48,7 @@ MAX_TIMEOUT_SECONDS = 3600
 MAX_LINE_BYTES = 64 << 10
 EXIT_SECONDS = 2.0
 AMPLE_SHARED_BYTES = 1 << 30
+DESCRIPTORS_A_PROBE = 32
 CHECKS = ("shm-space", "descriptors", *TRIALS)
 
 _NAME_COLUMNS, _STATUS_COLUMNS = 16, 9
@@ -257,7 +258,9 @@ def _run_probes(name: str, commands: Sequence[Sequence[str]], timeout: float, re
         hint = MORE_DESCRIPTORS if problem.errno == errno.EMFILE else ""
         finding = Finding(name, Grade.FAILED, f"Its processes could not start: {problem}.", hint)
     if finding.status is Grade.FAILED and not finding.remedy:
-        return msgspec.structs.replace(finding, remedy=remedy)
+        # A probe with no descriptor left drops its calls, and the caller cannot tell why.
+        is_starved = resource.getrlimit(resource.RLIMIT_NOFILE)[0] < DESCRIPTORS_A_PROBE
+        return msgspec.structs.replace(finding, remedy=MORE_DESCRIPTORS if is_starved else remedy)
     return finding
 
 

@@ -374,7 +374,8 @@ def _date_and_time(text: str, *, day_first: bool) -> float | None:
     if len(text) > MAX_TIME_CHARACTERS:
         return None
     text = text.lower().replace("_", " ")
-    if not (clock := _CLOCK.fullmatch(text)):
+    clock = _CLOCK.fullmatch(text)
+    if not (clock and (clock["before"] or clock["after"])):  # By itself, 12.03.24 is a date.
         return _parse_date(text, "", "", day_first)
     before = (clock["before"] or "").replace(":", " ")
     # dateutil is far too slow to ask about every row, so it is asked once for each hour.
