@@ -55,7 +55,6 @@ _NAME_COLUMNS, _STATUS_COLUMNS = 16, 9
 _MARGIN = " " * (_NAME_COLUMNS + _STATUS_COLUMNS)
 _COLOURS = {Grade.OK: "green", Grade.WARNING: "yellow", Grade.FAILED: "red"}
 
-
 _NOBODY = (
     "Check that the engine is running, and that this is its .address. By default it listens on loopback "
     "alone, at a new port each time: give it listen=, and in a container publish that port."
@@ -65,7 +64,6 @@ _WRONG_PORT = "Give the engine's .address, and not another of the server's ports
 _NO_LINK = (
     "The peer's log may say more. To check this host's own transports, run fsmkv doctor with no address."
 )
-
 _FORBIDDEN_CALL = "A seccomp filter kills a process for one of its system calls. Have it allow the call."
 
 
@@ -233,9 +231,8 @@ def _read_handshake(refusal: RefusedError | OSError | None, seconds: float) -> I
 
 def _judge_secret(is_denied: bool) -> Finding:
     if not is_denied:
-        return Finding(
-            "secret", Grade.OK, "Both have the same one." if given_secret() else "Neither has one."
-        )
+        detail = "Both have the same one." if given_secret() else "Neither has one."
+        return Finding("secret", Grade.OK, detail)
     remedy = f"Set {SECRET_VARIABLE} to the engine's secret"
     if not given_secret():
         return Finding("secret", Grade.FAILED, f"It has one, and {SECRET_VARIABLE} is not set.", f"{remedy}.")
@@ -272,7 +269,8 @@ def _watch(name: str, commands: Sequence[Sequence[str]], timeout: float, log: IO
             return Finding(name, Grade.FAILED, f"It did not finish within {timeout:g} s.{_last_words(log)}")
         except subprocess.CalledProcessError as ended:
             detail = f"Its process {children.ending(ended.returncode)}.{_last_words(log)}"
-            return Finding(name, Grade.FAILED, detail, _FORBIDDEN_CALL * (-ended.returncode == signal.SIGSYS))
+            hint = _FORBIDDEN_CALL if -ended.returncode == signal.SIGSYS else ""
+            return Finding(name, Grade.FAILED, detail, hint)
         if finding.status in (Grade.OK, Grade.WARNING):
             children.wait(probes, EXIT_SECONDS)  # They are tidying up.
         return finding
@@ -294,7 +292,7 @@ def _started(commands: Sequence[Sequence[str]], log: IO[bytes]) -> Iterator[list
 
 
 def _first_finding(probes: Sequence[children.Child], deadline: float) -> Finding:
-    """Any other marked line is passed on to the first probe, which alone may not end without a finding."""
+    """Any other marked line goes to the first probe. If that one ends, or any fails, there is no finding."""
     for probe, line in _lines(probes, deadline):
         if line is None:
             if (status := probe.wait(deadline - time.monotonic())) or probe is probes[0]:

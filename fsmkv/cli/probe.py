@@ -41,7 +41,6 @@ MORE_DESCRIPTORS = (
 
 _UNIX_SOCKETS = "Let processes of this user make Unix sockets, and connect to each other on 127.0.0.1."
 _UCX = "Check the UCX_ variables, and run again with UCX_LOG_LEVEL=info. To reinstall: "
-
 _UNLIKE_TRANSPORTS = 'Give both engines one transport, or "auto". To try another here, use --transport.'
 
 KEY = "doctor"
@@ -49,6 +48,7 @@ LAYOUT = Layout(layers=4, kv_heads=4, head_dim=64, dtype="uint16", block_tokens=
 BLOCKS = 64
 SHAPE = view_shape(LAYOUT, BLOCKS)
 NEVER = 1e6  # The doctor keeps the time.
+
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 # What an error mentions, and the remedy for that.
 _REMEDIES = {"of memory is": MORE_MEMORY, os.strerror(errno.EMFILE).lower(): MORE_DESCRIPTORS}
@@ -62,7 +62,9 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 @attrs.frozen
-class TrialTransfer:
+class Trial:
+    """A transfer that the doctor tries, what it needs, and what to do if it fails."""
+
     transport: str
     way: str  # how the bytes go
     remedy: str
@@ -73,21 +75,19 @@ class TrialTransfer:
 
 
 TRIALS = {
-    "shm": TrialTransfer("shm", "from an allocated cache", _UNIX_SOCKETS),
-    "shm-registered": TrialTransfer("shm", "from a registered cache", _UNIX_SOCKETS, is_registered=True),
-    "tcp": TrialTransfer(
-        "tcp", "over TCP", "Bring the loopback interface up, and let the firewall pass 127.0.0.1."
-    ),
-    "ucx": TrialTransfer("ucx", "through UCXX", _UCX, ("ucxx",), "pip install '.[ucx]'"),
-    "nixl": TrialTransfer("nixl", "through NIXL", _UCX, ("nixl_cu12", "nixl_cu13"), "pip install '.[nixl]'"),
-    "mpi": TrialTransfer(
+    "shm": Trial("shm", "from an allocated cache", _UNIX_SOCKETS),
+    "shm-registered": Trial("shm", "from a registered cache", _UNIX_SOCKETS, is_registered=True),
+    "tcp": Trial("tcp", "over TCP", "Bring the loopback interface up, and let the firewall pass 127.0.0.1."),
+    "ucx": Trial("ucx", "through UCXX", _UCX, ("ucxx",), "pip install '.[ucx]'"),
+    "nixl": Trial("nixl", "through NIXL", _UCX, ("nixl_cu12", "nixl_cu13"), "pip install '.[nixl]'"),
+    "mpi": Trial(
         "mpi",
         "under mpiexec",
         "Use the mpiexec of the MPI library that mpi4py loads. To get a matching pair: ",
         ("mpi4py",),
         "pip install '.[mpi]' mpich",
     ),
-    "gpu": TrialTransfer(
+    "gpu": Trial(
         "shm",
         "from cuda:0 to cuda:0",
         "Install the extra for the CUDA version that nvidia-smi shows, and only that one: ",
@@ -177,13 +177,13 @@ def _link(name: str, address: str, transport: str, near: str) -> Finding:
     return Finding(name, Grade.OK, f"The two linked, and would use {', '.join(chosen)}.")
 
 
-def _engine(trial: TrialTransfer) -> Engine:
+def _engine(trial: Trial) -> Engine:
     if trial.device != "cpu":
         _require_a_gpu()
     return Engine(transport=trial.transport, lease=NEVER, timeout=NEVER)
 
 
-def _filled(engine: Engine, trial: TrialTransfer) -> Cache:
+def _filled(engine: Engine, trial: Trial) -> Cache:
     cache = engine.register(LAYOUT, _pattern())
     if trial.is_registered:
         return cache

@@ -245,10 +245,7 @@ AnyMessage = (
     | (Serve | Sent | Received | Stopped)
     | (CancelOne | CutLink | UnlinkAll | Leftovers)
 )
-
-
 Expected = TypeVar("Expected", bound=Message)
-
 
 _DECODER: msgspec.msgpack.Decoder[AnyMessage] = msgspec.msgpack.Decoder(AnyMessage)
 

@@ -37,9 +37,7 @@ from fsmkv.cli.workload import Request
 
 EXIT_GRACE_SECONDS = 3.0
 EXIT_GRACE_SECONDS_A_RANK = 0.25
-
 CLOCK_READINGS = 8
-
 MAX_SLEEP_SECONDS = 3600.0
 
 
@@ -347,7 +345,7 @@ def _all_received(reports: Mapping[Rank, Received]) -> Received:
         nbytes=sum(it.nbytes for it in reports.values()),
         asked_at=min(it.asked_at - rank.clock_ahead for rank, it in reports.items()),
         landed_at=max(it.landed_at - rank.clock_ahead for rank, it in reports.items()),
-        # The ranks may have taken turns. Where they overlapped, the totals's other bound is the tighter.
+        # The ranks may have taken turns. Where they overlapped, the other bound in `Totals` is the tighter.
         busy_seconds=sum(it.busy_seconds for it in reports.values()),
         status=_first_bad_status(reports),
         wrong=next((f"{it.wrong} [{rank.place}]" for rank, it in reports.items() if it.wrong), None),
