@@ -10,6 +10,13 @@ from fsmkv.entities.limits import MAX_REASON_CHARACTERS
 TransferKind = Literal["offer", "push", "pull", "expect", "copy"]
 Kind = Literal[TransferKind, "link", "unlink"]
 
+ROLES = {"offer": "send", "push": "send", "pull": "receive", "expect": "receive", "copy": "copy"}
+
+
+def topic(kind: TransferKind, key: str) -> str:
+    """What names a request within a group. Sending, receiving and copying each have their own keys."""
+    return f"{ROLES[kind]} {key}"
+
 
 class Status(StrEnum):
     """How an operation ended. Each is equal to its name, and the outcome's `reason` has the particulars."""

@@ -17,10 +17,9 @@ import attrs
 
 from fsmkv.entities.effects import Adopt, Announce, Report
 from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, MAX_SECONDS, UNLINKS_PAST_THE_LIMIT
-from fsmkv.entities.outcome import Kind, Outcome, Result, Status
+from fsmkv.entities.outcome import Kind, Outcome, Result, Status, topic
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
-from fsmkv.handlers.groups.seats import topic
 from fsmkv.layout.footprint import Footprint
 from fsmkv.runtime.holds import Hold, Holds, Owner
 from fsmkv.runtime.stats import Statistics

@@ -6,22 +6,15 @@ agree that it is lost, and what is said on it arrives in order or not at all.
 
 from fsmkv.entities import limits
 from fsmkv.entities.messages import GroupMessage, Join, JoinRequest, Membership, ProtocolError
-from fsmkv.entities.outcome import Result, Status, TransferKind
+from fsmkv.entities.outcome import ROLES, Result, Status, TransferKind, topic  # noqa: F401
 from fsmkv.entities.records import Group, Link, Member
 from fsmkv.handlers.context import EngineContext
 from fsmkv.handlers.links import heartbeats, routes
 from fsmkv.machines.group import SeatState, SeatTrigger
 
-_ROLES = {"offer": "send", "push": "send", "pull": "receive", "expect": "receive", "copy": "copy"}
-
-
-def topic(kind: TransferKind, key: str) -> str:
-    """Sending, receiving and copying each have their own keys."""
-    return f"{_ROLES[kind]} {key}"
-
 
 def receives(kind: TransferKind) -> bool:
-    return _ROLES[kind] == "receive"
+    return ROLES[kind] == "receive"
 
 
 def new_group(turn: EngineContext, name: str, rank: int, size: int) -> Group:
