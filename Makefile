@@ -30,10 +30,10 @@ lint: $(TEST_TOOLS) ## ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 # The benchmark names the versions, since its settings for each peer go with them.
-LIST_PEERS := from fsmkv.cli.bench.contenders import PACKAGES; [print(*p.pip_arguments) for p in PACKAGES]
+LIST_PEERS := from benchmarks.suite import PACKAGES; [print(*p.pip_arguments) for p in PACKAGES]
 
 bench: peers ## The benchmark beside its peers (BENCH="-w A --json")
-	@$(BIN)/fsmkv bench $(BENCH)
+	@$(BIN)/python -m benchmarks $(BENCH)
 
 # Most go without their dependencies: NIXL alone asks for a PyTorch of several gigabytes that it does not need here.
 peers: $(INSTALLED) ## Install the benchmark's peers
@@ -181,7 +181,7 @@ test-tsan: CHOICE = $(TSAN_TESTS)
 # UCX's cma probes a peer by reading into the very iovec that describes the read, and ASan crashes on what it finds there.
 test-asan test-tsan: test-%: $(TEST_TOOLS)
 	rm -rf build/$* && mkdir -p build/$*/reports
-	cp -R fsmkv tests examples docs specs README.md CHANGELOG.md pyproject.toml Makefile .ci build/$*
+	cp -R fsmkv benchmarks tests examples docs specs README.md CHANGELOG.md pyproject.toml Makefile .ci build/$*
 	$(CC) -shared -fPIC -std=gnu11 -O1 -g -fno-omit-frame-pointer -fsanitize=$(SANITIZERS) \
 		-fno-sanitize-recover=undefined -I"$$($(BIN)/python -c '$(FIND_HEADERS)')" \
 		fsmkv/native/*.c -o build/$*/fsmkv/native/_native.abi3.so

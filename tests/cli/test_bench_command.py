@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,51 +15,48 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from fsmkv.cli.bench import plan
-from fsmkv.cli.bench.contenders import CONTENDERS, IPERF, Package
-from fsmkv.cli.bench.reporting import figures, ratios
-from fsmkv.cli.bench.trials.speed import SpeedTrial
+from fsmkv.cli.bench import runner
+from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_RECORDED, FSMKV_SHM, Package
+from fsmkv.cli.bench.runner import Measurement, speed_trials
+from fsmkv.cli.bench.trials import ReplayTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, SWEEP, Workload
 from fsmkv.cli.main import app
 from fsmkv.transports import room
 
-SMALL = Workload(name="A", layers=4, blocks=8, piece_bytes=4 * KIB, pool_bytes=MIB)
 BY_NAME = {contender.name: contender for contender in CONTENDERS}
-CHOICES = {*plan.MEASUREMENTS, *BY_NAME, *(each.name for each in IPERF)}
 
 
 def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *arguments])
 
 
-def shrink_a(monkeypatch, contenders=CONTENDERS):
-    monkeypatch.setitem(
-        plan.MEASUREMENTS, "A", plan.Measurement(partial(SpeedTrial, workload=SMALL), contenders)
-    )
+def shrink(monkeypatch, name, contenders=CONTENDERS):
+    small = Workload(name=name, layers=4, blocks=8, piece_bytes=4 * KIB, pool_bytes=MIB)
+    monkeypatch.setitem(runner.SUITE.measurements, name, Measurement(speed_trials(small, contenders)))
 
 
-def entrants(workloads, contenders):
+def planned(workloads, contenders):
     return [
-        (heat.workload, *(trial.contender.name for trial in heat.trials))
-        for heat in plan.plan(workloads, contenders)
+        (each.workload, *(trial.contender.name for trial in each.trials))
+        for each in runner.SUITE.plan(workloads, contenders)
     ]
 
 
-def test_names_choose_the_heats():
-    assert entrants(["c, a", "C"], ["fsmkv-tcp", "MEMCPY"]) == [
+def test_names_choose_the_comparisons():
+    assert planned(["c, a", "C"], ["fsmkv-tcp", "MEMCPY"]) == [
         ("C", "memcpy-1", "memcpy-2"),
         ("C", "fsmkv-tcp"),
         ("A", "memcpy-1", "memcpy-2"),
         ("A", "fsmkv-tcp"),
     ]
-    assert entrants([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in [*"ABCD", *SWEEP]]
-    assert entrants(["sweep"], ["ucx"]) == [(workload, "ucx-c") for workload in SWEEP]
-    assert {name for heat in entrants([], []) for name in heat} == CHOICES
+    assert planned([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in [*"ABCD", *SWEEP]]
+    assert planned(["sweep"], ["fsmkv-tcp"]) == [(workload, "fsmkv-tcp") for workload in SWEEP]
 
 
 def test_help_names_every_choice():
-    words = re.findall(r"[\w-]+", re.sub(r"-\s+", "-", bench("--help").stdout))
-    assert set(words) >= CHOICES
+    everything = {name for comparison in planned([], []) for name in comparison}
+    assert everything == {*runner.SUITE.measurements, *BY_NAME}
+    assert everything <= set(re.findall(r"[\w-]+", bench("--help").stdout))
 
 
 @pytest.mark.parametrize(
@@ -70,6 +66,11 @@ def test_help_names_every_choice():
         (["--workloads", ""], "there is no workload ''"),
         (["--contenders", "rdma"], "there is no contender 'rdma'; choose from memcpy, memcpy-1"),
         (["--workloads", "scale", "--contenders", "memcpy"], "scale needs fsmkv-shm or fsmkv-tcp"),
+        (
+            ["--contenders", "fsmkv,nixl"],
+            "To measure other libraries, or the workload delay, run `make bench`",
+        ),
+        (["--workloads", "delay"], "run `make bench` in a checkout"),
         (["--rounds", "0"], "--rounds"),
         (["--markdown"], "choose one of --json and --markdown"),
         (["--chart", "no/such/folder.svg"], "cannot be written to 'no/such/folder.svg'"),
@@ -95,7 +96,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_sizes(monkeypatch):
 
 
 def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
-    shrink_a(monkeypatch)
+    shrink(monkeypatch, "A")
     result = bench("-w", "A", "-c", "memcpy-1,fsmkv-shm", "-r", "3", "--json")
     assert result.exit_code == 0
     assert result.stderr == "[1/1] A: memcpy-1, fsmkv-shm\n"
@@ -128,8 +129,6 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
             "against": "memcpy-1",
             "ratio": ratio,
             "spread": pytest.approx(np.percentile(by_round, [10, 90])),
-            "goal": 1.0,
-            "met": ratio >= 1.0,
         }
     ]
     assert set(report.pop("machine")) == {"processor", "cores", "kernel", "python"}
@@ -140,7 +139,6 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         "rounds": {"A": 3},
         "layerwise": [],
         "timings": [],
-        "timing_goals": [],
         "replay": [],
         "daemon": [],
         "skipped": [],
@@ -149,88 +147,97 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
 
 
 def test_a_saved_report_is_shown_again_as_tables_and_charts(monkeypatch, tmp_path):
-    shrink_a(monkeypatch)
+    shrink(monkeypatch, "A")
     saved, drawn = tmp_path / "report.json", tmp_path / "chart.svg"
     report = json.loads(bench("-w", "A", "-c", "memcpy-1,fsmkv-shm", "-r", "1", "--json").stdout)["details"]
     report["machine"]["processor"] = "<b>[red]"
     report["other_work"] = 1.5
     report["speed"][0]["bytes_per_second"] = 12.34e9
-    report["ratios"][0] |= {"ratio": 0.5, "spread": [0.4, 0.6], "met": False}
+    report["ratios"][0] |= {"ratio": 0.5, "spread": [0.4, 0.6]}
     saved.write_text(json.dumps({"details": report}))
 
     shown = bench("--from", str(saved), "--chart", str(drawn)).stdout
-    assert re.search(r"A +fsmkv-shm +memcpy-1 +0.50 +0.40-0.60 +1.0 missed", shown)
-    assert re.search(r"shm, allocated, against memcpy\n +A {5}====\| +0.50 missed", shown)
+    assert re.search(r"A +fsmkv-shm +memcpy-1 +0.50 +0.40-0.60", shown)
     assert re.search(r"GB/s.*\n.*\n +A +memcpy-1 +12.34 ", shown)
     assert "Other processes kept 1.5 cores busy" in shown
     page = bench("--from", str(saved), "--markdown").stdout
-    assert re.search(r"\| fsmkv-shm +\| memcpy +\| 0.50 \(0.40-0.60\); 1 missed \|", page)
-    assert "memcpy-1" in page.partition("Where a peer wins")[2].partition("Other")[0]
+    assert re.search(r"\| fsmkv-shm +\| memcpy +\| 0.50 \(0.40-0.60\) \|", page)
+    assert "memcpy-1" in page.partition("Where fsmkv is slower")[2].partition("Other")[0]
 
     chart = ElementTree.parse(drawn)
     words = {text.text: text.get("class") for text in chart.iterfind("{*}text")}
-    assert words["0.50"] == "head missed"
+    assert words["0.50"] == "head short"
     assert any("<b>[red]" in each for each in words)
-    bar, goal = chart.find("{*}rect"), chart.find("{*}line[@class='goal']")
-    assert float(bar.get("x")) + float(bar.get("width")) == pytest.approx(float(goal.get("x1")), abs=0.1)
+    bar, mark = chart.find("{*}rect"), chart.find("{*}line[@class='mark']")
+    assert float(bar.get("x")) + float(bar.get("width")) == pytest.approx(float(mark.get("x1")), abs=0.1)
 
 
-def test_a_missing_peer_is_skipped_with_the_command_that_installs_it(monkeypatch):
-    missing = attrs.evolve(BY_NAME["nixl-shm"], package=Package("no-such-peer", "1.0"))
-    shrink_a(monkeypatch, [BY_NAME["memcpy-1"], missing])
+def test_a_missing_library_is_skipped_with_the_command_that_installs_it(monkeypatch):
+    missing = attrs.evolve(
+        FSMKV_SHM, package=Package("no-such-library", ("--no-deps", "no-such-library==1.0"))
+    )
+    shrink(monkeypatch, "A", [BY_NAME["memcpy-1"], missing])
     result = bench("-w", "A", "-r", "1")
     assert result.exit_code == 0
     assert re.search(r"A +memcpy-1 +\d+\.\d\d ", result.stdout)
     assert re.search(
-        r"Skipped nixl-shm on A: not installed.* pip install --no-deps no-such-peer==1.0", result.stdout
+        r"Skipped fsmkv-shm on A: not installed.* pip install --no-deps no-such-library==1.0", result.stdout
     )
 
 
 def test_a_failed_transfer_gives_status_1_and_still_a_report(monkeypatch):
     mismatched = attrs.evolve(BY_NAME["memcpy-1"], sender=BY_NAME["fsmkv-tcp"].sender)
-    shrink_a(monkeypatch, [mismatched])
+    shrink(monkeypatch, "A", [mismatched])
     result = bench("-w", "A", "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"], report["speeds"]) == (1, False, [])
     assert [failure["contender"] for failure in report["failed"]] == ["memcpy-1"]
 
 
-def test_ratios_are_to_the_best_of_each_kind_on_the_same_workload_and_medium():
-    def speed(workload, name, seconds):
-        times = dict.fromkeys(("median_seconds", "min_seconds", "p99_seconds", "max_seconds"), seconds)
-        times["round_seconds"] = [seconds]
-        sizes = dict.fromkeys(("pieces", "bytes", "transfers", "bytes_per_second"), 1)
-        return figures.Speed(workload=workload, contender=name, medium=BY_NAME[name].medium, **times, **sizes)
+@pytest.fixture
+def recorded(monkeypatch, tmp_path):
+    """Runs the benchmark, and checks that it leaves no trace behind."""
+    shrink(monkeypatch, "B")
+    replay = ReplayTrial(FSMKV_RECORDED, transfers=200, in_flight=16)
+    monkeypatch.setitem(runner.SUITE.measurements, "replay", Measurement([replay]))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
 
-    on_a = {"memcpy-1": 4, "memcpy-2": 2, "fsmkv-shm": 4, "nixl-shm": 8, "fsmkv-tcp": 8, "mooncake-tcp": 32}
-    on_a["nixl-packed-shm"] = 3
-    on_c = {"memcpy-1": 1, "memcpy-2": 2, "fsmkv-shm": 4}
-    speeds = [
-        speed(workload, *each) for workload, times in (("A", on_a), ("C", on_c)) for each in times.items()
-    ]
-    assert [
-        (each.workload, each.contender, each.against, each.ratio, each.met) for each in ratios.compare(speeds)
-    ] == [
-        ("A", "fsmkv-shm", "memcpy-2", 0.5, False),
-        ("A", "fsmkv-shm", "nixl-shm", 2.0, True),
-        ("A", "fsmkv-shm", "nixl-packed-shm", 0.75, False),
-        ("A", "fsmkv-tcp", "mooncake-tcp", 4.0, True),
-        ("C", "fsmkv-shm", "memcpy-1", 0.25, None),
-    ]
+    def run(*arguments):
+        result = bench("--rounds=1", *arguments)
+        assert result.exit_code == 0, result.output
+        assert list(tmp_path.iterdir()) == []
+        return result.stdout
+
+    return run
 
 
-# A run without end, on small pools. It counts memcpy as a peer, so that one pair is paused.
+def test_recording_is_set_against_the_same_engine_without_it(recorded):
+    report = json.loads(recorded("-w", "B", "-c", "memcpy-1,fsmkv-shm,fsmkv-recorded", "--json"))
+    medians = {speed["contender"]: speed["median_seconds"] for speed in report["speeds"]}
+    (ratio,) = [ratio for ratio in report["details"]["ratios"] if ratio["contender"] == "fsmkv-recorded"]
+    assert ratio["against"] == "fsmkv-shm"
+    assert ratio["ratio"] == medians["fsmkv-shm"] / medians["fsmkv-recorded"]
+
+
+def test_replay_is_set_against_the_time_of_recording(recorded):
+    (figures,) = json.loads(recorded("-w", "replay", "--json"))["details"]["replay"]
+    assert figures["events"] > 4 * figures["transfers"] == 800
+    assert figures["ratio"] == figures["replay_seconds"] / figures["recording_seconds"]
+    assert figures["peak_memory_bytes"] >= figures["idle_memory_bytes"] > 0
+    assert re.search(r"200 .* MiB .* s .* s +\d+\.\d\d", recorded("-w", "replay"))
+
+
+# A run without end, on small pools. It counts memcpy as a library, so that one pair is paused.
 ENDLESS_RUN = """
 import attrs, signal
-from fsmkv.cli.bench import contenders, plan, workloads
-from fsmkv.cli.bench.trials import speed
+from fsmkv.cli.bench import contenders, runner, workloads
 from fsmkv.cli.main import app
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 small = attrs.evolve(workloads.C, pool_bytes=workloads.MIB)
-peer = attrs.evolve(contenders.CONTENDERS[0], package=contenders.Package("numpy", "2"))
-entrants = [peer, contenders.FSMKV_SHM]
-plan.MEASUREMENTS["C"] = plan.Measurement(lambda each: speed.SpeedTrial(each, small), entrants)
+paused = attrs.evolve(contenders.CONTENDERS[0], package=contenders.Package("numpy", ()))
+trials = runner.speed_trials(small, [paused, contenders.FSMKV_SHM])
+runner.SUITE.measurements["C"] = runner.Measurement(trials)
 app(["bench", "--workloads", "C", "--rounds", "1000000"])
 """
 

@@ -8,7 +8,7 @@ import attrs
 import pytest
 from typer.testing import CliRunner
 
-from fsmkv.cli.bench.gpu import benchmark, stopwatch, trials
+from fsmkv.cli.bench import gpu as benchmark
 from fsmkv.cli.main import app
 from fsmkv.gpu import moves
 from support import pages
@@ -52,8 +52,8 @@ def test_a_device_that_is_not_there_is_unusable_input(gpu, command, device, word
 def bench(gpu, monkeypatch):
     small = {name: attrs.evolve(each, layers=2, blocks=2) for name, each in benchmark.WORKLOADS.items()}
     monkeypatch.setattr(benchmark, "WORKLOADS", small)
-    monkeypatch.setattr(trials, "LAPS", 2)
-    monkeypatch.setattr(stopwatch, "_SPACER_BYTES", 4096)
+    monkeypatch.setattr(benchmark, "_REPEATS", 2)
+    monkeypatch.setattr(benchmark, "_SPACER_BYTES", 4096)
     return lambda *options: CliRunner().invoke(app, ["bench", "--device", "cuda", "-r", "1", *options])
 
 
@@ -61,7 +61,7 @@ def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
     result = bench("-w", "D", "--json")
     assert result.exit_code == 0, result.output
     document = json.loads(result.stdout)
-    assert [each["contender"] for each in document["speeds"]] == [route.name for route in trials.ROUTES]
+    assert [each["contender"] for each in document["speeds"]] == [route.name for route in benchmark.ROUTES]
     speeds = document["details"]["speed"]
     assert [each["timing"] for each in speeds if each["contender"] == "copy"] == [
         "kernel",
@@ -70,7 +70,6 @@ def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
     ]
     for each in speeds:
         assert each["ratio"] == pytest.approx(each["baseline_seconds"] / each["median_seconds"])
-        assert each["met"] == (each["goal"] and each["ratio"] >= each["goal"])
 
 
 def test_the_benchmark_fails_if_a_tile_is_missed(bench, monkeypatch):

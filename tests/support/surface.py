@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import fsmkv
 from fsmkv.cli import SECRET_VARIABLE, check, diagram, doctor, replay
-from fsmkv.cli.bench.reporting import document as bench
+from fsmkv.cli.bench import report as bench
 from fsmkv.cli.main import app
 from fsmkv.cli.run import messages
 from fsmkv.integrations.prometheus import Collector

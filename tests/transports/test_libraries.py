@@ -12,7 +12,7 @@ import pytest
 
 import fsmkv
 from fsmkv import Status
-from fsmkv.cli.bench.contenders import mpiexec
+from fsmkv.cli.bench.contenders import MpiLauncher
 from fsmkv.transports import nixl
 from support import hosts
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
@@ -286,7 +286,7 @@ def test_ranks_send_to_each_other_while_the_application_waits_on_a_wildcard():
     world.send("its own", peer)
     assert wildcard.wait() == "its own"
     """
-    assert len(output_of([*mpiexec(), *python(RANKS + script)]).split()) == 2
+    assert len(output_of([*MpiLauncher().command(), *python(RANKS + script)]).split()) == 2
 
 
 @needs("mpi")
@@ -312,7 +312,7 @@ def test_a_link_that_one_rank_gave_up_leaves_no_thread_in_mpi_once_they_link_aga
     world.barrier()
     eventually(lambda: not is_pairing())
     """
-    assert len(output_of([*mpiexec(), *python(RANKS + script)]).split()) == 2
+    assert len(output_of([*MpiLauncher().command(), *python(RANKS + script)]).split()) == 2
 
 
 @needs("mpi")
@@ -329,7 +329,9 @@ def test_ranks_of_two_jobs_are_told_so(tmp_path):
     world.barrier()
     """
     host = hosts.Host(1, tmp_path)
-    launch = host.command(Path(mpiexec()[0]).with_suffix(".hydra"), "-localhost", "127.0.0.1", "-n", "2")
+    launch = host.command(
+        Path(MpiLauncher().command()[0]).with_suffix(".hydra"), "-localhost", "127.0.0.1", "-n", "2"
+    )
     try:
         with start([*launch, *python(RANKS + waiting)]) as other:
             try:
@@ -347,9 +349,9 @@ def test_ranks_of_two_jobs_are_told_so(tmp_path):
 def test_the_benchmarks_peer_gets_the_settings_that_fsmkv_gives_ucx():
     script = """
         from ucxx._lib import libucxx
-        from fsmkv.cli.bench.drivers.ucxx import Messenger
+        from benchmarks.packed import UcxxEndpoint
         make = libucxx.UCXContext
         libucxx.UCXContext = lambda settings, *more: print(*settings.items()) or make(settings, *more)
-        Messenger()
+        UcxxEndpoint()
     """
     assert "('CMA_MEMORY_INVALIDATE', 'y')" in output_of(python(script))

@@ -1,6 +1,8 @@
-"""`fsmkv bench`: fsmkv's speed beside `memcpy` and whichever peers are installed.
+"""`fsmkv bench`: fsmkv's speed on this host, beside a plain copy.
 
-A *contender* is one way to move a cache, carried out by a pair of `drivers`. Each of the `trials` is what one
-contender does for one measurement. The `plan` puts those that are compared in one *heat*, where they take
-turns. `running` gives each two processes of its own, and `reporting` shows what they found.
+A *workload* says what is moved, and a *contender* is one way to move it. A *trial* is what one contender does
+for one measurement: `trials` and `scheduler` have them. The `runner` gives each trial two processes, and runs
+those that are compared in alternating rounds. `gpu` measures device caches, and `report` shows the figures.
+
+A checkout's `benchmarks/` adds other libraries as contenders, and the project's goals.
 """

@@ -1,39 +1,52 @@
-"""The command line of `fsmkv bench`."""
+"""The command line of `fsmkv bench`. `make bench` takes the same options."""
 
+import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fsmkv.cli import output
 from fsmkv.errors import Error
+from fsmkv.runtime import arguments
+
+# The rest of the benchmark is imported when it runs, so that the other subcommands do not pay for it.
+if TYPE_CHECKING:
+    from fsmkv.cli.bench.report import AnyReport
+    from fsmkv.cli.bench.runner import Suite
 
 _WORKLOADS = "Comma-separated; all by default."
 _CONTENDERS = "Comma-separated; all by default. A name's first word stands for all that share it."
-_DEVICE = "cpu, or a GPU such as cuda or cuda:1."
-_ROUNDS = "Timed turns for each contender; by default 5, or fewer where they are long."
-_CHART = "Also draw the table of goals in this file, as SVG."
+_ROUNDS = "Timed rounds for each contender; by default 5, or fewer where they are long."
+_CHART = "Also draw the ratios on A to D in this file, as SVG."
 _SAVED = "Measure nothing, and show the report that --json gave in this file."
+
+Workloads = Annotated[list[str] | None, typer.Option("--workloads", "-w", metavar="NAMES", help=_WORKLOADS)]
+Contenders = Annotated[
+    list[str] | None, typer.Option("--contenders", "-c", metavar="NAMES", help=_CONTENDERS)
+]
+Rounds = Annotated[int | None, typer.Option("--rounds", "-r", min=1, metavar="N", help=_ROUNDS)]
+Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, or a GPU such as cuda or cuda:1.")]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")]
+ChartFile = Annotated[Path | None, typer.Option("--chart", metavar="FILE", help=_CHART)]
+Saved = Annotated[Path | None, typer.Option("--from", metavar="FILE", help=_SAVED)]
 
 
 def bench(
-    workloads: Annotated[
-        list[str] | None, typer.Option("--workloads", "-w", metavar="NAMES", help=_WORKLOADS)
-    ] = None,
-    contenders: Annotated[
-        list[str] | None, typer.Option("--contenders", "-c", metavar="NAMES", help=_CONTENDERS)
-    ] = None,
-    rounds: Annotated[int | None, typer.Option("--rounds", "-r", min=1, metavar="N", help=_ROUNDS)] = None,
-    device: Annotated[str, typer.Option(metavar="NAME", help=_DEVICE)] = "cpu",
+    workloads: Workloads = None,
+    contenders: Contenders = None,
+    rounds: Rounds = None,
+    device: Device = "cpu",
     as_json: output.AsJson = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
-    chart_file: Annotated[Path | None, typer.Option("--chart", metavar="FILE", help=_CHART)] = None,
-    saved: Annotated[Path | None, typer.Option("--from", metavar="FILE", help=_SAVED)] = None,
+    markdown: Markdown = False,
+    chart_file: ChartFile = None,
+    saved: Saved = None,
 ) -> None:
-    """Measure fsmkv's speed beside memcpy and whichever peers are installed.
+    """Measure fsmkv's speed on this host or GPU, beside a plain copy.
 
-    Every byte is checked. A failed transfer or check gives exit status 1; a missed goal does not.
+    Every byte is checked, and a failed transfer or check gives exit status 1. To measure other libraries
+    too, run `make bench` in a checkout.
 
     \b
     Workloads:
@@ -47,7 +60,6 @@ def bench(
       flight     the rate of C with many in flight
       gil        A beside busy Python
       tail       C during a stream of A
-      delay      A with 10 ms of round trip
       blocks     ten times the blocks
       scale      ten times the links and open operations
       idle       processor time at rest
@@ -57,12 +69,9 @@ def bench(
 
     \b
     Contenders:
-      memory     memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered,
-                 fsmkv-recorded, ucx-c, nixl-shm, nixl-packed-shm
-      TCP        fsmkv-tcp, sockets-auto, sockets-256k, nixl-tcp,
-                 nixl-packed-tcp, mooncake-tcp, iperf3-1, iperf3-8
-      libraries  fsmkv-ucx, ucxx-packed, fsmkv-nixl, fsmkv-nixl-direct,
-                 nixl-pieces, fsmkv-mpi, mpi-packed, mpi-datatypes
+      memory     memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded
+      TCP        fsmkv-tcp
+      libraries  fsmkv-ucx, fsmkv-nixl, fsmkv-nixl-direct, fsmkv-mpi
       on a GPU   ipc, copy, to-device, to-host, to-device-staged,
                  to-host-staged, tcp; for A, B and D
 
@@ -72,35 +81,52 @@ def bench(
       fsmkv bench --workloads A,C --contenders fsmkv,memcpy --rounds 9
       fsmkv bench --device cuda --json
     """
-    # Imported here, so that the other subcommands do not pay for them.
-    from rich.console import Console
+    from fsmkv.cli.bench import report, runner
 
-    from fsmkv.cli.bench import benchmark, plan
-    from fsmkv.cli.bench.gpu import benchmark as on_a_gpu
-    from fsmkv.cli.bench.reporting import chart, document, tables
-    from fsmkv.cli.bench.reporting.figures import DeviceReport, Report
-    from fsmkv.runtime import arguments
+    check_outputs(as_json, markdown, chart_file, device)
+    found = obtain_report(runner.SUITE, workloads or [], contenders or [], rounds, device, saved)
+    if as_json:
+        output.print_json(report.document(found))
+    else:
+        report.show(found, markdown=markdown)
+    if chart_file and isinstance(found, runner.Report):
+        report.draw(chart_file, report.bars(found), found.machine)
+    output.finish(ok=found.ok)
 
-    report: Report | DeviceReport
-    progress = partial(typer.echo, err=True)
+
+def check_outputs(as_json: bool, markdown: bool, chart_file: Path | None, device: str) -> None:
+    """Refuse before the run, and not minutes later."""
     with output.refusing_unusable_input():
         if as_json and markdown:
             raise Error("choose one of --json and --markdown")
+        if chart_file and device != "cpu":
+            raise Error("there is no chart of a run on a GPU")
+        if chart_file and not _is_writable(chart_file):
+            raise Error(f"the chart cannot be written to {str(chart_file)!r}")
+
+
+def _is_writable(path: Path) -> bool:
+    is_new = path.parent.is_dir() and not path.exists()
+    return not path.is_dir() and os.access(path.parent if is_new else path, os.W_OK)
+
+
+def obtain_report(
+    suite: "Suite",
+    workloads: list[str],
+    contenders: list[str],
+    rounds: int | None,
+    device: str,
+    saved: Path | None,
+) -> "AnyReport":
+    """Measure on the host or a GPU, or read what an earlier run saved."""
+    from fsmkv.cli.bench import gpu, report, runner
+
+    progress = partial(typer.echo, err=True)
+    with output.refusing_unusable_input():
         if saved and (workloads or contenders or rounds or device != "cpu"):
             raise Error("--from shows a whole report, so it takes no choice of what to measure")
-        if chart_file:
-            chart.require_place(chart_file, on_a_gpu=device != "cpu")
         if saved:
-            report = document.load(saved)
-        elif (gpu := arguments.device(device)) is None:
-            report = benchmark.run(plan.plan(workloads or [], contenders or [], rounds), progress)
-        else:
-            report = on_a_gpu.run(gpu, workloads or [], contenders or [], rounds, progress)
-
-    if as_json:
-        output.print_json(document.of(report))
-    else:
-        tables.show(report, Console(highlight=False), markdown=markdown)
-    if chart_file and isinstance(report, Report):
-        chart_file.write_text(chart.as_svg(report), encoding="utf-8")
-    output.finish(ok=report.ok)
+            return report.load(saved)
+        if (number := arguments.device(device)) is None:
+            return runner.run(suite.plan(workloads, contenders, rounds), progress)
+        return gpu.run(number, workloads, contenders, rounds, progress)

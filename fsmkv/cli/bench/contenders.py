@@ -1,52 +1,58 @@
-"""Who takes part, and with which settings."""
+"""The ways to move a cache that are measured: a plain `memcpy`, and fsmkv on each of its transports.
 
+A contender's sender and receiver are made in its trial's own processes, so only they load its library.
+"""
+
+import contextlib
+import importlib
+import math
+import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import metadata
-from typing import Any, Literal
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, Protocol
 
 import attrs
+import numpy as np
 
-from fsmkv.cli.bench.drivers import (
-    base,
-    engine,
-    memcpy,
-    mooncake,
-    mpi,
-    nixl,
-    nixl_packed,
-    packed,
-    scattered,
-    sockets,
-    ucx,
-    ucxx,
+import fsmkv
+from fsmkv.cli.bench.workloads import (
+    Pool,
+    Transfer,
+    TrialError,
+    Workload,
+    moved_part,
+    pool_in,
+    private_memory,
+    source_in,
 )
-from fsmkv.cli.bench.errors import UnavailableError
-from fsmkv.cli.bench.running import isolation
-from fsmkv.cli.bench.trials import long_link
-from fsmkv.cli.bench.workloads import KIB, Workload
+from fsmkv.native import Mapping as MappedMemory
+from fsmkv.native import linux, memcpy_pieces
 
 Medium = Literal["shm", "tcp", "ucx", "nixl", "mpi"]
+
+UCX_ON_LOOPBACK = {"UCX_NET_DEVICES": "lo"}
+_BLOCK_TOKENS = 16
+_MOST_HEAD_DIM = 128
+
+
+class UnavailableError(Exception):
+    """This host cannot run a trial. It is skipped, and the run is none the worse."""
 
 
 @attrs.frozen
 class Package:
-    """A peer's package on PyPI, at the version that its settings were chosen for."""
+    """A distribution that a contender needs, and what to give `pip install` to get it."""
 
     name: str
-    version: str
-    needs_its_dependencies: bool = False
-
-    @property
-    def requirement(self) -> str:
-        return f"{self.name}=={self.version}"
-
-    @property
-    def pip_arguments(self) -> list[str]:
-        """Some peers declare gigabytes of dependencies that a transfer between host pools never loads."""
-        return [self.requirement] if self.needs_its_dependencies else ["--no-deps", self.requirement]
+    pip_arguments: tuple[str, ...]
 
     def require(self) -> None:
         if not any(metadata.distributions(name=self.name)):
@@ -54,39 +60,86 @@ class Package:
             raise UnavailableError(f"not installed; get it with: {install}")
 
 
+class Launcher:
+    """How a trial's processes are started. This one starts them as they are."""
+
+    def command(self) -> tuple[str, ...]:
+        """The words to put before theirs. Raises `UnavailableError`."""
+        return ()
+
+    def prepare(self) -> None:
+        """Runs in the new process, before the trial does."""
+
+
+class MpiLauncher(Launcher):
+    """Two ranks under MPICH's launcher for one host, which unlike its usual one listens on no port."""
+
+    def command(self) -> tuple[str, ...]:
+        Package("mpich", ("mpich",)).require()
+        (found,) = [file for file in metadata.files("mpich") or () if file.name == "mpiexec.gforker"]
+        return str(found.locate()), "-n", "2"
+
+
 @attrs.frozen(kw_only=True)
-class Entrant:
-    """Who a trial measures. It is compared with the others that use the same medium."""
+class Contender:
+    """What a trial measures. It is compared with the others that use the same medium."""
 
     name: str
     medium: Medium
     package: Package | None = None
     environment: Mapping[str, str] = attrs.field(factory=dict)
-    isolated: bool = False
+    launcher: Launcher = attrs.field(factory=Launcher)
 
     def require(self) -> None:
         """Raise `UnavailableError` if it is plain, without starting it, that this host cannot run it."""
         if self.package:
             self.package.require()
-        if self.isolated:
-            isolation.launcher()
-        if self.medium == "mpi":
-            mpiexec()
+        self.launcher.command()
 
 
 @attrs.frozen(kw_only=True)
-class Contender(Entrant):
-    """One way to move a cache."""
+class CacheContender(Contender):
+    """One that moves blocks between two pools, and so can run any workload."""
 
-    sender: Callable[[Workload], base.Sender]
-    receiver: Callable[[Workload, Any], base.Receiver]
+    sender: "Callable[[Workload], Sender]"
+    receiver: "Callable[[Workload, Any], Receiver]"
 
 
-def mpiexec() -> tuple[str, ...]:
-    """MPICH's launcher for one host, which unlike its usual one listens on no port."""
-    MPICH.require()
-    (found,) = [file for file in metadata.files(MPICH.name) or () if file.name == "mpiexec.gforker"]
-    return str(found.locate()), "-n", "2"
+class Sender(Protocol):
+    """Owns the source pool, in the prefill process. The defaults suit memory that is read one-sidedly."""
+
+    pool: Pool
+    contact: Any  # What the receiver needs in order to reach the pool.
+
+    def meet(self, contact: Any) -> None:
+        """Learn the receiver's `contact`, before the first round."""
+        return
+
+    def offer(self, transfers: list[Transfer]) -> None:
+        """Get ready for a round's transfers. This is not timed."""
+        return
+
+    def serve(self, decode: Connection) -> None:
+        """Do the source's share of the round, which is over when `decode` is readable."""
+        return
+
+    def close(self) -> None:
+        """Release whatever would outlive the process."""
+        return
+
+
+class Receiver(Protocol):
+    """Owns the destination pool, in the decode process."""
+
+    pool: Pool
+    contact: Any = None  # Only a sender that writes needs one.
+
+    def pull(self, transfer: Transfer) -> None:
+        """Go from block ids to delivered bytes. This call is what is timed."""
+
+    def close(self) -> None:
+        """Release whatever would outlive the process."""
+        return
 
 
 def family_of(name: str) -> str:
@@ -94,146 +147,223 @@ def family_of(name: str) -> str:
     return name.partition("-")[0]
 
 
-NIXL = Package("nixl-cu12", "1.5.1")
-MOONCAKE = Package("mooncake-transfer-engine-non-cuda", "0.3.13.post1")
-LIBUCX = Package("libucx-cu12", "1.21.0")  # The newest that UCXX takes.
-UCXX = Package("ucxx-cu12", "0.52.0", needs_its_dependencies=True)
-MPI4PY = Package("mpi4py", "4.1.2")
-MPICH = Package("mpich", "5.0.2")
-PACKAGES = (NIXL, MOONCAKE, LIBUCX, UCXX, MPI4PY, MPICH)
+def load(module: str, advice: str) -> ModuleType:
+    """Import a library. One that is installed but does not load is skipped."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"does not load ({error}); {advice}") from error
 
 
-def _memcpy(threads: int) -> Contender:
-    receiver = partial(memcpy.Receiver, threads=threads)
-    return Contender(name=f"memcpy-{threads}", medium="shm", sender=memcpy.Sender, receiver=receiver)
+def start_mpi() -> Any:
+    """mpi4py's `MPI`. The first call returns only when both ranks have made it."""
+    return load("mpi4py.MPI", advice="get it with: pip install '.[mpi]' mpich")
 
 
-def _fsmkv(name: str, medium: Medium, *, registered: bool = False, recorded: bool = False) -> Contender:
-    return Contender(
-        name=name,
-        medium=medium,
-        sender=partial(engine.Sender, transport=medium, registered=registered, recorded=recorded),
-        receiver=partial(engine.Receiver, transport=medium, registered=registered, recorded=recorded),
+class MemcpySender(Sender):
+    def __init__(self, workload: Workload) -> None:
+        descriptor, memory = _shared_pool(workload)
+        self.pool = source_in(memoryview(memory), workload)
+        self.contact = f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+class MemcpyReceiver(Receiver):
+    """A C loop of `memcpy` between two shared pools, with no protocol around it."""
+
+    def __init__(self, workload: Workload, contact: str, *, threads: int) -> None:
+        self._workload = workload
+        with open(contact, "r+b") as file:  # Only a writable mapping is faulted in at once.
+            self._source = MappedMemory(file.fileno(), workload.pool_bytes, True)
+        self._destination = memoryview(_shared_pool(workload)[1])
+        self.pool = pool_in(self._destination, workload)
+        self._shares = [
+            slice(workload.pieces * thread // threads, workload.pieces * (thread + 1) // threads)
+            for thread in range(threads)
+        ]
+        self._helpers = ThreadPoolExecutor(threads)
+
+    def pull(self, transfer: Transfer) -> None:
+        written = self._workload.piece_indices(transfer.destination)
+        read = self._workload.source.piece_indices(transfer.source) * self._workload.tp
+
+        def copy(share: slice) -> None:
+            memcpy_pieces(
+                self._destination,
+                written[share].data,
+                self._source,
+                read[share].data,
+                self._workload.piece_bytes,
+            )
+
+        own, *others = self._shares
+        helping = [self._helpers.submit(copy, share) for share in others]
+        copy(own)
+        for helper in helping:
+            helper.result()
+
+
+def _shared_pool(workload: Workload) -> tuple[int, MappedMemory]:
+    """Mapped as a cache that fsmkv allocates is, so that it has huge pages just when that does."""
+    descriptor = linux.memfd_create("pool")
+    return descriptor, MappedMemory(descriptor, workload.pool_bytes, True)
+
+
+class _EngineSide:
+    """fsmkv itself, through the public API and with default settings."""
+
+    def __init__(
+        self, workload: Workload, *, registered: bool = False, recorded: bool = False, **options: Any
+    ) -> None:
+        self._resources = contextlib.ExitStack()
+        self._trace = None
+        if recorded:
+            folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="fsmkv-bench-"))
+            self._trace = Path(folder, "trace.jsonl")
+        self.engine = self._resources.enter_context(fsmkv.Engine(record=self._trace, **options))
+        self.cache = (register if registered else allocate)(self.engine, workload)
+        self.pool = pool_of(self.cache)
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class EngineSender(_EngineSide, Sender):
+    def __init__(self, workload: Workload, **options: Any) -> None:
+        super().__init__(workload.source, **options)
+        self.pool = moved_part(self.pool, workload)
+        self.contact = self.engine.address
+        self._keep = workload.tp > 1  # Only one of the destination's ranks will come.
+        self._offers: list[fsmkv.Operation] = []
+
+    def offer(self, transfers: list[Transfer]) -> None:
+        self._offers = [
+            self.engine.offer(each.key, self.cache, each.source.tolist(), keep=self._keep)
+            for each in transfers
+        ]
+
+    def serve(self, decode: Connection) -> None:
+        decode.poll(None)  # The engine's own threads do the serving.
+        if self._keep:
+            withdraw(self._offers)
+        else:
+            require_success(offer.wait() for offer in self._offers)
+        if self._trace:
+            require_recording(self.engine)
+
+
+class EngineReceiver(_EngineSide, Receiver):
+    def __init__(self, workload: Workload, contact: str, **options: Any) -> None:
+        super().__init__(workload, **options)
+        self.source = contact
+
+    def start(self, transfer: Transfer) -> fsmkv.Operation:
+        return self.engine.pull(self.source, transfer.key, self.cache, transfer.destination.tolist())
+
+    def pull(self, transfer: Transfer) -> None:
+        require_success([self.start(transfer).wait()])
+
+
+def layout_of(workload: Workload) -> fsmkv.Layout:
+    """K and V count as layers of their own: side by side in a block, they would merge into one piece."""
+    token_elements = workload.source.block_bytes // (_BLOCK_TOKENS * np.float16().itemsize)
+    head_dim = math.gcd(token_elements, _MOST_HEAD_DIM)
+    return fsmkv.Layout(
+        layers=workload.layers,
+        kv=1,
+        kv_heads=token_elements // head_dim,
+        head_dim=head_dim,
+        dtype="float16",
+        block_tokens=_BLOCK_TOKENS,
+        tp=workload.tp,
     )
 
 
-def _fsmkv_over(transport: str, medium: Medium, package: Package) -> Contender:
-    return Contender(
-        name=f"fsmkv-{transport}",
-        medium=medium,
-        sender=partial(engine.Sender, transport=transport),
-        receiver=partial(engine.Receiver, transport=transport),
-        package=package,
-        environment={"UCX_NET_DEVICES": "lo"},
+def allocate(engine: fsmkv.Engine, workload: Workload, device: str = "cpu") -> fsmkv.Cache:
+    order = "HND" if workload.rows == 1 else "NHD"
+    return engine.allocate(layout_of(workload), blocks=workload.pool_blocks, order=order, device=device)
+
+
+def register(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
+    """A cache in the same kind of memory that other libraries are given."""
+    layout = layout_of(workload)
+    elements = np.frombuffer(private_memory(workload), np.float16)
+    blocks = workload.layers, workload.pool_blocks, 1
+    if workload.rows == 1:
+        return engine.register(layout, list(elements.reshape(*blocks, -1, _BLOCK_TOKENS, layout.head_dim)))
+    return engine.register(
+        layout, list(elements.reshape(*blocks, _BLOCK_TOKENS, -1, layout.head_dim).swapaxes(3, 4))
     )
 
 
-def _messages(
-    name: str,
-    medium: Medium,
-    package: Package,
-    messenger: type[packed.Messenger],
-    sides: tuple[type[packed.Sender], type[packed.Receiver]] = (packed.Sender, packed.Receiver),
-) -> Contender:
-    return Contender(
-        name=name,
-        medium=medium,
-        sender=partial(sides[0], messenger=messenger),
-        receiver=partial(sides[1], messenger=messenger),
-        package=package,
-        environment={"UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y"},
-    )
+def pool_of(cache: fsmkv.Cache) -> Pool:
+    return [layer.ravel("K").reshape(cache.blocks, -1).view(np.uint64) for layer in cache.layers]
 
 
-def _in_c(
-    name: str, medium: Medium, carrier: Callable[[], scattered.Carrier], package: Package | None = None
-) -> Contender:
-    return Contender(
-        name=name,
-        medium=medium,
-        sender=partial(scattered.Sender, carrier=carrier),
-        receiver=partial(scattered.Receiver, carrier=carrier),
-        package=package,
-        environment={"UCX_NET_DEVICES": "lo"},
-    )
+def require_success(outcomes: Iterable[fsmkv.Outcome | None]) -> None:
+    for outcome in outcomes:
+        if outcome is None:
+            raise TrialError("an operation gave no outcome")
+        if not outcome.ok:
+            raise TrialError(f"{outcome.status.name}: {outcome.reason}")
 
 
-def _nixl(name: str, medium: Medium) -> Contender:
-    over_tcp = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
-    return Contender(
-        name=name,
-        medium=medium,
-        sender=nixl.Sender,
-        receiver=partial(nixl.Receiver, asks_for_writes=medium == "tcp"),
-        package=NIXL,
-        environment={"NIXL_LOG_LEVEL": "ERROR", "UCX_NET_DEVICES": "lo"}
-        | (over_tcp if medium == "tcp" else {}),
-    )
+def require_recording(engine: fsmkv.Engine) -> None:
+    """A trace that has stopped costs nothing, and would flatter the figures."""
+    if (state := engine.stats()["trace"]) != "recording":
+        raise TrialError(f"the trace has {state}")
 
 
-def _nixl_packed(medium: Medium) -> Contender:
+def keep_busy(engine: fsmkv.Engine, count: int, in_flight: int, start: Callable[[int], object]) -> None:
+    """See `count` operations through, starting the next as soon as one ends."""
+    begun = ended = 0
+    while ended < count:
+        while begun < min(count, ended + in_flight):
+            start(begun)
+            begun += 1
+        outcomes = engine.poll(None)
+        require_success(outcomes)
+        ended += len(outcomes)
+
+
+def withdraw(kept_offers: Iterable[fsmkv.Operation]) -> None:
+    for offer in kept_offers:
+        offer.cancel()
+        offer.wait()
+
+
+def _memcpy(threads: int) -> CacheContender:
+    receiver = partial(MemcpyReceiver, threads=threads)
+    return CacheContender(name=f"memcpy-{threads}", medium="shm", sender=MemcpySender, receiver=receiver)
+
+
+def engine_contender(name: str, medium: Medium, **options: Any) -> CacheContender:
+    """The options are `registered`, `recorded` and `Engine`'s. The transport defaults to the medium."""
+    options = {"transport": medium} | options
+    sender, receiver = partial(EngineSender, **options), partial(EngineReceiver, **options)
+    return CacheContender(name=name, medium=medium, sender=sender, receiver=receiver)
+
+
+def _over_a_library(transport: str, medium: Medium, distribution: str) -> CacheContender:
     return attrs.evolve(
-        _nixl(f"nixl-packed-{medium}", medium),
-        sender=partial(nixl_packed.Sender, writes=medium == "tcp"),
-        receiver=partial(nixl_packed.Receiver, writes=medium == "tcp"),
+        engine_contender(f"fsmkv-{transport}", medium, transport=transport),
+        package=Package(distribution, (f".[{medium}]",)),
+        environment=UCX_ON_LOOPBACK,
+        launcher=MpiLauncher() if medium == "mpi" else Launcher(),
     )
 
 
-FSMKV_SHM = _fsmkv("fsmkv-shm", "shm")
-FSMKV_RECORDED = _fsmkv("fsmkv-recorded", "shm", recorded=True)
-FSMKV_TCP = _fsmkv("fsmkv-tcp", "tcp")
-
-_FAR_OFF: dict[str, Any] = {
-    "transport": "tcp",
-    "listen": f"{long_link.NEAR}:0",
-    "advertise": long_link.FAR,
-    "secret": False,
-}
-FSMKV_TCP_FAR_OFF = attrs.evolve(
-    FSMKV_TCP,
-    sender=partial(engine.Sender, **_FAR_OFF),
-    receiver=partial(engine.Receiver, **_FAR_OFF),
-    isolated=True,
-)
-IPERF = tuple(Entrant(name=f"iperf3-{streams}", medium="tcp", isolated=True) for streams in (1, 8))
-
+FSMKV_SHM = engine_contender("fsmkv-shm", "shm")
+FSMKV_RECORDED = engine_contender("fsmkv-recorded", "shm", recorded=True)
+FSMKV_TCP = engine_contender("fsmkv-tcp", "tcp")
 CONTENDERS = (
     _memcpy(threads=1),
     _memcpy(threads=2),
     FSMKV_SHM,
-    _fsmkv("fsmkv-registered", "shm", registered=True),
+    engine_contender("fsmkv-registered", "shm", registered=True),
     FSMKV_RECORDED,
-    _in_c("ucx-c", "shm", ucx.Carrier, LIBUCX),
-    _nixl("nixl-shm", "shm"),
-    _nixl_packed("shm"),
     FSMKV_TCP,
-    _in_c("sockets-auto", "tcp", partial(sockets.Carrier, buffer_bytes=None)),
-    _in_c("sockets-256k", "tcp", partial(sockets.Carrier, buffer_bytes=256 * KIB)),
-    _nixl("nixl-tcp", "tcp"),
-    _nixl_packed("tcp"),
-    Contender(
-        name="mooncake-tcp",
-        medium="tcp",
-        sender=mooncake.Sender,
-        receiver=mooncake.Receiver,
-        package=MOONCAKE,
-        environment={
-            "MC_LOG_LEVEL": "ERROR",
-            "MC_FORCE_TCP": "1",
-            "MC_TCP_BIND_ADDRESS": "127.0.0.1",
-            "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-            "MC_TCP_LANES_PER_PEER": "16",
-            "MC_TCP_PROTO": "1",  # The older framing, which is the faster.
-            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # The default refuses A's and B's batches.
-        },
-        isolated=True,  # It listens on every interface.
-    ),
-    _fsmkv_over("ucx", "ucx", UCXX),
-    _messages("ucxx-packed", "ucx", UCXX, ucxx.Messenger),
-    _fsmkv_over("nixl", "nixl", NIXL),
-    _fsmkv_over("nixl-direct", "nixl", NIXL),
-    _nixl("nixl-pieces", "nixl"),
-    _fsmkv_over("mpi", "mpi", MPI4PY),
-    _messages("mpi-packed", "mpi", MPI4PY, mpi.Messenger),
-    _messages("mpi-datatypes", "mpi", MPI4PY, mpi.Messenger, (mpi.TypedSender, mpi.TypedReceiver)),
+    _over_a_library("ucx", "ucx", "ucxx-cu12"),
+    _over_a_library("nixl", "nixl", "nixl-cu12"),
+    _over_a_library("nixl-direct", "nixl", "nixl-cu12"),
+    _over_a_library("mpi", "mpi", "mpi4py"),
 )

@@ -1,7 +1,15 @@
-"""What is moved: the shape of the pools, and which of their blocks each transfer takes."""
+"""What is moved: the shape of the pools, the blocks that each transfer takes, and the check of what arrived.
 
+A word of a source is the sum of two marks, one for its layer and block and one for its place in the block,
+so no two are alike. A destination is blank before a transfer, because each check wipes what it has read:
+bytes left by an earlier transfer cannot pass for new ones.
+"""
+
+import contextlib
 import functools
 import itertools
+import math
+import mmap
 from collections.abc import Iterator
 
 import attrs
@@ -12,6 +20,17 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 Blocks = NDArray[np.int64]
+Words = NDArray[np.uint64]
+Pool = list[Words]  # A `[block, word]` view of each layer; a sliced source's is `[block, row, word]`.
+
+# Multiplying by an odd number keeps words distinct, and this one spreads a count over all eight bytes.
+SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+# Checking is several times faster in steps that stay in the processor's cache.
+_STEP_BYTES = 256 * KIB
+
+
+class TrialError(Exception):
+    """A transfer failed or delivered the wrong bytes."""
 
 
 @attrs.frozen(eq=False)
@@ -40,7 +59,7 @@ class Workload:
     rows: int = 1
     tp: int = 1
     pool_bytes: int = 512 * MIB  # Far more than a processor's caches hold.
-    transfers_per_turn: int = 1
+    transfers_per_round: int = 1
 
     @functools.cached_property
     def source(self) -> "Workload":
@@ -86,17 +105,17 @@ class Workload:
             )
             yield Transfer(f"{self.name}-{number}", source, destination)
 
-    def turns(self) -> Iterator[list[Transfer]]:
-        """The same series, a turn's worth at a time."""
+    def rounds(self) -> Iterator[list[Transfer]]:
+        """The same series, a round's worth at a time."""
         transfers = self.transfers()
         while True:
-            yield list(itertools.islice(transfers, self.transfers_per_turn))
+            yield list(itertools.islice(transfers, self.transfers_per_round))
 
 
-A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_turn=2)
-B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_turn=3)
-C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_turn=100)
-D = Workload(name="D", blocks=64, rows=16, piece_bytes=512, tp=4, transfers_per_turn=3)
+A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_round=2)
+B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_round=3)
+C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_round=100)
+D = Workload(name="D", blocks=64, rows=16, piece_bytes=512, tp=4, transfers_per_round=3)
 
 
 def _in_pieces_of(name: str, piece_bytes: int) -> Workload:
@@ -109,10 +128,76 @@ def _in_pieces_of(name: str, piece_bytes: int) -> Workload:
         blocks=blocks,
         piece_bytes=piece_bytes,
         pool_bytes=pool_bytes,
-        transfers_per_turn=2,
+        transfers_per_round=2,
     )
 
 
 # None is a size of A to D, and some are not powers of two.
 _SWEPT = {"128B": 128, "768B": 768, "2KiB": 2 * KIB, "12KiB": 12 * KIB, "192KiB": 192 * KIB, "2MiB": 2 * MIB}
 SWEEP = {name: _in_pieces_of(name, size) for name, size in _SWEPT.items()}
+
+
+def private_memory(workload: Workload) -> mmap.mmap:
+    """Ordinary process memory, in huge pages where the kernel has them."""
+    memory = mmap.mmap(-1, workload.pool_bytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def pool_in(memory: mmap.mmap | memoryview, workload: Workload) -> Pool:
+    return list(np.frombuffer(memory, np.uint64).reshape(workload.layers, workload.pool_blocks, -1))
+
+
+def source_in(memory: mmap.mmap | memoryview, workload: Workload) -> Pool:
+    return moved_part(pool_in(memory, workload.source), workload)
+
+
+def moved_part(source: Pool, workload: Workload) -> Pool:
+    if workload.tp == 1:
+        return source
+    return [view.reshape(len(view), workload.rows, workload.tp, -1)[:, :, 0] for view in source]
+
+
+def fill(pool: Pool, first_block: int = 0) -> None:
+    """Make `pool` a source, or the part of a larger one that starts at `first_block`."""
+    blocks, *block = pool[0].shape
+    word_marks = _word_marks(math.prod(block)).reshape(block)
+    for layer, view in enumerate(pool):
+        block_marks = _block_marks(layer, first_block + np.arange(blocks))
+        np.add(block_marks.reshape(blocks, *[1] * len(block)), word_marks, out=view)
+
+
+def wipe(pool: Pool) -> None:
+    """Make `pool` a destination. This also faults its pages in, ahead of any timing."""
+    for view in pool:
+        view.fill(0)
+
+
+def check_and_wipe(pool: Pool, transfer: Transfer) -> None:
+    """Raise unless every byte of `transfer` arrived, and leave its blocks blank again."""
+    word_marks = _word_marks(pool[0].shape[1])
+    step = max(1, _STEP_BYTES // word_marks.nbytes)
+    for layer, view in enumerate(pool):
+        for start in range(0, len(transfer.source), step):
+            blocks = transfer.destination[start : start + step]
+            errors = view[blocks]
+            errors -= _block_marks(layer, transfer.source[start : start + step])
+            errors -= word_marks
+            if errors.any():
+                row, word = np.argwhere(errors)[0]
+                raise TrialError(
+                    f"transfer {transfer.key} left wrong bytes in layer {layer}, block {blocks[row]}, "
+                    f"in the word at offset {word * view.itemsize}"
+                )
+            view[blocks] = 0
+
+
+def _block_marks(layer: int, blocks: Blocks) -> Words:
+    """A column, with a mark for each block."""
+    return (((layer + 1) << 52) + (blocks << 24)).astype(np.uint64)[:, np.newaxis] * SCRAMBLE
+
+
+def _word_marks(words: int) -> Words:
+    """A row, with a mark for each place in a block."""
+    return np.arange(words, dtype=np.uint64) * SCRAMBLE

@@ -1,1 +1,0 @@
-"""`fsmkv bench --device cuda`: each route that a device cache takes, against CUDA's own contiguous copy."""

@@ -1,0 +1,373 @@
+"""A report as JSON, as tables for a terminal or a page, and as a chart."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from fsmkv.cli import output
+from fsmkv.cli.bench.contenders import family_of
+from fsmkv.cli.bench.gpu import DeviceReport, DeviceSpeed
+from fsmkv.cli.bench.runner import Absence, Machine, Ratio, Report, Spread, kind_of
+from fsmkv.cli.bench.scheduler import Timings
+from fsmkv.cli.bench.trials import Daemon, Layerwise, Replaying, Speed
+from fsmkv.cli.bench.workloads import SWEEP
+from fsmkv.errors import Error
+
+AnyReport = Report | DeviceReport
+
+_QUIET_CORES = 0.2
+_COLUMNS = {"A": "32 KiB pieces", "B": "4 KiB pieces", "D": "512 B pieces", "C": "latency"}
+_LEAST, _MOST = 1 / 4, 64  # A bar stops at these, and its label does not.
+_WIDTH, _LABEL_WIDTH, _COLUMN_WIDTH, _BAR_WIDTH = 840, 200, 160, 132
+_ROW_HEIGHT, _TOP = 22, 74
+# Each of these colours can be read on white and on near black.
+_STYLE = """
+text { font: 13px system-ui, sans-serif; fill: #767d86 }
+line { stroke: #767d86 }
+.head { font-weight: 600 }
+.small { font-size: 11px }
+.reached { fill: #3b8eda }
+.short { fill: #dd7a1f }
+rect { opacity: .65 }
+.axis { opacity: .45 }
+.mark { stroke-width: 2 }
+"""
+
+
+class _PromisedSpeed(msgspec.Struct, frozen=True):
+    """From the call to its outcome, one transfer at a time."""
+
+    workload: str
+    contender: str
+    bytes: int
+    median_seconds: float
+    bytes_per_second: float
+
+
+class Document(msgspec.Struct, frozen=True, kw_only=True):
+    """What `--json` prints and `--from` reads: a few fields that are promised, and the whole report."""
+
+    ok: bool
+    machine: Machine
+    versions: dict[str, str]
+    speeds: list[_PromisedSpeed]
+    skipped: list[Absence]
+    failed: list[Absence]
+    details: Any
+    """The report, whose shape follows the measurements from one release to the next."""
+
+
+class _Saved(msgspec.Struct):
+    details: Report
+
+
+def document(report: AnyReport) -> Document:
+    speeds = (
+        report.speed if isinstance(report, Report) else [it for it in report.speed if it.timing == "whole"]
+    )
+    return Document(
+        ok=report.ok,
+        machine=report.machine,
+        versions=report.versions,
+        speeds=msgspec.convert(speeds, list[_PromisedSpeed], from_attributes=True),
+        skipped=report.skipped if isinstance(report, Report) else [],
+        failed=report.failed,
+        details=report,
+    )
+
+
+def load(path: Path) -> Report:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Saved).details
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise Error(
+            f"{str(path)!r} cannot be read as this version's --json report of a run on the CPU: {error}"
+        ) from None
+
+
+def show(report: AnyReport, *more: Table, markdown: bool = False) -> None:
+    """Print the report, with any `more` tables after its own."""
+    console, machine = Console(highlight=False), report.machine
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    console.out(
+        f"{machine.processor}, {machine.cores} cores, Linux {machine.kernel}, Python {machine.python}"
+    )
+    if isinstance(report, DeviceReport):
+        console.out(f"{report.gpu}, {versions}")
+        tables, skipped = [_device_speeds(report.speed)], []
+    else:
+        console.out(versions)
+        tables, skipped = _host_tables(report, markdown), report.skipped
+    for table in *tables, *more:
+        if table.rows:
+            console.line()
+            if markdown:
+                console.out(_in_markdown(table))
+            else:
+                console.print(table)
+    if isinstance(report, Report) and report.other_work > _QUIET_CORES:
+        console.out(
+            f"\nOther processes kept {report.other_work:.1f} cores busy, so do not trust these figures."
+        )
+    if absences := [*_absences("Skipped", skipped), *_absences("FAILED", report.failed)]:
+        console.out("", *absences, sep="\n")
+
+
+def _in_markdown(table: Table) -> str:
+    title, table.title = table.title, None
+    table.box, table.show_edge, table.pad_edge, table.collapse_padding = box.MARKDOWN, True, True, False
+    unwrapped = Console(width=1000, color_system=None)
+    with unwrapped.capture() as rows:
+        unwrapped.print(table)
+    return f"{title}:\n\n{rows.get().strip()}"
+
+
+def _host_tables(report: Report, by_columns: bool) -> list[Table]:
+    """A page has room for a column to each workload, and a terminal has not."""
+    return [
+        *(_in_columns(report) if by_columns else [_speeds(report.speed), _ratios(report.ratios)]),
+        _timings(report.timings),
+        _layerwise(report.layerwise),
+        _replay(report.replay),
+        _daemon(report.daemon),
+    ]
+
+
+def _in_columns(report: Report) -> Iterator[Table]:
+    others = sorted({each.workload for each in report.speed} - {*_COLUMNS, *SWEEP})
+    for names in list(_COLUMNS), list(SWEEP), others:
+        speeds: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+        for speed in report.speed:
+            figure = (
+                _duration(speed.median_seconds)
+                if speed.workload == "C"
+                else f"{speed.bytes_per_second / 1e9:.2f}"
+            )
+            speeds[(speed.contender,)][speed.workload] = figure
+        yield _grid("GB/s, or the time of a transfer", ["contender"], names, speeds)
+
+        compared: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+        for each in report.ratios:
+            figure = f"{format_ratio(each.ratio)} ({format_spread(each.spread)})"
+            compared[each.contender, kind_of(each.against)][each.workload] = figure
+        yield _grid("Times as fast (spread)", ["contender", "against"], names, compared)
+
+    lost = [each for each in report.ratios if each.ratio < 1 and family_of(each.against) != "fsmkv"]
+    yield _ratios(lost, "Where fsmkv is slower")
+
+
+def _grid(
+    title: str, labels: list[str], names: list[str], rows: dict[tuple[str, ...], dict[str, str]]
+) -> Table:
+    names = [name for name in names if any(name in row for row in rows.values())]
+    table = new_table(title, labels, names)
+    for label, row in rows.items():
+        if any(name in row for name in names):
+            table.add_row(*label, *(row.get(name, "") for name in names))
+    return table
+
+
+def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
+    numbers = ["GB/s", "fsmkv", "CUDA", "ratio"]
+    table = new_table("Against one contiguous copy", ["route", "", "timing"], numbers)
+    for each in speeds:
+        times = map(_duration, (each.median_seconds, each.baseline_seconds))
+        table.add_row(
+            each.contender,
+            each.workload,
+            each.timing,
+            f"{each.bytes_per_second / 1e9:.1f}",
+            *times,
+            f"{each.ratio:.2f}",
+        )
+    return table
+
+
+def _speeds(speeds: list[Speed]) -> Table:
+    table = new_table(
+        "From the call to its outcome", ["workload", "contender"], ["GB/s", "median", "min", "p99"]
+    )
+    for speed in speeds:
+        times = map(_duration, (speed.median_seconds, speed.min_seconds, speed.p99_seconds))
+        table.add_row(speed.workload, speed.contender, f"{speed.bytes_per_second / 1e9:.2f}", *times)
+    return table
+
+
+def _ratios(results: list[Ratio], title: str = "Times as fast as each other contender") -> Table:
+    table = new_table(title, ["workload", "contender", "against"], ["ratio", "spread"])
+    for ratio in results:
+        table.add_row(
+            ratio.workload,
+            ratio.contender,
+            ratio.against,
+            format_ratio(ratio.ratio),
+            format_spread(ratio.spread),
+        )
+    return table
+
+
+def _timings(results: list[Timings]) -> Table:
+    table = new_table("Times that a scheduler feels", ["workload", "contender", "what"], ["samples", "time"])
+    for each in results:
+        for what, timing in each.times.items():
+            label = what if timing.percentile == 50 else f"{what}, p{timing.percentile}"
+            table.add_row(
+                each.workload, each.contender, label, f"{timing.count:,}", _duration(timing.seconds)
+            )
+    return table
+
+
+def _layerwise(results: list[Layerwise]) -> Table:
+    table = new_table("Left after the last layer", ["contender"], ["compute", "serial", "left", "share"])
+    for each in results:
+        times = map(_duration, (each.compute_seconds, each.serial_seconds, each.left_seconds))
+        table.add_row(each.contender, *times, f"{each.share:.1%}")
+    return table
+
+
+def _replay(results: list[Replaying]) -> Table:
+    numbers = ["transfers", "traces", "memory", "recorded", "both", "one", "ratio"]
+    table = new_table("Replay of small transfers at full load", [], numbers)
+    for each in results:
+        sizes = map(output.size, (each.trace_bytes, each.peak_memory_bytes))
+        durations = each.recording_seconds, each.joined_seconds, each.replay_seconds
+        times = (f"{seconds:.2f} s" for seconds in durations)
+        table.add_row(f"{each.transfers:,}", *sizes, *times, f"{each.ratio:.2f}")
+    return table
+
+
+def _daemon(results: list[Daemon]) -> Table:
+    table = new_table("Sharing a device under the daemon", ["what", "against"], ["median", "ratio"])
+    for each in results:
+        for what, against, figure in (
+            ("registration", "a heartbeat period", each.registration),
+            ("a plain worker's", "a heartbeat period", each.plain_registration),
+            ("lock and release", f"flock's {each.lock.unit_seconds * 1e6:.1f} us", each.lock),
+            ("a killed holder's lock", "the timeout", each.recovery),
+            ("processor time, idle", "a second", each.idle),
+        ):
+            table.add_row(what, against, _duration(figure.seconds), f"{figure.ratio:.3g}")
+    return table
+
+
+def _absences(heading: str, absences: list[Absence]) -> Iterator[str]:
+    missed = defaultdict(list)
+    for absence in absences:
+        missed[absence.contender, absence.reason].append(absence.workload)
+    for (contender, reason), names in missed.items():
+        yield f"{heading} {contender} on {', '.join(names)}: {reason}"
+
+
+def new_table(title: str, labels: Sequence[str], numbers: Sequence[str]) -> Table:
+    columns = [*map(Column, labels), *(Column(name, justify="right") for name in numbers)]
+    return Table(
+        *columns,
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        collapse_padding=True,
+    )
+
+
+def format_ratio(ratio: float) -> str:
+    return f"{ratio:.{2 if abs(ratio) < 10 else 1 if abs(ratio) < 100 else 0}f}"
+
+
+def format_spread(spread: Spread) -> str:
+    return ("-" if min(spread) >= 0 else " to ").join(map(format_ratio, spread))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-5:
+        return f"{seconds * 1e6:.2f} us"
+    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+class Bar(NamedTuple):
+    """A ratio in the chart. Its colour says whether it reaches the mark."""
+
+    ratio: Ratio
+    mark: float = 1.0
+
+
+Bars = Mapping[
+    tuple[str, str], Mapping[str, Bar]
+]  # By contender and what it is set against, then by workload.
+
+
+def bars(report: Report) -> Bars:
+    rows: dict[tuple[str, str], dict[str, Bar]] = defaultdict(dict)
+    for each in report.ratios:
+        if each.workload in _COLUMNS:
+            rows[each.contender, kind_of(each.against)][each.workload] = Bar(each)
+    return rows
+
+
+def draw(path: Path, rows: Bars, machine: Machine, mark: str = "equal speed") -> None:
+    """Write an SVG of bars on a logarithmic scale, which start at equal speed. `mark` names their marks."""
+    parts = [_text(0, 16, "How many times as fast fsmkv is", "head")]
+    for column, (name, meaning) in enumerate(_COLUMNS.items()):
+        parts.append(_text(_x(column, 1), _TOP - 28, f"{name}: {meaning}", "head"))
+
+    y, group = _TOP - _ROW_HEIGHT - 8, None
+    for (contender, against), row in rows.items():
+        if contender != group:
+            y, group = y + _ROW_HEIGHT + 8, contender
+            parts.append(_text(0, y, contender, "head"))
+        y += _ROW_HEIGHT
+        parts.append(_text(12, y, f"against {against}"))
+        for column, name in enumerate(_COLUMNS):
+            if name in row:
+                parts += _bar(row[name], column, y - 4)
+
+    y += _ROW_HEIGHT + 14
+    for x, style in (0, "reached"), (80, "short"):
+        parts += [_rectangle(x, x + 12, y - 4, style), _text(x + 17, y, style, "small")]
+    host = f"{machine.processor}, {machine.cores} cores"
+    key = f"Upright mark: {mark}. Thin line: the spread. Logarithmic scale. {host}."
+    parts.append(_text(180, y, key, "small"))
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y + 8}" width="{_WIDTH}">'
+    path.write_text("\n".join([opening, f"<style>{_STYLE}</style>", *parts, "</svg>\n"]), encoding="utf-8")
+
+
+def _bar(bar: Bar, column: int, y: int) -> list[str]:
+    ratio = bar.ratio.ratio
+    equal, end, mark, low, high = (_x(column, value) for value in (1, ratio, bar.mark, *bar.ratio.spread))
+    style = "reached" if ratio >= bar.mark else "short"
+    label = f"{ratio:.2f}" if ratio < 9.995 else f"{ratio:.0f}"
+    return [
+        _line(equal, y - _ROW_HEIGHT / 2, equal, y + _ROW_HEIGHT / 2, "axis"),
+        _rectangle(min(equal, end), max(equal, end), y, style),
+        _line(low, y, high, y, "spread"),
+        _line(mark, y - 8, mark, y + 8, "mark"),
+        _text(max(equal, end, mark, high) + 5, y + 4, label, f"head {style}"),
+    ]
+
+
+def _x(column: int, ratio: float) -> float:
+    place = math.log(min(max(ratio, _LEAST), _MOST) / _LEAST, _MOST / _LEAST)
+    return _LABEL_WIDTH + column * _COLUMN_WIDTH + place * _BAR_WIDTH
+
+
+def _text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" class="{style}">{escape(words)}</text>'
+
+
+def _line(x1: float, y1: float, x2: float, y2: float, style: str) -> str:
+    return f'<line x1="{x1:.1f}" y1="{y1:.0f}" x2="{x2:.1f}" y2="{y2:.0f}" class="{style}"/>'
+
+
+def _rectangle(left: float, right: float, middle: float, style: str) -> str:
+    return (
+        f'<rect x="{left:.1f}" y="{middle - 6:.0f}" width="{right - left:.1f}" height="12" class="{style}"/>'
+    )

@@ -1,0 +1,471 @@
+"""The trials of what a scheduler feels, beyond the speed of one transfer. Each takes a few named times."""
+
+import contextlib
+import resource
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterator, Mapping
+from multiprocessing.connection import Connection
+from typing import ClassVar, NamedTuple, TypeVar
+
+import attrs
+import numpy as np
+from msgspec import Struct
+
+import fsmkv
+from fsmkv import native
+from fsmkv.cli.bench.contenders import (
+    EngineReceiver,
+    UnavailableError,
+    allocate,
+    keep_busy,
+    pool_of,
+    require_success,
+    withdraw,
+)
+from fsmkv.cli.bench.trials import TransferTrial, open_receiver, open_sender, serve, served, time_pull
+from fsmkv.cli.bench.workloads import (
+    KIB,
+    MIB,
+    A,
+    B,
+    C,
+    Transfer,
+    TrialError,
+    Workload,
+    check_and_wipe,
+    fill,
+    wipe,
+)
+
+Times = dict[str, list[float]]  # The seconds that one round measured, by name.
+Rounds = Generator[Times, None, None]
+_Result = TypeVar("_Result")
+
+_IN_FLIGHT = 64
+_STREAM_SECONDS = 2.0  # Ends a round early if every small transfer has to wait for a large one.
+_DESCRIPTORS_PER_SPOKE = 16  # An engine and its cache, and the links to it.
+_SPARE_DESCRIPTORS = 64
+_PATIENCE_SECONDS = 60.0
+_SETTLING_SECONDS = 0.05
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    """One percentile of a time that was taken `count` times."""
+
+    count: int
+    percentile: int
+    seconds: float
+    round_seconds: list[float]
+
+
+class Timings(Struct, frozen=True, kw_only=True):
+    """The times that one contender gave on one workload, by name."""
+
+    workload: str
+    contender: str
+    medium: str
+    times: dict[str, Timing]
+
+
+@attrs.frozen
+class SchedulerTrial(TransferTrial):
+    """A time is summed up by its median, unless `percentiles` says otherwise."""
+
+    name: ClassVar[str]
+    percentiles: ClassVar[Mapping[str, int]] = {}
+
+    def summarise(self, samples: list[Times]) -> Timings:
+        return Timings(
+            workload=self.name,
+            contender=self.contender.name,
+            medium=self.contender.medium,
+            times={what: self._typical(what, [each[what] for each in samples]) for what in samples[0]},
+        )
+
+    def _typical(self, what: str, rounds: list[list[float]]) -> Timing:
+        percentile = self.percentiles.get(what, 50)
+        return Timing(
+            count=sum(map(len, rounds)),
+            percentile=percentile,
+            seconds=float(np.percentile(np.concatenate(rounds), percentile)),
+            round_seconds=[float(np.percentile(each, percentile)) for each in rounds],
+        )
+
+
+CALLS = attrs.evolve(A, transfers_per_round=3)
+
+
+@attrs.frozen
+class CallsTrial(SchedulerTrial):
+    """How long starting a transfer keeps its caller. Each call follows a whole transfer, so it runs cold.
+
+    `offer` and `pull` are given block ids in a list, as a scheduler has them.
+    """
+
+    name = "calls"
+    workload: Workload = CALLS
+
+    def prefill(self, decode: Connection) -> None:
+        with open_sender(self.contender, self.workload, decode) as sender:
+            while True:
+                transfer = decode.recv()
+                offer, seconds = timed(
+                    sender.engine.offer, transfer.key, sender.cache, transfer.source.tolist()
+                )
+                serve(sender, decode, seconds)
+                require_success([offer.wait()])
+
+    def decode(self, prefill: Connection) -> Rounds:
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            for transfers in self.workload.rounds():
+                times: Times = {"offer": [], "pull": []}
+                for transfer in transfers:
+                    arguments = receiver.source, transfer.key, receiver.cache, transfer.destination.tolist()
+                    with served(prefill, transfer) as offer_seconds:
+                        pull, pull_seconds = timed(receiver.engine.pull, *arguments)
+                        require_success([pull.wait()])
+                    check_and_wipe(receiver.pool, transfer)
+                    times["offer"].append(offer_seconds)
+                    times["pull"].append(pull_seconds)
+                yield times
+
+
+def timed(call: Callable[..., _Result], *arguments: object) -> tuple[_Result, float]:
+    started = time.perf_counter()
+    result = call(*arguments)
+    return result, time.perf_counter() - started
+
+
+# Each block goes as a transfer of its own, which is C's. All are checked at the end of the round.
+_FLIGHT = attrs.evolve(C, name="flight", blocks=1000)
+
+
+@attrs.frozen
+class FlightTrial(SchedulerTrial):
+    """The rate of small transfers: fsmkv with many in flight, and another library with one at a time."""
+
+    name = "flight"
+    workload: Workload = _FLIGHT
+
+    def decode(self, prefill: Connection) -> Rounds:
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            for whole in self.workload.transfers():
+                transfers = [whole.part(block, block + 1) for block in range(self.workload.blocks)]
+                with served(prefill, transfers):
+                    started = time.perf_counter()
+                    if isinstance(receiver, EngineReceiver):
+                        _pull_side_by_side(receiver, transfers)
+                    else:
+                        for transfer in transfers:
+                            receiver.pull(transfer)
+                    seconds = time.perf_counter() - started
+                check_and_wipe(receiver.pool, whole)
+                yield {"transfer": [seconds / len(transfers)]}
+
+
+def _pull_side_by_side(receiver: EngineReceiver, transfers: list[Transfer]) -> None:
+    keep_busy(receiver.engine, len(transfers), _IN_FLIGHT, lambda index: receiver.start(transfers[index]))
+
+
+@attrs.frozen
+class GilTrial(SchedulerTrial):
+    """What a thread of busy Python in each process adds to a transfer, over busy C that needs no GIL."""
+
+    name = "gil"
+    workload: Workload = A
+
+    def prefill(self, decode: Connection) -> None:
+        with open_sender(self.contender, self.workload, decode) as sender:
+            while True:
+                language, transfer = decode.recv()
+                sender.offer([transfer])
+                with _busy(language):
+                    serve(sender, decode)
+
+    def decode(self, prefill: Connection) -> Rounds:
+        transfers = self.workload.transfers()
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            while True:
+                times: Times = {"Python": [], "C": [], "switch interval": [sys.getswitchinterval()]}
+                for language in ["Python", "C"] * self.workload.transfers_per_round:
+                    transfer = next(transfers)
+                    with served(prefill, (language, transfer)), _busy(language):
+                        started = time.perf_counter()
+                        receiver.pull(transfer)
+                        times[language].append(time.perf_counter() - started)
+                    check_and_wipe(receiver.pool, transfer)
+                yield times
+
+
+@contextlib.contextmanager
+def _busy(language: str) -> Iterator[None]:
+    stop = bytearray(1)
+    spin_until = _spin_until if language == "Python" else native.spin_until
+    thread = threading.Thread(target=spin_until, args=[stop])
+    thread.start()
+    try:
+        yield
+    finally:
+        stop[0] = True
+        thread.join()
+
+
+def _spin_until(stop: bytearray) -> None:
+    while not stop[0]:
+        pass
+
+
+_TAIL = attrs.evolve(C, transfers_per_round=400)
+_STREAM = attrs.evolve(A, transfers_per_round=2)
+
+
+@attrs.frozen
+class TailTrial(SchedulerTrial):
+    """What a stream of large transfers does to small ones on the same link.
+
+    The stream is two kept offers, each pulled again when it has arrived, so the link is never empty.
+    """
+
+    name = "tail"
+    percentiles: ClassVar[dict[str, int]] = {"streaming": 99}
+    workload: Workload = _TAIL
+    stream: Workload = _STREAM
+
+    @property
+    def pool_bytes(self) -> int:
+        return 2 * (self.workload.pool_bytes + self.stream.pool_bytes)
+
+    def prefill(self, decode: Connection) -> None:
+        with open_sender(self.contender, self.workload, decode) as sender:
+            cache = allocate(sender.engine, self.stream)
+            fill(pool_of(cache))
+            while True:
+                small, large = decode.recv()
+                sender.offer(small)
+                kept = [
+                    sender.engine.offer(each.key, cache, each.source.tolist(), keep=True) for each in large
+                ]
+                serve(sender, decode)
+                withdraw(kept)
+
+    def decode(self, prefill: Connection) -> Rounds:
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            cache = allocate(receiver.engine, self.stream)
+
+            for small, large in zip(self.workload.rounds(), self.stream.rounds(), strict=True):
+                with served(prefill, (small, large)):
+                    streaming = list(_time_beside(large, cache, receiver, small[: len(small) // 2]))
+                    for transfer in large:
+                        check_and_wipe(pool_of(cache), transfer)
+                    quiet = [time_pull(receiver, transfer) for transfer in small[len(streaming) :]]
+                yield {"streaming": streaming, "quiet": quiet}
+
+
+def _time_beside(
+    large: list[Transfer], cache: fsmkv.Cache, receiver: EngineReceiver, small: list[Transfer]
+) -> Iterator[float]:
+    def start(transfer: Transfer) -> fsmkv.Operation:
+        return receiver.engine.pull(receiver.source, transfer.key, cache, transfer.destination.tolist())
+
+    pulls = {transfer: start(transfer) for transfer in large}
+    deadline = time.monotonic() + _STREAM_SECONDS
+    for transfer in small:
+        yield time_pull(receiver, transfer)
+        if time.monotonic() > deadline:
+            break
+        for again, pull in pulls.items():
+            if pull.outcome is not None:
+                require_success([pull.wait()])
+                pulls[again] = start(again)
+    require_success(pull.wait() for pull in pulls.values())
+
+
+# With one layer, little copying hides the bookkeeping.
+_BLOCKS = Workload(name="blocks", layers=1, blocks=60_000, piece_bytes=4 * KIB, transfers_per_round=2)
+
+
+@attrs.frozen
+class BlocksTrial(SchedulerTrial):
+    """Whether a block costs more in a transfer of ten times as many."""
+
+    name = "blocks"
+    workload: Workload = _BLOCKS
+
+    def decode(self, prefill: Connection) -> Rounds:
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            for first, many in self.workload.rounds():
+                transfers = {"few": first.part(0, self.workload.blocks // 10), "many": many}
+                with served(prefill, list(transfers.values())):
+                    times = {
+                        what: [time_pull(receiver, transfer) / len(transfer.source)]
+                        for what, transfer in transfers.items()
+                    }
+                yield times
+
+
+class Load(NamedTuple):
+    links: int
+    operations: int
+
+    def routes(self) -> list[tuple[int, int]]:
+        """For each operation, the block that it reads and the spoke that has it."""
+        return [divmod(operation, self.links) for operation in range(self.operations)]
+
+    @property
+    def blocks_per_spoke(self) -> int:
+        return -(-self.operations // self.links)
+
+
+_SMALL_LOAD = Load(links=51, operations=1_000)
+_LARGE_LOAD = Load(links=512, operations=10_000)
+_SCALE = Workload(name="scale", layers=1, blocks=1, piece_bytes=4 * KIB)
+
+
+@attrs.frozen
+class _Node:
+    engine: fsmkv.Engine
+    cache: fsmkv.Cache
+
+
+@attrs.frozen
+class ScaleTrial(SchedulerTrial):
+    """Whether an operation costs more in an engine with many links and many operations open.
+
+    The engine under test, the hub, is in the decode process. It pulls a block at a time from many spokes,
+    which are all in the prefill process. Its cost is its process's processor time: the time on the clock also
+    counts the spokes, which queue for one GIL as no real peers would.
+
+    From the small load, first the links grow, and then the open operations too.
+    """
+
+    name = "scale"
+    workload: Workload = _SCALE
+    small: Load = _SMALL_LOAD
+    large: Load = _LARGE_LOAD
+
+    @property
+    def pool_bytes(self) -> int:
+        hub_blocks = 2 * self.large.operations
+        return (hub_blocks + self.large.links * self._spoke_blocks) * self.workload.block_bytes
+
+    @property
+    def _spoke_blocks(self) -> int:
+        return max(self.small.blocks_per_spoke, self.large.blocks_per_spoke)
+
+    def prefill(self, decode: Connection) -> None:
+        self._raise_descriptor_limit()
+        with contextlib.ExitStack() as engines:
+            spokes = [self._start_node(engines, self._spoke_blocks) for _ in range(self.large.links)]
+            for index, spoke in enumerate(spokes):
+                fill(pool_of(spoke.cache), first_block=index * self._spoke_blocks)
+            decode.send([spoke.engine.address for spoke in spokes])
+            while True:
+                batch, load = decode.recv()
+                offers = [
+                    spokes[index].engine.offer(f"{batch}-{operation}", spokes[index].cache, [block])
+                    for operation, (block, index) in enumerate(load.routes())
+                ]
+                require_success(offer.wait() for offer in offers)
+                decode.send("idle")
+
+    def decode(self, prefill: Connection) -> Rounds:
+        self._raise_descriptor_limit()
+        addresses = prefill.recv()
+        with contextlib.ExitStack() as engines:
+            few, many = (
+                self._start_hub(engines, addresses[: load.links]) for load in (self.small, self.large)
+            )
+            loads = {
+                "base": (few, self.small),
+                "more links": (many, Load(self.large.links, self.small.operations)),
+                "more of both": (many, self.large),
+            }
+            for hub, load in (few, self.small), (many, self.large):
+                self._time(hub, Load(load.links, load.links), addresses, prefill)
+            yield {}  # One operation on each link is enough to warm up.
+            while True:
+                yield {
+                    what: [self._time(hub, load, addresses, prefill)] for what, (hub, load) in loads.items()
+                }
+
+    def _start_hub(self, engines: contextlib.ExitStack, addresses: list[str]) -> _Node:
+        hub = self._start_node(engines, self.large.operations)
+        wipe(pool_of(hub.cache))
+        require_success([hub.engine.link(addresses, timeout=_PATIENCE_SECONDS).wait()])
+        return hub
+
+    def _time(self, hub: _Node, load: Load, addresses: list[str], prefill: Connection) -> float:
+        batch = uuid.uuid4().hex
+        routes = load.routes()
+        started = time.process_time()
+        for operation, (_, index) in enumerate(routes):
+            hub.engine.pull(addresses[index], f"{batch}-{operation}", hub.cache, [operation])
+        # Nothing is offered until now, so all of the pulls are open at once.
+        prefill.send((batch, load))
+        outcomes = hub.engine.poll(_PATIENCE_SECONDS, at_least=load.operations)
+        seconds = time.process_time() - started
+
+        require_success(outcomes)
+        if len(outcomes) < load.operations:
+            raise TrialError(f"only {len(outcomes)} of {load.operations} pulls ended in time")
+        if (links := hub.engine.stats()["links"]) != load.links:
+            raise TrialError(f"the engine has {links} links, not {load.links}")
+        read = np.array([index * self._spoke_blocks + block for block, index in routes])
+        check_and_wipe(pool_of(hub.cache), Transfer(batch, read, np.arange(load.operations)))
+        prefill.recv()
+        return seconds / load.operations
+
+    def _start_node(self, engines: contextlib.ExitStack, blocks: int) -> _Node:
+        shape = attrs.evolve(self.workload, pool_bytes=blocks * self.workload.block_bytes)
+        started = engines.enter_context(fsmkv.Engine(transport=self.contender.medium))
+        return _Node(started, allocate(started, shape))
+
+    def _raise_descriptor_limit(self) -> None:
+        needed = self.large.links * _DESCRIPTORS_PER_SPOKE + _SPARE_DESCRIPTORS
+        _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if allowed < needed:
+            raise UnavailableError(f"needs {needed} open files, and the hard limit (ulimit -Hn) is {allowed}")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))
+
+
+_IDLE = attrs.evolve(B, pool_bytes=128 * MIB, transfers_per_round=2)
+
+
+@attrs.frozen
+class IdleTrial(SchedulerTrial):
+    """The processor time of two linked engines that have an offer open and nothing to do.
+
+    The wait falls between two transfers, so it shows a thread that goes on spinning after one.
+    """
+
+    name = "idle"
+    workload: Workload = _IDLE
+    seconds: float = 0.5
+
+    def prefill(self, decode: Connection) -> None:
+        with open_sender(self.contender, self.workload, decode) as sender:
+            while True:
+                sender.offer(decode.recv())
+                decode.send("offered")
+                decode.recv()
+                serve(sender, decode, self._processor_seconds())
+
+    def decode(self, prefill: Connection) -> Rounds:
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            for before, after in self.workload.rounds():
+                with served(prefill, [before, after]):
+                    time_pull(receiver, before)
+                    prefill.send("rest")
+                    both = self._processor_seconds() + prefill.recv()
+                    time_pull(receiver, after)
+                yield {"processor": [both], "1% of the wait": [self.seconds / 100]}
+
+    def _processor_seconds(self) -> float:
+        """Of the engine's threads, while this one sleeps."""
+        time.sleep(_SETTLING_SECONDS)
+        started = time.process_time() - time.thread_time()
+        time.sleep(self.seconds)
+        return max(0.0, time.process_time() - time.thread_time() - started)

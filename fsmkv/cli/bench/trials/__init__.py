@@ -1,1 +1,0 @@
-"""One file a measurement, behind the interface in `trial`."""
