@@ -1,7 +1,4 @@
-"""Writes a replay as one HTML page that needs no network.
-
-The traces' text reaches the page only as JSON, and its scripts put that on the screen only as text nodes.
-"""
+"""Writes a replay as one HTML page that needs no network, or as a timeline for Perfetto."""
 
 import base64
 import bisect
@@ -30,20 +27,25 @@ MAX_PAGE_OPERATIONS = 50_000
 MAX_PAGE_STAGES = 1_000_000
 
 _SCRIPTS = ("text.js", "timeline.js", "story.js", "machines.js", "page.js")
-_UNTROUBLED = ("OK", "NONE")
+_GOOD_STATUSES = ("OK", "NONE")
+_FARTHEST_SECONDS = 1e12  # an edited trace can hold any time
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
+
+
+# The page
 
 
 class PageExport:
     """Give `add` to `replay` as its `on_story`, then `write`. The page opens at `key`, if there is one.
 
     Past its limits it drops the oldest stories: first those that went well, then failed ones, then open ones.
+    The traces' text reaches the page only as JSON, which its scripts put on the screen only as text nodes.
     """
 
     def __init__(self, key: str | None = None) -> None:
         self._key = key
-        self._well: deque[Story] = deque()
+        self._good: deque[Story] = deque()
         self._failed: deque[Story] = deque()
         self._open: deque[Story] = deque()
         self._troubled_keys: Counter[str] = Counter()
@@ -52,31 +54,34 @@ class PageExport:
     def add(self, story: Story) -> None:
         self._seen += 1
         self._stages += len(story.states)
-        if story.status in _UNTROUBLED and story.key != self._key:
-            self._well.append(story)
+        if story.status in _GOOD_STATUSES and story.key != self._key:
+            self._good.append(story)
         else:
             self._keep_longer(story)
         while self._count() > MAX_PAGE_OPERATIONS or self._stages > MAX_PAGE_STAGES:
             self._make_room()
 
     def write(self, result: Replay, file: BinaryIO) -> None:
-        style, script = _source("page.css"), "\n".join(map(_source, _SCRIPTS))
+        style, script = _page_file("page.css"), "\n".join(map(_page_file, _SCRIPTS))
         # In ASCII and without "<", no text can end the element that holds it.
         data = json.dumps(self._data(result), separators=(",", ":")).replace("<", "\\u003c")
-        policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
-        page = Template(_source("page.html")).substitute(policy=policy, style=style, script=script, data=data)
+        allowed = f"style-src {_policy_hash(style)}; script-src {_policy_hash(script)}"
+        policy = f"default-src 'none'; img-src data:; {allowed}"
+        page = Template(_page_file("page.html")).substitute(
+            policy=policy, style=style, script=script, data=data
+        )
         file.write(page.encode())
 
     def _count(self) -> int:
-        return len(self._well) + len(self._failed) + len(self._open)
+        return len(self._good) + len(self._failed) + len(self._open)
 
     def _keep_longer(self, story: Story) -> None:
         (self._open if story.status == "OPEN" or story.key == self._key else self._failed).append(story)
         self._troubled_keys[story.key] += 1
 
     def _make_room(self) -> None:
-        if self._well:
-            story = self._well.popleft()
+        if self._good:
+            story = self._good.popleft()
             if story.key in self._troubled_keys:  # it helps to explain the trouble
                 self._keep_longer(story)
                 return
@@ -87,9 +92,9 @@ class PageExport:
                 del self._troubled_keys[story.key]
         self._stages -= len(story.states)
 
-    def _data(self, result: Replay) -> Json:
+    def _data(self, result: Replay) -> _Json:
         offsets = {process.incarnation: process.clock_offset for process in result.processes}
-        kept = dict.fromkeys([*self._well, *self._failed, *self._open, *result.slowest])
+        kept = dict.fromkeys([*self._good, *self._failed, *self._open, *result.slowest])
         starts = {story: story.began_at + offsets[story.incarnation] for story in kept}
         origin = min(starts.values(), default=0.0)
         by_key: dict[str, list[Story]] = {}
@@ -103,7 +108,7 @@ class PageExport:
                 "attempts": [
                     {
                         "moment": wording.moment(starts[attempt[0]]),
-                        "sides": [_operation(story, starts[story] - origin) for story in attempt],
+                        "sides": [_page_operation(story, starts[story] - origin) for story in attempt],
                     }
                     for attempt in wording.attempts(stories)
                 ],
@@ -126,7 +131,7 @@ class PageExport:
                 for each in result.processes
             ],
             "requests": requests,
-            "machines": _machines(result),
+            "machines": _page_machines(result),
         }
 
     def _omissions(self, kept: int) -> Iterator[str]:
@@ -138,7 +143,7 @@ class PageExport:
             )
 
 
-def _operation(story: Story, start: float) -> Json:
+def _page_operation(story: Story, start: float) -> _Json:
     return {
         "process": story.process,
         "action": wording.action(story),
@@ -150,7 +155,7 @@ def _operation(story: Story, start: float) -> Json:
     }
 
 
-def _machines(result: Replay) -> list[Json]:
+def _page_machines(result: Replay) -> list[_Json]:
     present = {process.kind for process in result.processes}
     tables = {table: None for kind in KINDS.values() if kind.name in present for table in kind.tables}
     return [
@@ -170,25 +175,18 @@ def _rounded(seconds: float) -> float:
     return round(seconds, 6) if math.isfinite(seconds) else 0.0  # JSON has no word for infinity
 
 
-def _source(name: str) -> str:
+def _page_file(name: str) -> str:
     return resources.files(__package__).joinpath("page_files", name).read_text(encoding="utf-8")
 
 
-def _hash(source: str) -> str:
+def _policy_hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-# Writes stories as Chrome JSON trace events, which Perfetto opens.
-#
-# The clocks can be aligned only once the replay is over, so the events wait in a temporary file until then.
+# The timeline, as Chrome's JSON trace events
 
 
-_FARTHEST_SECONDS = 1e12  # an edited trace can hold any time
-
-Event = dict[str, Any]
-
-
-class _Place(msgspec.Struct, frozen=True, array_like=True):
+class _Position(msgspec.Struct, frozen=True, array_like=True):
     """Where an operation begins, in microseconds of its own process's clock."""
 
     process: int
@@ -197,7 +195,7 @@ class _Place(msgspec.Struct, frozen=True, array_like=True):
 
 
 class _Slice(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    place: _Place
+    position: _Position
     microseconds: int
     name: str
     category: str
@@ -205,7 +203,7 @@ class _Slice(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
 
 class _Flow(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    sides: tuple[_Place, _Place]
+    sides: tuple[_Position, _Position]
 
 
 _decode = msgspec.json.Decoder(_Slice | _Flow).decode
@@ -222,31 +220,34 @@ class _Lanes:
     def __len__(self) -> int:
         return len(self._ends)
 
-    def place(self, start: int, end: int) -> _Place:
+    def assign(self, start: int, end: int) -> _Position:
         """Operations come as they end, so the lane that fell free last leaves the most room for the rest."""
         free = bisect.bisect_left(self._ends, (start, 0))
         lane = self._ends.pop(free - 1)[1] if free else len(self._ends)
         bisect.insort(self._ends, (end, lane))
         self.first_time = min(self.first_time, start)
-        return _Place(self.process, lane, start)
+        return _Position(self.process, lane, start)
 
 
 class PerfettoExport:
-    """Give `add` to `replay` as its `on_story`. Then `write`, and `close`."""
+    """Give `add` to `replay` as its `on_story`. Then `write`, and `close`.
+
+    The clocks can be aligned only once the replay is over, so until then the events wait in a temporary file.
+    """
 
     def __init__(self) -> None:
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._buffer = tempfile.TemporaryFile()  # noqa: SIM115
         self._lanes: dict[str, _Lanes] = {}  # by incarnation
-        self._unpaired: OrderedDict[AttemptName, _Place] = OrderedDict()
+        self._unpaired: OrderedDict[AttemptName, _Position] = OrderedDict()
 
     def add(self, story: Story) -> None:
         start = _microseconds(story.began_at)
         end = max(_microseconds(story.ended_at), start + 1)
         if story.incarnation not in self._lanes:
             self._lanes[story.incarnation] = _Lanes(len(self._lanes), start)
-        place = self._lanes[story.incarnation].place(start, end)
-        records = [*_slices(story, place, end), *self._flows(story, place)]
-        self._spool.writelines(_encode(record) + b"\n" for record in records)
+        position = self._lanes[story.incarnation].assign(start, end)
+        records = [*_slices(story, position, end), *self._flows(story, position)]
+        self._buffer.writelines(_encode(record) + b"\n" for record in records)
 
     def write(self, result: Replay, file: BinaryIO) -> None:
         separator = b"\n"
@@ -257,18 +258,18 @@ class PerfettoExport:
         file.write(b"\n]}\n")
 
     def close(self) -> None:
-        self._spool.close()
+        self._buffer.close()
 
-    def _flows(self, story: Story, place: _Place) -> Iterator[_Flow]:
+    def _flows(self, story: Story, position: _Position) -> Iterator[_Flow]:
         for attempt in story.attempts:
             if other := self._unpaired.pop(attempt, None):
-                yield _Flow((other, place))
+                yield _Flow((other, position))
             else:
-                self._unpaired[attempt] = place
+                self._unpaired[attempt] = position
                 if len(self._unpaired) > MAX_UNPAIRED_ATTEMPTS:
                     self._unpaired.popitem(last=False)
 
-    def _events(self, result: Replay) -> Iterator[Event]:
+    def _events(self, result: Replay) -> Iterator[_Json]:
         # Perfetto wants a thread's id to be unique across processes, and its first to be the process's.
         ids: dict[int, int] = {}
         offsets: dict[int, int] = {}
@@ -282,16 +283,20 @@ class PerfettoExport:
             next_id += 1 + len(lanes or ())
         origin = min((each.first_time + offsets[each.process] for each in self._lanes.values()), default=0)
 
-        def located(place: _Place) -> Event:
-            time = place.time + offsets[place.process] - origin
-            return {"pid": ids[place.process], "tid": ids[place.process] + 1 + place.lane, "ts": time}
+        def located(position: _Position) -> _Json:
+            time = position.time + offsets[position.process] - origin
+            return {
+                "pid": ids[position.process],
+                "tid": ids[position.process] + 1 + position.lane,
+                "ts": time,
+            }
 
         flow_ids = itertools.count(1)
-        self._spool.seek(0)
-        for record in map(_decode, self._spool):
+        self._buffer.seek(0)
+        for record in map(_decode, self._buffer):
             if isinstance(record, _Slice):
                 labels = {"name": record.name, "cat": record.category, "args": record.details}
-                yield {"ph": "X", **located(record.place), "dur": record.microseconds, **labels}
+                yield {"ph": "X", **located(record.position), "dur": record.microseconds, **labels}
             else:  # a flow cannot run back in time, so it leaves the side that began first
                 first, second = sorted(map(located, record.sides), key=lambda side: side["ts"])
                 flow = {"name": "transfer", "cat": "transfer", "id": next(flow_ids)}
@@ -299,7 +304,7 @@ class PerfettoExport:
                 yield {"ph": "f", "bp": "e", **second, **flow}
 
 
-def _slices(story: Story, place: _Place, end: int) -> Iterator[_Slice]:
+def _slices(story: Story, position: _Position, end: int) -> Iterator[_Slice]:
     """The operation, and within it each state that lasted."""
     details: dict[str, str | int] = {"key": story.key, "status": story.status, "peer": story.peer}
     if story.outcome:
@@ -307,25 +312,20 @@ def _slices(story: Story, place: _Place, end: int) -> Iterator[_Slice]:
     if story.status != "OK":
         details["reason"] = wording.explanation(story)
     mark = "" if story.status in ("OK", "NONE") else f" [{story.status}]"
-    yield _Slice(place, end - place.time, f"{story.kind} {story.key}{mark}", "operation", details)
+    yield _Slice(position, end - position.time, f"{story.kind} {story.key}{mark}", "operation", details)
 
     times = [*(stay.began_at for stay in story.states), story.ended_at]
     for stay, (start, stop) in zip(story.states, itertools.pairwise(map(_microseconds, times)), strict=True):
-        if place.time <= start < stop <= end:
-            within = _Place(place.process, place.lane, start)
+        if position.time <= start < stop <= end:
+            within = _Position(position.process, position.lane, start)
             yield _Slice(within, stop - start, stay.state, "state", {"on": stay.trigger})
 
 
-def _track_names(process_id: int, name: str, lanes: int) -> Iterator[Event]:
+def _track_names(process_id: int, name: str, lanes: int) -> Iterator[_Json]:
     yield {"ph": "M", "name": "process_name", "pid": process_id, "args": {"name": name}}
     for thread_id in range(process_id + 1, process_id + 1 + lanes):
-        yield {
-            "ph": "M",
-            "name": "thread_name",
-            "pid": process_id,
-            "tid": thread_id,
-            "args": {"name": "lane"},
-        }
+        track = {"pid": process_id, "tid": thread_id}
+        yield {"ph": "M", "name": "thread_name", **track, "args": {"name": "lane"}}
 
 
 def _microseconds(seconds: float) -> int:

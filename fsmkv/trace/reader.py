@@ -1,4 +1,6 @@
-"""Finds traces, and reads their lines one at a time."""
+"""Finds traces among files and folders, and reads their lines one at a time."""
+
+from __future__ import annotations
 
 import codecs
 import contextlib
@@ -23,10 +25,10 @@ from fsmkv.trace.kinds import ENGINE, Kind
 from fsmkv.trace.node import NODE_CHECKS
 from fsmkv.trace.record import HEADER_START, newest_name, older_names
 
+MAX_LINE_BYTES = 1 << 30
+
 KINDS = {kind.name: kind for kind in (ENGINE, *NODE_CHECKS)}  # by the name in a header
 
-
-MAX_LINE_BYTES = 1 << 30
 _SNIFF_BYTES = 64 << 10
 _HEADER = re.compile(r'\s*\{(?!"n")[^\n]*?"fsmkv_trace"\s*:\s*(?![\s"])')
 _EVENT = re.compile(rb'^\{"n": ?\d+, ?"t": ?[^,]+, ?"event": ?\{"type":', re.MULTILINE)
@@ -35,6 +37,54 @@ _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 class NotATraceError(Error):
     """The input cannot be read as a trace at all."""
+
+
+@attrs.frozen
+class Trace:
+    """What is kept of one core's run: its parts, in order."""
+
+    parts: tuple[TracePart, ...]
+    copies: tuple[TracePart, ...] = ()  # other parts that begin where one of those does
+    name: str = ""
+
+    @property
+    def header(self) -> Header:
+        return self.parts[0].header
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.header.kind]
+
+
+@attrs.frozen(eq=False)
+class TracePart:
+    """What one file has of one run: a header, and the lines up to the next."""
+
+    file: OpenFile
+    header: Header
+    line: int  # the header's number in the file
+    start: int  # where the next line is in the file's text
+    size: int  # of its lines when it was found
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    def lines(self) -> Iterator[tuple[int, Line | DamagedLine]]:
+        """The lines after the header, with their numbers in the file."""
+        with self.file.text() as content:
+            content.seek(self.start)
+            texts = itertools.takewhile(
+                lambda each: not _is_header(each[1]), _numbered_lines(content, self.line + 1)
+            )
+            for number, line in texts:
+                text = line.encode()
+                try:
+                    yield number, _decode_line(with_aux_placeholders(text) if b'"sha256"' in text else text)
+                except _MALFORMED as problem:
+                    is_last = not text.endswith(b"\n") or next(texts, None) is None
+                    yield number, DamagedLine(str(problem), is_cut=is_last and not _is_whole(text.rstrip()))
+                    return
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -49,14 +99,161 @@ class Line(msgspec.Struct, frozen=True):
 
 
 @attrs.frozen
-class Damage:
+class DamagedLine:
     """A line that cannot be read. The last may merely be cut off."""
 
     cause: str
     is_cut: bool
 
 
-class File:
+_decode_line = msgspec.json.Decoder(Line).decode
+
+
+# Finding
+
+
+def find_traces(
+    paths: Iterable[str | os.PathLike[str]], note: Callable[[str], object] = lambda _: None
+) -> list[Trace]:
+    """A folder stands for the traces in it, and a file brings its older files along.
+
+    The runs of one path come newest first. `note` is told of what is left out, and may have been a trace.
+    """
+    finder = _TraceFinder(note)
+    for path in map(Path, paths):
+        if os.path.isdir(path):
+            finder.add_folder(path)
+        else:
+            finder.add_named(path)
+    return finder.traces()
+
+
+def parts_of(path: Path) -> list[TracePart]:
+    """Those of that file alone."""
+    with _reading(path):
+        return _parts(OpenFile(path), lambda _: None)
+
+
+def has_header(path: Path) -> bool:
+    """Whether it begins as a trace does, even one that is damaged or of a newer version."""
+    try:
+        return path.is_file() and OpenFile(path).has_header
+    except OSError:
+        return False
+
+
+class _TraceFinder:
+    """Gathers the parts of each run. A file's base is the path that was recorded to, before any rotation."""
+
+    def __init__(self, note: Callable[[str], object]) -> None:
+        self._note = note
+        self._seen: set[tuple[int, int]] = set()
+        self._runs: dict[str, list[TracePart]] = {}
+        self._bases: dict[TracePart, Path] = {}
+
+    def add_named(self, path: Path) -> None:
+        with _reading(path):
+            try:
+                is_found = self._add(OpenFile(path), path)
+            except FileNotFoundError:
+                if not _has_older_files(path):
+                    raise
+                is_found = False
+        for older in _older_names(path):
+            try:
+                is_found |= self._add_if_a_trace(older, path, self._note)
+            except NotATraceError as problem:
+                if not is_found:
+                    raise
+                self._note(f"{problem}. It was left out.")
+
+    def add_folder(self, folder: Path) -> None:
+        """Workloads, reports and notes may lie beside traces."""
+        with _reading(folder):
+            bases = sorted({newest_name(path) for path in folder.iterdir()})
+        skipped: list[str] = []
+        # From the newest to the oldest, as a rotation moves them, so that none slips past.
+        found = [
+            self._add_if_a_trace(path, base, skipped.append)
+            for base in bases
+            for path in (base, *_older_names(base))
+        ]
+        if not any(found):
+            raise NotATraceError(". ".join([f"the folder {str(folder)!r} holds no trace", *skipped[:1]]))
+        for note in skipped:
+            self._note(note)
+
+    def traces(self) -> list[Trace]:
+        if not self._runs:
+            raise NotATraceError("no trace was given")
+        traces = []
+        later_runs: Counter[Path] = Counter()
+        for trace in map(_join_parts, self._runs.values()):
+            base = self._bases[trace.parts[-1]]
+            name = base.name.replace(".jsonl", "") + (f".{later_runs[base]}" if later_runs[base] else "")
+            traces.append(attrs.evolve(trace, name=name))
+            later_runs[base] += 1
+        return traces
+
+    def _add_if_a_trace(self, path: Path, base: Path, note_skipped: Callable[[str], object]) -> bool:
+        with _reading(path):
+            try:
+                if not os.path.isfile(path):
+                    return False
+                file = OpenFile(path)
+            except FileNotFoundError:
+                return False  # a running engine has just moved it on
+            except PermissionError as problem:
+                note_skipped(f"{path} was left out, as it cannot be read: {problem.strerror}.")
+                return False
+            is_jsonl = base.suffix == ".jsonl"
+            if file.has_header or (is_jsonl and not file.is_json and file.has_events()):
+                return self._add(file, base)
+            is_garbled = file.is_barely_begun or (is_jsonl and not file.is_json)
+            if file.has_events() or (is_garbled and file.status.st_size):
+                note_skipped(f"{path} was left out, as it does not start with a trace's header.")
+            return False
+
+    def _add(self, file: OpenFile, base: Path) -> bool:
+        """False if its engine has not finished a rotation, so that all is in the older files."""
+        if (inode := (file.status.st_dev, file.status.st_ino)) in self._seen:
+            return True
+        parts = _parts(file, self._note, may_lack_header=file.path == base and _has_older_files(base))
+        for part in reversed(parts):
+            self._runs.setdefault(part.header.incarnation, []).append(part)
+            self._bases[part] = base
+            self._seen.add(inode)
+        return bool(parts)
+
+
+def _join_parts(found: Iterable[TracePart]) -> Trace:
+    """Of several copies of one part, the longest has the most to tell. A backup has the longer name."""
+    ordered = sorted(found, key=lambda part: (part.header.first, -part.size, len(part.path.name)))
+    groups = [list(group) for _, group in itertools.groupby(ordered, lambda part: part.header.first)]
+    return Trace(tuple(group[0] for group in groups), tuple(copy for group in groups for copy in group[1:]))
+
+
+def _older_names(path: Path) -> list[Path]:
+    """They lie beside the file itself, and not beside a link to it."""
+    return older_names(Path(os.path.realpath(path)) if os.path.islink(path) else path)
+
+
+def _has_older_files(path: Path) -> bool:
+    return any(map(has_header, _older_names(path)))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        raise NotATraceError(f"{str(path)!r} cannot be read: {problem.strerror}") from None
+
+
+# One file
+
+
+class OpenFile:
     """A running engine renames and deletes its files, so each is held open from the start."""
 
     def __init__(self, path: Path) -> None:
@@ -89,7 +286,7 @@ class File:
 class _Cursor(io.RawIOBase):
     """A place of its own in a file. Thousands of runs may be read at once, and they share one descriptor."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: OpenFile) -> None:
         self._file, self._offset = file, 0
 
     def readable(self) -> bool:
@@ -108,189 +305,9 @@ class _Cursor(io.RawIOBase):
         return count
 
 
-@attrs.frozen(eq=False)
-class Part:
-    """What one file has of one run: a header, and the lines up to the next."""
-
-    file: File
-    header: Header
-    line: int  # the header's number in the file
-    start: int  # where the next line is in the file's text
-    size: int  # of its lines when it was found
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
-
-    def lines(self) -> Iterator[tuple[int, Line | Damage]]:
-        """The lines after the header, with their numbers in the file."""
-        with self.file.text() as content:
-            content.seek(self.start)
-            texts = itertools.takewhile(lambda each: not _is_header(each[1]), _texts(content, self.line + 1))
-            for number, line in texts:
-                text = line.encode()
-                try:
-                    yield number, _decode_line(with_aux_placeholders(text) if b'"sha256"' in text else text)
-                except _MALFORMED as problem:
-                    is_last = not text.endswith(b"\n") or next(texts, None) is None
-                    yield number, Damage(str(problem), is_cut=is_last and not _is_whole(text.rstrip()))
-                    return
-
-
-@attrs.frozen
-class Trace:
-    """What is kept of one core's run: its parts, in order."""
-
-    parts: tuple[Part, ...]
-    copies: tuple[Part, ...] = ()  # other parts that begin where one of those does
-    name: str = ""
-
-    @property
-    def header(self) -> Header:
-        return self.parts[0].header
-
-    @property
-    def kind(self) -> Kind:
-        return KINDS[self.header.kind]
-
-
-class _Version(msgspec.Struct):
-    fsmkv_trace: int
-
-
-_decode_line = msgspec.json.Decoder(Line).decode
-
-
-def find_traces(
-    paths: Iterable[str | os.PathLike[str]], note: Callable[[str], object] = lambda _: None
-) -> list[Trace]:
-    """A folder stands for the traces in it, and a file brings its older files along.
-
-    The runs of one path come newest first. `note` is told of what is left out, and may have been a trace.
-    """
-    search = _Search(note)
-    for path in map(Path, paths):
-        if os.path.isdir(path):
-            search.add_folder(path)
-        else:
-            search.add_named(path)
-    return search.traces()
-
-
-def parts_of(path: Path) -> list[Part]:
-    """Those of that file alone."""
-    with _reading(path):
-        return _parts(File(path), lambda _: None)
-
-
-def has_header(path: Path) -> bool:
-    """Whether it begins as a trace does, even one that is damaged or of a newer version."""
-    try:
-        return path.is_file() and File(path).has_header
-    except OSError:
-        return False
-
-
-class _Search:
-    def __init__(self, note: Callable[[str], object]) -> None:
-        self._note = note
-        self._seen: set[tuple[int, int]] = set()
-        self._runs: dict[str, list[Part]] = {}
-        self._homes: dict[Part, Path] = {}  # the path that each was recorded to
-
-    def add_named(self, path: Path) -> None:
-        with _reading(path):
-            try:
-                is_found = self._add(File(path), path)
-            except FileNotFoundError:
-                if not _has_older_files(path):
-                    raise
-                is_found = False
-        for older in _older_names(path):
-            try:
-                is_found |= self._add_if_a_trace(older, path, self._note)
-            except NotATraceError as problem:
-                if not is_found:
-                    raise
-                self._note(f"{problem}. It was left out.")
-
-    def add_folder(self, folder: Path) -> None:
-        """Workloads, reports and notes may lie beside traces."""
-        with _reading(folder):
-            homes = sorted({newest_name(path) for path in folder.iterdir()})
-        doubts: list[str] = []
-        # From the newest to the oldest, as a rotation moves them, so that none slips past.
-        found = [
-            self._add_if_a_trace(path, home, doubts.append)
-            for home in homes
-            for path in (home, *_older_names(home))
-        ]
-        if not any(found):
-            raise NotATraceError(". ".join([f"the folder {str(folder)!r} holds no trace", *doubts[:1]]))
-        for doubt in doubts:
-            self._note(doubt)
-
-    def traces(self) -> list[Trace]:
-        if not self._runs:
-            raise NotATraceError("no trace was given")
-        traces = []
-        later_runs: Counter[Path] = Counter()
-        for trace in map(_assemble, self._runs.values()):
-            home = self._homes[trace.parts[-1]]
-            name = home.name.replace(".jsonl", "") + (f".{later_runs[home]}" if later_runs[home] else "")
-            traces.append(attrs.evolve(trace, name=name))
-            later_runs[home] += 1
-        return traces
-
-    def _add_if_a_trace(self, path: Path, home: Path, doubt: Callable[[str], object]) -> bool:
-        with _reading(path):
-            try:
-                if not os.path.isfile(path):
-                    return False
-                file = File(path)
-            except FileNotFoundError:
-                return False  # a running engine has just moved it on
-            except PermissionError as problem:
-                doubt(f"{path} was left out, as it cannot be read: {problem.strerror}.")
-                return False
-            is_named_so = home.suffix == ".jsonl"
-            if file.has_header or (is_named_so and not file.is_json and file.has_events()):
-                return self._add(file, home)
-            is_garbled = file.is_barely_begun or (is_named_so and not file.is_json)
-            if file.has_events() or (is_garbled and file.status.st_size):
-                doubt(f"{path} was left out, as it does not start with a trace's header.")
-            return False
-
-    def _add(self, file: File, home: Path) -> bool:
-        """False if its engine has not finished a rotation, so that all is in the older files."""
-        if (inode := (file.status.st_dev, file.status.st_ino)) in self._seen:
-            return True
-        parts = _parts(file, self._note, may_lack_header=file.path == home and _has_older_files(home))
-        for part in reversed(parts):
-            self._runs.setdefault(part.header.incarnation, []).append(part)
-            self._homes[part] = home
-            self._seen.add(inode)
-        return bool(parts)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as problem:
-        raise NotATraceError(f"{str(path)!r} cannot be read: {problem.strerror}") from None
-
-
-def _older_names(path: Path) -> list[Path]:
-    """They lie beside the file itself, and not beside a link to it."""
-    return older_names(Path(os.path.realpath(path)) if os.path.islink(path) else path)
-
-
-def _has_older_files(path: Path) -> bool:
-    return any(map(has_header, _older_names(path)))
-
-
-def _parts(file: File, note: Callable[[str], object], *, may_lack_header: bool = False) -> list[Part]:
+def _parts(
+    file: OpenFile, note: Callable[[str], object], *, may_lack_header: bool = False
+) -> list[TracePart]:
     if may_lack_header and file.is_barely_begun:
         return []
     if not file.has_header:
@@ -299,7 +316,7 @@ def _parts(file: File, note: Callable[[str], object], *, may_lack_header: bool =
     starts: list[tuple[Header, int, int]] = []
     sizes: Counter[int] = Counter()
     with file.text() as content:
-        for number, line in _texts(content, 1):
+        for number, line in _numbered_lines(content, 1):
             if starts and not _is_header(line):
                 sizes[len(starts) - 1] += len(line)
                 continue
@@ -311,10 +328,14 @@ def _parts(file: File, note: Callable[[str], object], *, may_lack_header: bool =
                     raise NotATraceError(f"{file} is not an fsmkv trace: {cause}") from None
                 note(f"{file.path} is cut off in line {number}. What comes before it was replayed.")
                 break
-    return [Part(file, *start, sizes[place]) for place, start in enumerate(starts)]
+    return [TracePart(file, *start, sizes[place]) for place, start in enumerate(starts)]
 
 
-def _header(file: File, text: bytes) -> Header:
+class _Version(msgspec.Struct):
+    fsmkv_trace: int
+
+
+def _header(file: OpenFile, text: bytes) -> Header:
     version = msgspec.json.decode(text, type=_Version).fsmkv_trace
     if not 1 <= version <= FORMAT_VERSION:
         remedy = "upgrade fsmkv to read it" if version > FORMAT_VERSION else "there never was one"
@@ -339,14 +360,7 @@ def _is_whole(text: bytes) -> bool:
     return text.endswith(b"}")
 
 
-def _assemble(found: Iterable[Part]) -> Trace:
-    """Of several copies of one part, the longest has the most to tell. A backup has the longer name."""
-    ordered = sorted(found, key=lambda part: (part.header.first, -part.size, len(part.path.name)))
-    groups = [list(group) for _, group in itertools.groupby(ordered, lambda part: part.header.first)]
-    return Trace(tuple(group[0] for group in groups), tuple(copy for group in groups for copy in group[1:]))
-
-
-def _texts(content: io.TextIOWrapper, first: int) -> Iterator[tuple[int, str]]:
+def _numbered_lines(content: io.TextIOWrapper, first: int) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
     lines = enumerate(iter(functools.partial(content.readline, MAX_LINE_BYTES), ""), first)
     return ((number, line) for number, line in lines if not line.isspace())

@@ -59,17 +59,17 @@ def attempts(stories: Iterable[Story]) -> list[list[Story]]:
     unless its process has had its part in that.
     """
     stories = list(stories)
-    tellers: dict[AttemptName, list[Story]] = {}
+    by_attempt: dict[AttemptName, list[Story]] = {}
     for story in stories:
         for name in story.attempts:
-            tellers.setdefault(name, []).append(story)
+            by_attempt.setdefault(name, []).append(story)
 
     groups: list[list[Story]] = []
     group_of: dict[Story, list[Story]] = {}
     for story in stories:
-        partners = [other for name in story.attempts for other in tellers[name] if other is not story]
+        partners = [other for name in story.attempts for other in by_attempt[name] if other is not story]
         group = next((group_of[partner] for partner in partners if partner in group_of), None)
-        if group is None and not partners and groups and _has_room(groups[-1], story):
+        if group is None and not partners and groups and _can_join(groups[-1], story):
             group = groups[-1]
         if group is None:
             groups.append(group := [])
@@ -82,12 +82,12 @@ def missing_sides(stories: Sequence[Story], processes: Sequence[Process]) -> Ite
     """A sentence for each side that is missing from one key's stories."""
     processes = [process for process in processes if process.kind == "engine"]  # only they have sides
     stories = [story for story in stories if any(story.incarnation == each.incarnation for each in processes)]
-    tellers = {story.incarnation for story in stories}
+    involved = {story.incarnation for story in stories}
     peers = {peer.partition(" and ")[0] for story in stories if story.peer for peer in story.peer.split(", ")}
-    is_one_sided = len(tellers) == 1
+    is_one_sided = len(involved) == 1
     if all(story.kind in ("copy", "link", "unlink") for story in stories):
         return
-    silent = [process for process in processes if process.incarnation not in tellers]
+    silent = [process for process in processes if process.incarnation not in involved]
     named = [process for process in silent if process.address in peers]
     if is_one_sided and not named and len(silent) == 1:
         named = silent
@@ -100,5 +100,5 @@ def missing_sides(stories: Sequence[Story], processes: Sequence[Process]) -> Ite
             yield f"No trace of {peer} was given, so this is one side only."
 
 
-def _has_room(group: list[Story], story: Story) -> bool:
+def _can_join(group: list[Story], story: Story) -> bool:
     return story.kind in ("decline", "refuse") or all(each.incarnation != story.incarnation for each in group)

@@ -10,7 +10,6 @@ from playwright.sync_api import expect, sync_playwright
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
 from fsmkv.trace import Replay, replay
-from fsmkv.trace import export as page_module
 from fsmkv.trace.export import PageExport
 from fsmkv.trace.rerun import Divergence, Process
 from fsmkv.trace.story import Stay, Story
@@ -175,7 +174,7 @@ def test_ten_thousand_requests_need_only_the_rows_in_view(show):
 
 @pytest.mark.parametrize("limit", ["MAX_PAGE_OPERATIONS", "MAX_PAGE_STAGES"])
 def test_a_full_page_keeps_trouble_first_and_says_what_it_left_out(show, monkeypatch, limit):
-    monkeypatch.setattr(page_module, limit, 10)
+    monkeypatch.setattr(f"fsmkv.trace.export.{limit}", 10)
     page = show(*made_up(["TIMEOUT", "OPEN", *["OK"] * 48], key="request-7"))
     assert keys_on(page) == [f"request-{number}" for number in (1, 0, 7, 48, 49)]
     assert page.locator(".bar").count() == 10

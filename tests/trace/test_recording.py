@@ -59,7 +59,7 @@ def test_the_lines_are_as_the_format_says(tmp_path):
         for name, fields in re.findall(r"^\| `([A-Z]\w+)` \| `?([\w ]*)`? ?\|$", spec, re.M)
     }
     kinds = [*Event.__subclasses__(), *Effect.__subclasses__()]
-    assert listed == {kind.__name__: list(kind.__struct_fields__) for kind in kinds}
+    assert listed == {kind.__struct_config__.tag: list(kind.__struct_encode_fields__) for kind in kinds}
 
 
 def test_a_long_run_stays_within_its_limit_and_what_is_kept_replays(tmp_path, transport):
