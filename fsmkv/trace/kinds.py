@@ -13,7 +13,7 @@ from fsmkv.entities import records
 from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
 from fsmkv.entities.outcome import Outcome
-from fsmkv.entities.records import Core, Settings, Timers
+from fsmkv.entities.records import Core, Settings
 from fsmkv.handlers import dispatch
 from fsmkv.handlers.context import StepContext
 from fsmkv.machines import TABLES, TABLES_BY_NAME
@@ -29,10 +29,11 @@ from fsmkv.trace.format import HANDLERS_REVISION, OpenLink, OpenOperation, diges
 
 _MUTABLE: dict[str, type] = {
     kind.__name__: kind
-    for kind in (Core, Timers, *vars(records).values())
+    for kind in vars(records).values()
     if isinstance(kind, type)
     and attrs.has(kind)
-    and kind.__module__ in (Core.__module__, Timers.__module__, records.__name__)
+    and kind.__module__ == records.__name__
+    and kind is not Settings
 }
 _KINDS = frozenset(_MUTABLE.values())
 _HINTS = {kind: typing.get_type_hints(kind) for kind in _KINDS}
