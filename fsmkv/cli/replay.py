@@ -27,14 +27,15 @@ from fsmkv.trace.record import create_private
 MAX_CANDIDATES = 2_000
 MAX_COMPARED_CHARACTERS = 100  # comparing is quadratic
 MAX_SUGGESTIONS = 3
-
 MAX_PADDED_CHARACTERS = 48  # one long key does not push every other row aside
-
 MAX_SHOWN_BREACHES = 20
 
 
 class _Exports:
-    """Refuses an unusable file before a long replay, but touches none until there is something to write."""
+    """The files that `--perfetto` and `--html` name.
+
+    An unusable one is refused before a long replay, but none is touched until there is something to write.
+    """
 
     def __init__(self, perfetto: Path | None, html: Path | None, key: str | None) -> None:
         for path in filter(None, (perfetto, html)):
@@ -82,7 +83,7 @@ def _unwritable(path: Path, cause: str | None) -> Error:
 
 
 class _NearKeys:
-    """Any key that contains the wanted one is a candidate, and so are the latest."""
+    """Suggestions for a mistyped key: any that contains it, or else the most alike of the latest."""
 
     def __init__(self, wanted: str) -> None:
         self.wanted = wanted
@@ -165,7 +166,7 @@ def _unknown_key(near_keys: _NearKeys, result: Replay) -> str:
 
 
 def _located_breaches(result: Replay) -> Iterator[tuple[Breach, Path, int | None]]:
-    """Each with its file, and its line unless that has gone since the replay."""
+    """Each with its file, and its line unless that has gone since. The checker knows only events' numbers."""
     for process in result.processes:
         breaches = [breach for breach in result.breaches if breach.process == process.name]
         places = _places(process, {breach.event for breach in breaches}) if breaches else {}
@@ -218,6 +219,8 @@ class _OperationEntry(Struct, frozen=True, kw_only=True):
 
 
 class Document(Struct, frozen=True, kw_only=True):
+    """What `--json` prints."""
+
     ok: bool
     divergence: Divergence | None
     breaches: list[_BreachEntry]
@@ -283,8 +286,6 @@ class _Cell(NamedTuple):
 
 
 _Line = Sequence[_Cell | str]
-
-
 _BLANK: _Line = ()
 
 
@@ -316,6 +317,7 @@ def _table(rows: Iterable[_Line], indent: int = 2) -> Iterator[_Line]:
 
 
 def _show(lines: Iterable[_Line]) -> None:
+    """Every piece of text is made printable here, and none is wrapped or cut."""
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         text = "".join(_styled(_cell(each)) for each in line).rstrip(" ")
@@ -331,6 +333,7 @@ def _styled(cell: _Cell) -> str:
 
 
 def _report(result: Replay) -> Iterator[_Line]:
+    """The processes, what was slowest, what failed, what is still open, and whether all held."""
     yield from _processes(result)
     yield from _counts(result)
     still_open = result.statuses["OPEN"]
@@ -430,6 +433,7 @@ def _condition(story: Story) -> _Cell:
 
 
 def _story(result: Replay, key: str) -> Iterator[_Line]:
+    """Each attempt, each side's states, and why it ended or what it still waits for."""
     yield from _processes(result)
     offsets = {process.incarnation: process.clock_offset for process in result.processes}
     attempts = wording.attempts(result.stories)

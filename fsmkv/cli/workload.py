@@ -60,6 +60,7 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2099, counted as sprea
 _ZONES = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "bst": 1, "jst": 9}
 _ZONES |= {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
 _ZONE = re.compile(rf"(?<![a-z])(?P<name>{'|'.join(_ZONES)})\b(?P<offset> ?[+-])?")
+# 18:15, 18:15:46.68 or 18.15.46. It is the last that fits, as a date with dots can look like one.
 _CLOCK = re.compile(
     r"(?P<before>.*[ ,t])?(?P<hour>\d\d?)(:|\.(?=\d\d\.\d\d\b))(?P<minute>[0-5]\d)"
     r"([:.](?P<second>[0-5]\d([.,]\d+)?))?(?!\d)(?P<after>.*)"

@@ -24,7 +24,6 @@ from fsmkv.cli.workload import Request
 from fsmkv.handlers.reasons import printable
 
 MAX_LISTED_FAILURES = 10
-
 LOG_INTERVAL_SECONDS = 5.0
 
 
