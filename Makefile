@@ -165,7 +165,7 @@ ASAN_SETTINGS := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=
 ASAN_TESTS ?= tests
 # Many other tests race on purpose: they watch a cache being filled, or fill the same blocks over and over.
 # The burst starts no job in C, and its 320 MiB of messages crawl under this sanitizer.
-TSAN_TESTS ?= tests/hardship/test_threads.py tests/node tests/sharing/test_workers.py tests/signals/test_word_producer.py \
+TSAN_TESTS ?= tests/hardship/test_threads.py tests/node/test_atomics.py tests/node/test_workers.py tests/signals/test_word_producer.py \
 	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py \
 	--deselect tests/api/test_transfers.py::test_a_burst_of_large_aux_keeps_its_link
 

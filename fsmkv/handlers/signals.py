@@ -81,7 +81,7 @@ def _on_dropped(ctx: RelayContext, event: Dropped) -> None:
         ctx.late(LAYER_SIGNAL, SignalState.ENDED, SignalTrigger.DROP, event.request)
 
 
-# The words. A request is stamped with a step, and that a later step has begun means that its own is written.
+# The words. A request is stamped with a step, which is wholly written once a later step has begun.
 
 
 def _on_step_followed(ctx: RelayContext, call: StepFollowed) -> None:

@@ -38,7 +38,7 @@ class ProcessTracker:
 
     def __init__(self, segment_name: str) -> None:
         self._mapping = os.fsencode(segment_name) + b"\n"
-        self._candidates: dict[int, list[_Candidate]] = {}  # a member is gone once all of its are
+        self._candidates: dict[int, list[_Candidate]] = {}  # a member is gone once all its candidates are
         self._guesses: dict[int, int | None] = {}  # each with its heartbeat when its process was found ended
         self._exits = select.poll()
         self._lacks_pidfds = False

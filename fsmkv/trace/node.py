@@ -60,7 +60,7 @@ class NodeCheck:
         """Set up what `check_entry` remembers. The trace may begin in the middle of a run."""
 
     def check_entry(self, entry: Entry) -> None:
-        """_FollowCall `breach` for each invariant that the entry breaks."""
+        """Call `breach` for each invariant that the entry breaks."""
 
     def key(self, machine: str, entity: int, entry: Entry) -> str:
         """What `--key` calls an entity, given the first entry that shows it."""

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from support import sharing
+from support import daemons
 from support.nursery import Child
 
 
 @pytest.fixture(scope="session")
 def hardship_nursery():
-    with contextlib.closing(sharing.start_nursery()) as nursery:
+    with contextlib.closing(daemons.start_nursery()) as nursery:
         nursery.run(exec, "import gc, support.shortages; gc.freeze()")
         yield nursery
 
@@ -29,7 +29,7 @@ def new_child(hardship_nursery):
 
 @pytest.fixture
 def daemon(hardship_nursery):
-    with contextlib.closing(sharing.Node(hardship_nursery, None)) as node:
+    with contextlib.closing(daemons.DaemonHost(hardship_nursery, None)) as node:
         yield node.start("--pool-size", "1MiB")
 
 

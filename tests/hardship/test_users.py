@@ -6,7 +6,7 @@ import os
 import pytest
 
 from fsmkv import Error, Status
-from support import sharing, shortages
+from support import daemons, shortages
 from support.nodes import Node
 from support.pairs import Pair, ends
 from support.proxy import Proxy
@@ -55,7 +55,7 @@ def test_a_trace_in_anothers_folder_is_refused_and_nothing_is_held(process_of, t
 
 def test_anothers_daemon_is_out_of_reach(process_of, daemon):
     with pytest.raises(Error, match=f"refused the shared memory {daemon.name}.*[Pp]ermission"):
-        process_of(ONE).run(sharing.register, daemon.name)
+        process_of(ONE).run(daemons.register, daemon.name)
     assert daemon.worker().slot == 0
     assert daemon.slots == {0: os.getpid()}
 

@@ -1,6 +1,7 @@
 """Both ends of the per-query queue."""
 
 import ctypes
+import inspect
 import struct
 import sys
 import time
@@ -50,7 +51,7 @@ def producer(queue):
 @pytest.mark.parametrize(("rank", "device", "number"), [(0, 0, 1024), (3, 0, 1027), (1, 2, 3025)])
 def test_the_key_is_ftoks(tmp_path, rank, device, number):
     assert LayerQueue(rank, device, path=tmp_path).key == ctypes.CDLL(None).ftok(bytes(tmp_path), number)
-    assert LayerQueue.__init__.__kwdefaults__["path"] == "/opt/"
+    assert inspect.signature(LayerQueue).parameters["path"].default == "/opt/"
 
 
 def test_a_message_is_laid_out_as_documented(queue, producer):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from fsmkv.native import Words
 from fsmkv.node import DaemonLostError, LockTimeoutError, Worker
-from support import sharing
+from support import daemons
 from support.contents import eventually
 
 WORKERS = 60
@@ -117,7 +117,7 @@ def churn(node, program, kills, seed):
             for _ in range(_FAULTS_BETWEEN_CHECKS):
                 crowd.tend()
                 time.sleep(rng.uniform(0, 0.02))
-                crowd.strike(lock - sharing.HELD if (lock := node.lock) & sharing.HELD else None)
+                crowd.strike(lock - daemons.HELD if (lock := node.lock) & daemons.HELD else None)
             if rng.random() < 0.2:
                 node.daemon.kill()
                 node.start("--pool-size", "8KiB")
@@ -130,7 +130,7 @@ def churn(node, program, kills, seed):
             )
     finally:
         crowd.disperse()
-    eventually(lambda: not node.slots and not node.mailbox and node.lock < sharing.HELD)
+    eventually(lambda: not node.slots and not node.mailbox and node.lock < daemons.HELD)
     assert [node.worker().slot for _ in range(WORKERS)] == list(range(WORKERS))
     return crowd.counts + collections.Counter(turns=pool.load64(TURNS))
 
@@ -140,9 +140,9 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(sharing.start_nursery()) as nursery:
-        program = sharing.compile_plain_worker(Path(folder))
-        with contextlib.closing(sharing.Node(nursery, program)) as node:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(daemons.start_nursery()) as nursery:
+        program = daemons.compile_plain_worker(Path(folder))
+        with contextlib.closing(daemons.DaemonHost(nursery, program)) as node:
             counts = churn(node.start("--pool-size", "8KiB"), program, options.kills, options.seed)
     print(
         "Never two holders, no lost slot, no wedge:", ", ".join(f"{n:,} {what}" for what, n in counts.items())

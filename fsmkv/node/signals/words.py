@@ -64,7 +64,7 @@ class WordOwner(NamedTuple):
 
 
 class LayerWords:
-    """WordNames one rank's words, as FastDeploy does in this environment. It opens nothing yet.
+    """Names one rank's words, as FastDeploy does in this environment. It opens nothing yet.
 
     `names.step` and `names.layer` name the shared memory, which is the host's, and lasts until `unlink`.
     """
@@ -72,7 +72,7 @@ class LayerWords:
     def __init__(
         self, rank: int = 0, device: int = 0, *, uuid: str | None = None, mode: int = PRIVATE_MODE
     ) -> None:
-        """A `uuid` selects the names that `ENABLE_EP_DP=1` would, and stands in for `SHM_UUID`."""
+        """A `uuid` selects the names that `ENABLE_EP_DP=1` would, and replaces `SHM_UUID`."""
         rank, device = whole("rank", rank, 0, LARGEST_INT32), whole("device", device, 0, LARGEST_INT32)
         if uuid is None and os.environ.get("ENABLE_EP_DP") == "1":
             uuid = os.environ.get("SHM_UUID", "")

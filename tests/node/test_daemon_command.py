@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 from fsmkv.cli.main import app
 from fsmkv.node.daemon import Daemon
 from fsmkv.trace import replay
-from support import sharing
+from support import daemons
 from support.contents import PATIENCE, eventually
-from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
+from support.daemons import HELD, WELL_PAST_THE_TIMEOUT
 
 ROOT = Path(__file__).parents[2]
 
@@ -61,7 +61,7 @@ def test_the_segment_appears_only_once_its_pool_is_published(bare, command):
     )
     first = bare.child()
     first.run(exec, stop_at_the_pool, {})
-    first.begin(sharing.serve, bare.name, ["--host-memory", "--pool-size", "8KiB"])
+    first.begin(daemons.serve, bare.name, ["--host-memory", "--pool-size", "8KiB"])
     eventually(lambda: ") T " in Path(f"/proc/{first.pid}/stat").read_text())
     assert not bare.path.exists()
     assert "another daemon already serves" in command().stderr
@@ -122,7 +122,7 @@ def test_a_restarted_daemon_keeps_the_living_and_clears_the_dead(node):
     time.sleep(WELL_PAST_THE_TIMEOUT)
     assert (node.lock, node.word(8), len(node.files())) == (HELD | plain.pid, handle, 2)
     plain.kill()
-    assert ours.run(sharing.lock) == (0,)
+    assert ours.run(daemons.lock) == (0,)
     assert (node.stop(), node.files()) == (None, [])
 
 
@@ -158,7 +158,7 @@ def test_status_shows_workers_holders_and_ages(node, command):
     holder, waiter = node.plain(), node.remote()
     holder.do("register", "lock")
     holder.pause()
-    waiter.begin(sharing.lock)
+    waiter.begin(daemons.lock)
 
     def settled():
         shown = json.loads(command("status", "--json").stdout)

@@ -24,7 +24,7 @@ _here = {}  # in a child
 
 def start_nursery():
     nursery = Nursery()
-    nursery.run(exec, "import support.sharing")
+    nursery.run(exec, "import support.daemons")
     return nursery
 
 
@@ -58,7 +58,7 @@ def worker_here():
     return _here["worker"]
 
 
-class Plain:
+class PlainWorker:
     """The worker in `plain_worker.c`."""
 
     def __init__(self, command, name):
@@ -92,7 +92,7 @@ class Plain:
             self.process.kill()
 
 
-class Node:
+class DaemonHost:
     def __init__(self, nursery, program):
         self.name = f"/fsmkv-test-{secrets.token_hex(6)}"
         self.path = Path("/dev/shm" + self.name)
@@ -137,7 +137,7 @@ class Node:
         return self._exits.enter_context(Worker(*devices, name=self.name, **options))
 
     def plain(self, *launcher):
-        self._exits.callback((plain := Plain([*launcher, self.program], self.name)).kill)
+        self._exits.callback((plain := PlainWorker([*launcher, self.program], self.name)).kill)
         return plain
 
     def word(self, offset):

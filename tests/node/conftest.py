@@ -3,24 +3,24 @@ import subprocess
 
 import pytest
 
-from support import sharing
+from support import daemons
 
 
 @pytest.fixture(scope="session")
-def sharing_nursery():
-    with contextlib.closing(sharing.start_nursery()) as nursery:
+def daemon_nursery():
+    with contextlib.closing(daemons.start_nursery()) as nursery:
         yield nursery
 
 
 @pytest.fixture(scope="session")
 def plain_program(tmp_path_factory):
-    return sharing.compile_plain_worker(tmp_path_factory.mktemp("plain"))
+    return daemons.compile_plain_worker(tmp_path_factory.mktemp("plain"))
 
 
 @pytest.fixture
-def bare(sharing_nursery, plain_program):
+def bare(daemon_nursery, plain_program):
     """A node whose daemon has not been started."""
-    with contextlib.closing(sharing.Node(sharing_nursery, plain_program)) as node:
+    with contextlib.closing(daemons.DaemonHost(daemon_nursery, plain_program)) as node:
         yield node
 
 

@@ -19,9 +19,9 @@ from fsmkv.node import DaemonLostError, EvictedError, LockTimeoutError, Worker
 from fsmkv.node.daemon import read_status
 from fsmkv.node.segment import Segment
 from fsmkv.trace import replay
-from support import sharing
+from support import daemons
 from support.contents import PATIENCE, eventually
-from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
+from support.daemons import HELD, WELL_PAST_THE_TIMEOUT
 
 LAYOUT = fsmkv.Layout(layers=2, kv_heads=2, head_dim=8, dtype="float16", block_tokens=4)
 
@@ -34,17 +34,17 @@ def waiting(node, device=0):
         segment.close()
 
 
-def turn(worker, *devices, **options):
+def take_turn(worker, *devices, **options):
     with worker.lock(*devices, **options) as hold:
         return hold.disturbed
 
 
 def test_a_turn_says_whether_another_came_between(node):
     one, other = node.worker(), node.worker()  # with the same tgid
-    assert [turn(each) for each in (one, one, other, one, one)] == [(0,), (), (0,), (0,), ()]
+    assert [take_turn(each) for each in (one, one, other, one, one)] == [(0,), (), (0,), (0,), ()]
     with pytest.raises(ZeroDivisionError), one.lock():
         raise ZeroDivisionError
-    assert [turn(one), turn(one)] == [(0,), ()]
+    assert [take_turn(one), take_turn(one)] == [(0,), ()]
 
 
 def test_a_wait_that_times_out_disturbs_nobody_and_leaves_the_queue(node):
@@ -52,8 +52,8 @@ def test_a_wait_that_times_out_disturbs_nobody_and_leaves_the_queue(node):
     with one.lock():
         for timeout in 0, 0.01:
             with pytest.raises(TimeoutError):
-                turn(other, timeout=timeout)
-    assert (waiting(node), turn(one, timeout=0)) == ([], ())
+                take_turn(other, timeout=timeout)
+    assert (waiting(node), take_turn(one, timeout=0)) == ([], ())
 
 
 def test_workers_get_the_lock_in_order_of_arrival(node):
@@ -77,10 +77,10 @@ def test_workers_get_the_lock_in_order_of_arrival(node):
 def test_a_lost_waiter_is_passed_over(impatient, fate):
     holder, lost = impatient.worker(), impatient.remote()
     with holder.lock():
-        lost.begin(sharing.lock)
+        lost.begin(daemons.lock)
         eventually(lambda: waiting(impatient))
         getattr(lost, fate)()
-    assert turn(holder, timeout=PATIENCE) == ()
+    assert take_turn(holder, timeout=PATIENCE) == ()
     if fate == "pause":
         lost.resume()
         assert lost.result() == (0,)
@@ -89,12 +89,12 @@ def test_a_lost_waiter_is_passed_over(impatient, fate):
 @pytest.mark.parametrize("is_reaped", [True, False])
 def test_a_holder_loses_the_lock_by_dying_and_not_by_pausing(node, is_reaped):
     holder, other = node.remote(), node.worker()
-    holder.run(sharing.lock)
+    holder.run(daemons.lock)
     holder.pause()
     with pytest.raises(LockTimeoutError):
-        turn(other, timeout=WELL_PAST_THE_TIMEOUT)
+        take_turn(other, timeout=WELL_PAST_THE_TIMEOUT)
     holder.kill() if is_reaped else os.kill(holder.pid, signal.SIGKILL)
-    assert (turn(other, timeout=PATIENCE), list(node.slots)) == ((0,), [1])
+    assert (take_turn(other, timeout=PATIENCE), list(node.slots)) == ((0,), [1])
 
 
 def test_a_dead_worker_is_told_from_its_namesake_in_another_container(node, container):
@@ -119,13 +119,13 @@ def test_a_dead_worker_is_told_from_its_namesake_in_another_container(node, cont
 def test_an_evicted_worker_fails_its_next_call_and_harms_nobody(bare):
     node = bare.start("--pool-size", "8KiB", "--evict-after", "0.5")
     evicted = node.remote()
-    evicted.run(sharing.lock)
+    evicted.run(daemons.lock)
     evicted.pause()
     eventually(lambda: not node.slots)
     heir = node.worker()
     with heir.lock(timeout=PATIENCE):
         evicted.resume()
-        for call in sharing.unlock, sharing.lock:
+        for call in daemons.unlock, daemons.lock:
             with pytest.raises(EvictedError, match="has taken this worker's slot"):
                 evicted.run(call)
         assert (node.lock, node.slots) == (HELD | os.getpid(), {0: os.getpid()})
@@ -152,15 +152,15 @@ def test_a_worker_notices_a_dead_daemon_and_carries_on_under_the_next(node):
     holder, waiter = node.worker(), node.remote()
     with holder.lock():
         holder.pool().memory[:3] = 1, 2, 3
-        waiter.begin(sharing.lock)
+        waiter.begin(daemons.lock)
         node.daemon.kill()
         with pytest.raises(DaemonLostError, match="is gone"):
             waiter.result()
-    for call in holder.check, lambda: turn(holder), node.worker:
+    for call in holder.check, lambda: take_turn(holder), node.worker:
         with pytest.raises(DaemonLostError):
             call()
     node.start()
-    assert (turn(holder), list(node.worker().pool().memory[:3])) == ((), [1, 2, 3])
+    assert (take_turn(holder), list(node.worker().pool().memory[:3])) == ((), [1, 2, 3])
 
 
 def test_a_worker_does_not_use_a_pool_that_has_been_replaced(node):
@@ -168,7 +168,7 @@ def test_a_worker_does_not_use_a_pool_that_has_been_replaced(node):
     node.daemon.kill()
     node.start("--pool-size", "2MiB")
     with pytest.raises(EvictedError, match="replaced the pool of device 0"):
-        turn(worker)
+        take_turn(worker)
     assert node.worker().pool().nbytes == 2 << 20
 
 
@@ -210,13 +210,13 @@ def test_threads_of_one_worker_take_turns(node):
     with ThreadPoolExecutor(4) as threads:
         assert set(threads.map(visit, range(200))) == {(1, None)}
         with worker.lock(), pytest.raises(LockTimeoutError, match="another thread"):
-            threads.submit(turn, worker, timeout=0.01).result()
+            threads.submit(take_turn, worker, timeout=0.01).result()
 
 
 def test_closing_frees_the_slot_and_lock_and_ends_a_wait(node):
     holder, waiter = node.worker(), node.worker()
     with ThreadPoolExecutor(1) as threads, holder.lock():
-        wait = threads.submit(turn, waiter)
+        wait = threads.submit(take_turn, waiter)
         eventually(lambda: waiting(node))
         waiter.close()
         assert "closed" in str(wait.exception())
@@ -234,20 +234,20 @@ def test_a_signal_ends_a_wait_and_leaves_nothing_held(node):
     try:
         with holder.lock(), pytest.raises(KeyboardInterrupt):  # noqa: PT012
             sender.start()
-            turn(waiter, timeout=PATIENCE)
+            take_turn(waiter, timeout=PATIENCE)
     finally:
         sender.join()
         signal.signal(signal.SIGUSR1, before)
-    assert (waiting(node), turn(waiter, timeout=0)) == ([], (0,))
+    assert (waiting(node), take_turn(waiter, timeout=0)) == ([], (0,))
 
 
 def fork_a_lingerer():
     reading, writing = os.pipe()
     if not (pid := os.fork()):
         try:
-            sharing.unlock()
-            sharing.worker_here().close()
-            sharing.lock()
+            daemons.unlock()
+            daemons.worker_here().close()
+            daemons.lock()
         except fsmkv.Error as problem:
             os.write(writing, str(problem).encode())
         time.sleep(PATIENCE)
@@ -257,7 +257,7 @@ def fork_a_lingerer():
 
 def test_a_forked_child_neither_frees_its_parents_lock_nor_hides_its_death(node):
     parent = node.remote()
-    parent.run(sharing.lock)
+    parent.run(daemons.lock)
     parent.run(exec, f"import sys; sys.path.append({str(Path(__file__).parent)!r})")
     child, refusal = parent.run(fork_a_lingerer)
     try:
@@ -270,7 +270,7 @@ def test_a_forked_child_neither_frees_its_parents_lock_nor_hides_its_death(node)
 
 def test_a_forked_child_does_not_keep_a_restarted_worker_from_its_trace(node, tmp_path):
     parent = node.remote(record=tmp_path / "worker.jsonl")
-    parent.run(sharing.lock)
+    parent.run(daemons.lock)
     parent.run(exec, f"import sys; sys.path.append({str(Path(__file__).parent)!r})")
     child, _ = parent.run(fork_a_lingerer)
     try:
@@ -293,7 +293,7 @@ def test_it_speaks_the_plain_protocol_to_another_daemon(bare):
         bare.memory[384] = 3
     worker = registering.result()
     assert (worker.slot, bare.mailbox, worker.pool().nbytes, worker.pool().handle) == (5, 0, 4096, 0xABCD)
-    assert [turn(worker), turn(worker), bare.lock] == [(0,), (), os.getpid()]
+    assert [take_turn(worker), take_turn(worker), bare.lock] == [(0,), (), os.getpid()]
     eventually(lambda: bare.word(448 + 64 * 5))
     worker.close()
     assert (bare.slots, bare.memory[416:448] + bare.memory[4288:]) == ({}, bytes(32 + 8192 - 4288))
@@ -319,7 +319,7 @@ def test_mistakes_are_named_and_cost_no_slot(node):
         with pytest.raises(fsmkv.Error, match=words):
             mistake()
     with worker.lock(), pytest.raises(fsmkv.Error, match="already holds a lock"):
-        turn(worker)
+        take_turn(worker)
     assert [node.worker().slot for _ in range(59)] == list(range(1, 60))
     with pytest.raises(fsmkv.Error, match="already has 60 workers"):
         node.worker()
@@ -338,6 +338,6 @@ def test_taking_several_devices_in_any_order_cannot_deadlock(node):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(visit, workers, [(0, 1), (1, 2), (2, 0), (2, 1, 0)]))
-    turn(workers[0])
-    turn(workers[1], 1)
-    assert turn(workers[0]) == (1,)
+    take_turn(workers[0])
+    take_turn(workers[1], 1)
+    assert take_turn(workers[0]) == (1,)

@@ -17,7 +17,7 @@ from fsmkv.node.daemon import DaemonDriver
 from fsmkv.node.processes import ProcessTracker
 from fsmkv.node.segment import Segment
 from support.contents import PATIENCE, eventually
-from support.sharing import HELD, WELL_PAST_THE_TIMEOUT
+from support.daemons import HELD, WELL_PAST_THE_TIMEOUT
 
 STEPS = ("claim", "fill", "submit", "await")
 
