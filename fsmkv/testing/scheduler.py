@@ -279,6 +279,11 @@ class SeededProcess(Process):
     def on_arrival(self, end: End[Self]) -> None:
         self.after(self.scheduler.draw_latency(), partial(self._deliver, end))
 
+    def on_hang_up(self, end: End[Self]) -> None:
+        end.is_broken = True
+        if not end.is_cut_off:
+            self.on_stream_lost(end, CONNECTION_BROKE)
+
     def _deliver(self, end: End[Self]) -> None:
         if not end.arriving or end in self._backoffs:
             return

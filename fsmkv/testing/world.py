@@ -147,6 +147,9 @@ class Process:
     def on_arrival(self, end: End[Self]) -> None:
         pass
 
+    def on_hang_up(self, end: End[Self]) -> None:
+        """The other end has closed. The core hears of that in its turn."""
+
     def on_job(self, job: Job[Self]) -> None:
         pass
 
@@ -240,7 +243,7 @@ class Process:
         return events.Peer(self.incarnation, self.address, self.core.settings.lease, transport)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)  # without slots, the search copies it faster
 class End(Generic[P]):
     """One end of a link's connections. What is on its way here keeps its order."""
 
@@ -251,7 +254,7 @@ class End(Generic[P]):
     arriving: deque[Event] = attrs.Factory(deque)
     exposed: dict[int, Any] = attrs.Factory(dict)  # this engine's memories, until the peer attaches them
     attached: dict[int, Any] = attrs.Factory(dict)  # the peer's
-    is_broken: bool = False
+    is_broken: bool = False  # nothing more leaves from here
     has_data_connection: bool = True
 
     @property
@@ -293,10 +296,9 @@ class End(Generic[P]):
     def hang_up(self) -> None:
         """What has been said still arrives."""
         if not self.is_broken:
-            self.is_broken = self.other.is_broken = True
+            self.is_broken = True
             self.process.on_stream_lost(self, CONNECTION_BROKE)
-            if not self.is_cut_off:
-                self.other.process.on_stream_lost(self.other, CONNECTION_BROKE)
+            self.other.process.on_hang_up(self.other)
             self.other.arrive(self.other.closed())
 
     def cut(self) -> None:
@@ -305,6 +307,7 @@ class End(Generic[P]):
             for end in self, self.other:
                 end.arriving = deque(event for event in end.arriving if not message_in(event))
             self.hang_up()
+            self.other.is_broken = True
             self.arrive(self.closed())
 
     def break_data_connection(self, cause: str = CONNECTION_BROKE) -> None:
@@ -337,7 +340,7 @@ class End(Generic[P]):
         return events.PathBroke(self.link, cause)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)
 class Job(Generic[P]):
     """A read, a send or a local copy. A stop takes time: until a job has ended, it may go on."""
 

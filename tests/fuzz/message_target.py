@@ -5,23 +5,23 @@ that it came on. It may not raise, reach memory that was not listed, or cost any
 """
 
 import contextlib
-import itertools
 
 import attrs
 import msgspec
 import numpy as np
 from choices import Choices
-from live_core import LEASE, LiveCore
+from fuzzed_process import LEASE, FuzzedProcess
 from spoiling import spoil, spoil_bytes
 
 from fsmkv import Error, Layout, Status
 from fsmkv.entities import events, messages
 from fsmkv.layout.extent import Extent, Geometry, Progress
+from fsmkv.testing import invariants
+from fsmkv.testing.world import message_in
 
 MAX_STEPS = 32
-BYSTANDER = 1000  # a third engine's link
 GROUP = "abc"
-MOTIONS = (messages.Vote, messages.Abort, messages.Halt, messages.Decision)
+GROUP_MESSAGES = (messages.Vote, messages.Abort, messages.Halt, messages.Decision)
 KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "unknown")
 CACHES = (
     (
@@ -48,24 +48,23 @@ def play(mover, data):
 
 
 class Pair:
-    """An end is 0 or 1. End 0 dials, and either may send."""
+    """A side is 0 or 1. Side 0 dials, and either may send."""
 
     def __init__(self, mover, choices):
         self.choices = choices
-        maps_peers = not choices.one_in(2)
-        self.ends = [LiveCore(mover, caches, maps_peers=maps_peers) for caches in CACHES]
+        self.processes = [FuzzedProcess(f"side{side}", mover, CACHES[side]) for side in (0, 1)]
         self.operations = [[], []]
+        self._transport = "tcp" if choices.one_in(2) else "shm"
+        self._unready = [[], []]
         self._heard = [[], []]
-        self._numbers = itertools.count(2, 2)
-        for live in self.ends:
-            live.submit(events.Accepted(BYSTANDER, events.Peer("bystander", "third:1", LEASE, "tcp")))
+        self._bystanders = [process.accept_a_puppet("third") for process in self.processes]
         self._connect()
 
     def reconnect_if_broken(self):
         """Most faults cost the link, and the steps that are left would be wasted without one."""
-        if not all(link in live.connected for link, live in zip(self._links, self.ends, strict=True)):
-            for link, live in zip(self._links, self.ends, strict=True):
-                live.submit(events.LinkBroke(link, "the other end closed it"))
+        if not all(end.is_open for end in self._ends):
+            for end in self._ends:
+                end.hear(end.closed())
             self._connect()
 
     def begin_transfer(self, source):
@@ -81,132 +80,121 @@ class Pair:
         for call in self.choices.sample(calls, self.choices.pick((2, 2, 2, 1))):
             self._call(*call)
 
-    def act_as_a_group(self, end):
+    def act_as_a_group(self, side):
         """A copy of nothing succeeds at once, and an offer stays open."""
         with contextlib.suppress(Error):  # a forgery has given it another place, or it is closing
-            self.ends[end].submit(events.GroupCalled(GROUP, end, (_address(0), _address(1))))
-            nothing, key = _extents(end, 1, [], 0, 0, final=True), self.choices.pick(KEYS[:2])
+            self.processes[side].submit(events.GroupCalled(GROUP, side, (_address(0), _address(1))))
+            nothing, key = _extents(side, 1, [], 0, 0, final=True), self.choices.pick(KEYS[:2])
             if self.choices.one_in(2):
-                self._call(end, events.CopyCalled, key, nothing, nothing, 0, GROUP)
+                self._call(side, events.CopyCalled, key, nothing, nothing, 0, GROUP)
             else:
-                self._call(end, events.OfferCalled, key, nothing, b"", False, None, (), 0, GROUP)
+                self._call(side, events.OfferCalled, key, nothing, b"", False, None, (), 0, GROUP)
 
-    def deliver(self, end):
-        if message := self._next_for(end):
-            self._hear(end, messages.encode(message))
+    def deliver(self, side):
+        if message := self._next_for(side):
+            self._hear(side, messages.encode(message))
 
-    def deliver_spoiled(self, end):
-        if message := self._next_for(end):
-            self._hear(end, self._spoiled(message))
+    def deliver_spoiled(self, side):
+        if message := self._next_for(side):
+            self._hear(side, self._spoiled(message))
 
-    def stretch(self, end):
-        """Make a grant end one token later, which for end 1 is one past its blocks."""
-        if message := self._next_for(end):
+    def stretch(self, side):
+        """Make a grant end one token later, which for side 1 is one past its blocks."""
+        if message := self._next_for(side):
             if isinstance(message, messages.Grant):
                 sources = [msgspec.structs.replace(s, end=s.end and s.end + 1) for s in message.sources]
                 message = msgspec.structs.replace(message, sources=sources)
-            self._hear(end, messages.encode(message))
+            self._hear(side, messages.encode(message))
 
-    def lose(self, end):
-        self._next_for(end)
+    def lose(self, side):
+        self._next_for(side)
 
-    def repeat(self, end):
-        if self._heard[end]:
-            self._hear_maybe_spoiled(end, self.choices.pick(self._heard[end]))
+    def repeat(self, side):
+        if self._heard[side]:
+            self._hear_maybe_spoiled(side, self.choices.pick(self._heard[side]))
 
-    def forge(self, end):
-        self._hear_maybe_spoiled(end, self.choices.pick(self._forgeries(end)))
+    def forge(self, side):
+        self._hear_maybe_spoiled(side, self.choices.pick(self._forgeries(side)))
 
-    def redescribe(self, end):
-        cache = self.choices.pick(CACHES[1 - end])
-        self._hear(end, messages.encode(messages.Forget(cache.id)))
+    def redescribe(self, side):
+        cache = self.choices.pick(CACHES[1 - side])
+        self._hear(side, messages.encode(messages.Forget(cache.id)))
         changed = self.choices.pick(
-            ({}, {"blocks": 1}, {"blocks": 1 << 30}, {"layout": CACHES[end][0].layout})
+            ({}, {"blocks": 1}, {"blocks": 1 << 30}, {"layout": CACHES[side][0].layout})
         )
-        self._hear_maybe_spoiled(end, messages.Describe(attrs.evolve(cache, **changed)))
+        self._hear_maybe_spoiled(side, messages.Describe(attrs.evolve(cache, **changed)))
 
-    def babble(self, end):
-        self._hear(end, self.choices.blob())
+    def babble(self, side):
+        self._hear(side, self.choices.blob())
 
-    def end_job(self, end):
-        if jobs := self.ends[end].jobs:
-            self.ends[end].end_job(self.choices.pick(jobs), "it broke" if self.choices.one_in(8) else None)
+    def end_job(self, side):
+        process = self.processes[side]
+        if process.jobs:
+            job = self.choices.pick(list(process.jobs.values()))
+            process.end_job(job, "it broke" if self.choices.one_in(8) else None)
 
-    def declare_more(self, end):
-        core = self.ends[end].core
-        records = [*filter(None, (core.offers.get("layered"), core.pulls.get("queued")))]
-        if numbers := [number for number, record in core.operations.items() if record in records]:
+    def declare_more(self, side):
+        process = self.processes[side]
+        if numbers := [number for number in self._unready[side] if number not in process.outcomes]:
             last = self.choices.one_in(3)
             marks = Progress(layers=self.choices.between(1, 2), end=self.choices.between(2, 12))
             with contextlib.suppress(Error):  # the caller's mistake, such as a call after the last
                 call = events.ReadyCalled(self.choices.pick(numbers), (Progress() if last else marks,), last)
-                self.ends[end].submit(call)
+                process.submit(call)
 
-    def back_out(self, end):
-        key, live = self.choices.pick(KEYS), self.ends[end]
+    def back_out(self, side):
+        key, process = self.choices.pick(KEYS), self.processes[side]
         match self.choices.below(6):
             case 0:
-                live.submit(events.RefuseCalled(key))
+                process.submit(events.RefuseCalled(key))
             case 1:
-                live.submit(events.DeclineCalled(_address(1 - end), key))
+                process.submit(events.DeclineCalled(_address(1 - side), key))
             case 2:
-                self._call(end, events.UnlinkCalled, key, (_address(1 - end),), False, LEASE)
+                self._call(side, events.UnlinkCalled, key, (_address(1 - side),), False, LEASE)
             case 3 if self.choices.one_in(2):
-                live.submit(events.DrainCalled())
+                process.submit(events.DrainCalled())
             case _:
-                live.submit(events.CancelCalled(self.choices.pick([*self.operations[end], 0])))
+                process.submit(events.CancelCalled(self.choices.pick([*self.operations[side], 0])))
 
-    def pass_time(self, end):
-        live = self.ends[end]
-        live.now += LEASE * self.choices.pick((0.3, 1, 5, 100))
-        live.submit(events.Received(BYSTANDER, messages.Beat()))
-        live.submit(events.Tick())
+    def pass_time(self, side):
+        process = self.processes[side]
+        process.now += LEASE * self.choices.pick((0.3, 1, 5, 100))
+        self._bystanders[side].hear(self._bystanders[side].received(messages.Beat()))
+        process.tick()
 
     def take_turns(self, _=None):
-        """Each end hears what waits for it, and ends its jobs."""
-        for end, live in enumerate(self.ends):
-            for job in list(live.jobs):
-                live.end_job(job)
-            for _ in range(len(self.ends[1 - end].told)):
-                self.deliver(end)
+        """Each side ends its jobs, and hears what waits for it."""
+        for side, process in enumerate(self.processes):
+            _end_jobs(process)
+            while process.answers:
+                process.submit(process.answers.popleft())
+            for _ in range(len(self._ends[side].arriving)):
+                self.deliver(side)
 
     def settle(self):
         for _ in range(MAX_STEPS):
-            if not any(live.told or live.jobs for live in self.ends):
+            if not any(end.arriving or end.process.jobs for end in self._ends):
                 return
             self.take_turns()
         raise AssertionError("the two cores never stop answering each other")
 
     def shut_down(self):
-        for live, operations in zip(self.ends, self.operations, strict=True):
-            assert BYSTANDER in live.core.links, "another peer's link was closed"
-            live.submit(events.ShutdownCalled())
-            for job in list(live.jobs):
-                live.end_job(job)
-            assert sorted(live.outcomes) == operations, "an operation never ended"
-            core = live.core
-            assert not any(
-                (
-                    core.jobs,
-                    core.group_requests,
-                    core.pulls,
-                    core.links,
-                    core.routes,
-                    core.peers,
-                    core.invitations,
-                )
-            )
-            assert core.readers == core.links_coming_up == 0
-            assert core.offers.keys() == core.remembered.keys()
+        assert all(end.is_open for end in self._bystanders), "another peer's link was closed"
+        for process, operations in zip(self.processes, self.operations, strict=True):
+            process.submit(events.ShutdownCalled())
+            _end_jobs(process)
+            assert sorted(process.outcomes) == operations, "an operation never ended"
+            assert invariants.held_for_work(process.core) + invariants.held_for_peers(process.core) == []
 
     def _connect(self):
-        dialer, listener = self.ends
+        dialer, listener = self.processes
         self._call(0, events.LinkCalled, "link", (_address(1),), LEASE)
         if not dialer.dials:  # it is closing
             return
-        self._links = dialer.dials.pop(), next(self._numbers)
-        dialer.submit(events.Connected(self._links[0], _peer(1)))
-        listener.submit(events.Accepted(self._links[1], _peer(0)))
+        near = dialer.connect(next(reversed(dialer.dials.values())), listener, self._transport)
+        self._ends = near, near.other
+        for end in self._ends:
+            end.deliver()
         if not self.choices.one_in(16):
             self.deliver(0)
         for _ in range(self.choices.between(1, 3)):
@@ -214,30 +202,31 @@ class Pair:
         for _ in range(self.choices.below(3)):
             self.take_turns()
 
-    def _call(self, end, kind, *arguments):
-        number = next(self._numbers)
+    def _call(self, side, kind, *arguments):
+        call = kind(self.processes[side].new_number(), *arguments)
         with contextlib.suppress(Error):  # the key is still open, or the engine is closing
-            self.ends[end].submit(kind(number, *arguments))
-            self.operations[end].append(number)
+            self.processes[side].submit(call)
+            self.operations[side].append(call.operation)
+            if not all(extent.final for extent in getattr(call, "extents", ())):
+                self._unready[side].append(call.operation)
 
-    def _next_for(self, end):
-        told = self.ends[1 - end].told
-        while told:
-            link, message = told.popleft()
-            if link == self._links[1 - end]:
-                self._heard[end].append(message)
-                return message
-        return None
+    def _next_for(self, side):
+        """Takes the next message off the wire. A hang-up is delivered as it is."""
+        end = self._ends[side]
+        if not end.arriving:
+            return None
+        event = end.arriving.popleft()
+        if message := message_in(event):
+            self._heard[side].append(message)
+        else:
+            end.hear(event)
+        return message
 
-    def _hear(self, end, payload):
-        try:
-            event = events.Received(self._links[end], messages.decode(payload))
-        except messages.ProtocolError as violation:
-            event = events.LinkBroke(self._links[end], f"the peer sent {violation}")
-        self.ends[end].submit(event)
+    def _hear(self, side, payload):
+        self._ends[side].hear(self._ends[side].parsed(payload))
 
-    def _hear_maybe_spoiled(self, end, message):
-        self._hear(end, self._spoiled(message) if self.choices.one_in(2) else messages.encode(message))
+    def _hear_maybe_spoiled(self, side, message):
+        self._hear(side, self._spoiled(message) if self.choices.one_in(2) else messages.encode(message))
 
     def _spoiled(self, message):
         payload = messages.encode(message)
@@ -252,11 +241,13 @@ class Pair:
         except OverflowError:  # MessagePack has no such integer
             return payload
 
-    def _forgeries(self, end):
+    def _forgeries(self, side):
         """One of each message, about a transfer that may well be open."""
-        pull = self.choices.pick([*self.ends[0].core.operations, *self.ends[1].core.operations, 0])
+        pull = self.choices.pick(
+            [*(n for each in self.processes for n in invariants.open_operations(each.core)), 0]
+        )
         key, status = self.choices.pick(KEYS), self.choices.pick(list(Status)[::-1])
-        cache = CACHES[1 - end][0]
+        cache = CACHES[1 - side][0]
         final = not self.choices.one_in(2)
         # At their extremes, these ranges go just past what is allowed.
         blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 12, 13))
@@ -273,19 +264,16 @@ class Pair:
             messages.Fetch(pull, 1, (portion,)),
             *(messages.Follow(pull), messages.Confirm(pull, 0), messages.Confirmed(pull)),
             *(messages.Ended(pull, status, "why\n"), messages.Withdraw(pull, status, "why\n")),
+            *(kind(GROUP, 1, self.choices.pick((2, 2, 3))) for kind in (messages.JoinRequest, messages.Join)),
             *(
-                seating(GROUP, 1, self.choices.pick((2, 2, 3)))
-                for seating in (messages.JoinRequest, messages.Join)
-            ),
-            *(
-                motion(GROUP, self.choices.pick(("copy", "offer")), key, status, "why\n")
-                for motion in MOTIONS
+                kind(GROUP, self.choices.pick(("copy", "offer")), key, status, "why\n")
+                for kind in GROUP_MESSAGES
             ),
         )
 
 
-def _extents(end, count, blocks, start, stop, *, final):
-    listed = zip(CACHES[end], (blocks, range(CACHES[end][1].blocks - 1, 0, -1)), strict=True)
+def _extents(side, count, blocks, start, stop, *, final):
+    listed = zip(CACHES[side], (blocks, range(CACHES[side][1].blocks - 1, 0, -1)), strict=True)
     return tuple(Extent(cache, _packed(ids), start, stop, final) for cache, ids in listed)[:count]
 
 
@@ -293,12 +281,13 @@ def _packed(blocks):
     return np.array(blocks, "<u4").tobytes()
 
 
-def _address(end):
-    return f"end{end}:1"
+def _address(side):
+    return f"side{side}:1"
 
 
-def _peer(end):
-    return events.Peer(f"end{end}", _address(end), LEASE, "tcp")
+def _end_jobs(process):
+    for job in list(process.jobs.values()):
+        process.end_job(job)
 
 
 STEPS = (

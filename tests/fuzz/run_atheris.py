@@ -16,10 +16,10 @@ def load_extension(path):
 
 def messages():
     with atheris.instrument_imports(include=["fsmkv"], enable_loader_override=False):
+        import fuzzed_process
         import greeting_target
-        import live_core
         import message_target
-    mover = live_core.Mover()
+    mover = fuzzed_process.Mover()
 
     def play(data):
         if data and data[0] % 8 == 7:

@@ -6,29 +6,27 @@ import sys
 
 import attrs
 import pytest
-from live_core import LEASE, LiveCore, Mover
+from fuzzed_process import FuzzedProcess, Mover
 
 from fsmkv import Layout, Status
 from fsmkv.entities import events, messages
 from fsmkv.layout.extent import Extent, Geometry, Progress
 
-LINK, PULL = 2, 4
+PULL = 4
 OURS = Geometry(6, Layout(2, 2, 2, "float16", 4), 8, (0, 1, 2, 3))
 THEIRS = attrs.evolve(OURS, id=8)
 LAST_BLOCK = (OURS.blocks - 1).to_bytes(4, "little")
 
 
 @pytest.fixture
-def receiver():
+def end():
     with contextlib.closing(Mover()) as mover:
-        live = LiveCore(mover, [OURS], maps_peers=True)
-        live.submit(events.Accepted(LINK, events.Peer("source", "source:1", LEASE, "shm")))
-        yield live
+        yield FuzzedProcess("receiver", mover, [OURS]).accept_a_puppet("source")
 
 
-def hear(live, *heard):
+def hear(end, *heard):
     for message in heard:
-        live.submit(events.Received(LINK, messages.decode(messages.encode(message))))
+        end.hear(end.parsed(messages.encode(message)))
 
 
 def grant(blocks, *, final):
@@ -36,16 +34,17 @@ def grant(blocks, *, final):
 
 
 @pytest.mark.parametrize("granted_again", [False, True])
-def test_a_granted_cache_cannot_be_swapped_for_a_smaller_one(receiver, granted_again):
+def test_a_granted_cache_cannot_be_swapped_for_a_smaller_one(end, granted_again):
+    receiver = end.process
     target = Extent(OURS, LAST_BLOCK, 0, None, final=False)
     receiver.submit(events.PullCalled(PULL, "key", (target,), ("source:1",)))
-    hear(receiver, messages.Describe(THEIRS), grant(LAST_BLOCK, final=not granted_again))
-    hear(receiver, messages.Forget(THEIRS.id), messages.Describe(attrs.evolve(THEIRS, blocks=1)))
+    hear(end, messages.Describe(THEIRS), grant(LAST_BLOCK, final=not granted_again))
+    hear(end, messages.Forget(THEIRS.id), messages.Describe(attrs.evolve(THEIRS, blocks=1)))
     if granted_again:
-        hear(receiver, grant(b"", final=True))
+        hear(end, grant(b"", final=True))
     receiver.submit(events.ReadyCalled(PULL, (Progress(),), final=True))
     assert receiver.outcomes[PULL].status is Status.PEER_LOST
-    assert LINK not in receiver.connected
+    assert not end.is_open
 
 
 def test_a_buffer_that_gives_no_strides_does_not_crash_the_process():

@@ -7,9 +7,9 @@ import greeting_target
 import message_target
 import native_target
 import pytest
+from fuzzed_process import Mover
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from live_core import Mover
 
 # Hypothesis's own bytes are mostly zeros, which choose the harmless option. They shrink well; noise goes far.
 SCRIPTS = st.binary(max_size=300) | st.integers(0, 1 << 32).map(lambda s: random.Random(s).randbytes(300))
@@ -44,5 +44,7 @@ def test_the_extension_refuses_a_job_or_does_exactly_that_job(script):
 @pytest.mark.parametrize("key", ["whole", "pushed", "pair"])
 def test_undisturbed_transfers_succeed_so_the_fuzzer_starts_from_live_ones(mover, fetches, source, key):
     pair = message_target.play(mover, bytes([fetches, 0, 0, source, message_target.KEYS.index(key)]))
-    outcomes = [outcome for live in pair.ends for outcome in live.outcomes.values() if outcome.key == key]
+    outcomes = [
+        outcome for each in pair.processes for outcome in each.outcomes.values() if outcome.key == key
+    ]
     assert [outcome.ok and outcome.nbytes > 0 for outcome in outcomes] == [True, True]

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fsmkv.handlers import reasons
-from fsmkv.testing.races import cluster, run_race, run_races, script_files
+from fsmkv.testing.races import commands, run_race, run_races, script_files
 from fsmkv.testing.races.__main__ import app
 
 SPECS = Path(__file__).parents[2] / "specs" / "races"
@@ -64,7 +64,7 @@ def test_a_script_saved_on_windows_holds(script):
 
 
 @pytest.mark.parametrize(
-    ("commands", "complaint"),
+    ("lines", "complaint"),
     [
         ("P dance", "line 2, `P dance`: there is no such command"),
         ("offer k", "no such command"),
@@ -81,14 +81,14 @@ def test_a_script_saved_on_windows_holds(script):
         ("P offer k", "it ends while P's k is still OFFERED"),
     ],
 )
-def test_a_script_that_cannot_be_played_says_where_and_why(script, commands, complaint):
-    playback = run_race(script(f"# A comment.\n{commands}\n"))
+def test_a_script_that_cannot_be_played_says_where_and_why(script, lines, complaint):
+    playback = run_race(script(f"# A comment.\n{lines}\n"))
     assert complaint in playback.problem
     assert playback.rewritten is None
 
 
 def test_engines_that_never_rest_fail_their_script(script, monkeypatch):
-    monkeypatch.setattr(cluster, "_MOST_EVENTS", 100)
+    monkeypatch.setattr(commands, "_MOST_EVENTS", 100)
     assert "still busy" in run_race(script("D link P\nsettle\nwait inf\n")).problem
 
 

@@ -12,8 +12,7 @@ from fsmkv.handlers.sending import offer_endings, readers
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OPEN
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
-from fsmkv.testing.search import QUICK, Configuration, explore, explorer, search
-from fsmkv.testing.search import __main__ as command
+from fsmkv.testing.search import QUICK, Configuration, explore, main, search
 
 IN_PLACE, STREAMED = Configuration(), Configuration(streamed=True)
 each_way = pytest.mark.parametrize("way", [IN_PLACE, STREAMED], ids=lambda way: way.name)
@@ -112,7 +111,7 @@ def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
 
 @each_way
 def test_it_needs_the_receiver_to_stop_alone(monkeypatch, way):
-    lose_stops(monkeypatch, "Feed")
+    lose_stops(monkeypatch, "PullSource")
     assert violation(way).startswith("invariant 4")
 
 
@@ -186,13 +185,13 @@ def test_a_violation_is_told_by_its_shortest_history(monkeypatch):
 
 
 def test_a_search_that_outgrows_its_limit_does_not_pass(monkeypatch):
-    monkeypatch.setattr(explorer, "_MOST_STATES", 100)
+    monkeypatch.setattr("fsmkv.testing.search._MOST_STATES", 100)
     assert violation(IN_PLACE) == "the search did not end within 100 states"
 
 
 def test_the_command_counts_states_and_fails_on_a_violation(monkeypatch, capsys):
-    monkeypatch.setattr(command, "FULL", [Configuration(faults=0)])
-    assert command.main() == 0
+    monkeypatch.setattr("fsmkv.testing.search.FULL", [Configuration(faults=0)])
+    assert main() == 0
     assert capsys.readouterr().out.endswith(" states in all\n")
     skip_confirmation(monkeypatch)
-    assert command.main() == 1
+    assert main() == 1

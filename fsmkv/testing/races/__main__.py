@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fsmkv.testing.races.runner import run_races
+from fsmkv.testing.races import run_races
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

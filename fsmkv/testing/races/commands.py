@@ -1,44 +1,414 @@
-"""The commands of a script. `P offer k ready=False` is `offer(P, "k", ready=False)`."""
+"""The simulated world under a script: its commands, and the words in which it tells what they cause.
+
+`P offer k ready=False` is `offer(P, "k", ready=False)`. Only heartbeats move without a command.
+"""
+
+from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 import shlex
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.outcome import Status
+from fsmkv.entities.records import Settings
+from fsmkv.errors import Error
+from fsmkv.handlers.context import EngineContext, Step
 from fsmkv.layout.extent import Extent, Geometry, Progress
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import pack_blocks
-from fsmkv.testing.races.cluster import Cluster, ScriptedEngine, ScriptError
+from fsmkv.machines.link import LinkState, LinkTrigger
+from fsmkv.testing import invariants
+from fsmkv.testing.coverage import Row, rows_taken
+from fsmkv.testing.world import CUT_SHORT, End, Job, Process, is_beat, message_in
 
-_BLOCK_TOKENS, _BLOCKS = 4, 2
+_SETTINGS = Settings(lease=30.0, timeout=60.0)
+_MOST_EVENTS = 100_000  # in one script, so that a core that never rests fails its script
+_CACHE, _BLOCK_TOKENS, _BLOCKS = 0, 4, 2
 _LINK_SECONDS = 3.0
 _GROUP = "0"
 _FILLERS = ("from", "to")
 
-_OF_AN_ENGINE: dict[str, Callable[..., None]] = {}
-_OF_THE_CLUSTER: dict[str, Callable[..., None]] = {}
+Command = Callable[..., None]
+
+_OF_AN_ENGINE: dict[str, Command] = {}
+_OF_THE_WORLD: dict[str, Command] = {}
 
 
-def perform(cluster: Cluster, command: str) -> None:
-    first, *words = [word for word in shlex.split(command) if word not in _FILLERS] or [""]
-    subject: Cluster | ScriptedEngine = cluster
-    action = _OF_THE_CLUSTER.get(first)
-    if first[:1].isupper() and words:
-        subject, action = cluster.engine(first), _OF_AN_ENGINE.get(words.pop(0))
-    if action is None:
-        raise ScriptError("there is no such command")
-    arguments = [word for word in words if "=" not in word]
-    options = {name: _value(text) for name, _, text in (word.partition("=") for word in words) if text}
-    try:
-        call = inspect.signature(action).bind(subject, *arguments, **options)
-    except TypeError as problem:
-        raise ScriptError(str(problem)) from None
-    action(*call.args, **call.kwargs)
-    cluster.deliver_beats()
+class ScriptError(Exception):
+    """A command that cannot be carried out where it stands."""
+
+
+class ScriptedWorld:
+    """Engines on one clock. `said` collects the lines that tell what they do."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.transport = "shm"
+        self.events_taken = 0
+        self.engines: dict[str, ScriptedProcess] = {}
+        self.said: list[str] = []
+        self.rows: set[Row] = set()
+        self._incarnations = itertools.count()
+
+    def perform(self, command: str) -> None:
+        first, *words = [word for word in shlex.split(command) if word not in _FILLERS] or [""]
+        subject: ScriptedWorld | ScriptedProcess = self
+        action = _OF_THE_WORLD.get(first)
+        if first[:1].isupper() and words:
+            subject, action = self.engine(first), _OF_AN_ENGINE.get(words.pop(0))
+        if action is None:
+            raise ScriptError("there is no such command")
+        arguments = [word for word in words if "=" not in word]
+        options = {name: _value(text) for name, _, text in (word.partition("=") for word in words) if text}
+        try:
+            call = inspect.signature(action).bind(subject, *arguments, **options)
+        except TypeError as problem:
+            raise ScriptError(str(problem)) from None
+        action(*call.args, **call.kwargs)
+        self.deliver_beats()
+
+    def engine(self, name: str) -> ScriptedProcess:
+        """An engine starts when it is first named, and again when it is named after a crash."""
+        if name not in self.engines:
+            self.engines[name] = ScriptedProcess(self, name, next(self._incarnations))
+        return self.engines[name]
+
+    def running(self) -> list[ScriptedProcess]:
+        return [engine for engine in self.engines.values() if not engine.is_paused]
+
+    def deliver_beats(self) -> None:
+        for engine in 2 * self.running():  # a ping is answered
+            for end in engine.all_ends.values():
+                while end.arriving and is_beat(end.arriving[0]):
+                    beat = end.arriving.popleft()
+                    if end.is_open:
+                        end.hear(beat)
+
+    def run_timers(self, until: float) -> None:
+        self.deliver_beats()
+        announced = self.now
+        while due := [engine for engine in self.running() if engine.wake_at <= until]:
+            engine = min(due, key=lambda engine: engine.wake_at)
+            self.now, place = max(self.now, engine.wake_at), len(self.said)
+            engine.tick()
+            if len(self.said) > place and self.now != announced:
+                announced = self.now
+                self.said.insert(place, f"at {self.now:g} s")
+            self.deliver_beats()
+        self.now = until
+
+    def take_one_step(self) -> bool:
+        """Connect a dial, deliver a message or end a job, in that order of preference."""
+        for engine in self.running():
+            for dial in engine.dials.values():
+                engine.complete_dial(dial)
+                return True
+        for engine in self.running():
+            for end in engine.all_ends.values():
+                if not end.is_open:
+                    end.arriving.clear()
+                elif end.arriving:
+                    end.deliver()
+                    return True
+        for engine in self.running():
+            for job in engine.jobs.values():
+                if engine.can_end(job):
+                    engine.end_job(job)
+                    return True
+        return False
+
+
+class ScriptedProcess(Process):
+    """It tells of each step. A job moves everything at once, when a command ends or flushes it."""
+
+    def __init__(self, world: ScriptedWorld, name: str, incarnation: int) -> None:
+        super().__init__(f"{name}_{incarnation}", name, _SETTINGS)
+        self.world = world
+        self.memories[_CACHE] = b""
+        self.is_paused = False
+        self.group = ""  # on which it pulls
+        self.operations: dict[str, int] = {}  # the latest under each key
+        self.all_ends: dict[int, End[Self]] = {}  # a script may deliver to one that is no longer open
+        self._peers: dict[int, str] = {}  # by link
+        self._awaiting_frames: set[int] = set()  # jobs
+
+    def submit(self, event: events.Event) -> None:
+        try:
+            super().submit(event)
+        except Error as mistake:
+            self._say(f"raises: {mistake}")
+
+    def step(self, event: events.Event) -> EngineContext:
+        self.world.events_taken += 1
+        if self.world.events_taken > _MOST_EVENTS:
+            raise ScriptError(f"the engines were still busy after {_MOST_EVENTS:,} events")
+        self.now, keys = self.world.now, invariants.keys(self.core)
+        ctx = super().step(event)
+        keys |= invariants.keys(self.core)
+        self.world.rows |= rows_taken(ctx.steps)
+        for step in ctx.steps:
+            passing = getattr(event, "key", None) if step.machine in ("offer", "pull", "copy") else None
+            self._say(_describe_step(step, keys.get((step.machine, step.entity), passing)))
+        self._peers |= {each.link: each.address for each in ctx.effects if isinstance(each, effects.Dial)}
+        for effect in ctx.effects:
+            self._say(_describe_effect(effect, self._peers))
+        return ctx
+
+    def on_job(self, job: Job[Self]) -> None:
+        if job.is_streamed and job.targets:
+            self._awaiting_frames.add(job.number)
+
+    def complete_dial(self, dial: effects.Dial) -> None:
+        server: Any = self.world.engine(dial.address)
+        near = self.connect(dial, server, self.world.transport)
+        for end in near, near.other:
+            end.process.all_ends[end.link] = end
+            end.process._peers[end.link] = end.other.process.address
+            end.deliver()
+
+    def can_end(self, job: Job[Self]) -> bool:
+        return job.is_stopped or job.number not in self._awaiting_frames or not (job.end and job.end.is_open)
+
+    def flush(self, job: Job[Self]) -> None:
+        """A send's last frame reaches the receiver."""
+        if job.end and job.tag is not None:
+            job.end.other.process._awaiting_frames.discard(job.tag)
+
+    def end_job(self, job: Job[Self], failure: str | None = None) -> None:
+        if job.is_stopped or job.number in self._awaiting_frames:
+            failure = failure or CUT_SHORT
+        elif failure is None:
+            self.flush(job)
+        super().end_job(job, failure)
+
+    def _say(self, words: str | None) -> None:
+        if words:
+            self.world.said.append(f"{self.address} {words}")
+
+
+def _listed_in(table: dict[str, Command]) -> Callable[[Command], Command]:
+    return lambda action: table.setdefault(action.__name__.replace("_", "-"), action)
+
+
+_engine_command, _world_command = _listed_in(_OF_AN_ENGINE), _listed_in(_OF_THE_WORLD)
+
+
+# What a caller does.
+
+
+@_engine_command
+def offer(
+    engine: ScriptedProcess,
+    key: str,
+    destination: str | None = None,
+    *,
+    ready: bool = True,
+    keep: bool = False,
+    timeout: float | None = None,
+    **layout: Any,
+) -> None:
+    extents, number = (_extent(ready, **layout),), engine.new_number()
+    _begin(engine, events.OfferCalled(number, key, extents, b"", keep, timeout, _listed(destination)))
+
+
+@_engine_command
+def push(engine: ScriptedProcess, key: str, destination: str, **options: Any) -> None:
+    offer(engine, key, destination, **options)
+
+
+@_engine_command
+def pull(
+    engine: ScriptedProcess,
+    key: str,
+    source: str | None,
+    *,
+    ready: bool = True,
+    timeout: float | None = None,
+    **layout: Any,
+) -> None:
+    extents, number = (_extent(ready, **layout),), engine.new_number()
+    _begin(engine, events.PullCalled(number, key, extents, _listed(source), timeout, group=engine.group))
+
+
+@_engine_command
+def join(engine: ScriptedProcess, *ranks: str) -> None:
+    """From now on, its pulls are those of a `Transceiver`."""
+    engine.submit(events.GroupCalled(_GROUP, ranks.index(engine.address), ranks))
+    engine.group = _GROUP
+
+
+@_engine_command
+def expect(engine: ScriptedProcess, key: str, **options: Any) -> None:
+    pull(engine, key, None, **options)
+
+
+@_engine_command
+def copy(engine: ScriptedProcess, key: str, *, end: int | None = None, **layout: Any) -> None:
+    sources, targets = (_extent(True, end),), (_extent(True, end, **layout),)
+    _begin(engine, events.CopyCalled(engine.new_number(), key, sources, targets))
+
+
+@_engine_command
+def link(engine: ScriptedProcess, *peers: str) -> None:
+    _begin(engine, events.LinkCalled(engine.new_number(), "link", peers, _LINK_SECONDS))
+
+
+@_engine_command
+def unlink(engine: ScriptedProcess, *peers: str, force: bool = False, timeout: float = _LINK_SECONDS) -> None:
+    _begin(engine, events.UnlinkCalled(engine.new_number(), "unlink", peers, force, timeout))
+
+
+@_engine_command
+def ready(engine: ScriptedProcess, key: str, *, end: int | None = None) -> None:
+    engine.submit(events.ReadyCalled(_operation(engine, key), (Progress(end=end),), final=end is None))
+
+
+@_engine_command
+def cancel(engine: ScriptedProcess, key: str) -> None:
+    engine.submit(events.CancelCalled(_operation(engine, key)))
+
+
+@_engine_command
+def decline(engine: ScriptedProcess, key: str, source: str) -> None:
+    engine.submit(events.DeclineCalled(source, key))
+
+
+@_engine_command
+def refuse(engine: ScriptedProcess, key: str) -> None:
+    engine.submit(events.RefuseCalled(key))
+
+
+@_engine_command
+def drain(engine: ScriptedProcess) -> None:
+    engine.submit(events.DrainCalled())
+
+
+@_engine_command
+def close(engine: ScriptedProcess) -> None:
+    engine.submit(events.ShutdownCalled())
+
+
+# What befalls an engine.
+
+
+@_engine_command
+def connect(engine: ScriptedProcess, peer: str) -> None:
+    engine.complete_dial(_dial(engine, peer))
+
+
+@_engine_command
+def fail_dial(
+    engine: ScriptedProcess,
+    peer: str,
+    *,
+    status: str = "PEER_LOST",
+    cause: str = "nobody listens",
+    silent: bool = False,
+) -> None:
+    engine.fail_dial(_dial(engine, peer), Status(status), cause, is_silent=silent)
+
+
+@_engine_command
+def receive(engine: ScriptedProcess, *names: str) -> None:
+    """Naming each message keeps a regenerated script from drifting away from its comments."""
+    for name in names:
+        waiting = [end for end in engine.all_ends.values() if end.arriving]
+        named = [end for end in waiting if _name_of_next(end) == name]
+        if not named:
+            due = " or ".join(_name_of_next(end) for end in waiting) or "nothing"
+            raise ScriptError(f"{name} is not next for {engine.address}: {due} is")
+        named[0].deliver()
+        engine.world.deliver_beats()
+
+
+@_engine_command
+def babble(engine: ScriptedProcess) -> None:
+    """Send each peer a `Welcome`, which is illegal on a link that is up."""
+    for end in engine.ends.values():
+        end.send(messages.Welcome())
+
+
+@_engine_command
+def flush(engine: ScriptedProcess, key: str) -> None:
+    """Deliver the frames of the operation's sends, whose ends are not yet reported."""
+    for job in engine.jobs.values():
+        if job.operation == _operation(engine, key):
+            engine.flush(job)
+
+
+@_engine_command
+def finish(engine: ScriptedProcess, key: str, *, failure: str | None = None) -> None:
+    """End the operation's oldest job."""
+    for job in engine.jobs.values():
+        if job.operation == _operation(engine, key) and (failure or engine.can_end(job)):
+            engine.end_job(job, failure)
+            return
+    raise ScriptError(f"{engine.address} has no job for {key} that could end now")
+
+
+@_engine_command
+def lose_path(engine: ScriptedProcess) -> None:
+    """Its data connections break."""
+    for end in list(engine.ends.values()):
+        end.hear(end.data_connection_broke("it was reset"))
+
+
+@_engine_command
+def vanish(engine: ScriptedProcess) -> None:
+    """As a crash, but no connection closes."""
+    del engine.world.engines[engine.address]
+
+
+@_engine_command
+def pause(engine: ScriptedProcess) -> None:
+    engine.is_paused = True
+
+
+@_engine_command
+def resume(engine: ScriptedProcess) -> None:
+    engine.is_paused = False
+    engine.world.run_timers(engine.world.now)
+
+
+@_engine_command
+def crash(engine: ScriptedProcess) -> None:
+    engine.exit()
+    del engine.world.engines[engine.address]
+
+
+# What befalls them all.
+
+
+@_world_command
+def stream(world: ScriptedWorld) -> None:
+    """From now on, receivers cannot read their sources' memory."""
+    world.transport = "tcp"
+    for engine in world.engines.values():
+        for end in engine.ends.values():
+            end.streams = True
+
+
+@_world_command
+def wait(world: ScriptedWorld, seconds: str) -> None:
+    world.run_timers(world.now + float(seconds))
+
+
+@_world_command
+def cut(world: ScriptedWorld) -> None:
+    """Every connection breaks, and loses what is in flight."""
+    for engine in world.engines.values():
+        for end in engine.ends.values():
+            end.cut()
+
+
+@_world_command
+def settle(world: ScriptedWorld) -> None:
+    while world.take_one_step():
+        pass
 
 
 def _value(text: str) -> Any:
@@ -48,266 +418,89 @@ def _value(text: str) -> Any:
         return text
 
 
-def _listed_in(table: dict[str, Callable[..., None]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return lambda action: table.setdefault(action.__name__.replace("_", "-"), action)
-
-
-_engine_command, _cluster_command = _listed_in(_OF_AN_ENGINE), _listed_in(_OF_THE_CLUSTER)
-
-
-# What a caller does.
-
-
-@_engine_command
-def offer(
-    engine: ScriptedEngine,
-    key: str,
-    destination: str | None = None,
-    *,
-    ready: bool = True,
-    keep: bool = False,
-    timeout: float | None = None,
-    **layout: Any,
-) -> None:
-    extents = (_extent(ready, **layout),)
-    _begin(
-        engine,
-        events.OfferCalled(engine.new_number(), key, extents, b"", keep, timeout, _listed(destination)),
-    )
-
-
-@_engine_command
-def push(engine: ScriptedEngine, key: str, destination: str, **options: Any) -> None:
-    offer(engine, key, destination, **options)
-
-
-@_engine_command
-def pull(
-    engine: ScriptedEngine,
-    key: str,
-    source: str | None,
-    *,
-    ready: bool = True,
-    timeout: float | None = None,
-    **layout: Any,
-) -> None:
-    extents, group = (_extent(ready, **layout),), _GROUP if _GROUP in engine.core.groups else ""
-    _begin(
-        engine, events.PullCalled(engine.new_number(), key, extents, _listed(source), timeout, group=group)
-    )
-
-
-@_engine_command
-def join(engine: ScriptedEngine, *ranks: str) -> None:
-    """From now on, its pulls are those of a `Transceiver`."""
-    engine.submit(events.GroupCalled(_GROUP, ranks.index(engine.name), ranks))
-
-
-@_engine_command
-def expect(engine: ScriptedEngine, key: str, **options: Any) -> None:
-    pull(engine, key, None, **options)
-
-
-@_engine_command
-def copy(engine: ScriptedEngine, key: str, *, end: int | None = None, **layout: Any) -> None:
-    sources, targets = (_extent(True, end),), (_extent(True, end, **layout),)
-    _begin(engine, events.CopyCalled(engine.new_number(), key, sources, targets))
-
-
-@_engine_command
-def link(engine: ScriptedEngine, *peers: str) -> None:
-    _begin(engine, events.LinkCalled(engine.new_number(), "link", peers, _LINK_SECONDS))
-
-
-@_engine_command
-def unlink(engine: ScriptedEngine, *peers: str, force: bool = False, timeout: float = _LINK_SECONDS) -> None:
-    _begin(engine, events.UnlinkCalled(engine.new_number(), "unlink", peers, force, timeout))
-
-
-@_engine_command
-def ready(engine: ScriptedEngine, key: str, *, end: int | None = None) -> None:
-    engine.submit(events.ReadyCalled(_operation(engine, key), (Progress(end=end),), final=end is None))
-
-
-@_engine_command
-def cancel(engine: ScriptedEngine, key: str) -> None:
-    engine.submit(events.CancelCalled(_operation(engine, key)))
-
-
-@_engine_command
-def decline(engine: ScriptedEngine, key: str, source: str) -> None:
-    engine.submit(events.DeclineCalled(source, key))
-
-
-@_engine_command
-def refuse(engine: ScriptedEngine, key: str) -> None:
-    engine.submit(events.RefuseCalled(key))
-
-
-@_engine_command
-def drain(engine: ScriptedEngine) -> None:
-    engine.submit(events.DrainCalled())
-
-
-@_engine_command
-def close(engine: ScriptedEngine) -> None:
-    engine.submit(events.ShutdownCalled())
-
-
-# What befalls an engine.
-
-
-@_engine_command
-def connect(engine: ScriptedEngine, peer: str) -> None:
-    engine.connect(_dial(engine, peer))
-
-
-@_engine_command
-def fail_dial(
-    engine: ScriptedEngine,
-    peer: str,
-    *,
-    status: str = "PEER_LOST",
-    cause: str = "nobody listens",
-    silent: bool = False,
-) -> None:
-    dial = _dial(engine, peer)
-    engine.dials.remove(dial)
-    engine.submit(events.DialFailed(dial.link, Status(status), cause, "silent" if silent else "refused"))
-
-
-@_engine_command
-def receive(engine: ScriptedEngine, *names: str) -> None:
-    """Naming each message keeps a regenerated script from drifting away from its comments."""
-    for name in names:
-        waiting = [end for end in engine.ends.values() if end.arriving]
-        named = [end for end in waiting if end.next_name == name]
-        if not named:
-            due = " or ".join(str(end.next_name) for end in waiting) or "nothing"
-            raise ScriptError(f"{name} is not next for {engine.name}: {due} is")
-        named[0].deliver()
-        engine.cluster.deliver_beats()
-
-
-@_engine_command
-def babble(engine: ScriptedEngine) -> None:
-    """Send each peer a `Welcome`, which is illegal on a link that is up."""
-    for end in engine.ends.values():
-        if end.is_open:
-            end.other.arriving.append(messages.Welcome())
-
-
-@_engine_command
-def flush(engine: ScriptedEngine, key: str) -> None:
-    """Deliver the frames of the operation's sends, whose ends are not yet reported."""
-    for job in engine.jobs.values():
-        if job.operation == _operation(engine, key):
-            job.flush()
-
-
-@_engine_command
-def finish(engine: ScriptedEngine, key: str, *, failure: str | None = None) -> None:
-    """End the operation's oldest job."""
-    for number, job in engine.jobs.items():
-        if job.operation == _operation(engine, key) and (failure or engine.can_end(job)):
-            engine.end_job(number, failure)
-            return
-    raise ScriptError(f"{engine.name} has no job for {key} that could end now")
-
-
-@_engine_command
-def lose_path(engine: ScriptedEngine) -> None:
-    """Its data connections break."""
-    for end in engine.ends.values():
-        if end.is_open:
-            engine.submit(events.PathBroke(end.link, "it was reset"))
-
-
-@_engine_command
-def vanish(engine: ScriptedEngine) -> None:
-    """As a crash, but no connection closes."""
-    del engine.cluster.engines[engine.name]
-
-
-@_engine_command
-def pause(engine: ScriptedEngine) -> None:
-    engine.paused = True
-
-
-@_engine_command
-def resume(engine: ScriptedEngine) -> None:
-    engine.paused = False
-    engine.cluster.run_timers(engine.cluster.now)
-
-
-@_engine_command
-def crash(engine: ScriptedEngine) -> None:
-    for end in engine.ends.values():
-        end.close()
-    del engine.cluster.engines[engine.name]
-
-
-# What befalls them all.
-
-
-@_cluster_command
-def stream(cluster: Cluster) -> None:
-    """From now on, receivers cannot read their sources' memory."""
-    cluster.streamed = True
-
-
-@_cluster_command
-def wait(cluster: Cluster, seconds: str) -> None:
-    cluster.run_timers(cluster.now + float(seconds))
-
-
-@_cluster_command
-def cut(cluster: Cluster) -> None:
-    """Every connection breaks, and loses what is in flight."""
-    for engine in cluster.engines.values():
-        for end in engine.ends.values():
-            end.arriving = deque([None] if end.is_open else [])
-
-
-@_cluster_command
-def settle(cluster: Cluster) -> None:
-    while cluster.take_one_step():
-        pass
-
-
 def _extent(
     final: bool, end: int | None = None, *, dtype: str = "int8", tp: int = 1, rank: int = 0
 ) -> Extent:
     layout = Layout(1, 2, 1, dtype, _BLOCK_TOKENS, tp=tp, tp_rank=rank)
     blocks = pack_blocks("blocks", range(_BLOCKS), _BLOCKS)
-    return Extent(Geometry(0, layout, _BLOCKS, (0, 1, 2, 3)), blocks, 0, end, final)
+    return Extent(Geometry(_CACHE, layout, _BLOCKS, (0, 1, 2, 3)), blocks, 0, end, final)
 
 
 def _begin(
-    engine: ScriptedEngine,
-    call: events.OfferCalled
-    | events.PullCalled
-    | events.CopyCalled
-    | events.LinkCalled
-    | events.UnlinkCalled,
+    engine: ScriptedProcess, call: events.TransferCall | events.LinkCalled | events.UnlinkCalled
 ) -> None:
     engine.submit(call)
-    if call.operation in engine.core.operations or call.key not in engine.operations:
+    if call.operation in invariants.open_operations(engine.core) or call.key not in engine.operations:
         engine.operations[call.key] = call.operation
 
 
-def _operation(engine: ScriptedEngine, key: str) -> int:
+def _operation(engine: ScriptedProcess, key: str) -> int:
     if key not in engine.operations:
-        raise ScriptError(f"{engine.name} began nothing called {key}")
+        raise ScriptError(f"{engine.address} began nothing called {key}")
     return engine.operations[key]
 
 
-def _dial(engine: ScriptedEngine, peer: str) -> effects.Dial:
-    for dial in engine.dials:
+def _dial(engine: ScriptedProcess, peer: str) -> effects.Dial:
+    for dial in engine.dials.values():
         if dial.address == peer:
             return dial
-    raise ScriptError(f"{engine.name} is not dialling {peer}")
+    raise ScriptError(f"{engine.address} is not dialling {peer}")
 
 
 def _listed(addresses: str | None) -> tuple[str, ...]:
     return tuple(addresses.split(",")) if addresses else ()
+
+
+# The words of a script. Routine traffic, such as heartbeats and timers, has none.
+
+
+def _describe_step(step: Step, key: str | None) -> str | None:
+    if step.trigger is LinkTrigger.MESSAGE and step.source is not LinkState.CLOSED:
+        return None
+    subject = " ".join(filter(None, (step.machine, key)))
+    if step.source is step.destination:
+        return f"{subject} stays {step.source.name} on {step.trigger.name}"
+    return f"{subject} {step.source.name} -> {step.destination.name} on {step.trigger.name}"
+
+
+def _describe_effect(effect: effects.Effect, peers: Mapping[int, str]) -> str | None:
+    match effect:
+        case effects.Dial():
+            return f"dials {effect.address}"
+        case effects.SendMessage() if not isinstance(effect.message, messages.BEATS):
+            return f"tells {peers[effect.link]}: {_describe_message(effect.message)}"
+        case effects.Disconnect():
+            return f"disconnects from {peers[effect.link]}"
+        case effects.Read() | effects.Send() | effects.CopyLocally():
+            verb = {effects.Read: "reads", effects.Send: "sends"}.get(type(effect), "copies")
+            tokens = ", ".join(f"{plan.start} to {plan.end}" for plan in effect.sources)
+            return f"{verb} tokens {tokens} as job {effect.job}"
+        case effects.Stop():
+            return f"stops job {effect.job}"
+        case effects.Report():
+            return f"reports {effect.outcome.status}: {effect.outcome.reason}"
+        case effects.Announce():
+            return f"announces {effect.outcome.status}: {effect.outcome.reason}"
+        case effects.Drained():
+            return "has drained"
+        case effects.Stopped():
+            return "has stopped"
+    return None
+
+
+def _describe_message(message: messages.Message) -> str:
+    words = [type(message).__name__]
+    if hasattr(message, "key"):
+        words.append(message.key)
+    if hasattr(message, "pull"):
+        words.append(f"#{message.pull}")
+    if hasattr(message, "status"):
+        words.append(message.status)
+    if isinstance(message, messages.Grant) and not message.final:
+        words.append("(more to come)")
+    return " ".join(words)
+
+
+def _name_of_next(end: End[ScriptedProcess]) -> str:
+    message = message_in(end.arriving[0])
+    return "hang-up" if message is None else type(message).__name__
