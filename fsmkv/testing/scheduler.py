@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, cast, get_args
 
 import attrs
 import numpy as np
@@ -175,7 +175,7 @@ class SeededProcess(Process):
         self._clock_origin = scheduler.random.uniform(0, 1e4)
         self._stopped_at = self._paused_until = self._time_paused = 0.0
         self._timers_set = 0
-        self._backoffs: dict[End[Self], float] = {}  # of the ends that a partition holds up
+        self._backoffs: dict[End, float] = {}  # of the ends that a partition holds up
         self._record = scheduler.history.add(
             incarnation, self.address, options.settings, self.clock, scheduler.now
         )
@@ -256,7 +256,7 @@ class SeededProcess(Process):
         else:
             self._refuse(dial, Status.PEER_LOST, "connection refused")
 
-    def _shake_hands(self, dial: Dial, server: Any) -> None:
+    def _shake_hands(self, dial: Dial, server: SeededProcess) -> None:
         if self.dials.get(dial.link) is not dial:
             return
         common = [name for name in self.options.transports if name in server.options.transports]
@@ -276,15 +276,15 @@ class SeededProcess(Process):
 
     # Messages.
 
-    def on_arrival(self, end: End[Self]) -> None:
+    def on_arrival(self, end: End) -> None:
         self.after(self.scheduler.draw_latency(), partial(self._deliver, end))
 
-    def on_hang_up(self, end: End[Self]) -> None:
+    def on_hang_up(self, end: End) -> None:
         end.is_broken = True
         if not end.is_cut_off:
             self.on_stream_lost(end, CONNECTION_BROKE)
 
-    def _deliver(self, end: End[Self]) -> None:
+    def _deliver(self, end: End) -> None:
         if not end.arriving or end in self._backoffs:
             return
         if end.is_held_up:
@@ -292,7 +292,7 @@ class SeededProcess(Process):
         else:
             end.deliver()
 
-    def _retransmit(self, end: End[Self]) -> None:
+    def _retransmit(self, end: End) -> None:
         """As TCP does, ever more rarely. So a connection stays quiet long after its partition has healed."""
         if not end.is_cut_off:
             self._backoffs.pop(end, None)
@@ -305,21 +305,21 @@ class SeededProcess(Process):
 
     # Jobs.
 
-    def on_job(self, job: Job[Self]) -> None:
+    def on_job(self, job: Job) -> None:
         mover = self.movers[job.number] = _Mover(self, job)
         mover.start()
         if job.end and job.is_streamed and (job.end.is_broken or not job.end.has_data_connection):
             self.on_stream_lost(job.end, CONNECTION_BROKE)
 
-    def on_stop(self, job: Job[Self]) -> None:
+    def on_stop(self, job: Job) -> None:
         self.movers[job.number].stop("it was stopped")
 
-    def on_stream_lost(self, end: End[Self], cause: str) -> None:
+    def on_stream_lost(self, end: End, cause: str) -> None:
         for job in self.jobs.values():
             if job.end is end and job.is_streamed:
                 self.movers[job.number].stop(cause)
 
-    def end_job(self, job: Job[Self], failure: str | None = None) -> None:
+    def end_job(self, job: Job, failure: str | None = None) -> None:
         del self.movers[job.number]
         super().end_job(job, failure)
 
@@ -397,7 +397,7 @@ class SeededProcess(Process):
 class _Mover:
     """Moves one job's bytes, a few pieces at a time. The core hears of its end some time after the last."""
 
-    def __init__(self, process: SeededProcess, job: Job[Any]) -> None:
+    def __init__(self, process: SeededProcess, job: Job) -> None:
         self._process = process
         self._job = job
         self._targets = _pieces(process.memories, job.targets)
@@ -443,8 +443,8 @@ class _Mover:
         elif self._sources:
             self._go_on()
 
-    def _send(self, count: int, end: End[SeededProcess], tag: int) -> None:
-        peer = end.other.process
+    def _send(self, count: int, end: End, tag: int) -> None:
+        peer = _peer_at(end)
         if not self._failure and not peer.is_running:
             peer.after(0, self._go_on)  # the socket's buffer is full until the receiver reads again
             return
@@ -468,7 +468,7 @@ class _Mover:
         if end is None or not self._job.is_streamed:
             return
         frames = [self._as_received(piece) for piece in sent]
-        is_checked = end.process.options.checksum or end.other.process.options.checksum
+        is_checked = self._process.options.checksum or _peer_at(end).options.checksum
         if is_checked and _checksum(frames) != _checksum(sent):
             end.break_data_connection(_CORRUPTED)
             self._has_bad_bytes = True  # they still land, as they do before a real checksum is compared
@@ -488,6 +488,10 @@ class _Mover:
         self._has_ended = True
         report = partial(self._process.end_job, self._job, None if is_complete else self._failure)
         self._process.after(self._process.scheduler.draw_job_lag(), report)
+
+
+def _peer_at(end: End) -> SeededProcess:
+    return cast(SeededProcess, end.other.process)
 
 
 def _pieces(memories: Mapping[int, Memory], plans: Sequence[CopyPlan]) -> deque[Piece]:

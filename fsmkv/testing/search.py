@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import attrs
 import msgspec
@@ -374,10 +374,10 @@ def _linked_sides(configuration: Configuration) -> tuple[Side, Side]:
     at_p = at_d.other
     for end in at_d, at_p, at_d:
         end.deliver()
-    for end, far_link in (at_p, at_d.link), (at_d, at_p.link):
-        outbox = end.process.outbox = End(end.process, far_link, end.streams)
-        end.other, outbox.other = outbox, end
-        end.process.take_output()
+    for side, end, far_link in (p, at_p, at_d.link), (d, at_d, at_p.link):
+        side.outbox = End(side, far_link, end.streams)
+        end.other, side.outbox.other = side.outbox, end
+        side.take_output()
     return p, d
 
 
@@ -395,7 +395,7 @@ class Side(Process):
         self.memory = self.memories[_CACHE.id] = [_UNWRITTEN] * _CACHE.blocks
         self.unmoved: dict[int, list[int]] = {}  # each job's offsets
         self.caller = CallerState()
-        self.outbox: End[Side] | None = None  # stands for the peer's end, once the search has begun
+        self.outbox: End | None = None  # stands for the peer's end, once the search has begun
         self.output = Output()
 
     def fingerprint(self) -> bytes:
@@ -588,10 +588,10 @@ class Side(Process):
             _require_no_jump(before, ctx.steps, invariants.states(self.core))
         return ctx
 
-    def attach(self, end: End[Self], cache: Geometry) -> str:
+    def attach(self, end: End, cache: Geometry) -> str:
         return "the peer's memory, which only the pair can read"
 
-    def on_job(self, job: Job[Self]) -> None:
+    def on_job(self, job: Job) -> None:
         blocks = _blocks(job.targets or job.sources)
         if self.caller.operation is None:
             raise _breach(3, "a job began after the outcome")

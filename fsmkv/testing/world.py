@@ -13,7 +13,7 @@ events, but takes none itself. A subclass of `Process` chooses which comes next,
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Literal
 
 import attrs
 
@@ -35,8 +35,6 @@ from fsmkv.testing.breach import BreachError
 CONNECTION_BROKE = "its connection broke"
 CUT_SHORT = "it was cut short"
 
-P = TypeVar("P", bound="Process")
-
 
 class Process:
     """One engine's core, with what is pending around it."""
@@ -52,8 +50,8 @@ class Process:
         self.last_number = 0
 
         self.dials: dict[int, Dial] = {}  # by link
-        self.ends: dict[int, End[Self]] = {}  # by link, until the core disconnects it
-        self.jobs: dict[int, Job[Self]] = {}  # until the core hears that they have ended
+        self.ends: dict[int, End] = {}  # by link, until the core disconnects it
+        self.jobs: dict[int, Job] = {}  # until the core hears that they have ended
         self.wake_at = NEVER
         self.is_drained = self.has_stopped = False
         self._effects: deque[Effect] = deque()
@@ -79,7 +77,7 @@ class Process:
         self._effects += self.step(event).effects
         self.perform()
 
-    def connect(self, dial: Dial, server: Self, transport: str) -> End[Self]:
+    def connect(self, dial: Dial, server: Process, transport: str) -> End:
         """The first thing to arrive at each end is the news of the connection."""
         del self.dials[dial.link]
         streams = transport == "tcp"
@@ -95,7 +93,7 @@ class Process:
         symptom: Literal["silent", "refused"] = "silent" if is_silent else "refused"
         self.submit(events.DialFailed(dial.link, status, cause, symptom))
 
-    def end_job(self, job: Job[Self], failure: str | None = None) -> None:
+    def end_job(self, job: Job, failure: str | None = None) -> None:
         del self.jobs[job.number]
         self.submit(events.JobEnded(job.number, failure))
 
@@ -135,7 +133,7 @@ class Process:
         """For what needs neither a peer nor a job, and so is sure to come soon."""
         self.submit(event)
 
-    def attach(self, end: End[Self], cache: Geometry) -> Any:
+    def attach(self, end: End, cache: Geometry) -> Any:
         """The memory of a peer's cache, or None if it cannot be read in place."""
         return end.other.exposed.pop(cache.id)
 
@@ -144,19 +142,19 @@ class Process:
     def on_dial(self, dial: Dial) -> None:
         pass
 
-    def on_arrival(self, end: End[Self]) -> None:
+    def on_arrival(self, end: End) -> None:
         pass
 
-    def on_hang_up(self, end: End[Self]) -> None:
+    def on_hang_up(self, end: End) -> None:
         """The other end has closed. The core hears of that in its turn."""
 
-    def on_job(self, job: Job[Self]) -> None:
+    def on_job(self, job: Job) -> None:
         pass
 
-    def on_stop(self, job: Job[Self]) -> None:
+    def on_stop(self, job: Job) -> None:
         pass
 
-    def on_stream_lost(self, end: End[Self], cause: str) -> None:
+    def on_stream_lost(self, end: End, cause: str) -> None:
         """No more of any job's bytes will pass at this end."""
 
     def on_timer(self) -> None:
@@ -231,7 +229,7 @@ class Process:
             case _:
                 raise NotImplementedError(f"the simulated world does not know {type(effect).__name__}")
 
-    def _start(self, job: Job[Self]) -> None:
+    def _start(self, job: Job) -> None:
         self.jobs[job.number] = job
         self.on_job(job)
 
@@ -244,13 +242,13 @@ class Process:
 
 
 @attrs.define(eq=False, slots=False)  # without slots, the search copies it faster
-class End(Generic[P]):
+class End:
     """One end of a link's connections. What is on its way here keeps its order."""
 
-    process: P
+    process: Process
     link: int
     streams: bool  # the source sends the bytes; or else the receiver reads them in place
-    other: End[P] = attrs.field(init=False)
+    other: End = attrs.field(init=False)
     arriving: deque[Event] = attrs.Factory(deque)
     exposed: dict[int, Any] = attrs.Factory(dict)  # this engine's memories, until the peer attaches them
     attached: dict[int, Any] = attrs.Factory(dict)  # the peer's
@@ -341,14 +339,14 @@ class End(Generic[P]):
 
 
 @attrs.define(eq=False, slots=False)
-class Job(Generic[P]):
+class Job:
     """A read, a send or a local copy. A stop takes time: until a job has ended, it may go on."""
 
     number: int
     operation: int
     sources: tuple[CopyPlan, ...]  # for a read, in the peer's caches
     targets: tuple[CopyPlan, ...]  # none for a send
-    end: End[P] | None = None  # none for a local copy
+    end: End | None = None  # none for a local copy
     is_streamed: bool = False  # its bytes pass on that connection
     tag: int | None = None  # of a send: the number of the peer's job that receives it
     is_stopped: bool = False
