@@ -66,7 +66,8 @@ def test_the_wire_protocol_gives_every_message_with_its_fields_in_order():
         )
     )
     assert specified == {
-        " ".join([message.__name__, *message.__struct_fields__]) for message in get_args(AnyMessage)
+        " ".join([message.__struct_config__.tag, *message.__struct_fields__])
+        for message in get_args(AnyMessage)
     }
 
 
@@ -189,7 +190,7 @@ def leads_somewhere(page, link):
 def command_lines(program):
     """The page and the arguments of each use of the program, alone or behind a variable or `mpiexec`."""
     return [
-        (page.name, shlex.split(found[1], comments=True))
+        (page.name, shlex.split(found[1].partition(" > ")[0], comments=True))
         for page in pages.ALL
         for code in pages.quoted(page)
         if (found := re.match(rf"(?:\$ |\w+=\S+ |mpiexec -n \d+ )?{program} (.*)", code))

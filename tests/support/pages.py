@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DOCS, SPECS = ROOT / "docs", ROOT / "specs"
-ALL = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md")), *sorted(SPECS.glob("*.md"))]
+ALL = [page for folder in (ROOT, DOCS, SPECS, ROOT / "benchmarks") for page in sorted(folder.glob("*.md"))]
 
 
 def section(link):
