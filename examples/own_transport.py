@@ -1,7 +1,7 @@
-"""A transport in plain Python, and the contract pointed at it. Run `pytest examples/own_transport.py`.
+"""A transport in plain Python. Run it for a pull between two engines, or under pytest for the contract.
 
-The source sends a piece at a time over one connection. Each piece passes through a buffer, so no thread
-waits on the socket while it is using a cache, and a job can stop between any two pieces.
+The source sends a piece at a time over one socket. Each piece passes through a buffer, so no thread waits on
+the socket while it is using a cache, and a job can stop between any two pieces.
 """
 
 import contextlib
@@ -9,108 +9,88 @@ import errno
 import socket
 import struct
 import threading
+import zlib
 from collections import deque
-from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
-from fsmkv.layout.extent import Geometry
-from fsmkv.layout.plan import CopyPlan
+import fsmkv
 from fsmkv.testing.contract import TransportContract
-from fsmkv.transports.base import Negotiation, Transport
-from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports import Connection, Negotiation, Transport, TransportContext
 
-HEADER = struct.Struct("<QQ")  # tag and length
-
-
-def pieces(host: CopyEngine, walks: Sequence[CopyPlan]) -> deque[np.ndarray]:
-    """Views of a cache. The two ends' walks give pieces of the same shapes, in the same order."""
-    found = deque()
-    for walk in walks:
-        views, blocks = host.memory.caches[walk.cache].views, np.frombuffer(walk.blocks, "<u4")
-        size = views[0].shape[3]
-        cuts = sorted({t for n in (size, walk.grain) for t in range((walk.start // n + 1) * n, walk.end, n)})
-        for layer in walk.views:
-            for start, end in pairwise([walk.start, *cuts, walk.end]):
-                block = views[layer][blocks[start // size - walk.start // size]]
-                piece = block[:, walk.head : walk.head + walk.heads, start % size :][:, :, : end - start]
-                found.append(piece.transpose(walk.axes))
-    return found
+HEADER = struct.Struct("<QQI")  # the receiver's job, and the piece's length and CRC
 
 
-class PiecewisePath:
-    def __init__(self, host: CopyEngine, connection: socket.socket) -> None:
-        self.host, self.connection = host, connection
+class Piecewise(Transport):
+    name = "piecewise"
+
+    async def connect(self, negotiation: Negotiation) -> Connection:
+        return PiecewiseConnection(self.context, negotiation.link, await negotiation.new_socket())
+
+
+class PiecewiseConnection(Connection):
+    def __init__(self, context: TransportContext, link: int, peer: socket.socket) -> None:
+        self.context, self.link, self.peer = context, link, peer
         self.lock = threading.Condition()  # held while a cache is in use
-        self.reads: dict[int, deque[np.ndarray]] = {}
-        self.sends: dict[int, tuple[int, deque[np.ndarray]]] = {}
-        self.broken = False
-        connection.setblocking(True)
-        self.threads = [
-            threading.Thread(target=self.run, args=[loop])
-            for loop in (self.keep_sending, self.keep_receiving)
-        ]
+        self.reads, self.sends = {}, {}  # by job: the pieces that are left, and a send's tag
+        self.error = 0  # once it has broken
+        peer.setblocking(True)
+        loops = self.keep_sending, self.keep_receiving
+        self.threads = [threading.Thread(target=self.run, args=[loop], daemon=True) for loop in loops]
         for thread in self.threads:
             thread.start()
 
-    def expose(self, cache: int) -> None:
-        """No memory is shared."""
-
-    def attach(self, cache: Geometry) -> None:
-        """No memory is shared."""
-
-    def detach(self, cache: int) -> None:
-        """No memory is shared."""
-
-    def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
-        self.start(job, self.reads, pieces(self.host, targets))
+    def read(self, job, sources, targets):
+        self.start(job, self.reads, deque(self.context.pieces(targets)))
         return True  # the peer must send
 
-    def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
-        self.start(job, self.sends, (tag, pieces(self.host, sources)))
+    def send(self, job, tag, sources):
+        self.start(job, self.sends, (tag, deque(self.context.pieces(sources))))
 
-    def close(self) -> None:
-        self.break_off()
+    def close(self):
+        self.break_off(errno.ECONNABORTED)
         for thread in self.threads:
             thread.join()
-        self.connection.close()
+        self.peer.close()
 
-    def start(self, job: int, jobs: dict, work: object) -> None:
-        self.host.jobs.begin(job, stop=lambda: self.end(job, errno.ECANCELED))
+    def start(self, job, jobs, work):
+        self.context.begin(job, stop=lambda: self.end(job, errno.ECANCELED))
         with self.lock:
             jobs[job] = work
             self.lock.notify()
-            if self.broken:
-                self.end(job, errno.EPIPE)
+            if self.error:
+                self.end(job, self.error)
 
-    def end(self, job: int, error: int = 0) -> None:
+    def end(self, job, error=0):
         """Once a job is out of its table no thread can reach its blocks, and only then is it reported."""
         with self.lock:
             if self.reads.pop(job, None) is not None or self.sends.pop(job, None) is not None:
-                self.host.jobs.report(job, error)
+                self.context.report(job, error)
 
-    def break_off(self) -> None:
+    def break_off(self, error):
         with self.lock:
-            self.broken = True
+            if self.error:
+                return
+            self.error = error
             self.lock.notify()
             for job in [*self.reads, *self.sends]:
-                self.end(job, errno.EPIPE)
+                self.end(job, error)
+            self.context.report(self.link, error)
         with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)
+            self.peer.shutdown(socket.SHUT_RDWR)
 
-    def run(self, loop) -> None:
+    def run(self, loop):
         try:
-            with contextlib.suppress(OSError, struct.error, ValueError):
+            with contextlib.suppress(OSError, struct.error):
                 loop()
         finally:
-            self.break_off()
+            self.break_off(errno.ECONNRESET)
 
-    def keep_sending(self) -> None:
+    def keep_sending(self):
         while True:
             with self.lock:
-                self.lock.wait_for(lambda: self.sends or self.broken)
-                if self.broken:
+                self.lock.wait_for(lambda: self.sends or self.error)
+                if self.error:
                     return
                 # The job goes to the back of the queue, so that a small one never waits for a large one.
                 job = next(iter(self.sends))
@@ -118,15 +98,19 @@ class PiecewisePath:
                 payload = left.popleft().tobytes()
                 if not left:
                     self.end(job)
-            self.connection.sendall(HEADER.pack(tag, len(payload)) + payload)
+            self.peer.sendall(HEADER.pack(tag, len(payload), zlib.crc32(payload)) + payload)
 
-    def keep_receiving(self) -> None:
-        with self.connection.makefile("rb") as incoming:
-            while True:
-                job, length = HEADER.unpack(incoming.read(HEADER.size))
-                self.deposit(job, incoming.read(length))
+    def keep_receiving(self):
+        with self.peer.makefile("rb") as incoming:
+            while not self.error:
+                job, length, crc = HEADER.unpack(incoming.read(HEADER.size))
+                payload = incoming.read(length)
+                if zlib.crc32(payload) == crc:
+                    self.deposit(job, payload)
+                else:
+                    self.break_off(errno.EBADMSG if len(payload) == length else errno.ECONNRESET)
 
-    def deposit(self, job: int, payload: bytes) -> None:
+    def deposit(self, job, payload):
         with self.lock:
             if left := self.reads.get(job):  # else it has stopped, and the piece is discarded
                 piece = left.popleft()
@@ -135,12 +119,27 @@ class PiecewisePath:
                     self.end(job)
 
 
-class Piecewise(Transport):
-    name = "piecewise"
-
-    async def connect(self, meeting: Negotiation) -> PiecewisePath:
-        return PiecewisePath(self.context.copy_engine, await meeting.another_connection())
-
-
 class TestPiecewise(TransportContract):
-    open_path = Piecewise
+    transport = Piecewise
+
+
+def main():
+    layout = fsmkv.Layout(layers=2, kv_heads=4, head_dim=64, dtype="float16", block_tokens=16)
+    with fsmkv.Engine(transport=Piecewise) as prefill, fsmkv.Engine(transport=Piecewise) as decode:
+        source, target = prefill.allocate(layout, 8), decode.allocate(layout, 8)
+        for layer in source.layers:
+            layer[[5, 2]] = np.random.default_rng().random(layer[[5, 2]].shape)
+
+        prefill.offer("request-1", source, [5, 2])
+        outcome = decode.pull(prefill.address, "request-1", target, [0, 1]).wait()
+
+        assert outcome.ok, outcome.reason
+        assert all(
+            (ours[[0, 1]] == theirs[[5, 2]]).all()
+            for ours, theirs in zip(target.layers, source.layers, strict=True)
+        )
+        print(f"Pulled {outcome.nbytes:,} bytes over {decode.stats()['transports'][prefill.address]}.")
+
+
+if __name__ == "__main__":
+    main()

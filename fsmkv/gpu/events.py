@@ -59,7 +59,7 @@ class _Queue:
         return len(self.watches) + len(self.unrecorded)
 
 
-class Watches:
+class EventWatcher:
     """Callers record an event again, so a stream waits for it as it is now, and records a copy. Thread-safe.
 
     Each pending event has a stream to itself. Past the limit they share, and pass in the order given. Those

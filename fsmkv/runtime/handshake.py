@@ -18,8 +18,7 @@ from fsmkv.entities import limits
 from fsmkv.entities.outcome import Status
 from fsmkv.handlers.reasons import ONLY_ITS_OWN_USER
 from fsmkv.native import crc32c
-from fsmkv.transports import descriptors
-from fsmkv.transports.side import is_same_user
+from fsmkv.transports import unix
 
 # How the handshake and the control connection frame what they say, so that no change to it goes unseen.
 
@@ -182,23 +181,17 @@ def _proof(secret: bytes, role: bytes, nonces: bytes) -> bytes:
 
 
 # Without a secret, the kernel vouches for a peer: both ends ask who is behind a Unix socket between them.
-#
-# The TCP connection cannot say, as it may come from a relay. The socket's name is abstract, so it is reached
-# from every container that shares the listener's loopback, and from nowhere else.
 
-
-_NAME_BYTES = _TOKEN_BYTES = 16
-_BACKLOG = 8
+_SOCKET_PREFIX = b"fsmkv-user-"
 _ADMITTED, _DENIED = b"y", b"n"
 
 
 async def vouch_as_dialer(line: Line) -> bool:
     """Whether the listener is this user's."""
     challenge = await line.hear()
-    with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
-        is_ours = side.connect_ex(_address(challenge[:_NAME_BYTES])) == 0 and is_same_user(side)
-        if is_ours:
-            side.send(challenge[_NAME_BYTES:], socket.MSG_NOSIGNAL)
+    with unix.new_socket() as caller:
+        if is_ours := unix.connect(caller, _SOCKET_PREFIX, challenge):
+            unix.answer(caller, challenge)
         await line.say(b"")
         if await line.hear() != _ADMITTED:
             raise RefusedError(Status.DENIED, ONLY_ITS_OWN_USER)
@@ -206,24 +199,13 @@ async def vouch_as_dialer(line: Line) -> bool:
 
 
 async def vouch_as_listener(line: Line, *, trusts_all: bool) -> None:
-    name, token = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_TOKEN_BYTES)
-    with descriptors.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(_address(name))
-        listener.listen(_BACKLOG)
-        await line.say(name + token)
+    with contextlib.closing(unix.Listener(_SOCKET_PREFIX)) as listener:
+        await line.say(listener.challenge)
         await line.hear()
-        is_admitted = trusts_all or any(_shows(listener, token) for _ in range(_BACKLOG + 1))
+        proved = [] if trusts_all else listener.accept()
+    for caller in proved:
+        caller.close()
+    is_admitted = trusts_all or bool(proved)
     await line.say(_ADMITTED if is_admitted else _DENIED)
     if not is_admitted:
         raise RefusedError(Status.DENIED, ONLY_ITS_OWN_USER)
-
-
-def _shows(listener: socket.socket, token: bytes) -> bool:
-    """Any local process can see the name and connect, but only the dialer was told the token."""
-    with contextlib.suppress(BlockingIOError, ConnectionError), descriptors.accept(listener) as side:
-        return is_same_user(side) and hmac.compare_digest(side.recv(_TOKEN_BYTES), token)
-    return False
-
-
-def _address(name: bytes) -> bytes:
-    return b"\0fsmkv-user-" + name.hex().encode()

@@ -1,4 +1,4 @@
-"""From a proved connection to a link: the two engines introduce themselves and agree on a transport."""
+"""From a socket to a link: one engine dials and one accepts, they say hello, and agree on a transport."""
 
 import asyncio
 import logging
@@ -29,15 +29,24 @@ from fsmkv.runtime.handshake import (
 )
 from fsmkv.transports import descriptors
 from fsmkv.transports.base import Connection, Transport, UnreachableError
-from fsmkv.transports.stream import MAX_LANES
+from fsmkv.transports.tcp import MAX_LANES
+
+MAX_UNPROVED_CONNECTIONS = 1024
+MAX_NEGOTIATIONS = 1024
+ACCEPTS_A_TURN = 16
+PAUSE_SECONDS = 0.1
+SECONDS_BETWEEN_WARNINGS = 1.0
 
 _HELLO = msgspec.msgpack.Decoder(Hello)
+_GREETING = msgspec.msgpack.Decoder(Hello | DataHello)
 _PORTS = struct.Struct("<HH")
+
+log = logging.getLogger("fsmkv.runtime")
 
 
 @attrs.frozen
 class Identity:
-    """What this engine brings to every meeting."""
+    """What this engine brings to every negotiation."""
 
     hello: Hello
     secret: bytes = attrs.field(repr=False)
@@ -47,6 +56,8 @@ class Identity:
 
 @attrs.frozen
 class Negotiated:
+    """A link that is ready: the socket for its messages, and its transport's way for bytes."""
+
     control: socket.socket
     connection: Connection
     peer: Peer
@@ -56,7 +67,7 @@ class TcpNegotiation:
     """The `transports.base.Negotiation` of a real connection."""
 
     def __init__(
-        self, link: int, line: Line, another: Callable[[], Awaitable[socket.socket]], *, dialing: bool
+        self, link: int, line: Line, new_socket: Callable[[], Awaitable[socket.socket]], *, dialing: bool
     ) -> None:
         self.link = link
         self.dialing = dialing
@@ -65,20 +76,20 @@ class TcpNegotiation:
         self.is_local = addresses.is_loopback(far) or far == near
         self.ports = _PORTS.pack(near_port, far_port) if dialing else _PORTS.pack(far_port, near_port)
         self._line = line
-        self._another = another
+        self._new_socket = new_socket
 
-    async def say(self, words: bytes) -> None:
-        await self._line.say(words)
+    async def send(self, message: bytes) -> None:
+        await self._line.say(message)
 
-    async def hear(self) -> bytes:
+    async def receive(self) -> bytes:
         return await self._line.hear()
 
-    async def another_connection(self) -> socket.socket:
-        return await self._another()
+    async def new_socket(self) -> socket.socket:
+        return await self._new_socket()
 
-    def move_to(self, connection: socket.socket) -> None:
+    def move_control(self, quicker: socket.socket) -> None:
         self._line.socket.close()
-        self._line.socket = connection
+        self._line.socket = quicker
 
     def address_of(self, theirs: Hello) -> str:
         """What the peer calls itself, unless here that would mean someone else."""
@@ -126,21 +137,23 @@ async def dial(identity: Identity, link: int, address: str) -> Negotiated:
         await line.greet(identity.hello)
         is_trusted = bool(identity.secret) or await handshake.vouch_as_dialer(line) or identity.trusts_all
         theirs = await line.greeting(_HELLO)
-        door = line.socket.family, line.socket.getpeername()
+        endpoint = line.socket.family, line.socket.getpeername()
 
         async def join() -> socket.socket:
-            lane = await _open_line(identity, [door])
+            lane = await _open_line(identity, [endpoint])
             with ExitStack() as lane_on_failure:
                 lane_on_failure.enter_context(lane.socket)
                 await lane.greet(DataHello(theirs.ticket))
                 lane_on_failure.pop_all()
             return lane.socket
 
-        meeting = TcpNegotiation(link, line, join, dialing=True)
-        aliases = addresses.numeric(door[1]), meeting.address_of(theirs)
-        met = await meeting.conclude(identity, theirs, address, aliases, is_stranger=not is_trusted)
+        negotiation = TcpNegotiation(link, line, join, dialing=True)
+        aliases = addresses.numeric(endpoint[1]), negotiation.address_of(theirs)
+        negotiated = await negotiation.conclude(
+            identity, theirs, address, aliases, is_stranger=not is_trusted
+        )
         on_failure.pop_all()
-        return met
+        return negotiated
 
 
 async def answer(
@@ -151,10 +164,10 @@ async def answer(
     ticket: bytes,
     joined: asyncio.Queue[socket.socket],
 ) -> Negotiated:
-    meeting = TcpNegotiation(link, line, joined.get, dialing=False)
-    address = meeting.address_of(theirs)
+    negotiation = TcpNegotiation(link, line, joined.get, dialing=False)
+    address = negotiation.address_of(theirs)
     await line.greet(msgspec.structs.replace(identity.hello, ticket=ticket))
-    return await meeting.conclude(identity, theirs, address)
+    return await negotiation.conclude(identity, theirs, address)
 
 
 async def _open_line(identity: Identity, endpoints: Sequence[Endpoint]) -> Line:
@@ -164,19 +177,6 @@ async def _open_line(identity: Identity, endpoints: Sequence[Endpoint]) -> Line:
         await prove_as_dialer(line, identity.secret)
         on_failure.pop_all()
         return line
-
-
-# The listening socket. Until it has proved the secret, a connection gets nothing and costs little.
-
-
-MAX_UNPROVED_CONNECTIONS = 1024
-MAX_MEETINGS = 1024
-ACCEPTS_A_TURN = 16
-PAUSE_SECONDS = 0.1
-SECONDS_BETWEEN_WARNINGS = 1.0
-
-_GREETING = msgspec.msgpack.Decoder(Hello | DataHello)
-log = logging.getLogger("fsmkv.runtime")
 
 
 def listen(address: str, *, has_chosen_a_secret: bool, advertises: bool) -> socket.socket:
@@ -201,21 +201,24 @@ def listen(address: str, *, has_chosen_a_secret: bool, advertises: bool) -> sock
 
 
 class Acceptor:
-    """Lives on the progress thread."""
+    """The listening socket. Until it has proved the secret, a connection gets nothing and costs little.
+
+    It lives on the progress thread.
+    """
 
     def __init__(
         self,
         listener: socket.socket,
         identity: Identity,
         new_number: Callable[[], int],
-        on_met: Callable[[int, Negotiated], None],
+        on_link: Callable[[int, Negotiated], None],
     ) -> None:
         self._listener = listener
         self._identity = identity
         self._new_number = new_number
-        self._on_met = on_met
+        self._on_link = on_link
         self._loop = asyncio.get_running_loop()
-        self._visits: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._unproved: dict[socket.socket, asyncio.Task[None]] = {}  # oldest first
         self._tickets: dict[bytes, asyncio.Queue[socket.socket]] = {}
         self._quiet_until = 0.0
@@ -224,10 +227,10 @@ class Acceptor:
     async def close(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        for visit in self._visits:
-            visit.cancel()
-        await asyncio.gather(*self._visits, return_exceptions=True)
-        for connection in self._unproved:  # those whose visit had not begun
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for connection in self._unproved:  # those whose task had not begun
             connection.close()
 
     def _resume(self) -> None:
@@ -248,22 +251,22 @@ class Acceptor:
                 return
             if len(self._unproved) >= _room_for_strangers():
                 self._evict_oldest()  # refusing the newest would let stalled connections lock peers out
-            visit = self._unproved[connection] = self._loop.create_task(self._visit(connection))
-            self._visits.add(visit)
-            visit.add_done_callback(self._visits.discard)
+            task = self._unproved[connection] = self._loop.create_task(self._serve(connection))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
     def _evict_oldest(self) -> None:
         if self._unproved:
             self._unproved.pop(next(iter(self._unproved))).cancel()
 
-    async def _visit(self, connection: socket.socket) -> None:
-        visitor = "a peer"
+    async def _serve(self, connection: socket.socket) -> None:
+        origin = "a peer"
         with ExitStack() as on_failure:
             on_failure.enter_context(connection)
             on_failure.callback(self._unproved.pop, connection, None)
             try:
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
-                    visitor = addresses.join(*connection.getpeername()[:2])
+                    origin = addresses.join(*connection.getpeername()[:2])
                     line = Line(connection)
                     await prove_as_listener(line, self._identity.secret)
                     greeting = await line.greeting(_GREETING)
@@ -273,11 +276,11 @@ class Acceptor:
                     if isinstance(greeting, DataHello):
                         kept = self._join(line, greeting)
                     else:
-                        kept = await self._meet(line, greeting)
+                        kept = await self._negotiate(line, greeting)
             except RefusedError as refusal:
-                self._warn(f"A connection from {visitor} was refused: {refusal}")
+                self._warn(f"A connection from {origin} was refused: {refusal}")
             except OSError as problem:  # port probes and abandoned dials end this way
-                log.debug("A connection from %s ended before it was a link: %r", visitor, problem)
+                log.debug("A connection from %s ended before it was a link: %r", origin, problem)
             else:
                 if kept:
                     on_failure.pop_all()
@@ -289,18 +292,18 @@ class Acceptor:
         joined.put_nowait(line.socket)
         return True
 
-    async def _meet(self, line: Line, theirs: Hello) -> bool:
-        if len(self._tickets) >= MAX_MEETINGS:
+    async def _negotiate(self, line: Line, theirs: Hello) -> bool:
+        if len(self._tickets) >= MAX_NEGOTIATIONS:
             return False  # the peer dials again
         link, ticket = self._new_number(), secrets.token_bytes(16)
         joined = self._tickets[ticket] = asyncio.Queue(MAX_LANES)
         try:
-            met = await answer(self._identity, link, line, theirs, ticket, joined)
+            negotiated = await answer(self._identity, link, line, theirs, ticket, joined)
         finally:
             del self._tickets[ticket]
             while not joined.empty():
                 joined.get_nowait().close()
-        self._on_met(link, met)
+        self._on_link(link, negotiated)
         return True
 
     def _warn(self, warning: str) -> None:

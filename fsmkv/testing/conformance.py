@@ -9,7 +9,7 @@ from functools import partial
 import attrs
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from fsmkv.testing.contract.suite import check_transport
+from fsmkv.testing.contract import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.daemon import simulate_daemon
 from fsmkv.testing.properties import MACHINES, run_machine

@@ -1,7 +1,9 @@
 """How bytes cross between engines. The names in `__all__` are all that a transport of your own needs."""
 
 import pkgutil
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fsmkv.errors import Error
@@ -9,6 +11,7 @@ from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports.base import Connection, Negotiation, Transport, TransportContext, UnreachableError
 from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.isolation import IsolatedTransport
 from fsmkv.transports.shm import ShmTransport
 from fsmkv.transports.tcp import TcpTransport
 
@@ -22,7 +25,7 @@ __all__ = [
     "UnreachableError",
 ]
 
-# Each is imported when an engine first asks for it.
+# A library's is imported when an engine first asks for it. A peer hears only the class's `name`.
 TRANSPORTS = {
     "shm": "fsmkv.transports.shm:ShmTransport",
     "tcp": "fsmkv.transports.tcp:TcpTransport",
@@ -47,10 +50,20 @@ def by_name(name: str) -> type[Transport]:
 
 
 def resolve(option: Any) -> tuple[TransportFactory, ...]:
-    """What `Engine(transport=option)` stands for."""
-    if not isinstance(option, str) or option not in choices():
-        raise Error(f"transport must be one of {', '.join(choices())}; not {option!r:.60}")
-    return AUTO if option == "auto" else (by_name(option),)
+    """What `Engine(transport=option)` stands for. Raises `Error` if it is neither a name nor a transport."""
+    if isinstance(option, str) and option in choices():
+        return tuple(
+            partial(_make, kind.name, kind) for kind in (AUTO if option == "auto" else [by_name(option)])
+        )
+    if not (isinstance(option, type) and issubclass(option, Transport)):
+        kinds = f"one of {', '.join(choices())}, or a subclass of fsmkv.transports.Transport"
+        raise Error(f"transport must be {kinds}; not {option!r:.60}")
+    name = getattr(option, "name", None)
+    if not (isinstance(name, str) and re.fullmatch("[0-9a-z_]{1,64}", name)):
+        raise Error(f"{option.__name__}.name must be 1 to 64 of a-z, 0-9 and _, not {name!r:.70}")
+    if name in choices():
+        raise Error(f"{option.__name__}.name is {name!r}, which is taken by one of fsmkv's own transports")
+    return (partial(_make, name, partial(IsolatedTransport, option)),)
 
 
 def start(
@@ -59,3 +72,12 @@ def start(
     """One engine's transports. Raises `Error` if one cannot start."""
     context = TransportContext(copy_engine, loopback_only=loopback_only, checksum=checksum)
     return [make(context) for make in factories]
+
+
+def _make(name: str, factory: TransportFactory, context: TransportContext) -> Transport:
+    try:
+        return factory(context)
+    except Error:
+        raise
+    except Exception as problem:
+        raise Error(f'transport="{name}" cannot start: {problem}') from problem

@@ -1,24 +1,33 @@
-"""What a transport must do. It moves bytes, and knows nothing of offers, leases or outcomes."""
+"""What a transport must do. It moves bytes, and knows nothing of offers, leases or outcomes.
+
+An engine makes one `Transport`, and asks it for one `Connection` for each link. A *job* moves the bytes of
+some `CopyPlan`s over a connection. Its blocks are the transport's until the job is reported.
+"""
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
+from fsmkv.jobs import Failure
 from fsmkv.layout.extent import Geometry
+from fsmkv.layout.numbers import unpack_blocks
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports.copy_engine import CopyEngine
 
 
 class UnreachableError(Exception):
-    """Both ends of a meeting raise it, to say why they can have no path."""
+    """Both ends of a negotiation raise it, to say why this transport cannot join them."""
 
 
 class Negotiation(Protocol):
-    """Two engines that have proved the secret to each other, and are looking for a transport.
+    """Two engines that have proved the secret to each other, and are setting up a link.
 
-    `link` is the number by which to report that the path has broken. One end is `dialing`, and `is_local`
-    says that the connection stays on this host. Both ends see the same `ports` unless a relay lies between.
+    `link` is the number by which to report that the connection has broken. One end is `dialing`, and
+    `is_local` says that both are on this host. Both see the same `ports` unless a relay lies between them.
     With `checksum`, on which they also agree, a payload that crosses a network must be checked.
     """
 
@@ -28,38 +37,42 @@ class Negotiation(Protocol):
     ports: bytes
     checksum: bool
 
-    async def say(self, words: bytes) -> None:
-        """Send a short message to the other end."""
+    async def send(self, message: bytes) -> None:
+        """Send up to 4 KiB to the other end."""
 
-    async def hear(self) -> bytes:
+    async def receive(self) -> bytes:
         """The other end's next message."""
 
-    async def another_connection(self) -> socket.socket:
-        """One more authenticated TCP connection between the two. Both ends call this in step."""
+    async def new_socket(self) -> socket.socket:
+        """One more authenticated, non-blocking TCP connection between the two. Both ends call it in step."""
 
-    def move_to(self, connection: socket.socket) -> None:
-        """Give the link a quicker connection for its messages. Both ends do so after their last word."""
+    def move_control(self, quicker: socket.socket) -> None:
+        """Give the link another socket for its own messages. Both ends do so after their last message."""
 
 
-class Connection(Protocol):
-    """One link's way for bytes. No call blocks, and calls never overlap.
+class Connection(ABC):
+    """One link's way for bytes. No call may wait for the peer, and calls never overlap.
 
-    Each job is reported once by `finished`, and `stop` ends it with no help from the peer. The
-    host's workers see to both. A transport that moves bytes in some other way uses `run_elsewhere`.
+    A two-sided transport answers `read` with True, and the peer's engine then calls `send`. A one-sided one
+    learns of the peer's memory through `expose` and `attach`, and answers False.
     """
 
     def expose(self, cache: int) -> None:
-        """Let the peer read a cache of this host's. It returns before the peer is told of the cache.
+        """Let the peer read one of this engine's caches. It returns before the peer is told of the cache.
 
-        It stays the engine's, and the peer may read it until its `detach`.
+        The memory stays the engine's, and the peer may read it until its `detach`.
         """
+        return
 
     def attach(self, cache: Geometry) -> None:
         """The peer has exposed this cache. It stays the peer's, and may be read until `detach`."""
+        return
 
     def detach(self, cache: int) -> None:
         """The peer has closed this cache. Let go of any mapping, which was the transport's until now."""
+        return
 
+    @abstractmethod
     def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         """Start filling the targets. True if the peer must `send` the sources, tagged with `job`.
 
@@ -73,44 +86,99 @@ class Connection(Protocol):
         """
         return False
 
+    @abstractmethod
     def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
         """Start sending to the peer's job `tag`. The sources are the transport's until `job` is reported."""
 
+    @abstractmethod
     def close(self) -> None:
         """Let go of the peer. Jobs that need it fail."""
 
 
 class TransportContext:
-    """What an engine lends to its transports."""
+    """What an engine lends to a transport. Any thread may call it.
+
+    With `loopback_only`, the engine has no secret, and a transport must open no other interface. `checksum`
+    is the engine's option of that name.
+    """
 
     def __init__(self, copy_engine: CopyEngine, *, loopback_only: bool, checksum: bool) -> None:
-        self.copy_engine = copy_engine
         self.loopback_only = loopback_only
         self.checksum = checksum
+        self._copy_engine = copy_engine
+
+    def layers(self, cache: int) -> tuple[NDArray[Any], ...]:
+        """A cache's `[block, kv, head, token, dim]` views: NumPy's, or CuPy's if it is on a GPU.
+
+        The memory is the engine's until `remove_cache`, and only a job's own blocks may be touched.
+        """
+        return self._copy_engine.memory.caches[cache].views
+
+    def pieces(self, plans: Sequence[CopyPlan]) -> list[NDArray[Any]]:
+        """Views of a job's bytes, which are the transport's until it reports the job.
+
+        The sources at one end and the targets at the other give pieces of the same shapes, in the same order.
+        """
+        found = []
+        for plan in plans:
+            layers, blocks = self.layers(plan.cache), unpack_blocks(plan.blocks)
+            size, heads = layers[0].shape[3], slice(plan.head, plan.head + plan.heads)
+            cuts = {t for n in (size, plan.grain) for t in range((plan.start // n + 1) * n, plan.end, n)}
+            spans = list(pairwise([plan.start, *sorted(cuts), plan.end]))
+            for view in plan.views:
+                for start, end in spans:
+                    block, first = layers[view][int(blocks[start // size - plan.start // size])], start % size
+                    found.append(block[:, heads, first : first + end - start].transpose(plan.axes))
+        return found
+
+    def begin(self, job: int, stop: Callable[[], object]) -> None:
+        """Say how a job is stopped. `stop` must not block, and must lead to `report` with no peer's help."""
+        self._copy_engine.jobs.begin(job, stop)
+
+    def report(self, number: int, failure: Failure = 0) -> None:
+        """A job will touch its blocks no more, or the connection of that link has broken.
+
+        `failure` is an errno if the connection is to blame, or a sentence if this host is. A job that was
+        stopped reports `ECANCELED`.
+        """
+        self._copy_engine.jobs.report(number, failure)
+
+
+def copy_engine_of(context: TransportContext) -> CopyEngine:
+    """For the package's own transports, which leave their copying to its threads and kernels."""
+    return context._copy_engine
 
 
 class Transport(ABC):
-    """One engine's instance of a way to move bytes."""
+    """A way to move bytes. Each engine makes its own instance, and two engines link if the `name`s agree.
+
+    `context` is its way to the engine. With `maps_caches`, the engine allocates caches as shared memory, for
+    peers on its host to map. Unless it `is_thread_safe`, jobs end only on the engine's thread.
+    """
 
     name: str
-    is_thread_safe = False
     maps_caches = False
+    is_thread_safe = False
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context
 
     @abstractmethod
     async def connect(self, negotiation: Negotiation) -> Connection:
-        """Both ends call it at once, and both get a connection or both raise `UnreachableError`."""
+        """Both ends call it at once, on their engines' threads. Both get a connection, or both raise."""
 
     def add_cache(self, cache: int) -> None:
+        """The engine has a new cache, whose memory is the engine's until `remove_cache` or `close`."""
         return
 
     def remove_cache(self, cache: int) -> None:
+        """The memory is the engine's until this returns. It is also called if `add_cache` has raised."""
         return
 
     def statistics(self) -> dict[str, Any]:
+        """Entries for `Engine.stats()`."""
         return {}
 
     async def close(self) -> None:
+        """Every connection has been closed. The caches are the engine's until this returns."""
         return

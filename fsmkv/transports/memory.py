@@ -1,9 +1,8 @@
-"""The memory behind a cache, and how the engine's own allocations are laid out."""
+"""The memory behind a cache: an engine's table of it, and how the engine allocates and lays out its own."""
 
-import ctypes
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -13,10 +12,10 @@ from numpy.typing import NDArray
 from fsmkv import native
 from fsmkv.errors import Error
 from fsmkv.gpu import cuda, tensors
-from fsmkv.layout.extent import Axes
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native import linux
+from fsmkv.native.plans import NativePlan, bind
 from fsmkv.transports import descriptors, room
 
 Order = Literal["HND", "NHD"]  # of head, token (N) and dim within a block
@@ -43,12 +42,26 @@ class MemoryRegistry:
 
     def __init__(self) -> None:
         self.caches: dict[int, Memory] = {}
-        self.pools: dict[int, native.Pool] = {}  # of the caches in host memory
+        self.host_layers: dict[int, native.Pool] = {}  # of those in host memory
+
+    def add(self, cache: int, memory: Memory) -> native.Pool | None:
+        """Returns its layers, if they are in host memory."""
+        layers = None
+        if memory.device is None:
+            if memory.allocation is None:  # the engine's own cannot go away
+                native.catch_faults()
+            layers = self.host_layers[cache] = native.Pool(memory.views)
+        self.caches[cache] = memory
+        return layers
 
     def remove(self, cache: int) -> None:
-        self.pools.pop(cache, None)
+        self.host_layers.pop(cache, None)
         if memory := self.caches.pop(cache, None):
             memory.close()
+
+    def bind(self, plans: Sequence[CopyPlan]) -> list[NativePlan]:
+        """Plans of caches in host memory, as the C threads take them."""
+        return bind(self.host_layers, plans)
 
     def nbytes(self, plan: CopyPlan) -> int:
         view = self.caches[plan.cache].views[0]
@@ -122,25 +135,3 @@ def _need(blocks: int, size: int) -> str:
 
 def _amount(size: int) -> str:
     return f"{size / (1 << 20):,.1f} MiB" if size >= 1 << 20 else f"{size:,} bytes"
-
-
-# Walks and buffers as the C extension takes them.
-
-
-NativeWalk = tuple[native.Pool, tuple[int, ...], bytes, int, int, int, int, int, Axes]
-Checksum = ctypes.c_uint32  # to which copies add the CRC of what they move
-
-
-def route(pools: Mapping[int, native.Pool], walks: Sequence[CopyPlan]) -> list[NativeWalk]:
-    return [native_walk(pools[walk.cache], walk) for walk in walks]
-
-
-def native_walk(pool: native.Pool, w: CopyPlan) -> NativeWalk:
-    return pool, w.views, w.blocks, w.head, w.heads, w.start, w.end, w.grain, w.axes
-
-
-def flat(buffer: memoryview) -> list[NativeWalk]:
-    """A buffer as one walk: a single block, with a byte for each token."""
-    size = buffer.nbytes
-    pool = native.Pool([np.frombuffer(buffer, np.uint8).reshape(1, 1, 1, size, 1)])
-    return [(pool, (0,), bytes(4), 0, 1, 0, size, size, (0, 1, 2, 3))]

@@ -1,7 +1,7 @@
-"""MPI, through mpi4py: each parcel is a message between two ranks of one job.
+"""MPI, through mpi4py: each chunk is a message between two ranks of one job.
 
 Two ranks that link have a communicator of their own, so that the application's wildcard receives never take a
-parcel. Only those two take part in making it, and their links share it, each with tags of its own.
+chunk. Only those two take part in making it, and their links share it, each with tags of its own.
 """
 
 import asyncio
@@ -18,11 +18,9 @@ import msgspec
 
 from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
-from fsmkv.transports.base import UnreachableError
-from fsmkv.transports.copy_engine import CopyEngine
-from fsmkv.transports.staging.library import Library, Request, Wire, default_variables, load
-from fsmkv.transports.staging.path import StagedTransport
-from fsmkv.transports.staging.pool import Parcel, SlotPool
+from fsmkv.transports.base import TransportContext, UnreachableError
+from fsmkv.transports.staging import StagedTransport
+from fsmkv.transports.staging.library import Endpoint, Request, SlotMemory, default_variables, load
 
 _LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
 # How many ranks are on this host and in all, as the launchers of MPICH and Open MPI say.
@@ -30,7 +28,9 @@ _COUNTS = ("MPI_LOCALNRANKS", "PMI_SIZE"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_
 _JOB_NAMES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID"
 
 
-class Card(msgspec.Struct, frozen=True, array_like=True):
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    """What one end of a link tells the other."""
+
     job: str
     process: str
     is_published: bool
@@ -83,34 +83,35 @@ _starting = threading.Lock()
 def start(*, on_loopback: bool) -> Any:
     """Importing starts MPI for the whole process, which needs the network if its job spans hosts."""
     with default_variables(**(_LOOPBACK if on_loopback and _is_all_here() else {})):
-        return load(Mpi.name, "mpi4py.MPI")
+        return load(MpiTransport.name, "mpi4py.MPI")
 
 
-class Mpi(Library):
+class MpiTransport(StagedTransport):
     name = "mpi"
 
-    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None:
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
         with _starting:
-            self._mpi = mpi = start(on_loopback=on_loopback)
+            self._mpi = mpi = start(on_loopback=context.loopback_only)
             if not mpi.Is_initialized() or mpi.Is_finalized() or mpi.Query_thread() < mpi.THREAD_MULTIPLE:
                 raise Error('transport="mpi" needs MPI to be running, with the thread level "multiple"')
             self._world = _world_of(mpi)
         if self._world.pid != os.getpid():
             raise Error('transport="mpi" cannot be used in a process that was forked after MPI started')
 
-    def new_card(self) -> bytes:
+    def new_address(self) -> bytes:
         world = self._world
         tag = next(world.tags) % self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
-        card = Card(world.job, world.process, world.is_published, world.rank, world.ranks, tag)
-        return msgspec.msgpack.encode(card)
+        address = Address(world.job, world.process, world.is_published, world.rank, world.ranks, tag)
+        return msgspec.msgpack.encode(address)
 
-    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
-        we, they = (msgspec.msgpack.decode(card, type=Card) for card in (ours, theirs))
+    async def open_endpoint(self, ours: bytes, theirs: bytes) -> Endpoint:
+        we, they = (msgspec.msgpack.decode(address, type=Address) for address in (ours, theirs))
         if they.process != we.process and not self._is_in_our_job(we, they):
             places = f"rank {we.rank} of {we.ranks} and rank {they.rank} of {they.ranks}"
             raise UnreachableError(f"the two are {places} in different MPI jobs: start both with one mpiexec")
         communicator = await asyncio.wrap_future(self._world.pair_with(they.rank))
-        return MpiWire(self._mpi, communicator, we.tag, they.tag)
+        return MpiEndpoint(self._mpi, communicator, we.tag, they.tag)
 
     def takes_device_memory(self) -> bool:
         """Open MPI and MPICH both say whether they are CUDA-aware, though mpi4py does not pass that on."""
@@ -120,10 +121,10 @@ class Mpi(Library):
     def progress(self) -> None:
         """Testing a request does that."""
 
-    def close(self) -> None:
+    def stop_library(self) -> None:
         """MPI belongs to the process."""
 
-    def _is_in_our_job(self, we: Card, they: Card) -> bool:
+    def _is_in_our_job(self, we: Address, they: Address) -> bool:
         is_alike = (they.job, they.ranks, they.is_published) == (we.job, we.ranks, we.is_published)
         if not is_alike or they.rank == we.rank:
             return False
@@ -133,22 +134,22 @@ class Mpi(Library):
             return False
 
 
-class MpiWire(Wire):
+class MpiEndpoint(Endpoint):
     def __init__(self, mpi: Any, communicator: Any, our_tag: int, their_tag: int) -> None:
         self._mpi, self._communicator = mpi, communicator
         self._peer = communicator.size - 1 - communicator.rank
         self._our_tag, self._their_tag = our_tag, their_tag
         self._receives: list[Any] = []
 
-    def lend(self, place: int, parcel: Parcel) -> Request:
+    def send(self, place: int, chunk: SlotMemory) -> Request:
         self._require_mpi()
         return functools.partial(
-            self._test, self._communicator.Isend(self._wrap(parcel), self._peer, self._their_tag)
+            self._test, self._communicator.Isend(self._wrap(chunk), self._peer, self._their_tag)
         )
 
-    def fetch(self, place: int, parcel: Parcel) -> Request:
+    def receive(self, place: int, chunk: SlotMemory) -> Request:
         self._require_mpi()
-        receive = self._communicator.Irecv(self._wrap(parcel), self._peer, self._our_tag)
+        receive = self._communicator.Irecv(self._wrap(chunk), self._peer, self._our_tag)
         self._receives = [*filter(None, self._receives), receive]  # one that has ended is false
         return functools.partial(self._test, receive)
 
@@ -157,12 +158,10 @@ class MpiWire(Wire):
             for receive in filter(None, self._receives):
                 receive.Cancel()
 
-    def _wrap(self, parcel: Parcel) -> object:
+    def _wrap(self, chunk: SlotMemory) -> object:
         """By address, since mpi4py would have CuPy synchronise with the default stream."""
         return (
-            self._mpi.buffer.fromaddress(parcel.address, parcel.nbytes)
-            if isinstance(parcel, Buffer)
-            else parcel
+            self._mpi.buffer.fromaddress(chunk.address, chunk.nbytes) if isinstance(chunk, Buffer) else chunk
         )
 
     def _test(self, request: Any) -> bool:
@@ -179,7 +178,3 @@ def _is_all_here() -> bool:
     is_under_slurm = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
     counts = [(os.environ.get(here), os.environ.get(everywhere)) for here, everywhere in _COUNTS]
     return not is_under_slurm and all(here is None or here == everywhere for here, everywhere in counts)
-
-
-class MpiTransport(StagedTransport):
-    library = Mpi

@@ -1,4 +1,4 @@
-"""NIXL, on its UCX back end: the receiver READs each parcel from the source's pool."""
+"""NIXL, on its UCX back end: the receiver READs each chunk from the source's pool."""
 
 import contextlib
 import logging
@@ -15,22 +15,22 @@ from fsmkv import native
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.moves import span
 from fsmkv.layout.plan import CopyPlan
-from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.base import TransportContext
 from fsmkv.transports.memory import Memory
+from fsmkv.transports.staging import StagedTransport
 from fsmkv.transports.staging.library import (
     QUIET_UCX,
-    Library,
+    Endpoint,
     Request,
-    Wire,
+    SlotMemory,
+    address_of,
     default_variables,
     keep_for_ever,
     load,
     ucx_settings,
 )
-from fsmkv.transports.staging.path import StagedTransport
-from fsmkv.transports.staging.pool import Parcel, SlotPool, address_of
 
-# A parcel in smaller pieces than this is staged, which is faster.
+# A chunk in smaller pieces than this is staged, which is faster.
 MIN_DIRECT_PIECE_BYTES = 16 << 10
 
 _HOST_MEMORY, _DEVICE_MEMORY = "DRAM", "VRAM"
@@ -47,13 +47,13 @@ class Region(msgspec.Struct, frozen=True, array_like=True):
     metadata: bytes
 
 
-class Nixl(Library):
+class NixlTransport(StagedTransport):
     name = "nixl"
 
-    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None:
-        self.host = host
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
         self.registered: dict[int, object] = {}  # the caches that are read into directly
-        self._landing: dict[object, Sequence[Memory]] = {}  # each direct read on its way, and its caches
+        self._direct_reads: dict[object, Sequence[Memory]] = {}  # each direct read on its way, and its caches
         raises = logging.raiseExceptions
         with default_variables(NIXL_LOG_LEVEL="ERROR"):  # or it chatters on standard output
             nixl = load(self.name, "nixl_cu12", "nixl_cu13")
@@ -62,36 +62,37 @@ class Nixl(Library):
             strict = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
             config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[], sync_mode=strict)
             self.agent = nixl.nixl_agent(f"fsmkv-{secrets.token_hex(8)}", config)
-        # The wires and reads that need each peer. NIXL cannot remove an agent from itself.
+        # The endpoints and reads that need each peer. NIXL cannot remove an agent from itself.
         self._users: Counter[bytes] = Counter([self.agent.name])
-        chosen = ucx_settings(on_loopback=on_loopback)
+        chosen = ucx_settings(on_loopback=context.loopback_only)
         self.is_kept_to_loopback = "NET_DEVICES" in chosen
         settings = ",".join(map("=".join, chosen.items()))
         with default_variables(**QUIET_UCX):  # as this is what loads its UCX
             self.agent.create_backend("UCX", {"ucx_error_handling_mode": "peer", "engine_config": settings})
-        self.add_host_memory(pool.memory)
+        memory = self.pool.host_memory
+        self.register_host_memory(memory)
         # Taken now, so that no peer ever learns the keys to a cache.
-        self._regions = [Region(address_of(pool.memory), pool.nbytes, None, self.agent.get_agent_metadata())]
+        self._regions = [Region(address_of(memory), memory.nbytes, None, self.agent.get_agent_metadata())]
 
-    def new_card(self) -> bytes:
+    def new_address(self) -> bytes:
         return msgspec.msgpack.encode(self._regions)
 
-    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
-        lent, readable = (msgspec.msgpack.decode(card, type=list[Region]) for card in (ours, theirs))
+    async def open_endpoint(self, ours: bytes, theirs: bytes) -> Endpoint:
+        offered, readable = (msgspec.msgpack.decode(address, type=list[Region]) for address in (ours, theirs))
         peer = self.agent.name
-        for region in readable if readable[0] != lent[0] else []:
+        for region in readable if readable[0] != offered[0] else []:
             peer = self.agent.add_remote_agent(region.metadata)
         self._users[peer] += 1
-        # A link that is older than the device's slots can fetch into them, but its peer cannot read them.
-        return NixlWire(self, peer, readable, can_lend_device_memory=len(lent) > 1)
+        # A link that is older than the device's slots can receive into them, but its peer cannot read them.
+        return NixlEndpoint(self, peer, readable, can_send_device_memory=len(offered) > 1)
 
-    def add_host_memory(self, memory: memoryview) -> None:
+    def register_host_memory(self, memory: memoryview) -> None:
         self.agent.register_memory([(address_of(memory), memory.nbytes, 0, "")], _HOST_MEMORY)
 
     def takes_device_memory(self) -> bool:
         return any(_DEVICE_MEMORY in kind for kind in self.agent.get_backend_mem_types("UCX"))
 
-    def add_device_memory(self, memory: Buffer) -> None:
+    def register_device_memory(self, memory: Buffer) -> None:
         listed = self.agent.register_memory(
             [(memory.address, memory.nbytes, memory.device, "")], _DEVICE_MEMORY
         )
@@ -104,7 +105,7 @@ class Nixl(Library):
         self.agent.transfer(read)
         self._users[peer] += 1
         if caches:
-            self._landing[read] = caches
+            self._direct_reads[read] = caches
 
         def has_ended() -> bool:
             state = "ERR"
@@ -112,7 +113,7 @@ class Nixl(Library):
                 state = self.agent.check_xfer_state(read)
             finally:
                 if state != "PROC":
-                    self._landing.pop(read, None)
+                    self._direct_reads.pop(read, None)
                     read.release()
                     self.release(peer)
             if state == "ERR":
@@ -133,60 +134,61 @@ class Nixl(Library):
         """Without RDMA hardware, this is also what serves the peers' reads."""
         self.agent.get_new_notifs()
 
-    def close(self) -> None:
-        if self._landing:
+    def stop_library(self) -> None:
+        if self._direct_reads:
             # Only after a fault. Collecting a read would resume it, and RDMA hardware may write in any case.
-            keep_for_ever(self._landing)
+            keep_for_ever(self._direct_reads)
         self.registered.clear()
         self.agent = None
 
 
-class DirectNixl(Nixl):
+class DirectNixlTransport(NixlTransport):
     """Reads straight into the cache. NIXL cannot abort that, so an outcome waits for it."""
 
-    def add(self, cache: int, memory: Memory) -> None:
-        if memory.device is None:
+    def add_cache(self, cache: int) -> None:
+        super().add_cache(cache)
+        if (memory := self.copy_engine.memory.caches.get(cache)) and memory.device is None:
             spans = sorted({_span(view) for view in memory.views})
             regions = [(start, end - start, 0, "") for start, end in _merged(spans)]
             with contextlib.suppress(Exception):  # NIXL says why, and the cache is staged
                 self.registered[cache] = self.agent.register_memory(regions, _HOST_MEMORY)
 
-    def remove(self, cache: int) -> None:
+    def remove_cache(self, cache: int) -> None:
         if (regions := self.registered.pop(cache, None)) and (agent := self.agent):
             agent.deregister_memory(regions)
 
 
-class NixlWire(Wire):
+class NixlEndpoint(Endpoint):
     is_one_sided = True
 
     def __init__(
-        self, nixl: Nixl, peer: bytes, their_pool: list[Region], *, can_lend_device_memory: bool
+        self, nixl: NixlTransport, peer: bytes, their_pool: list[Region], *, can_send_device_memory: bool
     ) -> None:
         self._nixl, self._peer, self._their_pool = nixl, peer, their_pool
-        self.can_lend_device_memory = can_lend_device_memory
+        self.can_send_device_memory = can_send_device_memory
 
-    def lend(self, place: int, parcel: Parcel) -> Request:
+    def send(self, place: int, chunk: SlotMemory) -> Request:
         return lambda: True
 
-    def fetch(self, place: int, parcel: Parcel) -> Request:
-        if isinstance(parcel, Buffer):
-            return self._read(place, np.array([[parcel.address, parcel.nbytes]], np.uint64), parcel.device)
-        return self._read(place, np.array([[address_of(parcel), parcel.nbytes]], np.uint64))
+    def receive(self, place: int, chunk: SlotMemory) -> Request:
+        if isinstance(chunk, Buffer):
+            return self._read(place, np.array([[chunk.address, chunk.nbytes]], np.uint64), chunk.device)
+        return self._read(place, np.array([[address_of(chunk), chunk.nbytes]], np.uint64))
 
     def suits_device_memory(self, place: int) -> bool:
         """UCX emulates a READ from a host to a GPU in small copies, each of which waits for the GPU."""
         return place >= self._their_pool[0].nbytes
 
-    def fetch_directly(
+    def receive_directly(
         self, place: int, targets: Sequence[CopyPlan], offset: int, length: int
     ) -> Request | None:
-        if not all(walk.cache in self._nixl.registered for walk in targets):
+        if not all(plan.cache in self._nixl.registered for plan in targets):
             return None
         most = length // MIN_DIRECT_PIECE_BYTES + 2  # the first and last may be cut short
-        host = self._nixl.host
-        if not (listed := native.list_pieces(host.route(targets), offset, length, most)):
+        memory = self._nixl.copy_engine.memory
+        if not (listed := native.list_pieces(memory.bind(targets), offset, length, most)):
             return None
-        caches = [host.memory.caches[walk.cache] for walk in targets]
+        caches = [memory.caches[plan.cache] for plan in targets]
         return self._read(place, np.frombuffer(listed, np.uint64).reshape(-1, 2), caches=caches)
 
     def close(self) -> None:
@@ -223,11 +225,3 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             merged.append((start, end))
     return merged
-
-
-class NixlTransport(StagedTransport):
-    library = Nixl
-
-
-class DirectNixlTransport(StagedTransport):
-    library = DirectNixl

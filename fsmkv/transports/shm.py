@@ -2,7 +2,8 @@
 
 It maps an allocated cache, read-only, reads a registered one with `process_vm_readv`, and reads a device
 cache by CUDA IPC. Where it cannot, or that call would be slow, the source packs the bytes into a shared ring.
-Segments have no name: their descriptors travel on the link's `side` socket.
+Segments have no name: their descriptors travel on a Unix socket. That it can be reached at all is the proof
+that the two share a host.
 """
 
 import contextlib
@@ -12,30 +13,123 @@ import os
 import secrets
 import socket
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from fsmkv import native
 from fsmkv.gpu import ipc
+from fsmkv.gpu.router import BoundPlan, reaches
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
-from fsmkv.transports import descriptors, side
-from fsmkv.transports.base import Connection, Negotiation, Transport, UnreachableError
+from fsmkv.native import linux
+from fsmkv.native.plans import bind
+from fsmkv.transports import descriptors, unix
+from fsmkv.transports.base import Connection, Negotiation, Transport, UnreachableError, copy_engine_of
 from fsmkv.transports.copy_engine import CopyEngine
-from fsmkv.transports.devices.stretches import BoundPlan, reaches
-from fsmkv.transports.memory import Order, lay_out, route
-from fsmkv.transports.stream import LANES, StreamPath
+from fsmkv.transports.memory import Order, lay_out
+from fsmkv.transports.tcp import LANES, StreamConnection
 
 AT_ONCE_BYTES = 512 << 10  # copied in about the time that it takes to wake a thread
 # `process_vm_readv` pins each piece's pages. With more pieces than this in its first MiB, a job is packed.
 PIECES_WORTH_PACKING = 128
+
 _SAMPLE_BYTES = 1 << 20
 _ROW_BYTES = 48
 _MARK_BYTES = 16
-_APART = "shm needs both on one host, in one network namespace and under one user"
+_SOCKET_PREFIX = b"fsmkv-"
+_YES, _NO, _WITH_CONTROL, _WITH_RINGS = b"y", b"n", b"c", b"r"
+
+
+class _Shared(NamedTuple):
+    """What the two ends set up."""
+
+    exposures: socket.socket
+    pairs: list[socket.socket]  # this end of the lanes, and then perhaps of a new control connection
+    rings: io.FileIO | None
+
+
+class ShmTransport(Transport):
+    name = "shm"
+    maps_caches = True
+    is_thread_safe = True
+
+    async def connect(self, negotiation: Negotiation) -> Connection:
+        with ExitStack() as on_failure:
+            shared = await (_share_as_dialer if negotiation.dialing else _share_as_listener)(
+                negotiation, on_failure
+            )
+            if shared is None:
+                raise UnreachableError(
+                    "shm needs both on one host, in one network namespace and under one user"
+                )
+            connection = ShmConnection(copy_engine_of(self.context), negotiation, shared)
+            if shared.rings:
+                shared.rings.close()  # the mapping stays
+            if len(shared.pairs) > LANES:
+                negotiation.move_control(shared.pairs[LANES])
+            on_failure.pop_all()
+            return connection
+
+
+async def _share_as_dialer(negotiation: Negotiation, owner: ExitStack) -> _Shared | None:
+    """Connect to the name that the peer gives, and hand it one end of each pair.
+
+    A message costs less on a Unix socket than on TCP. But a link that was dialled through a relay is meant
+    to depend on it, and keeps its control connection.
+    """
+    challenge = await negotiation.receive()
+    exposures = owner.enter_context(unix.new_socket())
+    if not unix.connect(exposures, _SOCKET_PREFIX, challenge):
+        await negotiation.send(_NO)
+        await negotiation.receive()  # raises if the name has gone only because the peer has
+        return None
+    ports = challenge[unix.CHALLENGE_BYTES :]
+    is_direct = bool(ports) and ports == negotiation.ports
+    with ExitStack() as given_away:
+        ours, theirs = [], []
+        for _ in range(LANES + is_direct):
+            one, other = descriptors.socket_pair()
+            ours.append(owner.enter_context(one))
+            theirs.append(given_away.enter_context(other).fileno())
+        unix.answer(exposures, challenge, theirs)
+    if rings := _new_rings(owner):
+        unix.send(exposures, _WITH_RINGS, [rings.fileno()])
+    await negotiation.send(_YES + _WITH_CONTROL * is_direct + _WITH_RINGS * bool(rings))
+    return _Shared(exposures, ours, rings) if await negotiation.receive() == _YES else None
+
+
+async def _share_as_listener(negotiation: Negotiation, owner: ExitStack) -> _Shared | None:
+    with closing(unix.Listener(_SOCKET_PREFIX)) as listener:
+        await negotiation.send(listener.challenge + negotiation.ports)
+        reply = await negotiation.receive()
+        accepted = listener.accept(LANES + (_WITH_CONTROL in reply)) if _YES in reply else []
+        sockets = [owner.enter_context(opened) for opened in accepted]
+    rings = None
+    if sockets and _WITH_RINGS in reply:
+        files = _receive_files(sockets[0], owner)
+        unix.require_all(files, 1)
+        rings = files[0]
+    await negotiation.send(_YES if sockets else _NO)
+    return _Shared(sockets[0], sockets[1:], rings) if sockets else None
+
+
+def _new_rings(owner: ExitStack) -> io.FileIO | None:
+    """They take memory only once they are used. Without them, the lanes' sockets carry the bytes."""
+    with contextlib.suppress(OSError), descriptors.no_fork:
+        rings = owner.enter_context(descriptors.as_file(linux.memfd_create("fsmkv-rings")))
+        os.ftruncate(rings.fileno(), 2 * LANES * native.RING_BYTES)
+        return rings
+    return None
+
+
+def _receive_files(sender: socket.socket, owner: ExitStack) -> list[io.FileIO]:
+    """Takes the next message, and returns the file that came with it, if one did."""
+    with descriptors.no_fork:
+        return [owner.enter_context(descriptors.as_file(number)) for number in unix.receive(sender, 1)[1]]
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -61,126 +155,108 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
     on_device: ipc.Export | None = None
 
 
-class SharedPath(StreamPath):
-    def __init__(self, host: CopyEngine, meeting: Negotiation, shared: side.Shared) -> None:
-        self._side = shared.side
-        self._pid = side.credentials(shared.side)[0]
+class ShmConnection(StreamConnection):
+    """What it cannot read in place, it has the peer send on the stream."""
+
+    def __init__(self, copy_engine: CopyEngine, negotiation: Negotiation, shared: _Shared) -> None:
+        self._exposures = shared.exposures
+        self._pid = unix.credentials(shared.exposures)[0]
         self._marked = np.frombuffer(secrets.token_bytes(_MARK_BYTES), np.uint8)
         self._mark = Mark(self._marked.ctypes.data, hashlib.sha256(self._marked.data).digest())
-        self._pools: dict[int, native.Pool] = {}
-        self._mapped: set[int] = set()
+        self._host_layers: dict[int, native.Pool] = {}  # of the peer's caches that can be read from here
+        self._mapped: set[int] = set()  # those of them that need no system call
         self._imports: dict[int, ipc.Import] = {}
         rings = shared.rings.fileno() if shared.rings else -1
-        super().__init__(host, meeting.link, shared.pairs[:LANES], rings, meeting.dialing, checksum=False)
+        super().__init__(copy_engine, negotiation, shared.pairs[:LANES], checksum=False, rings=rings)
 
     def expose(self, cache: int) -> None:
-        memory = self._host.memory.caches[cache]
-        exported = self._host.devices.exports.get(cache)
-        rows = b"" if memory.segment or exported else self._host.memory.pools[cache].rows()
+        engine = self._copy_engine
+        memory, exported = engine.memory.caches[cache], engine.gpu.exports.get(cache)
+        rows = b"" if memory.segment or exported else engine.memory.host_layers[cache].rows()
         exposure = Exposure(cache, memory.order, rows, self._mark, exported)
         segments = [memory.segment.fileno()] if memory.segment else []
         with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
-            side.send(self._side, msgspec.msgpack.encode(exposure), segments)
+            unix.send(self._exposures, msgspec.msgpack.encode(exposure), segments)
 
     def attach(self, cache: Geometry) -> None:
         with contextlib.suppress(OSError, ValueError, OverflowError), ExitStack() as cleanup:
-            with descriptors.no_fork:
-                # Exposures come in the order of the caches' descriptions, but one may be missing.
-                peeked = self._side.recv(side.MAX_EXPOSURE_BYTES, socket.MSG_PEEK)
-                exposure = msgspec.msgpack.decode(peeked, type=Exposure)
-                if exposure.cache != cache.id:
-                    return
-                segments = [
-                    cleanup.enter_context(descriptors.as_file(n)) for n in side.receive(self._side, 1)[1]
-                ]
+            # Exposures come in the order of the caches' descriptions, but one may be missing.
+            peeked = self._exposures.recv(unix.MAX_EXPOSURE_BYTES, socket.MSG_PEEK)
+            exposure = msgspec.msgpack.decode(peeked, type=Exposure)
+            if exposure.cache != cache.id:
+                return
+            segments = _receive_files(self._exposures, cleanup)
             layers = len(cache.layout.own_layers)
             shape, itemsize = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout).itemsize
             if segments:
-                self._pools[cache.id] = _mapped_pool(cache, exposure.order, segments[0])
+                self._host_layers[cache.id] = _map(cache, exposure.order, segments[0])
                 self._mapped.add(cache.id)
             elif exposure.on_device:
                 self._imports[cache.id] = ipc.Import(exposure.on_device, shape, itemsize, layers)
             elif len(exposure.rows) == layers * _ROW_BYTES and exposure.mark.is_in(self._pid):
-                self._pools[cache.id] = native.remote_pool(self._pid, shape, itemsize, exposure.rows)
+                self._host_layers[cache.id] = native.remote_pool(self._pid, shape, itemsize, exposure.rows)
 
     def detach(self, cache: int) -> None:
-        self._pools.pop(cache, None)
+        self._host_layers.pop(cache, None)
         self._mapped.discard(cache)
         self._imports.pop(cache, None)
 
     def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
-        caches = {walk.cache for walk in sources}
+        engine, caches = self._copy_engine, {plan.cache for plan in sources}
         on_host = caches - self._imports.keys()
         # One job reads host memory in one way.
-        is_remote = on_host <= self._pools.keys() and on_host.isdisjoint(self._mapped)
+        is_remote = on_host <= self._host_layers.keys() and on_host.isdisjoint(self._mapped)
         if on_host <= self._mapped or (is_remote and not self._is_worth_packing(sources, targets)):
-            if on_host == caches and not self._host.needs_gpu(targets):
-                self._host.workers.copy(job, route(self._pools, sources), self._host.route(targets))
+            if on_host == caches and not engine.needs_gpu(targets):
+                engine.workers.copy(job, bind(self._host_layers, sources), engine.memory.bind(targets))
                 return False
             if self._read_with_gpu(job, sources, targets):
                 return False
         return super().read(job, sources, targets)
 
     def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
-        host = self._host
+        memory = self._copy_engine.memory
         if (
             len(sources) > 1
             or sources[0].cache not in self._mapped
-            or targets[0].cache not in host.memory.pools
+            or targets[0].cache not in memory.host_layers
         ):
             return False
-        if host.memory.nbytes(targets[0]) > AT_ONCE_BYTES:
+        if memory.nbytes(targets[0]) > AT_ONCE_BYTES:
             return False
-        return native.copy_at_once(route(self._pools, sources), host.route(targets))
+        return native.copy_at_once(bind(self._host_layers, sources), memory.bind(targets))
 
     def close(self) -> None:
         super().close()
-        self._side.close()
-        self._pools.clear()
+        self._exposures.close()
+        self._host_layers.clear()
         self._mapped.clear()
         self._imports.clear()
 
     def _is_worth_packing(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
-        if sources[0].cache not in self._pools:
+        if sources[0].cache not in self._host_layers:
             return False
-        sample = min(self._host.memory.nbytes(targets[0]), _SAMPLE_BYTES)
-        return native.list_pieces(route(self._pools, sources[:1]), 0, sample, PIECES_WORTH_PACKING) is None
+        sample = min(self._copy_engine.memory.nbytes(targets[0]), _SAMPLE_BYTES)
+        return (
+            native.list_pieces(bind(self._host_layers, sources[:1]), 0, sample, PIECES_WORTH_PACKING) is None
+        )
 
     def _read_with_gpu(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         """False, and nothing has started, if some device cache is out of its target's reach."""
-        written, read = self._host.devices.stretches(targets), []
-        for walk, target in zip(sources, written, strict=True):
-            pool = None
-            if imported := self._imports.get(walk.cache):
-                device = self._host.memory.caches[target.walk.cache].device
-                if device is None or not reaches(device, pool := imported.pool_for(device)):
+        engine = self._copy_engine
+        written, read = engine.bind_for_gpu(targets), []
+        for source, target in zip(sources, written, strict=True):
+            layers = None
+            if imported := self._imports.get(source.cache):
+                device = engine.memory.caches[target.plan.cache].device
+                if device is None or not reaches(device, layers := imported.pool_for(device)):
                     return False
-            read.append(BoundPlan(walk, target.nbytes, self._pools.get(walk.cache), pool))
-        self._host.devices.copy(read, written, job)
+            read.append(BoundPlan(source, target.nbytes, self._host_layers.get(source.cache), layers))
+        engine.gpu.copy(read, written, job)
         return True
 
 
-class ShmTransport(Transport):
-    name = "shm"
-    is_thread_safe = maps_caches = True
-
-    async def connect(self, meeting: Negotiation) -> Connection:
-        with ExitStack() as on_failure:
-            shared = await (side.call if meeting.dialing else side.answer)(meeting, on_failure)
-            if shared is None:
-                raise UnreachableError(
-                    "shm needs both on one host, in one network namespace and under one user"
-                )
-            path = SharedPath(self.context.copy_engine, meeting, shared)
-            if shared.rings:
-                shared.rings.close()  # the mapping stays
-            if len(shared.pairs) > LANES:
-                meeting.move_to(shared.pairs[LANES])
-            on_failure.pop_all()
-            return path
-
-
-def _mapped_pool(cache: Geometry, order: Order, segment: io.FileIO) -> native.Pool:
+def _map(cache: Geometry, order: Order, segment: io.FileIO) -> native.Pool:
     size = cache.blocks * cache.layout.block_bytes
     if os.fstat(segment.fileno()).st_size < size:
         raise ValueError("the segment is smaller than its cache")

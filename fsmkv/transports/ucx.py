@@ -1,4 +1,4 @@
-"""UCX, through UCXX: each parcel is a tagged message, on whichever fabric UCX picks."""
+"""UCX, through UCXX: each chunk is a tagged message, on whichever fabric UCX picks."""
 
 import itertools
 import re
@@ -9,40 +9,40 @@ from typing import Any
 
 from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
-from fsmkv.transports.copy_engine import CopyEngine
-from fsmkv.transports.staging.library import Library, Request, Wire, load, ucx_settings
-from fsmkv.transports.staging.path import StagedTransport
-from fsmkv.transports.staging.pool import Parcel, SlotPool
+from fsmkv.transports.base import TransportContext
+from fsmkv.transports.staging import StagedTransport
+from fsmkv.transports.staging.library import Endpoint, Request, SlotMemory, load, ucx_settings
 
 _TAG_BYTES = 4
 
-Tag = Callable[[int], object]  # of the parcel at a place
+Tag = Callable[[int], object]  # of the chunk at a place
 
 
-class Ucx(Library):
+class UcxTransport(StagedTransport):
     name = "ucx"
 
-    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None:
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
         # This is the layer under UCXX's asyncio interface, which has one worker for the whole process.
         self._ucxx = ucxx = _load_ucxx()
         self._array = load(self.name, "ucxx._lib.arr").Array
-        settings = ucx_settings(on_loopback=on_loopback)
+        settings = ucx_settings(on_loopback=context.loopback_only)
         self.is_kept_to_loopback = "NET_DEVICES" in settings
-        context = _new_context(ucxx, settings)
-        self._has_cuda = "cuda_cpy" in context.info  # `cuda_support` says only that no setting forbids it
-        self._worker = ucxx.UCXWorker(context)
+        ucp = _new_context(ucxx, settings)
+        self._has_cuda = "cuda_cpy" in ucp.info  # `cuda_support` says only that no setting forbids it
+        self._worker = ucxx.UCXWorker(ucp)
         self._address = bytes(self._worker.address.tobytes())
         self._tags = itertools.count()
 
-    def new_card(self) -> bytes:
+    def new_address(self) -> bytes:
         """Each link has tags of its own, so that nothing left from one can reach another."""
         return next(self._tags).to_bytes(_TAG_BYTES, "little") + self._address
 
-    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
+    async def open_endpoint(self, ours: bytes, theirs: bytes) -> Endpoint:
         address = self._ucxx.UCXAddress.create_from_buffer(theirs[_TAG_BYTES:])
         endpoint = self._worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
-        our_tags, their_tags = (partial(self._tag, card[:_TAG_BYTES]) for card in (ours, theirs))
-        return UcxWire(endpoint, self._array, our_tags, their_tags)
+        our_tags, their_tags = (partial(self._tag, each[:_TAG_BYTES]) for each in (ours, theirs))
+        return UcxEndpoint(endpoint, self._array, our_tags, their_tags)
 
     def takes_device_memory(self) -> bool:
         return self._has_cuda
@@ -50,30 +50,30 @@ class Ucx(Library):
     def progress(self) -> None:
         self._worker.progress()
 
-    def close(self) -> None:
+    def stop_library(self) -> None:
         self._worker = None
 
     def _tag(self, link: bytes, place: int) -> object:
         return self._ucxx.UCXXTag(int.from_bytes(link + place.to_bytes(4, "little"), "little"))
 
 
-class UcxWire(Wire):
+class UcxEndpoint(Endpoint):
     def __init__(self, endpoint: Any, array: Any, our_tag: Tag, their_tag: Tag) -> None:
         self._endpoint, self._array = endpoint, array
         self._our_tag, self._their_tag = our_tag, their_tag
 
-    def lend(self, place: int, parcel: Parcel) -> Request:
-        return partial(_has_ended, self._endpoint.tag_send(self._wrap(parcel), self._their_tag(place)))
+    def send(self, place: int, chunk: SlotMemory) -> Request:
+        return partial(_has_ended, self._endpoint.tag_send(self._wrap(chunk), self._their_tag(place)))
 
-    def fetch(self, place: int, parcel: Parcel) -> Request:
-        return partial(_has_ended, self._endpoint.tag_recv(self._wrap(parcel), self._our_tag(place)))
+    def receive(self, place: int, chunk: SlotMemory) -> Request:
+        return partial(_has_ended, self._endpoint.tag_recv(self._wrap(chunk), self._our_tag(place)))
 
     def close(self) -> None:
         self._endpoint.close_blocking()
         self._endpoint = None
 
-    def _wrap(self, parcel: Parcel) -> object:
-        return self._array(parcel.memory if isinstance(parcel, Buffer) else parcel)
+    def _wrap(self, chunk: SlotMemory) -> object:
+        return self._array(chunk.memory if isinstance(chunk, Buffer) else chunk)
 
 
 def _new_context(ucxx: Any, settings: dict[str, str]) -> Any:
@@ -97,7 +97,7 @@ def _has_ended(request: Any) -> bool:
 
 def _load_ucxx() -> Any:
     try:
-        return load(Ucx.name, "ucxx._lib.libucxx")
+        return load(UcxTransport.name, "ucxx._lib.libucxx")
     except Error as refusal:
         # The loader takes any library of the right name, such as the older one in MPICH's wheel.
         maps = Path("/proc/self/maps").read_text(errors="replace")
@@ -108,7 +108,3 @@ def _load_ucxx() -> Any:
             f'transport="ucx" cannot start: this process has already loaded another UCX, from {others[0]}. '
             "Import ucxx first, before MPI or whatever else brings it"
         ) from None
-
-
-class UcxTransport(StagedTransport):
-    library = Ucx

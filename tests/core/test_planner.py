@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fsmkv import native
 from fsmkv.layout import plan
-from fsmkv.transports.memory import route
+from fsmkv.native.plans import bind
 from support.contents import PATIENCE
 from support.frames import frame, next_header
 from support.plans import SOURCE, TARGET, common_slice, expected_storages, transfers
@@ -59,7 +59,7 @@ def test_a_plan_writes_its_slice_and_nothing_else(copy, transfer, chance):
     pools = {SOURCE: native.Pool(source[3]), TARGET: native.Pool(target[3])}
     read, write = plan.walks(source[0], target[0], part)
     with closing(native.Workers(2)) as workers:
-        copy(workers, route(pools, [read]), route(pools, [write]), chance)
+        copy(workers, bind(pools, [read]), bind(pools, [write]), chance)
     assert all(map(np.array_equal, target[2], expected))
 
 

@@ -13,9 +13,9 @@ from fsmkv.entities import events
 from fsmkv.entities.records import Settings
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.numbers import unpack_blocks
+from fsmkv.native.plans import bind
 from fsmkv.testing import invariants
 from fsmkv.testing.world import Process
-from fsmkv.transports.memory import route
 from support.contents import PATIENCE
 
 LEASE = 4.0
@@ -91,11 +91,11 @@ class FuzzedProcess(Process):
             return
         _require_within(job.targets or job.sources, invariants.extents(self.core, job.operation))
         if job.tag is not None:
-            self._mover.send(job.tag, route(self.memories, job.sources))
+            self._mover.send(job.tag, bind(self.memories, job.sources))
         elif job.is_streamed:
-            self._mover.receive(route(self.memories, job.targets))
+            self._mover.receive(bind(self.memories, job.targets))
         else:
-            self._mover.copy(route(job.end.attached, job.sources), route(self.memories, job.targets))
+            self._mover.copy(bind(job.end.attached, job.sources), bind(self.memories, job.targets))
 
     def on_report(self, operation, outcome):
         assert operation not in self.outcomes, "an operation ended twice"

@@ -15,7 +15,7 @@ import pytest
 import fsmkv
 from fsmkv import Error
 from fsmkv.gpu import cuda, tensors
-from support import double, gpus
+from support import double, gpus, internals
 from support.contents import LAYOUT, eventually
 from support.double import machine
 from support.gpus import GPU, double_only, has_arrived, real_only
@@ -177,7 +177,7 @@ def test_memory_that_pytorch_has_pinned_needs_no_staging(engine):
     device = gpus.scramble(engine.allocate(LAYOUT, 8, device=GPU))
     succeed(engine.copy("out", device, [1], gpus.blank(host), [2]))
     assert has_arrived(device, [1], host, [2])
-    assert not engine._service._copy_engine.devices.spare_slots
+    assert not internals.copy_engine(engine).gpu.slots.spare
 
 
 def test_a_read_only_tensor_can_only_be_a_source(gpu, engine):

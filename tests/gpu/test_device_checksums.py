@@ -5,9 +5,8 @@ from contextlib import closing
 import pytest
 
 from fsmkv import Status
-from fsmkv.transports import ucx
-from fsmkv.transports.devices import conveyor
-from fsmkv.transports.staging import outflow
+from fsmkv.gpu import router
+from fsmkv.transports import staging, ucx
 from support import gpus
 from support.contents import LAYOUT, eventually
 from support.flipping import FlippingRelay
@@ -23,7 +22,7 @@ every_way = pytest.mark.parametrize(("here", "there"), [(GPU, GPU), (GPU, "cpu")
 
 @pytest.fixture(autouse=True)
 def _have_several_windows(monkeypatch):
-    monkeypatch.setattr(conveyor, "SLOT_BYTES", 4099)
+    monkeypatch.setattr(router, "SLOT_BYTES", 4099)
 
 
 def fails_once(prefill, decode, address, here, there):
@@ -47,15 +46,15 @@ def test_in_a_frame(make_engine, here, there):
 
 @needs("ucx")
 @every_way
-def test_in_a_parcel_of_a_cuda_aware_library(make_engine, monkeypatch, here, there):
-    lend, flips = outflow.Outflow._lend, [1]
+def test_in_a_chunk_of_a_cuda_aware_library(make_engine, monkeypatch, here, there):
+    send, flips = staging._Sender.send, [1]
 
-    def spoil_once(self, slot, note):
+    def spoil_once(self, slot, header, release):
         slot.memory[20_000] ^= flips.pop() if flips else 0
-        return lend(self, slot, note)
+        return send(self, slot, header, release)
 
-    monkeypatch.setattr(outflow.Outflow, "_lend", spoil_once)
-    monkeypatch.setattr(ucx.Ucx, "takes_device_memory", lambda _: True)
+    monkeypatch.setattr(staging._Sender, "send", spoil_once)
+    monkeypatch.setattr(ucx.UcxTransport, "takes_device_memory", lambda _: True)
     # The source has slots on its device, and must not use them for a peer that checks.
     prefill, decode = make_engine(transport="ucx", checksum=False), make_engine(transport="ucx")
     fails_once(prefill, decode, prefill.address, here, there)

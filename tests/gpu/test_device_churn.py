@@ -6,8 +6,8 @@ import pytest
 
 import fsmkv
 from fsmkv import Status
-from fsmkv.transports.devices import conveyor, landing
-from support import gpus
+from fsmkv.gpu import router
+from support import gpus, internals
 from support.contents import eventually, outcome_of
 from support.gpus import GPU
 
@@ -17,8 +17,8 @@ BLOCKS, AT_ONCE = 6, 8
 
 @pytest.mark.parametrize("rounds", [4, pytest.param(60, marks=pytest.mark.long)])
 def test_each_success_has_the_right_bytes_and_nothing_is_left_held(gpu, prefill, decode, monkeypatch, rounds):
-    monkeypatch.setattr(conveyor, "SLOT_BYTES", 200_000)
-    monkeypatch.setattr(landing, "MAX_LANDING_BYTES", 5 << 19)
+    monkeypatch.setattr(router, "SLOT_BYTES", 200_000)
+    monkeypatch.setattr(router, "MAX_RECEIVE_BUFFER_BYTES", 5 << 19)
     chance, pool, successes = random.Random(rounds), BLOCKS * AT_ONCE, 0
     sources = [
         gpus.scramble(prefill.allocate(LAYOUT, pool, device=place), len(place)) for place in (GPU, "cpu")
@@ -46,6 +46,8 @@ def test_each_success_has_the_right_bytes_and_nothing_is_left_held(gpu, prefill,
                 successes += 1
                 assert (gpus.tokens(source, sent) == gpus.tokens(target, received)).all()
     assert successes >= rounds
-    for host in prefill._service._copy_engine, decode._service._copy_engine:
-        eventually(lambda host=host: not (host._listeners or host._stops or host.devices.workers._running))
-        assert host.workers.landed() == []
+    for each in map(internals.copy_engine, (prefill, decode)):
+        eventually(
+            lambda each=each: not (each.jobs._listeners or each.jobs._stops or each.gpu.launcher._running)
+        )
+        assert each.workers.landed() == []

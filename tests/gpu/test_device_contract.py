@@ -8,10 +8,10 @@ from fsmkv.gpu import ipc
 from fsmkv.jobs import JobQueue
 from fsmkv.layout.extent import Geometry
 from fsmkv.runtime.cache import physical_order
-from fsmkv.testing.contract import TransportContract, suite
-from fsmkv.testing.contract.rig import End
-from fsmkv.testing.contract.specimens import Specimen
-from fsmkv.transports import by_name, memory, mpi, nixl, shm, tcp, ucx
+from fsmkv.testing import contract
+from fsmkv.testing.contract import TransportContract
+from fsmkv.testing.contract.rig import End, Specimen
+from fsmkv.transports import memory, mpi, nixl, shm, tcp, ucx
 from support import gpus
 from support.double import machine
 from support.libraries import needs
@@ -58,24 +58,24 @@ class DeviceContract(TransportContract):
                 return on_host(end, layout, blocks, order, shared=shared)
             allocated = memory.allocate_on(0, layout, blocks, order)
             geometry = Geometry(end._new_number(), layout, blocks, physical_order(allocated.views[0]))
-            end.host.add_cache(geometry.id, allocated)
+            end.copy_engine.add_cache(geometry.id, allocated)
             end.transport.add_cache(geometry.id)
             return OnDevice(geometry, allocated.views)
 
         monkeypatch.setattr(End, "_allocate", allocate)
         if not gpus.IS_REAL:
-            monkeypatch.setattr(suite, "LAPS", 5)  # still longer than all the staging together
+            monkeypatch.setattr(contract, "LAPS", 5)  # still longer than all the staging together
 
     def test_the_source_sends_only_what_cannot_be_read_in_place(self):
         with self._ends() as (reader, owner):
-            source, target = owner.exposed_cache(suite.SMALL, 1), reader.cache(suite.SMALL, 1)
+            source, target = owner.exposed_cache(contract.SMALL, 1), reader.cache(contract.SMALL, 1)
             read = reader.read((source.extent(), target.extent()))
             assert read.needs_send != self.reads_in_place
             reader.complete(read)
 
 
 class TestIpc(DeviceContract):
-    open_path, reads_in_place = shm.ShmTransport, True
+    transport, reads_in_place = shm.ShmTransport, True
 
     @pytest.fixture(autouse=True)
     def _pass_for_two_processes(self, monkeypatch):
@@ -93,65 +93,63 @@ class TestIpc(DeviceContract):
                 is_stopped.wait(2 * self.patience)
             run_kernel(device, blocks, *launch)
 
-        monkeypatch.setattr(suite, "ENDLESS_LAPS", 1)
+        monkeypatch.setattr(contract, "ENDLESS_LAPS", 1)
         monkeypatch.setattr(machine, "run_kernel", hold_if_large)
         monkeypatch.setattr(JobQueue, "stop", lambda *_: is_stopped.set())
         super().test_a_small_job_overtakes_large_ones()
 
 
 class TestTcp(DeviceContract):
-    open_path = tcp.TcpTransport
+    transport = tcp.TcpTransport
 
 
 @pytest.mark.long
 class TestShmFromTheHost(DeviceContract):
-    open_path, sources_on_device, reads_in_place = shm.ShmTransport, False, True
+    transport, sources_on_device, reads_in_place = shm.ShmTransport, False, True
 
 
 @pytest.mark.long
 class TestShmToTheHost(DeviceContract):
-    open_path, targets_on_device = shm.ShmTransport, False
+    transport, targets_on_device = shm.ShmTransport, False
 
 
 @pytest.mark.long
 class TestTcpFromTheHost(DeviceContract):
-    open_path, sources_on_device = tcp.TcpTransport, False
+    transport, sources_on_device = tcp.TcpTransport, False
 
 
 class StagedContract(DeviceContract):
-    library: type
-
     @pytest.fixture(autouse=True, params=["in device memory", "in host memory"])
     def _stage(self, request, monkeypatch, _put_caches_on_the_device):
         """To a library, the double's device memory is host memory, which all but NIXL take just as well."""
         self.stages_on_device = request.param == "in device memory"
         self._checksum = not self.stages_on_device  # a checked link keeps to the host's slots
         if not gpus.IS_REAL:
-            monkeypatch.setattr(self.library, "takes_device_memory", lambda _: True)
+            monkeypatch.setattr(self.transport, "takes_device_memory", lambda _: True)
             monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
 
     def test_the_pool_has_device_slots_if_the_library_takes_them(self):
         with self._ends() as (reader, _):
-            reader.cache(suite.SMALL, 1)
-            if self.stages_on_device and not reader.transport.depot.library.takes_device_memory():
+            reader.cache(contract.SMALL, 1)
+            if self.stages_on_device and not reader.transport.takes_device_memory():
                 pytest.skip("this build of the library is not CUDA-aware")
-            assert bool(reader.transport.depot.pool.on_device) == self.stages_on_device
+            assert bool(reader.transport.pool.device_memory) == self.stages_on_device
 
 
 @pytest.mark.long
 @needs("ucx")
 class TestUcx(StagedContract):
-    open_path, library = by_name("ucx"), ucx.Ucx
+    transport = ucx.UcxTransport
 
 
 @pytest.mark.long
 @needs("nixl")
 class TestNixl(StagedContract):
-    open_path, library = by_name("nixl"), nixl.Nixl
+    transport = nixl.NixlTransport
 
 
 @pytest.mark.long
 @needs("mpi")
 @pytest.mark.usefixtures("ucx_before_mpi")
 class TestMpi(StagedContract):
-    open_path, library = by_name("mpi"), mpi.Mpi
+    transport = mpi.MpiTransport

@@ -5,7 +5,7 @@ import pytest
 import fsmkv
 from fsmkv import Status
 from fsmkv.gpu import cuda
-from support import double, gpus
+from support import double, gpus, internals
 from support import gpu_resident as there
 from support.contents import LAYOUT, eventually
 from support.gpus import GPU, real_only
@@ -81,7 +81,7 @@ def test_memory_that_goes_under_the_kernel_costs_only_that_pull(
     peer, make_engine, make_model, handles, going
 ):
     model, address, engine = make_model(), peer.run(there.start, "shm"), make_engine()
-    target, workers = engine.allocate(LAYOUT, 8, device=GPU), engine._service._copy_engine.devices.workers
+    target, workers = engine.allocate(LAYOUT, 8, device=GPU), internals.copy_engine(engine).gpu.launcher
     peer.run(there.offer, "key", SENT)
     model.pause(workers.devices[0].idle[-1])
     pull = engine.pull(address, "key", target, RECEIVED)

@@ -13,10 +13,9 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, native
-from fsmkv.gpu import cuda, device, ipc
+from fsmkv.gpu import cuda, device, ipc, router
 from fsmkv.transports import nixl
-from fsmkv.transports.devices import conveyor
-from support import gpus
+from support import gpus, internals
 from support.contents import LAYOUT, PATIENCE, eventually
 from support.double import machine
 from support.frames import frame
@@ -41,7 +40,7 @@ def new_cache(engine, place, layout=LAYOUT, blocks=12, order="HND"):
 @pytest.fixture
 def small_slots(monkeypatch):
     """So that windows begin at odd places, and outnumber the slots."""
-    monkeypatch.setattr(conveyor, "SLOT_BYTES", 4099)
+    monkeypatch.setattr(router, "SLOT_BYTES", 4099)
 
 
 @pytest.mark.usefixtures("small_slots")
@@ -52,7 +51,7 @@ def test_a_copy(make_engine, here, there):
     target = gpus.blank(new_cache(engine, there, FINER, order="NHD"))
     succeed(engine.copy("key", source, SENT, target, RECEIVED, start=3, end=45))
     assert has_arrived(source, SENT, target, RECEIVED, 3, 45)
-    assert bool(engine._service._copy_engine.devices.spare_slots) == ("pageable" in (here, there))
+    assert bool(internals.copy_engine(engine).gpu.slots.spare) == ("pageable" in (here, there))
 
 
 @pytest.mark.usefixtures("small_slots")
@@ -96,17 +95,19 @@ def test_resharding_from_two_ranks_to_one(make_engine, transport):
 @pytest.mark.parametrize("here", [GPU, "cpu"])
 def test_nixl_reads_into_a_device_slot_only_from_another(make_engine, monkeypatch, here):
     if not gpus.IS_REAL:
-        monkeypatch.setattr(nixl.Nixl, "takes_device_memory", lambda _: True)
+        monkeypatch.setattr(nixl.NixlTransport, "takes_device_memory", lambda _: True)
         monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
-    parcels, fetch = [], nixl.NixlWire.fetch
-    monkeypatch.setattr(nixl.NixlWire, "fetch", lambda *given: parcels.append(given[2]) or fetch(*given))
+    chunks, receive = [], nixl.NixlEndpoint.receive
+    monkeypatch.setattr(
+        nixl.NixlEndpoint, "receive", lambda *given: chunks.append(given[2]) or receive(*given)
+    )
     prefill, decode = (make_engine(transport="nixl", checksum=False) for _ in range(2))
     source, target = gpus.scramble(new_cache(prefill, here)), gpus.blank(new_cache(decode, GPU))
-    if not decode._service._transports[0].depot.pool.on_device:
+    if not internals.transport(decode).pool.device_memory:
         pytest.skip("this build of NIXL is not CUDA-aware")
     succeed(prefill.offer("key", source, SENT), decode.pull(prefill.address, "key", target, SENT))
     assert has_arrived(source, SENT, target, SENT)
-    assert {isinstance(parcel, memoryview) for parcel in parcels} == {here == "cpu"}
+    assert {isinstance(chunk, memoryview) for chunk in chunks} == {here == "cpu"}
 
 
 def test_a_plan_may_outgrow_its_table(make_engine):
@@ -149,7 +150,7 @@ def test_across_two_devices(make_engine, monkeypatch, way, has_peer_access):
 
 def pause_copies(model, engine, count):
     """Holds up the next streams on which the engine will copy."""
-    for lane in engine._service._copy_engine.devices.workers.devices[0].idle[-count:]:
+    for lane in internals.copy_engine(engine).gpu.launcher.devices[0].idle[-count:]:
         model.pause(lane)
 
 
@@ -164,7 +165,7 @@ def test_a_cancelled_operation_ends_only_once_its_kernel_has(prefill, decode, ma
     else:
         prefill.offer("key", source, SENT)
         operation = decode.pull(prefill.address, "key", target, SENT)
-    eventually(lambda: decode._service._copy_engine.devices.workers._running)
+    eventually(lambda: internals.copy_engine(decode).gpu.launcher._running)
     operation.cancel()
     assert operation.wait(0.1) is None
     model.resume()

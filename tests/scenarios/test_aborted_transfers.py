@@ -215,7 +215,7 @@ def no_rings(_):
 @pytest.mark.parametrize("route", ["shm-registered", "shm-unreadable", "tcp"])
 @pull_only
 def test_a_second_write_that_the_kernel_refuses_fails_both_sides_at_once(pair):
-    pair.decode.patch("fsmkv.transports.side._new_rings", no_rings)  # a ring needs no kernel
+    pair.decode.patch("fsmkv.transports.shm._new_rings", no_rings)  # a ring needs no kernel
     source = pair.prefill.apply(resident.new_cache, LAYOUT, 16, registered=True, seed=1)
     sending, receiving = pair.send("broken", cache=source, ready=False), pair.receive("broken")
     sending.ready(layers=2)
@@ -237,7 +237,7 @@ def test_a_second_write_that_cannot_be_submitted_fails_both_sides_at_once(pair):
     sending, receiving = pair.send("broken", ready=False), pair.receive("broken")
     sending.ready(layers=2)
     eventually(lambda: not pair.target.is_blank_outside())
-    pair.prefill.patch("fsmkv.transports.stream.StreamPath.send", run_out_of_memory)
+    pair.prefill.patch("fsmkv.transports.tcp.StreamConnection.send", run_out_of_memory)
     pair.prefill.expects_a_fault = True
     with contextlib.suppress(MemoryError):  # the call meets it too, if the fetch comes before it has returned
         sending.ready()

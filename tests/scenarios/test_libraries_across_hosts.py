@@ -75,14 +75,14 @@ def test_a_receiver_stops_alone_in_a_partition_and_nothing_lands_afterwards(pair
 
 
 def link_once_let_through(engine, address, library, gate):
-    connect = by_name(library).library.connect
+    connect = by_name(library).open_endpoint
 
     async def wait_and_connect(*arguments):
         os.mkfifo(gate)
         gate.read_bytes()
         return await connect(*arguments)
 
-    by_name(library).library.connect = wait_and_connect
+    by_name(library).open_endpoint = wait_and_connect
     return engine.link(address, timeout=5)
 
 

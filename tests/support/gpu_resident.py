@@ -10,7 +10,7 @@ import numpy as np
 import fsmkv
 from fsmkv.gpu import cuda
 from fsmkv.runtime import connection
-from support import gpus
+from support import gpus, internals
 from support.contents import LAYOUT, outcome_of
 from support.double import machine
 
@@ -66,7 +66,7 @@ def outcomes_around_a_fault():
     """Of a copy that is running, one that waits for an event, and one that starts afterwards."""
     model, engine, cache = gpus.Model(), here.engine, here.cache
     stray = cuda.cupy().RawKernel('extern "C" __global__ void stray(int *at) { *at = 1; }', "stray").kernel
-    model.pause(engine._service._copy_engine.devices.workers.devices[0].idle[-1])
+    model.pause(internals.copy_engine(engine).gpu.launcher.devices[0].idle[-1])
     cause = model.pause()
     stray((1,), (1,), (8,), stream=model)
     copies = [engine.copy("running", cache, [0], cache, [1])]

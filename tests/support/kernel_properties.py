@@ -13,7 +13,7 @@ from fsmkv import native
 from fsmkv.gpu import moves
 from fsmkv.gpu.moves import ROW, Flat, Leg, Move
 from fsmkv.layout import plan
-from fsmkv.transports.memory import flat, native_walk
+from fsmkv.native.plans import flat, native_plan
 from support.double import cpu_kernel
 from support.plans import common_slice, expected_storages, transfers
 
@@ -55,7 +55,7 @@ def windows(size, chance):
 
 def packed_by_the_cursor(views, walk, size):
     buffer, workers = np.zeros(size, np.uint8), native.Workers(1)
-    workers.copy(1, [native_walk(native.Pool(views), walk)], flat(memoryview(buffer)))
+    workers.copy(1, [native_plan(native.Pool(views), walk)], flat(memoryview(buffer)))
     while not workers.finished():
         pass
     workers.close()

@@ -25,7 +25,7 @@ class Node(Child):
         self.address = None
         self.expects_a_fault = False
         if route == "shm-registered":
-            self.patch("fsmkv.transports.shm.SharedPath._is_worth_packing", resident.never)
+            self.patch("fsmkv.transports.shm.ShmConnection._is_worth_packing", resident.never)
         if route == "shm-unreadable":
             self.patch("fsmkv.native.remote_pool", resident.not_permitted)
 

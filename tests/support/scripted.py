@@ -11,7 +11,7 @@ import msgspec
 from fsmkv.entities import messages
 from fsmkv.native import crc32c
 from fsmkv.runtime.handshake import MAGIC, PROTOCOL_VERSION, DataHello, Hello
-from fsmkv.transports.stream import LANES
+from fsmkv.transports.tcp import LANES
 from support.contents import PATIENCE
 
 _NONCE_BYTES = 32

@@ -33,6 +33,7 @@ MODULES = [
     "fsmkv.testing",
     "fsmkv.testing.contract",
     "fsmkv.trace",
+    "fsmkv.transports",
     "fsmkv.integrations.prometheus",
     "fsmkv.integrations.transformers",
     "fsmkv.integrations.vllm",

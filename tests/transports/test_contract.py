@@ -7,11 +7,10 @@ import pytest
 
 from fsmkv import native
 from fsmkv.native import linux
-from fsmkv.testing.contract import TransportContract
+from fsmkv.testing.contract import SMALL, TransportContract, laps, large_caches
 from fsmkv.testing.contract.rig import LINK
-from fsmkv.testing.contract.suite import SMALL, laps, large_caches
 from fsmkv.transports import by_name, shm, tcp
-from fsmkv.transports.stream import MAX_LANES
+from fsmkv.transports.tcp import MAX_LANES
 from support import resident
 from support.libraries import needs
 
@@ -34,14 +33,14 @@ class OurContract(TransportContract):
                 assert read.needs_send != self.reads_in_place
                 reader.complete(read)
 
-    def test_a_stopped_send_that_nobody_awaits_leaves_the_path_whole(self):
+    def test_a_stopped_send_that_nobody_awaits_leaves_the_connection_whole(self):
         with self._ends() as (reader, owner):
             source, target = large_caches(reader)
             abandoned = reader.ask(*laps(source, target))
-            reader.host.jobs.stop(abandoned.job)
+            reader.copy_engine.jobs.stop(abandoned.job)
             reader.end_of(abandoned.job)
             send = owner.send(abandoned)
-            owner.host.jobs.stop(send)
+            owner.copy_engine.jobs.stop(send)
             assert owner.end_of(send) in (errno.ECANCELED, 0)
             reader.complete(reader.read(*laps(source, target.blank())))
             assert source.equals(target)
@@ -50,14 +49,14 @@ class OurContract(TransportContract):
     def test_closing_breaks_the_other_end_and_fails_only_jobs_that_need_it(self, closer):
         with self._ends() as ends:
             read = ends[0].ask(*laps(*large_caches(ends[0])))
-            ends[closer].close_path()
+            ends[closer].close_connection()
             assert (ends[0].end_of(read.job) != 0) == read.needs_send
             assert ends[1 - closer].end_of(LINK) != 0
 
     def test_a_cache_that_was_detached_is_no_longer_read_in_place(self):
         with self._ends() as (reader, owner):
             source, target = owner.exposed_cache(SMALL, 1), reader.cache(SMALL, 1)
-            reader.path.detach(source.geometry.id)
+            reader.connection.detach(source.geometry.id)
             read = reader.read((source.extent(), target.extent()))
             assert read.needs_send
             reader.complete(read)
@@ -65,19 +64,19 @@ class OurContract(TransportContract):
 
 
 class TestMappedMemory(OurContract):
-    open_path, shared_memory, reads_in_place = shm.ShmTransport, True, True
+    transport, shared_memory, reads_in_place = shm.ShmTransport, True, True
 
 
 class TestPrivateMemory(OurContract):
-    open_path, reads_in_place = shm.ShmTransport, True
+    transport, reads_in_place = shm.ShmTransport, True
 
     @pytest.fixture(autouse=True)
     def _read_even_small_pieces_in_place(self, monkeypatch):
-        monkeypatch.setattr(shm.SharedPath, "_is_worth_packing", lambda *_: False)
+        monkeypatch.setattr(shm.ShmConnection, "_is_worth_packing", lambda *_: False)
 
 
 class TestForbiddenMemory(OurContract):
-    open_path, reads_in_place = shm.ShmTransport, False
+    transport, reads_in_place = shm.ShmTransport, False
 
     @pytest.fixture(autouse=True)
     def _forbid_reading_other_processes(self, monkeypatch):
@@ -94,7 +93,7 @@ class TestForbiddenMemoryWithNoRings(TestForbiddenMemory):
 
 
 class TestTcp(OurContract):
-    open_path, reads_in_place = tcp.TcpTransport, False
+    transport, reads_in_place = tcp.TcpTransport, False
 
 
 class TestUncheckedTcp(TestTcp):
@@ -108,7 +107,7 @@ class TestTcpToADistantPeer(TestTcp):
 
     def test_it_opens_all_the_connections_that_it_may(self):
         with self._ends() as ends:
-            assert [len(end.path._lanes) for end in ends] == [MAX_LANES, MAX_LANES]
+            assert [len(end.connection._lanes) for end in ends] == [MAX_LANES, MAX_LANES]
 
 
 class StagedContract(OurContract):
@@ -123,20 +122,20 @@ class StagedContract(OurContract):
 
 @needs("ucx")
 class TestUcx(StagedContract):
-    open_path = by_name("ucx")
+    transport = by_name("ucx")
 
 
 @needs("nixl")
 class TestNixl(StagedContract):
-    open_path = by_name("nixl")
+    transport = by_name("nixl")
 
 
 @needs("nixl")
 class TestDirectNixl(StagedContract):
-    open_path = by_name("nixl-direct")
+    transport = by_name("nixl-direct")
 
 
 @needs("mpi")
 @pytest.mark.usefixtures("ucx_before_mpi")
 class TestMpi(StagedContract):
-    open_path = by_name("mpi")
+    transport = by_name("mpi")

@@ -1,95 +1,96 @@
 """The example transport keeps the contract, and each way of spoiling it is caught."""
 
+import ast
 import errno
 import os
 import runpy
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import msgspec
 import pytest
 
 import fsmkv
-from fsmkv.testing import BreachError
-from fsmkv.testing.contract import TransportContract, suite
-from fsmkv.testing.contract.suite import check_transport
-from fsmkv.transports import TRANSPORTS, Transport, tcp
-from support import clock
-from support.contents import LAYOUT, outcome_of, scramble, tokens
+from fsmkv.testing import BreachError, contract
+from fsmkv.testing.contract import TransportContract, check_transport
+from fsmkv.transports import Transport, tcp
+from support import clock, surface
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_transport.py"
 example = runpy.run_path(str(EXAMPLE))
-Piecewise, PiecewisePath = example["Piecewise"], example["PiecewisePath"]
+PiecewiseConnection = example["PiecewiseConnection"]
 
 
-class WritesAfterAStop(PiecewisePath):
+class WritesAfterAStop(PiecewiseConnection):
     def read(self, job, sources, targets):
         super().read(job, sources, targets)
-        self.host.jobs.begin(job, stop=lambda: self.disown(job))
+        self.context.begin(job, stop=lambda: self.disown(job))
         return True
 
     def disown(self, job):
         with self.lock:
             self.reads[job].append(self.reads[job][0])  # so that it never ends a second time
-            self.host.jobs.report(job, errno.ECANCELED)
+            self.context.report(job, errno.ECANCELED)
 
 
-class ReadsAfterAStop(PiecewisePath):
+class ReadsAfterAStop(PiecewiseConnection):
     def send(self, job, tag, sources):
         super().send(job, tag, sources)
-        self.host.jobs.begin(job, stop=lambda: self.disown(job))
+        self.context.begin(job, stop=lambda: self.disown(job))
 
     def disown(self, job):
         with self.lock:
             self.sends[-job] = self.sends.pop(job)
-            self.host.jobs.report(job, errno.ECANCELED)
+            self.context.report(job, errno.ECANCELED)
 
 
-class MisplacesBytes(PiecewisePath):
+class MisplacesBytes(PiecewiseConnection):
     def send(self, job, tag, sources):
-        super().send(job, tag, [msgspec.structs.replace(walk, views=walk.views[::-1]) for walk in sources])
+        super().send(job, tag, [msgspec.structs.replace(plan, views=plan.views[::-1]) for plan in sources])
 
 
-class WritesPastTheRange(PiecewisePath):
+class WritesPastTheRange(PiecewiseConnection):
     def read(self, job, sources, targets):
-        self.host.memory.caches[targets[0].cache].views[0][-1] = 0
+        self.context.layers(targets[0].cache)[0][-1] = 0
         return super().read(job, sources, targets)
 
 
-class NeedsItsPeerToStop(PiecewisePath):
+class NeedsItsPeerToStop(PiecewiseConnection):
     def read(self, job, sources, targets):
         super().read(job, sources, targets)
-        self.host.jobs.begin(job, stop=lambda: None)
+        self.context.begin(job, stop=lambda: None)
         return True
 
 
-class ServesInOrder(PiecewisePath):
+class ServesInOrder(PiecewiseConnection):
     def send(self, job, tag, sources):
-        for piece in example["pieces"](self.host, sources):
-            self.connection.sendall(example["HEADER"].pack(tag, piece.nbytes) + piece.tobytes())
-        self.host.jobs.report(job)
+        for piece in self.context.pieces(sources):
+            payload = piece.tobytes()
+            self.peer.sendall(example["HEADER"].pack(tag, len(payload), zlib.crc32(payload)) + payload)
+        self.context.report(job)
 
 
-class ReportsTwice(PiecewisePath):
+class ReportsTwice(PiecewiseConnection):
     def end(self, job, error=0):
         with self.lock:
-            self.host.jobs.report(job, error)
+            self.context.report(job, error)
             super().end(job, error)
 
 
-class LeaksADescriptor(PiecewisePath):
+class LeaksADescriptor(PiecewiseConnection):
     def close(self):
         self.leaked.append(os.dup(0))
         super().close()
 
 
-def contract_of(path, patience=TransportContract.patience):
+def contract_of(spoiled, patience=TransportContract.patience):
     class Spoiled(Transport):
-        async def connect(self, meeting):
-            return path(self.context.copy_engine, await meeting.another_connection())
+        async def connect(self, negotiation):
+            return spoiled(self.context, negotiation.link, await negotiation.new_socket())
 
-    return type("Contract", (TransportContract,), {"open_path": Spoiled, "patience": patience})()
+    return type("Contract", (TransportContract,), {"transport": Spoiled, "patience": patience})()
 
 
 def check_named(contract, words):
@@ -103,17 +104,25 @@ def test_the_example_passes_as_its_docstring_says_to_run_it():
     assert "14 passed" in run.stdout
 
 
-def test_the_example_can_carry_an_engine(monkeypatch):
-    monkeypatch.setitem(TRANSPORTS, "piecewise", f"{__name__}:Piecewise")
-    with fsmkv.Engine(transport="piecewise") as prefill, fsmkv.Engine(transport="piecewise") as decode:
-        source, target = scramble(prefill.allocate(LAYOUT, 4)), decode.allocate(LAYOUT, 4)
-        prefill.offer("k", source, [3, 1])
-        assert outcome_of(decode.pull(prefill.address, "k", target, [0, 2])).ok
-        assert (tokens(source, [3, 1]) == tokens(target, [0, 2])).all()
+def test_the_example_serves_a_pull_when_it_is_run():
+    run = subprocess.run([sys.executable, "-W", "error", EXAMPLE], capture_output=True, text=True)
+    assert (run.stdout, run.stderr) == ("Pulled 65,536 bytes over piecewise.\n", "")
+
+
+def test_the_example_imports_only_public_names():
+    for node in ast.walk(ast.parse(EXAMPLE.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fsmkv"):
+            assert node.module in surface.MODULES
+            assert {name.name for name in node.names} <= set(sys.modules[node.module].__all__)
+
+
+def test_a_contract_with_no_transport_says_what_to_set():
+    with pytest.raises(fsmkv.Error, match=r"TransportContract\.transport must be a subclass"):
+        TransportContract().test_a_send_is_reported_too()
 
 
 @pytest.mark.parametrize(
-    ("path", "check", "complaint"),
+    ("spoiled", "check", "complaint"),
     [
         (WritesAfterAStop, "discards_what_comes_later", "a read wrote after its report"),
         (ReadsAfterAStop, "a_stopped_send", "a send read its blocks after its report"),
@@ -122,19 +131,19 @@ def test_the_example_can_carry_an_engine(monkeypatch):
         (ReportsTwice, "many_jobs", "reported twice"),
     ],
 )
-def test_a_broken_transport_fails(path, check, complaint):
+def test_a_broken_transport_fails(spoiled, check, complaint):
     with pytest.raises(BreachError, match=complaint):
-        check_named(contract_of(path), check)()
+        check_named(contract_of(spoiled), check)()
 
 
 def test_a_stop_that_needs_the_peer_fails_and_does_not_hang():
-    """The wait for a report is in real time, and the meeting's is not."""
+    """The wait for a report is in real time, and the negotiation's is not."""
     with clock.stopped(), pytest.raises(BreachError, match="was not reported"):
         check_named(contract_of(NeedsItsPeerToStop, patience=1.0), "with_no_help")()
 
 
 def test_a_queue_in_place_of_turns_fails(monkeypatch):
-    monkeypatch.setattr(suite, "ENDLESS_LAPS", 2)
+    monkeypatch.setattr(contract, "ENDLESS_LAPS", 2)
     with pytest.raises(BreachError, match="a small job waited"):
         contract_of(ServesInOrder).test_a_small_job_overtakes_large_ones()
 
@@ -148,12 +157,12 @@ def test_a_leaked_descriptor_fails():
 
 
 def test_the_plain_function_names_each_check_and_what_went_wrong(monkeypatch):
-    class NoPath(Transport):
-        async def connect(self, meeting):
+    class NoConnection(Transport):
+        async def connect(self, negotiation):
             return None
 
-    monkeypatch.setattr(suite, "LAPS", 2)
-    passed, failed = check_transport(tcp.TcpTransport), check_transport(NoPath)
+    monkeypatch.setattr(contract, "LAPS", 2)
+    passed, failed = check_transport(tcp.TcpTransport), check_transport(NoConnection)
     assert set(passed.values()) == {None}
     assert passed.keys() == failed.keys()
-    assert "gave no path" in failed["either end reads exactly a range"]
+    assert "gave no Connection" in failed["either end reads exactly a range"]

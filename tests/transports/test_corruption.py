@@ -6,7 +6,7 @@ import pytest
 
 import fsmkv
 from fsmkv import Status
-from fsmkv.transports.staging import outflow
+from fsmkv.transports import staging
 from support.contents import blank, eventually, scramble, tokens
 from support.flipping import FlippingRelay
 from support.libraries import each, needs
@@ -15,7 +15,7 @@ from support.pairs import ends, succeed
 LAYOUT = fsmkv.Layout(4, 8, 128, "bfloat16", 16)  # 64 KiB in each layer of a block
 ONE_FRAME = 64 + LAYOUT.block_bytes + 64
 WORDS = "checksum", "corrupted in transit"
-NOTE_BYTES = 40
+HEADER_BYTES = 40
 
 pytestmark = pytest.mark.usefixtures("ucx_before_mpi")
 
@@ -97,16 +97,16 @@ def test_a_payload_is_not_checked_if_both_ends_say_so(relayed):
 
 
 @pytest.mark.parametrize("library", each("ucx", "nixl", "mpi"))
-def test_a_flipped_bit_in_a_parcel(relayed, monkeypatch, library):
-    lend = outflow.Outflow._lend
+def test_a_flipped_bit_in_a_chunk(relayed, monkeypatch, library):
+    send = staging._Sender.send
 
-    def spoil_once(self, slot, note):
+    def spoil_once(self, slot, header, release):
         monkeypatch.undo()
-        slot.memory[note.length - 1] ^= 0x80
-        return lend(self, slot, note)
+        slot.memory[header.length - 1] ^= 0x80
+        return send(self, slot, header, release)
 
     pair = relayed(transport=library)
-    monkeypatch.setattr(outflow.Outflow, "_lend", spoil_once)
+    monkeypatch.setattr(staging._Sender, "send", spoil_once)
     pair.fails_and_recovers(*pair.start("key", range(8)))
 
 
@@ -114,17 +114,17 @@ def test_a_flipped_bit_in_a_parcel(relayed, monkeypatch, library):
     ("library", "unchecked"),
     [pytest.param(name, unchecked, marks=needs(name)) for name, unchecked in [("ucx", 0), ("nixl", 2)]],
 )
-@pytest.mark.parametrize("offset", [0, 17, NOTE_BYTES - 1], ids=["place", "offset", "crc"])
-def test_a_flipped_bit_in_a_note(relayed, library, unchecked, offset):
+@pytest.mark.parametrize("offset", [0, 17, HEADER_BYTES - 1], ids=["place", "offset", "crc"])
+def test_a_flipped_bit_in_a_chunks_header(relayed, library, unchecked, offset):
     pair = relayed(transport=library, unchecked=unchecked)
     pair.relay.flip(offset, towards=pair.receiver)
     pair.fails_and_recovers(*pair.start("key", [0]))
 
 
 @needs("ucx")
-def test_a_flipped_bit_in_an_answering_note_is_explained_to_the_receiver_too(relayed, monkeypatch):
-    monkeypatch.setattr(outflow, "PARCELS_A_JOB", 8)  # more than may be unanswered
-    monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
+def test_a_flipped_bit_in_an_answering_header_is_explained_to_the_receiver_too(relayed, monkeypatch):
+    monkeypatch.setattr(staging, "CHUNKS_A_JOB", 8)  # more than may be unanswered
+    monkeypatch.setattr(staging, "MIN_CHUNK_BYTES", 1)
     pair = relayed(transport="ucx")
     pair.relay.flip(3, towards=pair.sender)
     pair.fails_and_recovers(*pair.start("key", [0]))

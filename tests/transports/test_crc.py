@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fsmkv import native
-from fsmkv.transports.memory import Checksum, flat
+from fsmkv.native.plans import Checksum, flat
 from support.contents import PATIENCE
 
 NOISE = np.random.default_rng(0).bytes(3 << 20)

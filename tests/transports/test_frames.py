@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fsmkv import native
-from fsmkv.transports.memory import flat
+from fsmkv.native.plans import flat
 from support.contents import PATIENCE, eventually
 from support.frames import SEAL_BYTES, VOID, frame, news, seal
 

@@ -14,7 +14,7 @@ import fsmkv
 from fsmkv import Status
 from fsmkv.cli.bench.contenders import MpiLauncher
 from fsmkv.transports import nixl
-from support import hosts
+from support import hosts, internals
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 from support.libraries import each, needs
 
@@ -160,8 +160,10 @@ def test_ucx_keeps_its_complaints_off_standard_output(library):
 @needs("nixl")
 @pytest.mark.parametrize(("head_dim", "is_staged"), [(128, False), (2, True)])
 def test_direct_nixl_reads_large_pieces_into_the_cache(make_engine, monkeypatch, head_dim, is_staged):
-    staged, fetch = [], nixl.NixlWire.fetch
-    monkeypatch.setattr(nixl.NixlWire, "fetch", lambda *arguments: staged.append(1) or fetch(*arguments))
+    staged, receive = [], nixl.NixlEndpoint.receive
+    monkeypatch.setattr(
+        nixl.NixlEndpoint, "receive", lambda *arguments: staged.append(1) or receive(*arguments)
+    )
     prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl-direct")
     for key in "first", "in the same memory again":
         transfer(prefill, decode, key, fsmkv.Layout(8, 8, head_dim, "bfloat16", 16))
@@ -183,7 +185,7 @@ def test_direct_nixl_reads_into_a_cache_whose_twin_has_been_closed(make_engine):
 @needs("nixl")
 def test_a_cache_that_close_overtakes_inside_nixl_is_refused(make_engine):
     engine = make_engine(transport="nixl-direct")
-    agent = engine._service._transports[0].depot.library.agent
+    agent = internals.transport(engine).agent
     register = agent.register_memory
 
     def register_and_be_overtaken(*arguments):
@@ -199,14 +201,14 @@ def test_a_cache_that_close_overtakes_inside_nixl_is_refused(make_engine):
 
 @needs("nixl")
 def test_the_outcome_of_a_direct_read_waits_for_nixl(make_engine, monkeypatch):
-    held, read = [], nixl.Nixl.read
+    held, read = [], nixl.NixlTransport.read
 
     def held_read(*arguments):
         has_ended = read(*arguments)
         held.append(True)
         return lambda: not any(held) and has_ended()
 
-    monkeypatch.setattr(nixl.Nixl, "read", held_read)
+    monkeypatch.setattr(nixl.NixlTransport, "read", held_read)
     prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl-direct")
     layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
     prefill.offer("key", prefill.allocate(layout, 1), [0])
@@ -222,11 +224,12 @@ def test_the_outcome_of_a_direct_read_waits_for_nixl(make_engine, monkeypatch):
 def test_a_direct_read_that_outlives_a_stopped_engine_keeps_its_memory_and_is_never_resumed():
     script = """
         import gc, logging, weakref, numpy
+        from support import internals
         from support.contents import eventually
         logging.disable()
         layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
         prefill, decode = fsmkv.Engine(transport="nixl"), fsmkv.Engine(transport="nixl-direct")
-        library, polled, released = decode._service._transports[0].depot.library, [], []
+        library, polled, released = internals.transport(decode), [], []
         library.agent.check_xfer_state = lambda read: polled.append(type(read)) or "PROC"
         layer = numpy.zeros((1, 2, 8, 16, 128), numpy.uint16)
         prefill.offer("key", prefill.allocate(layout, 1), [0])
@@ -293,21 +296,21 @@ def test_ranks_send_to_each_other_while_the_application_waits_on_a_wildcard():
 def test_a_link_that_one_rank_gave_up_leaves_no_thread_in_mpi_once_they_link_again():
     script = """
     import threading
-    from fsmkv.transports.mpi import Mpi
+    from fsmkv.transports.mpi import MpiTransport
     from support.contents import eventually
 
     def is_pairing():
         return any(thread.name == "fsmkv-mpi" for thread in threading.enumerate())
 
     if world.rank == 0:
-        connect, Mpi.connect = Mpi.connect, lambda *_: 1 / 0
+        connect, MpiTransport.open_endpoint = MpiTransport.open_endpoint, lambda *_: 1 / 0
         abandoned = engine.link(addresses[1], timeout=60)
     else:
         eventually(is_pairing)
     world.barrier()
     if world.rank == 0:
         abandoned.cancel()
-        Mpi.connect = connect
+        MpiTransport.open_endpoint = connect
         assert outcome_of(engine.link(addresses[1], timeout=60)).ok
     world.barrier()
     eventually(lambda: not is_pairing())

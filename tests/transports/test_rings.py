@@ -12,9 +12,9 @@ import pytest
 
 from fsmkv import Layout, native
 from fsmkv.native import linux
+from fsmkv.native.plans import flat
 from fsmkv.testing.contract.rig import joined
 from fsmkv.transports import shm
-from fsmkv.transports.memory import flat
 from support.contents import PATIENCE
 from support.frames import news, next_header, seal
 

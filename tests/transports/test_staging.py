@@ -8,66 +8,63 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, transports
-from fsmkv.transports.staging import depot, inflow, outflow, path, pool
-from fsmkv.transports.staging.library import Library, Wire
-from fsmkv.transports.staging.notes import ChunkHeader
+from fsmkv.transports import staging
+from fsmkv.transports.staging import ChunkHeader, StagedTransport, library
+from fsmkv.transports.staging.library import Endpoint
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 
 BLOCKS = range(8)
 
 
 class Fabric:
-    """Parcels cross at once, unless the engine that lent them is stalled or broken."""
+    """Chunks cross at once, unless the engine that sent them is stalled or broken."""
 
     def __init__(self):
-        self.lent, self.filling, self.stalled, self.broken = {}, [], set(), set()
+        self.sent, self.filling, self.stalled, self.broken = {}, [], set(), set()
         self.numbers = itertools.count()
 
 
-class FakeLibrary(Library):
+class FakeTransport(StagedTransport):
     name = "fake"
     fabric = None
 
-    def __init__(self, host, pool, *, on_loopback):
-        self.card = b"%d" % next(self.fabric.numbers)
+    def __init__(self, context):
+        super().__init__(context)
+        self.address = b"%d" % next(self.fabric.numbers)
 
-    def new_card(self):
-        return self.card
+    def new_address(self):
+        return self.address
 
-    async def connect(self, ours, theirs):
-        return FakeWire(self.fabric, int(ours), int(theirs))
+    async def open_endpoint(self, ours, theirs):
+        return FakeEndpoint(self.fabric, int(ours), int(theirs))
 
     def progress(self):
         pass
 
-    def close(self):
+    def stop_library(self):
         pass
 
 
-class FakeTransport(path.StagedTransport):
-    library = FakeLibrary
-
-
-class FakeWire(Wire):
+class FakeEndpoint(Endpoint):
     """It can abort nothing."""
 
     def __init__(self, fabric, ours, theirs):
         self.fabric, self.ours, self.theirs = fabric, ours, theirs
 
-    def lend(self, place, parcel):
-        self.fabric.lent[self.ours, place] = parcel
+    def send(self, place, chunk):
+        self.fabric.sent[self.ours, place] = chunk
         return lambda: True
 
-    def fetch(self, place, parcel):
-        source = self.fabric.lent[self.theirs, place]
-        self.fabric.filling.append(parcel)
+    def receive(self, place, chunk):
+        source = self.fabric.sent[self.theirs, place]
+        self.fabric.filling.append(chunk)
 
         def has_ended():
             if self.theirs in self.fabric.broken:
                 raise RuntimeError("the cable is out")
             if {self.ours, self.theirs} & self.fabric.stalled:
                 return False
-            parcel[:] = source
+            chunk[:] = source
             return True
 
         return has_ended
@@ -78,12 +75,12 @@ class FakeWire(Wire):
 
 @pytest.fixture
 def fabric(monkeypatch):
-    monkeypatch.setattr(FakeLibrary, "fabric", Fabric())
+    monkeypatch.setattr(FakeTransport, "fabric", Fabric())
     monkeypatch.setitem(transports.TRANSPORTS, "fake", f"{__name__}:FakeTransport")
-    monkeypatch.setattr(outflow, "MIN_PARCEL_BYTES", 1)
-    monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 600)
-    monkeypatch.setattr(path, "LINGER_SECONDS", 0.05)
-    return FakeLibrary.fabric
+    monkeypatch.setattr(staging, "MIN_CHUNK_BYTES", 1)
+    monkeypatch.setattr(staging, "QUARANTINE_SECONDS", 600)
+    monkeypatch.setattr(staging, "LINGER_SECONDS", 0.05)
+    return FakeTransport.fabric
 
 
 @pytest.fixture
@@ -106,7 +103,7 @@ def new_side(fabric, make_engine):
             assert (tokens(target, BLOCKS) == tokens(other.source, BLOCKS)).all()
 
         def holds(self, in_use, quarantined=0):
-            wanted = {"slots": 2 * pool.MAX_SLOTS, "in_use": in_use, "quarantined": quarantined}
+            wanted = {"slots": 2 * library.MAX_SLOTS, "in_use": in_use, "quarantined": quarantined}
             eventually(lambda: self.engine.stats()["staging"] == wanted)
 
     return Side
@@ -116,12 +113,12 @@ def test_a_stalled_read_stops_at_once_and_its_slots_come_back_when_the_library_l
     prefill, decode = new_side(), new_side()
     fabric.stalled.add(0)
     offer, pull, target = decode.start_pull(prefill)
-    decode.holds(pool.MAX_SLOTS_A_LINK)
+    decode.holds(staging.MAX_SLOTS_A_LINK)
     pull.cancel()
     assert (outcome_of(pull).status, outcome_of(offer).status) == (Status.CANCELLED, Status.CANCELLED)
 
     assert outcome_of(decode.engine.unlink(prefill.engine.address, force=True)).ok
-    decode.holds(pool.MAX_SLOTS_A_LINK, quarantined=pool.MAX_SLOTS_A_LINK)
+    decode.holds(staging.MAX_SLOTS_A_LINK, quarantined=staging.MAX_SLOTS_A_LINK)
     prefill.holds(0)
     fabric.stalled.clear()
     decode.holds(0)
@@ -130,58 +127,60 @@ def test_a_stalled_read_stops_at_once_and_its_slots_come_back_when_the_library_l
 
 
 def test_slots_that_the_library_never_gives_up_are_replaced_up_to_a_limit(fabric, new_side, monkeypatch):
-    monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 0)
-    monkeypatch.setattr(pool, "MAX_RETIRED_SLOTS", pool.MAX_SLOTS_A_LINK + 1)
+    monkeypatch.setattr(staging, "QUARANTINE_SECONDS", 0)
+    monkeypatch.setattr(library, "MAX_RETIRED_SLOTS", staging.MAX_SLOTS_A_LINK + 1)
     decode, healthy = new_side(), new_side()
-    for number, left in (2, 0), (3, pool.MAX_SLOTS_A_LINK - 1):
+    for number, left in (2, 0), (3, staging.MAX_SLOTS_A_LINK - 1):
         fabric.stalled.add(number)
         decode.start_pull(stalled := new_side(), f"stalled-{number}")
-        decode.holds(pool.MAX_SLOTS_A_LINK)
+        decode.holds(staging.MAX_SLOTS_A_LINK)
         assert outcome_of(decode.engine.unlink(stalled.engine.address, force=True)).ok
         decode.holds(left, quarantined=left)
-    abandoned = {pool.address_of(parcel) for parcel in fabric.filling}
+    abandoned = {library.address_of(chunk) for chunk in fabric.filling}
     fabric.filling.clear()
     decode.pull(healthy)
     assert fabric.filling
-    assert abandoned.isdisjoint(map(pool.address_of, fabric.filling))
+    assert abandoned.isdisjoint(map(library.address_of, fabric.filling))
 
 
 @pytest.mark.parametrize("when", ["posted", "polled"])
 def test_the_slot_of_a_failed_request_is_quarantined(fabric, new_side, monkeypatch, when):
     prefill, decode, healthy = new_side(), new_side(), new_side()
-    fetch = FakeWire.fetch
+    receive = FakeEndpoint.receive
     fabric.broken.add(0)
     with monkeypatch.context() as patch:
         if when == "posted":
-            patch.setattr(FakeWire, "fetch", lambda *arguments: fetch(*arguments)())
+            patch.setattr(FakeEndpoint, "receive", lambda *arguments: receive(*arguments)())
         assert outcome_of(decode.start_pull(prefill)[1]).status is Status.PEER_LOST
         eventually(lambda: decode.engine.stats()["links"] == 0)
-    failed = {pool.address_of(parcel) for parcel in fabric.filling}
+    failed = {library.address_of(chunk) for chunk in fabric.filling}
     fabric.filling.clear()
     decode.pull(healthy)
-    assert failed.isdisjoint(map(pool.address_of, fabric.filling))
+    assert failed.isdisjoint(map(library.address_of, fabric.filling))
     decode.holds(len(failed), quarantined=len(failed))
 
 
 @pytest.mark.parametrize("when", ["posted", "polled"])
-def test_the_outcome_of_a_failed_direct_read_waits_until_the_wire_is_closed(new_side, monkeypatch, when):
+def test_the_outcome_of_a_failed_direct_read_waits_until_the_endpoint_is_closed(new_side, monkeypatch, when):
     def fail(*_):
         raise RuntimeError("the cable is out")
 
     closed = []
-    monkeypatch.setattr(FakeWire, "fetch_directly", fail if when == "posted" else lambda *_: partial(fail))
-    monkeypatch.setattr(FakeWire, "close", lambda wire: closed.append(wire.ours))
+    monkeypatch.setattr(
+        FakeEndpoint, "receive_directly", fail if when == "posted" else lambda *_: partial(fail)
+    )
+    monkeypatch.setattr(FakeEndpoint, "close", lambda endpoint: closed.append(endpoint.ours))
     prefill, decode = new_side(), new_side()
     assert outcome_of(decode.start_pull(prefill)[1]).status is Status.PEER_LOST
     assert 1 in closed
 
 
-@pytest.mark.parametrize("spares", [pool.MAX_RETIRED_SLOTS, 0])
+@pytest.mark.parametrize("spares", [library.MAX_RETIRED_SLOTS, 0])
 def test_a_failure_of_the_library_ends_both_sides_and_costs_no_slot(
     fabric, new_side, caplog, monkeypatch, spares
 ):
-    monkeypatch.setattr(inflow, "QUARANTINE_SECONDS", 0)
-    monkeypatch.setattr(pool, "MAX_RETIRED_SLOTS", spares)
+    monkeypatch.setattr(staging, "QUARANTINE_SECONDS", 0)
+    monkeypatch.setattr(library, "MAX_RETIRED_SLOTS", spares)
     prefill, decode = new_side(), new_side()
     fabric.broken.add(0)
     offer, pull, _ = decode.start_pull(prefill)
@@ -214,7 +213,7 @@ def test_sixteen_stalled_peers_leave_slots_for_a_healthy_one(fabric, new_side, h
 
 
 def test_engines_that_all_send_to_each_other_share_one_slot_each_way(new_side, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_SLOTS", 1)
+    monkeypatch.setattr(library, "MAX_SLOTS", 1)
     sides = [new_side() for _ in range(3)]
     started = [
         (source, reader.start_pull(source, f"{id(reader)}-{id(source)}-{number}"))
@@ -227,23 +226,19 @@ def test_engines_that_all_send_to_each_other_share_one_slot_each_way(new_side, m
         assert (tokens(target, BLOCKS) == tokens(source.source, BLOCKS)).all()
 
 
-def test_a_request_that_starts_as_a_stalled_one_ends_is_polled_once_a_turn(fabric, monkeypatch):
+def test_a_request_that_starts_as_a_stalled_one_ends_is_polled_once_a_turn(monkeypatch):
     polls = []
-    monkeypatch.setattr(FakeLibrary, "progress", lambda _: polls.append(1))
-    monkeypatch.setattr(depot, "SPIN_SECONDS", 0)
+    monkeypatch.setattr(staging, "SPIN_SECONDS", 0)
 
     async def polls_in(turns):
-        polled, has_ended = (
-            depot.StagingPool(FakeLibrary, None, on_loopback=True, checksum=True),
-            asyncio.Event(),
-        )
+        polled, has_ended = staging.PendingRequests(lambda: polls.append(1)), asyncio.Event()
 
         def start_another(_):
-            monkeypatch.setattr(depot, "SPIN_SECONDS", 600)
-            polled.watch(lambda: False, print)
+            monkeypatch.setattr(staging, "SPIN_SECONDS", 600)
+            polled.add(lambda: False, print)
             has_ended.set()
 
-        polled.watch(lambda: len(polls) > 1, start_another)
+        polled.add(lambda: len(polls) > 1, start_another)
         await has_ended.wait()
         polls.clear()
         for _ in range(turns):
@@ -253,40 +248,40 @@ def test_a_request_that_starts_as_a_stalled_one_ends_is_polled_once_a_turn(fabri
     assert asyncio.run(polls_in(turns=10)) == 10
 
 
-def test_a_parcel_that_overtakes_the_start_of_its_read_is_kept(new_side, monkeypatch):
-    start = path.StagedPath._start
+def test_a_chunk_that_overtakes_the_start_of_its_read_is_kept(new_side, monkeypatch):
+    start = staging.StagedConnection._start
 
     def start_reads_late(self, job):
-        asyncio.get_running_loop().call_later(0.2 if job.tag is None else 0, start, self, job)
+        asyncio.get_running_loop().call_later(0.2 if isinstance(job, staging._Read) else 0, start, self, job)
 
-    monkeypatch.setattr(path.StagedPath, "_start", start_reads_late)
+    monkeypatch.setattr(staging.StagedConnection, "_start", start_reads_late)
     new_side().pull(new_side())
 
 
-@pytest.mark.parametrize("fault", [{"offset": 1 << 40}, {"length": pool.SLOT_BYTES + 1}])
-def test_a_note_that_does_not_fit_ends_the_link_and_writes_nothing(new_side, monkeypatch, caplog, fault):
-    lend = outflow.Outflow._lend
+@pytest.mark.parametrize("fault", [{"offset": 1 << 40}, {"length": library.SLOT_BYTES + 1}])
+def test_a_header_that_does_not_fit_ends_the_link_and_writes_nothing(new_side, monkeypatch, caplog, fault):
+    send = staging._Sender.send
 
-    def mislabel(self, slot, note):
-        self._parts.notes.send(ChunkHeader(**note._asdict() | fault))
-        return lend(self, slot, note)
+    def mislabel(self, slot, header, release):
+        self._connection.headers.send(ChunkHeader(**header._asdict() | fault))
+        return send(self, slot, header, release)
 
-    monkeypatch.setattr(outflow.Outflow, "_lend", mislabel)
+    monkeypatch.setattr(staging._Sender, "send", mislabel)
     _, pull, target = new_side().start_pull(new_side())
     assert outcome_of(pull).status is Status.PEER_LOST
-    assert "the peer lent" in caplog.text
+    assert "the peer sent" in caplog.text
     assert is_blank_outside(target)
 
 
 def test_a_library_that_cannot_connect_fails_the_link_with_its_words(new_side, monkeypatch):
-    connect = FakeLibrary.connect
+    connect = FakeTransport.open_endpoint
 
     async def refuse_at_the_listener(self, ours, theirs):
         if ours == b"0":
             raise RuntimeError("no route to that fabric")
         return await connect(self, ours, theirs)
 
-    monkeypatch.setattr(FakeLibrary, "connect", refuse_at_the_listener)
+    monkeypatch.setattr(FakeTransport, "open_endpoint", refuse_at_the_listener)
     listener, dialer = new_side(), new_side()
     outcome = outcome_of(dialer.engine.link(listener.engine.address, timeout=20))
     assert outcome.status is Status.INCOMPATIBLE
@@ -294,6 +289,6 @@ def test_a_library_that_cannot_connect_fails_the_link_with_its_words(new_side, m
 
 
 def test_a_library_that_cannot_start_is_an_error_with_its_words(fabric, monkeypatch):
-    monkeypatch.setattr(FakeLibrary, "__init__", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(FakeTransport, "__init__", lambda *_, **__: 1 / 0)
     with pytest.raises(fsmkv.Error, match='transport="fake" cannot start: division by zero'):
         fsmkv.Engine(transport="fake")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from fsmkv.layout import plan
+from fsmkv.testing.contract import LARGE, SMALL
 from fsmkv.testing.contract.rig import End
-from fsmkv.testing.contract.suite import LARGE, SMALL
 from fsmkv.transports.tcp import TcpTransport
 
 
@@ -18,17 +18,17 @@ from fsmkv.transports.tcp import TcpTransport
 def end():
     end = End(TcpTransport, shared_memory=False, patience=20, checksum=True)
     yield end
-    end.host.close()
+    end.copy_engine.close()
 
 
-def move(host, call, walks, offset, buffer, *, stop=False):
+def move(jobs, call, plans, offset, buffer, *, stop=False):
     heard = []
-    number = call(walks, offset, memoryview(buffer), heard.append)
+    call(number := jobs.new_part(heard.append), plans, offset, memoryview(buffer))
     if stop:
-        host.jobs.stop(number)
+        jobs.stop(number)
     while not heard:
-        assert select.select([host.jobs.fileno()], [], [], 20)[0]
-        assert host.jobs.finished() == []
+        assert select.select([jobs], [], [], 20)[0]
+        assert jobs.finished() == []
     (error,) = heard
     return error
 
@@ -47,8 +47,8 @@ def test_windows_of_any_size_carry_a_range_in_any_order(end, step):
     edges = [*range(0, expected.nbytes, step), expected.nbytes]
     for offset, stop in reversed(list(itertools.pairwise(edges))):
         buffer = bytearray(stop - offset)
-        assert move(end.host, end.host.pack, [read], offset, buffer) == 0
-        assert move(end.host, end.host.unpack, [write], offset, buffer) == 0
+        assert move(end.copy_engine.jobs, end.copy_engine.pack, [read], offset, buffer) == 0
+        assert move(end.copy_engine.jobs, end.copy_engine.unpack, [write], offset, buffer) == 0
     assert np.array_equal(target.tokens(wanted, 3, 14), expected)
     assert target.written() == expected.size
 
@@ -56,14 +56,14 @@ def test_windows_of_any_size_carry_a_range_in_any_order(end, step):
 @pytest.mark.parametrize(("offset", "size"), [(1, SMALL.block_bytes), (SMALL.block_bytes, 1), (-1, 1)])
 def test_a_window_outside_the_walks_is_refused(end, offset, size):
     extent = end.cache(SMALL, 1).extent()
-    for call in end.host.pack, end.host.unpack:
+    for call in end.copy_engine.pack, end.copy_engine.unpack:
         with pytest.raises(ValueError, match="outside the walks"):
-            call(walks(extent, extent, 0, 4)[:1], offset, memoryview(bytearray(size)), print)
+            call(1, walks(extent, extent, 0, 4)[:1], offset, memoryview(bytearray(size)))
 
 
 def test_a_window_can_be_stopped(end):
     extent = end.cache(LARGE, 8).extent()
     laps = walks(extent, extent, 0, 8 * LARGE.block_tokens) * 4
     buffer = np.empty(64 * LARGE.block_bytes, np.uint8)
-    errors = {move(end.host, end.host.pack, laps, 0, buffer, stop=True) for _ in range(5)}
+    errors = {move(end.copy_engine.jobs, end.copy_engine.pack, laps, 0, buffer, stop=True) for _ in range(5)}
     assert errors - {0} == {errno.ECANCELED}

@@ -7,9 +7,9 @@ SCRIPT = """
 import os
 import numpy as np
 import fsmkv
-from fsmkv.transports import side
+from fsmkv.transports import unix
 
-side.credentials = lambda _: (os.getpid(), os.geteuid(), os.getegid())
+unix.credentials = lambda _: (os.getpid(), os.geteuid(), os.getegid())
 layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
 layers = np.zeros((1, 2, 2, 8, 16, 128), np.uint16)  # at one address in both processes
 heard, said = os.pipe()

@@ -1,50 +1,59 @@
-"""What staging asks of a communication library. No call waits for the peer."""
+"""What staging asks of a communication library, and the pool of slots that is all the library is given."""
 
 import contextlib
 import ctypes
 import importlib
+import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
+
+import attrs
+import numpy as np
 
 from fsmkv.errors import Error
 from fsmkv.gpu.buffers import Buffer
 from fsmkv.layout.plan import CopyPlan
-from fsmkv.transports.copy_engine import CopyEngine
-from fsmkv.transports.memory import Memory
-from fsmkv.transports.staging.pool import Parcel, SlotPool
 
-# Whether the library has finished with a buffer. If it has failed it raises, and may yet write there.
-Request = Callable[[], bool]
+SLOT_BYTES = 8 << 20
+MAX_SLOTS = 24  # in each direction
+RESERVED_SLOTS = 16  # for links that hold none, so that stalled peers cannot starve them
+MAX_RETIRED_SLOTS = 1024
+MAX_DEVICE_SLOTS = 6  # in each direction, besides the others
+DEVICE_POOL_BYTES = 2 * MAX_DEVICE_SLOTS * SLOT_BYTES
 
 # Standard output is the application's.
 QUIET_UCX = {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 
+SlotMemory = memoryview | Buffer
+# Whether the library has finished with some memory. If it has failed it raises, and may yet write there.
+Request = Callable[[], bool]
 
-class Wire(ABC):
-    """One link's connection. A parcel that is lent at one end is fetched at the other, in the same order.
 
-    `place` is where the parcel lies in the source's pool.
+class Endpoint(ABC):
+    """One link's connection in the library. No call waits for the peer.
+
+    Chunks are received in the order in which they were sent. `place` is where one lies in the source's pool.
     """
 
-    is_one_sided: ClassVar[bool] = False  # if so, a parcel that nobody wants need not be fetched
-    can_lend_device_memory = True
+    is_one_sided: ClassVar[bool] = False  # if so, a chunk that nobody wants need not be received
+    can_send_device_memory = True
 
     @abstractmethod
-    def lend(self, place: int, parcel: Parcel) -> Request: ...
+    def send(self, place: int, chunk: SlotMemory) -> Request: ...
 
     @abstractmethod
-    def fetch(self, place: int, parcel: Parcel) -> Request: ...
+    def receive(self, place: int, chunk: SlotMemory) -> Request: ...
 
     def suits_device_memory(self, place: int) -> bool:
-        """Whether the parcel that lies there is best fetched into a slot on the device."""
+        """Whether the chunk that lies there is best received into a slot on the device."""
         return True
 
-    def fetch_directly(
+    def receive_directly(
         self, place: int, targets: Sequence[CopyPlan], offset: int, length: int
     ) -> Request | None:
-        """Fetch into the cache itself, or return None to have the parcel staged."""
+        """Receive into the cache itself, or return None to have the chunk staged."""
         return None
 
     @abstractmethod
@@ -52,55 +61,103 @@ class Wire(ABC):
         """Abort whatever can be aborted."""
 
 
-class Library(ABC):
-    """One engine's instance. With `on_loopback` it opens no other interface."""
+@attrs.frozen(eq=False)
+class StagingSlot:
+    place: int  # its offset in the pool, whose device memory counts as following its host memory
+    memory: SlotMemory
 
-    name: ClassVar[str]
-    is_kept_to_loopback = False  # by fsmkv, as against by the user's own variables
+    def first(self, length: int) -> SlotMemory:
+        return self.memory.part(0, length) if isinstance(self.memory, Buffer) else self.memory[:length]
 
-    @abstractmethod
-    def __init__(self, host: CopyEngine, pool: SlotPool, *, on_loopback: bool) -> None: ...
 
-    @abstractmethod
-    def new_card(self) -> bytes:
-        """What one peer needs in order to connect."""
+class FreeList:
+    """The slots of one direction. The last one given back goes out first, as it is still in the cache."""
 
-    @abstractmethod
-    async def connect(self, ours: bytes, theirs: bytes) -> Wire:
-        """Both ends call it at once, with the two cards."""
+    def __init__(self, slots: list[StagingSlot]) -> None:
+        self.on_host = slots[::-1]
+        self.on_device: list[StagingSlot] = []
+        self._waiting: dict[Callable[[], object], None] = {}
 
-    @abstractmethod
-    def progress(self) -> None:
-        """Let the library work. It is called only while parcels are on their way."""
+    def take(self, held: int, retry: Callable[[], object], *, on_device: bool) -> StagingSlot | None:
+        """A slot for a link that holds some already, or else a call of `retry` once there may be one."""
+        if on_device and self.on_device:
+            return self.on_device.pop()
+        if len(self.on_host) > (RESERVED_SLOTS if held else 0):
+            return self.on_host.pop()
+        self._waiting[retry] = None
+        return None
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def give_back(self, slot: StagingSlot) -> None:
+        (self.on_device if isinstance(slot.memory, Buffer) else self.on_host).append(slot)
+        for retry in list(self._waiting):
+            if self.on_host and retry in self._waiting:
+                del self._waiting[retry]
+                retry()
 
-    def explain(self, problem: str, *, is_peer_local: bool) -> str:
-        """Why `connect` has failed. The library's own words never name the setting that is to blame."""
-        if is_peer_local or not self.is_kept_to_loopback:
-            return problem
-        remedy = "give both a secret, or secret=False"
-        return f"an engine with no secret keeps {self.name} to loopback: {remedy} ({problem})"
 
-    def add_host_memory(self, memory: memoryview) -> None:
-        """The pool has grown by this."""
-        return
+class StagingPool:
+    """An incoming slot is taken only for a chunk that is already packed, so it never waits for another.
 
-    def takes_device_memory(self) -> bool:
-        """If not, a device cache's parcels go through host memory."""
-        return False
+    With a free list for each direction, engines that send to each other therefore cannot deadlock.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = 2 * MAX_SLOTS * SLOT_BYTES
+        self.quarantined = 0  # slots of links that have gone, which the library may still write
+        self._mappings = [_new_mapping(self.nbytes)]  # and then the spares
+        self.host_memory = memory = memoryview(self._mappings[0])
+        self.device_memory: Buffer | None = None
+        slots = [StagingSlot(at, memory[at : at + SLOT_BYTES]) for at in range(0, self.nbytes, SLOT_BYTES)]
+        self.outgoing, self.incoming = FreeList(slots[:MAX_SLOTS]), FreeList(slots[MAX_SLOTS:])
 
     def add_device_memory(self, memory: Buffer) -> None:
-        """From any thread: the pool is about to have slots here too."""
-        return
+        places = range(0, memory.nbytes, SLOT_BYTES)
+        slots = [StagingSlot(self.nbytes + at, memory.part(at, SLOT_BYTES)) for at in places]
+        self.outgoing.on_device += slots[:MAX_DEVICE_SLOTS]
+        self.incoming.on_device += slots[MAX_DEVICE_SLOTS:]
+        self.device_memory = memory
 
-    def add(self, cache: int, memory: Memory) -> None:
-        """From any thread: the host has a new cache. This and `remove` may race with `close`."""
-        return
+    def spare_for(self, retired: StagingSlot) -> memoryview | None:
+        """Host memory for a new incoming slot, in place of one that is left to the library for good."""
+        if len(self._mappings) > MAX_RETIRED_SLOTS:
+            return None
+        if isinstance(retired.memory, memoryview):
+            _drop_pages(cast(mmap.mmap, retired.memory.obj), retired.place, SLOT_BYTES)
+        self._mappings.append(_new_mapping(SLOT_BYTES))
+        return memoryview(self._mappings[-1])
 
-    def remove(self, cache: int) -> None:
-        return
+    def statistics(self) -> dict[str, int]:
+        slots = 2 * (MAX_SLOTS + (MAX_DEVICE_SLOTS if self.device_memory else 0))
+        free = sum(len(each.on_host) + len(each.on_device) for each in (self.outgoing, self.incoming))
+        return {"slots": slots, "in_use": slots - free, "quarantined": self.quarantined}
+
+    def close(self, *, may_be_touched: bool) -> None:
+        """Free the memory. If the library may yet touch a slot, the addresses stay valid for good."""
+        if may_be_touched:
+            keep_for_ever(self)
+        else:
+            self.device_memory = None
+            self.outgoing.on_device, self.incoming.on_device = [], []
+        for mapping in self._mappings:
+            _drop_pages(mapping, 0, len(mapping))
+
+
+def address_of(memory: memoryview) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
+
+
+def _new_mapping(size: int) -> mmap.mmap:
+    """A slot takes no memory until it is first used."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def _drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Free the memory and keep the addresses, which a library may yet touch."""
+    with contextlib.suppress(OSError):  # the pages may be locked
+        mapping.madvise(mmap.MADV_DONTNEED, start, size)
 
 
 def load(transport: str, *modules: str) -> Any:
@@ -141,11 +198,6 @@ def default_variables(**variables: str) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
-
-
-def words_of(problem: Exception) -> str:
-    """The exception itself is not passed on, as its frames would keep the library's objects alive."""
-    return str(problem) or type(problem).__name__
 
 
 def keep_for_ever(thing: object) -> None:
