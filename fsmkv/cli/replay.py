@@ -18,7 +18,7 @@ from msgspec import UNSET, Struct, UnsetType
 from fsmkv.cli import output
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
-from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Story, reader, wording
+from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Stay, Story, reader, wording
 from fsmkv.trace import replay as replay_traces
 from fsmkv.trace.check import Breach
 from fsmkv.trace.export import PageExport, PerfettoExport
@@ -204,6 +204,12 @@ class _StayEntry(Struct, frozen=True):
     seconds: float
 
 
+class _PartEntry(Struct, frozen=True):
+    machine: str
+    peer: str
+    states: list[_StayEntry]
+
+
 class _OperationEntry(Struct, frozen=True, kw_only=True):
     key: str
     process: str
@@ -216,6 +222,7 @@ class _OperationEntry(Struct, frozen=True, kw_only=True):
     began_at: float
     seconds: float
     states: list[_StayEntry]
+    parts: list[_PartEntry]
 
 
 class Document(Struct, frozen=True, kw_only=True):
@@ -274,8 +281,13 @@ def _operation_entry(story: Story, clock_offset: float) -> _OperationEntry:
         bytes=story.outcome.nbytes if story.outcome else 0,
         began_at=story.began_at + clock_offset,
         seconds=story.seconds,
-        states=[_StayEntry(s.state, s.trigger, s.seconds) for s in story.states],
+        states=_stay_entries(story.states),
+        parts=[_PartEntry(part.machine, part.peer, _stay_entries(part.states)) for part in story.parts],
     )
+
+
+def _stay_entries(states: list[Stay]) -> list[_StayEntry]:
+    return [_StayEntry(stay.state, stay.trigger, stay.seconds) for stay in states]
 
 
 class _Cell(NamedTuple):
@@ -458,6 +470,8 @@ def _side(story: Story, delay: float) -> Iterator[_Line]:
         ([stay.state, _duration(stay.seconds), f"entered on {stay.trigger}"] for stay in story.states),
         indent=4,
     )
+    for part in story.parts:
+        yield [f"    {part.machine} {part.peer}: {wording.course(part)}"]
     if story.status != "NONE":
         taken = _duration(story.seconds).text
         when = f"for {taken} when its trace ends" if story.status == "OPEN" else f"after {taken}"

@@ -1,11 +1,12 @@
 """What engines say to each other on a link's control connection. `specs/wire.md` gives the rules.
 
 A `pull` field is the receiver's number for one attempt, so nothing late can touch a later attempt.
+A message's name is its tag on the wire and in traces, unless `tag=` keeps another.
 The annotations are the size checks: `decode` refuses whatever breaks them.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import attrs
 import msgspec
@@ -21,7 +22,7 @@ from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS
 Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 Size = Annotated[int, Meta(ge=1, le=MAX_AXIS)]
-Key = Annotated[str, Meta(max_length=limits.MAX_KEY_BYTES)]
+KeyName = Annotated[str, Meta(max_length=limits.MAX_KEY_BYTES)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 GroupName = Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]
 Cause = Annotated[str, Meta(max_length=limits.MAX_REASON_CHARACTERS)]
@@ -77,7 +78,7 @@ class Forget(Message, frozen=True):
 class Invite(Message, frozen=True):
     """A push: the sender, which is one of so many ranks, asks to be pulled from."""
 
-    key: Key
+    key: KeyName
     rank: Number = 0
     ranks: Ranks = 1
     moves: Number = 0  # how often the push has left another link
@@ -86,31 +87,45 @@ class Invite(Message, frozen=True):
 class Revoke(Message, frozen=True):
     """The push has ended."""
 
-    key: Key
+    key: KeyName
     failed: bool
 
 
 class Decline(Message, frozen=True):
-    """The sender will not pull this key: it chose not to, or cannot take the push."""
+    """The sender's caller has chosen not to pull this key, whether or not it is on offer yet."""
 
-    key: Key
+    key: KeyName
+
+
+class Reject(Message, frozen=True):
+    """The sender cannot take the push of this key."""
+
+    key: KeyName
     status: Status
     cause: Cause
 
 
 class Abandon(Message, frozen=True):
-    """A request has failed at a receiver that has no pull open on this link to say so with."""
+    """That rank's pull failed before it could ask on this link."""
 
-    key: Key
-    rank: Number | None  # that never got to ask; or none, if the sender has had its share
+    key: KeyName
+    rank: Number
     status: Status
     cause: Cause
     ago: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the failure, which must not touch a later offer
 
 
+class GroupFailed(Message, frozen=True):
+    """The sender has had its share of this key, but the rest of its group will not come for theirs."""
+
+    key: KeyName
+    status: Status
+    cause: Cause
+
+
 class Want(Message, frozen=True):
     pull: Number
-    key: Key
+    key: KeyName
     rank: Number
     ranks: Ranks
     follows: bool = True  # else it gets only the first grant and the last
@@ -208,7 +223,7 @@ class Membership(Message, frozen=True):
 
 
 class JoinRequest(Membership, frozen=True, tag="Summon"):
-    """Rank 0 asks the rank to enrol."""
+    """Rank 0 asks the rank to join."""
 
 
 class Join(Membership, frozen=True, tag="Enrol"):
@@ -220,7 +235,7 @@ class GroupMessage(Message, frozen=True):
 
     group: GroupName
     kind: TransferKind
-    key: Key
+    key: KeyName
     status: Status
     cause: Cause
 
@@ -243,10 +258,11 @@ class Decision(GroupMessage, frozen=True):
 
 AnyMessage = (
     (Welcome | TurnAway | Beat | Ping | Notice | Goodbye)
-    | (Describe | Forget | Invite | Revoke | Decline | Abandon)
+    | (Describe | Forget | Invite | Revoke | Decline | Reject | Abandon | GroupFailed)
     | (Want | Retract | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
     | (JoinRequest | Join | Vote | Abort | Halt | Decision)
 )
+Failure = TurnAway | Reject | Abandon | GroupFailed | Ended | Withdraw | Abort | Halt
 
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(AnyMessage).decode
@@ -268,7 +284,7 @@ def _check_rank(message: Want | Invite | Membership) -> None:
         raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
 
 
-def _check_failure(message: TurnAway | Decline | Abandon | Ended | Withdraw | Abort | Halt) -> None:
+def _check_failure(message: Failure) -> None:
     if message.status is Status.OK:
         raise ProtocolError("a failure whose status is OK")
 
@@ -298,5 +314,5 @@ _CHECKS: dict[type[Message], Callable[[Any], None]] = {
     Describe: _check_geometry,
     Fetch: _check_portions,
     **dict.fromkeys((Want, Invite, JoinRequest, Join), _check_rank),
-    **dict.fromkeys((TurnAway, Decline, Abandon, Ended, Withdraw, Abort, Halt), _check_failure),
+    **dict.fromkeys(get_args(Failure), _check_failure),
 }

@@ -1,4 +1,7 @@
-"""One mutable record for each thing that the core tracks. Only `Turn.advance` sets a `state`."""
+"""All that one engine knows: a mutable record for each thing that it tracks, and the `Core` that holds them.
+
+A record with a `table` is a state machine, and only `StepContext.advance` sets its `state`.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,18 @@ from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status, TransferKin
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.plan import Share
 from fsmkv.machines.copy import COPY, CopyState
-from fsmkv.machines.group import BALLOT, SEAT, TALLY, BallotState, SeatState, TallyState
-from fsmkv.machines.link import LinkState, LinkTrigger
-from fsmkv.machines.link_request import LINK_REQUEST, RequestState
-from fsmkv.machines.offer import OFFER, OfferState
-from fsmkv.machines.pull import PULL, PullState
+from fsmkv.machines.group import GROUP_REQUEST, MEMBER, TALLY, MemberState, RequestState, TallyState
+from fsmkv.machines.link import LINK_REQUEST, LinkRequestState, LinkState, LinkTrigger
+from fsmkv.machines.offer import KEY, OFFER, READER, KeyState, OfferState, ReaderState
+from fsmkv.machines.pull import INVITATION, PULL, PULL_SOURCE, InvitationState, PullState, SourceState
+from fsmkv.machines.shutdown import SHUTDOWN, ShutdownState
 from fsmkv.machines.table import Table
 
 NEVER = math.inf
 UNDECIDED = Result(Status.FAILED, "it ended with no result")
+
+
+# Links.
 
 
 @attrs.define(eq=False)
@@ -40,10 +46,14 @@ class Link:
     unanswered_at: float = 0.0  # when a dial last left it open whether anyone listens
     unlink_when_up: bool = False
     follows_silence: bool = False  # of the link whose transfers it took over, as in a partition
-    relieves: Link | None = None
+    replaces: Link | None = None
 
-    loss: str = ""  # what broke its data path; or until it is up, the link whose transfers it took over
-    relief: Link | None = None  # being dialled, as this one has gone quiet
+    loss: str = ""  # what broke its data connection; or until it is up, the link whose transfers it took over
+    replacement: Link | None = None  # being dialled, as this one has gone quiet
+    described: set[int] = attrs.Factory(set)  # our caches that the peer knows
+    caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
+
+    # Heartbeats.
     due_at: float = NEVER
     heard_at: float = 0.0
     pinged_at: float = NEVER  # first, since the peer was heard
@@ -51,20 +61,18 @@ class Link:
     answer_due_at: float = NEVER  # to our notice
     silent_for: float = 0.0
     counted_at: float = 0.0
-    described: set[int] = attrs.Factory(set)  # our caches that the peer knows
-    caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
 
     # What depends on it.
-    feeds: dict[int, PullSource] = attrs.Factory(dict)  # by pull
-    readers: dict[int, Reader] = attrs.Factory(dict)
+    sources: dict[int, PullSource] = attrs.Factory(dict)  # by pull
+    readers: dict[int, Reader] = attrs.Factory(dict)  # by the peer's number for its pull
     pushes: dict[int, Offer] = attrs.Factory(dict)
     invitations: dict[str, Invitation] = attrs.Factory(dict)
     requests: dict[int, LinkRequest] = attrs.Factory(dict)
-    seats: dict[str, Member] = attrs.Factory(dict)  # by group
+    members: dict[str, Member] = attrs.Factory(dict)  # by group
 
     @property
     def carries_votes(self) -> bool:
-        return any(seat.group.ballots or seat.group.tallies for seat in self.seats.values())
+        return any(member.group.is_busy for member in self.members.values())
 
     def leads_to_same(self, other: Link) -> bool:
         """Whether the two are known to have one engine at their far ends."""
@@ -81,7 +89,7 @@ class LinkRequest:
     began_at: float
     timeout: float
     results: dict[str, Result]  # by address; OK until it is known otherwise
-    state: RequestState = LINK_REQUEST.initial
+    state: LinkRequestState = LINK_REQUEST.initial
     awaited: dict[Link, list[str]] = attrs.Factory(dict)  # with the addresses that each answers for
 
     # Of an unlink.
@@ -90,24 +98,12 @@ class LinkRequest:
     candidates: list[int] = attrs.Factory(list)  # the links for which they could be other names
 
 
-@attrs.define(eq=False)
-class Reader:
-    """A peer's pull, as the source sees it."""
-
-    link: Link
-    pull: int
-    rank: int
-    ranks: int
-    offer: Offer
-    follows: bool
-    moves: int = 0
-    known: tuple[int, ...] = ()  # how much of each cache's list of blocks it has been sent
-    sends: list[int] = attrs.Factory(list)
+# Offers.
 
 
 @attrs.define(eq=False)
 class Declaration:
-    """How things will stand once a fence, and those before it, have been passed."""
+    """How an offer's or a pull's extents will stand once a fence, and those before it, have passed."""
 
     fence: int  # 0 once it has
     extents: tuple[Extent, ...]
@@ -115,91 +111,87 @@ class Declaration:
 
 @attrs.define(eq=False)
 class Offer:
+    """One call of `offer` or `push`."""
+
     table = OFFER
 
     id: int
     key: str
+    kind: Literal["offer", "push"]
+    extents: tuple[Extent, ...]
+    aux: bytes
+    keep: bool
+    began_at: float
     state: OfferState = OFFER.initial
-    readers: dict[Reader, None] = attrs.Factory(dict)  # a set that keeps its order
     result: Result = UNDECIDED
-
-    # Once the caller has offered it.
-    operation: int = 0
-    kind: Literal["offer", "push"] = "offer"
-    extents: tuple[Extent, ...] = ()
     held: list[Declaration] = attrs.Factory(list)
-    aux: bytes = b""
-    keep: bool = False
-    destinations: dict[Link, None] = attrs.Factory(dict)
-    moves: int = 0  # of its invitations, from one link to another
-    peer: str = ""
-    began_at: float = 0.0
+    peer: str = ""  # the first destination or reader, or the one that failed
     granted_at: float = NEVER
     deadline: float = NEVER
     lease_ends_at: float = NEVER
+
+    # Its readers. Dicts of None are sets that keep their order.
+    readers: dict[Reader, None] = attrs.Factory(dict)
+    contenders: dict[Reader, float] = attrs.Factory(dict)  # until when each waits for its rank's place
+    ranks: int = 0  # of the reading server, once one has come
+    claimed: set[int] = attrs.Factory(set)  # the ranks whose places are taken
+    released: int = 0  # how many have confirmed
     # By rank: a failure that may be an earlier attempt's, and when it counts unless that rank asks again.
     graces: dict[int, tuple[float, Result]] = attrs.Factory(dict)
-    ranks: int = 0  # of the reading server, once one has come
-    claimed: set[int] = attrs.Factory(set)
-    released: int = 0
-    read_by: set[str] = attrs.Factory(set)  # the incarnations that have confirmed a push
-    rivals: dict[Reader, float] = attrs.Factory(dict)  # readers that wait for a rank's place, and until when
-    sends: dict[int, Reader] = attrs.Factory(dict)
+    sends: dict[int, Reader] = attrs.Factory(dict)  # by job
     nbytes: int = 0
     peer_bytes: dict[str, int] = attrs.Factory(dict)
 
+    # Of a push.
+    destinations: dict[Link, None] = attrs.Factory(dict)
+    moves: int = 0  # of its invitations, from one link to another
+    read_by: set[str] = attrs.Factory(set)  # the incarnations that have confirmed
+
     @property
     def due_at(self) -> float:
-        waits = [*(ends_at for ends_at, _ in self.graces.values()), *self.rivals.values()]
+        waits = [*(ends_at for ends_at, _ in self.graces.values()), *self.contenders.values()]
         return min(self.deadline, self.lease_ends_at, *waits)
 
-    def reset(self) -> None:
-        """Let go of an attempt that has ended, and keep what is known of the key."""
-        blank = Offer(self.id, self.key, self.state, self.readers, self.result)
-        for field in attrs.fields(Offer):
-            setattr(self, field.name, getattr(blank, field.name))
-
 
 @attrs.define(eq=False)
-class Invitation:
-    """A push that came before its `expect`."""
+class Reader:
+    """A peer's pull, as the source sees it. It belongs to a `Key` while it waits, and then to the `Offer`."""
+
+    table = READER
 
     id: int
-    key: str
     link: Link
+    pull: int
+    key: str
     rank: int
     ranks: int
-    moves: int = 0
-    revoked: bool = False
-    is_moot: bool = False  # the group that it was for has failed the request
+    follows: bool  # it wants every grant, and not only the first and the last
+    moves: int
+    state: ReaderState = READER.initial
+    known: tuple[int, ...] = ()  # how much of each cache's list of blocks it has been sent
+    sends: list[int] = attrs.Factory(list)
 
 
 @attrs.define(eq=False)
-class Claim:
-    """What a pull reads of one cache from one source."""
+class Key:
+    """What a source knows of a key that is not on offer: who waits for it, or why it failed."""
 
-    position: int
-    share: Share
-    copied: tuple[int, ...] = ()  # the frontier in each of its layers, with running jobs
+    table = KEY
+
+    id: int
+    name: str
+    state: KeyState = KEY.initial
+    readers: dict[Reader, None] = attrs.Factory(dict)
+    failure: Result = UNDECIDED
 
 
-@attrs.define(eq=False)
-class PullSource:
-    """One of a pull's sources. It is on its link's list until it has confirmed."""
-
-    pull: Pull
-    link: Link
-    follows: bool
-    moves: int = 0
-    extents: tuple[Extent, ...] = ()
-    aux: bytes = b""
-    claims: list[Claim] = attrs.Factory(list)
-    jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
-    is_copied: bool = False
+# Pulls.
 
 
 @attrs.define(eq=False)
 class Pull:
+    """One call of `pull` or `expect`."""
+
     table = PULL
 
     id: int
@@ -213,17 +205,62 @@ class Pull:
     held: list[Declaration] = attrs.Factory(list)
     deadline: float = NEVER
     peer: str = ""  # the first source, or the one that failed
-    sources: int = 0  # how many there are; an expect learns it from the first push
-    feeds: dict[int, PullSource] = attrs.Factory(
-        dict
-    )  # by place in the caller's list, or by the pusher's rank
+
+    sources: dict[int, PullSource] = attrs.Factory(dict)  # by place in the caller's list, or by pusher's rank
+    source_count: int = 0  # how many there will be; an expect learns it from the first push
     gaps: list[list[Share]] = attrs.Factory(list)  # what no source has been chosen for, in each cache
     granted: int = 0
     confirmed: int = 0
     jobs: int = 0
+
     phase_began_at: float = 0.0
     copying: float = 0.0
     confirming: float = 0.0
+
+
+@attrs.define(eq=False)
+class PullSource:
+    """One of the engines that a pull reads from. It is on its link's list until it has ended."""
+
+    table = PULL_SOURCE
+
+    id: int
+    pull: Pull
+    link: Link
+    follows: bool  # it has asked for every grant
+    state: SourceState = PULL_SOURCE.initial
+    moves: int = 0  # from one link to another
+    extents: tuple[Extent, ...] = ()  # as granted
+    aux: bytes = b""
+    claims: list[Claim] = attrs.Factory(list)
+    jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
+
+
+@attrs.define(eq=False)
+class Claim:
+    """What a pull reads of one cache from one source."""
+
+    position: int
+    share: Share
+    copied: tuple[int, ...] = ()  # the frontier in each of its layers, with running jobs
+
+
+@attrs.define(eq=False)
+class Invitation:
+    """A push that came before its `expect`."""
+
+    table = INVITATION
+
+    id: int
+    key: str
+    link: Link
+    rank: int
+    ranks: int
+    moves: int
+    state: InvitationState = INVITATION.initial
+
+
+# Copies.
 
 
 @attrs.define(eq=False)
@@ -241,6 +278,13 @@ class Copy:
     job: int = 0
 
 
+Transfer = Offer | Pull | Copy
+Operation = Transfer | LinkRequest
+
+
+# Groups.
+
+
 @attrs.define(eq=False)
 class Group:
     """The ranks of one server. Another rank may bring it up before this one has made its `Transceiver`."""
@@ -249,22 +293,28 @@ class Group:
     rank: int
     size: int
     addresses: tuple[str, ...] = ()
-    seats: dict[int, Member] = attrs.Factory(dict)  # rank 0 has one for every rank, and the others one for it
+    members: dict[int, Member] = attrs.Factory(dict)  # rank 0 has one for every rank, and the rest one for it
 
-    # By key, with whether it is sent, received or copied.
-    ballots: dict[str, GroupRequest] = attrs.Factory(dict)
+    # By topic.
+    requests: dict[str, GroupRequest] = attrs.Factory(dict)
     unclaimed: dict[str, list[GroupRequest]] = attrs.Factory(dict)
-    tallies: dict[str, Agreement] = attrs.Factory(dict)
+    tallies: dict[str, Tally] = attrs.Factory(dict)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.requests or self.tallies)
 
 
 @attrs.define(eq=False)
 class Member:
-    table = SEAT
+    """Another rank of the group, and the one link on which this rank talks with it."""
+
+    table = MEMBER
 
     id: int
     group: Group
     rank: int
-    state: SeatState = SEAT.initial
+    state: MemberState = MEMBER.initial
     link: Link | None = None
 
 
@@ -272,14 +322,14 @@ class Member:
 class GroupRequest:
     """One request of a group, as one rank sees it."""
 
-    table = BALLOT
+    table = GROUP_REQUEST
 
     id: int
     group: Group
     kind: TransferKind
     key: str
     began_at: float
-    state: BallotState = BALLOT.initial
+    state: RequestState = GROUP_REQUEST.initial
     operation: int = 0
     part: Offer | Pull | Copy | None = None  # this rank's transfer, until it ends
     outcome: Outcome | None = None  # of that
@@ -288,7 +338,7 @@ class GroupRequest:
 
 
 @attrs.define(eq=False)
-class Agreement:
+class Tally:
     """The same request, as rank 0 counts it."""
 
     table = TALLY
@@ -303,13 +353,10 @@ class Agreement:
     result: Result = SUCCESS
 
 
-Operation = Offer | Pull | Copy | LinkRequest
-Timed = Link | LinkRequest | Offer | Pull | Invitation | Member | GroupRequest
+# The engine.
 
 
-# When each record next needs attention.
-
-
+Timed = Link | LinkRequest | Offer | Key | Pull | Invitation | Member | GroupRequest
 _SLACK = 64
 
 
@@ -350,7 +397,12 @@ class Timers:
         return self._due.pop(number)[1]
 
 
-# All that one engine knows: its records, and the indexes by which events find them.
+@attrs.define(eq=False)
+class Shutdown:
+    table = SHUTDOWN
+
+    id: int = 0
+    state: ShutdownState = SHUTDOWN.initial
 
 
 @attrs.frozen
@@ -362,20 +414,22 @@ class Settings:
 
 @attrs.define
 class Core:
+    """The records, and the indexes by which events find them."""
+
     settings: Settings
-    closing: bool = False
-    shut_down: bool = False
+    shutdown: Shutdown = attrs.Factory(Shutdown)
 
     operations: dict[int, Operation] = attrs.Factory(dict)
     jobs: dict[int, Offer | PullSource | Copy] = attrs.Factory(dict)
-    fences: dict[int, Offer | Pull | Copy] = attrs.Factory(dict)
+    fences: dict[int, Transfer] = attrs.Factory(dict)
 
     # By key. Sending, receiving and copying each have their own keys, so an engine can pull from itself.
     offers: dict[str, Offer] = attrs.Factory(dict)
     pulls: dict[str, Pull] = attrs.Factory(dict)
     copies: dict[str, Copy] = attrs.Factory(dict)
     invitations: dict[str, dict[int, Invitation]] = attrs.Factory(dict)  # then by rank
-    remembered: dict[str, Offer] = attrs.Factory(dict)  # the offers that are only a memory, oldest first
+    keys: dict[str, Key] = attrs.Factory(dict)
+    remembered: dict[str, Key] = attrs.Factory(dict)  # those that have failed, oldest first
 
     groups: dict[str, Group] = attrs.Factory(dict)
     group_requests: dict[int, GroupRequest] = attrs.Factory(dict)  # by operation
@@ -391,6 +445,10 @@ class Core:
     timers: Timers = attrs.Factory(Timers)
     wake_at: float = NEVER
     last_number: int = -1
+
+    @property
+    def is_closing(self) -> bool:
+        return self.shutdown.state is not ShutdownState.RUNNING
 
     def record_of(self, operation: int) -> Operation | GroupRequest | None:
         """A group's operation stays open after this rank's part in it has ended."""

@@ -1,4 +1,4 @@
-"""What the turns of all cores share: a state changes through its table, and the step is kept."""
+"""What a handler works with: the core, the time, and the steps and effects that one event has caused."""
 
 from enum import StrEnum
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -13,6 +13,8 @@ from fsmkv.machines.table import MissingRowError, State, Table, Trigger
 AnyCore = TypeVar("AnyCore")
 AnyEffect = TypeVar("AnyEffect")
 
+_new = tuple.__new__  # a third of the cost of calling a NamedTuple
+
 
 class Step(NamedTuple):
     """A row that was taken."""
@@ -24,9 +26,6 @@ class Step(NamedTuple):
     destination: StrEnum
 
 
-_new = tuple.__new__  # a third of the cost of calling a NamedTuple
-
-
 class Stateful(Protocol[State, Trigger]):
     id: int
     state: State
@@ -36,7 +35,7 @@ class Stateful(Protocol[State, Trigger]):
 
 
 class StepContext(Generic[AnyCore, AnyEffect]):
-    """Collects the steps and effects that one event causes."""
+    """For any kind of core: the engine's, the node daemon's, a worker's or a relay's."""
 
     __slots__ = ("core", "effects", "now", "steps")
 
@@ -62,10 +61,9 @@ class StepContext(Generic[AnyCore, AnyEffect]):
         self.effects.append(effect)
 
 
-# One event's passage through an engine's core.
-
-
 class EngineContext(StepContext[Core, Effect]):
+    """It also holds the work that `dispatch.step` does once the handler has returned."""
+
     __slots__ = ("maybe_idle", "reports", "to_itself")
 
     def __init__(self, core: Core, now: float) -> None:
@@ -85,7 +83,7 @@ class EngineContext(StepContext[Core, Effect]):
         if (record.state, trigger) not in record.table.rows:
             raise ProtocolError(f"{trigger.name} to a {record.table.name} in state {record.state.name}")
 
-    def tell(self, link: Link, message: AnyMessage, operation: int = 0) -> None:
+    def send(self, link: Link, message: AnyMessage, operation: int = 0) -> None:
         """Send a message, as soon as the link is up. Until then, its operation can take it back."""
         if link.state in COMING_UP:
             link.unsent[operation or self.core.new_number()] = self.now, message

@@ -11,49 +11,49 @@ from fsmkv.layout import plan
 from fsmkv.machines.copy import CopyState, CopyTrigger
 
 
-def on_copy_called(turn: EngineContext, call: CopyCalled) -> None:
-    core = turn.core
+def on_copy_called(ctx: EngineContext, call: CopyCalled) -> None:
+    core = ctx.core
     if call.key in core.copies:
         raise Error(f"key {call.key!r} is still open: its copy has no outcome yet")
-    copy = Copy(call.operation, call.key, call.sources, call.targets, turn.now)
+    copy = Copy(call.operation, call.key, call.sources, call.targets, ctx.now)
     core.operations[copy.id] = core.copies[copy.key] = copy
     if result := _mismatch(copy):
         copy.result = result
-        _end(turn, copy, CopyTrigger.MISMATCH)
+        _end(ctx, copy, CopyTrigger.MISMATCH)
     elif all(first == end for first, end in _ranges(copy)):
-        _end(turn, copy, CopyTrigger.NOTHING_TO_COPY)
+        _end(ctx, copy, CopyTrigger.NOTHING_TO_COPY)
     elif call.fence:
-        turn.advance(copy, CopyTrigger.WAIT)
+        ctx.advance(copy, CopyTrigger.WAIT)
         copy.fence = call.fence
         core.fences[copy.fence] = copy
     else:
-        start(turn, copy)
+        start(ctx, copy)
 
 
-def start(turn: EngineContext, copy: Copy) -> None:
-    turn.advance(copy, CopyTrigger.COPY)
-    copy.job = turn.core.new_number()
-    turn.core.jobs[copy.job] = copy
-    turn.emit(CopyLocally(copy.job, copy.id, *zip(*_walks(copy), strict=True)))
+def start(ctx: EngineContext, copy: Copy) -> None:
+    ctx.advance(copy, CopyTrigger.COPY)
+    copy.job = ctx.core.new_number()
+    ctx.core.jobs[copy.job] = copy
+    ctx.emit(CopyLocally(copy.job, copy.id, *zip(*_plans(copy), strict=True)))
 
 
-def cancel(turn: EngineContext, copy: Copy, result: Result) -> None:
+def fail(ctx: EngineContext, copy: Copy, trigger: CopyTrigger, result: Result) -> None:
     if copy.state is CopyState.WAITING:
         copy.result = result
-        if turn.core.fences.pop(copy.fence, None):
-            turn.emit(Stop(copy.fence))
-        _end(turn, copy, CopyTrigger.CANCEL)
+        if ctx.core.fences.pop(copy.fence, None):
+            ctx.emit(Stop(copy.fence))
+        _end(ctx, copy, trigger)
         return
     if copy.state is CopyState.COPYING:
         copy.result = result
-        turn.emit(Stop(copy.job))
-    turn.advance(copy, CopyTrigger.CANCEL)
+        ctx.emit(Stop(copy.job))
+    ctx.advance(copy, trigger)
 
 
-def on_job_ended(turn: EngineContext, copy: Copy, event: JobEnded) -> None:
+def on_job_ended(ctx: EngineContext, copy: Copy, event: JobEnded) -> None:
     if event.failure is not None and copy.state is CopyState.COPYING:
         copy.result = Result(Status.FAILED, event.failure)
-    _end(turn, copy, CopyTrigger.COPIED)
+    _end(ctx, copy, CopyTrigger.COPIED)
 
 
 def _mismatch(copy: Copy) -> Result | None:
@@ -77,19 +77,19 @@ def _payload_bytes(copy: Copy) -> int:
     return sum((end - start) * size for (start, end), size in zip(_ranges(copy), sizes, strict=True))
 
 
-def _walks(copy: Copy) -> list[tuple[plan.CopyPlan, plan.CopyPlan]]:
-    walks = []
+def _plans(copy: Copy) -> list[tuple[plan.CopyPlan, plan.CopyPlan]]:
+    plans = []
     for source, target in zip(copy.sources, copy.targets, strict=True):
         share = plan.all_of(target.cache.layout)
         goal = plan.frontier(source, target, share)
         for part in plan.slices_between(share, (target.start,) * len(goal), goal):
-            walks.append(plan.walks(source, target, part))
-    return walks
+            plans.append(plan.walks(source, target, part))
+    return plans
 
 
-def _end(turn: EngineContext, copy: Copy, trigger: CopyTrigger) -> None:
-    turn.advance(copy, trigger)
-    del turn.core.copies[copy.key]
+def _end(ctx: EngineContext, copy: Copy, trigger: CopyTrigger) -> None:
+    ctx.advance(copy, trigger)
+    del ctx.core.copies[copy.key]
     ok = copy.result.status is Status.OK
     ranges = _ranges(copy) if ok else extents.asked(copy.targets)
     outcome = Outcome(
@@ -99,6 +99,6 @@ def _end(turn: EngineContext, copy: Copy, trigger: CopyTrigger) -> None:
         reason=reasons.sentence("copy", copy.key, "", copy.result),
         ranges=ranges,
         nbytes=_payload_bytes(copy) if ok else 0,
-        copying=turn.now - copy.began_at,
+        copying=ctx.now - copy.began_at,
     )
-    turn.report(copy.id, outcome)
+    ctx.report(copy.id, outcome)

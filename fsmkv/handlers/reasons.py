@@ -25,6 +25,11 @@ def after_loss(link: Link, cause: str) -> str:
     return f"{link.loss}; then {cause}" if link.loss else cause
 
 
+def without_decline(status: Status) -> Status:
+    """For news of a failure to a source, which must not take it for a decline of its own key."""
+    return Status.CANCELLED if status is Status.DECLINED else status
+
+
 def clause(reason: str) -> str:
     """A sentence, to be set in another."""
     return reason[:1].lower() + reason[1:].removesuffix(".")

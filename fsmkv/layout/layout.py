@@ -10,9 +10,6 @@ import numpy as np
 from fsmkv.errors import Error
 from fsmkv.layout.numbers import as_list, is_listing, whole
 
-# The element types that a layout may name.
-
-
 _IN_NUMPY = (
     *("float16", "float32", "float64"),
     *("int8", "int16", "int32", "int64"),

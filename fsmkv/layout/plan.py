@@ -1,8 +1,11 @@
-"""Which slices a target needs from a source, and the order in which each side walks their bytes.
+"""Who reads what from whom, and the order in which each side goes through the bytes.
 
-Both sides walk a slice in the same order: layer by layer; within a layer, through segments of tokens
-that end at either side's block boundaries; within a segment, through the axes as the target stores them.
-A copy zips the two walks, and a socket carries the bytes of one into the other.
+A target's layers and heads are divided into *shares* among the sources that hold them. As tokens are written,
+each share yields *slices*, and each slice a *copy plan* for either side.
+
+Both plans take the same order: layer by layer; within a layer, through segments of tokens that end at either
+side's block boundaries; within a segment, through the axes as the target stores them. A copy zips the two
+plans, and a socket carries the bytes of one into the other.
 """
 
 from msgspec import Struct
@@ -11,7 +14,7 @@ from fsmkv.layout.extent import Axes, Extent
 from fsmkv.layout.layout import MAX_LAYERS, Layout, head_bytes
 from fsmkv.layout.numbers import BLOCK_ID_BYTES
 
-# Who reads what from whom: a rank's layers and heads, divided among the sources that hold them.
+_EVERY_VIEW = tuple(range(MAX_LAYERS))
 
 
 class Share(Struct, frozen=True):
@@ -72,9 +75,6 @@ def is_first_choice(source: Layout, target: Layout, shift: int) -> bool:
 
 def _ranks_a_head(layout: Layout) -> int:
     return max(1, layout.tp // layout.kv_heads)
-
-
-_EVERY_VIEW = tuple(range(MAX_LAYERS))
 
 
 class Slice(Struct, frozen=True):
@@ -171,7 +171,7 @@ def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
 
 
 def walks(source: Extent, target: Extent, part: Slice) -> tuple[CopyPlan, CopyPlan]:
-    """The walk that reads a slice, and the one that writes it."""
+    """The plan that reads a slice, and the one that writes it."""
     axes = target.cache.axes
     return (
         walk(source, part, target.cache.layout.block_tokens, axes),

@@ -1,28 +1,25 @@
-"""One file a machine: its states, its triggers and its transition table."""
+"""The state machines, a file for each noun: their states, their triggers and their transition tables."""
 
 from typing import Any
 
 from fsmkv.machines.copy import COPY
 from fsmkv.machines.daemon import DEVICE_LOCK, LIVENESS, MAILBOX
-from fsmkv.machines.group import BALLOT, SEAT, TALLY
-from fsmkv.machines.link import CLIENT_LINK, SERVER_LINK
-from fsmkv.machines.link_request import LINK_REQUEST
-from fsmkv.machines.offer import OFFER
-from fsmkv.machines.pull import PULL
+from fsmkv.machines.group import GROUP_REQUEST, MEMBER, TALLY
+from fsmkv.machines.link import CLIENT_LINK, LINK_REQUEST, SERVER_LINK
+from fsmkv.machines.offer import KEY, OFFER, READER
+from fsmkv.machines.pull import INVITATION, PULL, PULL_SOURCE
+from fsmkv.machines.shutdown import SHUTDOWN
 from fsmkv.machines.signals import LAYER_SIGNAL
 from fsmkv.machines.table import Table
 
 # An engine's.
 TABLES: tuple[Table[Any, Any], ...] = (
-    LINK_REQUEST,
-    CLIENT_LINK,
-    SERVER_LINK,
-    OFFER,
-    PULL,
+    *(LINK_REQUEST, CLIENT_LINK, SERVER_LINK),
+    *(OFFER, READER, KEY),
+    *(PULL, PULL_SOURCE, INVITATION),
     COPY,
-    BALLOT,
-    TALLY,
-    SEAT,
+    *(GROUP_REQUEST, TALLY, MEMBER),
+    SHUTDOWN,
 )
 TABLES_BY_NAME = {table.name: table for table in TABLES}
 

@@ -20,6 +20,7 @@ class CopyTrigger(StrEnum):
     MISMATCH = auto()
     COPIED = auto()
     CANCEL = auto()
+    FENCE_FAILED = auto()
 
 
 S, T = CopyState, CopyTrigger
@@ -33,6 +34,7 @@ COPY = Table(
         (T.NOTHING_TO_COPY, [S.NEW], S.ENDED),
         (T.MISMATCH, [S.NEW], S.ENDED),
         (T.COPIED, [S.COPYING, S.DRAINING], S.ENDED),
+        (T.FENCE_FAILED, [S.WAITING], S.ENDED),
         (T.CANCEL, [S.WAITING], S.ENDED),
         (T.CANCEL, [S.COPYING], S.DRAINING),
         (T.CANCEL, [S.DRAINING], STAY),

@@ -1,8 +1,8 @@
 """How the ranks of one server agree on a request.
 
-Every rank has a ballot for it, and rank 0 a tally too. A rank votes once its own transfer has drained, and
-rank 0 decides once every rank has voted or been lost. So no outcome comes while a rank still uses its
-blocks, and as one rank decides, all hear the same results in the same order.
+Every rank has a record of the request, and rank 0 a tally of the votes on it. A rank votes once its own
+transfer has drained, and rank 0 decides once every rank has voted or been lost. So no outcome comes while a
+rank still uses its blocks, and as one rank decides, all hear the same results in the same order.
 """
 
 from enum import StrEnum, auto
@@ -10,7 +10,7 @@ from enum import StrEnum, auto
 from fsmkv.machines.table import STAY, Table
 
 
-class BallotState(StrEnum):
+class RequestState(StrEnum):
     NEW = auto()
     WORKING = auto()  # until this rank's own transfer ends
     VOTED = auto()
@@ -20,14 +20,41 @@ class BallotState(StrEnum):
     ENDED = auto()
 
 
-class BallotTrigger(StrEnum):
+class RequestTrigger(StrEnum):
     CALL = auto()
     DRAINED = auto()
     HALT = auto()
-    OBJECT = auto()  # a cancel or a deadline, after the vote
+    ABORT = auto()  # a cancel or a deadline, after the vote
     DECIDED = auto()
     LEADER_LOST = auto()
     COLLECTED = auto()
+
+
+RS, RT = RequestState, RequestTrigger
+
+GROUP_REQUEST = Table(
+    "group request",
+    RS.NEW,
+    [
+        (RT.CALL, [RS.NEW], RS.WORKING),
+        (RT.DRAINED, [RS.WORKING], RS.VOTED),
+        (RT.DECIDED, [RS.VOTED], RS.ENDED),
+        (RT.HALT, [RS.WORKING, RS.VOTED], STAY),
+        (RT.ABORT, [RS.VOTED], STAY),
+        # A rank that has not made the call gets the outcome too, so that all count alike.
+        (RT.HALT, [RS.NEW], RS.ABSENT),
+        (RT.CALL, [RS.ABSENT], RS.VOTED),
+        (RT.DECIDED, [RS.ABSENT], RS.UNCLAIMED),
+        (RT.CALL, [RS.UNCLAIMED], RS.ENDED),
+        (RT.COLLECTED, [RS.UNCLAIMED], RS.ENDED),
+        # Without rank 0, a rank fails alone.
+        (RT.LEADER_LOST, [RS.WORKING, RS.ORPHANED], RS.ORPHANED),
+        (RT.LEADER_LOST, [RS.VOTED], RS.ENDED),
+        (RT.LEADER_LOST, [RS.ABSENT], RS.UNCLAIMED),
+        (RT.DRAINED, [RS.ORPHANED], RS.ENDED),
+        (RT.HALT, [RS.ORPHANED], RS.WORKING),
+    ],
+)
 
 
 class TallyState(StrEnum):
@@ -44,61 +71,40 @@ class TallyTrigger(StrEnum):
     ALL_IN = auto()
 
 
-class SeatState(StrEnum):
-    EMPTY = auto()
-    SUMMONED = auto()
-    TAKEN = auto()  # for as long as one link lasts
-
-
-class SeatTrigger(StrEnum):
-    SUMMON = auto()
-    ENROL = auto()
-    LOST = auto()
-
-
-B, Tally, Seat = BallotState, TallyState, SeatState
-
-BALLOT = Table(
-    "group verdict",
-    B.NEW,
-    [
-        (BallotTrigger.CALL, [B.NEW], B.WORKING),
-        (BallotTrigger.DRAINED, [B.WORKING], B.VOTED),
-        (BallotTrigger.DECIDED, [B.VOTED], B.ENDED),
-        (BallotTrigger.HALT, [B.WORKING, B.VOTED], STAY),
-        (BallotTrigger.OBJECT, [B.VOTED], STAY),
-        # A rank that has not made the call gets the outcome too, so that all count alike.
-        (BallotTrigger.HALT, [B.NEW], B.ABSENT),
-        (BallotTrigger.CALL, [B.ABSENT], B.VOTED),
-        (BallotTrigger.DECIDED, [B.ABSENT], B.UNCLAIMED),
-        (BallotTrigger.CALL, [B.UNCLAIMED], B.ENDED),
-        (BallotTrigger.COLLECTED, [B.UNCLAIMED], B.ENDED),
-        # Without rank 0, a rank fails alone.
-        (BallotTrigger.LEADER_LOST, [B.WORKING, B.ORPHANED], B.ORPHANED),
-        (BallotTrigger.LEADER_LOST, [B.VOTED], B.ENDED),
-        (BallotTrigger.LEADER_LOST, [B.ABSENT], B.UNCLAIMED),
-        (BallotTrigger.DRAINED, [B.ORPHANED], B.ENDED),
-        (BallotTrigger.HALT, [B.ORPHANED], B.WORKING),
-    ],
-)
+TS, TT = TallyState, TallyTrigger
 
 TALLY = Table(
     "group tally",
-    Tally.NEW,
+    TS.NEW,
     [
-        (TallyTrigger.OPEN, [Tally.NEW], Tally.COUNTING),
-        (TallyTrigger.VOTE, [Tally.COUNTING, Tally.HALTING], STAY),
-        (TallyTrigger.FAIL, [Tally.COUNTING, Tally.HALTING], Tally.HALTING),
-        (TallyTrigger.ALL_IN, [Tally.COUNTING, Tally.HALTING], Tally.ENDED),
+        (TT.OPEN, [TS.NEW], TS.COUNTING),
+        (TT.VOTE, [TS.COUNTING, TS.HALTING], STAY),
+        (TT.FAIL, [TS.COUNTING, TS.HALTING], TS.HALTING),
+        (TT.ALL_IN, [TS.COUNTING, TS.HALTING], TS.ENDED),
     ],
 )
 
-SEAT = Table(
-    "group seat",
-    Seat.EMPTY,
+
+class MemberState(StrEnum):
+    UNJOINED = auto()
+    ASKED = auto()  # by rank 0, to join
+    JOINED = auto()  # for as long as one link lasts
+
+
+class MemberTrigger(StrEnum):
+    ASK = auto()
+    JOIN = auto()
+    LOST = auto()
+
+
+MS, MT = MemberState, MemberTrigger
+
+MEMBER = Table(
+    "group member",
+    MS.UNJOINED,
     [
-        (SeatTrigger.SUMMON, [Seat.EMPTY], Seat.SUMMONED),
-        (SeatTrigger.ENROL, [Seat.EMPTY, Seat.SUMMONED], Seat.TAKEN),
-        (SeatTrigger.LOST, [Seat.SUMMONED, Seat.TAKEN], Seat.EMPTY),
+        (MT.ASK, [MS.UNJOINED], MS.ASKED),
+        (MT.JOIN, [MS.UNJOINED, MS.ASKED], MS.JOINED),
+        (MT.LOST, [MS.ASKED, MS.JOINED], MS.UNJOINED),
     ],
 )

@@ -1,7 +1,8 @@
-"""The two ends of a link. They differ only in how they come up; after that either may do anything.
+"""The two ends of a link, and a caller's request to make or end a batch of links.
 
-A graceful unlink is an exchange of notices. Neither end starts a transfer after its own notice, so once
-the leaving end has the other's, it knows of every transfer that it must wait for.
+The ends differ only in how they come up; after that either may do anything. A graceful unlink is an exchange
+of notices. Neither end starts a transfer after its own notice, so once the leaving end has the other's, it
+knows of every transfer that it must wait for.
 """
 
 from enum import StrEnum, auto
@@ -36,8 +37,8 @@ class LinkTrigger(StrEnum):
     NO_ANSWER = auto()
     IDLE = auto()
     GOODBYE = auto()
-    PATH_BROKE = auto()
-    LOST = auto()
+    DATA_LOST = auto()  # its data connection has broken
+    LOST = auto()  # its control connection has
     SILENCE = auto()
     VIOLATION = auto()
     FORCE = auto()
@@ -59,7 +60,7 @@ _EITHER_END: list[tuple[LinkTrigger, tuple[LinkState, ...], LinkState | str]] = 
     (T.NOTICE, (S.DRAINING, S.FAILING), STAY),
     (T.NO_ANSWER, (S.LEAVING,), S.DRAINING),
     (T.IDLE, (S.DRAINING,), S.CLOSED),
-    (T.PATH_BROKE, _WORKING, S.FAILING),
+    (T.DATA_LOST, _WORKING, S.FAILING),
     (T.GOODBYE, UP, S.CLOSED),
     (T.LOST, UP, S.CLOSED),
     (T.SILENCE, _WORKING, S.CLOSED),
@@ -100,5 +101,33 @@ SERVER_LINK = Table(
         (T.ADMIT, (S.NEW,), S.LINKED),
         (T.TURN_AWAY, (S.NEW,), S.CLOSED),
         *_EITHER_END,
+    ],
+)
+
+
+class LinkRequestState(StrEnum):
+    PENDING = auto()
+    ENDED = auto()
+
+
+class LinkRequestTrigger(StrEnum):
+    PEER_SETTLED = auto()
+    LOOKED_UP = auto()
+    ALL_SETTLED = auto()
+    DEADLINE = auto()
+    CANCEL = auto()
+
+
+RS, RT = LinkRequestState, LinkRequestTrigger
+
+LINK_REQUEST = Table(
+    "link request",
+    RS.PENDING,
+    [
+        (RT.PEER_SETTLED, [RS.PENDING], STAY),
+        (RT.LOOKED_UP, [RS.PENDING], STAY),
+        (RT.ALL_SETTLED, [RS.PENDING], RS.ENDED),
+        (RT.DEADLINE, [RS.PENDING], RS.ENDED),
+        (RT.CANCEL, [RS.PENDING], RS.ENDED),
     ],
 )

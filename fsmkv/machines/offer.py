@@ -1,7 +1,8 @@
-"""The sending side of a transfer, and what is known of a key before and after it is offered.
+"""The sending side of a transfer: the offer, each of its readers, and what is known of a key not on offer.
 
-Only SERVING can confirm a read, so an ended offer refuses confirmation. Every ending passes
-through STOPPING, which waits for this engine's own sends and never for a reader.
+Only a SERVING offer confirms, and only to a reader that has had the last grant. An offer that ends dismisses
+its readers, and so confirms no more. Every ending passes through STOPPING, which waits for this engine's own
+sends and never for a reader.
 """
 
 from enum import StrEnum, auto
@@ -11,90 +12,152 @@ from fsmkv.machines.table import STAY, Table
 
 class OfferState(StrEnum):
     NEW = auto()
-    AWAITED = auto()  # readers came before the offer
-    DECLINED = auto()  # a decline came before the offer
     WRITING = auto()  # until the last ready()
     OFFERED = auto()  # with no reader to renew the lease
     SERVING = auto()
     STOPPING = auto()
-    REMEMBERED = auto()  # failed or refused, so that a late reader fails at once
-    FORGOTTEN = auto()
+    ENDED = auto()
 
 
 class OfferTrigger(StrEnum):
     OFFER = auto()
     READY = auto()
     WRITTEN = auto()
-    WANT = auto()
-    FOLLOW = auto()
-    FETCH = auto()
-    CONFIRM = auto()
-    READER_LEFT = auto()
+    ATTENDED = auto()  # it has a reader
     UNATTENDED = auto()
-    RELEASED = auto()
+    CONFIRM = auto()
+    SENT = auto()
+    RELEASED = auto()  # every rank has confirmed
     READER_FAILED = auto()
-    LINK_LOST = auto()
+    GRACE_OUT = auto()  # a reader failed before it had a grant, and has not asked again
     DECLINE = auto()
+    REJECT = auto()  # a destination cannot take the push
+    LINK_LOST = auto()
     REFUSE = auto()
     CANCEL = auto()
     DEADLINE = auto()
     LEASE_OUT = auto()
-    GRACE_OUT = auto()  # a reader failed before it had a grant, and has not asked again
-    SENT = auto()
-    SUCCEEDED = auto()
-    WANTED_AGAIN = auto()
-    FAILED = auto()
-    FORGET = auto()
+    SEND_FAILED = auto()
+    FENCE_FAILED = auto()
+    STOPPED = auto()
 
 
-S, T = OfferState, OfferTrigger
-_UNOFFERED = (S.NEW, S.AWAITED, S.DECLINED, S.REMEMBERED)
-OPEN = (S.WRITING, S.OFFERED, S.SERVING)
+OS, OT = OfferState, OfferTrigger
+OPEN = (OS.WRITING, OS.OFFERED, OS.SERVING)
 
 OFFER = Table(
     "offer",
-    S.NEW,
+    OS.NEW,
     [
-        (T.OFFER, _UNOFFERED, S.WRITING),
-        (T.READY, OPEN, STAY),
-        (T.WRITTEN, [S.WRITING], S.OFFERED),
-        # Readers come and go.
-        (T.WANT, [S.NEW], S.AWAITED),
-        (T.WANT, [S.OFFERED], S.SERVING),
-        (T.WANT, [S.AWAITED, S.DECLINED, S.WRITING, S.SERVING, S.STOPPING, S.REMEMBERED], STAY),
-        (T.FOLLOW, [S.WRITING, S.SERVING], STAY),
-        (T.FETCH, [S.WRITING, S.SERVING], STAY),
-        (T.SENT, [*OPEN, S.STOPPING], STAY),
-        (T.CONFIRM, [S.SERVING], STAY),
-        (T.READER_LEFT, [S.AWAITED, S.WRITING, S.SERVING, S.STOPPING], STAY),
-        (T.UNATTENDED, [S.AWAITED], S.FORGOTTEN),
-        (T.UNATTENDED, [S.SERVING], S.OFFERED),
-        # Endings.
-        (T.RELEASED, [S.OFFERED, S.SERVING], S.STOPPING),
-        (T.READER_FAILED, [S.WRITING, S.SERVING], S.STOPPING),
-        (T.LINK_LOST, OPEN, S.STOPPING),
-        (T.DECLINE, OPEN, S.STOPPING),
-        (T.REFUSE, OPEN, S.STOPPING),
-        (T.CANCEL, OPEN, S.STOPPING),
-        (T.DEADLINE, OPEN, S.STOPPING),
-        (T.LEASE_OUT, [S.OFFERED, S.SERVING], S.STOPPING),
-        (T.GRACE_OUT, OPEN, S.STOPPING),
-        (T.SUCCEEDED, [S.STOPPING], S.FORGOTTEN),
-        (T.WANTED_AGAIN, [S.STOPPING], S.AWAITED),
-        (T.FAILED, [S.STOPPING], S.REMEMBERED),
-        # Either side may back out early.
-        (T.DECLINE, _UNOFFERED, S.DECLINED),
-        (T.REFUSE, [S.NEW, S.AWAITED, S.REMEMBERED], S.REMEMBERED),
-        (T.REFUSE, [S.DECLINED], STAY),
-        (T.FORGET, [S.DECLINED, S.REMEMBERED], S.FORGOTTEN),
+        (OT.OFFER, [OS.NEW], OS.WRITING),
+        (OT.READY, OPEN, STAY),
+        (OT.WRITTEN, [OS.WRITING], OS.OFFERED),
+        (OT.ATTENDED, [OS.OFFERED], OS.SERVING),
+        (OT.UNATTENDED, [OS.SERVING], OS.OFFERED),
+        (OT.CONFIRM, [OS.SERVING], STAY),
+        (OT.SENT, [*OPEN, OS.STOPPING], STAY),
+        # The other side ends it.
+        (OT.RELEASED, [OS.OFFERED, OS.SERVING], OS.STOPPING),
+        (OT.READER_FAILED, OPEN, OS.STOPPING),
+        (OT.GRACE_OUT, OPEN, OS.STOPPING),
+        (OT.DECLINE, OPEN, OS.STOPPING),
+        (OT.REJECT, OPEN, OS.STOPPING),
+        (OT.LINK_LOST, OPEN, OS.STOPPING),
+        # This side does.
+        (OT.REFUSE, OPEN, OS.STOPPING),
+        (OT.CANCEL, OPEN, OS.STOPPING),
+        (OT.DEADLINE, OPEN, OS.STOPPING),
+        (OT.LEASE_OUT, [OS.OFFERED, OS.SERVING], OS.STOPPING),
+        (OT.SEND_FAILED, OPEN, OS.STOPPING),
+        (OT.FENCE_FAILED, [OS.WRITING], OS.STOPPING),
+        (OT.STOPPED, [OS.STOPPING], OS.ENDED),
         # Late and repeated events.
-        (T.READY, [S.STOPPING], STAY),
-        (T.CANCEL, [S.STOPPING], STAY),
-        (T.DECLINE, [S.STOPPING], STAY),
-        (T.REFUSE, [S.STOPPING], STAY),
-        (T.FOLLOW, [S.FORGOTTEN], STAY),
-        (T.FETCH, [S.FORGOTTEN], STAY),
-        (T.CONFIRM, [S.FORGOTTEN], STAY),
-        (T.READER_LEFT, [S.FORGOTTEN], STAY),
+        (OT.READY, [OS.STOPPING], STAY),
+        (OT.DECLINE, [OS.STOPPING], STAY),
+        (OT.REFUSE, [OS.STOPPING], STAY),
+        (OT.CANCEL, [OS.STOPPING], STAY),
+    ],
+)
+
+
+class ReaderState(StrEnum):
+    NEW = auto()
+    WAITING = auto()  # for the key to be offered
+    CONTENDING = auto()  # its rank's place is taken, perhaps by an attempt that is about to withdraw
+    READING = auto()  # it has a grant, and more will be written
+    FINISHING = auto()  # it has the last grant
+    ENDED = auto()
+
+
+class ReaderTrigger(StrEnum):
+    WAIT = auto()
+    CONTEND = auto()
+    GRANT = auto()
+    LAST_GRANT = auto()
+    FOLLOW = auto()
+    FETCH = auto()
+    CONFIRM = auto()
+    LEAVE = auto()  # it has withdrawn or retracted, or lost its link
+    DISMISS = auto()  # this end tells it that it will not be served
+
+
+RS, RT = ReaderState, ReaderTrigger
+GRANTED = (RS.READING, RS.FINISHING)
+_UNGRANTED = (RS.NEW, RS.WAITING, RS.CONTENDING)
+
+READER = Table(
+    "reader",
+    RS.NEW,
+    [
+        (RT.WAIT, [RS.NEW], RS.WAITING),
+        (RT.CONTEND, [RS.NEW, RS.WAITING], RS.CONTENDING),
+        (RT.GRANT, [*_UNGRANTED, RS.READING], RS.READING),
+        (RT.LAST_GRANT, [*_UNGRANTED, RS.READING], RS.FINISHING),
+        (RT.FOLLOW, GRANTED, STAY),
+        (RT.FETCH, GRANTED, STAY),
+        (RT.CONFIRM, [RS.FINISHING], RS.ENDED),
+        (RT.LEAVE, [RS.WAITING, RS.CONTENDING, *GRANTED], RS.ENDED),
+        (RT.DISMISS, [RS.WAITING, RS.CONTENDING, *GRANTED], RS.ENDED),
+        # What it said before it heard of its dismissal.
+        (RT.FOLLOW, [RS.ENDED], STAY),
+        (RT.FETCH, [RS.ENDED], STAY),
+        (RT.CONFIRM, [RS.ENDED], STAY),
+        (RT.LEAVE, [RS.ENDED], STAY),
+    ],
+)
+
+
+class KeyState(StrEnum):
+    NEW = auto()
+    AWAITED = auto()  # readers came before the offer
+    DECLINED = auto()  # a decline came before the offer
+    REMEMBERED = auto()  # failed or refused, so that a late reader fails at once
+    FORGOTTEN = auto()
+
+
+class KeyTrigger(StrEnum):
+    WANT = auto()
+    UNATTENDED = auto()
+    DECLINE = auto()
+    REFUSE = auto()
+    OFFER_FAILED = auto()
+    OFFER = auto()  # which takes over its readers, or its decline
+    FORGET = auto()
+
+
+KS, KT = KeyState, KeyTrigger
+
+KEY = Table(
+    "key",
+    KS.NEW,
+    [
+        (KT.WANT, [KS.NEW, KS.AWAITED], KS.AWAITED),
+        (KT.UNATTENDED, [KS.AWAITED], KS.FORGOTTEN),
+        (KT.DECLINE, [KS.NEW, KS.AWAITED, KS.DECLINED, KS.REMEMBERED], KS.DECLINED),
+        (KT.REFUSE, [KS.NEW, KS.AWAITED, KS.REMEMBERED], KS.REMEMBERED),
+        (KT.REFUSE, [KS.DECLINED], STAY),
+        (KT.OFFER_FAILED, [KS.NEW], KS.REMEMBERED),
+        (KT.OFFER, [KS.AWAITED, KS.DECLINED, KS.REMEMBERED], KS.FORGOTTEN),
+        (KT.FORGET, [KS.DECLINED, KS.REMEMBERED], KS.FORGOTTEN),
     ],
 )

@@ -1,6 +1,6 @@
-"""The receiving side of a transfer, from one source or from many.
+"""The receiving side of a transfer: the pull, each of its sources, and a push that waits to be expected.
 
-Two rules shape the table. Success is reached only through CONFIRMING, which follows the copy. And no
+Two rules shape the pull's table. Success is reached only through CONFIRMING, which follows the copy. And no
 row leads from COPYING to ENDED until the copy has stopped, so an outcome hands the blocks back.
 """
 
@@ -26,12 +26,11 @@ class PullTrigger(StrEnum):
     READY = auto()
     GRANT = auto()
     COPY = auto()
-    PART_COPIED = auto()  # a job has ended, and another still runs
-    COPIED = auto()
-    COPY_FAILED = auto()
+    COPIED = auto()  # no job runs any longer
     CONFIRM = auto()
-    PART_CONFIRMED = auto()  # by one source, and another has yet to
-    CONFIRMED = auto()
+    CONFIRMED = auto()  # by the last of its sources
+    COPY_FAILED = auto()
+    FENCE_FAILED = auto()
     MISMATCH = auto()
     CANCEL = auto()
     DEADLINE = auto()
@@ -39,47 +38,139 @@ class PullTrigger(StrEnum):
     LINK_LOST = auto()
 
 
-S, T = PullState, PullTrigger
-_AT_REST = (S.ASKING, S.MATCHED, S.CONFIRMING)
-_OVER = (S.DRAINING, S.ENDED)
+PS, PT = PullState, PullTrigger
+_AT_REST = (PS.ASKING, PS.MATCHED, PS.CONFIRMING)
 
 PULL = Table(
     "pull",
-    S.NEW,
+    PS.NEW,
     [
-        (T.EXPECT, [S.NEW], S.EXPECTING),
-        (T.ASK, [S.NEW, S.EXPECTING], S.ASKING),
-        (T.ASK, [S.ASKING, S.MATCHED, S.COPYING], STAY),
-        (T.GRANT, [S.ASKING], S.MATCHED),
-        (T.GRANT, [S.MATCHED, S.COPYING], STAY),
-        (T.READY, [S.EXPECTING, S.COPYING, *_AT_REST], STAY),
-        (T.COPY, [S.MATCHED], S.COPYING),
-        (T.COPY, [S.COPYING], STAY),
-        (T.PART_COPIED, [S.COPYING, S.DRAINING], STAY),
-        (T.COPIED, [S.COPYING], S.MATCHED),
-        (T.CONFIRM, [S.MATCHED], S.CONFIRMING),
-        (T.PART_CONFIRMED, [S.CONFIRMING], STAY),
-        (T.CONFIRMED, [S.CONFIRMING], S.ENDED),
+        (PT.EXPECT, [PS.NEW], PS.EXPECTING),
+        (PT.ASK, [PS.NEW, PS.EXPECTING], PS.ASKING),
+        (PT.ASK, [PS.ASKING, PS.MATCHED, PS.COPYING], STAY),
+        (PT.GRANT, [PS.ASKING], PS.MATCHED),
+        (PT.GRANT, [PS.MATCHED, PS.COPYING], STAY),
+        (PT.READY, [PS.EXPECTING, PS.COPYING, *_AT_REST], STAY),
+        (PT.COPY, [PS.MATCHED], PS.COPYING),
+        (PT.COPY, [PS.COPYING], STAY),
+        (PT.COPIED, [PS.COPYING], PS.MATCHED),
+        (PT.CONFIRM, [PS.MATCHED], PS.CONFIRMING),
+        (PT.CONFIRMED, [PS.CONFIRMING], PS.ENDED),
         # Failures with no copy running end at once.
-        (T.MISMATCH, [S.ASKING, S.MATCHED], S.ENDED),
-        (T.CANCEL, [S.EXPECTING, *_AT_REST], S.ENDED),
-        (T.DEADLINE, [S.EXPECTING, *_AT_REST], S.ENDED),
-        (T.OFFER_ENDED, _AT_REST, S.ENDED),
-        (T.LINK_LOST, [S.NEW, *_AT_REST], S.ENDED),
+        (PT.FENCE_FAILED, [PS.EXPECTING, PS.ASKING, PS.MATCHED], PS.ENDED),
+        (PT.MISMATCH, [PS.ASKING, PS.MATCHED], PS.ENDED),
+        (PT.CANCEL, [PS.EXPECTING, *_AT_REST], PS.ENDED),
+        (PT.DEADLINE, [PS.EXPECTING, *_AT_REST], PS.ENDED),
+        (PT.OFFER_ENDED, _AT_REST, PS.ENDED),
+        (PT.LINK_LOST, [PS.NEW, *_AT_REST], PS.ENDED),
         # Otherwise the copy is stopped first.
-        (T.MISMATCH, [S.COPYING], S.DRAINING),
-        (T.CANCEL, [S.COPYING], S.DRAINING),
-        (T.DEADLINE, [S.COPYING], S.DRAINING),
-        (T.OFFER_ENDED, [S.COPYING], S.DRAINING),
-        (T.LINK_LOST, [S.COPYING], S.DRAINING),
-        (T.COPY_FAILED, [S.COPYING], S.DRAINING),
-        (T.COPIED, [S.DRAINING], S.ENDED),
+        (PT.COPY_FAILED, [PS.COPYING], PS.DRAINING),
+        (PT.FENCE_FAILED, [PS.COPYING], PS.DRAINING),
+        (PT.MISMATCH, [PS.COPYING], PS.DRAINING),
+        (PT.CANCEL, [PS.COPYING], PS.DRAINING),
+        (PT.DEADLINE, [PS.COPYING], PS.DRAINING),
+        (PT.OFFER_ENDED, [PS.COPYING], PS.DRAINING),
+        (PT.LINK_LOST, [PS.COPYING], PS.DRAINING),
+        (PT.COPIED, [PS.DRAINING], PS.ENDED),
         # Late and repeated events.
-        (T.READY, [S.DRAINING], STAY),
-        (T.CANCEL, [S.DRAINING], STAY),
-        (T.GRANT, _OVER, STAY),
-        (T.OFFER_ENDED, _OVER, STAY),
-        (T.CONFIRMED, [S.ENDED], STAY),
-        (T.LINK_LOST, [S.DRAINING], STAY),
+        (PT.READY, [PS.DRAINING], STAY),
+        (PT.CANCEL, [PS.DRAINING], STAY),
+        (PT.LINK_LOST, [PS.DRAINING], STAY),
+        (PT.GRANT, [PS.DRAINING, PS.ENDED], STAY),
+        (PT.OFFER_ENDED, [PS.DRAINING, PS.ENDED], STAY),
+        (PT.CONFIRMED, [PS.ENDED], STAY),
+    ],
+)
+
+
+class SourceState(StrEnum):
+    NEW = auto()
+    LINKING = auto()  # its Want waits for the link to come up
+    ASKING = auto()  # for a grant
+    RETRACTED = auto()  # its link is failing, and it will ask again on another
+    GRANTED = auto()  # until either side declares more
+    COPYING = auto()
+    COPIED = auto()  # all that is wanted of it so far
+    CONFIRMING = auto()
+    STOPPING = auto()  # the pull has failed, but a job still reads from here
+    ENDED = auto()
+
+
+class SourceTrigger(StrEnum):
+    AWAIT_LINK = auto()
+    ASK = auto()
+    RETRACT = auto()
+    MOVE = auto()  # to another link
+    GRANT = auto()  # the first
+    COPY = auto()
+    JOBS_ENDED = auto()
+    NOTHING_LEFT = auto()
+    MORE_WANTED = auto()  # the range has grown, or it was chosen for heads that no other source holds
+    CONFIRM = auto()
+    CONFIRMED = auto()
+    PULL_FAILED = auto()
+
+
+SS, ST = SourceState, SourceTrigger
+
+PULL_SOURCE = Table(
+    "pull source",
+    SS.NEW,
+    [
+        (ST.AWAIT_LINK, [SS.NEW], SS.LINKING),
+        (ST.ASK, [SS.NEW, SS.LINKING], SS.ASKING),
+        # Until it is granted, it can outlive its link.
+        (ST.RETRACT, [SS.ASKING], SS.RETRACTED),
+        (ST.MOVE, [SS.ASKING, SS.RETRACTED], SS.NEW),
+        (ST.GRANT, [SS.ASKING], SS.GRANTED),
+        (ST.COPY, [SS.GRANTED], SS.COPYING),
+        (ST.COPY, [SS.COPYING], STAY),
+        (ST.JOBS_ENDED, [SS.COPYING], SS.GRANTED),
+        (ST.NOTHING_LEFT, [SS.GRANTED], SS.COPIED),
+        (ST.MORE_WANTED, [SS.COPIED], SS.GRANTED),
+        (ST.CONFIRM, [SS.COPIED], SS.CONFIRMING),
+        (ST.CONFIRMED, [SS.CONFIRMING], SS.ENDED),
+        (
+            ST.PULL_FAILED,
+            [SS.LINKING, SS.ASKING, SS.RETRACTED, SS.GRANTED, SS.COPIED, SS.CONFIRMING],
+            SS.ENDED,
+        ),
+        (ST.PULL_FAILED, [SS.COPYING], SS.STOPPING),
+        (ST.JOBS_ENDED, [SS.STOPPING], SS.ENDED),
+    ],
+)
+
+
+class InvitationState(StrEnum):
+    NEW = auto()
+    INVITED = auto()  # until the caller expects the key
+    UNWANTED = auto()  # the caller's group has failed the request, so only a retry could expect it
+    REVOKED = auto()  # the push has failed, and a late expect will ask the source why
+    ENDED = auto()
+
+
+class InvitationTrigger(StrEnum):
+    INVITE = auto()
+    EXPECT = auto()
+    PUSH_FAILED = auto()
+    GROUP_FAILED = auto()
+    DROP = auto()  # it stands for nothing now: the push is over or superseded, or its link is lost
+
+
+IS, IT = InvitationState, InvitationTrigger
+_HELD = (IS.INVITED, IS.UNWANTED, IS.REVOKED)
+
+INVITATION = Table(
+    "invitation",
+    IS.NEW,
+    [
+        (IT.INVITE, [IS.NEW], IS.INVITED),
+        (IT.EXPECT, _HELD, IS.ENDED),
+        (IT.DROP, _HELD, IS.ENDED),
+        # Once both ends have failed the request, a memory of that could only spoil a retry.
+        (IT.PUSH_FAILED, [IS.INVITED], IS.REVOKED),
+        (IT.PUSH_FAILED, [IS.UNWANTED], IS.ENDED),
+        (IT.GROUP_FAILED, [IS.INVITED, IS.UNWANTED], IS.UNWANTED),
+        (IT.GROUP_FAILED, [IS.REVOKED], IS.ENDED),
     ],
 )

@@ -1,18 +1,19 @@
 """What the checks ask of a run's steps, and of a core's records. Nothing else in `testing` reads records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from fsmkv.entities.events import Event
 from fsmkv.entities.messages import Forget, TurnAway
 from fsmkv.entities.outcome import Status
-from fsmkv.entities.records import Core, Link, Offer, Pull, Settings
+from fsmkv.entities.records import Core, Offer, Pull, Settings
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout.extent import Extent
 from fsmkv.machines import TABLES_BY_NAME
 from fsmkv.machines.link import LinkTrigger
-from fsmkv.machines.offer import OfferState
+from fsmkv.machines.pull import InvitationState
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.world import is_corruption, message_in
@@ -104,18 +105,25 @@ def _require_no_false_accusation(header: Header, entries: list[Entry]) -> None:
 
 # A core's records.
 
-_MEMORIES = (OfferState.DECLINED, OfferState.REMEMBERED)
-
 
 def keys(core: Core) -> dict[RecordId, str]:
     """Of each record that has one."""
-    kinds = core.offers, core.pulls, core.copies
-    return {(record.table.name, record.id): record.key for records in kinds for record in records.values()}
+    return {(record.table.name, record.id): key for record, key in _keyed(core)}
 
 
 def states(core: Core) -> dict[RecordId, StrEnum]:
-    records: list[Link | Offer | Pull] = [*core.links.values(), *core.offers.values(), *core.pulls.values()]
+    records = [core.shutdown, *core.links.values(), *(record for record, _ in _keyed(core))]
     return {(record.table.name, record.id): record.state for record in records}
+
+
+def _keyed(core: Core) -> Iterator[tuple[Any, str]]:
+    for by_key in core.offers, core.keys, core.pulls, core.copies:
+        yield from ((record, key) for key, record in by_key.items())
+    for link in core.links.values():
+        yield from ((record, record.key) for record in link.readers.values())
+        yield from ((record, key) for key, record in link.invitations.items())
+    for pull in core.pulls.values():
+        yield from ((source, pull.key) for source in pull.sources.values())
 
 
 def open_operations(core: Core) -> dict[int, str]:
@@ -139,17 +147,18 @@ def longest_silence(core: Core) -> float:
 
 def held_for_work(core: Core) -> list[str]:
     """What a core holds beyond its links, their timers, and memories that will lapse."""
-    offers = [offer for offer in core.offers.values() if offer.state not in _MEMORIES]
-    invitations = [each for held in core.invitations.values() for each in held.values() if not each.revoked]
-    memories = len(core.offers) - len(offers) + core.invited - len(invitations)
+    invitations = [each for held in core.invitations.values() for each in held.values()]
+    invitations = [each for each in invitations if each.state is not InvitationState.REVOKED]
+    memories = len(core.remembered) + core.invited - len(invitations)
     links = core.links.values()
     return _present(
         {
             "an operation": core.operations,
             "a job": core.jobs,
             "a fence": core.fences,
-            "an offer": offers or core.offers.keys() != core.remembered.keys(),
-            "a pull": core.pulls or any(link.feeds for link in links),
+            "an offer": core.offers,
+            "an awaited key": core.keys.keys() != core.remembered.keys(),
+            "a pull": core.pulls or any(link.sources for link in links),
             "a push": any(link.pushes for link in links),
             "a copy": core.copies,
             "a reader": core.readers or any(link.readers for link in links),
@@ -168,10 +177,10 @@ def held_for_peers(core: Core) -> list[str]:
 
 def held_until_it_lapses(core: Core) -> list[str]:
     """What goes with time, once nothing is open and the links are sound."""
-    has_requests = core.unclaimed or any(group.ballots or group.tallies for group in core.groups.values())
+    has_requests = core.unclaimed or any(group.is_busy for group in core.groups.values())
     return _present(
         {
-            "a memory": core.offers or core.remembered or core.invitations or core.invited,
+            "a memory": core.keys or core.remembered or core.invitations or core.invited,
             "a group's request": has_requests,
             "a link that is not up": core.links_coming_up,
             "other than one timer a link": len(core.timers) != len(core.links),

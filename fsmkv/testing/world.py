@@ -93,9 +93,9 @@ class Process:
         symptom: Literal["silent", "refused"] = "silent" if is_silent else "refused"
         self.submit(events.DialFailed(dial.link, status, cause, symptom))
 
-    def end_job(self, job: Job, failure: str | None = None) -> None:
+    def end_job(self, job: Job, failure: str | None = None, *, is_local: bool = False) -> None:
         del self.jobs[job.number]
-        self.submit(events.JobEnded(job.number, failure))
+        self.submit(events.JobEnded(job.number, failure, is_local))
 
     def pass_fence(self, fence: int, failure: str | None = None) -> None:
         self.answer(events.FencePassed(fence, failure))

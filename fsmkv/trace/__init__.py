@@ -3,13 +3,13 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-__all__ = ["Breach", "Divergence", "NotATraceError", "Process", "Replay", "Stay", "Story", "replay"]
+__all__ = ["Breach", "Divergence", "NotATraceError", "Part", "Process", "Replay", "Stay", "Story", "replay"]
 
 if TYPE_CHECKING:
     from fsmkv.trace.check import Breach
     from fsmkv.trace.reader import NotATraceError
     from fsmkv.trace.rerun import Divergence, Process, Replay, replay
-    from fsmkv.trace.story import Stay, Story
+    from fsmkv.trace.story import Part, Stay, Story
 else:
     _HOMES = {
         "Breach": "check",
@@ -17,6 +17,7 @@ else:
         "NotATraceError": "reader",
         "Process": "rerun",
         "Replay": "rerun",
+        "Part": "story",
         "Stay": "story",
         "Story": "story",
         "replay": "rerun",

@@ -5,7 +5,7 @@ table or a record, since those always agree with themselves.
 """
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,13 +13,12 @@ import attrs
 
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
-from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Retract, Want, Withdraw
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.trace.format import FINAL_STATES, Entry, Header
+from fsmkv.trace.pairing import Pairing
 
-# The names of the invariants, and the record of one that was broken.
-
+MAX_BREACHES = 1000
 
 ONE_OUTCOME = "One outcome"
 RIGHT_BYTES = "Success means the right bytes"
@@ -49,11 +48,30 @@ def jump(machine: str, entity: int, source: str, was: str) -> str:
     return f"{machine} {entity} stepped from {source.upper()} while it was in {was.upper()}"
 
 
-# What the check of an engine notes of each open operation.
+class Checker:
+    """Checks several engines: each alone, and what they said to each other."""
+
+    def __init__(self) -> None:
+        self.breaches: list[Breach] = []
+        self.pairing = Pairing()
+
+    def add_engine(self, header: Header, name: str = "") -> "EngineCheck":
+        """Start on one engine. Do so for all before they talk to each other."""
+        return EngineCheck(header, name or header.address, self.pairing, self.note)
+
+    def finish(self) -> list[Breach]:
+        self.pairing.finish()
+        return self.breaches
+
+    def note(self, breach: Breach) -> None:
+        if len(self.breaches) < MAX_BREACHES:
+            self.breaches.append(breach)
 
 
 @attrs.define
-class Account:
+class _Account:
+    """What the check notes of an open operation."""
+
     key: str
     call: Any = None  # None if it began before the trace did, and then less can be checked
     deadline: float = math.inf
@@ -68,7 +86,7 @@ class Account:
     sources: int = 0  # that were asked
 
     def was_granted(self, job: effects.Read | effects.Send) -> bool:
-        return all(_is_written(walk, self.grants.get(job.link)) for walk in job.sources)
+        return all(_is_written(plan, self.grants.get(job.link)) for plan in job.sources)
 
     def flaw_in_success(self, outcome: Outcome) -> str | None:
         """Why a pull had no right to this OK."""
@@ -85,262 +103,17 @@ class Account:
         return None if cells == self.cells else f"after reading {self.cells} of {cells} cells"
 
 
-def _is_written(walk: CopyPlan, grant: messages.Grant | None) -> bool:
+def _is_written(plan: CopyPlan, grant: messages.Grant | None) -> bool:
     return grant is not None and any(
-        source.cache == walk.cache
-        and source.start <= walk.start
+        source.cache == plan.cache
+        and source.start <= plan.start
         and (
-            (source.end is None or walk.end <= source.end)
+            (source.end is None or plan.end <= source.end)
             if grant.final
-            else all(view < len(source.marks) and walk.end <= source.marks[view] for view in walk.views)
+            else all(view < len(source.marks) and plan.end <= source.marks[view] for view in plan.views)
         )
         for source in grant.sources
     )
-
-
-# What one engine's entries can show of its groups' results.
-#
-# Rank 0 must tell every other rank what it announces, in the same step, and they must announce just what they
-# are told. A link keeps its order, so all then announce the same outcomes in the same order.
-
-
-class GroupCheck:
-    def __init__(self, header: Header, complain: Callable[[str], None]) -> None:
-        self._complain = complain
-        self._is_whole = header.first == 0  # else calls and votes may have come before the trace began
-        self._sizes: dict[str, int] = {}  # of the groups that it leads
-        self._parts: dict[int, Outcome | None] = {}  # how each open call's own transfer ended
-        self._ayes: Counter[tuple[str, str, str]] = Counter()
-
-    def see(self, entry: Entry) -> None:
-        event = entry.event
-        heard = getattr(event, "message", None)
-        if type(event) is events.GroupCalled and event.rank == 0:
-            self._sizes[event.group] = len(event.addresses)
-        elif type(heard) is messages.Join:
-            self._sizes.setdefault(heard.group, heard.ranks)
-        elif type(heard) is messages.Vote and heard.status is Status.OK:
-            self._ayes[_request(heard.group, heard.kind, heard.key)] += 1
-        elif isinstance(event, events.TransferCall) and event.group:
-            self._parts[event.operation] = None
-        for effect in entry.effects:
-            if type(effect) is effects.Report and effect.operation in self._parts:
-                self._parts[effect.operation] = effect.outcome
-            elif type(effect) is effects.Adopt:
-                self._parts.pop(effect.operation, None)
-            elif type(effect) is effects.Announce:
-                self._judge_own_part(effect)
-                self._judge_result(entry, effect, heard)
-            elif type(effect) is effects.Stopped and self._parts:
-                self._complain("the engine stopped with no outcome for a call on its group")
-
-    def _judge_own_part(self, announce: effects.Announce) -> None:
-        key, ok = announce.outcome.key, announce.outcome.ok
-        if announce.operation not in self._parts:
-            if self._is_whole and (announce.operation or ok):
-                self._complain(f"{key!r} was announced when it was not open")
-        elif (part := self._parts.pop(announce.operation)) is None:
-            self._complain(f"{key!r} was announced before this rank had drained")
-        elif ok and not part.ok:
-            self._complain(f"{key!r} succeeded though this rank's part had failed")
-
-    def _judge_result(self, entry: Entry, announce: effects.Announce, heard: object) -> None:
-        outcome = announce.outcome
-        request = _request(announce.group, outcome.kind, outcome.key)
-        ayes = self._ayes.pop(request, 0)
-        if announce.group in self._sizes:
-            others = self._sizes[announce.group] - 1
-            said = (effect.message for effect in entry.effects if type(effect) is effects.SendMessage)
-            told = [_status(message, request) for message in said].count(outcome.status)
-            if self._is_whole and outcome.ok and ayes < others:
-                self._complain(f"{outcome.key!r} succeeded with {ayes} of the other {others} ranks' votes")
-            elif told != others and outcome.status not in _ALONE:
-                self._complain(f"the result on {outcome.key!r} was told to {told} of {others} other ranks")
-        elif self._is_whole and outcome.status not in (_status(heard, request), *_ALONE):
-            self._complain(f"{outcome.key!r} ended {outcome.status} without rank 0's word")
-
-
-_ALONE = (Status.PEER_LOST, Status.CANCELLED)  # how a rank fails when it has lost another, or is closed
-
-
-def _request(group: str, kind: str, key: str) -> tuple[str, str, str]:
-    return group, {"push": "offer", "expect": "pull"}.get(kind, kind), key
-
-
-def _status(message: object, request: tuple[str, str, str]) -> Status | None:
-    if type(message) is messages.Decision and _request(message.group, message.kind, message.key) == request:
-        return message.status
-    return None
-
-
-# Pairs the two sides of each transfer by their messages, and checks that each heard what the other said.
-#
-# An attempt is named by its receiver's incarnation and pull number, so no clock is needed to pair them. One
-# with several sources has two halves for each.
-
-
-MAX_UNPAIRED_ATTEMPTS = 1 << 16
-
-# The attempt's name, the source's incarnation, and how often it has moved.
-_PairName = tuple[str, int, str, int]
-
-_FROM_THE_RECEIVER = {Want, Retract, Follow, Fetch, Confirm, Withdraw}
-_ABOUT_A_PULL = _FROM_THE_RECEIVER | {Grant, Confirmed, Ended}
-_LAST_WORDS = {Withdraw, Retract, Confirmed, Ended}
-
-
-@attrs.define(eq=False)
-class Half:
-    """One side's view of an attempt: a hash of each message, and the time."""
-
-    side: "Side"
-    peer: "Side"
-    name: _PairName
-    key: str
-    is_receiver: bool
-    said: list[tuple[int, float]] = attrs.Factory(list)
-    heard: list[tuple[int, float]] = attrs.Factory(list)
-    is_over: bool = False
-
-
-class Side:
-    """One engine's part in a pairing."""
-
-    def __init__(self, pairing: "Pairing", header: Header, complain: Callable[[str], None]) -> None:
-        self.header = header
-        self.complain = complain
-        self.lead = 0  # how many of its attempts wait for the peer's trace to catch up
-        self.is_finished = self.is_complete = False
-        self.first_pulls: dict[tuple[str, bool], int] = {}  # the first seen with each peer, in each role
-        self._pairing = pairing
-        self._peers = {each.link: each.peer.incarnation for each in header.links if each.peer}
-        self._open: dict[int, dict[tuple[bool, int], Half]] = {}
-
-    def see(self, entry: Entry) -> None:
-        event = entry.event
-        if type(event) is events.Received:
-            self._note(event.link, event.message, entry.time, said=False)
-        elif type(event) is events.Connected or type(event) is events.Accepted:
-            self._peers[event.link] = event.peer.incarnation
-        for effect in entry.effects:
-            if type(effect) is effects.SendMessage:
-                self._note(effect.link, effect.message, entry.time, said=True)
-            elif type(effect) is effects.Disconnect:
-                self._peers.pop(effect.link, None)
-                for half in self._open.pop(effect.link, {}).values():
-                    half.is_over = True
-                    self._pairing.hand_in(half)
-
-    def finish(self, *, is_closed: bool = False) -> None:
-        """There are no more entries. Unless the engine was closed, it may have said more than they show."""
-        if not self.is_finished:
-            for halves in self._open.values():
-                for half in halves.values():
-                    self._pairing.hand_in(half)
-            self._open.clear()
-            self.is_finished, self.is_complete = True, is_closed and self.header.first == 0
-            self._pairing.stop_waiting_for(self)
-
-    def _note(self, link: int, message: object, time: float, *, said: bool) -> None:
-        kind = type(message)
-        if kind not in _ABOUT_A_PULL or (peer := self._pairing.sides.get(self._peers.get(link, ""))) is None:
-            return
-        is_receiver, pull = said == (kind in _FROM_THE_RECEIVER), message.pull  # type: ignore[attr-defined]
-        halves = self._open.setdefault(link, {})
-        if isinstance(message, Want) and (is_receiver, pull) not in halves:
-            receiver, source = (self, peer) if is_receiver else (peer, self)
-            name = receiver.header.incarnation, pull, source.header.incarnation, message.moves
-            halves[is_receiver, pull] = Half(self, peer, name, message.key, is_receiver)
-            self.first_pulls.setdefault((peer.header.incarnation, is_receiver), pull)
-        if half := halves.get((is_receiver, pull)):
-            (half.said if said else half.heard).append((hash(message), time))
-            if kind in _LAST_WORDS:
-                half.is_over = True
-                self._pairing.hand_in(halves.pop((is_receiver, pull)))
-
-
-class Pairing:
-    def __init__(self) -> None:
-        self.sides: dict[str, Side] = {}
-        self.paired = 0
-        self._unpaired: OrderedDict[_PairName, Half] = OrderedDict()
-        self._least_delays: dict[tuple[str, str], float] = {}  # from one clock to another
-
-    def add_side(self, header: Header, complain: Callable[[str], None]) -> Side:
-        side = self.sides[header.incarnation] = Side(self, header, complain)
-        return side
-
-    def hand_in(self, half: Half) -> None:
-        if other := self._unpaired.pop(half.name, None):
-            other.side.lead -= 1
-            self.paired += 1
-            self._compare(half, other)
-            self._compare(other, half)
-        elif half.peer.is_finished:
-            self._judge_alone(half)
-        elif not _was_rotated_away(half):
-            self._unpaired[half.name] = half
-            half.side.lead += 1
-            if len(self._unpaired) > MAX_UNPAIRED_ATTEMPTS:
-                self._unpaired.popitem(last=False)[1].side.lead -= 1
-
-    def stop_waiting_for(self, side: Side) -> None:
-        for half in [half for half in self._unpaired.values() if half.peer is side]:
-            del self._unpaired[half.name]
-            half.side.lead -= 1
-            self._judge_alone(half)
-
-    def finish(self) -> None:
-        for side in self.sides.values():
-            side.finish()
-
-    def clock_offsets(self) -> dict[str, float]:
-        """What to add to each engine's times so that, on one axis, no message precedes its sending.
-
-        Wall clocks are trusted unless the messages contradict them. Then the quickest message each way is
-        taken to have been equally quick.
-        """
-        by_wall = {name: side.header.wall_time - side.header.time for name, side in self.sides.items()}
-        offsets: dict[str, float] = {}
-        for root in self.sides:
-            placed = [] if root in offsets else [root]
-            offsets.setdefault(root, by_wall[root])
-            for here in placed:  # grows as it is read
-                for there in self.sides:
-                    forth, back = self._least_delays.get((here, there)), self._least_delays.get((there, here))
-                    if there not in offsets and forth is not None and back is not None:
-                        shift = by_wall[there] - by_wall[here]
-                        shift = shift if -forth <= shift <= back else (back - forth) / 2
-                        offsets[there] = offsets[here] + shift
-                        placed.append(there)
-        return offsets
-
-    def _compare(self, speaker: Half, hearer: Half) -> None:
-        way = speaker.side.header.incarnation, hearer.side.header.incarnation
-        agreed = not (speaker.is_over and len(hearer.heard) > len(speaker.said))
-        for (said, said_at), (heard, heard_at) in zip(speaker.said, hearer.heard, strict=False):
-            agreed &= said == heard
-            self._least_delays[way] = min(self._least_delays.get(way, math.inf), heard_at - said_at)
-        if not agreed:
-            _complain(hearer)
-
-    def _judge_alone(self, half: Half) -> None:
-        if half.heard and half.peer.is_complete:
-            _complain(half)
-
-
-def _was_rotated_away(half: Half) -> bool:
-    """Whether the peer's trace begins after this attempt. Pull numbers rise."""
-    first = half.peer.first_pulls.get((half.side.header.incarnation, not half.is_receiver), 0)
-    return half.peer.header.first > 0 and half.name[1] < first
-
-
-def _complain(hearer: Half) -> None:
-    peer = hearer.peer.header.address
-    hearer.side.complain(f"of {hearer.key!r} it heard something that {peer!r}, by its own trace, never said")
-
-
-# The invariants that one engine's entries can show.
 
 
 @attrs.define
@@ -352,20 +125,22 @@ class _Reader:
 
 
 class EngineCheck:
+    """The invariants that one engine's entries can show."""
+
     def __init__(self, header: Header, name: str, pairing: Pairing, note: Callable[[Breach], None]) -> None:
         self._name = name
         self._note = note
         self._settings = header.settings
         self._entry = Entry(header.first, header.time, events.Tick(), (), ())
         self._earliest_deadline = math.inf
-        self._accounts = {each.operation: Account(each.key) for each in header.operations}
+        self._accounts = {each.operation: _Account(each.key) for each in header.operations}
         self._offers = {e.key: e.operation for e in header.operations if e.kind in ("offer", "push")}
         self._owners: dict[int, int] = {}  # of jobs and fences
         self._readers = {  # by link and pull
             each.link: {pull: _Reader(key) for pull, key in each.readers.items()} for each in header.links
         }
         self._states: dict[int, str] = {}
-        self._groups = GroupCheck(header, lambda detail: self._breach(ONE_RESULT, detail))
+        self._groups = _GroupCheck(header, lambda detail: self._breach(ONE_RESULT, detail))
         self.side = pairing.add_side(header, lambda detail: self._breach(RIGHT_BYTES, detail))
 
     def see(self, entry: Entry) -> None:
@@ -407,7 +182,7 @@ class EngineCheck:
     # Events. Each may return the operations that it should have ended or begun to stop.
 
     def _on_call(self, call: Any) -> None:
-        account = self._accounts[call.operation] = Account(call.key, call)
+        account = self._accounts[call.operation] = _Account(call.key, call)
         self._note_fence(account, call)
         if isinstance(call, events.OfferCalled):
             self._offers.setdefault(call.key, call.operation)  # a group's late call opens no offer
@@ -420,12 +195,12 @@ class EngineCheck:
         elif not isinstance(call, events.CopyCalled):
             self._set_deadline(account, call.timeout)
 
-    def _start_pull(self, account: Account) -> None:
+    def _start_pull(self, account: _Account) -> None:
         self._set_deadline(
             account, self._settings.timeout if account.call.timeout is None else account.call.timeout
         )
 
-    def _set_deadline(self, account: Account, timeout: float) -> None:
+    def _set_deadline(self, account: _Account, timeout: float) -> None:
         account.deadline = self._entry.time + timeout
         self._earliest_deadline = min(self._earliest_deadline, account.deadline)
 
@@ -436,7 +211,7 @@ class EngineCheck:
             if isinstance(account.call, events.PullCalled) and account.deadline == math.inf:
                 self._start_pull(account)
 
-    def _note_fence(self, account: Account, call: Any) -> None:
+    def _note_fence(self, account: _Account, call: Any) -> None:
         if fence := getattr(call, "fence", 0):
             account.fences.add(fence)
             self._owners[fence] = call.operation
@@ -501,7 +276,7 @@ class EngineCheck:
             self._breach(WRITTEN_FIRST, f"job {job.job} reads more of {account.key!r} than was granted")
         if type(job) is effects.Read:
             account.cells += sum(
-                len(walk.views) * walk.heads * (walk.end - walk.start) for walk in job.targets
+                len(plan.views) * plan.heads * (plan.end - plan.start) for plan in job.targets
             )
             if account.confirmations:
                 self._breach(RIGHT_BYTES, f"{account.key!r} was read after it was confirmed")
@@ -511,22 +286,22 @@ class EngineCheck:
         if account and stop.job in account.jobs:
             account.jobs[stop.job] = True
 
-    def _on_tell(self, tell: effects.SendMessage) -> None:
-        message = tell.message
+    def _on_message(self, sent: effects.SendMessage) -> None:
+        message = sent.message
         if type(message) is messages.Confirm:
             if account := self._accounts.get(message.pull):
                 if account.jobs or account.spoilt:
                     self._breach(RIGHT_BYTES, f"{account.key!r} was confirmed before its copy was complete")
-                account.confirmations[tell.link] = False
+                account.confirmations[sent.link] = False
         elif type(message) is messages.Want:
             if account := self._accounts.get(message.pull):
                 account.sources += not message.moves
         elif type(message) is messages.Grant:
-            self._on_granting(tell.link, message)
+            self._on_granting(sent.link, message)
         elif type(message) is messages.Confirmed:
-            self._on_confirming(tell.link, message.pull)
+            self._on_confirming(sent.link, message.pull)
         elif type(message) is messages.Ended:
-            self._forget_reader(tell.link, message.pull)
+            self._forget_reader(sent.link, message.pull)
 
     def _on_granting(self, link: int, grant: messages.Grant) -> None:
         reader = self._readers.get(link, {}).get(grant.pull)
@@ -606,29 +381,83 @@ _ON_EFFECT: dict[type, Callable[[EngineCheck, Any], None]] = {
     effects.Send: EngineCheck._on_job,
     effects.CopyLocally: EngineCheck._on_job,
     effects.Stop: EngineCheck._on_stop,
-    effects.SendMessage: EngineCheck._on_tell,
+    effects.SendMessage: EngineCheck._on_message,
     effects.Disconnect: EngineCheck._on_disconnect,
     effects.Report: EngineCheck._on_report,
     effects.Stopped: EngineCheck._on_stopped,
 }
 
 
-MAX_BREACHES = 1000
+class _GroupCheck:
+    """What one engine's entries can show of its groups' results.
+
+    Rank 0 must tell every other rank what it announces, in the same step, and they must announce just what
+    they are told. A link keeps its order, so all then announce the same outcomes in the same order.
+    """
+
+    def __init__(self, header: Header, complain: Callable[[str], None]) -> None:
+        self._complain = complain
+        self._is_whole = header.first == 0  # else calls and votes may have come before the trace began
+        self._sizes: dict[str, int] = {}  # of the groups that it leads
+        self._parts: dict[int, Outcome | None] = {}  # how each open call's own transfer ended
+        self._ayes: Counter[tuple[str, str, str]] = Counter()
+
+    def see(self, entry: Entry) -> None:
+        event = entry.event
+        heard = getattr(event, "message", None)
+        if type(event) is events.GroupCalled and event.rank == 0:
+            self._sizes[event.group] = len(event.addresses)
+        elif type(heard) is messages.Join:
+            self._sizes.setdefault(heard.group, heard.ranks)
+        elif type(heard) is messages.Vote and heard.status is Status.OK:
+            self._ayes[_request(heard.group, heard.kind, heard.key)] += 1
+        elif isinstance(event, events.TransferCall) and event.group:
+            self._parts[event.operation] = None
+        for effect in entry.effects:
+            if type(effect) is effects.Report and effect.operation in self._parts:
+                self._parts[effect.operation] = effect.outcome
+            elif type(effect) is effects.Adopt:
+                self._parts.pop(effect.operation, None)
+            elif type(effect) is effects.Announce:
+                self._judge_own_part(effect)
+                self._judge_result(entry, effect, heard)
+            elif type(effect) is effects.Stopped and self._parts:
+                self._complain("the engine stopped with no outcome for a call on its group")
+
+    def _judge_own_part(self, announce: effects.Announce) -> None:
+        key, ok = announce.outcome.key, announce.outcome.ok
+        if announce.operation not in self._parts:
+            if self._is_whole and (announce.operation or ok):
+                self._complain(f"{key!r} was announced when it was not open")
+        elif (part := self._parts.pop(announce.operation)) is None:
+            self._complain(f"{key!r} was announced before this rank had drained")
+        elif ok and not part.ok:
+            self._complain(f"{key!r} succeeded though this rank's part had failed")
+
+    def _judge_result(self, entry: Entry, announce: effects.Announce, heard: object) -> None:
+        outcome = announce.outcome
+        request = _request(announce.group, outcome.kind, outcome.key)
+        ayes = self._ayes.pop(request, 0)
+        if announce.group in self._sizes:
+            others = self._sizes[announce.group] - 1
+            said = (effect.message for effect in entry.effects if type(effect) is effects.SendMessage)
+            told = [_status(message, request) for message in said].count(outcome.status)
+            if self._is_whole and outcome.ok and ayes < others:
+                self._complain(f"{outcome.key!r} succeeded with {ayes} of the other {others} ranks' votes")
+            elif told != others and outcome.status not in _ALONE:
+                self._complain(f"the result on {outcome.key!r} was told to {told} of {others} other ranks")
+        elif self._is_whole and outcome.status not in (_status(heard, request), *_ALONE):
+            self._complain(f"{outcome.key!r} ended {outcome.status} without rank 0's word")
 
 
-class Checker:
-    def __init__(self) -> None:
-        self.breaches: list[Breach] = []
-        self.pairing = Pairing()
+_ALONE = (Status.PEER_LOST, Status.CANCELLED)  # how a rank fails when it has lost another, or is closed
 
-    def add_engine(self, header: Header, name: str = "") -> EngineCheck:
-        """Start on one engine. Do so for all before they talk to each other."""
-        return EngineCheck(header, name or header.address, self.pairing, self.note)
 
-    def finish(self) -> list[Breach]:
-        self.pairing.finish()
-        return self.breaches
+def _request(group: str, kind: str, key: str) -> tuple[str, str, str]:
+    return group, {"push": "offer", "expect": "pull"}.get(kind, kind), key
 
-    def note(self, breach: Breach) -> None:
-        if len(self.breaches) < MAX_BREACHES:
-            self.breaches.append(breach)
+
+def _status(message: object, request: tuple[str, str, str]) -> Status | None:
+    if type(message) is messages.Decision and _request(message.group, message.kind, message.key) == request:
+        return message.status
+    return None

@@ -18,7 +18,7 @@ import msgspec
 from fsmkv.machines.offer import OFFER
 from fsmkv.machines.pull import PULL
 from fsmkv.trace import wording
-from fsmkv.trace.check import MAX_UNPAIRED_ATTEMPTS
+from fsmkv.trace.pairing import MAX_UNPAIRED_ATTEMPTS
 from fsmkv.trace.reader import KINDS
 from fsmkv.trace.rerun import Replay
 from fsmkv.trace.story import AttemptName, Story

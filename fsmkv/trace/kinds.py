@@ -20,20 +20,51 @@ from fsmkv.machines import TABLES, TABLES_BY_NAME
 from fsmkv.machines.table import Table
 from fsmkv.trace.format import HANDLERS_REVISION, OpenLink, OpenOperation, digest, encode, without_aux
 
-# A core as plain data, so that a trace can begin in the middle of a run.
+
+@attrs.define(kw_only=True, eq=False)
+class Kind:
+    """A kind of core. The defaults suit one whose records form a tree of plain, finite values."""
+
+    name: str
+    revision: int  # raised when its handlers come to answer some event differently
+    tables: tuple[Table[Any, Any], ...]
+    core: Callable[[Any], Any]  # the class: it is made from its settings, and keeps them as `.settings`
+    settings: type
+    event: type  # the base of its events, which are tagged structs
+    effect: type
+    step: Callable[[Any, float, Any], StepContext[Any, Any]]
+    take: Callable[[Any], Any] = msgspec.to_builtins
+    restore: Callable[[Any], Any] = attrs.field()  # raises ValueError
+    open_operations: Callable[[Any], tuple[OpenOperation, ...]] = lambda _: ()
+    open_links: Callable[[Any], tuple[OpenLink, ...]] = lambda _: ()
+
+    @restore.default
+    def _restore_a_tree(self) -> Callable[[Any], Any]:
+        def restore(taken: Any) -> Any:
+            try:
+                return msgspec.convert(taken, self.core, str_keys=True)
+            except msgspec.ValidationError as problem:
+                raise ValueError(str(problem)) from None
+
+        return restore
+
+    @property
+    def version(self) -> str:
+        """Equal for two builds whose cores give the same answers. A change to a table shows by itself."""
+        rows = sorted((table.name, *row, to) for table in self.tables for row, to in table.rows.items())
+        return f"{self.revision}.{hashlib.sha256(encode(rows)).hexdigest()[:8]}"
+
+
+# An engine's core as plain data, so that a trace can begin in the middle of a run.
 #
 # Records point at each other, so they are listed once and referred to by their place in that list. The rest
-# follows from their own annotations, and a new field needs no change here. A field that has its default
-# is left out, as most of a remembered failure's have, and an engine may hold thousands of those.
-
+# follows from their own annotations, and a new field needs no change here. A field that has its default is
+# left out, as an engine may hold thousands of records.
 
 _MUTABLE: dict[str, type] = {
     kind.__name__: kind
     for kind in vars(records).values()
-    if isinstance(kind, type)
-    and attrs.has(kind)
-    and kind.__module__ == records.__name__
-    and kind is not Settings
+    if isinstance(kind, type) and kind.__module__ == records.__name__ and kind is not Settings
 }
 _KINDS = frozenset(_MUTABLE.values())
 _HINTS = {kind: typing.get_type_hints(kind) for kind in _KINDS}
@@ -117,7 +148,7 @@ def open_links(core: Core) -> tuple[OpenLink, ...]:
             link.state,
             link.address,
             link.peer,
-            {pull: reader.offer.key for pull, reader in link.readers.items()},
+            {pull: reader.key for pull, reader in link.readers.items()},
         )
         for link in core.links.values()
     )
@@ -147,40 +178,6 @@ def _rebuild(value: Any, hint: Any, found: list[Any]) -> Any:
     if origin is Table:
         return TABLES_BY_NAME[value]
     return msgspec.convert(value, hint)
-
-
-@attrs.define(kw_only=True, eq=False)
-class Kind:
-    """A kind of core. The defaults suit one whose records form a tree of plain, finite values."""
-
-    name: str
-    revision: int  # raised when its handlers come to answer some event differently
-    tables: tuple[Table[Any, Any], ...]
-    core: Callable[[Any], Any]  # the class: it is made from its settings, and keeps them as `.settings`
-    settings: type
-    event: type  # the base of its events, which are tagged structs
-    effect: type
-    step: Callable[[Any, float, Any], StepContext[Any, Any]]
-    take: Callable[[Any], Any] = msgspec.to_builtins
-    restore: Callable[[Any], Any] = attrs.field()  # raises ValueError
-    open_operations: Callable[[Any], tuple[OpenOperation, ...]] = lambda _: ()
-    open_links: Callable[[Any], tuple[OpenLink, ...]] = lambda _: ()
-
-    @restore.default
-    def _restore_a_tree(self) -> Callable[[Any], Any]:
-        def restore(taken: Any) -> Any:
-            try:
-                return msgspec.convert(taken, self.core, str_keys=True)
-            except msgspec.ValidationError as problem:
-                raise ValueError(str(problem)) from None
-
-        return restore
-
-    @property
-    def version(self) -> str:
-        """Equal for two builds whose cores give the same answers. A change to a table shows by itself."""
-        rows = sorted((table.name, *row, to) for table in self.tables for row, to in table.rows.items())
-        return f"{self.revision}.{hashlib.sha256(encode(rows)).hexdigest()[:8]}"
 
 
 ENGINE = Kind(

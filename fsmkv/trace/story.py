@@ -9,6 +9,8 @@ from fsmkv.entities.outcome import Outcome
 from fsmkv.trace.format import Entry, Header
 
 MAX_STATES_IN_A_STORY = 1024
+MAX_ATTEMPTS_IN_A_STORY = 64
+MAX_PARTS_IN_A_STORY = 64
 
 AttemptName = tuple[str, int]  # the receiver's incarnation, and its number for the pull
 
@@ -28,12 +30,22 @@ class Stay:
 
 
 @attrs.define(eq=False)
+class Part:
+    """The `states` of a pull's source or an offer's reader at that `peer`. `machine` says which it is."""
+
+    machine: str
+    peer: str
+    states: list[Stay] = attrs.Factory(list)
+
+
+@attrs.define(eq=False)
 class Story:
     """One operation on `key` in one `process`: its `peer`, its `states`, and its `outcome` if it has one.
 
     `began_at` and `ended_at` are on the clock of that `incarnation` of the engine. If it is still open, the
     latter is the end of the trace, and `waits_for` says what it lacks. `attempts` names each pull
     that it took part in, by incarnation and number, so the two sides of a transfer have one in common.
+    `parts` follows each of its sources or readers.
 
     Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
     "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected" for
@@ -51,6 +63,7 @@ class Story:
     ended_at: float = 0.0
     outcome: Outcome | None = None
     waits_for: str | None = None
+    parts: list[Part] = attrs.Factory(list)
 
     @property
     def seconds(self) -> float:
@@ -70,24 +83,30 @@ class Draft(Story):
     lacks_ready: bool = False
     has_asked: bool = False
     is_for_a_group: bool = False
+    invitation: int = 0
 
     def enter(self, state: str, trigger: str, time: float) -> None:
-        self.stop_clock(time)
-        if len(self.states) == MAX_STATES_IN_A_STORY:  # a kept offer can change state for ever
-            self.states[-2].seconds += self.states.pop().seconds
-        self.states.append(Stay(state.upper(), trigger.upper(), time))
+        self.ended_at = time
+        _enter(self.states, state, trigger, time)
 
     def stop_clock(self, time: float) -> None:
         self.ended_at = time
-        if self.states:
-            self.states[-1].seconds = time - self.states[-1].began_at
+        _stop_clock(self.states, time)
 
 
-# Makes the story of each operation on one engine from its entries.
+def _enter(states: list[Stay], state: str, trigger: str, time: float) -> None:
+    _stop_clock(states, time)
+    if len(states) == MAX_STATES_IN_A_STORY:  # a kept offer can change state for ever
+        states[-2].seconds += states.pop().seconds
+    states.append(Stay(state.upper(), trigger.upper(), time))
 
 
-MAX_ATTEMPTS_IN_A_STORY = 64
+def _stop_clock(states: list[Stay], time: float) -> None:
+    if states:
+        states[-1].seconds = time - states[-1].began_at
 
+
+_ENDINGS = ("ended", "forgotten", "remembered")
 _ADDRESSES_NAMED = 3
 _AWAITED = {
     "EXPECTING": "a push of this key",
@@ -98,6 +117,7 @@ _AWAITED = {
     "AWAITED": "this engine's caller to offer the key, which a reader has asked for",
     "DECLINED": None,  # only a memory
     "INVITED": "this engine's caller to expect the key, which a peer is pushing",
+    "UNWANTED": "its source to give up the push, which this engine's group has failed",
     "WRITING": "its caller's last ready()",
     "OFFERED": "a reader to pull it",
     "SERVING": "its reader to confirm",
@@ -107,7 +127,11 @@ _AWAITED = {
 
 
 class Storyteller:
-    """Hands each story on as it ends, and so holds only those that are open."""
+    """Makes the story of each operation on one engine, from its entries.
+
+    It hands each on as it ends, and so holds only those that are open. In a trace of format 1, a key and its
+    offers are one entity of the machine "offer", and invitations, sources and readers take no steps.
+    """
 
     def __init__(self, header: Header, process: str, on_story: Callable[[Story], None]) -> None:
         self._process, self._incarnation = process, header.incarnation
@@ -117,7 +141,9 @@ class Storyteller:
         self._stories: dict[int, Draft] = {}  # by entity
         self._entities: dict[int, int] = {}  # by operation
         self._voted: dict[int, Draft] = {}  # by operation, until its group has decided
+        self._sending: dict[str, Draft] = {}  # by key, from the first word of it to its offer's outcome
         self._invitations: dict[int, dict[str, Draft]] = {}  # by link and key
+        self._parts: dict[int, Part] = {}  # by entity
         for each in header.operations:
             story = self._stories[each.entity] = self._new(each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
@@ -126,6 +152,8 @@ class Storyteller:
             self._entities[each.operation] = each.entity
             if each.kind in ("pull", "expect"):
                 story.attempts.append((self._incarnation, each.operation))
+            elif each.kind in ("offer", "push"):
+                self._sending[each.key] = story
 
     def see(self, entry: Entry) -> None:
         self._now = entry.time
@@ -137,13 +165,15 @@ class Storyteller:
         elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
             self._on_reader(entry, event.link, event.message)
         elif type(event.message) is messages.Invite:
-            self._begin_invitation(event.link, event.message.key)
+            self._begin_invitation(entry, event.link, event.message.key)
         elif type(event.message) is messages.Revoke:
             self._end_invitation(event.link, event.message.key)
         self._follow_steps(entry)
         self._follow_effects(entry)
 
     def finish(self) -> None:
+        for part in self._parts.values():
+            _stop_clock(part.states, self._now)
         for entity, story in list(self._stories.items()):
             story.waits_for = _awaited(story)
             self._end(entity)
@@ -156,13 +186,45 @@ class Storyteller:
                 self._end_invitation(link, story.key)
 
     def _follow_steps(self, entry: Entry) -> None:
-        for machine, entity, source, trigger, destination in entry.steps:
-            if source != destination and (story := self._stories.get(entity)):
-                if destination in ("ended", "forgotten", "remembered"):
-                    if machine == "offer" and story.kind == "unoffered":
-                        self._end(entity)
-                else:
+        for place, (machine, entity, source, trigger, destination) in enumerate(entry.steps):
+            if source == destination:
+                continue
+            if machine in ("pull source", "reader"):
+                if source == "new" and entity not in self._parts:
+                    self._begin_part(entry, machine, entity, stepped_before=entry.steps[place - 1][1])
+                self._follow_part(entity, trigger, destination)
+            elif destination == "unwanted":
+                for stories in self._invitations.values():
+                    for story in [story for story in stories.values() if story.invitation == entity]:
+                        story.enter(destination, trigger, entry.time)
+            elif story := self._stories.get(entity):
+                if destination not in _ENDINGS:
                     story.enter(destination, trigger, entry.time)
+                elif story.kind == "unoffered":
+                    self._end(entity)
+
+    def _begin_part(self, entry: Entry, machine: str, entity: int, stepped_before: int) -> None:
+        """A reader begins with its `Want`, and a source just after its pull has asked."""
+        event = entry.event
+        if machine == "reader":
+            story, peers = self._sending.get(event.message.key), [self._address(event.link)]
+        else:
+            story = self._stories.get(stepped_before)
+            peers = getattr(event, "sources", ()) or self._asked(entry)
+        if story and len(story.parts) < MAX_PARTS_IN_A_STORY:
+            place = sum(step[0] == machine and step[1] < entity and step[2] == "new" for step in entry.steps)
+            story.parts.append(part := Part(machine, peers[place] if place < len(peers) else ""))
+            self._parts[entity] = part
+
+    def _asked(self, entry: Entry) -> list[str]:
+        sent = (effect for effect in entry.effects if type(effect) is effects.SendMessage)
+        return [self._address(each.link) for each in sent if type(each.message) is messages.Want]
+
+    def _follow_part(self, entity: int, trigger: str, destination: str) -> None:
+        if destination == "ended" and (part := self._parts.pop(entity, None)):
+            _stop_clock(part.states, self._now)
+        elif part := self._parts.get(entity):
+            _enter(part.states, destination, trigger, self._now)
 
     def _follow_effects(self, entry: Entry) -> None:
         for effect in entry.effects:
@@ -186,7 +248,7 @@ class Storyteller:
     def _on_report(self, report: effects.Report) -> None:
         entity = self._entities.pop(report.operation)
         if entity in self._stories and self._stories[entity].is_for_a_group:
-            story = self._voted[report.operation] = self._stories.pop(entity)
+            story = self._voted[report.operation] = self._take(entity)
             story.enter("voted", report.outcome.status.name.lower(), self._now)
         else:
             self._end(entity, report.outcome)
@@ -196,8 +258,9 @@ class Storyteller:
         story = self._voted.pop(announce.operation, None)
         self._tell(story or self._new(outcome.kind, outcome.key), outcome)
 
-    def _begin_invitation(self, link: int, key: str) -> None:
+    def _begin_invitation(self, entry: Entry, link: int, key: str) -> None:
         story = self._new("unexpected", key, self._address(link))
+        story.invitation = _entity_entering(entry, "invited")
         story.enter("invited", "invite", self._now)
         self._invitations.setdefault(link, {})[key] = story
 
@@ -214,8 +277,7 @@ class Storyteller:
                 story.lacks_ready = not call.extents[0].final
                 story.attempts.append((self._incarnation, call.operation))
             case events.OfferCalled() as call:
-                entity = _offer_entity(entry) or call.operation
-                self._open(call.operation, entity, call.kind, call.key, _some(call.destinations))
+                self._on_offer_called(entry, call)
             case events.CopyCalled() as call:
                 self._open(call.operation, call.operation, "copy", call.key, None)
             case events.LinkCalled() | events.UnlinkCalled() as call:
@@ -232,13 +294,22 @@ class Storyteller:
             case events.Connected(link, peer) | events.Accepted(link, peer):
                 self._peers[link] = peer
 
+    def _on_offer_called(self, entry: Entry, call: events.OfferCalled) -> None:
+        """An offer takes over the story of the readers, or the decline, that came before it."""
+        entity = _entity_entering(entry, "writing")  # or none, if its group has already failed the request
+        for machine, earlier, *_ in entry.steps:
+            if machine == "key" and earlier in self._stories:
+                self._stories[entity] = self._stories.pop(earlier)
+        peer = _some(call.destinations)
+        story = self._open(call.operation, entity or call.operation, call.kind, call.key, peer)
+        if entity:
+            self._sending[call.key] = story
+
     def _on_reader(self, entry: Entry, link: int, message: messages.Want | messages.Decline) -> None:
-        entity = _offer_entity(entry)
-        story = self._stories.get(entity)
-        if story is None and any(
-            step[1] == entity and step[4] in ("awaited", "declined") for step in entry.steps
-        ):
-            story = self._stories[entity] = self._new("unoffered", message.key)
+        entity = _entity_entering(entry, "awaited", "declined")
+        if entity and entity not in self._stories:
+            self._stories[entity] = self._sending[message.key] = self._new("unoffered", message.key)
+        story = self._sending.get(message.key)
         if story and link in self._peers:
             story.peer = story.peer or self._address(link)
             if isinstance(message, messages.Want) and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
@@ -250,7 +321,6 @@ class Storyteller:
         return self._peers[link].address if link in self._peers else ""
 
     def _open(self, operation: int, entity: int, kind: str, key: str, peer: str | None) -> Draft:
-        """An offer takes over the story of the readers that came before it."""
         story = self._stories[entity] = self._stories.get(entity) or self._new(kind, key)
         story.kind, story.peer = kind, peer or story.peer
         self._entities[operation] = entity
@@ -260,8 +330,14 @@ class Storyteller:
         return Draft(self._process, self._incarnation, kind, key, self._now, peer)
 
     def _end(self, entity: int, outcome: Outcome | None = None) -> None:
-        if story := self._stories.pop(entity, None):
-            self._tell(story, outcome)
+        if entity in self._stories:
+            self._tell(self._take(entity), outcome)
+
+    def _take(self, entity: int) -> Draft:
+        story = self._stories.pop(entity)
+        if self._sending.get(story.key) is story:
+            del self._sending[story.key]
+        return story
 
     def _tell(self, story: Draft, outcome: Outcome | None = None) -> None:
         story.stop_clock(self._now)
@@ -275,8 +351,8 @@ def _some(addresses: tuple[str, ...]) -> str:
     return ", ".join(addresses[:_ADDRESSES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _offer_entity(entry: Entry) -> int:
-    return next((step[1] for step in entry.steps if step[0] == "offer"), 0)
+def _entity_entering(entry: Entry, *states: str) -> int:
+    return next((step[1] for step in entry.steps if step[4] in states), 0)
 
 
 def _awaited(story: Draft) -> str | None:

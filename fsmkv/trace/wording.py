@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from fsmkv.trace.format import closed
 from fsmkv.trace.rerun import Process
-from fsmkv.trace.story import AttemptName, Story
+from fsmkv.trace.story import AttemptName, Part, Story
 
 _PREPOSITIONS = {
     "offer": "to",
@@ -27,6 +27,14 @@ def action(story: Story) -> str:
     if story.peer and story.kind in _PREPOSITIONS:
         return f"{story.kind} {_PREPOSITIONS[story.kind]} {story.peer}"
     return story.kind
+
+
+def course(part: Part) -> str:
+    """The states that a source or a reader has been in, and the one in which it spent longest."""
+    spent: dict[str, float] = {}
+    for stay in part.states:
+        spent[stay.state] = spent.get(stay.state, 0.0) + stay.seconds
+    return f"{', '.join(spent)}; longest in {max(spent, key=spent.__getitem__, default='none')}"
 
 
 def explanation(story: Story) -> str:

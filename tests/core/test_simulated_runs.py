@@ -10,9 +10,8 @@ from hypothesis import settings
 
 from fsmkv.entities.effects import Wake
 from fsmkv.entities.messages import Confirm, Confirmed
-from fsmkv.handlers import dispatch
+from fsmkv.handlers import dispatch, offers
 from fsmkv.handlers.context import EngineContext
-from fsmkv.handlers.sending import offer_endings
 from fsmkv.layout.extent import Extent
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
@@ -81,19 +80,17 @@ def test_a_simulated_run_replays(seed, tmp_path):
 
 def _without(effect_type):
     emit = EngineContext.emit
-    return lambda turn, effect: None if isinstance(effect, effect_type) else emit(turn, effect)
+    return lambda ctx, effect: None if isinstance(effect, effect_type) else emit(ctx, effect)
 
 
-def _confirm_anything(turn, link, confirm):
-    turn.tell(link, Confirmed(confirm.pull))
+def _confirm_anything(ctx, link, confirm):
+    ctx.send(link, Confirmed(confirm.pull))
 
 
 # A quick sample. `make mutants` plants many more.
 BROKEN_RULES = {
     "an ended offer still confirms": lambda patch: (
-        patch.setattr(
-            offer_endings, "dismiss", lambda turn, reader, result: offer_endings.drop(turn, reader)
-        ),
+        patch.setattr(offers, "_tell_ended", lambda *_: None),
         patch.setitem(dispatch._ON_MESSAGE, Confirm, _confirm_anything),
     ),
     "a pull ends before its copy has stopped": lambda patch: patch.setitem(

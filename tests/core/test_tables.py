@@ -1,9 +1,9 @@
 import pytest
 
 from fsmkv.machines import ALL_TABLES, TABLES
-from fsmkv.machines.group import SEAT, SeatState
-from fsmkv.machines.offer import OFFER, OfferState, OfferTrigger
-from fsmkv.machines.pull import PULL, PullState, PullTrigger
+from fsmkv.machines.group import MEMBER, MemberState
+from fsmkv.machines.offer import OFFER, READER, OfferState, OfferTrigger, ReaderState, ReaderTrigger
+from fsmkv.machines.pull import PULL, PULL_SOURCE, PullState, PullTrigger, SourceState, SourceTrigger
 from fsmkv.machines.table import MissingRowError
 
 each_table = pytest.mark.parametrize("table", ALL_TABLES, ids=lambda table: table.name)
@@ -38,12 +38,14 @@ def test_no_row_has_a_guard_or_a_callback(table):
     assert not any(row.conditions or row.before or row.after for row in table.machine.get_transitions())
 
 
-def test_a_seat_can_always_be_given_up_and_taken_again():
+def test_a_member_can_always_be_lost_and_join_again():
     """It lasts as long as its engine, and so has no end."""
-    assert all(reachable(SEAT, state) == set(SeatState) for state in SeatState)
+    assert all(reachable(MEMBER, state) == set(MemberState) for state in MemberState)
 
 
-@pytest.mark.parametrize("table", [each for each in TABLES if each is not SEAT], ids=lambda table: table.name)
+@pytest.mark.parametrize(
+    "table", [each for each in TABLES if each is not MEMBER], ids=lambda table: table.name
+)
 def test_every_state_can_reach_the_end(table):
     final = list(type(table.initial))[-1]
     assert all(final in reachable(table, state) for state in reachable(table, table.initial))
@@ -65,4 +67,17 @@ def test_only_the_end_of_its_copy_ends_a_copying_pull():
 
 def test_only_a_fully_written_offer_with_a_reader_confirms():
     confirming = {state for state, trigger in OFFER.rows if trigger is OfferTrigger.CONFIRM}
-    assert confirming - {OfferState.FORGOTTEN} == {OfferState.SERVING}
+    assert confirming == {OfferState.SERVING}
+
+
+def test_only_a_reader_with_the_last_grant_confirms():
+    confirming = {state for state, trigger in READER.rows if trigger is ReaderTrigger.CONFIRM}
+    assert confirming - {ReaderState.ENDED} == {ReaderState.FINISHING}
+
+
+def test_only_the_end_of_its_jobs_lets_go_of_a_source_that_is_being_read():
+    busy = (SourceState.COPYING, SourceState.STOPPING)
+    leaving = {
+        trigger for (state, trigger), to in PULL_SOURCE.rows.items() if state in busy and to not in busy
+    }
+    assert leaving == {SourceTrigger.JOBS_ENDED}

@@ -256,7 +256,9 @@ class Pair:
         return (
             *(messages.Beat(), messages.Welcome(), messages.Notice(), messages.Goodbye("why\n")),
             *(messages.TurnAway(status, "why\n"), messages.Describe(cache), messages.Forget(cache.id)),
-            *(messages.Invite(key), messages.Revoke(key, final), messages.Decline(key, status, "why\n")),
+            *(messages.Invite(key), messages.Revoke(key, final), messages.Decline(key)),
+            *(kind(key, status, "why\n") for kind in (messages.Reject, messages.GroupFailed)),
+            *(messages.Abandon(key, self.choices.below(2), status, "why\n"), messages.Retract(pull)),
             messages.Want(pull, key, self.choices.below(2), 2),
             messages.Want(pull, key, 0, 1, final),
             messages.Invite(key, self.choices.below(2), 2),

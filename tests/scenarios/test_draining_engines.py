@@ -15,7 +15,7 @@ from support.pairs import LARGE_BLOCKS, RECEIVED, SENT, ends, succeed
 def begin_drain(engine, timeout):
     resident.here.closer = threading.Thread(target=engine.close, args=(timeout,))
     resident.here.closer.start()
-    eventually(lambda: resident.look(engine, lambda core: core.closing))
+    eventually(lambda: resident.look(engine, lambda core: core.is_closing))
 
 
 def has_closed(timeout=PATIENCE):

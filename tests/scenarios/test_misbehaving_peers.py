@@ -102,7 +102,7 @@ def test_a_message_that_is_malformed_or_over_a_limit_costs_its_sender_the_link(b
         "blocks of no tokens": framed(described(block_tokens=0)),
         "an unknown dtype": framed(described(dtype="object")),
         "an axis twice": framed(m.Describe(attrs.evolve(CACHE, axes=(0, 0, 1, 2)))),
-        "a failure that is OK": framed(m.Decline("bystander", Status.OK, "")),
+        "a failure that is OK": framed(m.Reject("bystander", Status.OK, "")),
     }
     for case, data in cases.items():
         peer = scripted_peer(busy.prefill)

@@ -13,7 +13,7 @@ TRUE = """\
 
 P refuse k
 ----
-P offer k NEW -> REMEMBERED on REFUSE
+P key k NEW -> REMEMBERED on REFUSE
 """
 
 
@@ -43,7 +43,10 @@ def test_the_specs_are_the_packaged_scripts():
 def test_the_scripts_take_the_rows_that_chance_seldom_does():
     assert frozenset().union(*(playback.rows for playback in run_races())) >= {
         *(("offer", "STOPPING", trigger) for trigger in ("READY", "CANCEL", "DECLINE", "REFUSE")),
-        *(("offer", "STOPPING", trigger) for trigger in ("WANT", "READER_LEFT", "WANTED_AGAIN")),
+        *(("offer", state, "SEND_FAILED") for state in ("WRITING", "OFFERED", "SERVING")),
+        *(("reader", "CONTENDING", trigger) for trigger in ("GRANT", "LAST_GRANT")),
+        ("pull source", "COPIED", "MORE_WANTED"),
+        ("invitation", "UNWANTED", "EXPECT"),
         ("client link", "LEAVING", "NO_ANSWER"),
         ("client link", "CLOSED", "CONNECTED"),
     }
@@ -56,7 +59,7 @@ def test_a_change_in_the_handlers_shows_as_a_diff(monkeypatch):
 
 def test_a_false_script_fails_with_a_diff(script):
     problem = run_race(script(TRUE.replace("-> REMEMBERED", "-> DECLINED"))).problem
-    assert "-P offer k NEW -> DECLINED on REFUSE\n+P offer k NEW -> REMEMBERED on REFUSE" in problem
+    assert "-P key k NEW -> DECLINED on REFUSE\n+P key k NEW -> REMEMBERED on REFUSE" in problem
 
 
 def test_a_script_saved_on_windows_holds(script):

@@ -4,11 +4,8 @@ import pytest
 
 from fsmkv.entities.effects import Stop
 from fsmkv.entities.messages import Confirm, Confirmed
-from fsmkv.handlers import dispatch, reasons
+from fsmkv.handlers import dispatch, offers, pulls, reasons, routes
 from fsmkv.handlers.context import EngineContext
-from fsmkv.handlers.links import heartbeats
-from fsmkv.handlers.receiving import pull_endings, pulls
-from fsmkv.handlers.sending import offer_endings, readers
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OPEN
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
@@ -25,9 +22,9 @@ def violation(configuration):
 
 
 def lose_stops(monkeypatch, owner):
-    def emit(turn, effect):
-        if not (isinstance(effect, Stop) and type(turn.core.jobs[effect.job]).__name__ == owner):
-            turn.effects.append(effect)
+    def emit(ctx, effect):
+        if not (isinstance(effect, Stop) and type(ctx.core.jobs[effect.job]).__name__ == owner):
+            ctx.effects.append(effect)
 
     monkeypatch.setattr(EngineContext, "emit", emit)
 
@@ -35,10 +32,10 @@ def lose_stops(monkeypatch, owner):
 def skip_confirmation(monkeypatch):
     confirm = pulls._confirm_if_copied
 
-    def succeed_unasked(turn, pull):
-        confirm(turn, pull)
+    def succeed_unasked(ctx, pull):
+        confirm(ctx, pull)
         if pull.state is PullState.CONFIRMING:
-            pulls.on_confirmed(turn, pull.feeds[0].link, Confirmed(pull.id))
+            pulls.on_confirmed(ctx, pull.sources[0].link, Confirmed(pull.id))
 
     monkeypatch.setattr(pulls, "_confirm_if_copied", succeed_unasked)
 
@@ -56,9 +53,11 @@ def test_the_quick_search_finds_nothing_and_reaches_the_races():
         ("pull", "DRAINING", "LINK_LOST"),
         ("offer", "SERVING", "LEASE_OUT"),
         ("offer", "SERVING", "DEADLINE"),
-        ("offer", "FORGOTTEN", "CONFIRM"),
+        ("reader", "ENDED", "CONFIRM"),
         ("offer", "STOPPING", "SENT"),
-        ("offer", "WRITING", "FETCH"),
+        ("reader", "READING", "FETCH"),
+        ("pull source", "STOPPING", "JOBS_ENDED"),
+        ("key", "AWAITED", "OFFER"),
         ("server link", "LINKED", "SILENCE"),
         ("client link", "LINKED", "VIOLATION"),
     }
@@ -80,14 +79,12 @@ def test_it_needs_confirmation_after_the_copy(monkeypatch, way):
 
 @each_way
 def test_it_needs_an_ended_offer_to_refuse(monkeypatch, way):
-    def confirm_anything(turn, link, confirm):
+    def confirm_anything(ctx, link, confirm):
         if confirm.pull not in link.readers:
-            turn.tell(link, Confirmed(confirm.pull))
-        readers.on_confirm(turn, link, confirm)
+            ctx.send(link, Confirmed(confirm.pull))
+        offers.on_confirm(ctx, link, confirm)
 
-    monkeypatch.setattr(
-        offer_endings, "dismiss", lambda turn, reader, result: offer_endings.drop(turn, reader)
-    )
+    monkeypatch.setattr(offers, "_tell_ended", lambda *_: None)
     monkeypatch.setitem(dispatch._ON_MESSAGE, Confirm, confirm_anything)
     assert violation(way).startswith("invariant 2")
 
@@ -98,14 +95,14 @@ def test_it_needs_the_source_to_stop_its_sends(monkeypatch):
 
 
 def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
-    finish = offer_endings._finish_if_stopped
+    finish = offers._report_if_stopped
 
-    def finish_at_once(turn, offer):
+    def finish_at_once(ctx, offer):
         if offer.state not in OPEN:
             offer.sends.clear()
-        finish(turn, offer)
+        finish(ctx, offer)
 
-    monkeypatch.setattr(offer_endings, "_finish_if_stopped", finish_at_once)
+    monkeypatch.setattr(offers, "_report_if_stopped", finish_at_once)
     assert violation(STREAMED).startswith("invariant 3")
 
 
@@ -122,18 +119,19 @@ def test_it_needs_the_receiver_to_drain(monkeypatch):
 
 @pytest.mark.parametrize("side", ["offer", "pull"])
 def test_it_needs_deadlines_that_nothing_renews(monkeypatch, side):
-    heard = heartbeats.heard
+    heard = routes.heard
 
-    def renew_deadlines(turn, link):
-        heard(turn, link)
+    def renew_deadlines(ctx, link):
+        heard(ctx, link)
         if side == "pull":
-            for feed in link.feeds.values():
-                turn.core.timers.set(feed.pull, turn.now + feed.pull.timeout)
+            for source in link.sources.values():
+                ctx.core.timers.set(source.pull, ctx.now + source.pull.timeout)
         else:
             for reader in link.readers.values():
-                reader.offer.deadline = turn.now + turn.core.settings.timeout
+                if offer := ctx.core.offers.get(reader.key):
+                    offer.deadline = ctx.now + ctx.core.settings.timeout
 
-    monkeypatch.setattr(heartbeats, "heard", renew_deadlines)
+    monkeypatch.setattr(routes, "heard", renew_deadlines)
     assert violation(IN_PLACE).startswith("invariant 1: if its peer sent only beats")
 
 
@@ -143,7 +141,7 @@ def test_it_sees_a_read_of_what_is_not_written(monkeypatch):
 
 
 def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
-    def jump(turn, record, trigger):
+    def jump(ctx, record, trigger):
         record.state = record.table.next(record.state, trigger, record.id)
 
     monkeypatch.setattr(EngineContext, "advance_for_peer", jump)
@@ -151,8 +149,8 @@ def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
 
 
 def test_it_sees_a_reader_that_is_never_let_go(monkeypatch):
-    monkeypatch.setattr(pull_endings, "_withdraw", lambda turn, feed, culprit: None)
-    assert violation(IN_PLACE) == "invariant 7: all is over, and P holds an offer"
+    monkeypatch.setattr(pulls, "_withdraw", lambda ctx, source, culprit: None)
+    assert violation(IN_PLACE) == "invariant 7: all is over, and P holds an awaited key"
 
 
 def test_it_sees_a_reason_without_the_key(monkeypatch):
@@ -171,15 +169,16 @@ def test_a_violation_is_told_by_its_shortest_history(monkeypatch):
     assert headline.startswith("in place, no faults: invariant 2")
     assert history == [
         "  1. P offers: offer WRITING; offer OFFERED.",
-        "  2. D pulls: pull ASKING; tells Want.",
-        "  3. P receives Want: offer SERVING; tells Describe; tells Grant.",
-        "  4. P cancels: offer STOPPING; offer REMEMBERED; tells Ended; reports CANCELLED; "
-        "reuses the blocks.",
+        "  2. D pulls: pull ASKING; pull source ASKING; tells Want.",
+        "  3. P receives Want: offer SERVING; reader FINISHING; tells Describe; tells Grant.",
+        "  4. P cancels: offer STOPPING; reader ENDED; offer ENDED; key REMEMBERED; tells Ended; "
+        "reports CANCELLED; reuses the blocks.",
         "  5. D receives Describe.",
-        "  6. D receives Grant: pull MATCHED; pull COPYING.",
+        "  6. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
         "  7. D takes in another request's bytes.",
         "  8. D takes in another request's bytes.",
-        "  9. D sees its job finish: pull MATCHED; pull CONFIRMING; pull ENDED; tells Confirm; reports OK; "
+        "  9. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
+        "pull source CONFIRMING; pull source ENDED; pull ENDED; tells Confirm; reports OK; "
         "reuses the blocks.",
     ]
 

@@ -12,9 +12,8 @@ from pathlib import Path
 import pytest
 
 from fsmkv.entities.effects import Report
-from fsmkv.handlers import dispatch
+from fsmkv.handlers import dispatch, pulls
 from fsmkv.handlers.context import EngineContext
-from fsmkv.handlers.receiving import pulls
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.kinds import ENGINE
 from support.traces import read_lines, record_varied_run, write_lines
@@ -64,9 +63,26 @@ def test_a_story_has_each_state_on_each_side(folder):
     assert sum(stay.seconds for stay in pull.states) == pytest.approx(pull.outcome.seconds)
 
 
+def test_a_story_follows_each_source_and_reader(folder):
+    offer, pull = sorted(replay(folder, key="plain 1").stories, key=lambda story: story.kind)
+    (reader,), (source,) = offer.parts, pull.parts
+    assert (reader.machine, reader.peer) == ("reader", offer.peer)
+    assert (source.machine, source.peer) == ("pull source", pull.peer)
+    assert [stay.state for stay in reader.states] == ["FINISHING"]
+    states = ["ASKING", "GRANTED", "COPYING", "GRANTED", "COPIED", "CONFIRMING"]
+    assert [stay.state for stay in source.states] == states
+    assert sum(stay.seconds for stay in source.states) == pytest.approx(pull.outcome.seconds)
+
+
+def test_an_expect_follows_the_source_that_pushed(folder):
+    (story,) = replay(folder / "decode.jsonl", key="layered").stories
+    assert [(part.machine, part.peer) for part in story.parts] == [("pull source", story.peer)]
+
+
 def test_the_source_shows_that_a_key_was_asked_for_and_never_offered(folder):
     (story,) = replay(folder / "prefill.jsonl", key="never offered").stories
     assert (story.kind, [stay.state for stay in story.states]) == ("unoffered", ["AWAITED"])
+    assert [stay.state for part in story.parts for stay in part.states] == ["WAITING"]
 
 
 def test_what_is_open_at_the_end_says_what_it_waits_for(trace):
@@ -146,8 +162,8 @@ def test_an_empty_file_is_called_so(trace):
 def test_an_edited_step_diverges_at_its_line(trace):
     lines = read_lines(trace)
     index = index_of(lines, "'copied', 'matched'")
-    entity = lines[index]["steps"][0][1]
-    lines[index]["steps"][0][4] = "ended"
+    step = next(step for step in lines[index]["steps"] if step[0] == "pull")
+    entity, step[4] = step[1], "ended"
     write_lines(trace, lines)
     result = replay(trace)
     assert not result.ok
@@ -201,7 +217,7 @@ def test_a_success_that_the_source_never_confirmed_is_a_breach(folder, trace):
 
 
 def test_the_checker_catches_a_core_that_agrees_with_its_own_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulls, "_copy", lambda turn, feed, batch: None)
+    monkeypatch.setattr(pulls, "_start_job", lambda ctx, source, batch: None)
     result = replay(record_varied_run(tmp_path))
     assert result.divergence is None
     assert {breach.invariant for breach in result.breaches} == {"Success means the right bytes"}

@@ -31,6 +31,7 @@ _CACHE, _BLOCK_TOKENS, _BLOCKS = 0, 4, 2
 _LINK_SECONDS = 3.0
 _GROUP = "0"
 _FILLERS = ("from", "to")
+_KEYED_MACHINES = ("offer", "reader", "key", "pull", "pull source", "copy")
 
 Command = Callable[..., None]
 
@@ -132,6 +133,8 @@ class ScriptedProcess(Process):
         self.is_paused = False
         self.group = ""  # on which it pulls
         self.operations: dict[str, int] = {}  # the latest under each key
+        self.fences: dict[str, int] = {}  # of the latest ready() under each key
+        self.unasked: list[int] = []  # its group's requests that ended without a call of its own
         self.all_ends: dict[int, End[Self]] = {}  # a script may deliver to one that is no longer open
         self._peers: dict[int, str] = {}  # by link
         self._awaiting_frames: set[int] = set()  # jobs
@@ -150,12 +153,15 @@ class ScriptedProcess(Process):
         ctx = super().step(event)
         keys |= invariants.keys(self.core)
         self.world.rows |= rows_taken(ctx.steps)
+        named = getattr(message_in(event) or event, "key", None)  # for a record that lasted only this step
         for step in ctx.steps:
-            passing = getattr(event, "key", None) if step.machine in ("offer", "pull", "copy") else None
+            passing = named if step.machine in _KEYED_MACHINES else None
             self._say(_describe_step(step, keys.get((step.machine, step.entity), passing)))
         self._peers |= {each.link: each.address for each in ctx.effects if isinstance(each, effects.Dial)}
         for effect in ctx.effects:
             self._say(_describe_effect(effect, self._peers))
+            if isinstance(effect, effects.Announce) and not effect.operation:
+                self.unasked.append(effect.request)
         return ctx
 
     def on_job(self, job: Job[Self]) -> None:
@@ -178,12 +184,12 @@ class ScriptedProcess(Process):
         if job.end and job.tag is not None:
             job.end.other.process._awaiting_frames.discard(job.tag)
 
-    def end_job(self, job: Job[Self], failure: str | None = None) -> None:
+    def end_job(self, job: Job[Self], failure: str | None = None, *, is_local: bool = False) -> None:
         if job.is_stopped or job.number in self._awaiting_frames:
             failure = failure or CUT_SHORT
         elif failure is None:
             self.flush(job)
-        super().end_job(job, failure)
+        super().end_job(job, failure, is_local=is_local)
 
     def _say(self, words: str | None) -> None:
         if words:
@@ -263,8 +269,9 @@ def unlink(engine: ScriptedProcess, *peers: str, force: bool = False, timeout: f
 
 
 @_engine_command
-def ready(engine: ScriptedProcess, key: str, *, end: int | None = None) -> None:
-    engine.submit(events.ReadyCalled(_operation(engine, key), (Progress(end=end),), final=end is None))
+def ready(engine: ScriptedProcess, key: str, *, end: int | None = None, after: bool = False) -> None:
+    fence = engine.fences[key] = engine.new_number() if after else 0
+    engine.submit(events.ReadyCalled(_operation(engine, key), (Progress(end=end),), end is None, fence=fence))
 
 
 @_engine_command
@@ -280,6 +287,12 @@ def decline(engine: ScriptedProcess, key: str, source: str) -> None:
 @_engine_command
 def refuse(engine: ScriptedProcess, key: str) -> None:
     engine.submit(events.RefuseCalled(key))
+
+
+@_engine_command
+def poll(engine: ScriptedProcess) -> None:
+    while engine.unasked:
+        engine.submit(events.Collected(engine.unasked.pop(0)))
 
 
 @_engine_command
@@ -341,13 +354,20 @@ def flush(engine: ScriptedProcess, key: str) -> None:
 
 
 @_engine_command
-def finish(engine: ScriptedProcess, key: str, *, failure: str | None = None) -> None:
-    """End the operation's oldest job."""
+def finish(engine: ScriptedProcess, key: str, *, failure: str | None = None, local: bool = False) -> None:
+    """End the operation's oldest job. A `local` failure is this host's."""
     for job in engine.jobs.values():
         if job.operation == _operation(engine, key) and (failure or engine.can_end(job)):
-            engine.end_job(job, failure)
+            engine.end_job(job, failure, is_local=local)
             return
     raise ScriptError(f"{engine.address} has no job for {key} that could end now")
+
+
+@_engine_command
+def pass_fence(engine: ScriptedProcess, key: str, *, failure: str | None = None) -> None:
+    if not engine.fences.get(key):
+        raise ScriptError(f"{engine.address}'s latest ready() for {key} had no `after`")
+    engine.submit(events.FencePassed(engine.fences.pop(key), failure))
 
 
 @_engine_command

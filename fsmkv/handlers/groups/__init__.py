@@ -1,1 +1,0 @@
-"""The ranks of one server acting as one. `machines/group.py` explains the protocol."""

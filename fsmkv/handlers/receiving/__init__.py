@@ -1,1 +1,0 @@
-"""The pull machine's handlers. Start at `pulls`."""

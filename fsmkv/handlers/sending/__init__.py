@@ -1,1 +1,0 @@
-"""The offer machine's handlers: `offers` for the caller, and `readers` for the peers."""
