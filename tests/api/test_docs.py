@@ -126,7 +126,7 @@ def test_the_readme_quotes_the_benchmarks_figures():
 
 
 def test_every_make_target_and_variable_exists():
-    makefile = read("Makefile")
+    makefile = read("Makefile") + read("tests/long.mk")
     rules = re.findall(r"^([a-z][\w -]*):", makefile, re.M)
     known = {*" ".join(rules).split(), *re.findall(r"\$\((\w+)\)", makefile)}
     named = {

@@ -77,6 +77,7 @@ def test_a_link_that_failed_takes_up_no_room(make_engine, prefill, transport):
     require_ok(engine.link(prefill.address, timeout=PATIENCE))
 
 
+@pytest.mark.slow
 def test_an_engine_with_its_limit_of_open_operations_can_still_unlink(make_engine):
     """Forcing out a stuck peer is how a caller gets those operations to end."""
     engine, peer = make_engine(), make_engine()
@@ -94,6 +95,7 @@ def test_the_limit_must_be_a_positive_integer(max_links):
         fsmkv.Engine(max_links=max_links)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_one_engine_serves_512_links_and_10000_open_operations(many_descriptors, make_engine, transport):
     long = 600.0  # so that no lease runs out while one process plays 514 engines

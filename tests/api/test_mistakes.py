@@ -3,10 +3,10 @@
 import attrs
 import numpy as np
 import pytest
-import torch
 
 from fsmkv import Engine, Error, Layout
 from support.contents import LAYOUT, outcome_of
+from support.libraries import needs
 
 ADDRESS = "127.0.0.1:1"
 SHAPE = (4, 8, 2, 4, 16, 16)
@@ -118,8 +118,6 @@ def test_a_cache_of_another_engine(engine, make_engine):
         (np.zeros(SHAPE, "f2"), "dtype float16, but the layout's is bfloat16"),
         (np.zeros(SHAPE, "u4"), "dtype uint32"),
         (np.zeros(SHAPE, ">u2"), "dtype >u2"),
-        (torch.zeros(SHAPE, dtype=torch.float16), "dtype float16"),
-        (torch.zeros(SHAPE, dtype=torch.bfloat16, device="meta"), "in host memory"),
         ([[1]] * 4, "must be a NumPy, CuPy"),
         (None, "layers must be a list"),
     ],
@@ -134,12 +132,27 @@ def test_registered_layers(engine, layers, words):
     ("layers", "words"),
     [
         (np.frombuffer(bytes(2 * np.prod(SHAPE)), "u2").reshape(SHAPE), "read-only"),
-        (torch.zeros(4, 1, *SHAPE[2:], dtype=torch.bfloat16).expand(SHAPE), "stride of 0"),
         ([np.zeros(SHAPE[1:], "u2")] * 4, "layers share memory"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_memory_that_can_only_be_a_source(engine, layers, words):
+    assert_is_only_a_source(engine, layers, words)
+
+
+@needs("torch")
+def test_pytorch_tensors(engine):
+    import torch
+
+    with pytest.raises(Error, match="dtype float16"):
+        engine.register(LAYOUT, torch.zeros(SHAPE, dtype=torch.float16))
+    with pytest.raises(Error, match="in host memory"):
+        engine.register(LAYOUT, torch.zeros(SHAPE, dtype=torch.bfloat16, device="meta"))
+    expanded = torch.zeros(4, 1, *SHAPE[2:], dtype=torch.bfloat16).expand(SHAPE)
+    assert_is_only_a_source(engine, expanded, "stride of 0")
+
+
+def assert_is_only_a_source(engine, layers, words):
     cache = engine.register(LAYOUT, layers)
     with pytest.raises(Error, match=f"cache cannot receive: .*{words}"):
         engine.expect("k", cache, [0])

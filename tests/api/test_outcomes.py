@@ -105,6 +105,7 @@ def test_a_cancelled_await_loses_nothing(engine, offer):
     assert [outcome.key for outcome in engine.poll(PATIENCE)] == ["a"]
 
 
+@pytest.mark.slow
 def test_many_threads_can_share_two_engines(prefill, decode):
     source, target = scramble(prefill.allocate(LAYOUT, 8)), decode.allocate(LAYOUT, 8)
 
@@ -119,6 +120,7 @@ def test_many_threads_can_share_two_engines(prefill, decode):
     assert len({outcome.key for outcome in prefill.poll(PATIENCE, at_least=800)}) == 800
 
 
+@pytest.mark.slow
 def test_uncollected_outcomes_count_against_the_limit_and_none_is_dropped(engine):
     for _ in range(MAX_OPEN_OPERATIONS):
         engine.link([])

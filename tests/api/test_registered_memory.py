@@ -9,12 +9,11 @@ from types import SimpleNamespace
 import attrs
 import numpy as np
 import pytest
-import torch
-import torch.multiprocessing  # whose pickler is that of its queues
 from numpy.lib.stride_tricks import as_strided
 
 from fsmkv import Error, Status
 from support.contents import LAYOUT, outcome_of, scramble, tokens
+from support.libraries import needs
 
 SHAPE = (4, 8, 2, 4, 16, 16)
 ADDRESS = "127.0.0.1:1"
@@ -27,15 +26,25 @@ def engine(make_engine):
 
 
 def new_tensor(shape=SHAPE):
+    import torch
+
     return torch.zeros(shape, dtype=torch.bfloat16)
 
 
+def as_int16(tensor):
+    import torch
+
+    return tensor.view(torch.int16)
+
+
 def by_dlpack(tensor):
-    tensor = tensor.view(torch.int16)
+    tensor = as_int16(tensor)
     return SimpleNamespace(__dlpack__=tensor.__dlpack__, __dlpack_device__=tensor.__dlpack_device__)
 
 
 def put_on_a_queue(tensor):
+    import torch.multiprocessing  # noqa: F401 (its pickler is that of its queues)
+
     ForkingPickler.loads(ForkingPickler.dumps(tensor))
 
 
@@ -64,16 +73,19 @@ def assert_receives(engine, cache):
     assert np.array_equal(tokens(cache, blocks), tokens(source, blocks))
 
 
-STORAGE_MOVES = {"share_memory_": torch.Tensor.share_memory_, "a queue": put_on_a_queue}
+STORAGE_MOVES = {"share_memory_": lambda tensor: tensor.share_memory_(), "a queue": put_on_a_queue}
 MOVES = STORAGE_MOVES | {
-    "set_": lambda tensor: tensor.set_(torch.ones_like(tensor)),
-    "data": lambda tensor: setattr(tensor, "data", torch.ones_like(tensor)),
+    "set_": lambda tensor: tensor.set_(tensor.new_ones(tensor.shape)),
+    "data": lambda tensor: setattr(tensor, "data", tensor.new_ones(tensor.shape)),
 }
 
 
+@needs("torch")
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 @pytest.mark.parametrize("form", ["stacked", "one of several", "dropped views", "under inference mode"])
 def test_a_tensor_that_has_moved_is_refused_until_it_is_registered_again(engine, move, form):
+    import torch
+
     with torch.inference_mode(form == "under inference mode"):
         tensor = new_tensor(SHAPE[1:] if form == "one of several" else SHAPE)
 
@@ -94,6 +106,7 @@ def test_a_tensor_that_has_moved_is_refused_until_it_is_registered_again(engine,
         assert np.array_equal(seen[-1], again.layers[-1])
 
 
+@needs("torch")
 @pytest.mark.parametrize("change", [lambda t: t.resize_(0), lambda t: t.transpose_(3, 4)], ids=["0", "axes"])
 def test_a_tensor_that_has_changed_its_shape_in_place(engine, change):
     cache = engine.register(LAYOUT, layers := [new_tensor(SHAPE[1:]) for _ in range(4)])
@@ -102,12 +115,13 @@ def test_a_tensor_that_has_changed_its_shape_in_place(engine, change):
         engine.offer("k", cache, [0])
 
 
+@needs("torch")
 @pytest.mark.parametrize("move", STORAGE_MOVES.values(), ids=STORAGE_MOVES)
 @pytest.mark.parametrize("form", ["numpy", "dlpack", "another cache's"])
 def test_a_tensor_that_came_in_another_form(engine, move, form):
     tensor = new_tensor()
     layers = {
-        "numpy": lambda: tensor.view(torch.int16).numpy(),
+        "numpy": lambda: as_int16(tensor).numpy(),
         "dlpack": lambda: [by_dlpack(layer) for layer in tensor],
         "another cache's": lambda: engine.register(LAYOUT, tensor).layers,
     }[form]()
@@ -119,6 +133,7 @@ def test_a_tensor_that_came_in_another_form(engine, move, form):
             engine.register(LAYOUT, layers)
 
 
+@needs("torch")
 def test_a_storage_that_is_freed_after_or_before(engine):
     tensor, freed = new_tensor(), new_tensor()
     cache, layers = engine.register(LAYOUT, [by_dlpack(layer) for layer in tensor]), list(freed)
@@ -143,6 +158,7 @@ def test_a_mapping_that_is_closed(engine):
     assert_every_call_raises(engine, cache)
 
 
+@needs("torch")
 @pytest.mark.parametrize("call", ["offer", "expect"])
 def test_ready_raises_and_ends_its_operation(engine, call):
     cache = engine.register(LAYOUT, tensor := new_tensor())
@@ -153,7 +169,8 @@ def test_ready_raises_and_ends_its_operation(engine, call):
     assert outcome_of(operation).status is Status.CANCELLED
 
 
-@pytest.mark.parametrize("form", [lambda t: t, lambda t: t.view(torch.int16).numpy()], ids=["torch", "numpy"])
+@needs("torch")
+@pytest.mark.parametrize("form", [lambda t: t, lambda t: as_int16(t).numpy()], ids=["torch", "numpy"])
 def test_memory_that_moves_under_open_operations_stays_mapped(prefill, decode, form):
     blocks = range(2100)  # so large that free() unmaps it
     sent, received = (new_tensor((4, len(blocks), *SHAPE[2:])) for _ in range(2))
@@ -164,9 +181,10 @@ def test_memory_that_moves_under_open_operations_stays_mapped(prefill, decode, f
     prefill.offer("k", source, blocks)
     sent.share_memory_()
     assert "has lost its memory" in outcome_of(pull).reason
-    assert np.array_equal(views, sent.view(torch.uint16).numpy())
+    assert np.array_equal(views, as_int16(sent).numpy().view("u2"))
 
 
+@needs("torch")
 def test_a_tensor_outlives_its_caches_and_no_longer(engine):
     tensor = new_tensor().fill_(3)
     for _ in range(3):
@@ -195,16 +213,22 @@ def shifted(elements):
         (strided(-256, 16384, 4096, 32, 2), r"layers\[0\] overlaps itself"),
         (strided(4096, 2048, 512, 32, 1), r"layers\[0\] overlaps itself"),
         (strided(4095, 2048, 512, 32, 2), r"layers\[0\] overlaps itself"),
-        (
-            [*new_tensor()[:3], new_tensor().as_strided(SHAPE[1:], (2048, 1024, 256, 15, 1))],
-            r"layers\[3\] over",
-        ),
         (shifted(16383), r"share memory: layers\[0\] and layers\[1\]"),
         ([*(array := np.zeros(SHAPE, "u2"))[:3], array[1, ::-1]], r"layers\[1\] and layers\[3\]"),
     ],
-    ids=["windows", "backwards", "half elements", "one byte", "torch", "one element", "a layer reversed"],
+    ids=["windows", "backwards", "half elements", "one byte", "one element", "a layer reversed"],
 )
 def test_memory_that_overlaps_can_only_be_a_source(engine, layers, words):
+    assert_is_only_a_source(engine, layers, words)
+
+
+@needs("torch")
+def test_a_tensor_that_overlaps_can_only_be_a_source(engine):
+    layers = [*new_tensor()[:3], new_tensor().as_strided(SHAPE[1:], (2048, 1024, 256, 15, 1))]
+    assert_is_only_a_source(engine, layers, r"layers\[3\] over")
+
+
+def assert_is_only_a_source(engine, layers, words):
     cache, other = scramble(engine.register(LAYOUT, layers)), engine.allocate(LAYOUT, 8)
     with pytest.raises(Error, match=f"cache cannot receive: .*{words}"):
         engine.pull(ADDRESS, "k", cache, [0, 1])
@@ -295,6 +319,7 @@ def test_caches_have_one_identity_just_if_their_tokens_are_the_same_memory(engin
     assert len({engine.register(LAYOUT, layers)._footprint.identity for layers in unlike}) == 4
 
 
+@needs("torch")
 @pytest.mark.parametrize("blocks", [1, 256])
 def test_a_target_that_moves_after_the_call_is_not_ok(prefill, decode, blocks):
     tensors = [new_tensor((blocks, *SHAPE[2:])) for _ in range(LAYOUT.layers)]

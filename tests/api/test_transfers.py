@@ -3,7 +3,6 @@
 import attrs
 import numpy as np
 import pytest
-import torch
 
 import fsmkv
 from fsmkv import Status
@@ -17,6 +16,7 @@ from support.contents import (
     scramble,
     tokens,
 )
+from support.libraries import needs
 
 
 def test_a_pull_moves_the_offered_range_and_its_aux(prefill, decode):
@@ -136,6 +136,12 @@ class OldForeign(Foreign):
         self.__dlpack__ = lambda stream=None: array.__dlpack__()
 
 
+def torch_layers():
+    import torch
+
+    return torch.zeros(4, 2, 6, 16, 4, 16, dtype=torch.bfloat16).permute(0, 2, 1, 4, 3, 5)
+
+
 MEMORIES = {
     "dlpack before 1.0": lambda: [OldForeign(layer) for layer in numpy_layers((0, 1, 3, 2, 4))],
     "kv outermost": lambda: numpy_layers((1, 0, 3, 2, 4)),
@@ -143,7 +149,7 @@ MEMORIES = {
     "blocks innermost": lambda: numpy_layers((4, 3, 2, 1, 0)),
     "padded and reversed": lambda: numpy_layers((0, 1, 2, 3, 4), -2),
     "unaligned": unaligned_layers,
-    "torch bfloat16": lambda: torch.zeros(4, 2, 6, 16, 4, 16, dtype=torch.bfloat16).permute(0, 2, 1, 4, 3, 5),
+    "torch bfloat16": pytest.param(torch_layers, marks=needs("torch")),
     "dlpack": lambda: [Foreign(layer) for layer in numpy_layers((0, 1, 3, 2, 4))],
 }
 
@@ -161,8 +167,11 @@ def test_registered_memory_of_any_strides_sends_and_receives(prefill, decode, ma
     assert is_blank_outside(returned, [5, 0, 3], 0, 41)
 
 
+@needs("torch")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e4m3fn"])
 def test_a_pull_lands_in_the_callers_own_torch_tensor(prefill, decode, dtype):
+    import torch
+
     layout = attrs.evolve(LAYOUT, dtype=dtype)
     written = torch.randn(4, 2, 2, 4, 16, 16).to(getattr(torch, dtype))
     received = torch.zeros_like(written)

@@ -15,12 +15,7 @@ from benchmarks.__main__ import app
 from benchmarks.nixl import SubmitTrial
 from benchmarks.scattered import compile_c
 from benchmarks.suite import FSMKV_DELAYED, IPERF, NIXL_SHM, RIVALS, SUITE
-from fsmkv.cli.bench.contenders import (
-    CONTENDERS,
-    FSMKV_RECORDED,
-    FSMKV_SHM,
-    UnavailableError,
-)
+from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_RECORDED, FSMKV_SHM, UnavailableError
 from fsmkv.cli.bench.gpu import DeviceReport, DeviceSpeed
 from fsmkv.cli.bench.runner import Measurement, Pair, ratios_of, speed_trials
 from fsmkv.cli.bench.scheduler import CallsTrial, FlightTrial, Timing, Timings
@@ -38,6 +33,8 @@ from support.bench import (
 )
 
 BY_NAME = {contender.name: contender for contender in (*CONTENDERS, *RIVALS)}
+
+needs_rivals = pytest.mark.needs  # A trial itself says what it lacks, and is then skipped.
 
 
 def bench(*arguments):
@@ -59,11 +56,13 @@ def test_a_rival_joins_the_comparison_of_its_medium():
     assert [trial.contender.name for trial in comparison.trials] == ["fsmkv-shm", "ucx-c"]
 
 
+@needs_rivals
 @pytest.mark.parametrize("rival", RIVALS, ids=lambda rival: rival.name)
 def test_every_rival_delivers_the_bytes(rival):
     check_whole_blocks(rival)
 
 
+@needs_rivals
 @pytest.mark.parametrize(
     "name", ["sockets-256k", "nixl-packed-shm", "mooncake-tcp", "nixl-pieces", "mpi-packed", "mpi-datatypes"]
 )
@@ -71,6 +70,7 @@ def test_a_rival_delivers_a_quarter_of_the_heads_as_in_workload_d(name):
     check_a_quarter_of_the_heads(BY_NAME[name])
 
 
+@needs_rivals
 @pytest.mark.parametrize(
     "trials",
     [
@@ -84,6 +84,7 @@ def test_nixl_gives_the_times_that_the_goals_against_it_need(trials):
     assert [each.what for each in goals.judge_timings(figures_of(*trials))] == wanted != []
 
 
+@needs_rivals
 def test_fsmkv_and_iperf3_cross_a_link_that_is_really_delayed():
     speeds = figures_of(
         network.DelayTrial(FSMKV_DELAYED, SMALL), network.IperfTrial(IPERF[0], SMALL, warm_up_seconds=0)

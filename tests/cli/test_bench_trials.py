@@ -13,13 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import goals
-from fsmkv.cli.bench.contenders import (
-    CONTENDERS,
-    FSMKV_SHM,
-    FSMKV_TCP,
-    Package,
-    layout_of,
-)
+from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, Package, layout_of
 from fsmkv.cli.bench.runner import Pair
 from fsmkv.cli.bench.scheduler import (
     BlocksTrial,

@@ -18,6 +18,7 @@ def breach(seed):
     raise failure
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_check_passes_and_every_row_is_reached(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

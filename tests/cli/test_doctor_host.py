@@ -79,6 +79,7 @@ def test_a_transport_that_works_is_ok(check):
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, "Nothing failed.")
 
 
+@pytest.mark.slow
 def test_a_small_shared_memory_folder_does_not_matter():
     within = in_namespace("--mount", "mount -t tmpfs -o size=1m tmpfs /dev/shm")
     status, space, allocated = examine("shm-space", "shm", within=within)

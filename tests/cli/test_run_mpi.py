@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sysconfig
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,17 +14,19 @@ from fsmkv.cli.run import launch
 from fsmkv.cli.run.plan import Options, PlanError
 from fsmkv.trace import replay
 from support import hosts, runs
+from support.libraries import needs
 from support.runs import COMMAND, ENDLESS, PIPES, TINY, finish, result_of, run, success
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
-needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="the mpi extra is not installed")
+needs_mpiexec = pytest.mark.skipif(not MPIEXEC, reason="there is no mpiexec; make extras gets it")
 
 
 def job_of(size):
     return [MPIEXEC, "-n", str(size)]
 
 
-@needs_mpi
+@needs("mpi")
+@needs_mpiexec
 @pytest.mark.parametrize(
     ("transport", "under"),
     [
@@ -42,7 +43,8 @@ def test_each_process_of_a_job_takes_one_rank(tmp_path, transport, under):
     assert replay(tmp_path).ok
 
 
-@needs_mpi
+@needs("mpi")
+@needs_mpiexec
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("victim", "signal_number"),
@@ -60,7 +62,8 @@ def test_a_job_that_the_run_starts_has_no_open_launcher_and_ends_as_one(tmp_path
     runs.wait_until(lambda: not any(map(runs.is_running, ranks)))
 
 
-@needs_mpi
+@needs("mpi")
+@needs_mpiexec
 def test_a_job_of_the_wrong_size_is_refused_once():
     done = run(*TINY, "--prefill=tp=2", "--json", under=job_of(2))
     assert (done.returncode, done.stdout) == (2, "")
@@ -80,7 +83,8 @@ def test_what_is_missing_comes_with_the_command_that_installs_it(monkeypatch, ha
         launch.start_again_under_mpiexec(Options(model="tiny"))
 
 
-@needs_mpi
+@needs("mpi")
+@needs_mpiexec
 @pytest.mark.long
 def test_a_job_spans_hosts(two_hosts):
     hosts.join_by_veth(*two_hosts)
@@ -104,7 +108,8 @@ def test_a_job_spans_hosts(two_hosts):
     assert success(subprocess.run(command[:-1], **PIPES))["transport"] == "shm+tcp"
 
 
-@needs_mpi
+@needs("mpi")
+@needs_mpiexec
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("victim", "signal_number"), [("a rank", signal.SIGKILL), ("mpiexec", signal.SIGINT)]

@@ -20,6 +20,7 @@ def unsplit():
     return result_of(*TINY, *SMALL_POOL)
 
 
+@pytest.mark.slow
 def test_tp_4_serves_tp_2_pp_2_and_the_traces_replay(tmp_path):
     (tmp_path / "prefill-7.jsonl").touch()  # from a run with more ranks
     result = result_of(*TINY, *SMALL_POOL, "--prefill", "tp=4", "--decode", "tp=2,pp=2", "--record", tmp_path)
@@ -32,6 +33,7 @@ def test_tp_4_serves_tp_2_pp_2_and_the_traces_replay(tmp_path):
     assert (replayed.ok, set(replayed.statuses)) == (True, {"OK"})
 
 
+@pytest.mark.slow
 def test_mla_is_pushed_layer_by_layer_from_uneven_stages_to_ranks_that_each_need_all_of_it(tmp_path):
     trace = runs.write_trace(tmp_path, (0, 600, [1, 2]), (0, 530, [1, 3]))
     sides = ["--prefill=pp=2", "--decode=tp=2"]

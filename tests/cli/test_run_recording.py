@@ -19,6 +19,7 @@ def run(folder, requests=5):
     return subprocess.run([sys.executable, "-m", "fsmkv", "run", *options], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_folder_replays_as_the_last_run_and_earlier_ones_are_kept(tmp_path):
     folder = tmp_path / "new" / os.fsdecode(b"traces \xff")
     first, second = run(folder, requests=3), run(folder, requests=5)

@@ -40,6 +40,7 @@ def wire(two_hosts):
         started.dispose()
 
 
+@pytest.mark.slow
 def test_two_hosts_with_clocks_of_their_own_give_one_result_over_a_poor_network(
     two_hosts, wire, play, tmp_path
 ):

@@ -225,6 +225,7 @@ def test_an_unusable_file_is_refused_with_the_line_and_the_cause(read, content, 
         read(content)
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.sampled_from([TABLE, JSONL]), st.integers(0, 170), st.integers(0, 8), st.text(max_size=6))
 def test_a_damaged_file_is_read_or_refused_in_printable_words(read, text, position, removed, inserted):

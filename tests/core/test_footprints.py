@@ -54,6 +54,7 @@ def test_blocks_are_shared_just_if_they_have_a_byte_in_common():
     assert min(results[True], results[False]) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "padding"), [(0, 0), (1, 0), (1, 6), (2, 6), (4, 0), (5, 6)])
 def test_layers_that_interleave_on_any_axis_take_few_steps(monkeypatch, place, padding):
     monkeypatch.setattr(footprint, "MAX_OVERLAP_STEPS", 20_000)

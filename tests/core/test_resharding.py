@@ -63,6 +63,7 @@ def declare_in_steps(simulation, sources, offers, chance):
         offer.ready()
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(servers(), st.lists(st.integers(0, 15), min_size=4, max_size=4).map(sorted), st.integers(0, 1 << 30))
 def test_every_byte_arrives_once_and_every_source_is_released(sides, tokens, seed):
@@ -144,6 +145,7 @@ def messages_by_pair(simulation):
     return counts
 
 
+@pytest.mark.slow
 def test_sixty_four_ranks_a_side_take_the_messages_that_the_docs_count():
     with Simulation() as simulation:
         model = {"layers": 8, "kv_heads": 8, "head_dim": 1, "end": 4}

@@ -19,6 +19,7 @@ from support import double, gpus, internals
 from support.contents import LAYOUT, eventually
 from support.double import machine
 from support.gpus import GPU, double_only, has_arrived, real_only
+from support.libraries import needs
 from support.pairs import succeed
 
 SHAPE = (4, 8, 2, 4, 16, 16)
@@ -233,7 +234,9 @@ def test_a_closed_engine_leaves_nothing_with_cuda(gpu, make_model, transport):
     ("prelude", "words"),
     [
         ("sys.modules['cupy'] = None", "a GPU needs CuPy (pip install '.[cuda12]'"),
-        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''; import cupy", "CUDA finds no GPU"),
+        pytest.param(
+            "os.environ['CUDA_VISIBLE_DEVICES'] = ''; import cupy", "CUDA finds no GPU", marks=needs("cupy")
+        ),
     ],
 )
 def test_without_cupy_or_without_a_gpu_the_error_says_which(prelude, words, monkeypatch):
@@ -249,6 +252,4 @@ with fsmkv.Engine() as engine:
     engine.allocate(layout, 1, device="cuda:0")
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    if "No module named 'cupy'" in ran.stderr:
-        pytest.skip("it needs the cuda12 or cuda13 extra")
     assert words in ran.stderr.splitlines()[-1]

@@ -18,15 +18,18 @@ from support import kernel_properties
 from support.contents import PATIENCE
 from support.double import cpu_kernel
 from support.gpus import double_only, real_only
+from support.libraries import needs
 
 POOL = moves.DevicePool(0, (4, 2, 2, 8, 16), 2, ROW.pack(4096, 1024, 512, 256, 32, 2) * 3)
 WALK = CopyPlan(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0, 1, 2, 3))
 
 
+@needs("cupy")
 @pytest.mark.not_under_sanitizers  # NVRTC cannot find its built-ins through their dlopen
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_it_with_wide_accesses_and_no_local_memory(architecture):
-    compiler = pytest.importorskip("cupy.cuda.compiler", reason="it needs the cuda12 or cuda13 extra")
+    from cupy.cuda import compiler
+
     program = compiler.nvrtc.createProgram(device.source(), "kernel.cu", [], [])
     compiler.nvrtc.compileProgram(program, [f"-arch={architecture}"])
     ptx = compiler.nvrtc.getPTX(program).decode()
@@ -37,6 +40,7 @@ def test_nvrtc_compiles_it_with_wide_accesses_and_no_local_memory(architecture):
     assert "bar.sync" not in ptx
 
 
+@pytest.mark.slow
 @double_only
 def test_built_for_the_cpu_it_keeps_the_planners_properties_under_sanitizers(builds):
     found = subprocess.run(["c++", "-print-file-name=libasan.so"], capture_output=True, text=True, check=True)

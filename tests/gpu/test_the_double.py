@@ -10,11 +10,14 @@ import pytest
 from fsmkv.gpu import cuda
 from support.double import library, machine
 from support.gpus import double_only, real_only
+from support.libraries import needs
 
 
 @pytest.fixture
 def real():
-    return pytest.importorskip("cupy", reason="it needs the cuda12 or cuda13 extra")
+    import cupy
+
+    return cupy
 
 
 def imitations(fake, real, path="cupy"):
@@ -26,6 +29,7 @@ def imitations(fake, real, path="cupy"):
                 yield from imitations(value, getattr(real, name), f"{path}.{name}")
 
 
+@needs("cupy")
 def test_each_name_is_cupys_with_its_value_or_its_parameters(real):
     assert real is not library.cupy
     compared = 0
@@ -42,6 +46,7 @@ def test_each_name_is_cupys_with_its_value_or_its_parameters(real):
     assert compared > 25
 
 
+@needs("cupy")
 def test_its_errors_are_caught_and_read_as_cupys_are(real):
     assert issubclass(real.cuda.driver.CUDADriverError, cuda.CudaError)
     error = real.cuda.runtime.CUDARuntimeError(machine.ILLEGAL_ADDRESS)
@@ -52,6 +57,7 @@ def test_its_errors_are_caught_and_read_as_cupys_are(real):
     assert real.cuda.runtime.streamCaptureModeRelaxed == cuda._RELAXED_CAPTURE_MODE
 
 
+@needs("cupy")
 def test_each_driver_call_is_declared_in_cudas_header():
     nvidia = pytest.importorskip("nvidia", reason="it needs nvidia-cuda-runtime, for cuda.h")
     headers = [header for folder in nvidia.__path__ for header in Path(folder).glob("*/include/cuda.h")]

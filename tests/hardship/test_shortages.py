@@ -48,6 +48,7 @@ def obstacles(new_child, activity):
     return meet
 
 
+@pytest.mark.slow
 def test_too_few_descriptors(obstacles):
     met = obstacles(shortages.descriptors, range(40))
     assert "open" in met[0]
@@ -61,6 +62,7 @@ def test_a_low_cap_on_memory(obstacles):
     assert [words for words in met if not any(cause in words for cause in ("memory", "thread", "link"))] == []
 
 
+@pytest.mark.slow
 def test_a_low_cap_on_threads(other_users, obstacles):
     met = obstacles(shortages.threads, range(16), shortages.become_a_user_with_no_other_process)
     assert "thread" in met[0]

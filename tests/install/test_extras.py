@@ -9,7 +9,7 @@ from support.installs import EXTRAS, PYTHONS, ROOT, lowest
 LARGE = {"cuda12", "cuda13", "nixl", "transformers"}
 NEED_TORCH = {"nixl", "transformers"}
 # pip has this one at hand already, and another would be gigabytes more to fetch.
-TESTED_TORCH = re.search(r"^torch==.*", (ROOT / "tests/requirements.txt").read_text(), re.M)[0]
+TESTED_TORCH = re.search(r"^torch==.*", (ROOT / "tests/requirements-extras.txt").read_text(), re.M)[0]
 
 COMPILE_THE_KERNEL = """
 from cupy.cuda.compiler import nvrtc

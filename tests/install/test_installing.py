@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from support.installs import EXTENSIONS, EXTRAS, PROJECT, PYPROJECT, PYTHONS, lowest, run
+from support.installs import EXTENSION, EXTRAS, PROJECT, PYPROJECT, PYTHONS, lowest, run
 
 # Between them, these use every dependency.
 SOME_TESTS = [
@@ -42,12 +42,13 @@ def use_every_command(environment):
     environment.run("fsmkv", "daemon", "status", "--name", "/fsmkv-test-of-no-daemon", status=1)
 
 
-def test_the_wheel_holds_every_file_of_the_package_with_its_extensions_compiled(wheel, repository):
+def test_the_wheel_holds_every_file_of_the_package_with_its_extension_compiled_and_nothing_else(
+    wheel, repository
+):
     sources = run("git", "ls-files", "fsmkv", cwd=repository).stdout.split()
     expected = {name for name in sources if not name.endswith(".h")}
-    for extension in EXTENSIONS:
-        expected -= set(extension["sources"])
-        expected.add(extension["name"].replace(".", "/") + ".abi3.so")
+    expected -= set(EXTENSION["sources"])
+    expected.add(EXTENSION["name"].replace(".", "/") + ".abi3.so")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 

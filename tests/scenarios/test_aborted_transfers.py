@@ -161,6 +161,7 @@ def test_cancel_and_ready_after_the_end_do_nothing(pair):
     assert [sending.outcome, receiving.outcome] == outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("canceller", ["source", "receiver"])
 def test_hundreds_of_cancels_around_the_moment_of_completion(prefill, decode, way, canceller):
     source, target = prefill.allocate(LAYOUT, 10), decode.allocate(LAYOUT, 10)

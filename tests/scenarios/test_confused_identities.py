@@ -113,6 +113,7 @@ def test_a_second_reader_of_a_taken_offer_fails_alone(pair, new_node):
     assert rival.target.is_blank_outside()
 
 
+@pytest.mark.slow
 def test_one_key_fails_and_is_retried_a_thousand_times(prefill, decode, way):
     source, target = scramble(prefill.allocate(LAYOUT, 10)), decode.allocate(LAYOUT, 1)
     for attempt in range(1000):

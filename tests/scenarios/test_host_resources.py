@@ -44,6 +44,7 @@ def test_a_cache_that_the_source_closes_is_let_go_while_the_link_stays(pair):
     assert pair.decode.stats()["links"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.not_under_sanitizers
 @pytest.mark.parametrize(("survivor", "cycles"), [("decode", 100), ("prefill", 30)])
 def test_memory_and_descriptors_stay_flat_as_peers_come_and_go(new_node, survivor, cycles):

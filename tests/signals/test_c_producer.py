@@ -96,6 +96,7 @@ def slow_reader(monkeypatch):
     monkeypatch.setattr(SharedWords, "read_layer", read_layer)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("slow_reader")
 def test_a_million_racing_steps_across_the_wrap_never_report_a_layer_early(words, start_c_producer, tmp_path):
     (tmp_path / "truth").write_bytes(bytes(16))

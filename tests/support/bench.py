@@ -7,7 +7,7 @@ import socket
 import attrs
 import pytest
 
-from fsmkv.cli.bench.contenders import CONTENDERS, MemcpyReceiver, MemcpySender, load
+from fsmkv.cli.bench.contenders import CONTENDERS, Launcher, MemcpyReceiver, MemcpySender, load
 from fsmkv.cli.bench.runner import Comparison, Results
 from fsmkv.cli.bench.trials import SpeedTrial
 from fsmkv.cli.bench.workloads import KIB, MIB, D, Workload
@@ -25,9 +25,8 @@ def run(*trials, rounds=1):
 def figures_of(*trials, rounds=1):
     """Only what needs a package or a namespace may be skipped."""
     results = run(*trials, rounds=rounds)
-    if results.skipped and any(
-        trial.contender.package or trial.contender.name[:5] == "iperf" for trial in trials
-    ):
+    contenders = [trial.contender for trial in trials]
+    if results.skipped and any(each.package or type(each.launcher) is not Launcher for each in contenders):
         pytest.skip(results.skipped[0].reason)
     assert (results.failed, results.skipped) == ([], [])
     return results.figures

@@ -1,7 +1,6 @@
 """What the tests of the GPU path share. They run on the double, or on a real GPU under `make test-gpu`."""
 
 import ctypes
-import os
 import threading
 from types import SimpleNamespace
 
@@ -11,11 +10,12 @@ import pytest
 from fsmkv.gpu import buffers, cuda
 from support import contents
 from support.double import machine, settle
+from support.libraries import HAS_REAL_GPU, needs
 
-IS_REAL = bool(os.environ.get("FSMKV_TEST_GPU"))
+IS_REAL = HAS_REAL_GPU
 GPU = "cuda:0"
 
-real_only = pytest.mark.skipif(not IS_REAL, reason="it needs a real GPU: make test-gpu runs it")
+real_only = needs("gpu")
 double_only = pytest.mark.skipif(IS_REAL, reason="it stages what only the double can: make test runs it")
 
 _WAIT = """

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-EXTENSIONS = PYPROJECT["tool"]["setuptools"]["ext-modules"]
+(EXTENSION,) = PYPROJECT["tool"]["setuptools"]["ext-modules"]
 PYTHONS = [line.split()[-1] for line in PROJECT["classifiers"] if ":: Python :: 3." in line]
 
 
@@ -72,4 +72,5 @@ class Environment:
         """Some of the checkout's tests, on the installed package."""
         self.install("pytest-timeout")
         assert Path(self.python("import fsmkv; print(fsmkv.__file__)")).is_relative_to(self.folder)
-        self.run("pytest", "--quiet", "-p", "no:cacheprovider", *(ROOT / path for path in paths))
+        without_the_checkout = "-o", "pythonpath=tests", "-p", "no:cacheprovider"
+        self.run("pytest", "--quiet", *without_the_checkout, *(ROOT / path for path in paths))

@@ -1,11 +1,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from fsmkv.testing.campaign import simulate
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.workloads import run_seed
 
 
+@pytest.mark.slow
 def test_a_campaign_is_its_seeds_in_order():
     coverage = simulate(transfers=600, first_seed=40)
     assert coverage.transfers >= 600

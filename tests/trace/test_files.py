@@ -93,6 +93,7 @@ def test_every_run_is_kept_while_there_is_room(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refusals", [0, 300], ids=["small snapshots", "large snapshots"])
 @pytest.mark.parametrize("operations", [0, 2])
 def test_a_crash_loop_of_more_than_the_limit_leaves_the_run_before_it(path, operations, refusals):

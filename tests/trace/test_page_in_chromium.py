@@ -1,11 +1,9 @@
 """The HTML page, as a person uses it."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
@@ -14,11 +12,17 @@ from fsmkv.trace.export import PageExport
 from fsmkv.trace.rerun import Divergence, Process
 from fsmkv.trace.story import Stay, Story
 from support import eventful_run
+from support.libraries import CHROMIUM, needs
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 SIDES = {"prefill": "offer", "decode": "pull"}
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
+pytestmark = [needs("playwright"), needs("chromium")]
+
+
+def expect(locator):
+    from playwright import sync_api
+
+    return sync_api.expect(locator)
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +32,8 @@ def traces(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         # With a sanitizer preloaded, Chromium never starts.
         variables = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}

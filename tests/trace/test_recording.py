@@ -62,6 +62,7 @@ def test_the_lines_are_as_the_format_says(tmp_path):
     assert listed == {kind.__struct_config__.tag: list(kind.__struct_encode_fields__) for kind in kinds}
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_within_its_limit_and_what_is_kept_replays(tmp_path, transport):
     record_varied_run(tmp_path, transport, transfers=400, record_limit=1 << 18)
     for name in ("prefill", "decode"):
@@ -127,6 +128,7 @@ def test_a_path_that_cannot_be_used_raises_and_destroys_nothing(make_engine, tmp
     assert notes.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_real_run_with_kills_replays_exactly(make_engine, tmp_path, transport):
     script = """
         import sys, fsmkv
