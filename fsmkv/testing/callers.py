@@ -65,7 +65,7 @@ class Cluster:
     def __init__(self, simulation: Simulation, transport: str, max_links: int) -> None:
         self.simulation = simulation
         self.scheduler = simulation._scheduler
-        self._outcomes: Counter[str] = Counter()  # outcomes, by role and status
+        self._outcomes: Counter[str] = Counter()  # by role and status
         self.callers: list[Caller] = []
         self._max_links = max_links
         self._has_lost_a_host = False  # whose links last until their silence is counted out
@@ -84,7 +84,7 @@ class Cluster:
             self.callers[self.callers.index(caller)] = successor
 
     def coverage(self) -> Coverage:
-        return Coverage(1, self._outcomes, self.simulation._scheduler.history.rows())
+        return Coverage(1, self._outcomes, self.scheduler.history.rows())
 
     def recover(self) -> None:
         """With no more faults, all that is open ends, nothing stays held, and new transfers succeed."""

@@ -319,9 +319,9 @@ class SeededProcess(Process):
             if job.end is end and job.is_streamed:
                 self.movers[job.number].stop(cause)
 
-    def end_job(self, job: Job, failure: str | None = None) -> None:
+    def end_job(self, job: Job, failure: str | None = None, *, is_local: bool = False) -> None:
         del self.movers[job.number]
-        super().end_job(job, failure)
+        super().end_job(job, failure, is_local=is_local)
 
     # Faults.
 

@@ -52,6 +52,7 @@ class Process:
         self.dials: dict[int, Dial] = {}  # by link
         self.ends: dict[int, End] = {}  # by link, until the core disconnects it
         self.jobs: dict[int, Job] = {}  # until the core hears that they have ended
+        self.uncollected: list[int] = []  # its groups' requests that ended without a call of its own
         self.wake_at = NEVER
         self.is_drained = self.has_stopped = False
         self._effects: deque[Effect] = deque()
@@ -65,10 +66,13 @@ class Process:
         return other is not self and bool(self.partitions or other.partitions)
 
     def pending(self) -> tuple[Any, ...]:
-        """As plain data. Two processes with equal cores and equal answers here have the same future."""
-        ends = [(end.link, [*end.arriving], [*end.exposed], [*end.attached]) for end in self.ends.values()]
+        """As plain data. Beside the core, this is how the search tells two states of a process apart."""
+        ends = [
+            (end.link, end.is_broken, [*end.arriving], [*end.exposed], [*end.attached])
+            for end in self.ends.values()
+        ]
         jobs = [(job.number, job.sources, job.targets, job.tag, job.is_stopped) for job in self.jobs.values()]
-        return self.now, self.last_number, self.dials, ends, jobs, self.wake_at
+        return self.now, self.last_number, self.dials, ends, jobs, self.uncollected, self.wake_at
 
     # The steps to choose from. Those of a connection are methods of `End`.
 
@@ -99,6 +103,10 @@ class Process:
 
     def pass_fence(self, fence: int, failure: str | None = None) -> None:
         self.answer(events.FencePassed(fence, failure))
+
+    def collect(self) -> None:
+        while self.uncollected:
+            self.submit(events.Collected(self.uncollected.pop(0)))
 
     def tick(self) -> None:
         self.wake_at = NEVER
@@ -200,6 +208,8 @@ class Process:
             case effects.Announce():
                 if self.completions:
                     self.completions.on_announce(effect)
+                elif not effect.operation:
+                    self.uncollected.append(effect.request)
                 self.on_group_outcome(effect.operation, effect.outcome)
             case effects.Adopt():
                 if self.completions:

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, cast
 
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.outcome import Status
@@ -134,8 +134,7 @@ class ScriptedProcess(Process):
         self.group = ""  # on which it pulls
         self.operations: dict[str, int] = {}  # the latest under each key
         self.fences: dict[str, int] = {}  # of the latest ready() under each key
-        self.unasked: list[int] = []  # its group's requests that ended without a call of its own
-        self.all_ends: dict[int, End[Self]] = {}  # a script may deliver to one that is no longer open
+        self.all_ends: dict[int, End] = {}  # a script may deliver to one that is no longer open
         self._peers: dict[int, str] = {}  # by link
         self._awaiting_frames: set[int] = set()  # jobs
 
@@ -160,31 +159,28 @@ class ScriptedProcess(Process):
         self._peers |= {each.link: each.address for each in ctx.effects if isinstance(each, effects.Dial)}
         for effect in ctx.effects:
             self._say(_describe_effect(effect, self._peers))
-            if isinstance(effect, effects.Announce) and not effect.operation:
-                self.unasked.append(effect.request)
         return ctx
 
-    def on_job(self, job: Job[Self]) -> None:
+    def on_job(self, job: Job) -> None:
         if job.is_streamed and job.targets:
             self._awaiting_frames.add(job.number)
 
     def complete_dial(self, dial: effects.Dial) -> None:
-        server: Any = self.world.engine(dial.address)
+        server = self.world.engine(dial.address)
         near = self.connect(dial, server, self.world.transport)
-        for end in near, near.other:
-            end.process.all_ends[end.link] = end
-            end.process._peers[end.link] = end.other.process.address
+        for engine, end in (self, near), (server, near.other):
+            engine.all_ends[end.link], engine._peers[end.link] = end, end.other.process.address
             end.deliver()
 
-    def can_end(self, job: Job[Self]) -> bool:
+    def can_end(self, job: Job) -> bool:
         return job.is_stopped or job.number not in self._awaiting_frames or not (job.end and job.end.is_open)
 
-    def flush(self, job: Job[Self]) -> None:
+    def flush(self, job: Job) -> None:
         """A send's last frame reaches the receiver."""
         if job.end and job.tag is not None:
-            job.end.other.process._awaiting_frames.discard(job.tag)
+            cast(ScriptedProcess, job.end.other.process)._awaiting_frames.discard(job.tag)
 
-    def end_job(self, job: Job[Self], failure: str | None = None, *, is_local: bool = False) -> None:
+    def end_job(self, job: Job, failure: str | None = None, *, is_local: bool = False) -> None:
         if job.is_stopped or job.number in self._awaiting_frames:
             failure = failure or CUT_SHORT
         elif failure is None:
@@ -291,8 +287,7 @@ def refuse(engine: ScriptedProcess, key: str) -> None:
 
 @_engine_command
 def poll(engine: ScriptedProcess) -> None:
-    while engine.unasked:
-        engine.submit(events.Collected(engine.unasked.pop(0)))
+    engine.collect()
 
 
 @_engine_command
@@ -367,7 +362,7 @@ def finish(engine: ScriptedProcess, key: str, *, failure: str | None = None, loc
 def pass_fence(engine: ScriptedProcess, key: str, *, failure: str | None = None) -> None:
     if not engine.fences.get(key):
         raise ScriptError(f"{engine.address}'s latest ready() for {key} had no `after`")
-    engine.submit(events.FencePassed(engine.fences.pop(key), failure))
+    engine.pass_fence(engine.fences.pop(key), failure)
 
 
 @_engine_command
@@ -521,6 +516,6 @@ def _describe_message(message: messages.Message) -> str:
     return " ".join(words)
 
 
-def _name_of_next(end: End[ScriptedProcess]) -> str:
+def _name_of_next(end: End) -> str:
     message = message_in(end.arriving[0])
     return "hang-up" if message is None else type(message).__name__
