@@ -112,7 +112,7 @@ def keys(core: Core) -> dict[RecordId, str]:
 
 
 def states(core: Core) -> dict[RecordId, StrEnum]:
-    records = [core.shutdown, *core.links.values(), *(record for record, _ in _keyed(core))]
+    records: list[Any] = [core.shutdown, *core.links.values(), *(record for record, _ in _keyed(core))]
     return {(record.table.name, record.id): record.state for record in records}
 
 

@@ -314,5 +314,6 @@ class _SimulatedService(Service):
 def _transport_names(option: object) -> tuple[str, ...]:
     if isinstance(option, str) and option in transports.TRANSPORTS:
         return (option,)  # without importing it, as its library need not be installed
-    kinds: Any = transports.resolve(option)
+    transports.resolve(option)  # for its checks
+    kinds: Any = transports.AUTO if option == "auto" else [option]
     return tuple(kind.name for kind in kinds)

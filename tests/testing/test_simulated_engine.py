@@ -14,6 +14,7 @@ import pytest
 import fsmkv
 from fsmkv import Status
 from fsmkv.testing import Faults, Simulation
+from fsmkv.transports.tcp import TcpTransport
 
 LAYOUT = fsmkv.Layout(layers=3, kv_heads=4, head_dim=2, dtype="int32", block_tokens=4)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "test_my_scheduler.py"
@@ -188,6 +189,17 @@ def test_engines_that_disagree_do_not_link(simulation, options, status):
     assert one.link(other.address).wait().status is status
 
 
+class OwnTransport(TcpTransport):
+    name = "own"
+
+
+@pytest.mark.parametrize(("option", "name"), [("auto", "shm"), ("ucx", "ucx"), (OwnTransport, "own")])
+def test_any_transport_may_be_named(simulation, option, name):
+    pair = Pair(simulation, transport=option)
+    assert pair.start()[1].wait().ok
+    assert pair.decode.stats()["transports"] == {pair.prefill.address: name}
+
+
 @pytest.mark.parametrize(
     ("mistake", "named"),
     [
@@ -196,6 +208,7 @@ def test_engines_that_disagree_do_not_link(simulation, options, status):
         (lambda _: Faults(cut=2), "cut"),
         (lambda simulation: simulation.run(-1), "seconds"),
         (lambda simulation: simulation.engine(lease=0), "lease"),
+        (lambda simulation: simulation.engine(transport="pigeon"), "transport"),
         (lambda simulation: [simulation.engine(listen="a:1") for _ in range(2)], "already listens"),
         (lambda simulation: simulation.crash(Simulation().engine()), "not an engine of this simulation"),
     ],
