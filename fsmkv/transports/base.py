@@ -51,7 +51,7 @@ class Negotiation(Protocol):
 
 
 class Connection(ABC):
-    """One link's way for bytes. No call may wait for the peer, and calls never overlap.
+    """One link's way for bytes. Calls may come on any thread, never overlap, and must not wait for the peer.
 
     A two-sided transport answers `read` with True, and the peer's engine then calls `send`. A one-sided one
     learns of the peer's memory through `expose` and `attach`, and answers False.
