@@ -1,13 +1,13 @@
 import contextlib
 import logging
 import signal
-import time
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fsmkv
 from fsmkv.transports.staging.library import load
+from support import clock
 from support.hosts import Host
 from support.libraries import CHOSEN
 from support.marks import USUAL_ROUTES
@@ -25,11 +25,8 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _give_back_the_real_clock():
-    """`support.clock` leaves it behind that of other processes."""
-    real = time.monotonic
-    yield
-    time.monotonic = real
+def _engines_clock():
+    clock.install()
 
 
 def pytest_addoption(parser):

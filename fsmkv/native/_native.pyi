@@ -1,11 +1,12 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, TypeVar, final
 
 # pool, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.Walk`.
 _Walk: TypeAlias = tuple[Pool, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]]
 
 DESCRIPTORS_A_LOOK: int
 RING_BYTES: int
+_Result = TypeVar("_Result")
 
 @final
 class Mapping:
@@ -41,30 +42,69 @@ class SignalSender:
         """Nothing is delivered after this, though callbacks may still run."""
 
 @final
-class Poller:
-    """Waits for descriptors to be readable: on one thread, or on any one other that stands in for it."""
+class Mutex:
+    """A lock that is held for the length of one call, and that no exception can leak."""
 
-    def __new__(cls, loop: int, /) -> Poller:
-        """Only `wait` watches the descriptor `loop`."""
+    def run(self, function: Callable[..., _Result], /, *arguments: object) -> _Result: ...
+    def run_if_free(self, function: Callable[..., object], /, *arguments: object) -> object: ...
+    def is_mine(self) -> bool: ...
+
+@final
+class OutcomeCell:
+    """Where one operation's outcome arrives. `when_polled` can only be set, and `poll` calls it."""
+
+    when_polled: Callable[[], object] | None
+    @property
+    def outcome(self) -> Any: ...
+
+@final
+class OutcomeQueue:
+    """Outcomes that nobody has collected, and for which nobody waits. Each method is one indivisible step."""
+
+    def __len__(self) -> int: ...
+    def put(self, cell: OutcomeCell, outcome: object, /) -> tuple[Callable[[], object], ...]:
+        """Returns the cell's claims."""
+    def replace(
+        self, earlier: OutcomeCell, cell: OutcomeCell, outcome: object, /
+    ) -> tuple[Callable[[], object], ...]:
+        """As `put`, in the place of `earlier`. If that is not in the queue, this counts as collected."""
+    def poll(self, timeout: float, at_least: int, at_most: int, /) -> list[Any]:
+        """It waits no more once the queue is closed. If a signal's handler raises, it collects nothing."""
+    def wait(self, cell: OutcomeCell, timeout: float, /) -> Any:
+        """Collects the cell's outcome, which `poll` does not get meanwhile; or returns None."""
+    def claim(self, cell: OutcomeCell, wake: Callable[[], object], /) -> None:
+        """Keep the cell's outcome from `poll`, for a waiter that does not block."""
+    def unclaim(self, cell: OutcomeCell, wake: Callable[[], object], /) -> None: ...
+    def fileno(self) -> int | None:
+        """Readable just while the queue is not empty. None once it is closed."""
+    def close(self) -> None: ...
+
+@final
+class Poller:
+    """What the progress thread waits for. Other threads use only `post`, `flush`, `join` and `lend_gil`."""
+
     def add(self, descriptor: int, /) -> None: ...
     def remove(self, descriptor: int, /) -> None: ...
     def wait(self, timeout: float, /) -> list[int]:
-        """Some that are ready, or none. While there is a stand-in, it hears only of `loop`."""
+        """The calls taken so far are finished. Wait for another, or for descriptors to be readable."""
     def look(self) -> list[int]:
-        """Up to `DESCRIPTORS_A_LOOK` that are ready now, taking turns. It is for any thread."""
+        """Up to `DESCRIPTORS_A_LOOK` that are readable now, taking turns."""
     def expect(self, spin: float, give_way: float, /) -> None:
         """For so many seconds, waits spin before they sleep, and the process's copies give way to others."""
-    def is_parked(self) -> bool:
-        """Whether a thread is in `wait`, and has found nothing yet. It makes no system call."""
-    def take_over(self) -> bool:
-        """Whether this thread now stands in. On the main thread, signals then wait: see `shield.h`."""
-    def wait_as_stand_in(self, timeout: float, /) -> list[int]:
-        """It does not wait just after `take_over` or `ring`. A signal makes it hand back."""
-    def ring(self) -> None: ...
-    def hand_back(self) -> None:
-        """It does nothing on a thread that does not stand in."""
-    def stand_in(self) -> int:
-        """Its thread's identifier, or 0."""
+    def take_calls(self) -> Sequence[tuple[Any, ...]]: ...
+    def leave(self) -> bool:
+        """Take no more calls. False, and no change, if some are still to be taken."""
+    def post(self, *call: object) -> int:
+        """Returns how many have been posted, or 0 after `leave`. It keeps the GIL."""
+    def flush(self) -> None:
+        """Wait until the calls posted so far are finished."""
+    def join(self) -> None:
+        """Wait for `leave`."""
+    def lend_gil(self) -> None:
+        """Let the thread finish its calls and its turn, unless that lately cost a switch interval.
+
+        It makes no system call if the thread has nothing to do.
+        """
     def receive(self, socket: int, /) -> bytes | None:
         """Up to 64 KiB, or None if there is nothing yet. Like `send`, it keeps the GIL."""
     def send(self, socket: int, data: bytes | bytearray, /) -> int: ...

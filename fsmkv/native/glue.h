@@ -13,8 +13,9 @@
 enum { DESCRIPTORS_A_LOOK = 64 }; /* of a Poller */
 
 extern PyType_Spec bell_spec, heartbeat_sender_spec, heartbeat_monitor_spec, mapping_spec, signal_sender_spec;
+extern PyType_Spec mutex_spec, outcome_cell_spec, outcome_queue_spec;
 extern PyType_Spec poller_spec, pool_spec, words_spec, workers_spec;
-extern PyTypeObject *pool_type, *words_type;
+extern PyTypeObject *outcome_cell_type, *pool_type, *words_type;
 
 static inline PyObject *raise_errno(int error) {
     errno = error;

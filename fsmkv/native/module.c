@@ -43,7 +43,9 @@ PyMODINIT_FUNC PyInit__native(void) {
                     PyModule_AddIntMacro(module, DESCRIPTORS_A_LOOK) == 0 &&
                     (pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
                     add_type(module, &bell_spec) && add_type(module, &signal_sender_spec) &&
-                    add_type(module, &poller_spec) &&
+                    add_type(module, &poller_spec) && add_type(module, &mutex_spec) &&
+                    (outcome_cell_type = add_type(module, &outcome_cell_spec)) &&
+                    add_type(module, &outcome_queue_spec) &&
                     add_type(module, &heartbeat_sender_spec) && add_type(module, &heartbeat_monitor_spec) &&
                     (words_type = add_type(module, &words_spec)) && add_type(module, &workers_spec)))
         Py_CLEAR(module);

@@ -1,84 +1,79 @@
-/* Waits for an engine's busy descriptors, on its progress thread or on a caller's that stands in for it.
+/* What the progress thread waits for: its descriptors, and the calls that other threads post to it.
  *
- * Beside busy Python, each release of the GIL costs a switch interval. So a wait releases it once, and
+ * Beside busy Python, each release of the GIL costs a switch interval. So a wait releases it once, and posting,
  * sending and receiving, which never block, keep it. The fields need the GIL unless they are atomic. */
 #include "glue.h"
 #include "clock.h"
+#include "condition.h"
 #include "yield_policy.h"
-#include "shield.h"
 
 #include <poll.h>
 #include <sched.h>
-#include <stdatomic.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
 enum { RECEIVE_BYTES = 64 << 10 };
 
 /* A yield that lasts this long gave the core to other work, which a sleeping thread would have preempted. */
 static const double CROWDED_YIELD_SECONDS = 0.001, CROWDED_FOR_SECONDS = 0.05;
+/* Whoever posts a call often waits next. To let it do so first is quicker than to sleep on the GIL. */
+static const double CALLER_GRACE_SECONDS = 50e-6;
+/* Lending the GIL is dear if a third thread takes it. After such a loan, none is made for many times as long. */
+static const double MAX_LOAN_SECONDS = 0.1, DEAR_GIL_SECONDS = 0.002, PAUSE_AFTER_A_DEAR_LOAN = 50;
+
+/* What the progress thread is doing. A turn is one stretch of WORKING, which includes waiting for the GIL. */
+typedef enum { WORKING, SPINNING, SLEEPING, GONE } Activity;
 
 typedef struct {
     PyObject_HEAD
-    int busy; /* an epoll of the descriptors that were added, and the bell */
-    int all;  /* an epoll of the loop's descriptor and, unless a caller stands in, of `busy` */
-    int loop, bell;
-    _Atomic unsigned long stand_in; /* a thread, or 0 */
-    bool is_shielded, is_waiting, was_rung;
-    atomic_bool is_parked; /* the progress thread waits for news, and not for the GIL */
-    _Atomic double spin_until, crowded_until;
+    int epoll, bell; /* The bell is an eventfd, which a post rings while the thread sleeps. */
+    _Atomic Activity activity;
+    PyObject *calls; /* a list of those that are not yet taken */
+    _Atomic uint64_t posted;
+    uint64_t taken, finished;
+    _Atomic unsigned waits_at_last_post;
+    Condition turn_ended;
+    double no_loan_until;
+    _Atomic double spin_until;
+    double crowded_until; /* the progress thread's own */
     char received[RECEIVE_BYTES];
 } Poller;
 
-static int watch(int epoll, int operation, int descriptor, uint32_t events) {
-    return epoll_ctl(epoll, operation, descriptor, &(struct epoll_event){events, {.fd = descriptor}});
-}
+/* The progress thread's side. */
 
-/* `epoll_wait` would round the timeout up to a millisecond. */
-static int sleep_until(int epoll, struct epoll_event *events, double deadline) {
-    double left = deadline - monotonic_seconds();
-    struct timespec timeout = {(time_t)left, (long)((left - (double)(time_t)left) * 1e9)};
-    if (left > 0 && ppoll(&(struct pollfd){.fd = epoll, .events = POLLIN}, 1, &timeout, NULL) < 0) return -1;
-    return epoll_wait(epoll, events, DESCRIPTORS_A_LOOK, 0);
+static int ready_now(Poller *poller, struct epoll_event *events) {
+    return epoll_wait(poller->epoll, events, DESCRIPTORS_A_LOOK, 0);
 }
 
 /* Waking an idle core takes longer than a peer on this host takes to answer. */
-static int spin_then_sleep(Poller *poller, int epoll, struct epoll_event *events, double deadline) {
-    bool is_stand_in = epoll == poller->busy;
-    while (is_stand_in || !poller->stand_in) {
+static int spin_then_sleep(Poller *poller, struct epoll_event *events, double deadline) {
+    int count;
+    while (!(count = ready_now(poller, events)) && poller->posted == poller->taken) {
         double time = monotonic_seconds();
-        if (time >= deadline || time >= poller->spin_until || time < poller->crowded_until) break;
-        int count = epoll_wait(epoll, events, DESCRIPTORS_A_LOOK, 0);
-        if (count) return count;
-        sched_yield();
-        if (monotonic_seconds() - time > CROWDED_YIELD_SECONDS) poller->crowded_until = time + CROWDED_FOR_SECONDS;
+        if (time >= deadline) break;
+        if (time < poller->spin_until && time >= poller->crowded_until) {
+            sched_yield();
+            if (monotonic_seconds() - time > CROWDED_YIELD_SECONDS) poller->crowded_until = time + CROWDED_FOR_SECONDS;
+            continue;
+        }
+        poller->activity = SLEEPING;
+        if (poller->posted != poller->taken) break;
+        struct timespec timeout = as_timespec(deadline - time); /* `epoll_wait` would round up to a millisecond */
+        if (ppoll(&(struct pollfd){.fd = poller->epoll, .events = POLLIN}, 1, &timeout, NULL) < 0) return -1;
     }
-    if (!(is_stand_in && poller->is_shielded && shield_was_hit())) return sleep_until(epoll, events, deadline);
-    errno = EINTR;
-    return -1;
+    return count;
 }
 
-/* Returns how many events there are, or a negative errno. */
-static int await_events(Poller *poller, int epoll, struct epoll_event *events, double timeout) {
-    bool is_stand_in = epoll == poller->busy;
-    if (!is_stand_in) poller->is_parked = true;
-    PyThreadState *thread = is_stand_in && timeout <= 0 ? NULL : PyEval_SaveThread();
-    int count = spin_then_sleep(poller, epoll, events, monotonic_seconds() + timeout);
-    if (count < 0) count = -errno;
-    if (!is_stand_in) poller->is_parked = false;
-    if (thread) PyEval_RestoreThread(thread);
-    return count;
+static void let_the_caller_wait_first(Poller *poller) {
+    double deadline = monotonic_seconds() + CALLER_GRACE_SECONDS;
+    while (waits_begun == poller->waits_at_last_post && monotonic_seconds() < deadline) sched_yield();
 }
 
 static PyObject *list_descriptors(Poller *poller, const struct epoll_event *events, int count) {
     PyObject *ready = PyList_New(0);
     for (int index = 0; ready && index < count; index++) {
-        if (events[index].data.fd == poller->bell) {
-            if (!poller->is_waiting) eventfd_read(poller->bell, &(eventfd_t){0});
-            continue;
-        }
+        if (events[index].data.fd == poller->bell) continue;
         PyObject *descriptor = PyLong_FromLong(events[index].data.fd);
         if (!descriptor || PyList_Append(ready, descriptor)) Py_CLEAR(ready);
         Py_XDECREF(descriptor);
@@ -86,69 +81,31 @@ static PyObject *list_descriptors(Poller *poller, const struct epoll_event *even
     return ready;
 }
 
+static void end_turn(Poller *poller, Activity next) {
+    poller->finished = poller->taken;
+    poller->activity = next;
+    defer_wake_ups(next != GONE);
+    condition_notify(&poller->turn_ended);
+}
+
 static PyObject *poller_wait(PyObject *self, PyObject *seconds) {
     Poller *poller = (Poller *)self;
-    struct epoll_event events[DESCRIPTORS_A_LOOK + 1];
+    struct epoll_event events[DESCRIPTORS_A_LOOK];
     double timeout = PyFloat_AsDouble(seconds);
     if (PyErr_Occurred()) return NULL;
-    int count = await_events(poller, poller->all, events, timeout);
-    if (count < 0 && count != -EINTR) return raise_errno(-count);
-    bool has_news = count == 2 || (count == 1 && events[0].data.fd == poller->busy);
-    bool loop_is_ready = count > has_news;
-    count = has_news && !poller->stand_in ? epoll_wait(poller->busy, events, DESCRIPTORS_A_LOOK, 0) : 0;
-    if (count < 0) count = 0;
-    if (loop_is_ready) events[count++].data.fd = poller->loop;
-    return list_descriptors(poller, events, count);
+    end_turn(poller, SPINNING);
+    PyThreadState *thread = PyEval_SaveThread();
+    send_wake_ups();
+    int count = spin_then_sleep(poller, events, monotonic_seconds() + timeout), error = errno;
+    poller->activity = WORKING;
+    if (poller->posted != poller->taken) let_the_caller_wait_first(poller);
+    PyEval_RestoreThread(thread);
+    return count < 0 && error != EINTR ? raise_errno(error) : list_descriptors(poller, events, count);
 }
 
 static PyObject *poller_look(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    Poller *poller = (Poller *)self;
     struct epoll_event events[DESCRIPTORS_A_LOOK];
-    return list_descriptors(poller, events, epoll_wait(poller->busy, events, DESCRIPTORS_A_LOOK, 0));
-}
-
-static PyObject *poller_take_over(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    Poller *poller = (Poller *)self;
-    unsigned long thread = PyThread_get_thread_ident();
-    if (poller->stand_in || poller->busy < 0) return PyBool_FromLong(poller->stand_in == thread);
-    poller->stand_in = thread;
-    poller->was_rung = true; /* it may have been, before there was anyone to hear */
-    watch(poller->all, EPOLL_CTL_MOD, poller->busy, 0);
-    if ((poller->is_shielded = syscall(SYS_gettid) == getpid())) shield_raise();
-    return PyErr_CheckSignals() ? NULL : Py_NewRef(Py_True);
-}
-
-static PyObject *poller_hand_back(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    Poller *poller = (Poller *)self;
-    if (poller->stand_in == PyThread_get_thread_ident()) {
-        poller->stand_in = 0;
-        watch(poller->all, EPOLL_CTL_MOD, poller->busy, EPOLLIN);
-        if (poller->is_shielded) shield_lower();
-    }
-    return Py_NewRef(Py_None);
-}
-
-static PyObject *poller_wait_as_stand_in(PyObject *self, PyObject *seconds) {
-    Poller *poller = (Poller *)self;
-    struct epoll_event events[DESCRIPTORS_A_LOOK];
-    double timeout = PyFloat_AsDouble(seconds);
-    if (PyErr_Occurred()) return NULL;
-    if (poller->stand_in != PyThread_get_thread_ident()) return PyList_New(0);
-    poller->is_waiting = true;
-    int count = await_events(poller, poller->busy, events, poller->was_rung ? 0 : timeout);
-    poller->is_waiting = poller->was_rung = false;
-    if (count < 0 && count != -EINTR) return raise_errno(-count);
-    if (count >= 0 && !(poller->is_shielded && shield_was_hit())) return list_descriptors(poller, events, count);
-    /* A handler may take any time, and peers must be served meanwhile. */
-    Py_DECREF(poller_hand_back(self, NULL));
-    return PyErr_CheckSignals() ? NULL : PyList_New(0);
-}
-
-static PyObject *poller_ring(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    Poller *poller = (Poller *)self;
-    if (poller->is_waiting) eventfd_write(poller->bell, 1);
-    poller->was_rung = true;
-    return Py_NewRef(Py_None);
+    return list_descriptors((Poller *)self, events, ready_now((Poller *)self, events));
 }
 
 static PyObject *poller_expect(PyObject *self, PyObject *arguments) {
@@ -159,18 +116,77 @@ static PyObject *poller_expect(PyObject *self, PyObject *arguments) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *poller_is_parked(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return PyBool_FromLong(((Poller *)self)->is_parked);
+static PyObject *poller_take_calls(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    Poller *poller = (Poller *)self;
+    if (poller->posted == poller->taken) return PyTuple_New(0);
+    PyObject *empty = PyList_New(0), *calls = poller->calls;
+    if (!empty) return NULL;
+    poller->calls = empty;
+    poller->taken = poller->posted;
+    return calls;
 }
 
-static PyObject *poller_stand_in(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return PyLong_FromUnsignedLong(((Poller *)self)->stand_in);
+static PyObject *poller_leave(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    Poller *poller = (Poller *)self;
+    if (poller->posted != poller->taken) return Py_NewRef(Py_False);
+    end_turn(poller, GONE);
+    send_wake_ups();
+    return Py_NewRef(Py_True);
+}
+
+/* The callers' side. */
+
+static PyObject *poller_post(PyObject *self, PyObject *call) {
+    Poller *poller = (Poller *)self;
+    if (poller->activity == GONE) return PyLong_FromLong(0);
+    if (PyList_Append(poller->calls, call)) return NULL;
+    poller->waits_at_last_post = waits_begun;
+    bool is_first = poller->posted++ == poller->taken;
+    if (is_first && poller->activity == SLEEPING) eventfd_write(poller->bell, 1);
+    return PyLong_FromUnsignedLongLong(poller->posted);
+}
+
+static bool wait_until_finished(Poller *poller, uint64_t call) {
+    while (poller->finished < call && poller->activity != GONE)
+        if (!condition_wait(&poller->turn_ended, monotonic_seconds() + A_LONG_WAIT_SECONDS)) return false;
+    return true;
+}
+
+static PyObject *poller_flush(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    return wait_until_finished((Poller *)self, ((Poller *)self)->posted) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *poller_join(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    return wait_until_finished((Poller *)self, UINT64_MAX) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *poller_lend_gil(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    Poller *poller = (Poller *)self;
+    uint64_t call = poller->posted;
+    uint32_t turns = poller->turn_ended.changes;
+    if (poller->activity == GONE || (poller->activity != WORKING && poller->finished == call)) Py_RETURN_NONE;
+    double began = monotonic_seconds(), now = began;
+    if (began < poller->no_loan_until) Py_RETURN_NONE;
+    bool is_dear = false;
+    while (!is_dear && poller->activity != GONE && (poller->finished < call || poller->turn_ended.changes == turns)) {
+        if (!condition_wait(&poller->turn_ended, began + MAX_LOAN_SECONDS)) return NULL;
+        now = monotonic_seconds();
+        is_dear = seconds_for_the_gil > DEAR_GIL_SECONDS || now >= began + MAX_LOAN_SECONDS;
+    }
+    if (is_dear) poller->no_loan_until = now + PAUSE_AFTER_A_DEAR_LOAN * (now - began);
+    Py_RETURN_NONE;
+}
+
+/* Descriptors. */
+
+static int watch(Poller *poller, int operation, int descriptor, uint32_t events) {
+    return epoll_ctl(poller->epoll, operation, descriptor, &(struct epoll_event){events, {.fd = descriptor}});
 }
 
 static PyObject *change(PyObject *self, int operation, PyObject *file) {
     int descriptor = PyObject_AsFileDescriptor(file);
     if (descriptor < 0) return NULL;
-    return watch(((Poller *)self)->busy, operation, descriptor, EPOLLIN) ? raise_errno(errno) : Py_NewRef(Py_None);
+    return watch((Poller *)self, operation, descriptor, EPOLLIN) ? raise_errno(errno) : Py_NewRef(Py_None);
 }
 
 static PyObject *poller_add(PyObject *self, PyObject *file) { return change(self, EPOLL_CTL_ADD, file); }
@@ -197,7 +213,7 @@ static PyObject *poller_send(PyObject *Py_UNUSED(self), PyObject *arguments) {
 }
 
 static void close_descriptors(Poller *poller) {
-    int *descriptors[] = {&poller->all, &poller->busy, &poller->bell};
+    int *descriptors[] = {&poller->epoll, &poller->bell};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (*descriptors[index] >= 0) close(*descriptors[index]);
         *descriptors[index] = -1;
@@ -205,22 +221,20 @@ static void close_descriptors(Poller *poller) {
 }
 
 static PyObject *poller_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    ((Poller *)self)->activity = GONE;
     close_descriptors((Poller *)self);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *poller_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    int loop;
-    if (!PyArg_ParseTuple(arguments, "i", &loop)) return NULL;
+static PyObject *poller_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNUSED(keywords)) {
     Poller *poller = (Poller *)PyType_GenericAlloc(type, 0);
     if (!poller) return NULL;
-    poller->loop = loop;
-    poller->busy = poller->bell = -1;
-    if ((poller->all = epoll_create1(EPOLL_CLOEXEC)) < 0 || (poller->busy = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+    poller->epoll = poller->bell = -1;
+    /* The bell is edge-triggered, so nobody need read it. */
+    if (!(poller->calls = PyList_New(0)) || (poller->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (poller->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
-        watch(poller->busy, EPOLL_CTL_ADD, poller->bell, EPOLLIN) ||
-        watch(poller->all, EPOLL_CTL_ADD, poller->busy, EPOLLIN) || watch(poller->all, EPOLL_CTL_ADD, loop, EPOLLIN)) {
-        raise_errno(errno);
+        watch(poller, EPOLL_CTL_ADD, poller->bell, EPOLLIN | EPOLLET)) {
+        if (poller->calls) raise_errno(errno);
         Py_CLEAR(poller);
     }
     return (PyObject *)poller;
@@ -228,21 +242,22 @@ static PyObject *poller_new(PyTypeObject *type, PyObject *arguments, PyObject *P
 
 static void poller_dealloc(PyObject *self) {
     close_descriptors((Poller *)self);
+    Py_XDECREF(((Poller *)self)->calls);
     free_object(self);
 }
 
 static PyMethodDef poller_methods[] = {
-    {"add", poller_add, METH_O, NULL},
-    {"remove", poller_remove, METH_O, NULL},
     {"wait", poller_wait, METH_O, NULL},
     {"look", poller_look, METH_NOARGS, NULL},
     {"expect", poller_expect, METH_VARARGS, NULL},
-    {"is_parked", poller_is_parked, METH_NOARGS, NULL},
-    {"take_over", poller_take_over, METH_NOARGS, NULL},
-    {"wait_as_stand_in", poller_wait_as_stand_in, METH_O, NULL},
-    {"ring", poller_ring, METH_NOARGS, NULL},
-    {"hand_back", poller_hand_back, METH_NOARGS, NULL},
-    {"stand_in", poller_stand_in, METH_NOARGS, NULL},
+    {"take_calls", poller_take_calls, METH_NOARGS, NULL},
+    {"leave", poller_leave, METH_NOARGS, NULL},
+    {"post", poller_post, METH_VARARGS, NULL},
+    {"flush", poller_flush, METH_NOARGS, NULL},
+    {"join", poller_join, METH_NOARGS, NULL},
+    {"lend_gil", poller_lend_gil, METH_NOARGS, NULL},
+    {"add", poller_add, METH_O, NULL},
+    {"remove", poller_remove, METH_O, NULL},
     {"receive", poller_receive, METH_O, NULL},
     {"send", poller_send, METH_VARARGS, NULL},
     {"close", poller_close, METH_NOARGS, NULL},

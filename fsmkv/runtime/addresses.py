@@ -1,4 +1,7 @@
-"""Addresses are `"host:port"`, with an IPv6 host in brackets."""
+"""From an address to a TCP connection, without ever holding up the progress thread.
+
+An address is `"host:port"`, with an IPv6 host in brackets.
+"""
 
 import asyncio
 import functools
@@ -19,6 +22,17 @@ from fsmkv.transports import descriptors
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Za-z:.%_-]+)\]|([0-9A-Za-z._-]+)):([0-9]{1,5})")
 _MAX_PORT = 65535
+
+MAX_LOOKUPS = 64
+MAX_ENDPOINTS = 16
+LOOKUP_SECONDS = HANDSHAKE_SECONDS - 1  # short of the dial's own deadline, so that the reason can name it
+HEAD_START_SECONDS = 0.25  # as RFC 8305 advises
+
+Endpoint = tuple[int, Any]  # a family, and a socket address in it
+
+# A look-up cannot be stopped and may outlive its engine, so the limit on them is the process's.
+_lookups: dict[str, Future[list[Endpoint]]] = {}
+os.register_at_fork(after_in_child=_lookups.clear)
 
 
 def split(name: str, address: Any, *, any_port: bool = False) -> tuple[str, int]:
@@ -59,21 +73,6 @@ def is_loopback(host: str) -> bool:
 def is_wildcard(host: str) -> bool:
     ip = as_ip(host)
     return ip is not None and ip.is_unspecified
-
-
-# From an address to a TCP connection, without ever holding up the progress thread.
-
-
-MAX_LOOKUPS = 64
-MAX_ENDPOINTS = 16
-LOOKUP_SECONDS = HANDSHAKE_SECONDS - 1  # short of the dial's own deadline, so that the reason can name it
-HEAD_START_SECONDS = 0.25  # as RFC 8305 advises
-
-Endpoint = tuple[int, Any]  # a family, and a socket address in it
-
-# A look-up cannot be stopped and may outlive its engine, so the limit on them is the process's.
-_lookups: dict[str, Future[list[Endpoint]]] = {}
-os.register_at_fork(after_in_child=_lookups.clear)
 
 
 async def resolve(address: str) -> list[Endpoint]:

@@ -77,9 +77,6 @@ def some_addresses(name: str, value: Any) -> tuple[str, ...]:
     return listed
 
 
-# Checks on the options with which an engine or a cache is made.
-
-
 def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:
     return Settings(
         lease=seconds("lease", lease, limits.MIN_LEASE_SECONDS),

@@ -1,4 +1,4 @@
-"""A pool of KV blocks that an engine can move."""
+"""A pool of KV blocks that an engine can move, as a call lists it, and as a caller's tensors make it."""
 
 import itertools
 import sys
@@ -29,10 +29,188 @@ from fsmkv.runtime.owners import REFUSALS, Alias, Owners, has_memory, is_torch, 
 from fsmkv.runtime.service import Service
 from fsmkv.transports.memory import Memory
 
-# A caller's tensors as NumPy or CuPy views of the same memory, and what their strides say.
+
+class Cache:
+    """Made by `Engine.allocate` or `Engine.register`.
+
+    Its blocks are the caller's, except those given to an operation, which are the engine's until its outcome.
+    """
+
+    def __init__(
+        self, engine: object, service: Service, layout: Layout, memory: Memory, owners: Owners | None = None
+    ) -> None:
+        """Only registered memory has `owners`."""
+        self._engine = engine  # which would otherwise close itself
+        self._service = service
+        self._views = memory.views
+        self._owners = owners
+        self._footprint = _footprint_of(memory)
+        self._unwritable = _why_unwritable(memory, self._footprint) if owners else None
+        self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
+        first = memory.views[0]
+        self._geometry = Geometry(service.new_number(), layout, len(first), physical_order(first))
+        service.add_cache(self, self._geometry.id, memory, self._footprint)
+
+    @property
+    def layout(self) -> Layout:
+        """The `Layout` that it was made with."""
+        return self._geometry.layout
+
+    @property
+    def blocks(self) -> int:
+        """How many blocks it has, numbered from 0."""
+        return self._geometry.blocks
+
+    @property
+    def device(self) -> str:
+        """`"cpu"`, or a name such as `"cuda:0"`."""
+        return self._device
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`.
+
+        The views are NumPy's for host memory, and CuPy's on a GPU. They are the caller's, and keep the memory
+        alive until they are dropped, even after `close`.
+        """
+        if not self._views:
+            raise Error("the cache is closed")
+        if self._owners:
+            self._owners.require_unmoved("the cache")
+        return self._views
+
+    def close(self) -> None:
+        """Have the engine let go of the memory. It raises while an operation uses the cache.
+
+        The memory lasts until the caller's last view of it goes.
+        """
+        views = self._views  # Freeing may take long, and so is for this thread.
+        self._service.close_cache(self._geometry.id, self._let_go)
+        del views
+
+    def _let_go(self) -> None:
+        self._views = ()
+        if self._owners:
+            self._owners.close()
+
+    def __repr__(self) -> str:
+        return f"<fsmkv.Cache of {self.blocks:,} blocks, {self.layout.block_bytes:,} bytes each>"
+
+
+class CacheArgument:
+    """The `cache` of a call. When it is a list, the arguments that go with it are lists too."""
+
+    __slots__ = ("_footprints", "_is_list", "_to_write", "geometries", "owners")
+
+    def __init__(self, service: Service, name: str, value: Any, *, to_write: bool) -> None:
+        self._is_list, self._to_write = isinstance(value, (list, tuple)), to_write
+        caches = value if self._is_list else [value]
+        if not 1 <= len(caches) <= MAX_CACHES_AN_OPERATION:
+            raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(caches):,}")
+        self.geometries: list[Geometry] = []
+        self.owners: list[Owners] = []  # of those that are registered
+        self._footprints: list[Footprint] = []
+        for cache in caches:
+            if not isinstance(cache, Cache):
+                raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
+            if cache._service is not service:
+                raise Error(f"{name} belongs to another engine")
+            if not cache._views:
+                raise Error(f"{name} is closed")
+            if to_write and cache._unwritable:
+                raise Error(f"{name} cannot receive: {cache._unwritable}")
+            if cache._owners:
+                cache._owners.require_unmoved(name)
+                self.owners.append(cache._owners)
+            self.geometries.append(cache._geometry)
+            self._footprints.append(cache._footprint)
+
+    def extents(
+        self, blocks: Any, start: Any, end: Any, *, final: bool, name: str = "blocks", distinct: bool = True
+    ) -> tuple[Extent, ...]:
+        starts, ends = (
+            (self._each("start", start), self._each("end", end)) if self._is_list else ([start], [end])
+        )
+        extents = []
+        listed: dict[int, bytes] = {}  # A cache may come more than once.
+        for cache, packed, first, last in zip(
+            self.geometries, self._blocks(name, blocks), starts, ends, strict=True
+        ):
+            if distinct:
+                listed[cache.id] = listed.get(cache.id, b"") + packed
+                require_distinct(name, listed[cache.id])
+            first, last = whole("start", first, 0, MAX_TOKEN), _token("end", last)
+            if last is not None and last < first:
+                raise Error(f"end={last} is before start={first}")
+            extents.append(Extent(cache, packed, first, last, final))
+        return tuple(extents)
+
+    def progress(self, blocks: Any, start: Any, layers: Any, end: Any) -> tuple[Progress, ...]:
+        if self._is_list and isinstance(blocks, list | tuple) and not blocks:
+            blocks = [()] * len(self.geometries)
+        return tuple(
+            Progress(packed, _token("start", first), count, _token("end", last))
+            for packed, first, count, last in zip(
+                self._blocks("blocks", blocks),
+                self._each("start", start),
+                self._layer_counts(layers),
+                self._each("end", end),
+                strict=True,
+            )
+        )
+
+    def reaches(self, extents: Sequence[Extent]) -> list[Reach]:
+        return list(map(Reach, self._footprints, extents, itertools.repeat(self._to_write)))
+
+    def _blocks(self, name: str, blocks: Any) -> list[bytes]:
+        if not self._is_list:
+            return [pack_blocks(name, blocks, self.geometries[0].blocks)]
+        if is_listing(blocks):
+            blocks = as_list(name, blocks, MAX_CACHES_AN_OPERATION, "entries")
+        if not (is_listing(blocks) and all(map(is_listing, blocks))):
+            raise Error(f"{name} must hold a list of blocks for each cache, as cache is a list")
+        packed: list[bytes] = []
+        for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True):
+            packed.append(pack_blocks(name, listed, cache.blocks, sum(map(len, packed)) // BLOCK_ID_BYTES))
+        return packed
+
+    def _layer_counts(self, layers: Any) -> list[int | None]:
+        """One count may serve several caches, of which the smaller ones are then wholly written."""
+        sizes = [len(cache.layout.own_layers) for cache in self.geometries]
+        return [
+            None if count is None else min(size, whole("layers", count, 0, max(sizes)))
+            for size, count in zip(sizes, self._each("layers", layers), strict=True)
+        ]
+
+    def _each(self, name: str, value: Any) -> list[Any]:
+        if not (self._is_list and is_listing(value)):
+            return [value] * len(self.geometries)
+        listed = as_list(name, value, MAX_CACHES_AN_OPERATION, "entries")
+        if len(listed) != len(self.geometries):
+            raise Error(f"{name} has {len(listed)} entries, but there are {len(self.geometries)} caches")
+        return listed
+
+
+def _token(name: str, value: Any) -> int | None:
+    return None if value is None else whole(name, value, 0, MAX_TOKEN)
+
+
+def require_covered(sources: Sequence[Extent]) -> None:
+    for source in sources:
+        source.require_room_for(source.stop)
+
+
+def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:
+    """A copy runs in no set order, so a block that it both reads and writes would end up as anything."""
+    for source, target in itertools.product(sources, targets):
+        if source.cache.id == target.cache.id:
+            shared = np.intersect1d(unpack_blocks(source.blocks), unpack_blocks(target.blocks))
+            if shared.size:
+                raise Error(f"to_blocks lists block {shared[0]}, which the same copy also reads")
 
 
 def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
+    """A caller's tensors as NumPy or CuPy views of the same memory."""
     if not is_listing(layers) or isinstance(layers, dict):
         raise Error(f"layers must be a list with a tensor for each layer, not {type(layers).__name__}")
     tensors = as_list("layers", layers, MAX_LAYERS, "tensors")
@@ -68,12 +246,12 @@ def physical_order(view: NDArray[Any]) -> Axes:
     return first, second, third, fourth
 
 
-def footprint_of(memory: Memory) -> Footprint:
+def _footprint_of(memory: Memory) -> Footprint:
     first = memory.views[0]
     return Footprint(first.shape, first.itemsize, [(_address(view), view.strides) for view in memory.views])
 
 
-def why_unwritable(memory: Memory, footprint: Footprint) -> str | None:
+def _why_unwritable(memory: Memory, footprint: Footprint) -> str | None:
     """Such a cache can still be a source."""
     try:
         return "its memory is read-only" if memory.is_read_only else footprint.overlap()
@@ -138,193 +316,3 @@ def _may_stand_for(actual: str, declared: str) -> bool:
     if VIEW_DTYPES[declared] == declared:
         return actual == declared
     return actual.startswith(("int", "uint", declared.replace("fp8", "float8")))
-
-
-# From the `cache`, `blocks`, `start` and `end` of a call to the extents that the core takes.
-
-
-def require_covered(sources: Sequence[Extent]) -> None:
-    for source in sources:
-        source.require_room_for(source.stop)
-
-
-def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:
-    """A copy runs in no set order, so a block that it both reads and writes would end up as anything."""
-    for source, target in itertools.product(sources, targets):
-        if source.cache.id == target.cache.id:
-            shared = np.intersect1d(unpack_blocks(source.blocks), unpack_blocks(target.blocks))
-            if shared.size:
-                raise Error(f"to_blocks lists block {shared[0]}, which the same copy also reads")
-
-
-class CacheArgument:
-    """The `cache` of a call. When it is a list, the arguments that go with it are lists too."""
-
-    def __init__(
-        self,
-        geometries: Sequence[Geometry],
-        owners: Sequence[Owners],
-        footprints: Sequence[Footprint],
-        *,
-        is_list: bool,
-    ) -> None:
-        self.geometries = geometries
-        self.owners = owners
-        self._footprints = footprints
-        self._is_list = is_list
-
-    def extents(
-        self, blocks: Any, start: Any, end: Any, *, final: bool, name: str = "blocks", distinct: bool = True
-    ) -> tuple[Extent, ...]:
-        starts, ends = self._each("start", start), self._each("end", end)
-        extents = []
-        listed: dict[int, bytes] = {}  # a cache may come more than once
-        for cache, packed, first, last in zip(
-            self.geometries, self._blocks(name, blocks), starts, ends, strict=True
-        ):
-            if distinct:
-                listed[cache.id] = listed.get(cache.id, b"") + packed
-                require_distinct(name, listed[cache.id])
-            extents.append(_extent(cache, packed, first, last, final))
-        return tuple(extents)
-
-    def progress(self, blocks: Any, start: Any, layers: Any, end: Any) -> tuple[Progress, ...]:
-        if self._is_list and isinstance(blocks, list | tuple) and not blocks:
-            blocks = [()] * len(self.geometries)
-        return tuple(
-            Progress(packed, _token("start", first), count, _token("end", last))
-            for packed, first, count, last in zip(
-                self._blocks("blocks", blocks),
-                self._each("start", start),
-                self._layer_counts(layers),
-                self._each("end", end),
-                strict=True,
-            )
-        )
-
-    def reaches(self, extents: Sequence[Extent], *, writes: bool) -> list[Reach]:
-        return [
-            Reach(memory, extent, writes) for memory, extent in zip(self._footprints, extents, strict=True)
-        ]
-
-    def _blocks(self, name: str, blocks: Any) -> list[bytes]:
-        if not self._is_list:
-            return [pack_blocks(name, blocks, self.geometries[0].blocks)]
-        if is_listing(blocks):
-            blocks = as_list(name, blocks, MAX_CACHES_AN_OPERATION, "entries")
-        if not (is_listing(blocks) and all(map(is_listing, blocks))):
-            raise Error(f"{name} must hold a list of blocks for each cache, as cache is a list")
-        packed: list[bytes] = []
-        for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True):
-            packed.append(pack_blocks(name, listed, cache.blocks, sum(map(len, packed)) // BLOCK_ID_BYTES))
-        return packed
-
-    def _layer_counts(self, layers: Any) -> list[int | None]:
-        """One count may serve several caches, of which the smaller ones are then wholly written."""
-        sizes = [len(cache.layout.own_layers) for cache in self.geometries]
-        return [
-            None if count is None else min(size, whole("layers", count, 0, max(sizes)))
-            for size, count in zip(sizes, self._each("layers", layers), strict=True)
-        ]
-
-    def _each(self, name: str, value: Any) -> list[Any]:
-        if not (self._is_list and is_listing(value)):
-            return [value] * len(self.geometries)
-        listed = as_list(name, value, MAX_CACHES_AN_OPERATION, "entries")
-        if len(listed) != len(self.geometries):
-            raise Error(f"{name} has {len(listed)} entries, but there are {len(self.geometries)} caches")
-        return listed
-
-
-def _extent(cache: Geometry, blocks: bytes, start: Any, end: Any, final: bool) -> Extent:
-    extent = Extent(cache, blocks, whole("start", start, 0, MAX_TOKEN), _token("end", end), final)
-    if extent.end is not None and extent.end < extent.start:
-        raise Error(f"end={extent.end} is before start={extent.start}")
-    return extent
-
-
-def _token(name: str, value: Any) -> int | None:
-    return None if value is None else whole(name, value, 0, MAX_TOKEN)
-
-
-class Cache:
-    """Made by `Engine.allocate` or `Engine.register`.
-
-    Its blocks are the caller's, except those given to an operation, which are the engine's until its outcome.
-    """
-
-    def __init__(
-        self, service: Service, layout: Layout, memory: Memory, owners: Owners | None = None
-    ) -> None:
-        """Only registered memory has `owners`."""
-        self._service = service
-        self._views = memory.views
-        self._owners = owners or Owners({})
-        self._footprint = footprint_of(memory)
-        self._unwritable = why_unwritable(memory, self._footprint) if owners else None
-        self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
-        first = memory.views[0]
-        number = service.add_cache(memory, self._footprint)
-        self._geometry = Geometry(number, layout, len(first), physical_order(first))
-        service.close_when_dropped(self, number)
-
-    @property
-    def layout(self) -> Layout:
-        """The `Layout` that it was made with."""
-        return self._geometry.layout
-
-    @property
-    def blocks(self) -> int:
-        """How many blocks it has, numbered from 0."""
-        return self._geometry.blocks
-
-    @property
-    def device(self) -> str:
-        """`"cpu"`, or a name such as `"cuda:0"`."""
-        return self._device
-
-    @property
-    def layers(self) -> tuple[Any, ...]:
-        """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`.
-
-        The views are NumPy's for host memory, and CuPy's on a GPU. They are the caller's, and keep the memory
-        alive until they are dropped, even after `close`.
-        """
-        if not self._views:
-            raise Error("the cache is closed")
-        self._owners.require_unmoved("the cache")
-        return self._views
-
-    def close(self) -> None:
-        """Have the engine let go of the memory. It raises while an operation uses the cache.
-
-        The memory lasts until the caller's last view of it goes.
-        """
-        self._service.close_cache(self._geometry.id)
-        self._views = ()
-        self._owners.close()
-
-    def __repr__(self) -> str:
-        return f"<fsmkv.Cache of {self.blocks:,} blocks, {self.layout.block_bytes:,} bytes each>"
-
-
-def cache_argument(service: Service, name: str, value: Any, *, to_write: bool) -> CacheArgument:
-    is_list = isinstance(value, (list, tuple))
-    caches = value if is_list else [value]
-    if not 1 <= len(caches) <= MAX_CACHES_AN_OPERATION:
-        raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(caches):,}")
-    geometries, owners, footprints = [], [], []
-    for cache in caches:
-        if not isinstance(cache, Cache):
-            raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
-        if cache._service is not service:
-            raise Error(f"{name} belongs to another engine")
-        if not cache._views:
-            raise Error(f"{name} is closed")
-        if to_write and cache._unwritable:
-            raise Error(f"{name} cannot receive: {cache._unwritable}")
-        cache._owners.require_unmoved(name)
-        geometries.append(cache._geometry)
-        owners.append(cache._owners)
-        footprints.append(cache._footprint)
-    return CacheArgument(geometries, owners, footprints, is_list=is_list)

@@ -1,40 +1,39 @@
-"""The public face of one rank: its caches, links and lifetime. `transfers` has its other calls."""
+"""The public calls: `Engine` for one rank, and `Transceiver` for a server's ranks acting as one.
+
+Each call checks its arguments, and becomes one event for the service.
+"""
 
 import hashlib
-import operator
 import os
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 from fsmkv import transports
 from fsmkv.entities import events, limits
-from fsmkv.entities.events import BackedOut, GroupCalled
-from fsmkv.entities.limits import MAX_GROUP_RANKS
-from fsmkv.entities.outcome import Kind, Outcome
+from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
-from fsmkv.runtime import arguments, cache, negotiation
-from fsmkv.runtime.cache import Cache, cache_argument, require_apart, require_covered
+from fsmkv.runtime import arguments, negotiation
+from fsmkv.runtime.cache import Cache, CacheArgument, as_memory, require_apart, require_covered
 from fsmkv.runtime.completions import Completion
-from fsmkv.runtime.holds import Reach
-from fsmkv.runtime.live import LiveService
-from fsmkv.runtime.operation import Blocks, Operation, PerCache, Unready
+from fsmkv.runtime.driver import Driver, Options
+from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import NO_FENCE, Fence, Service
 from fsmkv.trace.record import MAX_TRACE_BYTES, checked_options
 from fsmkv.transports.memory import allocate_on
 
-# The calls that `Engine` and `Transceiver` share. Each checks its arguments, and becomes one event.
-
-
 Caches = Cache | Sequence[Cache]
 Addresses = str | Iterable[str]
 
-_cache_id = operator.attrgetter("extent.cache.id")
+_GROUP_NAME_DIGITS = 16
 
 
 class Transfers:
+    """The calls that `Engine` and `Transceiver` share."""
+
     _service: Service
     _group = ""
 
@@ -125,14 +124,22 @@ class Transfers:
         return self._receive((), key, cache, blocks, start, end, ready, after, timeout)
 
     def decline(self, source: Addresses, key: str) -> None:
-        """Tell the source that this engine will not pull `key`, so that it frees the blocks at once."""
+        """Tell the source that this engine will not pull `key`, so that it frees the blocks at once.
+
+        If other ranks of a `Transceiver` have that request open, it ends `DECLINED` for all.
+        """
         key = arguments.key(key)
-        for address in arguments.address_list("source", source):
-            self._service.submit(events.DeclineCalled(address, key))
+        calls = [events.DeclineCalled(address, key) for address in arguments.address_list("source", source)]
+        self._service.submit(*calls, *self._backing_out("pull", key))
 
     def refuse(self, key: str) -> None:
-        """Tell whoever pulls `key`, now or within a lease, that this engine will not offer it."""
-        self._service.submit(events.RefuseCalled(arguments.key(key)))
+        """Tell whoever pulls `key`, now or within a lease, that this engine will not offer it.
+
+        If other ranks of a `Transceiver` have that request open, it ends `DECLINED` for all.
+        """
+        key, service = arguments.key(key), self._service
+        send = service.tell if service.is_running() else service.submit  # which raises if it is too late
+        send(events.RefuseCalled(key), *self._backing_out("offer", key))
 
     def copy(
         self,
@@ -150,17 +157,17 @@ class Transfers:
 
         Both ranges are the engine's until the outcome, though the caller may read the source.
         """
-        fence = self._service.new_fence(after)
-        origin = cache_argument(self._service, "cache", cache, to_write=False)
-        goal = cache_argument(self._service, "to_cache", to_cache, to_write=True)
+        fence = NO_FENCE if after is None else self._service.new_fence(after)
+        origin = CacheArgument(self._service, "cache", cache, to_write=False)
+        goal = CacheArgument(self._service, "to_cache", to_cache, to_write=True)
         sources = origin.extents(blocks, start, end, final=True, distinct=False)
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
         require_covered(sources)
         require_apart(sources, targets)
-        reaches = origin.reaches(sources, writes=False) + goal.reaches(targets, writes=True)
-        slot = self._slot("copy", arguments.key(key), reaches)
-        call = events.CopyCalled(slot.number, slot.key, sources, targets, fence.number, self._group)
-        return self._start(slot, call, fence)
+        number, key = self._service.new_number(), arguments.key(key)
+        reaches = origin.reaches(sources) + goal.reaches(targets)
+        call = events.CopyCalled(number, key, sources, targets, fence.number, self._group)
+        return self._start(Completion(number, "copy", key, self._group, reaches), call, fence)
 
     def poll(
         self, timeout: float | None = 0, *, at_least: int = 1, at_most: int | None = None
@@ -170,14 +177,14 @@ class Transfers:
         An operation's blocks are the engine's until its outcome, so those of these are free to reuse.
         """
         wanted = whole("at_least", at_least, 0, MAX_AXIS)
-        if at_most is not None:
-            at_most = whole("at_most", at_most, 0, MAX_AXIS)
-            wanted = min(wanted, at_most)
-        return self._service.poll(self._group, arguments.wait("timeout", timeout), wanted, at_most)
+        most = MAX_AXIS if at_most is None else whole("at_most", at_most, 0, MAX_AXIS)
+        return self._service.poll(
+            self._group, arguments.wait("timeout", timeout), min(wanted, most), most
+        ).result
 
     def fileno(self) -> int:
         """A descriptor that is readable just while `poll` has outcomes to give. Do not read or close it."""
-        return self._service.inbox.fileno(self._group)
+        return self._service.fileno(self._group)
 
     def _send(
         self,
@@ -193,19 +200,18 @@ class Transfers:
         keep: bool,
         timeout: float | None,
     ) -> Operation:
-        fence = self._service.new_fence(after)
-        caches = cache_argument(self._service, "cache", cache, to_write=False)
+        fence = NO_FENCE if after is None else self._service.new_fence(after)
+        caches = CacheArgument(self._service, "cache", cache, to_write=False)
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
         if ready:
             require_covered(extents)
-        reaches = caches.reaches(extents, writes=False)
-        slot = self._slot("push" if destinations else "offer", arguments.key(key), reaches)
+        number, key = self._service.new_number(), arguments.key(key)
         keep, timeout = arguments.flag("keep", keep), arguments.optional_deadline("timeout", timeout)
-        aux = arguments.aux(aux)
         call = events.OfferCalled(
-            slot.number, slot.key, extents, aux, keep, timeout, destinations, fence.number, self._group
+            number, key, extents, arguments.aux(aux), keep, timeout, destinations, fence.number, self._group
         )
-        return self._start(slot, call, fence, None if ready else Unready(caches, reaches))
+        completion = Completion(number, call.kind, key, self._group, caches.reaches(extents))
+        return self._start(completion, call, fence, None if ready else caches)
 
     def _receive(
         self,
@@ -219,34 +225,29 @@ class Transfers:
         after: object,
         timeout: float | None,
     ) -> Operation:
-        fence = self._service.new_fence(after)
-        caches = cache_argument(self._service, "cache", cache, to_write=True)
+        fence = NO_FENCE if after is None else self._service.new_fence(after)
+        caches = CacheArgument(self._service, "cache", cache, to_write=True)
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
-        reaches = caches.reaches(extents, writes=True)
-        slot = self._slot("pull" if sources else "expect", arguments.key(key), reaches)
+        number, key = self._service.new_number(), arguments.key(key)
         timeout = arguments.optional_deadline("timeout", timeout)
-        call = events.PullCalled(slot.number, slot.key, extents, sources, timeout, fence.number, self._group)
-        return self._start(slot, call, fence, None if ready else Unready(caches, reaches))
-
-    def _slot(self, kind: Kind, key: str | None = None, reaches: Sequence[Reach] = ()) -> Completion:
-        number = self._service.new_number()
-        slot = Completion(
-            number,
-            kind,
-            f"{kind}-{number}" if key is None else key,
-            tuple(map(_cache_id, reaches)),
-            self._group,
+        call = events.PullCalled(number, key, extents, sources, timeout, fence.number, self._group)
+        completion = Completion(
+            number, "pull" if sources else "expect", key, self._group, caches.reaches(extents)
         )
-        for reach in reaches:
-            slot.holds += reach.holds(slot.owner)
-        return slot
+        return self._start(completion, call, fence, None if ready else caches)
 
     def _start(
-        self, slot: Completion, call: events.Event, fence: Fence = NO_FENCE, unready: Unready | None = None
+        self,
+        completion: Completion,
+        call: events.Event,
+        fence: Fence = NO_FENCE,
+        unready: CacheArgument | None = None,
     ) -> Operation:
-        self._service.start(slot, call)
-        self._service.watch(fence)
-        return Operation(self._service, slot, unready)
+        self._service.start(completion, call, fence)
+        return Operation(self, self._service, completion, unready)
+
+    def _backing_out(self, kind: Literal["offer", "pull"], key: str) -> list[events.Event]:
+        return [events.BackedOut(self._group, kind, key)] if self._group else []
 
 
 class Engine(Transfers):
@@ -262,6 +263,8 @@ class Engine(Transfers):
     `fsmkv.transports.Transport`, and `max_links` bounds the number of peers. What crosses a network is
     checked; `checksum=False` on both ends exempts the payload.
     """
+
+    _clock = staticmethod(time.monotonic)
 
     def __init__(
         self,
@@ -284,9 +287,8 @@ class Engine(Transfers):
             listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised)
         )
         address = arguments.own_address(listener, advertised)
-        self._service = LiveService(
-            settings, listener, address, factories, key, trace, checksum=checksum, trusts_all=secret is False
-        )
+        options = Options(settings, address, factories, key, secret is False, checksum, trace)
+        self._service = Driver(self, options, listener, self._clock)
 
     @property
     def address(self) -> str:
@@ -303,8 +305,8 @@ class Engine(Transfers):
         arguments.require_layout(layout)
         count, axes = whole("blocks", blocks, 1, MAX_AXIS), arguments.order(order)
         if (gpu := arguments.device(device)) is None:
-            return Cache(self._service, layout, self._service.allocate(layout, count, axes))
-        return Cache(self._service, layout, allocate_on(gpu, layout, count, axes))
+            return Cache(self, self._service, layout, self._service.allocate(layout, count, axes))
+        return Cache(self, self._service, layout, allocate_on(gpu, layout, count, axes))
 
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
         """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides.
@@ -314,16 +316,13 @@ class Engine(Transfers):
         """
         self._service.require_open()
         arguments.require_layout(layout)
-        return Cache(self._service, layout, *cache.as_memory(layout, layers))
+        return Cache(self, self._service, layout, *as_memory(layout, layers))
 
     def link(self, addresses: Addresses, *, timeout: float = 3.0) -> Operation:
         """Link to peers ahead of any transfer, trying until the timeout. The outcome has `.peers`."""
-        listed, timeout = (
-            arguments.address_list("addresses", addresses),
-            arguments.deadline("timeout", timeout),
-        )
-        slot = self._slot("link")
-        return self._start(slot, events.LinkCalled(slot.number, slot.key, listed, timeout))
+        listed, number = arguments.address_list("addresses", addresses), self._service.new_number()
+        call = events.LinkCalled(number, f"link-{number}", listed, arguments.deadline("timeout", timeout))
+        return self._start(Completion(number, "link", call.key, ""), call)
 
     def unlink(self, addresses: Addresses, *, force: bool = False, timeout: float | None = None) -> Operation:
         """End links once their transfers have ended, or at the timeout (by default, the engine's).
@@ -332,12 +331,13 @@ class Engine(Transfers):
         """
         listed, force = arguments.address_list("addresses", addresses), arguments.flag("force", force)
         timeout = arguments.optional_deadline("timeout", timeout) or self._service.settings.timeout
-        slot = self._slot("unlink")
-        return self._start(slot, events.UnlinkCalled(slot.number, slot.key, listed, force, timeout))
+        number = self._service.new_number()
+        call = events.UnlinkCalled(number, f"unlink-{number}", listed, force, timeout)
+        return self._start(Completion(number, "unlink", call.key, ""), call)
 
     def stats(self) -> dict[str, Any]:
         """Plain data: what is open, the live links, and counts, bytes and timings in all and by link."""
-        return self._service.statistics()
+        return self._service.ask(self._service.statistics)
 
     def close(self, timeout: float | None = 0) -> None:
         """Refuse new work, give the old `timeout` to finish, and cancel the rest. `poll` still works.
@@ -356,12 +356,6 @@ class Engine(Transfers):
         return f"<fsmkv.Engine at {self._service.address}>"
 
 
-# The ranks of one server acting as one.
-
-
-_NAME_DIGITS = 16
-
-
 class Transceiver(Transfers):
     """An engine's transfer calls and `poll`, with one outcome for all of `ranks`.
 
@@ -375,10 +369,10 @@ class Transceiver(Transfers):
     def __init__(self, engine: Engine, ranks: Iterable[str]) -> None:
         if not isinstance(engine, Engine):
             raise Error(f"engine must be an Engine, not {type(engine).__name__}")
-        self._ranks = _checked(ranks, engine.address)
-        self._service = engine._service
-        self._group = hashlib.sha256(" ".join(self._ranks).encode()).hexdigest()[:_NAME_DIGITS]
-        self._service.submit(GroupCalled(self._group, self.rank, self._ranks))
+        self._ranks = _checked_ranks(ranks, engine.address)
+        self._engine, self._service = engine, engine._service
+        self._group = hashlib.sha256(" ".join(self._ranks).encode()).hexdigest()[:_GROUP_NAME_DIGITS]
+        self._service.join_group(events.GroupCalled(self._group, self.rank, self._ranks))
 
     @property
     def ranks(self) -> tuple[str, ...]:
@@ -390,24 +384,14 @@ class Transceiver(Transfers):
         """This engine's place in `ranks`. Rank 0 counts the votes."""
         return self._ranks.index(self._service.address)
 
-    def decline(self, source: Addresses, key: str) -> None:
-        """As the engine's. If other ranks have that request open, it ends `DECLINED` for all."""
-        super().decline(source, key)
-        self._service.submit(BackedOut(self._group, "pull", arguments.key(key)))
-
-    def refuse(self, key: str) -> None:
-        """As the engine's. If other ranks have that request open, it ends `DECLINED` for all."""
-        super().refuse(key)
-        self._service.submit(BackedOut(self._group, "offer", arguments.key(key)))
-
     def __repr__(self) -> str:
         return f"<fsmkv.Transceiver, rank {self.rank} of {len(self._ranks)}>"
 
 
-def _checked(ranks: Iterable[str], own: str) -> tuple[str, ...]:
+def _checked_ranks(ranks: Iterable[str], own: str) -> tuple[str, ...]:
     if not is_listing(ranks) or isinstance(ranks, set | frozenset):
         raise Error(f"ranks must be a list of addresses, in the same order everywhere; not {ranks!r:.60}")
-    listed = as_list("ranks", ranks, MAX_GROUP_RANKS, "addresses")
+    listed = as_list("ranks", ranks, limits.MAX_GROUP_RANKS, "addresses")
     distinct = arguments.some_addresses("ranks", listed)
     if len(distinct) < len(listed):
         raise Error(f"ranks lists {Counter(listed).most_common(1)[0][0]} twice")

@@ -1,6 +1,7 @@
-"""Which tokens of which blocks the open operations read and write, so that none writes what another uses.
+"""What the open operations have reserved, so that a call that would clash with one can raise at once.
 
-Taking and releasing cost a dictionary entry for each block, however many operations are open.
+No operation may write tokens of a block that another reads or writes. Taking and releasing cost a dictionary
+entry for each block, however many operations are open.
 """
 
 import struct
@@ -10,13 +11,13 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
 from operator import add, sub
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import attrs
-from msgspec.structs import replace
 
-from fsmkv.errors import Error
-from fsmkv.layout.extent import Extent, Progress
+from fsmkv.entities.events import ReadyCalled
+from fsmkv.handlers import extents
+from fsmkv.layout.extent import Extent
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import MAX_AXIS
 from fsmkv.layout.numbers import BLOCK_ID_BYTES
@@ -62,26 +63,144 @@ class Reach(NamedTuple):
         end = extent.end if self.writes or extent.final else max(extent.marks, default=extent.start)
         return extent.capacity if end is None else min(end, extent.capacity)
 
-    def after(self, progress: Progress, final: bool) -> "Reach":
-        """It takes a `ready()` on trust, since the core will check it. One mark stands for all the layers."""
-        extent, end = self.extent, progress.end
-        start = extent.start if progress.start is None else progress.start
-        extent = replace(extent, blocks=extent.blocks + progress.blocks, start=start, final=final)
-        if end is not None and (final or (not self.writes and end > extent.stop and extent.end is not None)):
-            extent = replace(extent, end=end)
-        if progress.layers != 0:
-            extent = replace(
-                extent,
-                marks=(max(min(extent.stop, extent.capacity) if end is None else end, *extent.marks, 0),),
-            )
-        return Reach(self.memory, extent, self.writes)
-
     def extends(self, earlier: "Reach") -> bool:
         return self.extent.start == earlier.extent.start and self.end >= earlier.end
 
     def holds(self, owner: Owner, beyond: int = 0) -> list[Hold]:
         start, end = max(self.extent.start, beyond), self.end
         return [Hold(owner, self.memory, self.extent, start, end, writes=self.writes)] if start < end else []
+
+
+def after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]:
+    """Raises `Error` for what the core would."""
+    before, writes = [reach.extent for reach in reaches], reaches[0].writes
+    if extents.repeats_the_last(before, call):
+        return reaches
+    after = extents.advanced(before, extents.within(before, call) if writes and not call.final else call)
+    if call.final and not writes:
+        for extent in after:
+            extent.require_room_for(extent.stop)
+    return [Reach(reach.memory, extent, writes) for reach, extent in zip(reaches, after, strict=True)]
+
+
+class OpenOperation(Protocol):
+    number: int
+    key: str
+    topic: tuple[str, str]
+    reaches: Sequence[Reach]
+
+    @property
+    def kind(self) -> str: ...
+
+
+@attrs.define
+class Reservation:
+    owner: Owner
+    topic: tuple[str, str]
+    reaches: Sequence[Reach]
+    holds: list[Hold]
+
+
+class Reservations:
+    """It is the callers', and one at a time may use it. Any thread may add an operation's number to `ended`.
+
+    An exception from a signal's handler can leave it in any state. So whoever changes it clears `is_whole`
+    until it agrees again with what has been posted, and whoever finds that clear must `rebuild` it.
+    """
+
+    def __init__(self) -> None:
+        self.is_whole = True
+        self.ended: deque[int] = deque()
+        self.operations: dict[int, Reservation] = {}
+        self.topics: dict[tuple[str, str], int] = {}  # how many operations have each
+        self._by_memory: dict[bytes, _Blocks] = {}  # Caches whose blocks are the same memory count as one.
+        self._caches: weakref.WeakSet[Footprint] = weakref.WeakSet()
+
+    def add_cache(self, memory: Footprint) -> None:
+        for other in list(self._caches):
+            memory.note_if_near(other)
+        self._caches.add(memory)
+
+    def add(self, operation: OpenOperation, *, check: bool = True) -> str | None:
+        """Returns what is in the way, if anything, and then changes nothing."""
+        owner, topic, holds = (operation.kind, operation.key), operation.topic, []
+        for reach in operation.reaches:
+            holds += reach.holds(owner)
+        if conflict := self._take(holds, check=check):
+            return conflict
+        self.operations[operation.number] = Reservation(owner, topic, operation.reaches, holds)
+        self.topics[topic] = self.topics.get(topic, 0) + 1
+        return None
+
+    def extend(self, reservation: Reservation, reaches: Sequence[Reach]) -> str | None:
+        """As `add`, for what an operation reaches after a `ready()`."""
+        owner, before = reservation.owner, reservation.reaches
+        if all(map(Reach.extends, reaches, before)):
+            changes = zip(reaches, before, strict=True)
+            old, new = [], [hold for now, then in changes for hold in now.holds(owner, then.end)]
+        else:
+            old, new = reservation.holds, [hold for reach in reaches for hold in reach.holds(owner)]
+        self._release(old)
+        if conflict := self._take(new, check=True):
+            self._take(old, check=False)
+            return conflict
+        old.clear()
+        reservation.holds += new
+        reservation.reaches = reaches
+        return None
+
+    def release_ended(self) -> None:
+        if not self.is_whole:
+            return
+        self.is_whole = False
+        while self.ended:
+            if reservation := self.operations.pop(self.ended.popleft(), None):
+                self._release(reservation.holds)
+                if others := self.topics.pop(reservation.topic) - 1:
+                    self.topics[reservation.topic] = others
+        self.is_whole = True
+
+    def rebuild(self, operations: Iterable[OpenOperation]) -> None:
+        self.operations, self.topics, self._by_memory = {}, {}, {}
+        for operation in operations:
+            self.add(operation, check=False)
+        self.is_whole = True
+
+    def _take(self, holds: Sequence[Hold], *, check: bool) -> str | None:
+        """All of them, or none."""
+        for taken, hold in enumerate(holds):
+            blocks = self._by_memory.get(hold.memory.identity) or _Blocks()
+            conflict = blocks.conflict_with(hold) if check and blocks.holds else None
+            if check and not conflict and hold.memory.neighbours is not None:
+                conflict = self._conflict_beside(hold, hold.memory.neighbours)
+            if conflict:
+                self._release(holds[:taken])
+                return conflict
+            self._by_memory[hold.memory.identity] = blocks
+            blocks.add(hold)
+        return None
+
+    def _release(self, holds: Iterable[Hold]) -> None:
+        for hold in holds:
+            blocks = self._by_memory[hold.memory.identity]
+            if len(blocks.holds) == 1:
+                del self._by_memory[hold.memory.identity]
+            else:
+                blocks.remove(hold)
+
+    def _conflict_beside(self, hold: Hold, neighbours: Iterable[Footprint]) -> str | None:
+        """Caches that overlap in some other way clash by whole blocks."""
+        ours = [*hold.whole, *(block for block, _, _ in hold.parts)]
+        for other in neighbours:
+            if blocks := self._by_memory.get(other.identity):
+                for block, theirs in hold.memory.blocks_under(ours, other):
+                    if theirs is None:
+                        rival = next((each for each in blocks.holds if hold.writes or each.writes), None)
+                    else:
+                        rival = blocks.user_of(theirs, 0, MAX_AXIS, writers_only=not hold.writes)
+                    if rival:
+                        return _conflict(hold, block, rival, theirs)
+        return None
 
 
 @attrs.define
@@ -117,12 +236,15 @@ class _Blocks:
         self._readers: dict[int, int] = {}  # how many
         self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
 
-    def require_free(self, hold: Hold) -> None:
+    def conflict_with(self, hold: Hold) -> str | None:
         tables = self._written, self._in_parts, self._readers if hold.writes else {}
-        used = {block for table in tables if table for block in table.keys() & hold.whole}
-        for block, start, end in (*hold.parts, *((block, 0, MAX_AXIS) for block in used)):
+        used: set[int] = set()
+        for table in filter(None, tables):
+            used |= table.keys() & hold.whole
+        for block, start, end in (*hold.parts, *zip(used, repeat(0), repeat(MAX_AXIS))):
             if rival := self.user_of(block, start, end, writers_only=not hold.writes):
-                raise Error(_conflict(hold, block, rival, block))
+                return _conflict(hold, block, rival, block)
+        return None
 
     def user_of(self, block: int, start: int, end: int, *, writers_only: bool) -> Hold | None:
         if block in self._written:
@@ -147,8 +269,7 @@ class _Blocks:
             self._in_parts[block][hold.writes].add(hold, start, end)
 
     def remove(self, hold: Hold) -> None:
-        if self.holds.pop(hold, True) or not self.holds:
-            return  # it was refused, or it was the last and these tables go with it
+        del self.holds[hold]
         blocks = hold.whole
         if hold.writes:
             _exhaust(map(self._written.pop, blocks, repeat(None)))
@@ -160,69 +281,6 @@ class _Blocks:
                 users[hold.writes].remove(hold, start, end)
                 if not (users[0].parts or users[1].parts):
                     del self._in_parts[block]
-
-
-class Holds:
-    """Caches whose blocks are the same memory count as one. Others that overlap clash by whole blocks."""
-
-    def __init__(self) -> None:
-        self._by_memory: dict[bytes, _Blocks] = {}
-        self._caches: weakref.WeakSet[Footprint] = weakref.WeakSet()
-        self._leaving: list[Hold] = []
-        self._is_busy = False
-
-    def add_cache(self, memory: Footprint) -> None:
-        for other in list(self._caches):
-            memory.note_if_near(other)
-        self._caches.add(memory)
-
-    def take(self, holds: Sequence[Hold], *, check: bool = True) -> None:
-        """All of them, or none and it raises."""
-        if self._is_busy:
-            raise Error("this call cannot be made from a signal handler or a finaliser")
-        try:
-            self._is_busy = True
-            for hold in holds:
-                blocks = self._by_memory.get(hold.memory.identity) or _Blocks()
-                if check and blocks.holds:
-                    blocks.require_free(hold)
-                if check and hold.memory.neighbours is not None:
-                    self._require_free_beside(hold, hold.memory.neighbours)
-                self._by_memory[hold.memory.identity] = blocks
-                blocks.add(hold)
-        except BaseException:
-            self._leaving += holds
-            raise
-        finally:
-            self._is_busy = False
-            if self._leaving:
-                self.release(())
-
-    def release(self, holds: Sequence[Hold]) -> None:
-        """A finaliser may end an operation while its thread is in here. Its holds go a moment later."""
-        self._leaving += holds
-        while self._leaving and not self._is_busy:
-            try:
-                self._is_busy = True
-                hold = self._leaving.pop()
-                if blocks := self._by_memory.get(hold.memory.identity):
-                    blocks.remove(hold)
-                    if not blocks.holds:
-                        del self._by_memory[hold.memory.identity]
-            finally:
-                self._is_busy = False
-
-    def _require_free_beside(self, hold: Hold, neighbours: Iterable[Footprint]) -> None:
-        ours = [*hold.whole, *(block for block, _, _ in hold.parts)]
-        for other in neighbours:
-            if blocks := self._by_memory.get(other.identity):
-                for block, theirs in hold.memory.blocks_under(ours, other):
-                    if theirs is None:
-                        rival = next((each for each in blocks.holds if hold.writes or each.writes), None)
-                    else:
-                        rival = blocks.user_of(theirs, 0, MAX_AXIS, writers_only=not hold.writes)
-                    if rival:
-                        raise Error(_conflict(hold, block, rival, theirs))
 
 
 def _exhaust(steps: Iterable[object]) -> None:

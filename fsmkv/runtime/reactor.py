@@ -1,115 +1,99 @@
-"""Hears of peers' messages and ended jobs, on the progress thread or on a caller's that is waiting anyway."""
+"""The progress thread's event loop: asyncio, with a shorter way for peers' messages, ended jobs and calls."""
 
 import asyncio
 import selectors
-import threading
-import time
+import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from fsmkv import native
 from fsmkv.entities.limits import MAX_SECONDS
-from fsmkv.runtime.completions import Arrival, Waiting
 from fsmkv.transports import descriptors
 
+Clock = Callable[[], float]
 
-class Reactor(selectors.EpollSelector, Waiting):
-    """The progress loop's selector. The descriptors that it `listen`s to bypass the loop.
 
-    A caller that stands in for the progress thread saves a hand-over between threads at each message.
+class Reactor(selectors.EpollSelector):
+    """The selector of `loop`. The descriptors that it `listen`s to, and the calls, bypass the loop.
+
+    Other threads use only the `poller`, to post calls and wait for them. `on_calls` gets them here.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._loop_descriptor = self.fileno()
-        try:
-            self.poller = native.Poller(self._loop_descriptor)
-        except OSError:
-            super().close()
-            raise
-        self.lock: Any = threading.RLock()  # held while listeners run
-        self.takes_stand_ins = False
-        self.is_amid_work: Callable[[], bool] = lambda: False  # true only in a finaliser or a signal handler
-        self.on_fault: Callable[[BaseException], object] = lambda fault: None
+    def __init__(
+        self, clock: Clock, on_calls: Callable[[Any], object], on_fault: Callable[[BaseException], object]
+    ) -> None:
+        self.is_forked = False
+        self._on_calls, self._on_fault = on_calls, on_fault
         self._listeners: dict[int, Callable[[], object]] = {}
-        # A forked child closes the loop's descriptors, as closing the loop would edit the parent's.
-        descriptors.on_fork(self, Reactor.close)
+        with descriptors.no_fork, ExitStack() as on_failure:
+            super().__init__()
+            on_failure.callback(super().close)
+            self._loop_descriptor = self.fileno()
+            self.poller = native.Poller()
+            on_failure.callback(self.poller.close)
+            self.poller.add(self._loop_descriptor)
+            # A loop needs two descriptors. If refused them, it would print a traceback when dropped.
+            for spare in socket.socketpair():
+                spare.close()
+            self.loop = _Loop(self, clock)
+            self.loop.set_exception_handler(self._on_stray_exception)
+            descriptors.on_fork(self, Reactor._close_in_child)
+            on_failure.pop_all()
 
     def listen(self, descriptor: int, listener: Callable[[], object]) -> None:
-        """Call `listener`, on any one thread, while the descriptor is readable and now and then besides."""
+        """Call `listener` while the descriptor is readable, and now and then besides."""
         self._listeners[descriptor] = listener
         self.poller.add(descriptor)
 
     def ignore(self, descriptor: int) -> None:
-        """Once this returns, its listener is not running on another thread."""
-        with self.lock:
-            if self._listeners.pop(descriptor, None):
-                self.poller.remove(descriptor)
-
-    def is_in_a_listener(self) -> bool:
-        """Whether this thread is hearing some news, and so is not in a call that must return at once."""
-        return bool(self.lock._is_owned())
+        if self._listeners.pop(descriptor, None):
+            self.poller.remove(descriptor)
 
     def catch_up(self) -> None:
-        """Hear what is ready now, whoever else is about to."""
+        """Hear all that is ready now."""
         for _ in range(len(self._listeners) // native.DESCRIPTORS_A_LOOK + 1):
-            self._hear(self.poller.look())
+            for descriptor in self.poller.look():
+                if listener := self._listeners.get(descriptor):
+                    listener()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = self.poller.wait(MAX_SECONDS if timeout is None else timeout)
-        if ready:
-            self._hear(ready)
+        try:
+            if calls := self.poller.take_calls():
+                self._on_calls(calls)
+            for descriptor in ready:
+                if listener := self._listeners.get(descriptor):
+                    listener()
+        except BaseException as fault:
+            self._on_fault(fault)
         return super().select(0) if self._loop_descriptor in ready else []
 
-    def sleep(self, arrival: Arrival, timeout: float) -> None:
-        deadline, poller = time.monotonic() + timeout, self.poller
-        if not self.is_amid_work():
-            try:
-                while arrival.locked() and timeout > 0 and self.takes_stand_ins and poller.take_over():
-                    if ready := poller.wait_as_stand_in(timeout):
-                        self._hear(ready)
-                    timeout = deadline - time.monotonic()
-            finally:
-                poller.hand_back()
-        if arrival.locked():
-            super().sleep(arrival, max(0.0, timeout))
-
-    def wake(self, arrival: Arrival) -> None:
-        arrival.release()
-        self.poller.ring()
-
-    def glance(self) -> None:
-        """A caller that polls without a pause would keep the GIL from the progress thread, 5 ms a time."""
-        if self.poller.is_parked() or not self.takes_stand_ins or self.is_amid_work():
-            return
-        try:
-            if self.poller.take_over() and self.lock.acquire(blocking=False):
-                self._hear(self.poller.look())
-        finally:
-            try:
-                self.lock.release()  # without asking first, as an interrupt could come between the two
-            except RuntimeError:
-                pass
-            finally:
-                self.poller.hand_back()
-
-    async def dismiss_stand_ins(self) -> None:
-        self.takes_stand_ins = False
-        while self.poller.stand_in():
-            self.poller.ring()
-            await asyncio.sleep(0.001)
+    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
+        """A forked child shares the kernel's list with its parent, and must leave that alone."""
+        return self.get_key(fileobj) if self.is_forked else super().unregister(fileobj)
 
     def close(self) -> None:
         self.poller.close()
         super().close()
 
-    def _hear(self, ready: list[int]) -> None:
-        try:
-            with self.lock:
-                for descriptor in ready:
-                    if listener := self._listeners.get(descriptor):
-                        listener()
-        except BaseException as fault:  # what it had read is lost
-            self.on_fault(fault)
-            if not isinstance(fault, Exception):
-                raise
+    def _close_in_child(self) -> None:
+        self.is_forked = True
+        self.loop.close()
+
+    def _on_stray_exception(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not self.is_forked:
+            self._on_fault(context.get("exception") or RuntimeError(context["message"]))
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self, reactor: Reactor, clock: Clock) -> None:
+        self._reactor, self._read_clock = reactor, clock
+        super().__init__(reactor)
+
+    def time(self) -> float:
+        return self._read_clock()
+
+    def is_running(self) -> bool:
+        """Its thread is not in a forked child, which may therefore close it."""
+        return super().is_running() and not self._reactor.is_forked

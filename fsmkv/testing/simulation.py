@@ -14,16 +14,13 @@ import numpy as np
 
 from fsmkv import transports
 from fsmkv.entities import events, limits
-from fsmkv.entities.outcome import Outcome
-from fsmkv.entities.records import Core
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
-from fsmkv.runtime.completions import Completion
 from fsmkv.runtime.engine import Engine
 from fsmkv.runtime.operation import Operation
-from fsmkv.runtime.service import Answer, Fence, Service
+from fsmkv.runtime.service import Fence, Phase, Service
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.scheduler import CRASHED, USUAL_SECONDS, Faults, Options, Scheduler, SeededProcess
 from fsmkv.transports.memory import Memory, Order, lay_out
@@ -50,7 +47,7 @@ class SimulatedEngine(Engine):
 
     def _when_ended(self, operation: Operation, action: Callable[[], object]) -> None:
         """Act at the very moment of the outcome, as the quickest caller would."""
-        number, watchers = operation._slot.number, self._process.watchers
+        number, watchers = operation._completion.number, self._process.watchers
 
         def act_if_ended() -> None:
             if operation.outcome or not self._process.is_alive:
@@ -241,22 +238,19 @@ class _SimulatedService(Service):
     """What the API needs of a driver, given by a simulated process."""
 
     def __init__(self, process: SeededProcess) -> None:
-        super().__init__(process.options.settings)
+        super().__init__(process.options.settings, lambda: process.now)
         self.address, self.new_number = process.address, process.new_number
-        self._process = process
-        process.completions = self._inbox
+        self.core, self._process = process.core, process
+        process.completions = self.completions
 
     @property
     def fault(self) -> str | None:
         return self._process.fault
 
-    def feed(self, event: events.Event) -> bool:
+    def feed(self, event: events.Event, at: float | None = None) -> bool:
         is_alive = self._process.is_alive
         self._process.submit(event)
         return is_alive
-
-    def look(self, question: Callable[[Core], Answer]) -> Answer:
-        return question(self._process.core)
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
         size = blocks * layout.block_bytes
@@ -282,16 +276,12 @@ class _SimulatedService(Service):
     def watch_event(self, fence: Fence) -> None:
         fence.event._when_passed(partial(self._process.pass_fence, fence.number))
 
-    def poll(self, group: str, timeout: float | None, at_least: int, at_most: int | None) -> list[Outcome]:
-        self._block(timeout, lambda: len(self._inbox.tray(group)) >= at_least)
-        return self.collect(group, at_most)
-
-    def wait(self, slot: Completion, timeout: float | None) -> Outcome | None:
-        self._block(timeout, lambda: slot.outcome)
-        return super().wait(slot, 0)
+    def time_to_wait(self, timeout: float | None, is_over: Callable[[], object]) -> float:
+        self._block(timeout, is_over)
+        return 0
 
     def close(self, timeout: float | None) -> None:
-        self.closing, process = True, self._process
+        self.phase, process = Phase.DRAINING, self._process
         process.resume()
         try:
             if timeout != 0 and self.feed(events.DrainCalled()):

@@ -32,6 +32,6 @@ def test_the_import_loads_what_an_engine_needs_and_no_more():
     packages = {name.partition(".")[0] for name in loaded if not name.startswith("_")}
     assert packages - sys.stdlib_module_names - THEIRS == {"fsmkv", *DEPENDENCIES}
     assert [name for name in loaded if name.startswith(LEFT_OUT)] == []
-    assert {name.split(".")[2] for name in loaded if "fsmkv.trace." in name} == {"format", "recording"}
+    assert {name.split(".")[2] for name in loaded if "fsmkv.trace." in name} == {"format", "kinds", "record"}
     # An import in the middle of a transfer would delay it, and could fail for want of a descriptor.
     assert [name for name in later if name.startswith("fsmkv")] == []

@@ -16,6 +16,7 @@ import fsmkv
 from fsmkv import Error, Status
 from fsmkv.handlers import dispatch
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of, scramble, tokens
+from support.resident import progress_held_up
 
 
 def run_script(script, *arguments):
@@ -101,53 +102,40 @@ def test_a_bug_in_the_core_fails_every_operation_and_says_so(monkeypatch, caplog
     with fsmkv.Engine() as engine:
         cache = engine.allocate(LAYOUT, 1)
         offer = engine.offer("k", cache, [0])
+        assert offer.state != "ENDED"
         monkeypatch.setattr(dispatch, "_ON_EVENT", {})
-        with pytest.raises(KeyError):
-            engine.refuse("other")
+        engine.refuse("other")
         assert outcome_of(offer).status is Status.FAILED
         with pytest.raises(Error, match="the engine stopped after KeyError"):
             engine.offer("k", cache, [0])
     assert "The engine has stopped" in caplog.text
 
 
-@pytest.mark.parametrize("was_taken", [False, True])
+def end(engine, status):
+    if status is Status.FAILED:
+        engine._service.abort(KeyError("a bug"))
+    engine.close()
+
+
+@pytest.mark.parametrize("call_is_first", [False, True])
 @pytest.mark.parametrize("status", [Status.CANCELLED, Status.FAILED], ids=["close", "bug"])
-def test_a_call_that_the_end_overtakes_has_an_error_or_an_outcome(monkeypatch, status, was_taken):
+def test_a_call_that_has_returned_has_an_outcome_though_the_engine_ends_at_once(status, call_is_first):
     with fsmkv.Engine() as engine:
-        submit = engine._service.submit
-
-        def submit_beside_the_end(event):
-            if was_taken:
-                submit(event)
-            if status is Status.FAILED:
-                engine._service.driver.abort(KeyError("a bug"))
-            engine.close()
-            if not was_taken:
-                submit(event)
-
-        monkeypatch.setattr(engine._service, "submit", submit_beside_the_end)
         cache = engine.allocate(LAYOUT, 1)
-        if was_taken:
+        with progress_held_up(engine) as later:
+            if not call_is_first:
+                later(end, engine, status)
             offer = engine.offer("k", cache, [0])
-            assert offer.outcome.status is status
-            assert engine.poll() == [offer.outcome]
-        else:
-            with pytest.raises(Error, match=r"the engine (is closed|stopped)"):
-                engine.offer("k", cache, [0])
-            assert (engine.poll(), engine.stats()["open"]) == ([], 0)
+            later(end, engine, status)
+        assert outcome_of(offer).status is status
+    assert (engine.poll(), engine.stats()["open"]) == ([], 0)
 
 
-@pytest.mark.parametrize("step", ["add_cache", "hold_memory"])
-def test_an_allocation_that_close_overtakes_leaves_no_segment(monkeypatch, step):
+def test_an_allocation_that_close_overtakes_leaves_no_segment(monkeypatch):
     before = mapped_segments()
     with fsmkv.Engine() as engine:
-        go_on = getattr(engine._service, step)
-
-        def go_on_after_the_end(*arguments):
-            engine.close()
-            return go_on(*arguments)
-
-        monkeypatch.setattr(engine._service, step, go_on_after_the_end)
+        add_cache = engine._service.add_cache
+        monkeypatch.setattr(engine._service, "add_cache", lambda *given: engine.close() or add_cache(*given))
         with pytest.raises(Error, match="the engine is closed"):
             engine.allocate(LAYOUT, 1)
     gc.collect()

@@ -19,10 +19,10 @@ def hold_dials(monkeypatch):
     """Keeps an engine's next link down until the function that it returns is called."""
 
     def hold(engine):
-        network, held = engine._service.driver._network, []
+        network, held = engine._service._network, []
         dial = network.dial
         monkeypatch.setattr(network, "dial", lambda *arguments: held.append(arguments))
-        return lambda: dial(*held.pop())
+        return lambda: engine._service.ask(lambda: dial(*held.pop()))
 
     return hold
 
@@ -78,7 +78,7 @@ def test_a_cancel_ends_an_offer_that_was_open_and_spares_a_later_one(prefill, de
 
 
 def test_a_decline_just_before_closing_still_arrives(prefill, decode, monkeypatch):
-    monkeypatch.setattr("fsmkv.runtime.progress.LAST_DIAL_SECONDS", 20)
+    monkeypatch.setattr("fsmkv.runtime.driver.LAST_DIAL_SECONDS", 20)
     offer = prefill.offer("k", prefill.allocate(LAYOUT, 1), [0])
     decode.decline(prefill.address, "k")
     decode.close()

@@ -1,16 +1,16 @@
 """What is left of one attempt, or of one receiver, must not decide another's outcome."""
 
-import threading
 
 import attrs
 import pytest
 
-from fsmkv import Error, Status, Transceiver
+from fsmkv import Status, Transceiver
 from fsmkv.entities import limits
 from fsmkv.testing import Faults, Simulation
 from support import clock
-from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
+from support.contents import LAYOUT, eventually, outcome_of
 from support.pairs import ends, succeed
+from support.resident import progress_held_up
 from support.servers import server
 
 
@@ -131,34 +131,19 @@ def test_or_when_it_has_read_before_its_link_is_up(prefill, decode):
 
 
 @pytest.mark.parametrize("ending", ["close", "bug"])
-@pytest.mark.parametrize("step", ["submit", "perform"])
-def test_a_late_call_that_races_with_the_end_leaves_its_key_one_outcome(
-    make_engine, monkeypatch, ending, step
-):
+def test_a_late_call_that_races_with_the_end_leaves_its_key_one_outcome(make_engine, caplog, ending):
     engines = [make_engine() for _ in range(2)]
     first, late = (Transceiver(engine, [each.address for each in engines]) for engine in engines)
     caches = [engine.allocate(LAYOUT, 1) for engine in engines]
     ends(first.expect("k", caches[0], [0], timeout=0.01), Status.TIMEOUT)
     eventually(lambda: engines[1].stats()["uncollected"])
-    service = engines[1]._service
-    owner = service if step == "submit" else service.driver._performer
-    proceed, closer = getattr(owner, step), threading.Thread(target=engines[1].close)
-
-    def end_first(*arguments):
-        monkeypatch.undo()
+    with progress_held_up(engines[1]) as later:
         if ending == "bug":
-            service.driver.abort(KeyboardInterrupt())
-        closer.start()
-        if step == "submit":
-            closer.join(PATIENCE)
-        if (step, ending) != ("perform", "bug"):  # a bug may keep the effects from being carried out
-            proceed(*arguments)
-
-    monkeypatch.setattr(owner, step, end_first)
-    if step == "submit":
-        with pytest.raises(Error, match=r"the engine (is closed|stopped)"):
-            late.expect("k", caches[1], [0])
-    else:
-        assert late.expect("k", caches[1], [0]).outcome.status is Status.TIMEOUT
-    closer.join(PATIENCE)
+            later(engines[1]._service.abort, KeyError("a bug"))
+        else:
+            later(engines[1]._service._drain, None)
+        operation = late.expect("k", caches[1], [0])
+    engines[1].close()
+    caplog.clear()
+    assert operation.outcome.status is Status.TIMEOUT
     assert [(outcome.key, outcome.status) for outcome in late.poll()] == [("k", Status.TIMEOUT)]

@@ -1,17 +1,15 @@
 """One verdict for the ranks of a server, on the simulator, whose clock makes every wait exact."""
 
 import asyncio
-import threading
-import time
 
 import pytest
 
 from fsmkv import Error, Status, Transceiver
 from fsmkv.entities import limits
-from fsmkv.runtime.completions import Completions
 from fsmkv.testing import Simulation
 from fsmkv.trace import replay
-from support.contents import PATIENCE
+from support.contents import eventually
+from support.resident import progress_held_up
 from support.servers import Rank, addresses, server, transceivers
 
 LEASE = 30.0
@@ -321,21 +319,13 @@ def test_it_needs_an_open_engine(scene):
         Transceiver(scene.source.engine, [scene.source.address])
 
 
-def test_a_late_call_has_its_outcome_though_another_thread_is_still_announcing_it(make_engine, monkeypatch):
-    announced, announce = threading.Event(), Completions.on_announce
-
-    def announce_and_dawdle(inbox, announcement):
-        announce(inbox, announcement)
-        if not announcement.operation:
-            announced.set()
-            time.sleep(0.3)
-
-    monkeypatch.setattr(Completions, "on_announce", announce_and_dawdle)
+def test_a_late_call_has_its_outcome_as_soon_as_a_poll_has_given_it(make_engine):
     ranks = server(make_engine, tp=2)
     late, early = transceivers(ranks)
     early.offer(*ranks[1].arguments()).cancel()
-    assert announced.wait(PATIENCE)
-    operation = late.offer(*ranks[0].arguments())
-    (outcome,) = late.poll()
-    assert outcome is operation.outcome
+    eventually(lambda: ranks[0].engine.stats()["uncollected"])
+    with progress_held_up(ranks[0].engine):
+        operation = late.offer(*ranks[0].arguments())
+        (outcome,) = late.poll()
+    assert (operation.outcome, late.poll()) == (outcome, [])
     assert (outcome.status, ranks[0].engine.stats()["open"]) == (Status.CANCELLED, 0)

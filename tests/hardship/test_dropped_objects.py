@@ -37,18 +37,18 @@ def drop_a_busy_source(transport, where):
         prefill.offer("unwritten", prefill.allocate(LAYOUT, 1), [0], ready=False)
         waiting = decode.pull(prefill.address, "unwritten", target, [0])
         assert outcome_of(decode.pull(prefill.address, "kept", target, [1])).ok
-        driver, held = prefill._service.driver, [prefill]
+        driver, held = prefill._service, [prefill]
         del prefill
         if where == "on its own thread":
             driver._loop.call_soon_threadsafe(held.clear)
-        elif where == "amid its work":
-            driver.look(lambda _: held.clear())
+        elif where == "amid a call":
+            driver.exclusively(held.clear)
         else:
             held.clear()
         assert "its engine was closed" in outcome_of(waiting).reason
 
 
-@pytest.mark.parametrize("where", ["plainly", "on its own thread", "amid its work"])
+@pytest.mark.parametrize("where", ["plainly", "on its own thread", "amid a call"])
 def test_an_engine_with_offers_open(new_child, transport, where):
     (warning,) = new_child().run(warnings_of, drop_a_busy_source, transport, where)
     assert warning.startswith("unclosed fsmkv.Engine at 127.0.0.1:")
@@ -79,7 +79,7 @@ def decline_and_drop():
 
 def test_a_dropped_engine_still_delivers_its_decline(new_child):
     child = new_child()
-    child.run(resident.patch, "fsmkv.runtime.progress.LAST_DIAL_SECONDS", PATIENCE)
+    child.run(resident.patch, "fsmkv.runtime.driver.LAST_DIAL_SECONDS", PATIENCE)
     assert len(child.run(warnings_of, decline_and_drop)) == 1
 
 

@@ -150,6 +150,7 @@ def test_an_early_decline_or_refusal_is_forgotten_after_a_lease(new_pair):
     receiving.await_state("MATCHED")
     eventually(lambda: pair.prefill.with_engine(remembered_keys) == 0)
     sending.cancel()
+    ends(receiving, Status.CANCELLED)
     for key in ("refused", "declined"):
         waiting, offered = pair.receive(key), pair.send(key, ready=False)
         waiting.await_state("MATCHED")
@@ -165,7 +166,7 @@ def remembered_keys(engine):
 @pytest.mark.parametrize("ahead", ["prefill", "decode"])
 def test_leases_and_timeouts_last_as_configured_when_clocks_are_hours_apart(new_process, ahead):
     nodes = {"prefill": new_process(), "decode": new_process()}
-    nodes[ahead].run(resident.shift_clock, HOURS)
+    nodes[ahead].run(clock.shift, HOURS)
     pair = Pair(nodes["prefill"].start(lease=LEASE), nodes["decode"].start())
     pushing = Pair(pair.prefill, pair.decode, "push")
     queued = pair.matched("queued"), pushing.matched("queued push")

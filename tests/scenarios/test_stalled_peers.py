@@ -23,8 +23,7 @@ def flood(engine, call, address, cache, timeout):
 
 
 def unsent_bytes(engine):
-    connections = engine._service.driver._network._connections.values()
-    return sum(len(connection.channel._backlog) for connection in connections)
+    return sum(len(channel._backlog) for channel in engine._service._network.channels.values())
 
 
 def cancel_each(operations):

@@ -129,5 +129,5 @@ def test_engines_with_no_transport_in_common_say_so(new_node, route):
 
 def test_a_feature_that_only_one_end_knows_is_ignored(new_node, new_process):
     newer = new_process()
-    newer.patch("fsmkv.runtime.live.UNCHECKED_PAYLOAD", "from_the_future")
+    newer.patch("fsmkv.runtime.driver.UNCHECKED_PAYLOAD", "from_the_future")
     Pair(newer.start(checksum=False), new_node()).assert_works()

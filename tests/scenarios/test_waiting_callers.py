@@ -1,25 +1,24 @@
-"""A caller that waits does the progress thread's work, and must be no worse off for it."""
+"""A caller that waits hears at once and can be interrupted; one that does not wait keeps the GIL."""
 
+import asyncio
 import contextlib
-import itertools
 import os
 import platform
-import re
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import fsmkv
 from fsmkv import Status
-from fsmkv.entities import events, messages
-from fsmkv.runtime import driver
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
+
+MAIN = threading.main_thread()
 
 
 @pytest.fixture(params=["shm", "tcp"])
@@ -47,15 +46,15 @@ def pull(engine, source):
     return lambda key="kept", block=0: engine.pull(source.address, key, cache, [block])
 
 
-def stand_in(engine):
-    return engine._service.driver.board.poller.stand_in()
-
-
 @contextlib.contextmanager
-def once_this_thread_stands_in(engine, action):
+def once_this_thread_is_in(call, action):
     waiter = threading.get_ident()
+
+    def is_there():
+        return sys._current_frames()[waiter].f_code is call.__code__
+
     with ThreadPoolExecutor(1) as pool:
-        done = pool.submit(lambda: (eventually(lambda: stand_in(engine) == waiter), action()))
+        done = pool.submit(lambda: (eventually(is_there), action()))
         yield
         done.result()
 
@@ -79,28 +78,7 @@ def no_forced_switches():
         sys.setswitchinterval(before)
 
 
-def before_each_grant(monkeypatch, action):
-    step = driver.step
-
-    def stepping(core, now, event):
-        if isinstance(event, events.Received) and isinstance(event.message, messages.Grant):
-            action()
-        return step(core, now, event)
-
-    monkeypatch.setattr(driver, "step", stepping)
-
-
-@pytest.mark.parametrize("call", ["wait", "poll"])
-def test_a_waiting_caller_hears_the_peer_itself(engine, source, pull, monkeypatch, call):
-    threads = []
-    before_each_grant(monkeypatch, lambda: threads.append(threading.get_ident()))
-    operation = pull("late")
-    with once_this_thread_stands_in(engine, lambda: source.offer("late", source.source(), [0])):
-        outcome = operation.wait(PATIENCE) if call == "wait" else engine.poll(PATIENCE)[0]
-    assert (outcome.status, threads, stand_in(engine)) == (Status.OK, [threading.get_ident()], 0)
-
-
-def test_peers_are_served_again_once_the_caller_has_left(engine, source, pull):
+def test_an_operation_goes_on_after_its_waiter_has_given_up(engine, source, pull):
     operation = pull("late")
     assert operation.wait(0.01) is None
     source.offer("late", source.source(), [0])
@@ -124,93 +102,62 @@ def test_many_threads_can_wait_at_once(source, pull):
 @pytest.mark.parametrize("ending", ["cancel", "close"])
 def test_another_thread_can_end_the_wait(engine, pull, ending):
     operation = pull("never")
-    with once_this_thread_stands_in(engine, operation.cancel if ending == "cancel" else engine.close):
+    with once_this_thread_is_in(operation.wait, operation.cancel if ending == "cancel" else engine.close):
         assert operation.wait().status is Status.CANCELLED
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_in_the_middle_of_a_step_interrupts_only_the_wait(engine, source, pull, monkeypatch, number):
-    before_each_grant(monkeypatch, lambda: signal.raise_signal(number))
+@pytest.mark.parametrize("receiver", ["the waiter", "another thread"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_interrupts_only_the_wait(engine, source, pull, number, receiver):
     operation = pull("late")
-    offering = once_this_thread_stands_in(engine, lambda: source.offer("late", source.source(), [0]))
-    with handling(number, signal.default_int_handler), offering:
-        with pytest.raises(KeyboardInterrupt):
-            operation.wait(PATIENCE)
-        with pytest.raises(KeyboardInterrupt):  # the handler is back in its place
-            signal.raise_signal(number)
-    assert outcome_of(operation).ok
+
+    def send():
+        signal.pthread_kill(MAIN.ident if receiver == "the waiter" else threading.get_ident(), number)
+
+    with handling(number, signal.default_int_handler), pytest.raises(KeyboardInterrupt):  # noqa: SIM117
+        with once_this_thread_is_in(operation.wait, send):
+            operation.wait()
+    source.offer("late", source.source(), [0])
+    assert [outcome.status for outcome in engine.poll(PATIENCE)] == [Status.OK]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_peers_are_served_while_a_signal_handler_runs(engine, source, pull, number):
-    operation, main, seen = pull("late"), threading.get_ident(), []
+    operation, seen = pull("late"), []
 
     def handler(*_):
         source.offer("late", source.source(), [0])
-        eventually(lambda: operation.outcome)
-        seen.append(operation.outcome.status)
+        seen.append(eventually(lambda: operation.outcome).status)
 
-    with (
-        handling(number, handler),
-        once_this_thread_stands_in(engine, lambda: signal.pthread_kill(main, number)),
-    ):
+    interrupting = once_this_thread_is_in(operation.wait, lambda: signal.pthread_kill(MAIN.ident, number))
+    with handling(number, handler), interrupting:
         operation.wait()
     assert seen == [Status.OK]
 
 
-def test_a_signal_that_comes_to_be_ignored_meanwhile_stays_ignored(engine, source, pull, monkeypatch):
-    before_each_grant(monkeypatch, lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
-    operation = pull("late")
-    offering = once_this_thread_stands_in(engine, lambda: source.offer("late", source.source(), [0]))
-    with handling(signal.SIGHUP, signal.default_int_handler), offering:
-        assert outcome_of(operation).ok
-        ignored = re.search(r"SigIgn:\s*(\w+)", Path("/proc/self/status").read_text())[1]
-    assert int(ignored, 16) >> (signal.SIGHUP - 1) & 1
-
-
-def test_a_handler_that_waits_in_the_middle_of_a_step_does_not_stand_in(engine, source, pull, monkeypatch):
-    operation, step, seen = pull("late"), driver.step, []
-    offering = threading.Timer(0.02, source.offer, ("late", source.source(), [0]))
-
-    def stepping(core, now, event):
-        if isinstance(event, events.RefuseCalled):
-            offering.start()
-            seen.append(operation.wait(0.1))
-        return step(core, now, event)
-
-    monkeypatch.setattr(driver, "step", stepping)
-    engine.refuse("other")
-    offering.join()
-    assert (seen, outcome_of(operation).status) == ([None], Status.OK)
-
-
-def test_an_exception_at_any_point_of_a_poll_leaves_nobody_standing_in(make_engine):
-    """A profile function is called after each C function, which is where signal handlers run too."""
-
-    def interrupted_at(point):
-        engine, returns = make_engine(), itertools.count()
-        board = engine._service.driver.board
-
-        def profile(frame, event, argument):
-            if event == "c_return" and frame.f_code.co_name == "glance" and next(returns) == point:
-                raise KeyboardInterrupt
-
-        free = threading.Event()
-        engine._service.driver._loop.call_soon_threadsafe(free.wait, PATIENCE)
-        eventually(lambda: not board.poller.is_parked())
-        with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(profile)
-            engine.poll()
-        sys.setprofile(None)
-        free.set()
-        assert (stand_in(engine), board.lock._is_owned()) == (0, False)
-        return next(returns) > point
-
-    assert len(list(itertools.takewhile(interrupted_at, itertools.count()))) > 4
+def test_ctrl_c_still_works_after_a_wait_that_overlapped_a_call_of_system():
+    """`system` saves the handler of SIGINT, and puts it back when its command ends."""
+    script = """if True:
+        import os, signal, threading, fsmkv
+        reading, writing = os.pipe()
+        os.set_inheritable(reading, True)
+        other = threading.Timer(0.05, os.system, [f"head -c 1 /dev/fd/{reading}"])
+        with fsmkv.Engine() as engine:
+            other.start()
+            engine.poll(0.3)
+        os.write(writing, b" ")
+        other.join()
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=5 * PATIENCE)
+    assert (ran.stdout.strip(), ran.stderr) == ("interrupted", "")
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
-def test_a_child_that_is_forked_meanwhile_gets_its_signals(engine, pull):
+def test_a_child_that_is_forked_meanwhile_gets_its_signals(pull):
     operation, statuses = pull("never"), []
 
     def fork():
@@ -220,22 +167,40 @@ def test_a_child_that_is_forked_meanwhile_gets_its_signals(engine, pull):
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         operation.cancel()
 
-    with handling(signal.SIGTERM, lambda *_: os._exit(7)), once_this_thread_stands_in(engine, fork):
+    with handling(signal.SIGTERM, lambda *_: os._exit(7)), once_this_thread_is_in(operation.wait, fork):
         operation.wait(PATIENCE)
     assert statuses == [7]
 
 
-def test_a_caller_that_never_lets_go_of_the_gil_gets_its_outcome_by_polling(engine, pull):
-    board, deadline = engine._service.driver.board, time.monotonic() + PATIENCE
+def test_an_outcome_that_a_cancelled_task_awaited_keeps_its_place_for_poll(engine, pull):
+    async def scene():
+        first, second = pull("first", 0), pull("second", 1)
+        waiter = asyncio.ensure_future(first)
+        await asyncio.sleep(0)
+        for operation in first, second:
+            operation.cancel()
+            eventually(lambda operation=operation: operation.outcome)
+        assert engine.stats()["uncollected"] == 1
+        waiter.cancel()
+        await asyncio.wait([waiter])
+
+    asyncio.run(scene())
+    assert select.select([engine], [], [], 0)[0]
+    assert [outcome.key for outcome in engine.poll()] == ["first", "second"]
+
+
+@pytest.mark.parametrize("way", ["poll", "outcome"])
+def test_a_caller_that_never_lets_go_of_the_gil_gets_its_outcome_by_asking(engine, pull, way):
+    deadline = time.monotonic() + PATIENCE
     with no_forced_switches():
-        pull()
-        while not (outcomes := engine.poll()) and time.monotonic() < deadline:
-            pass
-        was_starved = not board.poller.is_parked()
-    assert ([outcome.status for outcome in outcomes], was_starved) == ([Status.OK], True)
+        operation = pull()
+        while not (heard := engine.poll() if way == "poll" else operation.outcome):
+            assert time.monotonic() < deadline
+    assert heard in (operation.outcome, [operation.outcome])
+    assert operation.outcome.ok
 
 
-def test_starting_a_transfer_keeps_the_gil(engine, source, pull):
+def test_starting_and_cancelling_a_transfer_keep_the_gil(engine, source, pull):
     """Beside busy Python, a call that let go of it would take a switch interval."""
     cache, turns, stop = engine.allocate(LAYOUT, 128), [], threading.Event()
     target = engine.allocate(fsmkv.Layout(1, 1, 1, "int8", 1), 200 * 128)
@@ -251,7 +216,10 @@ def test_starting_a_transfer_keeps_the_gil(engine, source, pull):
             time.sleep(0.01)
             before = len(turns)
             for number in range(200):
-                engine.offer(f"k{number}", cache, list(range(128)))
+                offer = engine.offer(f"k{number}", cache, list(range(128)), ready=False)
+                offer.ready(layers=1)
+                offer.cancel()
+                engine.refuse("other")
                 engine.pull(
                     source.address, f"k{number}", target, list(range(128 * number, 128 * number + 128))
                 )
@@ -262,12 +230,11 @@ def test_starting_a_transfer_keeps_the_gil(engine, source, pull):
 
 
 _POLLING_UNDER_SECCOMP = """
-import ctypes, os, struct, sys, time
+import ctypes, os, struct, sys
 import fsmkv
 
 engine = fsmkv.Engine()
-while not engine._service.driver.board.poller.is_parked():
-    time.sleep(0.01)
+engine.stats()  # which ends when the progress thread has nothing left to do
 engine.poll()
 exit_group, libc = int(sys.argv[1]), ctypes.PyDLL(None)
 load_number, jump_if, decide, allow, kill = 0x20, 0x15, 0x06, 0x7FFF0000, 0x80000000

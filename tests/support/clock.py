@@ -1,9 +1,41 @@
-"""Stops the engines' time, so that a short timeout cannot run out while a test is still setting its scene."""
+"""The clock of the tests' engines. Stopped, it lets no short timeout run out while a test sets its scene."""
 
 import contextlib
 import time
 
+import fsmkv
+
 _CRAWL = 1e-4  # of the real pace, so that time still has an order
+
+
+class _Clock:
+    def __init__(self):
+        self.reset()
+
+    def __call__(self):
+        shown, since, pace = self.setting
+        return shown + (time.monotonic() - since) * pace
+
+    def reset(self):
+        self.setting = 0.0, 0.0, 1.0
+
+
+_clock = _Clock()
+
+
+def install():
+    """For the engines that this process makes from now on. It agrees again with other processes' clocks."""
+    _clock.reset()
+    fsmkv.Engine._clock = _clock
+
+
+def now():
+    return _clock()
+
+
+def shift(seconds):
+    shown, since, pace = _clock.setting
+    _clock.setting = shown + seconds, since, pace
 
 
 @contextlib.contextmanager
@@ -21,11 +53,4 @@ def stopped(*nodes):
 
 def _set_pace(pace):
     """A timer that is woken early sleeps again for what is left, so none needs to be told."""
-    real = getattr(time.monotonic, "real", time.monotonic)
-    shown, since = time.monotonic(), real()
-
-    def monotonic():
-        return shown + (real() - since) * pace
-
-    monotonic.real = real
-    time.monotonic = monotonic
+    _clock.setting = _clock(), time.monotonic(), pace

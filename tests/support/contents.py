@@ -1,7 +1,6 @@
 """Cache contents that differ at every element, and a check of them that shares nothing with the planner."""
 
 import time
-from time import monotonic  # the real one, while `clock` has stopped the engines'
 
 import numpy as np
 
@@ -63,9 +62,9 @@ def outcome_of(operation):
 
 
 def eventually(condition):
-    deadline = monotonic() + PATIENCE
+    deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
-        assert monotonic() < deadline, "the condition never held"
+        assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
     return result
 

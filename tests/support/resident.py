@@ -1,5 +1,6 @@
 """What runs inside a node's process: one engine, and a ledger of all that it starts and reports."""
 
+import contextlib
 import ctypes
 import gc
 import logging
@@ -7,6 +8,7 @@ import mmap
 import os
 import pkgutil
 import signal
+import threading
 import time
 import zlib
 from collections import Counter
@@ -17,7 +19,7 @@ import numpy as np
 
 import fsmkv
 from fsmkv.layout.layout import view_dtype, view_shape
-from support import contents, nursery
+from support import clock, contents, nursery
 from support.contents import PATIENCE, eventually
 
 
@@ -39,6 +41,7 @@ class Holdings:
 class Resident(logging.Handler):
     def __init__(self):
         super().__init__(logging.INFO)
+        clock.install()
         self.engine = self.transport = None
         self.objects = []
         self.reported = []
@@ -93,11 +96,6 @@ def patch(name, value):
     owner = pkgutil.resolve_name(owner)
     assert hasattr(owner, attribute), f"there is no {name}"
     setattr(owner, attribute, value)
-
-
-def shift_clock(seconds):
-    monotonic = time.monotonic
-    time.monotonic = lambda: monotonic() + seconds
 
 
 def never(*_):
@@ -199,6 +197,18 @@ def look(engine, question):
     return engine._service.look(question)
 
 
+@contextlib.contextmanager
+def progress_held_up(engine):
+    """Calls made meanwhile reach the core together. It gives a way to put any function's call among them."""
+    post, is_held, may_go_on = engine._service._post, threading.Event(), threading.Event()
+    post(lambda: (is_held.set(), may_go_on.wait(PATIENCE)))
+    assert is_held.wait(PATIENCE)
+    try:
+        yield post
+    finally:
+        may_go_on.set()
+
+
 def live_records(engine):
     """What the core still has of transfers, apart from its bounded memory of those that failed."""
 
@@ -206,14 +216,15 @@ def live_records(engine):
         return {
             "operations": len(core.operations),
             "jobs": len(core.jobs),
-            "offers": len(core.offers.keys() - core.remembered.keys()),
+            "offers": len(core.offers),
+            "keys": len(core.keys) - len(core.remembered),
             "pulls": len(core.pulls),
             "readers": core.readers,
             "invitations": sum(
-                not each.revoked for held in core.invitations.values() for each in held.values()
+                each.state.name != "REVOKED" for held in core.invitations.values() for each in held.values()
             ),
             "fences": len(core.fences),
-            "ballots": len(core.group_requests),
+            "group requests": len(core.group_requests),
         }
 
     return {name: size for name, size in look(engine, count).items() if size}
