@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fsmkv.cli.bench.contenders import Receiver, Sender, load, start_mpi
 from fsmkv.cli.bench.workloads import MIB, Blocks, Transfer, Workload, pool_in, private_memory, source_in
-from fsmkv.transports.staging.library import ucx_settings
+from fsmkv.transports.library import ucx_settings
 
 Bytes = NDArray[np.uint8]
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fsmkv
-from fsmkv.transports.staging.library import load
+from fsmkv.transports.library import load
 from support import clock
 from support.hosts import Host
 from support.libraries import CHOSEN

@@ -128,7 +128,7 @@ def _send(name: str) -> None:
     with _engine(trial) as engine:
         cache = _filled(engine, trial)
         offer = engine.offer(KEY, cache, range(BLOCKS))
-        rows = native.Pool(cache.layers).rows() if trial.is_registered else b""
+        rows = native.HostLayers(cache.layers).rows() if trial.is_registered else b""
         _say(_Offered(engine.address, os.getpid(), rows))
         offer.wait()
 
@@ -204,7 +204,7 @@ def _finish(operation: Operation) -> None:
 def _why_unreadable(offered: _Offered) -> str | None:
     """The engine makes the same attempt, and falls back in silence."""
     try:
-        native.remote_pool(offered.pid, SHAPE, np.uint16().itemsize, offered.rows)
+        native.remote_layers(offered.pid, SHAPE, np.uint16().itemsize, offered.rows)
     except OSError as problem:
         return problem.strerror
     return None

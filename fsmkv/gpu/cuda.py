@@ -47,7 +47,7 @@ SLOW_CALLS = {
     "cuIpcOpenMemHandle_v2": (POINTER(c_uint64), Handle, c_uint),
     "cuIpcCloseMemHandle": (c_uint64,),
 }
-BELL_CALLS = "cuThreadExchangeStreamCaptureMode", "cuCtxSetCurrent", "cuEventSynchronize"
+WAITER_CALLS = "cuThreadExchangeStreamCaptureMode", "cuCtxSetCurrent", "cuEventSynchronize"
 
 _releasing: set[threading.Thread] = set()
 
@@ -121,10 +121,10 @@ def new_event() -> int:
     return int(runtime().eventCreateWithFlags(runtime().eventBlockingSync | runtime().eventDisableTiming))
 
 
-def ring_after(device: int, event: int, bell: native.CudaEventWaiter, number: int) -> None:
-    """A fault on the device ends the wait too, so the bell always rings."""
+def post_after(device: int, event: int, waiter: native.CudaEventWaiter, number: int) -> None:
+    """A fault on the device ends the wait too, so the waiter always reports the number."""
     try:
-        bell.ring_after(number, _context(device), event, _addresses(BELL_CALLS))
+        waiter.post_after(number, _context(device), event, _addresses(WAITER_CALLS))
     except OSError as problem:
         raise CudaError(f"no thread to wait on: {problem}") from None
 

@@ -42,13 +42,13 @@ def as_event(value: Any) -> Event:
 
 
 class _Watch(NamedTuple):
-    numbers: list[int]  # the bell rings the first
+    numbers: list[int]  # the waiter reports the first
     copy: int  # an event that passes when all their events have
 
 
 @attrs.define(eq=False)
 class _Queue:
-    """Watches that pass in order. The bell waits for the first."""
+    """Watches that pass in order. The waiter waits for the first."""
 
     stream: int
     watches: deque[_Watch] = attrs.field(factory=deque)
@@ -67,7 +67,7 @@ class EventWatcher:
     """
 
     def __init__(self, news: int) -> None:
-        self._bell = native.CudaEventWaiter(news)
+        self._waiter = native.CudaEventWaiter(news)
         self._lock = threading.RLock()
         self._device = 0
         self._queues: list[_Queue] = []
@@ -103,10 +103,10 @@ class EventWatcher:
 
     def finished(self) -> list[tuple[int, int | str]]:
         news: list[tuple[int, int | str]] = []
-        for rung, status in self._bell.rung():
+        for first, status in self._waiter.finished():
             with self._lock:
-                numbers, failure = [rung], cuda.explain(status) if status else self._failures.pop(rung, 0)
-                if (queue := self._awaited.pop(rung, None)) is not None:
+                numbers, failure = [first], cuda.explain(status) if status else self._failures.pop(first, 0)
+                if (queue := self._awaited.pop(first, None)) is not None:
                     numbers, copy = queue.watches.popleft()
                     self._spare_copies.append(copy)
                     self._advance(queue)
@@ -118,7 +118,7 @@ class EventWatcher:
         """It waits for no event, so it must leave the copies on which threads are asleep."""
         with self._lock:
             self._is_closed = True
-            self._bell.close(False)
+            self._waiter.close(False)
             queues, self._queues = self._queues, []
             if not queues:
                 return
@@ -131,7 +131,7 @@ class EventWatcher:
 
     def _capture(self, number: int, event: Event) -> None:
         if cuda.runtime().eventQuery(event.handle) == 0:
-            self._bell.ring(number)
+            self._waiter.post(number)
             return
         queue = min(self._queues, key=lambda each: (each.last is not event.owner, len(each)))
         cuda.runtime().streamWaitEvent(queue.stream, event.handle)
@@ -144,7 +144,7 @@ class EventWatcher:
             self._record(queue)
         while queue.watches and (first := queue.watches[0]).numbers[0] not in self._awaited:
             try:
-                cuda.ring_after(self._device, first.copy, self._bell, first.numbers[0])
+                cuda.post_after(self._device, first.copy, self._waiter, first.numbers[0])
                 self._awaited[first.numbers[0]] = queue
             except cuda.CudaError as problem:
                 self._fail(queue.watches.popleft().numbers, problem)
@@ -164,4 +164,4 @@ class EventWatcher:
     def _fail(self, numbers: list[int], problem: Exception) -> None:
         for number in numbers:
             self._failures[number] = cuda.failure(problem)
-            self._bell.ring(number)
+            self._waiter.post(number)

@@ -1,5 +1,5 @@
-/* Copies any number of moves in one launch. A move is a window on the bytes of two walks, which
- * `layout/plan.py` defines, or of one walk and a flat buffer. `moves.py` writes these structures.
+/* Copies any number of moves in one launch. A move is a window on the bytes of two copy plans, which
+ * `layout/plan.py` defines, or of one plan and a flat buffer. `kernel.py` writes these structures.
  *
  * The window is cut into tiles. Each row of a thread block takes a tile, and finds its own addresses, as
  * the C cursor does. There is no barrier and no shared memory, so any grid and any block give the same result. */
@@ -20,11 +20,11 @@ struct Layer {
 };
 
 struct Side {
-    u64 layers, blocks; /* where these lists lie in the plan; 0 for a flat buffer */
+    u64 layers, blocks; /* where these lists lie in the table; 0 for a flat buffer */
     Divisor<u64> block_tokens;
-    u64 skipped; /* the first block's tokens that come before the walk's */
+    u64 skipped; /* the first block's tokens that come before the plan's */
     u64 head;
-    u64 origin; /* of a flat buffer: where the walk's first byte would lie */
+    u64 origin; /* of a flat buffer: where the plan's first byte would lie */
 };
 
 struct Move {
@@ -43,7 +43,7 @@ struct Place {
 
 /* Tokens that lie in one block on each side: a nest of runs, each contiguous on both. */
 struct Segment {
-    u64 offset, bytes; /* in the walk */
+    u64 offset, bytes; /* in the plan */
     u64 run, sizes[AXES];
     Place source, target;
 };
@@ -75,12 +75,12 @@ INLINE const Move &move_holding(const Move *moves, u32 count, u64 tile) {
     return moves[low];
 }
 
-INLINE Place place_of(const char *plan, const Move &move, const Side &side, const Segment &segment, u64 view,
+INLINE Place place_of(const char *table, const Move &move, const Side &side, const Segment &segment, u64 view,
                       u64 listed, u64 in_block) {
     Place place;
     if (side.layers) {
-        const Layer &layer = ((const Layer *)(plan + side.layers))[view];
-        place.address = layer.address + ((const u32 *)(plan + side.blocks))[listed] * layer.block_stride +
+        const Layer &layer = ((const Layer *)(table + side.layers))[view];
+        place.address = layer.address + ((const u32 *)(table + side.blocks))[listed] * layer.block_stride +
                         side.head * layer.strides[HEAD_AXIS] + in_block * layer.strides[TOKEN_AXIS];
 #pragma unroll
         for (int level = 0; level < AXES; level++) place.strides[level] = layer.strides[move.axes[level]];
@@ -110,7 +110,7 @@ INLINE void fold(Segment &segment) {
     }
 }
 
-INLINE Segment segment_holding(const char *plan, const Move &move, u64 offset) {
+INLINE Segment segment_holding(const char *table, const Move &move, u64 offset) {
     u64 view = offset, in_token = divide(view, move.token_bytes), token = divide(view, move.tokens);
     u64 source_block = token + move.source.skipped, in_source = divide(source_block, move.source.block_tokens);
     u64 target_block = token + move.target.skipped, in_target = divide(target_block, move.target.block_tokens);
@@ -124,8 +124,8 @@ INLINE Segment segment_holding(const char *plan, const Move &move, u64 offset) {
 #pragma unroll
     for (int level = 0; level < AXES; level++)
         segment.sizes[level] = move.axes[level] == TOKEN_AXIS ? behind + ahead : move.sizes[level];
-    segment.source = place_of(plan, move, move.source, segment, view, source_block, in_source - behind);
-    segment.target = place_of(plan, move, move.target, segment, view, target_block, in_target - behind);
+    segment.source = place_of(table, move, move.source, segment, view, source_block, in_source - behind);
+    segment.target = place_of(table, move, move.target, segment, view, target_block, in_target - behind);
     fold(segment);
     return segment;
 }
@@ -165,7 +165,7 @@ struct Line {
 };
 
 /* A thread issues several loads before its first store, since only that hides the memory's latency. The
- * accesses bypass L1, which keeps the plan. Marking them as streaming was 6% slower on an H200. */
+ * accesses bypass L1, which keeps the table. Marking them as streaming was 6% slower on an H200. */
 template <typename Unit, int LOADS, typename Word, typename Shape>
 INLINE void copy_units(const Segment &segment, const Shape &shape, Word from, Word to) {
     const u32 step = blockDim.x * sizeof(Unit);
@@ -203,13 +203,13 @@ INLINE void copy_part(const Segment &segment, u64 from, u64 to) {
         copy_units<unsigned char, 1>(segment, nest, from, to);
 }
 
-extern "C" __global__ void copy_moves(const char *plan, u64 moves, u64 tiles) {
+extern "C" __global__ void copy_moves(const char *table, u64 moves, u64 tiles) {
     u64 rows = (u64)gridDim.x * blockDim.y;
     for (u64 tile = (u64)blockIdx.x * blockDim.y + threadIdx.y; tile < tiles; tile += rows) {
-        const Move &move = move_holding((const Move *)plan, moves, tile);
+        const Move &move = move_holding((const Move *)table, moves, tile);
         u64 edge = (move.from / TILE_BYTES + tile - move.first_tile) * TILE_BYTES;
         for (u64 at = most(edge, move.from), stop = least(edge + TILE_BYTES, move.to); at < stop;) {
-            Segment segment = segment_holding(plan, move, at);
+            Segment segment = segment_holding(table, move, at);
             u64 until = least(stop, segment.offset + segment.bytes);
             copy_part(segment, at - segment.offset, until - segment.offset);
             at = until;

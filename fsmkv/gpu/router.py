@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from fsmkv import native
 from fsmkv.errors import Error
-from fsmkv.gpu import buffers, cuda, ipc, moves, tensors
-from fsmkv.gpu.buffers import Buffer
-from fsmkv.gpu.workers import Workers
+from fsmkv.gpu import cuda, kernel
+from fsmkv.gpu.kernel import Launcher
+from fsmkv.gpu.memory import Buffer, DeviceLayers, Export, allocate_pinned, export, is_pinned, layers_of, pin
 from fsmkv.jobs import Chunk, ChunkedJob, CompositeJob, Failure, JobQueue, SlotPipeline, Start
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native.plans import Checksum, NativePlan, flat, native_plan
@@ -35,8 +35,8 @@ class BoundPlan(NamedTuple):
 
     plan: CopyPlan
     nbytes: int
-    cpu: native.Pool | None
-    gpu: moves.DevicePool | None
+    cpu: native.HostLayers | None
+    gpu: DeviceLayers | None
 
     @property
     def device(self) -> int:
@@ -50,9 +50,9 @@ class BoundPlan(NamedTuple):
         return native_plan(self.cpu, self.plan)
 
     @property
-    def for_kernel(self) -> moves.Leg:
+    def for_kernel(self) -> kernel.Paged:
         assert self.gpu
-        return moves.Leg(self.gpu, self.plan)
+        return kernel.Paged(self.gpu, self.plan)
 
 
 class DeviceRouter:
@@ -62,14 +62,14 @@ class DeviceRouter:
     """
 
     def __init__(self, jobs: JobQueue, workers: native.Workers) -> None:
-        self.layers: dict[int, moves.DevicePool] = {}  # of device caches, and of host caches that are pinned
-        self.exports: dict[int, ipc.Export] = {}  # of device caches
-        self.launcher = Workers(jobs.fileno())
+        self.layers: dict[int, DeviceLayers] = {}  # of device caches, and of host caches that are pinned
+        self.exports: dict[int, Export] = {}  # of device caches
+        self.launcher = Launcher(jobs.fileno())
         self.slots = _PinnedSlots()
         self._jobs, self._workers = jobs, workers
         self._local = SlotPipeline(self.slots, MAX_LOCAL_SLOTS)
         self._receive_buffers: _ReceiveBuffers | None = None
-        self._to_pin: dict[int, tuple[moves.DevicePool, NDArray[Any] | None]] = {}  # once there is a device
+        self._to_pin: dict[int, tuple[DeviceLayers, NDArray[Any] | None]] = {}  # once there is a device
         self._lock = threading.RLock()
 
     def open(self, device: int) -> None:
@@ -82,7 +82,7 @@ class DeviceRouter:
 
     def add_device_cache(self, cache: int, views: Sequence[Any]) -> None:
         with self._lock:
-            self.layers[cache], self.exports[cache] = ipc.export(tensors.pool_of(views))
+            self.layers[cache], self.exports[cache] = export(layers_of(views))
             self._pin_host_caches()
 
     def add_host_cache(
@@ -91,7 +91,7 @@ class DeviceRouter:
         """The engine's own `allocation` is pinned. A caller's memory is staged, unless it is pinned."""
         with self._lock:
             self._to_pin[cache] = (
-                moves.DevicePool(None, views[0].shape, views[0].itemsize, rows, views),
+                DeviceLayers(None, views[0].shape, views[0].itemsize, rows, views),
                 allocation,
             )
             self._pin_host_caches()
@@ -110,7 +110,7 @@ class DeviceRouter:
             elif (device := _device_between(source, target)) is None:
                 staged.append((source, target))
             else:
-                launches[device].append(moves.Move(source.for_kernel, target.for_kernel, 0, target.nbytes))
+                launches[device].append(kernel.Move(source.for_kernel, target.for_kernel, 0, target.nbytes))
         starts: list[Start] = [partial(self.launcher.copy, *launch) for launch in launches.items()]
         if on_host:
             starts.append(partial(self._copy_on_host, on_host))
@@ -197,8 +197,8 @@ class DeviceRouter:
         while (device := self.slots.device) is not None and self._to_pin:
             cache, (layers, allocation) = self._to_pin.popitem()
             if allocation is not None:
-                buffers.pin(device, allocation)
-            if buffers.is_pinned(device, layers):
+                pin(device, allocation)
+            if is_pinned(device, layers):
                 self.layers[cache] = layers
 
     def _copy_on_host(self, pairs: list[tuple[BoundPlan, BoundPlan]], job: int) -> None:
@@ -223,9 +223,9 @@ class DeviceRouter:
                     memory = buffer.memory[place : place + stop - start]
                     starts.append(partial(self._pack_or_unpack_on_host, packs, bound, start, memory))
                 else:
-                    sides = bound.for_kernel, moves.Flat(buffer.address + place, buffer.device)
+                    sides = bound.for_kernel, kernel.Flat(buffer.address + place, buffer.device)
                     source, target = sides if packs else sides[::-1]
-                    launches[bound.device].append(moves.Move(source, target, start, stop))
+                    launches[bound.device].append(kernel.Move(source, target, start, stop))
         starts += [partial(self.launcher.copy, *launch) for launch in launches.items()]
         self._jobs.run_together(job, starts)
 
@@ -236,7 +236,7 @@ class DeviceRouter:
         self._workers.copy_window(job, *(sides if packs else sides[::-1]), start)
 
 
-def reaches(device: int, layers: moves.DevicePool | None) -> bool:
+def reaches(device: int, layers: DeviceLayers | None) -> bool:
     """Whether a kernel on that device can use the memory."""
     if layers is None:
         return False
@@ -276,7 +276,7 @@ class _PinnedSlots:
     def take(self, held: int, retry: Callable[[], object], *, on_device: bool) -> Buffer:
         assert self.device is not None
         try:
-            return self.spare.pop() if self.spare else buffers.pinned(self.device, SLOT_BYTES)
+            return self.spare.pop() if self.spare else allocate_pinned(self.device, SLOT_BYTES)
         except cuda.CudaError as problem:
             raise Error(cuda.failure(problem)) from None
 
@@ -306,9 +306,9 @@ class _ReceiveBuffers:
 
     def __init__(self, jobs: JobQueue, workers: native.Workers, device: int) -> None:
         self._jobs, self._workers = jobs, workers
-        self._memory = buffers.pinned(device, MAX_RECEIVE_BUFFER_BYTES)
+        self._memory = allocate_pinned(device, MAX_RECEIVE_BUFFER_BYTES)
         self._receives: dict[int, tuple[CompositeJob, Callable[[list[Window], int], object]]] = {}
-        workers.open_landing(self._memory.memory)
+        workers.set_receive_buffers(self._memory.memory)
 
     def receive(
         self, number: int, stream: int, nbytes: int, unpack: Callable[[list[Window], int], object]
@@ -319,12 +319,12 @@ class _ReceiveBuffers:
         job.seal()
         self._receives[number] = job, unpack
         self._jobs.intercept(number, partial(self._on_received, number))
-        self._workers.receive_into_landing(number, stream, nbytes)
+        self._workers.receive_buffered(number, stream, nbytes)
 
     def unpack_filled(self) -> None:
         """One launch for each job."""
         filled = defaultdict(list)
-        for number, offset, length, place in self._workers.landed():
+        for number, offset, length, place in self._workers.filled_buffers():
             filled[number].append((offset, self._memory.part(place, length)))
         for number, windows in filled.items():
             job, unpack = self._receives[number]
@@ -339,4 +339,4 @@ class _ReceiveBuffers:
 
     def _release(self, windows: list[Window], _failure: Failure = 0) -> None:
         for _, buffer in windows:
-            self._workers.vacate(buffer.address - self._memory.address)
+            self._workers.release_buffer(buffer.address - self._memory.address)

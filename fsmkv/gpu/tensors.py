@@ -1,15 +1,14 @@
-"""A caller's device tensors as CuPy views of the same memory, and the engine's own allocations."""
+"""A caller's device tensors as CuPy views of the same memory."""
 
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsmkv.gpu import buffers, cuda
-from fsmkv.gpu.moves import ROW, DevicePool, span
+from fsmkv.gpu import cuda
+from fsmkv.gpu.memory import span
 
 _CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for plain and managed memory
 _READ_ONLY = 1
@@ -17,7 +16,6 @@ _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "boo
 _ONE_BYTE_FLOATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _NARROW_TYPES = {(code, 8, 1): f"float8_{name}" for code, name in enumerate(_ONE_BYTE_FLOATS, start=7)}
 _NARROW_TYPES[17, 4, 2] = "float4_e2m1fn_x2"
-_SLOW_RELEASE_SECONDS = 5.0
 
 
 class _Tensor(ctypes.Structure):
@@ -82,31 +80,6 @@ def describe(tensor: Any) -> Tensor | None:
         return None
     kind, device = tensor.__dlpack_device__()
     return _from_dlpack(tensor, int(device)) if kind in _CUDA_DEVICE_TYPES else None
-
-
-def free_bytes(device: int) -> int:
-    cuda.require_device(device)
-    cuda.wait_for_releases(_SLOW_RELEASE_SECONDS)
-    with cuda.on(device):
-        return int(cuda.runtime().memGetInfo()[0])
-
-
-def zeros(device: int, count: int, dtype: np.dtype[Any]) -> Any:
-    """An allocation of its own, which CUDA IPC can export whatever allocator the process has chosen."""
-    buffer, runtime = buffers.on_device(device, count * dtype.itemsize), cuda.runtime()
-    with cuda.on(device):
-        stream = cuda.new_stream()
-        try:
-            runtime.memsetAsync(buffer.address, 0, buffer.nbytes, stream)
-            runtime.streamSynchronize(stream)
-        finally:
-            runtime.streamDestroy(stream)
-    return cuda.cupy().ndarray((count,), dtype, buffer.memory.data)
-
-
-def pool_of(views: Sequence[Any]) -> DevicePool:
-    rows = b"".join(ROW.pack(view.data.ptr, *view.strides) for view in views)
-    return DevicePool(views[0].data.device_id, views[0].shape, views[0].itemsize, rows, views)
 
 
 def _from_torch(tensor: Any) -> Tensor:

@@ -1,8 +1,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, final
 
-# pool, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.Walk`.
-_Walk: TypeAlias = tuple[Pool, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]]
+# layers, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.CopyPlan`.
+_Plan: TypeAlias = tuple[
+    HostLayers, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]
+]
 
 DESCRIPTORS_A_LOOK: int
 RING_BYTES: int
@@ -111,18 +113,20 @@ class Poller:
     def close(self) -> None: ...
 
 @final
-class Pool:
+class HostLayers:
     """A cache's layers: five-dimensional buffers of one shape, which it keeps alive."""
 
-    def __new__(cls, views: Sequence[Any], /) -> Pool: ...
+    def __new__(cls, views: Sequence[Any], /) -> HostLayers: ...
     def rows(self) -> bytes:
         """For each layer, its address and five strides, as native 64-bit integers."""
 
 def locate(owner: object, /) -> bytes:
     """The address and the length of its buffer, as native words."""
 
-def remote_pool(pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /) -> Pool:
-    """A pool in another process. Raises OSError if this one may not read there."""
+def remote_layers(
+    pid: int, shape: tuple[int, int, int, int, int], itemsize: int, rows: bytes, /
+) -> HostLayers:
+    """A cache's layers in another process. Raises OSError if this one may not read there."""
 
 def read_process(pid: int, address: int, size: int, /) -> bytes:
     """Raises OSError if this process may not read there."""
@@ -130,13 +134,13 @@ def read_process(pid: int, address: int, size: int, /) -> bytes:
 def catch_faults() -> None:
     """From now on, a job whose memory is gone or protected ends with EFAULT. Other faults are passed on."""
 
-def copy_at_once(sources: list[_Walk], targets: list[_Walk], /) -> bool:
+def copy_at_once(sources: list[_Plan], targets: list[_Plan], /) -> bool:
     """Copy within this process, on this thread, keeping the GIL. False on a fault."""
 
 def crc32c(data: bytes | bytearray | memoryview, crc: int = 0, method: int = 0, /) -> int:
     """Extends `crc`. Method 0 is the fastest, and one that this processor lacks raises ValueError."""
 
-def list_pieces(walks: list[_Walk], offset: int, length: int, most: int, /) -> bytes | None:
+def list_pieces(plans: list[_Plan], offset: int, length: int, most: int, /) -> bytes | None:
     """The address and length of each piece of a window, as native words; None if there are too many."""
 
 def memcpy_pieces(
@@ -151,16 +155,16 @@ def spin_until(flag: bytearray, /) -> None:
 class Workers:
     """Runs jobs. Each is reported by `finished` exactly once, when no thread will touch its memory again.
 
-    Every walk is checked against its pool before a job starts. Numbers name jobs and streams alike.
+    Every plan is checked against its layers before a job starts. Numbers name jobs and streams alike.
     """
 
     def __new__(cls, threads: int, /) -> Workers: ...
-    def copy(self, job: int, sources: list[_Walk], targets: list[_Walk], /) -> None: ...
+    def copy(self, job: int, sources: list[_Plan], targets: list[_Plan], /) -> None: ...
     def copy_window(
         self,
         job: int,
-        sources: list[_Walk],
-        targets: list[_Walk],
+        sources: list[_Plan],
+        targets: list[_Plan],
         offset: int,
         checksum: Any = None,
         following: int = 0,
@@ -185,17 +189,17 @@ class Workers:
         `rings` is a file that both ends map, of two `RING_BYTES` a socket. Just one of them `is_first`.
         The ends must agree on whether the payload in a socket `is_checked`. A mismatch is EBADMSG.
         """
-    def send(self, job: int, stream: int, tag: int, sources: list[_Walk], offset: int = 0, /) -> None:
+    def send(self, job: int, stream: int, tag: int, sources: list[_Plan], offset: int = 0, /) -> None:
         """The sources are the fetch's bytes from `offset` on."""
-    def receive(self, job: int, stream: int, targets: list[_Walk], /) -> None:
+    def receive(self, job: int, stream: int, targets: list[_Plan], /) -> None:
         """Fill the targets from the frames whose tag is `job`."""
-    def open_landing(self, memory: Any, /) -> None:
-        """Give it the berths, of 512 KiB each, in which frames for a GPU wait. See `landing.h`."""
-    def receive_into_landing(self, job: int, stream: int, nbytes: int, /) -> None:
-        """By the time that the job is reported, `landed` can give all that has come."""
-    def landed(self) -> list[tuple[int, int, int, int]]:
-        """Hands over berths: for each, its job, the offset and length of its bytes, and their place."""
-    def vacate(self, place: int, /) -> None: ...
+    def set_receive_buffers(self, memory: Any, /) -> None:
+        """Give it memory, 512 KiB a buffer, in which frames for a GPU wait. See `receive_buffers.h`."""
+    def receive_buffered(self, job: int, stream: int, nbytes: int, /) -> None:
+        """By the time that the job is reported, `filled_buffers` can give all that has come."""
+    def filled_buffers(self) -> list[tuple[int, int, int, int]]:
+        """Hands them over: for each, its job, the offset and length of its bytes, and their place."""
+    def release_buffer(self, place: int, /) -> None: ...
     def close_stream(self, stream: int, /) -> None:
         """Fail the stream's jobs, and return once no thread will touch its sockets again."""
     def stop(self, job: int, /) -> None: ...
@@ -211,11 +215,12 @@ class CudaEventWaiter:
     """Waits for CUDA events on threads of its own, and makes an eventfd readable as each passes."""
 
     def __new__(cls, news: int, /) -> CudaEventWaiter: ...
-    def ring(self, number: int, /) -> None: ...
-    def ring_after(self, number: int, context: int, event: int, functions: tuple[int, ...], /) -> None:
-        """The functions are the addresses of `gpu.cuda.BELL_CALLS`. Raises OSError if no thread can start."""
-    def rung(self) -> list[tuple[int, int]]:
-        """The number and CUDA status of each ring since the last call."""
+    def post(self, number: int, /) -> None:
+        """Have `finished` give this number, with no wait."""
+    def post_after(self, number: int, context: int, event: int, functions: tuple[int, ...], /) -> None:
+        """`functions` are the addresses of `gpu.cuda.WAITER_CALLS`. Raises OSError if no thread can start."""
+    def finished(self) -> list[tuple[int, int]]:
+        """The number and CUDA status of each wait that has ended since the last call."""
     def close(self, waits: bool, /) -> None:
         """Unless it waits for the events, their threads end later, and leave the eventfd alone."""
 

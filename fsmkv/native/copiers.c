@@ -10,7 +10,7 @@ enum {
 };
 
 /* A staging slot, which has a byte for each token, is about to be read, and is best left in the cache. */
-static bool is_a_slot(const Route *route) { return route->count == 1 && route->walks[0].token_bytes == 1; }
+static bool is_a_slot(const Side *side) { return side->count == 1 && side->plans[0].token_bytes == 1; }
 
 bool copy_here(const Job *job, uint64_t offset, uint64_t length) {
     bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES && !is_a_slot(&job->target);
@@ -76,7 +76,7 @@ static void *run_copier(void *argument) {
         }
         job->busy++;
         pthread_mutex_unlock(&jobs->lock);
-        pid_t pid = job->source.walks[0].pool->pid;
+        pid_t pid = job->source.plans[0].layers->pid;
         uint32_t share = 0;
         int error = 0;
         if (pid)

@@ -1,4 +1,4 @@
-/* Threads that copy from one route to another, a share at a time. */
+/* Threads that copy from a job's source to its target, a share at a time. */
 #pragma once
 
 #include "jobs.h"

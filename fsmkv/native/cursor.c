@@ -1,28 +1,28 @@
-/* Follows a route through memory, a contiguous run at a time. */
-#include "route.h"
+/* Follows one side of a job through memory, a contiguous run at a time. */
+#include "plan.h"
 
 static void stand_at_token(Cursor *cursor, uint64_t token) {
-    const Walk *walk = cursor->walk;
-    uint64_t block_tokens = walk->pool->shape[TOKEN_AXIS];
+    const Plan *plan = cursor->plan;
+    uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
     cursor->token = token;
-    cursor->block = token / block_tokens - walk->start / block_tokens;
+    cursor->block = token / block_tokens - plan->start / block_tokens;
     cursor->in_block = token % block_tokens;
-    cursor->in_grain = token % walk->grain;
+    cursor->in_grain = token % plan->grain;
 }
 
 /* Folds the segment's innermost axes into one run for as long as they are contiguous. */
 static void enter_segment(Cursor *cursor) {
-    const Walk *walk = cursor->walk;
-    const Pool *pool = walk->pool;
-    const Layer *layer = &pool->layers[walk->views[cursor->view]];
-    uint64_t to_a_boundary = least(pool->shape[TOKEN_AXIS] - cursor->in_block, walk->grain - cursor->in_grain);
-    cursor->tokens = least(to_a_boundary, walk->end - cursor->token);
-    const uint64_t sizes[AXIS_COUNT] = {1, pool->shape[KV_AXIS], walk->heads, cursor->tokens,
-                                        pool->shape[DIM_AXIS]};
-    cursor->run = pool->itemsize;
+    const Plan *plan = cursor->plan;
+    const Layers *layers = plan->layers;
+    const Layer *layer = &layers->rows[plan->views[cursor->view]];
+    uint64_t to_a_boundary = least(layers->shape[TOKEN_AXIS] - cursor->in_block, plan->grain - cursor->in_grain);
+    cursor->tokens = least(to_a_boundary, plan->end - cursor->token);
+    const uint64_t sizes[AXIS_COUNT] = {1, layers->shape[KV_AXIS], plan->heads, cursor->tokens,
+                                        layers->shape[DIM_AXIS]};
+    cursor->run = layers->itemsize;
     cursor->depth = 0;
     for (int position = SEGMENT_AXES - 1; position >= 0; position--) {
-        int axis = walk->axes[position];
+        int axis = plan->axes[position];
         if (sizes[axis] == 1) continue;
         if (cursor->depth == 0 && layer->strides[axis] == cursor->run) {
             cursor->run *= sizes[axis];
@@ -32,8 +32,8 @@ static void enter_segment(Cursor *cursor) {
             cursor->indexes[cursor->depth++] = 0;
         }
     }
-    cursor->run_address = layer->address + walk->blocks[cursor->block] * layer->strides[BLOCK_AXIS] +
-                          walk->head * layer->strides[HEAD_AXIS] + cursor->in_block * layer->strides[TOKEN_AXIS];
+    cursor->run_address = layer->address + plan->blocks[cursor->block] * layer->strides[BLOCK_AXIS] +
+                          plan->head * layer->strides[HEAD_AXIS] + cursor->in_block * layer->strides[TOKEN_AXIS];
 }
 
 static bool step_within_segment(Cursor *cursor) {
@@ -47,20 +47,20 @@ static bool step_within_segment(Cursor *cursor) {
 }
 
 static bool step_to_next_segment(Cursor *cursor) {
-    const Walk *walk = cursor->walk;
-    if ((cursor->token += cursor->tokens) < walk->end) {
-        if ((cursor->in_grain += cursor->tokens) == walk->grain) cursor->in_grain = 0;
-        if ((cursor->in_block += cursor->tokens) == walk->pool->shape[TOKEN_AXIS]) {
+    const Plan *plan = cursor->plan;
+    if ((cursor->token += cursor->tokens) < plan->end) {
+        if ((cursor->in_grain += cursor->tokens) == plan->grain) cursor->in_grain = 0;
+        if ((cursor->in_block += cursor->tokens) == plan->layers->shape[TOKEN_AXIS]) {
             cursor->in_block = 0;
             cursor->block++;
         }
     } else {
-        if (++cursor->view == walk->view_count) {
-            if (walk == cursor->last_walk) return false;
-            cursor->walk++;
+        if (++cursor->view == plan->view_count) {
+            if (plan == cursor->last_plan) return false;
+            cursor->plan++;
             cursor->view = 0;
         }
-        stand_at_token(cursor, cursor->walk->start);
+        stand_at_token(cursor, cursor->plan->start);
     }
     enter_segment(cursor);
     return true;
@@ -73,28 +73,28 @@ void cursor_next_run(Cursor *cursor) {
     }
 }
 
-static const Walk *walk_holding(const Route *route, uint64_t offset) {
-    size_t low = 0, high = route->count;
+static const Plan *plan_holding(const Side *side, uint64_t offset) {
+    size_t low = 0, high = side->count;
     while (high - low > 1) {
         size_t middle = (low + high) / 2;
-        *(route->walks[middle].offset <= offset ? &low : &high) = middle;
+        *(side->plans[middle].offset <= offset ? &low : &high) = middle;
     }
-    return &route->walks[low];
+    return &side->plans[low];
 }
 
-void cursor_seek(Cursor *cursor, const Route *route, uint64_t offset) {
-    const Walk *walk = cursor->walk = walk_holding(route, offset);
-    cursor->last_walk = &route->walks[route->count - 1];
-    offset -= walk->offset;
+void cursor_seek(Cursor *cursor, const Side *side, uint64_t offset) {
+    const Plan *plan = cursor->plan = plan_holding(side, offset);
+    cursor->last_plan = &side->plans[side->count - 1];
+    offset -= plan->offset;
 
-    uint64_t layer_bytes = (walk->end - walk->start) * walk->token_bytes;
+    uint64_t layer_bytes = (plan->end - plan->start) * plan->token_bytes;
     cursor->view = offset / layer_bytes;
     offset %= layer_bytes;
 
     /* Whatever its order inside, a segment takes as many bytes as its tokens do. */
-    uint64_t token = walk->start + offset / walk->token_bytes;
-    token -= least(token - walk->start, least(token % walk->pool->shape[TOKEN_AXIS], token % walk->grain));
-    offset -= (token - walk->start) * walk->token_bytes;
+    uint64_t token = plan->start + offset / plan->token_bytes;
+    token -= least(token - plan->start, least(token % plan->layers->shape[TOKEN_AXIS], token % plan->grain));
+    offset -= (token - plan->start) * plan->token_bytes;
     stand_at_token(cursor, token);
     enter_segment(cursor);
 

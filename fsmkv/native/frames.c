@@ -21,8 +21,8 @@ static int enter_job(Jobs *jobs, const Lane *lane, Frame *frame, Job **entered) 
     Job *job = frame->is_void ? NULL : jobs_find(jobs, frame->job);
     *entered = NULL;
     if ((frame->is_void = !job || job->error || job->stream != lane->stream)) return 0;
-    const Route *route = frame == &lane->in ? &job->target : &job->source;
-    if (frame->offset > route->bytes || frame->left > route->bytes - frame->offset) return EPROTO;
+    const Side *side = frame == &lane->in ? &job->target : &job->source;
+    if (frame->offset > side->bytes || frame->left > side->bytes - frame->offset) return EPROTO;
     job->busy++;
     *entered = job;
     return 0;
@@ -49,7 +49,9 @@ static bool unpack(const Job *job, Cursor *target, char *buffer, uint64_t bytes,
     return guarded_unpack(target, buffer, bytes, job->bytes >= UNCACHED_JOB_BYTES, crc);
 }
 
-static struct iovec rest_of(Seal *seal, size_t left) { return (struct iovec){(char *)(seal + 1) - left, left}; }
+static struct iovec rest_of(Delimiter *delimiter, size_t left) {
+    return (struct iovec){(char *)(delimiter + 1) - left, left};
+}
 
 /* Takes what it can of `*bytes` off `*left`. */
 static void count_off(size_t *left, uint64_t *bytes) {
@@ -92,7 +94,7 @@ static ssize_t receive_in_place(Lane *lane, Cursor *target) {
 static ssize_t receive_payload(Lane *lane, const Job *job) {
     Frame *frame = &lane->in;
     uint32_t *crc = lane->stream->is_checked ? &frame->sum : NULL;
-    char *bounce = lane->porter->bounce;
+    char *bounce = lane->thread->bounce;
     Cursor cursor;
     if (job) cursor_seek(&cursor, &job->target, frame->offset);
     if (lane->ring.slots && frame->left) {
@@ -105,7 +107,7 @@ static ssize_t receive_payload(Lane *lane, const Job *job) {
     return received;
 }
 
-static ssize_t receive_in_berth(Lane *lane, char *place, uint64_t room) {
+static ssize_t receive_in_buffer(Lane *lane, char *place, uint64_t room) {
     if (lane->ring.slots) {
         memcpy(place, ring_unread(&lane->ring), room);
         return ring_read(&lane->ring, lane->socket, room, lane->in.left);
@@ -120,9 +122,9 @@ static int end_incoming_frame(Jobs *jobs, Lane *lane) {
     uint64_t length = frame->length;
     frame->length = 0;
     if (!lane->ring.slots) {
-        if (!seal_is_intact(&frame->trailer)) return EBADMSG;
-        frame->is_void |= seal_word(&frame->trailer, 1) != 0;
-        if (!frame->is_void && seal_word(&frame->trailer, 0) != frame->sum) return EBADMSG;
+        if (!delimiter_is_intact(&frame->trailer)) return EBADMSG;
+        frame->is_void |= delimiter_word(&frame->trailer, 1) != 0;
+        if (!frame->is_void && delimiter_word(&frame->trailer, 0) != frame->sum) return EBADMSG;
     }
     Job *job;
     int error = enter_job(jobs, lane, frame, &job);
@@ -132,16 +134,16 @@ static int end_incoming_frame(Jobs *jobs, Lane *lane) {
 
 static int begin_incoming_frame(Lane *lane) {
     Frame *frame = &lane->in;
-    if (!seal_is_intact(&frame->header)) return EBADMSG;
-    uint64_t length = seal_word(&frame->header, 2);
+    if (!delimiter_is_intact(&frame->header)) return EBADMSG;
+    uint64_t length = delimiter_word(&frame->header, 2);
     *frame = (Frame){
-        .job = seal_word(&frame->header, 0),
-        .offset = seal_word(&frame->header, 1),
+        .job = delimiter_word(&frame->header, 0),
+        .offset = delimiter_word(&frame->header, 1),
         .length = length,
         .left = length,
         .sum = le32toh(frame->header.crc),
-        .trailer_left = lane->ring.slots ? 0 : SEAL_BYTES,
-        .header_left = SEAL_BYTES,
+        .trailer_left = lane->ring.slots ? 0 : DELIMITER_BYTES,
+        .header_left = DELIMITER_BYTES,
     };
     if (lane->ring.slots) return length > SLOT_BYTES ? EPROTO : length ? 0 : ring_take_back(&lane->ring);
     return length == 0 || length > MAX_FRAME_BYTES ? EPROTO : 0;
@@ -149,26 +151,26 @@ static int begin_incoming_frame(Lane *lane) {
 
 int receive_some(Jobs *jobs, Lane *lane) {
     Frame *frame = &lane->in;
-    Landing *landing = &lane->porter->streams->landing;
+    ReceiveBuffers *buffers = &lane->thread->streams->buffers;
     Job *job = NULL;
-    Berth *berth = NULL;
+    ReceiveBuffer *buffer = NULL;
     int error = frame->left ? enter_job(jobs, lane, frame, &job) : 0;
     if (error) return error;
-    if (job && job->lands && !(berth = landing_enter(landing, job->number, frame->offset))) {
+    if (job && job->is_buffered && !(buffer = buffers_enter(buffers, job->number, frame->offset))) {
         leave_job(jobs, frame, job, 0);
-        jobs_announce(jobs); /* so that berths which slow peers have half filled are emptied too */
+        jobs_announce(jobs); /* so that buffers which slow peers have half filled are emptied too */
         return ENOSPC;
     }
-    uint64_t room = least(frame->left, BERTH_BYTES - frame->offset % BERTH_BYTES);
-    char *place = berth ? landing->memory + landing_place(landing, berth, frame->offset) : NULL;
+    uint64_t room = least(frame->left, RECEIVE_BUFFER_BYTES - frame->offset % RECEIVE_BUFFER_BYTES);
+    char *place = buffer ? buffers->memory + buffers_place(buffers, buffer, frame->offset) : NULL;
 
     pthread_mutex_unlock(&jobs->lock);
-    ssize_t received = berth ? receive_in_berth(lane, place, room) : receive_payload(lane, job);
+    ssize_t received = buffer ? receive_in_buffer(lane, place, room) : receive_payload(lane, job);
     pthread_mutex_lock(&jobs->lock);
 
     uint64_t moved = received > 0 ? (uint64_t)received : 0;
-    if (berth) landing_leave(berth, moved);
-    if (berth && moved == room) jobs_announce(jobs);
+    if (buffer) buffers_leave(buffer, moved);
+    if (buffer && moved == room) jobs_announce(jobs);
     advance(frame, moved);
     leave_job(jobs, frame, job, 0);
     if (received < 0) return (int)-received;
@@ -200,7 +202,7 @@ static bool sum_ahead(Lane *lane, const struct iovec *pieces, uint64_t listed) {
 /* Lists the next of a frame's bytes, or padding if it is void, and returns how many. */
 static uint64_t list_payload(Lane *lane, const Job *job, struct iovec *pieces, size_t *count) {
     Frame *frame = &lane->out;
-    struct iovec bounce = {lane->porter->bounce, least(frame->left, BOUNCE_BYTES)};
+    struct iovec bounce = {lane->thread->bounce, least(frame->left, BOUNCE_BYTES)};
     Cursor cursor;
     if (job) cursor_seek(&cursor, &job->source, frame->offset);
     if (job && cursor.run >= SMALL_PIECE_BYTES) {
@@ -223,7 +225,7 @@ static ssize_t send_through_socket(Lane *lane, const Job *job) {
     pieces[0] = rest_of(&frame->header, frame->header_left);
     uint64_t listed = list_payload(lane, job, pieces + 1, &count);
     if (listed == frame->left) {
-        frame->trailer = seal_of(frame->is_void ? 0 : frame->sum, frame->is_void, 0);
+        frame->trailer = delimiter_of(frame->is_void ? 0 : frame->sum, frame->is_void, 0);
         pieces[++count] = rest_of(&frame->trailer, frame->trailer_left);
     }
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count + 1};
@@ -244,7 +246,7 @@ static bool begin_outgoing_frame(Lane *lane) {
     uint64_t offset, length, most = lane->ring.slots ? SLOT_BYTES : FRAME_BYTES;
     const Job *job = ring_is_full(&lane->ring) ? NULL : jobs_claim(&lane->stream->sends, most, &offset, &length);
     if (!job) return false;
-    Seal header = seal_of(job->tag, job->target_start + offset, length);
+    Delimiter header = delimiter_of(job->tag, job->target_start + offset, length);
     lane->out = (Frame){
         .job = job->number,
         .offset = offset,
@@ -252,8 +254,8 @@ static bool begin_outgoing_frame(Lane *lane) {
         .sum = le32toh(header.crc),
         .summed_to = offset,
         .header = header,
-        .header_left = SEAL_BYTES,
-        .trailer_left = lane->ring.slots ? 0 : SEAL_BYTES,
+        .header_left = DELIMITER_BYTES,
+        .trailer_left = lane->ring.slots ? 0 : DELIMITER_BYTES,
     };
     return true;
 }

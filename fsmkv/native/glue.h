@@ -12,10 +12,10 @@
 
 enum { DESCRIPTORS_A_LOOK = 64 }; /* of a Poller */
 
-extern PyType_Spec bell_spec, heartbeat_sender_spec, heartbeat_monitor_spec, mapping_spec, signal_sender_spec;
+extern PyType_Spec waiter_spec, heartbeat_sender_spec, heartbeat_monitor_spec, mapping_spec, signal_sender_spec;
 extern PyType_Spec mutex_spec, outcome_cell_spec, outcome_queue_spec;
-extern PyType_Spec poller_spec, pool_spec, words_spec, workers_spec;
-extern PyTypeObject *outcome_cell_type, *pool_type, *words_type;
+extern PyType_Spec poller_spec, layers_spec, words_spec, workers_spec;
+extern PyTypeObject *outcome_cell_type, *layers_type, *words_type;
 
 static inline PyObject *raise_errno(int error) {
     errno = error;

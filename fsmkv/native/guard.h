@@ -2,7 +2,7 @@
  * and that must fail a job, as it does in a system call, and not end the process. */
 #pragma once
 
-#include "route.h"
+#include "plan.h"
 
 enum { UNCACHED_JOB_BYTES = 128 << 10 }; /* a larger job would only push everything else out of the core's cache */
 

@@ -4,7 +4,7 @@
  * it does. So a halted job ends promptly, and by the time that it is reported nothing can touch it. */
 #pragma once
 
-#include "route.h"
+#include "plan.h"
 #include "list.h"
 
 #include <pthread.h>
@@ -14,11 +14,11 @@ enum { MAX_THREADS = 16, JOB_BUCKETS = 4096 };
 typedef struct Job {
     uint64_t number;
     uint64_t tag; /* a send's frames carry it */
-    Route source, target;
+    Side source, target;
     struct Stream *stream; /* a send has no target, and a receive no source */
-    uint64_t source_start, target_start; /* a copy or a send may move a window of a longer route */
+    uint64_t source_start, target_start; /* a copy or a send may move a window of a longer side */
     uint64_t bytes, claimed, moved;
-    bool lands; /* a receive whose bytes wait in the landing: its target is only a length */
+    bool is_buffered; /* a receive whose bytes wait in the receive buffers: its target is only a length */
     Py_buffer sum;      /* if a copy is given this word, it adds its share of a CRC there */
     uint64_t following; /* how many bytes that CRC covers after the job's */
     int busy;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "crc.h"
-#include "route.h"
+#include "plan.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

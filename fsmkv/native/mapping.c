@@ -115,7 +115,7 @@ static void *unmap_and_free(void *argument) {
     return NULL;
 }
 
-/* Whoever unmaps a dead peer's pool last frees its pages, and outcomes should not wait for that. */
+/* Whoever unmaps a dead peer's cache last frees its pages, and outcomes should not wait for that. */
 static bool unmap_in_background(Region region) {
     pthread_t thread;
     Region *copy = malloc(sizeof region);

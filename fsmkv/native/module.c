@@ -3,7 +3,7 @@
 #include "guard.h"
 #include "workers.h"
 
-PyTypeObject *pool_type;
+PyTypeObject *layers_type;
 
 /* The reference is never dropped: the types last as long as the process. */
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
@@ -29,7 +29,7 @@ static PyMethodDef functions[] = {
     {"locate", locate, METH_O, NULL},
     {"memcpy_pieces", memcpy_pieces, METH_VARARGS, NULL},
     {"read_process", read_process, METH_VARARGS, NULL},
-    {"remote_pool", remote_pool, METH_VARARGS, NULL},
+    {"remote_layers", remote_layers, METH_VARARGS, NULL},
     {"spin_until", spin_until, METH_VARARGS, NULL},
     {0},
 };
@@ -41,8 +41,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !(PyModule_AddIntMacro(module, RING_BYTES) == 0 &&
                     PyModule_AddIntMacro(module, DESCRIPTORS_A_LOOK) == 0 &&
-                    (pool_type = add_type(module, &pool_spec)) && add_type(module, &mapping_spec) &&
-                    add_type(module, &bell_spec) && add_type(module, &signal_sender_spec) &&
+                    (layers_type = add_type(module, &layers_spec)) && add_type(module, &mapping_spec) &&
+                    add_type(module, &waiter_spec) && add_type(module, &signal_sender_spec) &&
                     add_type(module, &poller_spec) && add_type(module, &mutex_spec) &&
                     (outcome_cell_type = add_type(module, &outcome_cell_spec)) &&
                     add_type(module, &outcome_queue_spec) &&

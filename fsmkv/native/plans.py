@@ -9,20 +9,20 @@ from fsmkv import native
 from fsmkv.layout.extent import Axes
 from fsmkv.layout.plan import CopyPlan
 
-NativePlan = tuple[native.Pool, tuple[int, ...], bytes, int, int, int, int, int, Axes]
+NativePlan = tuple[native.HostLayers, tuple[int, ...], bytes, int, int, int, int, int, Axes]
 Checksum = ctypes.c_uint32  # to which copies add the CRC of what they move
 
 
-def bind(caches: Mapping[int, native.Pool], plans: Sequence[CopyPlan]) -> list[NativePlan]:
+def bind(caches: Mapping[int, native.HostLayers], plans: Sequence[CopyPlan]) -> list[NativePlan]:
     return [native_plan(caches[plan.cache], plan) for plan in plans]
 
 
-def native_plan(layers: native.Pool, plan: CopyPlan) -> NativePlan:
+def native_plan(layers: native.HostLayers, plan: CopyPlan) -> NativePlan:
     return layers, plan.views, plan.blocks, plan.head, plan.heads, plan.start, plan.end, plan.grain, plan.axes
 
 
 def flat(buffer: memoryview) -> list[NativePlan]:
     """A buffer as one plan: a single block, with a byte for each token."""
     size = buffer.nbytes
-    layers = native.Pool([np.frombuffer(buffer, np.uint8).reshape(1, 1, 1, size, 1)])
+    layers = native.HostLayers([np.frombuffer(buffer, np.uint8).reshape(1, 1, 1, size, 1)])
     return [(layers, (0,), bytes(4), 0, 1, 0, size, size, (0, 1, 2, 3))]

@@ -4,7 +4,7 @@
  * oldest back. So few headers are ever on their way that the socket always has room for one more. */
 #pragma once
 
-#include "seal.h"
+#include "delimiter.h"
 
 #include <errno.h>
 #include <stdbool.h>
@@ -19,9 +19,9 @@ typedef struct {
     uint64_t emptied, read;    /* of the peer's slots, ever; and bytes of the next */
 } Ring;
 
-static inline int send_header(int socket, const Seal *header) {
-    ssize_t sent = send(socket, header, SEAL_BYTES, MSG_DONTWAIT | MSG_NOSIGNAL);
-    return sent == SEAL_BYTES ? 0 : sent >= 0 || errno == EAGAIN ? EPROTO : errno;
+static inline int send_header(int socket, const Delimiter *header) {
+    ssize_t sent = send(socket, header, DELIMITER_BYTES, MSG_DONTWAIT | MSG_NOSIGNAL);
+    return sent == DELIMITER_BYTES ? 0 : sent >= 0 || errno == EAGAIN ? EPROTO : errno;
 }
 
 static inline bool ring_is_full(const Ring *ring) { return ring->lent - ring->returned == SLOTS; }
@@ -29,7 +29,7 @@ static inline bool ring_is_full(const Ring *ring) { return ring->lent - ring->re
 static inline char *ring_vacant(const Ring *ring) { return ring->slots + ring->lent % SLOTS * SLOT_BYTES; }
 
 /* These two return 0 or an errno. */
-static inline int ring_lend(Ring *ring, int socket, const Seal *header) {
+static inline int ring_lend(Ring *ring, int socket, const Delimiter *header) {
     ring->lent++;
     return send_header(socket, header);
 }
@@ -46,7 +46,7 @@ static inline ssize_t ring_read(Ring *ring, int socket, uint64_t bytes, uint64_t
     if (bytes < left) return (ssize_t)bytes;
     ring->emptied++;
     ring->read = 0;
-    Seal empty = seal_of(0, 0, 0);
+    Delimiter empty = delimiter_of(0, 0, 0);
     int error = send_header(socket, &empty);
     /* A peer that has hung up needs no slot, and what it sent before is still good. */
     return error && error != EPIPE ? -error : (ssize_t)bytes;

@@ -12,7 +12,7 @@ static int watch(Lane *lane, int operation) {
     uint32_t events = (lane->waits ? 0 : EPOLLIN) | (lane->sending ? EPOLLOUT : 0);
     /* A hang-up is reported even unasked, and would be over and over. */
     struct epoll_event event = {.events = events ? events : EPOLLONESHOT, .data.fd = lane->socket};
-    return epoll_ctl(lane->porter->epoll, operation, lane->socket, &event) ? errno : 0;
+    return epoll_ctl(lane->thread->epoll, operation, lane->socket, &event) ? errno : 0;
 }
 
 static void set_sending(Lane *lane, bool sending) {
@@ -24,14 +24,14 @@ static void set_sending(Lane *lane, bool sending) {
 static void set_waiting(Lane *lane, bool waits) {
     if (lane->waits == waits) return;
     lane->waits = waits;
-    lane->porter->streams->has_waiting_lanes |= waits;
+    lane->thread->streams->has_waiting_lanes |= waits;
     watch(lane, EPOLL_CTL_MOD);
 }
 
 /* A slot's payload is not in the socket, so no input will announce what is left of it. */
 static bool has_unread_slot(const Lane *lane) { return lane->ring.slots && lane->in.left && !lane->waits; }
 
-/* A ring's socket always has room, so asking to send brings the porter back at once. */
+/* A ring's socket always has room, so asking to send brings the thread back at once. */
 static void return_for_unread_slot(Lane *lane) {
     if (has_unread_slot(lane)) set_sending(lane, true);
 }
@@ -82,17 +82,17 @@ static Lane *lane_of(Streams *streams, int socket) {
     return socket >= 0 && (size_t)socket < streams->socket_slots ? streams->by_socket[socket] : NULL;
 }
 
-static void *run_porter(void *argument) {
-    Porter *porter = argument;
-    Streams *streams = porter->streams;
+static void *run_thread(void *argument) {
+    SocketThread *thread = argument;
+    Streams *streams = thread->streams;
     for (bool closing = false; !closing;) {
         struct epoll_event events[EVENTS_A_WAIT];
-        int count = epoll_wait(porter->epoll, events, EVENTS_A_WAIT, -1);
+        int count = epoll_wait(thread->epoll, events, EVENTS_A_WAIT, -1);
         pthread_mutex_lock(&streams->jobs->lock);
         for (int index = 0; index < count; index++) {
             /* Since the wait, the socket may have been closed and its number given to another lane. */
             Lane *lane = lane_of(streams, events[index].data.fd);
-            if (lane && lane->porter == porter) serve(streams, lane, events[index].events);
+            if (lane && lane->thread == thread) serve(streams, lane, events[index].events);
         }
         closing = streams->jobs->closing;
         pthread_mutex_unlock(&streams->jobs->lock);
@@ -100,19 +100,19 @@ static void *run_porter(void *argument) {
     return NULL;
 }
 
-static int start_porter(Streams *streams) {
-    Porter *porter = &streams->porters[streams->started];
-    struct epoll_event farewell = {.events = EPOLLIN, .data.fd = -1};
-    porter->streams = streams;
-    if (streams->farewell < 0 && (streams->farewell = eventfd(0, EFD_CLOEXEC)) < 0) return errno;
-    if ((porter->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0) return errno;
+static int add_thread(Streams *streams) {
+    SocketThread *thread = &streams->threads[streams->started];
+    struct epoll_event exit_event = {.events = EPOLLIN, .data.fd = -1};
+    thread->streams = streams;
+    if (streams->exit_event < 0 && (streams->exit_event = eventfd(0, EFD_CLOEXEC)) < 0) return errno;
+    if ((thread->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0) return errno;
     int error = 0;
-    if (!(porter->bounce = aligned_alloc(4096, BOUNCE_BYTES)) ||
-        epoll_ctl(porter->epoll, EPOLL_CTL_ADD, streams->farewell, &farewell))
+    if (!(thread->bounce = aligned_alloc(4096, BOUNCE_BYTES)) ||
+        epoll_ctl(thread->epoll, EPOLL_CTL_ADD, streams->exit_event, &exit_event))
         error = errno;
-    if (error || (error = start_thread(&porter->thread, "fsmkv-socket", run_porter, porter))) {
-        close(porter->epoll);
-        free(porter->bounce);
+    if (error || (error = start_thread(&thread->id, "fsmkv-socket", run_thread, thread))) {
+        close(thread->epoll);
+        free(thread->bounce);
         return error;
     }
     streams->started++;
@@ -144,12 +144,12 @@ static int map_rings(Stream *stream, int file, int lanes) {
 }
 
 static int add_lane(Streams *streams, Stream *stream, int socket, bool is_first) {
-    int error = streams->started < streams->wanted ? start_porter(streams) : 0;
+    int error = streams->started < streams->wanted ? add_thread(streams) : 0;
     if (!streams->started) return error;
-    streams->next_porter = (streams->next_porter + 1) % streams->started;
+    streams->next_thread = (streams->next_thread + 1) % streams->started;
     Lane *lane = &stream->lanes[stream->lane_count];
-    *lane = (Lane){.stream = stream, .porter = &streams->porters[streams->next_porter], .socket = socket};
-    lane->in.header_left = SEAL_BYTES;
+    *lane = (Lane){.stream = stream, .thread = &streams->threads[streams->next_thread], .socket = socket};
+    lane->in.header_left = DELIMITER_BYTES;
     if (stream->rings) {
         char *pair = stream->rings + (size_t)stream->lane_count * 2 * RING_BYTES;
         lane->ring = (Ring){.slots = pair + !is_first * RING_BYTES, .peers_slots = pair + is_first * RING_BYTES};
@@ -222,16 +222,16 @@ void streams_resume(Streams *streams) {
 void streams_init(Streams *streams, Jobs *jobs, int threads) {
     streams->jobs = jobs;
     streams->wanted = threads;
-    streams->farewell = -1;
+    streams->exit_event = -1;
     list_init(&streams->broken);
     pthread_cond_init(&streams->lane_idle, NULL);
 }
 
 void streams_join(Streams *streams) {
-    if (streams->started) eventfd_write(streams->farewell, 1);
+    if (streams->started) eventfd_write(streams->exit_event, 1);
     for (int index = 0; index < streams->started; index++) {
-        pthread_join(streams->porters[index].thread, NULL);
-        free(streams->porters[index].bounce);
+        pthread_join(streams->threads[index].id, NULL);
+        free(streams->threads[index].bounce);
     }
     pthread_mutex_lock(&streams->jobs->lock);
     for (size_t socket = 0; socket < streams->socket_slots; socket++)
@@ -243,7 +243,7 @@ void streams_join(Streams *streams) {
 }
 
 void streams_close_descriptors(Streams *streams) {
-    while (streams->started) close(streams->porters[--streams->started].epoll);
-    if (streams->farewell >= 0) close(streams->farewell);
-    streams->farewell = -1;
+    while (streams->started) close(streams->threads[--streams->started].epoll);
+    if (streams->exit_event >= 0) close(streams->exit_event);
+    streams->exit_event = -1;
 }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "jobs.h"
-#include "landing.h"
+#include "receive_buffers.h"
 #include "ring.h"
 
-enum { MAX_LANES = 8, FRAME_BYTES = BERTH_BYTES, BOUNCE_BYTES = 128 << 10 };
+enum { MAX_LANES = 8, FRAME_BYTES = RECEIVE_BUFFER_BYTES, BOUNCE_BYTES = 128 << 10 };
 
 typedef struct {
-    Seal header;  /* tag, offset and length. For a receiver it is the next frame's, which follows the trailer. */
-    Seal trailer; /* the sum, and whether the frame is void */
+    Delimiter header;  /* tag, offset and length. For a receiver it is the next frame's, which follows the trailer. */
+    Delimiter trailer; /* the sum, and whether the frame is void */
     size_t header_left, trailer_left;
     uint64_t job, offset, left;
     uint64_t length;    /* for a receiver, until the frame has ended */
@@ -20,10 +20,10 @@ typedef struct {
 
 typedef struct Lane {
     struct Stream *stream;
-    struct Porter *porter;
+    struct SocketThread *thread;
     int socket;
     bool busy, sending;
-    bool waits; /* for a berth */
+    bool waits; /* for a buffer */
     Frame in, out;
     Ring ring;
 } Lane;
@@ -41,24 +41,24 @@ typedef struct Stream {
 } Stream;
 
 /* A thread that serves some lanes. */
-typedef struct Porter {
+typedef struct SocketThread {
     struct Streams *streams;
-    pthread_t thread;
+    pthread_t id;
     int epoll;
     char *bounce;
-} Porter;
+} SocketThread;
 
 typedef struct Streams {
     Jobs *jobs;
     Lane **by_socket;
     size_t socket_slots;
     List broken;
-    Landing landing;
+    ReceiveBuffers buffers;
     bool has_waiting_lanes;
     pthread_cond_t lane_idle;
-    int farewell; /* an eventfd that ends the porters */
-    int wanted, started, next_porter;
-    Porter porters[MAX_THREADS];
+    int exit_event; /* an eventfd that ends the threads */
+    int wanted, started, next_thread;
+    SocketThread threads[MAX_THREADS];
 } Streams;
 
 void streams_init(Streams *streams, Jobs *jobs, int threads);
@@ -72,9 +72,9 @@ int streams_open(Streams *streams, uint64_t number, const int *sockets, int coun
 Stream *streams_find(Streams *streams, int handle);
 void streams_submit(Streams *streams, Stream *stream, Job *job);
 void streams_close(Streams *streams, Stream *stream);
-void streams_resume(Streams *streams); /* a berth has become free */
+void streams_resume(Streams *streams); /* a buffer has become free */
 
 /* In frames.c. Each moves some bytes, dropping the lock meanwhile, and returns 0, EAGAIN or a fault. That
  * is EBADMSG if a checksum did not match. */
-int receive_some(Jobs *jobs, Lane *lane); /* ENOSPC when it must wait for a berth */
+int receive_some(Jobs *jobs, Lane *lane); /* ENOSPC when it must wait for a buffer */
 int send_some(Jobs *jobs, Lane *lane); /* ENODATA when there is nothing to send */

@@ -4,19 +4,19 @@
 #include <sys/eventfd.h>
 
 static void free_job(Job *job) {
-    route_release(&job->source);
-    route_release(&job->target);
+    side_release(&job->source);
+    side_release(&job->target);
     PyBuffer_Release(&job->sum);
     free(job);
 }
 
-/* The shorter route is moved whole, and meets the longer one at `offset`. */
+/* The shorter side is moved whole, and meets the longer one at `offset`. */
 static const char *open_window(Job *job, uint64_t offset) {
     bool packs = job->source.bytes > job->target.bytes;
     job->bytes = least(job->source.bytes, job->target.bytes);
     *(packs ? &job->source_start : &job->target_start) = offset;
     uint64_t slack = (packs ? job->source.bytes : job->target.bytes) - job->bytes;
-    return offset > slack ? "the window is outside the walks" : NULL;
+    return offset > slack ? "the window is outside the plans" : NULL;
 }
 
 static const char *unsafe_use(const Job *job, bool windowed) {
@@ -24,9 +24,9 @@ static const char *unsafe_use(const Job *job, bool windowed) {
     if (is_copy && !windowed && job->source.bytes != job->target.bytes)
         return "the sources and targets differ in length";
     for (size_t index = 0; index < job->target.count; index++)
-        if (!job->target.walks[index].pool->writable) return "a target is read-only";
+        if (!job->target.plans[index].layers->writable) return "a target is read-only";
     for (size_t index = 0; index < job->source.count; index++)
-        if (job->source.walks[index].pool->pid != (is_copy ? job->source.walks[0].pool->pid : 0))
+        if (job->source.plans[index].layers->pid != (is_copy ? job->source.plans[0].layers->pid : 0))
             return "a source is in the wrong process";
     return NULL;
 }
@@ -37,7 +37,7 @@ Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64
     job->number = number;
     list_init(&job->in_queue);
     list_init(&job->in_stream);
-    if ((!sources || route_parse(&job->source, sources)) && (!targets || route_parse(&job->target, targets))) {
+    if ((!sources || side_parse(&job->source, sources)) && (!targets || side_parse(&job->target, targets))) {
         job->bytes = sources ? job->source.bytes : job->target.bytes;
         const char *problem = unsafe_use(job, window);
         if (!problem && window) problem = open_window(job, *window);
@@ -83,14 +83,14 @@ PyObject *copy_at_once(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OO", &sources, &targets)) return NULL;
     Job *job = new_job(0, sources, targets, NULL);
     if (!job) return NULL;
-    bool is_remote = job->source.walks[0].pool->pid;
+    bool is_remote = job->source.plans[0].layers->pid;
     bool is_copied = !is_remote && copy_here(job, 0, job->bytes);
     free_job(job);
     return is_remote ? raise_value("a source is in the wrong process") : PyBool_FromLong(is_copied);
 }
 
 static bool hold_sum(Job *job, PyObject *sum, uint64_t following) {
-    if (job->source.walks[0].pool->pid) return raise_value("a source is in the wrong process");
+    if (job->source.plans[0].layers->pid) return raise_value("a source is in the wrong process");
     if (PyObject_GetBuffer(sum, &job->sum, PyBUF_WRITABLE)) return false;
     job->following = following;
     return job->sum.len == sizeof(uint32_t) || raise_value("a sum has four bytes");
@@ -238,7 +238,7 @@ static void close_workers(Workers *workers) {
     if (workers->owner == getpid()) end_threads_and_jobs(workers);
     streams_close_descriptors(&workers->streams);
     close(workers->jobs.news);
-    PyBuffer_Release(&workers->landing);
+    PyBuffer_Release(&workers->buffer_memory);
 }
 
 static PyObject *workers_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -276,10 +276,10 @@ static PyMethodDef workers_methods[] = {
     {"copy_window", workers_copy_window, METH_VARARGS, NULL},
     {"send", workers_send, METH_VARARGS, NULL},
     {"receive", workers_receive, METH_VARARGS, NULL},
-    {"open_landing", workers_open_landing, METH_O, NULL},
-    {"receive_into_landing", workers_receive_into_landing, METH_VARARGS, NULL},
-    {"landed", workers_landed, METH_NOARGS, NULL},
-    {"vacate", workers_vacate, METH_O, NULL},
+    {"set_receive_buffers", workers_set_receive_buffers, METH_O, NULL},
+    {"receive_buffered", workers_receive_buffered, METH_VARARGS, NULL},
+    {"filled_buffers", workers_filled_buffers, METH_NOARGS, NULL},
+    {"release_buffer", workers_release_buffer, METH_O, NULL},
     {"stop", workers_stop, METH_VARARGS, NULL},
     {"open_stream", workers_open_stream, METH_VARARGS, NULL},
     {"close_stream", workers_close_stream, METH_VARARGS, NULL},

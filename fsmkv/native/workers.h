@@ -11,7 +11,7 @@ typedef struct {
     Jobs jobs;
     Copiers copiers;
     Streams streams;
-    Py_buffer landing;
+    Py_buffer buffer_memory;
 } Workers;
 
 static inline bool lock(Workers *workers) {
@@ -27,8 +27,8 @@ Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64
 PyObject *submit(Workers *workers, Job *job, const int *stream_handle);
 PyObject *copy_at_once(PyObject *module, PyObject *arguments);
 
-/* In landing.c. */
-PyObject *workers_open_landing(PyObject *self, PyObject *memory);
-PyObject *workers_receive_into_landing(PyObject *self, PyObject *arguments);
-PyObject *workers_landed(PyObject *self, PyObject *unused);
-PyObject *workers_vacate(PyObject *self, PyObject *place);
+/* In receive_buffers.c. */
+PyObject *workers_set_receive_buffers(PyObject *self, PyObject *memory);
+PyObject *workers_receive_buffered(PyObject *self, PyObject *arguments);
+PyObject *workers_filled_buffers(PyObject *self, PyObject *unused);
+PyObject *workers_release_buffer(PyObject *self, PyObject *place);

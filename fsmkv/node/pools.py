@@ -16,7 +16,8 @@ import posix_ipc
 from fsmkv import native
 from fsmkv.entities.daemon import MAX_DEVICES
 from fsmkv.errors import Error
-from fsmkv.gpu import buffers, cuda, tensors
+from fsmkv.gpu import cuda
+from fsmkv.gpu.memory import adopt, free_bytes, zeros
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.node import offsets
@@ -120,7 +121,7 @@ def _attach_to_gpu(record: bytes, size: int) -> Any:
         raise Error(
             f"the pool on the GPU at {pci_address} cannot be mapped: {cuda.failure(problem)}"
         ) from None
-    return buffers.adopt(device, address, size, cuda.close_handle).memory
+    return adopt(device, address, size, cuda.close_handle).memory
 
 
 # The daemon's side
@@ -179,11 +180,11 @@ def _publish(segment: Segment, device: int, size: int, record: int) -> None:
 def _allocate_on_gpu(device: int, size: int | None) -> tuple[Any, bytes]:
     """The memory, which lasts as long as the array does, and its record."""
     try:
-        free = tensors.free_bytes(device)
+        free = free_bytes(device)
         size = size or max(1, free // 2 // _GPU_PAGE_BYTES) * _GPU_PAGE_BYTES
         if size > free:
             raise Error(f"a pool of {size:,} bytes does not fit in the {free:,} free on cuda:{device}")
-        memory = tensors.zeros(device, size, np.dtype(np.uint8))
+        memory = zeros(device, size, np.dtype(np.uint8))
         with cuda.on(device):
             handle = cuda.runtime().ipcGetMemHandle(memory.data.ptr)
         return memory, _GPU_RECORD.pack(handle, cuda.runtime().deviceGetPCIBusId(device).encode())

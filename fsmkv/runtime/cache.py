@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
 from fsmkv.errors import Error
-from fsmkv.gpu.moves import span
+from fsmkv.gpu.memory import span
 from fsmkv.gpu.tensors import describe
 from fsmkv.layout.extent import MAX_TOKEN, Axes, Extent, Geometry, Progress
 from fsmkv.layout.footprint import Footprint

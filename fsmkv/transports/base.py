@@ -153,12 +153,11 @@ class Transport(ABC):
     """A way to move bytes. Each engine makes its own instance, and two engines link if the `name`s agree.
 
     `context` is its way to the engine. With `maps_caches`, the engine allocates caches as shared memory, for
-    peers on its host to map. Unless it `is_thread_safe`, jobs end only on the engine's thread.
+    peers on its host to map.
     """
 
     name: str
     maps_caches = False
-    is_thread_safe = False
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fsmkv import native
 from fsmkv.errors import Error
 from fsmkv.gpu import cuda
-from fsmkv.gpu.buffers import Buffer
 from fsmkv.gpu.events import Event, EventWatcher
+from fsmkv.gpu.memory import Buffer
 from fsmkv.gpu.router import BoundPlan, DeviceRouter
 from fsmkv.jobs import JobQueue
 from fsmkv.layout.plan import CopyPlan

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from fsmkv import native
 from fsmkv.errors import Error
-from fsmkv.gpu import cuda, tensors
+from fsmkv.gpu import cuda
+from fsmkv.gpu.memory import free_bytes, zeros
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native import linux
@@ -42,15 +43,15 @@ class MemoryRegistry:
 
     def __init__(self) -> None:
         self.caches: dict[int, Memory] = {}
-        self.host_layers: dict[int, native.Pool] = {}  # of those in host memory
+        self.host_layers: dict[int, native.HostLayers] = {}  # of those in host memory
 
-    def add(self, cache: int, memory: Memory) -> native.Pool | None:
+    def add(self, cache: int, memory: Memory) -> native.HostLayers | None:
         """Returns its layers, if they are in host memory."""
         layers = None
         if memory.device is None:
             if memory.allocation is None:  # the engine's own cannot go away
                 native.catch_faults()
-            layers = self.host_layers[cache] = native.Pool(memory.views)
+            layers = self.host_layers[cache] = native.HostLayers(memory.views)
         self.caches[cache] = memory
         return layers
 
@@ -100,9 +101,9 @@ def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memo
 def allocate_on(device: int, layout: Layout, blocks: int, order: Order) -> Memory:
     size, dtype = blocks * layout.block_bytes, view_dtype(layout)
     try:
-        if size > (free := tensors.free_bytes(device)):
+        if size > (free := free_bytes(device)):
             raise Error(f"{_need(blocks, size)}, and only {_amount(free)} is free on cuda:{device}")
-        elements = tensors.zeros(device, size // dtype.itemsize, dtype)
+        elements = zeros(device, size // dtype.itemsize, dtype)
     except cuda.CudaError as problem:
         raise Error(f"{_need(blocks, size)} on cuda:{device}, and {cuda.failure(problem)}") from None
     return Memory(lay_out(elements, layout, blocks, order), device=device)

@@ -17,10 +17,10 @@ from typing import Any
 import msgspec
 
 from fsmkv.errors import Error
-from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu.memory import Buffer
 from fsmkv.transports.base import TransportContext, UnreachableError
+from fsmkv.transports.library import Endpoint, Request, SlotMemory, default_variables, load
 from fsmkv.transports.staging import StagedTransport
-from fsmkv.transports.staging.library import Endpoint, Request, SlotMemory, default_variables, load
 
 _LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
 # How many ranks are on this host and in all, as the launchers of MPICH and Open MPI say.

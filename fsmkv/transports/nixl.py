@@ -12,13 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv import native
-from fsmkv.gpu.buffers import Buffer
-from fsmkv.gpu.moves import span
+from fsmkv.gpu.memory import Buffer, span
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports.base import TransportContext
-from fsmkv.transports.memory import Memory
-from fsmkv.transports.staging import StagedTransport
-from fsmkv.transports.staging.library import (
+from fsmkv.transports.library import (
     QUIET_UCX,
     Endpoint,
     Request,
@@ -29,6 +26,8 @@ from fsmkv.transports.staging.library import (
     load,
     ucx_settings,
 )
+from fsmkv.transports.memory import Memory
+from fsmkv.transports.staging import StagedTransport
 
 # A chunk in smaller pieces than this is staged, which is faster.
 MIN_DIRECT_PIECE_BYTES = 16 << 10
@@ -53,7 +52,7 @@ class NixlTransport(StagedTransport):
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
         self.registered: dict[int, object] = {}  # the caches that are read into directly
-        self._direct_reads: dict[object, Sequence[Memory]] = {}  # each direct read on its way, and its caches
+        self._direct_reads: dict[object, Sequence[Memory]] = {}  # those on their way, and their caches
         raises = logging.raiseExceptions
         with default_variables(NIXL_LOG_LEVEL="ERROR"):  # or it chatters on standard output
             nixl = load(self.name, "nixl_cu12", "nixl_cu13")

@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 from fsmkv import native
-from fsmkv.gpu import ipc
+from fsmkv.gpu.memory import Export, Import
 from fsmkv.gpu.router import BoundPlan, reaches
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
@@ -55,7 +55,6 @@ class _Shared(NamedTuple):
 class ShmTransport(Transport):
     name = "shm"
     maps_caches = True
-    is_thread_safe = True
 
     async def connect(self, negotiation: Negotiation) -> Connection:
         with ExitStack() as on_failure:
@@ -152,7 +151,7 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
     order: Order
     rows: bytes
     mark: Mark
-    on_device: ipc.Export | None = None
+    on_device: Export | None = None
 
 
 class ShmConnection(StreamConnection):
@@ -163,9 +162,11 @@ class ShmConnection(StreamConnection):
         self._pid = unix.credentials(shared.exposures)[0]
         self._marked = np.frombuffer(secrets.token_bytes(_MARK_BYTES), np.uint8)
         self._mark = Mark(self._marked.ctypes.data, hashlib.sha256(self._marked.data).digest())
-        self._host_layers: dict[int, native.Pool] = {}  # of the peer's caches that can be read from here
+        self._host_layers: dict[
+            int, native.HostLayers
+        ] = {}  # of the peer's caches that can be read from here
         self._mapped: set[int] = set()  # those of them that need no system call
-        self._imports: dict[int, ipc.Import] = {}
+        self._imports: dict[int, Import] = {}
         rings = shared.rings.fileno() if shared.rings else -1
         super().__init__(copy_engine, negotiation, shared.pairs[:LANES], checksum=False, rings=rings)
 
@@ -192,9 +193,9 @@ class ShmConnection(StreamConnection):
                 self._host_layers[cache.id] = _map(cache, exposure.order, segments[0])
                 self._mapped.add(cache.id)
             elif exposure.on_device:
-                self._imports[cache.id] = ipc.Import(exposure.on_device, shape, itemsize, layers)
+                self._imports[cache.id] = Import(exposure.on_device, shape, itemsize, layers)
             elif len(exposure.rows) == layers * _ROW_BYTES and exposure.mark.is_in(self._pid):
-                self._host_layers[cache.id] = native.remote_pool(self._pid, shape, itemsize, exposure.rows)
+                self._host_layers[cache.id] = native.remote_layers(self._pid, shape, itemsize, exposure.rows)
 
     def detach(self, cache: int) -> None:
         self._host_layers.pop(cache, None)
@@ -249,17 +250,17 @@ class ShmConnection(StreamConnection):
             layers = None
             if imported := self._imports.get(source.cache):
                 device = engine.memory.caches[target.plan.cache].device
-                if device is None or not reaches(device, layers := imported.pool_for(device)):
+                if device is None or not reaches(device, layers := imported.layers_for(device)):
                     return False
             read.append(BoundPlan(source, target.nbytes, self._host_layers.get(source.cache), layers))
         engine.gpu.copy(read, written, job)
         return True
 
 
-def _map(cache: Geometry, order: Order, segment: io.FileIO) -> native.Pool:
+def _map(cache: Geometry, order: Order, segment: io.FileIO) -> native.HostLayers:
     size = cache.blocks * cache.layout.block_bytes
     if os.fstat(segment.fileno()).st_size < size:
         raise ValueError("the segment is smaller than its cache")
     mapping = native.Mapping(segment.fileno(), size, False)
     elements = np.frombuffer(mapping, view_dtype(cache.layout))  # type: ignore[call-overload]
-    return native.Pool(lay_out(elements, cache.layout, cache.blocks, order))
+    return native.HostLayers(lay_out(elements, cache.layout, cache.blocks, order))

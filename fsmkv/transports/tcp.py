@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu.memory import Buffer
 from fsmkv.jobs import SlotPipeline
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native import linux
@@ -36,7 +36,6 @@ _MIN_RTT = struct.Struct("=148xI")  # in `struct tcp_info`, in microseconds
 
 class TcpTransport(Transport):
     name = "tcp"
-    is_thread_safe = True
 
     async def connect(self, negotiation: Negotiation) -> Connection:
         with ExitStack() as on_failure:

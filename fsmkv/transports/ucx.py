@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fsmkv.errors import Error
-from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu.memory import Buffer
 from fsmkv.transports.base import TransportContext
+from fsmkv.transports.library import Endpoint, Request, SlotMemory, load, ucx_settings
 from fsmkv.transports.staging import StagedTransport
-from fsmkv.transports.staging.library import Endpoint, Request, SlotMemory, load, ucx_settings
 
 _TAG_BYTES = 4
 

@@ -22,6 +22,7 @@ LEFT_OUT = (
     *("fsmkv.handlers.daemon", "fsmkv.handlers.locking", "fsmkv.handlers.signals"),
     *("fsmkv.machines.drawing", "transitions.extensions"),
     *("fsmkv.transports.mpi", "fsmkv.transports.nixl", "fsmkv.transports.staging", "fsmkv.transports.ucx"),
+    "fsmkv.transports.library",
     *("importlib.metadata", "multiprocessing"),
 )
 

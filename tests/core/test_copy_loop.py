@@ -13,7 +13,17 @@ def walk_over(memory, offset, piece, stride, blocks):
         memory[offset:], (len(blocks), 1, 1, 1, piece), (stride, 0, 0, 0, 1)
     )
     return view, [
-        (native.Pool([view]), (0,), blocks.astype("<u4").tobytes(), 0, 1, 0, len(blocks), 1, (0, 1, 2, 3))
+        (
+            native.HostLayers([view]),
+            (0,),
+            blocks.astype("<u4").tobytes(),
+            0,
+            1,
+            0,
+            len(blocks),
+            1,
+            (0, 1, 2, 3),
+        )
     ]
 
 

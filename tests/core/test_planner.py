@@ -56,7 +56,7 @@ def test_a_plan_writes_its_slice_and_nothing_else(copy, transfer, chance):
     part = common_slice(source[0], target[0])
     assert plan.covers(source[0], part)
     expected = expected_storages(source, target, part)
-    pools = {SOURCE: native.Pool(source[3]), TARGET: native.Pool(target[3])}
+    pools = {SOURCE: native.HostLayers(source[3]), TARGET: native.HostLayers(target[3])}
     read, write = plan.walks(source[0], target[0], part)
     with closing(native.Workers(2)) as workers:
         copy(workers, bind(pools, [read]), bind(pools, [write]), chance)
@@ -74,7 +74,7 @@ def test_a_large_copy_is_exact_at_any_alignment(piece, misalignment):
     order = np.random.default_rng(1).permutation(blocks).astype("<u4")
 
     def walks(view, listed):
-        return [(native.Pool([view]), (0,), listed.tobytes(), 0, 1, 0, blocks, 1, (0, 1, 2, 3))]
+        return [(native.HostLayers([view]), (0,), listed.tobytes(), 0, 1, 0, blocks, 1, (0, 1, 2, 3))]
 
     with closing(native.Workers(2)) as workers:
         copy_directly(workers, walks(source, order), walks(target, np.sort(order)), None)

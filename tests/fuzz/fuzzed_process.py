@@ -64,7 +64,7 @@ class FuzzedProcess(Process):
 
     def __init__(self, name, mover, caches):
         super().__init__(name, f"{name}:1", _SETTINGS)
-        self.memories = {cache.id: _pool_for(cache) for cache in caches}
+        self.memories = {cache.id: _layers_for(cache) for cache in caches}
         self.answers = deque()
         self.outcomes = {}
         self._mover = mover
@@ -83,7 +83,7 @@ class FuzzedProcess(Process):
     def attach(self, end, cache):
         if not end.streams:
             with contextlib.suppress(ValueError):  # too large to exist, so it would be fetched
-                return _pool_for(cache)
+                return _layers_for(cache)
         return None
 
     def on_job(self, job):
@@ -106,13 +106,13 @@ class FuzzedProcess(Process):
         assert outcome.reason.isprintable(), "a peer's control characters reached a reason"
 
 
-def _pool_for(cache):
+def _layers_for(cache):
     """The pool that a peer would map from this description."""
     shape, dtype = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout)
     layers = len(cache.layout.own_layers)
     if cache.blocks * cache.layout.block_bytes <= LARGEST_REAL_POOL_BYTES:
         return HeapPool(shape, dtype.itemsize, layers).native
-    return native.Pool([np.broadcast_to(np.zeros((), dtype), shape)] * layers)
+    return native.HostLayers([np.broadcast_to(np.zeros((), dtype), shape)] * layers)
 
 
 def _require_within(plans, extents):

@@ -1,4 +1,4 @@
-"""Pools and walks for the C extension, and a second reading of a walk, in NumPy, to check it against."""
+"""Pools and plans for the C extension, and a second reading of a plan, in NumPy, to check it against."""
 
 import math
 from typing import NamedTuple
@@ -42,11 +42,11 @@ class HeapPool:
                 allocation[:] = np.resize(NOISE[layer * 7919 :][:size], size)
             stored = allocation.view(f"u{itemsize}").reshape([shape[axis] for axis in order])
             self.views.append(np.flip(stored.transpose(np.argsort(order)), reversed_axes))
-        self.native = native.Pool(self.views)
+        self.native = native.HostLayers(self.views)
 
 
 class Side:
-    """A pool of its own and one walk over it, whose `fields` the caller may spoil."""
+    """A pool of its own and one plan over it, whose `fields` the caller may spoil."""
 
     def __init__(self, choices, cargo, *, noisy):
         block_tokens, head = choices.between(1, 4), choices.below(2)
@@ -55,7 +55,7 @@ class Side:
         count = (end - 1) // block_tokens - start // block_tokens + 1
         shape = (count + choices.below(2), cargo.kv, head + cargo.heads, block_tokens, cargo.dim)
         layers = cargo.layers + choices.below(2)
-        # A large pool and its walk keep `dim` innermost, or one input would take seconds.
+        # A large pool and its plan keep `dim` innermost, or one input would take seconds.
         free = 5 if cargo.dim < 1024 and choices.one_in(2) else 4
         order = [*choices.sample(range(free), free), *range(free, 5)]
         reversed_axes = (choices.below(free),) if choices.one_in(4) else ()
@@ -65,7 +65,7 @@ class Side:
         axes = (*choices.sample(range(free - 1), free - 1), *range(free - 1, 4))
         self.fields = (views, blocks, head, cargo.heads, start, end, choices.between(1, 5), axes)
 
-    def walk(self):
+    def plan(self):
         return (self.pool.native, *self.fields)
 
     def overstep(self, choices):

@@ -12,13 +12,13 @@ from spoiling import STRANGERS, spoil
 
 from fsmkv import native
 from support.contents import PATIENCE
-from support.frames import SEAL_BYTES, VOID, frame, words_of
+from support.frames import DELIMITER_BYTES, VOID, frame, words_of
 
 
 def make_pool(choices):
     views = [_exporter(choices) for _ in range(choices.below(3))]
     with contextlib.suppress(*REFUSALS, BufferError):
-        rows = native.Pool(choices.pick((views, iter(views), *STRANGERS[:3]))).rows()
+        rows = native.HostLayers(choices.pick((views, iter(views), *STRANGERS[:3]))).rows()
         described = [tuple(row[1:]) for row in np.frombuffer(rows, np.int64).reshape(-1, 6)]
         for strides, view in zip(described, map(memoryview, views), strict=True):
             assert all(n == 1 or a == b for n, a, b in zip(view.shape, strides, view.strides, strict=True))
@@ -28,7 +28,7 @@ def as_remote(choices, pool, *, spoiled):
     """The pool as another process would see it, or None if that is refused. Only our own pid is read."""
     description = pool.views[0].shape, pool.views[0].itemsize, pool.native.rows()
     try:
-        return native.remote_pool(os.getpid(), *(spoil(choices, description) if spoiled else description))
+        return native.remote_layers(os.getpid(), *(spoil(choices, description) if spoiled else description))
     except OSError:  # an unmapped address, or a sandbox that forbids process_vm_readv
         return None
     except REFUSALS:
@@ -59,15 +59,15 @@ def stop_mid_frame(choices):
     contents = source.read()
     with _one_lane() as (workers, stream, far), far.makefile("rb") as incoming:
         jobs, job = Jobs(workers), Job([source], [])
-        jobs.start(1, job, lambda: workers.send(1, stream, 7, [source.walk()]), spoiled=False)
-        assert words_of(incoming.read(SEAL_BYTES)) == (7, 0, len(contents))
+        jobs.start(1, job, lambda: workers.send(1, stream, 7, [source.plan()]), spoiled=False)
+        assert words_of(incoming.read(DELIMITER_BYTES)) == (7, 0, len(contents))
         jobs.stop(1)
         jobs.settle()
         source.erase()
-        payload, trailer = incoming.read(len(contents)), incoming.read(SEAL_BYTES)
+        payload, trailer = incoming.read(len(contents)), incoming.read(DELIMITER_BYTES)
     assert len(payload) == len(contents)
     assert contents.startswith(payload.rstrip(b"\0")), "a send went on reading after it was reported"
-    assert trailer == VOID or (payload, trailer) == (contents, frame(7, 0, contents)[-SEAL_BYTES:])
+    assert trailer == VOID or (payload, trailer) == (contents, frame(7, 0, contents)[-DELIMITER_BYTES:])
 
 
 def start_twice(targets):

@@ -27,7 +27,7 @@ class Jobs:
         self._erased = []
 
     def start(self, number, job, call, *, spoiled):
-        """Whether the extension took the job. It must take a sound one, and no walk that leaves its pool."""
+        """Whether the extension took the job. It must take a sound one, and no plan that leaves its pool."""
         try:
             call()
         except REFUSALS:
@@ -70,6 +70,6 @@ class Jobs:
             assert b"".join(side.read() for side in job.targets) == job.expected, "the wrong bytes arrived"
         for side in job.targets:
             side.erase()
-            assert side.is_blank(), "a job wrote outside its walk"
+            assert side.is_blank(), "a job wrote outside its plan"
         # The sources are freed here, so ASan reports a late read.
         self._erased += job.targets

@@ -13,7 +13,7 @@ from native_jobs import REFUSALS, Job, Jobs
 from spoiling import spoil, spoil_bytes
 
 from fsmkv import native
-from support.frames import SEAL_BYTES, frame, seal
+from support.frames import DELIMITER_BYTES, delimiter, frame
 
 MAX_STEPS = 24
 
@@ -58,18 +58,18 @@ class Session:
 
     def copy(self):
         sources, targets, spoiled = self._sides()
-        walks, job = _walks(sources), Job(sources, targets)
+        plans, job = _plans(sources), Job(sources, targets)
         is_told_truly = True
         if self.choices.one_in(3):
             is_told_truly = not self.choices.one_in(4)
             pools = [native_calls.as_remote(self.choices, s.pool, spoiled=not is_told_truly) for s in sources]
-            walks = [(pool or walk[0], *walk[1:]) for pool, walk in zip(pools, walks, strict=True)]
+            plans = [(pool or plan[0], *plan[1:]) for pool, plan in zip(pools, plans, strict=True)]
             spoiled |= not (is_told_truly and all(pools))
         if not is_told_truly:
             job.sources, job.may_fail = [], True  # only the kernel follows a remote pool's addresses
         number = next(self._numbers)
         started = self.jobs.start(
-            number, job, lambda: self.workers.copy(number, walks, _walks(targets)), spoiled=spoiled
+            number, job, lambda: self.workers.copy(number, plans, _plans(targets)), spoiled=spoiled
         )
         if started and is_told_truly:
             job.expected = _contents(sources)
@@ -103,13 +103,13 @@ class Session:
                 field = self.choices.below(3)
                 header[field] = self.choices.near(header[field]) % (1 << 64)
                 spoiled = True
-            rest = frame(*header[:2], payload[start:end], checked=wire.is_checked)[SEAL_BYTES:]
-            self._write(wire, seal(*header) + rest, spoiled=spoiled)
+            rest = frame(*header[:2], payload[start:end], checked=wire.is_checked)[DELIMITER_BYTES:]
+            self._write(wire, delimiter(*header) + rest, spoiled=spoiled)
         if job and wire.is_sound:
             job.expected, job.ends_alone = payload, True
 
     def babble(self):
-        header = seal(self._some_job(), self.choices.below(8), self.choices.below(64))
+        header = delimiter(self._some_job(), self.choices.below(8), self.choices.below(64))
         words = spoil_bytes(self.choices, header) + self.choices.blob()
         self._write(self._wire(looped=False), words, spoiled=True)
 
@@ -156,12 +156,12 @@ class Session:
             (
                 (self.workers.open_stream, 0, lanes),
                 (self.workers.open_stream, 0, self.choices.pick(([], lanes * 9, [-1], [None], [2**31 - 1]))),
-                (self.workers.send, 0, self.choices.pick((-1, 2**31 - 1)), 0, _walks(sources)),
+                (self.workers.send, 0, self.choices.pick((-1, 2**31 - 1)), 0, _plans(sources)),
                 (self.workers.send, 0, lanes[0], 0, read_only),
                 (self.workers.receive, 0, lanes[0], self.choices.pick((read_only, [], [[]], None))),
-                (self.workers.copy, 0, _walks(sources), _walks(targets) * 256),
-                (native_calls.start_twice, _walks(targets)),
-                (native_calls.start_after_closing, _walks(sources), _walks(targets)),
+                (self.workers.copy, 0, _plans(sources), _plans(targets) * 256),
+                (native_calls.start_twice, _plans(targets)),
+                (native_calls.start_after_closing, _plans(sources), _plans(targets)),
                 (native.Workers, self.choices.pick((0, -1, 17, 1 << 32))),
             )
         )
@@ -217,13 +217,13 @@ class Session:
 
     def _receive(self, wire, handle, targets, spoiled):
         def call(number):
-            self.workers.receive(number, handle, _walks(targets))
+            self.workers.receive(number, handle, _plans(targets))
 
         return self._start_on(wire, Job([], targets), call, spoiled)
 
     def _send(self, wire, handle, tag, sources, spoiled):
         def call(number):
-            self.workers.send(number, handle, tag, _walks(sources))
+            self.workers.send(number, handle, tag, _plans(sources))
 
         return self._start_on(wire, Job(sources, []), call, spoiled)
 
@@ -244,14 +244,14 @@ class Session:
         self._distrust(wire)
 
     def _distrust(self, wire):
-        """From here on its jobs may fail, stall or get any bytes, but must still keep to their walks."""
+        """From here on its jobs may fail, stall or get any bytes, but must still keep to their plans."""
         wire.is_sound = False
         for job in wire.jobs:
             job.expected, job.ends_alone, job.may_fail = None, False, True
 
 
-def _walks(sides):
-    return [side.walk() for side in sides]
+def _plans(sides):
+    return [side.plan() for side in sides]
 
 
 def _contents(sides):

@@ -53,6 +53,6 @@ def test_a_buffer_that_gives_no_strides_does_not_crash_the_process():
 import contextlib, ctypes
 from fsmkv import native
 with contextlib.suppress(ValueError):
-    native.Pool([(ctypes.c_uint16 * 2 * 2 * 2 * 2 * 2)()])
+    native.HostLayers([(ctypes.c_uint16 * 2 * 2 * 2 * 2 * 2)()])
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

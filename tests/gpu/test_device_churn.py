@@ -50,4 +50,4 @@ def test_each_success_has_the_right_bytes_and_nothing_is_left_held(gpu, prefill,
         eventually(
             lambda each=each: not (each.jobs._listeners or each.jobs._stops or each.gpu.launcher._running)
         )
-        assert each.workers.landed() == []
+        assert each.workers.filled_buffers() == []

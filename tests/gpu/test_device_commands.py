@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fsmkv.cli.bench import gpu as benchmark
 from fsmkv.cli.main import app
-from fsmkv.gpu import moves
+from fsmkv.gpu import kernel
 from support import pages
 from support.gpus import real_only, torch_with_cuda
 
@@ -73,8 +73,8 @@ def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
 
 
 def test_the_benchmark_fails_if_a_tile_is_missed(bench, monkeypatch):
-    pack = moves.pack
-    monkeypatch.setattr(moves, "pack", lambda listed: (plan := pack(listed))._replace(tiles=plan.tiles - 1))
+    pack = kernel.pack
+    monkeypatch.setattr(kernel, "pack", lambda moves: (table := pack(moves))._replace(tiles=table.tiles - 1))
     result = bench("-w", "A", "-c", "copy")
     assert result.exit_code == 1
     assert "FAILED copy on A: workload A left wrong bytes in layer 1" in result.stdout

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from fsmkv.gpu import ipc
+from fsmkv.gpu.memory import _exported_here
 from fsmkv.jobs import JobQueue
 from fsmkv.layout.extent import Geometry
 from fsmkv.runtime.cache import physical_order
@@ -81,7 +81,7 @@ class TestIpc(DeviceContract):
     def _pass_for_two_processes(self, monkeypatch):
         """A real driver refuses a process its own handles, so there this is the route within a process."""
         if not gpus.IS_REAL:
-            monkeypatch.setattr(ipc._exported_here, "get", lambda token: None)
+            monkeypatch.setattr(_exported_here, "get", lambda token: None)
 
     @pytest.mark.skipif(gpus.IS_REAL, reason="a real GPU's large kernels cannot be held back")
     def test_a_small_job_overtakes_large_ones(self, monkeypatch):

@@ -13,7 +13,8 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, native
-from fsmkv.gpu import cuda, device, ipc, router
+from fsmkv.gpu import cuda, kernel, router
+from fsmkv.gpu.memory import _exported_here
 from fsmkv.transports import nixl
 from support import gpus, internals
 from support.contents import LAYOUT, PATIENCE, eventually
@@ -135,7 +136,7 @@ def test_several_caches_take_one_launch(make_engine):
 def test_across_two_devices(make_engine, monkeypatch, way, has_peer_access):
     machine.has_peer_access = has_peer_access
     if way == "ipc":
-        monkeypatch.setattr(ipc._exported_here, "get", lambda token: None)
+        monkeypatch.setattr(_exported_here, "get", lambda token: None)
     decode = make_engine()
     prefill = decode if way == "copy" else make_engine()
     source, target = gpus.scramble(new_cache(prefill, "cuda:0")), gpus.blank(new_cache(decode, "cuda:1"))
@@ -150,8 +151,8 @@ def test_across_two_devices(make_engine, monkeypatch, way, has_peer_access):
 
 def pause_copies(model, engine, count):
     """Holds up the next streams on which the engine will copy."""
-    for lane in internals.copy_engine(engine).gpu.launcher.devices[0].idle[-count:]:
-        model.pause(lane)
+    for stream in internals.copy_engine(engine).gpu.launcher.devices[0].idle[-count:]:
+        model.pause(stream)
 
 
 @pytest.mark.parametrize("way", ["copy", "pull"])
@@ -179,8 +180,8 @@ def test_a_copy_that_waits_for_a_stream_is_cancelled_at_once(make_engine, make_m
     engine, model = make_engine(), make_model()
     source, target, spared = (gpus.blank(new_cache(engine, GPU)) for _ in range(3))
     gpus.scramble(source)
-    pause_copies(model, engine, device.MAX_COPY_STREAMS)
-    running = [engine.copy(f"{n}", source, [n], target, [n]) for n in range(device.MAX_COPY_STREAMS + 1)]
+    pause_copies(model, engine, kernel.MAX_COPY_STREAMS)
+    running = [engine.copy(f"{n}", source, [n], target, [n]) for n in range(kernel.MAX_COPY_STREAMS + 1)]
     queued = engine.copy("queued", source, [0], spared, [0])
     queued.cancel()
     ends(queued, Status.CANCELLED)
@@ -234,9 +235,9 @@ def test_a_cuda_error_fails_every_operation_with_its_reason(prefill, decode, tra
     succeed(decode.copy("host memory still works", hosts[0], [0], hosts[1], [0]))
 
 
-def test_frames_that_find_no_berth_wait_and_none_is_lost():
-    """Frames of two jobs, cut at any byte and shuffled, through a landing far smaller than they are."""
-    berths, size, random = bytearray(2 << 19), 3_000_001, np.random.default_rng(0)
+def test_frames_that_find_no_buffer_wait_and_none_is_lost():
+    """Frames of two jobs, cut at any byte and shuffled, through buffers far smaller than they are."""
+    buffers, size, random = bytearray(2 << 19), 3_000_001, np.random.default_rng(0)
     sent = {job: random.bytes(size) for job in (1, 3)}
     cuts = sorted({0, size, *random.integers(0, size, 12).tolist()})
     frames = [
@@ -247,10 +248,10 @@ def test_frames_that_find_no_berth_wait_and_none_is_lost():
     near, far = socket.socketpair()
     with near, far, closing(native.Workers(1)) as workers:
         far.setblocking(False)
-        workers.open_landing(berths)
+        workers.set_receive_buffers(buffers)
         stream = workers.open_stream(0, [near.fileno()])
         for job in sent:
-            workers.receive_into_landing(job, stream, size)
+            workers.receive_buffered(job, stream, size)
         while len(ended) < 2:
             readable, writable, _ = select.select([workers], [far] if unsent else [], [], PATIENCE)
             assert readable or writable
@@ -258,14 +259,14 @@ def test_frames_that_find_no_berth_wait_and_none_is_lost():
                 unsent = unsent[far.send(unsent) :]
                 continue
             ended += workers.finished()
-            for job, offset, length, place in workers.landed():
+            for job, offset, length, place in workers.filled_buffers():
                 assert place % 16 == offset % 16
-                received[job][offset : offset + length] = berths[place : place + length]
-                workers.vacate(place)
+                received[job][offset : offset + length] = buffers[place : place + length]
+                workers.release_buffer(place)
         assert (received, sorted(ended)) == (sent, [(1, 0), (3, 0)])
         with pytest.raises(ValueError, match="not handed over"):
-            workers.vacate(0)
-        workers.receive_into_landing(5, stream, 10)
+            workers.release_buffer(0)
+        workers.receive_buffered(5, stream, 10)
         far.send(frame(5, 8, b"abc"))
         assert select.select([workers], [], [], PATIENCE)[0]
         assert (5, errno.EPROTO) in workers.finished()

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from fsmkv.gpu import buffers, cuda, device, moves
-from fsmkv.gpu.moves import ROW, Flat, Leg, Move
-from fsmkv.gpu.workers import Workers
+from fsmkv.gpu import cuda, kernel
+from fsmkv.gpu.kernel import Flat, Launcher, Move, Paged
+from fsmkv.gpu.memory import ROW, DeviceLayers, allocate_on_device
 from fsmkv.layout.plan import CopyPlan
 from support import kernel_properties
 from support.contents import PATIENCE
@@ -20,8 +20,8 @@ from support.double import cpu_kernel
 from support.gpus import double_only, real_only
 from support.libraries import needs
 
-POOL = moves.DevicePool(0, (4, 2, 2, 8, 16), 2, ROW.pack(4096, 1024, 512, 256, 32, 2) * 3)
-WALK = CopyPlan(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0, 1, 2, 3))
+LAYERS = DeviceLayers(0, (4, 2, 2, 8, 16), 2, ROW.pack(4096, 1024, 512, 256, 32, 2) * 3)
+PLAN = CopyPlan(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0, 1, 2, 3))
 
 
 @needs("cupy")
@@ -30,7 +30,7 @@ WALK = CopyPlan(0, (0, 2), np.array([3, 1], "<u4").tobytes(), 0, 2, 4, 12, 8, (0
 def test_nvrtc_compiles_it_with_wide_accesses_and_no_local_memory(architecture):
     from cupy.cuda import compiler
 
-    program = compiler.nvrtc.createProgram(device.source(), "kernel.cu", [], [])
+    program = compiler.nvrtc.createProgram(kernel.source(), "kernel.cu", [], [])
     compiler.nvrtc.compileProgram(program, [f"-arch={architecture}"])
     ptx = compiler.nvrtc.getPTX(program).decode()
     assert compiler.nvrtc.getCUBIN(program).startswith(b"\x7fELF")
@@ -59,8 +59,8 @@ def test_built_for_the_cpu_it_keeps_the_planners_properties_under_sanitizers(bui
 class RealGpu:
     def __init__(self):
         self._news = os.eventfd(0)
-        self._workers, self._arena, self._placed = Workers(self._news), buffers.on_device(0, 64 << 20), {}
-        self._workers.open(0)
+        self._launcher, self._arena, self._placed = Launcher(self._news), allocate_on_device(0, 64 << 20), {}
+        self._launcher.open(0)
 
     def place(self, array):
         used = sum(-(-each.nbytes // 256) * 256 for each in self._placed.values())
@@ -69,10 +69,10 @@ class RealGpu:
         return address
 
     def run(self, listed, _):
-        self._workers.copy(0, listed, 1)
+        self._launcher.copy(0, listed, 1)
         assert select.select([self._news], [], [], PATIENCE)[0]
         os.eventfd_read(self._news)
-        assert self._workers.finished() == [(1, 0)]
+        assert self._launcher.finished() == [(1, 0)]
 
     def fetch(self):
         while self._placed:
@@ -80,7 +80,7 @@ class RealGpu:
             self._copy(array.ctypes.data, address, array.nbytes)
 
     def close(self):
-        self._workers.close()
+        self._launcher.close()
         os.close(self._news)
 
     def _copy(self, target, source, size):
@@ -102,12 +102,12 @@ def test_a_segment_may_be_longer_than_32_bits_can_count(gpu):
         pytest.skip("it needs 15 GiB free on the GPU")
     source, target = gpu.arange(size // 8, dtype="u8"), gpu.zeros(size // 8, "u8")
     shape, half = (1, 1, 2, size // 256, 16), size // 2
-    by_head = moves.DevicePool(0, shape, 8, ROW.pack(source.data.ptr, 0, 0, half, 128, 8))
-    by_token = moves.DevicePool(0, shape, 8, ROW.pack(target.data.ptr, 0, 0, 128, 256, 8))
-    walk = CopyPlan(0, (0,), bytes(4), 0, 2, 0, shape[3], shape[3], (0, 2, 1, 3))
+    by_head = DeviceLayers(0, shape, 8, ROW.pack(source.data.ptr, 0, 0, half, 128, 8))
+    by_token = DeviceLayers(0, shape, 8, ROW.pack(target.data.ptr, 0, 0, 128, 256, 8))
+    plan = CopyPlan(0, (0,), bytes(4), 0, 2, 0, shape[3], shape[3], (0, 2, 1, 3))
     runner = RealGpu()
     gpu.cuda.runtime.deviceSynchronize()
-    runner.run([Move(Leg(by_head, walk), Leg(by_token, walk), 0, size)], None)
+    runner.run([Move(Paged(by_head, plan), Paged(by_token, plan), 0, size)], None)
     runner.close()
     assert (target.reshape(-1, 2, 16).swapaxes(0, 1) == source.reshape(2, -1, 16)).all()
     del source, target
@@ -128,12 +128,14 @@ def test_a_segment_may_be_longer_than_32_bits_can_count(gpu):
         ({"end": 11}, "window is outside"),
     ],
 )
-def test_a_walk_that_would_leave_its_pool_never_reaches_the_kernel(change, words):
-    assert moves.pack([Move(Leg(POOL, WALK), Flat(0, 0), 0, 2048)]).tiles == 1
+def test_a_plan_that_would_leave_its_cache_never_reaches_the_kernel(change, words):
+    assert kernel.pack([Move(Paged(LAYERS, PLAN), Flat(0, 0), 0, 2048)]).tiles == 1
     with pytest.raises(ValueError, match=words):
-        moves.pack([Move(Leg(POOL, msgspec.structs.replace(WALK, **change)), Flat(0, 0), 0, 2048)])
+        kernel.pack([Move(Paged(LAYERS, msgspec.structs.replace(PLAN, **change)), Flat(0, 0), 0, 2048)])
 
 
-def test_two_walks_must_have_one_shape():
+def test_two_plans_must_have_one_shape():
     with pytest.raises(ValueError, match="differ in shape"):
-        moves.pack([Move(Leg(POOL, WALK), Leg(POOL, msgspec.structs.replace(WALK, views=(0,))), 0, 16)])
+        kernel.pack(
+            [Move(Paged(LAYERS, PLAN), Paged(LAYERS, msgspec.structs.replace(PLAN, views=(0,))), 0, 16)]
+        )

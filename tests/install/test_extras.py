@@ -13,9 +13,9 @@ TESTED_TORCH = re.search(r"^torch==.*", (ROOT / "tests/requirements-extras.txt")
 
 COMPILE_THE_KERNEL = """
 from cupy.cuda.compiler import nvrtc
-from fsmkv.gpu import device
+from fsmkv.gpu import kernel
 
-program = nvrtc.createProgram(device.source(), "kernel.cu", [], [])
+program = nvrtc.createProgram(kernel.source(), "kernel.cu", [], [])
 nvrtc.compileProgram(program, ["-arch=sm_80"])
 print(len(nvrtc.getCUBIN(program)))
 """

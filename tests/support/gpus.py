@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fsmkv.gpu import buffers, cuda
+from fsmkv.gpu import cuda
+from fsmkv.gpu.memory import allocate_pinned
 from support import contents
 from support.double import machine, settle
 from support.libraries import HAS_REAL_GPU, needs
@@ -76,7 +77,7 @@ class Model:
 
     def __init__(self):
         self._runtime, self._pauses = cuda.runtime(), []
-        self._flags = buffers.pinned(0, 4096)
+        self._flags = allocate_pinned(0, 4096)
         self._flags.memory[:] = bytes(4096)
         with cuda.on(0):
             self.ptr = cuda.new_stream()

@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fsmkv import native
-from fsmkv.gpu import moves
-from fsmkv.gpu.moves import ROW, Flat, Leg, Move
-from fsmkv.layout import plan
+from fsmkv.gpu import kernel
+from fsmkv.gpu.kernel import Flat, Move, Paged
+from fsmkv.gpu.memory import ROW, DeviceLayers
+from fsmkv.layout import plan as planner
 from fsmkv.native.plans import flat, native_plan
 from support.double import cpu_kernel
 from support.plans import common_slice, expected_storages, transfers
@@ -31,21 +32,21 @@ class Cpu:
         return array.ctypes.data
 
     def run(self, listed, chance):
-        packed = moves.pack(listed)
-        words = np.frombuffer(packed.packed, np.uint64).copy()
+        table = kernel.pack(listed)
+        words = np.frombuffer(table.packed, np.uint64).copy()
         grid = chance.randint(1, 3), chance.choice([1, 5, 32]), chance.randint(1, 4)
-        self.kernel.launch(*grid, words.ctypes.data, packed.moves, packed.tiles)
+        self.kernel.launch(*grid, words.ctypes.data, table.moves, table.tiles)
 
     def fetch(self):
         pass
 
 
-def pool_in(runner, storages, views):
+def layers_in(runner, storages, views):
     shifts = [runner.place(storage) - storage.ctypes.data for storage in storages]
     rows = b"".join(
         ROW.pack(v.ctypes.data + shift, *v.strides) for v, shift in zip(views, shifts, strict=True)
     )
-    return moves.DevicePool(0, views[0].shape, views[0].itemsize, rows)
+    return DeviceLayers(0, views[0].shape, views[0].itemsize, rows)
 
 
 def windows(size, chance):
@@ -53,9 +54,9 @@ def windows(size, chance):
     return list(itertools.pairwise(sorted({0, size, *(chance.randrange(0, size, step) for _ in range(3))})))
 
 
-def packed_by_the_cursor(views, walk, size):
+def packed_by_the_cursor(views, plan, size):
     buffer, workers = np.zeros(size, np.uint8), native.Workers(1)
-    workers.copy(1, [native_plan(native.Pool(views), walk)], flat(memoryview(buffer)))
+    workers.copy(1, [native_plan(native.HostLayers(views), plan)], flat(memoryview(buffer)))
     while not workers.finished():
         pass
     workers.close()
@@ -67,8 +68,10 @@ def check_a_plan(runner, transfer, chance):
     source, target = transfer
     part = common_slice(source[0], target[0])
     expected = expected_storages(source, target, part, [slice(None)])
-    walks = plan.walks(source[0], target[0], part)
-    read, write = (Leg(pool_in(runner, *side[2:]), walk) for side, walk in zip(transfer, walks, strict=True))
+    plans = planner.walks(source[0], target[0], part)
+    read, write = (
+        Paged(layers_in(runner, *side[2:]), plan) for side, plan in zip(transfer, plans, strict=True)
+    )
     size = len(part.layers) * part.heads * (part.end - part.start) * source[3][0][0, :, 0, 0].nbytes
     if chance.random() < 0.5:
         runner.run([Move(read, write, *window) for window in windows(size, chance)], chance)
@@ -79,7 +82,7 @@ def check_a_plan(runner, transfer, chance):
         runner.run([Move(read, Flat(address + a, 0), a, b) for a, b in windows(size, chance)], chance)
         runner.run([Move(Flat(address + a, 0), write, a, b) for a, b in windows(size, chance)], chance)
         runner.fetch()
-        assert np.array_equal(buffer, packed_by_the_cursor(source[3], walks[0], size))
+        assert np.array_equal(buffer, packed_by_the_cursor(source[3], plans[0], size))
     assert all(map(np.array_equal, target[2], expected))
 
 
@@ -103,23 +106,25 @@ def check_widths(runner):
     for shift, dim, width in (0, 64, 16), (4, 64, 4), (0, 12, 4), (2, 64, 2), (1, 64, 1), (0, 7, 1):
         storages = [np.arange(8 * 4 * 96 + 16, dtype=np.uint8), np.zeros(8 * 4 * 96 + 16, np.uint8)]
         views = [each[shift:][: 8 * 4 * 96].reshape(8, 1, 2, 2, 96)[..., :dim] for each in storages]
-        walk = plan.CopyPlan(0, (0,), np.arange(8, dtype="<u4").tobytes(), 0, 2, 0, 16, 2, (0, 1, 2, 3))
-        legs = [
-            Leg(pool_in(runner, [each], [view]), walk) for each, view in zip(storages, views, strict=True)
+        plan = planner.CopyPlan(0, (0,), np.arange(8, dtype="<u4").tobytes(), 0, 2, 0, 16, 2, (0, 1, 2, 3))
+        sides = [
+            Paged(layers_in(runner, [each], [view]), plan) for each, view in zip(storages, views, strict=True)
         ]
         ctypes.memset(runner.kernel.stores(), 0, 17 * 8)
-        runner.run([Move(*legs, 0, views[0].nbytes)], random.Random(0))
+        runner.run([Move(*sides, 0, views[0].nbytes)], random.Random(0))
         stores = {bytes_: count for bytes_, count in enumerate(runner.kernel.stores()[:17]) if count}
         assert stores == {width: views[0].nbytes // width}, (shift, dim, stores)
         assert np.array_equal(*views)
 
 
 def stray(runner):
-    """A pool that claims a block more than its memory has."""
+    """Layers that claim a block more than their memory has."""
     storage = np.zeros((4, 1, 1, 1, 2048), np.uint8)
-    pool = moves.DevicePool(0, (5, *storage.shape[1:]), 1, pool_in(runner, [storage], [storage]).rows)
-    walks = (plan.CopyPlan(0, (0,), bytes([block, 0, 0, 0]), 0, 1, 0, 1, 1, (0, 1, 2, 3)) for block in (0, 4))
-    runner.run([Move(*(Leg(pool, walk) for walk in walks), 0, 2048)], random.Random(0))
+    layers = DeviceLayers(0, (5, *storage.shape[1:]), 1, layers_in(runner, [storage], [storage]).rows)
+    plans = (
+        planner.CopyPlan(0, (0,), bytes([block, 0, 0, 0]), 0, 1, 0, 1, 1, (0, 1, 2, 3)) for block in (0, 4)
+    )
+    runner.run([Move(*(Paged(layers, plan) for plan in plans), 0, 2048)], random.Random(0))
 
 
 if __name__ == "__main__":

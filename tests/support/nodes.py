@@ -27,7 +27,7 @@ class Node(Child):
         if route == "shm-registered":
             self.patch("fsmkv.transports.shm.ShmConnection._is_worth_packing", resident.never)
         if route == "shm-unreadable":
-            self.patch("fsmkv.native.remote_pool", resident.not_permitted)
+            self.patch("fsmkv.native.remote_layers", resident.not_permitted)
 
     def start(self, **options):
         transport = "shm" if self.route.startswith("shm") else self.route

@@ -83,7 +83,7 @@ class TestForbiddenMemory(OurContract):
         def forbidden(*_):
             raise PermissionError(errno.EPERM, "process_vm_readv")
 
-        monkeypatch.setattr(native, "remote_pool", forbidden)
+        monkeypatch.setattr(native, "remote_layers", forbidden)
 
 
 class TestForbiddenMemoryWithNoRings(TestForbiddenMemory):

@@ -61,12 +61,12 @@ def test_copies_on_several_threads_add_up_to_the_crc_of_their_slot(piece_bytes, 
     count = len(NOISE) // (piece_bytes + 3)
     cache = np.frombuffer(bytearray(NOISE), np.uint8, count * (piece_bytes + 3)).reshape(1, 1, 1, count, -1)
     pieces = cache[..., :piece_bytes]
-    walks = [(native.Pool([pieces]), (0,), bytes(4), 0, 1, 0, count, count, (0, 1, 2, 3))]
+    plans = [(native.HostLayers([pieces]), (0,), bytes(4), 0, 1, 0, count, count, (0, 1, 2, 3))]
     slot, checksum, cut = memoryview(bytearray(NOISE[::-1]))[: pieces.size], Checksum(), 1_234_567
     gaps, expected = cache[..., piece_bytes:].copy(), pieces.tobytes() if packs else bytes(slot)
     with contextlib.closing(native.Workers(3)) as workers:
         for job, (start, end) in enumerate([(cut, len(slot)), (0, cut)]):
-            sides = walks, flat(slot[start:end])
+            sides = plans, flat(slot[start:end])
             workers.copy_window(job, *(sides if packs else sides[::-1]), start, checksum, len(slot) - end)
         ended = []
         while len(ended) < 2:

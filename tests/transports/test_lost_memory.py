@@ -31,7 +31,7 @@ def registered(engine, layout):
 EVERY_LOSS = """
 route, checksum = sys.argv[1], sys.argv[2] == "True"
 if route == "ring":
-    native.remote_pool = not_permitted
+    native.remote_layers = not_permitted
 options = {"transport": {"ring": "shm", "copy": "shm"}.get(route, route), "checksum": checksum}
 prefill, decode = fsmkv.Engine(**options), fsmkv.Engine(**options)
 decode = prefill if route == "copy" else decode

@@ -16,11 +16,11 @@ from fsmkv.native.plans import flat
 from fsmkv.testing.contract.rig import joined
 from fsmkv.transports import shm
 from support.contents import PATIENCE
-from support.frames import news, next_header, seal
+from support.frames import delimiter, news, next_header
 
 SLOT_BYTES, SLOTS, STREAM = 256 << 10, 4, 2
-BERTH_BYTES = 512 << 10
-GIVE_BACK = seal(0, 0, 0)
+RECEIVE_BUFFER_BYTES = 512 << 10
+GIVE_BACK = delimiter(0, 0, 0)
 
 
 @contextlib.contextmanager
@@ -67,7 +67,7 @@ def test_a_slot_that_nobody_wants_is_given_back_unread(ends):
     for slot, (tag, words) in enumerate([(7, b"late"), (1, b"good")]):
         start = native.RING_BYTES + slot * SLOT_BYTES
         rings[start : start + 4] = words
-        far.sendall(seal(tag, 0, 4))
+        far.sendall(delimiter(tag, 0, 4))
         assert next_header(far) == (0, 0, 0)
     assert (news(workers, 1), target) == ([(1, 0)], b"good")
 
@@ -80,25 +80,25 @@ def test_the_last_slot_is_read_wherever_the_threads_turn_ends(ends, given_back):
     target = bytearray(SLOTS)
     workers.receive(3, stream, flat(memoryview(target)))
     rings[native.RING_BYTES :: SLOT_BYTES] = b"good"
-    far.sendall(GIVE_BACK * given_back + b"".join(seal(3, n, 1) for n in range(SLOTS)))
+    far.sendall(GIVE_BACK * given_back + b"".join(delimiter(3, n, 1) for n in range(SLOTS)))
     assert (news(workers, 1), target) == ([(3, 0)], b"good")
 
 
-def test_the_last_slot_is_read_after_its_wait_for_a_berth(ends):
+def test_the_last_slot_is_read_after_its_wait_for_a_buffer(ends):
     workers, stream, far, _ = ends
-    workers.open_landing(bytearray(2 * BERTH_BYTES))
+    workers.set_receive_buffers(bytearray(2 * RECEIVE_BUFFER_BYTES))
     for job in 1, 3, 5:
-        workers.receive_into_landing(job, stream, 1)
-    far.sendall(b"".join(seal(job, 0, 1) for job in (1, 3, 5)))
+        workers.receive_buffered(job, stream, 1)
+    far.sendall(b"".join(delimiter(job, 0, 1) for job in (1, 3, 5)))
     assert news(workers, 2) == [(1, 0), (3, 0)]
-    select.select([workers], [], [], 0.1)  # for the third to find no berth
-    workers.vacate(workers.landed()[0][-1])
+    select.select([workers], [], [], 0.1)  # for the third to find no buffer
+    workers.release_buffer(workers.filled_buffers()[0][-1])
     assert news(workers, 1) == [(5, 0)]
 
 
 @pytest.mark.parametrize(
     "header",
-    [GIVE_BACK, seal(1, 0, SLOT_BYTES + 1), seal(1, native.RING_BYTES, 1)],
+    [GIVE_BACK, delimiter(1, 0, SLOT_BYTES + 1), delimiter(1, native.RING_BYTES, 1)],
     ids=["a slot that was not lent", "more than a slot", "outside the job"],
 )
 def test_an_illegal_header_breaks_the_stream_and_writes_nothing(ends, header):

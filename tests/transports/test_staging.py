@@ -8,9 +8,9 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, transports
-from fsmkv.transports import staging
-from fsmkv.transports.staging import ChunkHeader, StagedTransport, library
-from fsmkv.transports.staging.library import Endpoint
+from fsmkv.transports import library, staging
+from fsmkv.transports.library import Endpoint
+from fsmkv.transports.staging import ChunkHeader, StagedTransport
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 
 BLOCKS = range(8)

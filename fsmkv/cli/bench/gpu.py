@@ -23,8 +23,9 @@ from fsmkv.cli import children
 from fsmkv.cli.bench.contenders import allocate, register, require_success
 from fsmkv.cli.bench.runner import Absence, Machine, choose, describe_machine
 from fsmkv.cli.bench.workloads import MIB, SCRAMBLE, A, B, D, Transfer, TrialError, Workload
-from fsmkv.gpu import buffers, cuda, moves, tensors
-from fsmkv.gpu.device import BLOCK, grid, kernel
+from fsmkv.gpu import cuda, kernel
+from fsmkv.gpu.kernel import BLOCK, compiled, grid
+from fsmkv.gpu.memory import DeviceLayers, allocate_on_device, allocate_pinned, layers_of
 from fsmkv.layout.numbers import BLOCK_ID
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.runtime.cache import physical_order
@@ -150,7 +151,7 @@ class _Trial:
                 self._source = _new_cache(self._engine, workload.source, route.source, self._device)
                 _fill(self._source)
             ends = [
-                (buffers.on_device if there else buffers.pinned)(self._device, _IN_FLIGHT * workload.nbytes)
+                (allocate_on_device if there else allocate_pinned)(self._device, _IN_FLIGHT * workload.nbytes)
                 for there in route.baseline
             ]
             self._contiguous = self._stopwatch.contiguous_copy(
@@ -234,7 +235,7 @@ class _Stopwatch:
         self._runtime = cuda.runtime()
         self.ptr = cuda.new_stream()
         self._events = [self._runtime.eventCreateWithFlags(0) for _ in range(2)]
-        self._spacer, self._plan = buffers.on_device(number, _SPACER_BYTES), buffers.on_device(number, MIB)
+        self._spacer, self._plan = allocate_on_device(number, _SPACER_BYTES), allocate_on_device(number, MIB)
 
     def on_the_device(self, enqueue: Callable[[], object]) -> float:
         """The seconds for which some work occupies the device, from cold caches."""
@@ -269,7 +270,7 @@ class _Stopwatch:
         layout, axes = target.layout, physical_order(target.layers[0])
         tokens, views = len(transfer.source) * layout.block_tokens, tuple(range(layout.layers))
         read, write = (
-            moves.Leg(
+            kernel.Paged(
                 _pool(cache),
                 CopyPlan(
                     0,
@@ -285,21 +286,21 @@ class _Stopwatch:
             )
             for cache, ids in ((source, transfer.source), (target, transfer.destination))
         )
-        plan = moves.pack([moves.Move(read, write, 0, tokens * layout.token_bytes)])
+        plan = kernel.pack([kernel.Move(read, write, 0, tokens * layout.token_bytes)])
         packed, runtime = np.frombuffer(plan.packed, np.uint8), self._runtime
         runtime.memcpyAsync(
             self._plan.address, packed.ctypes.data, len(packed), runtime.memcpyDefault, self.ptr
         )
         runtime.streamSynchronize(self.ptr)
         arguments = self._plan.address, plan.moves, plan.tiles
-        return partial(kernel().kernel, grid(plan), BLOCK, arguments, stream=self)
+        return partial(compiled().kernel, grid(plan), BLOCK, arguments, stream=self)
 
 
-def _pool(cache: fsmkv.Cache) -> moves.DevicePool:
+def _pool(cache: fsmkv.Cache) -> DeviceLayers:
     if cache.device != "cpu":
-        return tensors.pool_of(cache.layers)
-    return moves.DevicePool(
-        None, cache.layers[0].shape, cache.layers[0].itemsize, native.Pool(cache.layers).rows()
+        return layers_of(cache.layers)
+    return DeviceLayers(
+        None, cache.layers[0].shape, cache.layers[0].itemsize, native.HostLayers(cache.layers).rows()
     )
 
 

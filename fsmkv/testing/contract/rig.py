@@ -147,7 +147,7 @@ class End:
         """Wait for a job's report, and return its errno."""
         while job not in self.ended:
             try:
-                self._note(*self._news.get(timeout=self._patience))
+                self._record(*self._news.get(timeout=self._patience))
             except queue.Empty:
                 raise BreachError(f"a job was not reported within {self._patience:g} s") from None
         return self.ended[job]
@@ -158,7 +158,7 @@ class End:
 
     def collect(self) -> None:
         while not self._news.empty():
-            self._note(*self._news.get())
+            self._record(*self._news.get())
 
     def listen(self) -> None:
         """On the progress thread, as in an engine."""
@@ -171,7 +171,7 @@ class End:
             self._is_closed = True
             self.connection.close()
 
-    def _note(self, number: int, error: Failure) -> None:
+    def _record(self, number: int, error: Failure) -> None:
         require(number == LINK or number not in self.ended, "a job was reported twice")
         require(number <= self._last_number, f"job {number} was reported, and never started")
         self.ended[number] = error
@@ -272,10 +272,7 @@ def joined(
             end.connection = connection
             if isinstance(connection, Connection):
                 cleanup.callback(end.close_connection)
-        require(
-            all(isinstance(connection, Connection) for connection in connections),
-            "connect() gave no Connection",
-        )
+        require(all(isinstance(each, Connection) for each in connections), "connect() gave no Connection")
         yield dialer, listener
         progress.run(progress.catch_up())
         require(not progress.faults, f"the progress thread raised {progress.faults}")

@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
-from fsmkv.gpu import cuda, device
+from fsmkv.gpu import cuda, kernel
 from support.double import library, machine
 from support.double.cpu_kernel import build
 
@@ -68,6 +68,6 @@ def _disown_what_is_left():
 
 
 def forget():
-    for remembered in *vars(cuda).values(), device.kernel:
+    for remembered in *vars(cuda).values(), kernel.compiled:
         if hasattr(remembered, "cache_clear"):
             remembered.cache_clear()

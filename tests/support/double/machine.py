@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fsmkv import native
-from fsmkv.gpu.moves import MOVE, ROW
+from fsmkv.gpu.kernel import MOVE
+from fsmkv.gpu.memory import ROW
 from support.double import cpu_kernel
 
 KERNEL = "FSMKV_DOUBLE_KERNEL"

@@ -1,48 +1,48 @@
-/* A route is one side of a job: a run of bytes, laid over caches by one or more walks.
+/* Each side of a job is a run of bytes, laid over caches by one or more copy plans.
  * `layout/plan.py` defines the order. A cursor reaches any offset without visiting those before it,
  * which lets threads share a job and frames arrive in any order. */
 #pragma once
 
-#include "pool.h"
+#include "layers.h"
 
 #include <sys/uio.h>
 
 enum { SEGMENT_AXES = AXIS_COUNT - 1 };
 
 typedef struct {
-    Pool *pool;
+    Layers *layers;
     uint32_t *views, *blocks;
     uint64_t view_count, head, heads, start, end, grain;
     int axes[SEGMENT_AXES]; /* outermost first */
     uint64_t token_bytes;   /* in one layer */
-    uint64_t offset;        /* of its first byte in the route */
-} Walk;
+    uint64_t offset;        /* of its first byte in the side */
+} Plan;
 
 typedef struct {
-    Walk *walks;
+    Plan *plans;
     size_t count;
     uint64_t bytes;
-} Route;
+} Side;
 
 typedef struct {
     char *at;      /* the next byte */
-    uint64_t left; /* how many are contiguous from there; 0 at the route's end */
+    uint64_t left; /* how many are contiguous from there; 0 at the side's end */
 
-    const Walk *walk, *last_walk;
+    const Plan *plan, *last_plan;
     uint64_t view, token, block, in_block, in_grain; /* where the segment starts */
     uint64_t tokens, run, run_address;
     int depth; /* how many of the segment's axes lie outside a run */
     uint64_t sizes[SEGMENT_AXES], strides[SEGMENT_AXES], indexes[SEGMENT_AXES];
 } Cursor;
 
-/* These two need the GIL. After `route_parse`, successful or not, call `route_release`. */
-bool route_parse(Route *route, PyObject *walks);
-void route_release(Route *route);
+/* These two need the GIL. After `side_parse`, successful or not, call `side_release`. */
+bool side_parse(Side *side, PyObject *plans);
+void side_release(Side *side);
 
 PyObject *list_pieces(PyObject *module, PyObject *arguments);
 
-/* `offset` is less than the route's length. */
-void cursor_seek(Cursor *cursor, const Route *route, uint64_t offset);
+/* `offset` is less than the side's length. */
+void cursor_seek(Cursor *cursor, const Side *side, uint64_t offset);
 void cursor_next_run(Cursor *cursor);
 
 static inline void cursor_advance(Cursor *cursor, uint64_t bytes) {

@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from fsmkv.errors import Error
-from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu.memory import Buffer
 from fsmkv.layout.plan import CopyPlan
 
 SLOT_BYTES = 8 << 20

@@ -1,4 +1,4 @@
-/* Where a cache's bytes lie. A pool never changes, so threads read it without a lock. */
+/* Where a cache's bytes lie. It never changes, so threads read it without a lock. */
 #pragma once
 
 #include "glue.h"
@@ -21,11 +21,11 @@ typedef struct {
     bool writable;
     uint64_t itemsize;
     uint64_t shape[AXIS_COUNT];
-    size_t layer_count;
-    Layer *layers;
-    Py_buffer *buffers; /* NULL for another process's pool */
-} Pool;
+    size_t count;
+    Layer *rows;
+    Py_buffer *buffers; /* NULL for another process's */
+} Layers;
 
 PyObject *locate(PyObject *module, PyObject *owner);
 PyObject *read_process(PyObject *module, PyObject *arguments);
-PyObject *remote_pool(PyObject *module, PyObject *arguments);
+PyObject *remote_layers(PyObject *module, PyObject *arguments);

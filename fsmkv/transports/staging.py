@@ -28,8 +28,8 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 
 from fsmkv import native
-from fsmkv.gpu import buffers, cuda
-from fsmkv.gpu.buffers import Buffer
+from fsmkv.gpu import cuda
+from fsmkv.gpu.memory import Buffer, allocate_on_device
 from fsmkv.jobs import Chunk, ChunkedJob, CompositeJob, Failure, SlotPipeline
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native.plans import Checksum
@@ -42,7 +42,7 @@ from fsmkv.transports.base import (
     UnreachableError,
     copy_engine_of,
 )
-from fsmkv.transports.staging.library import (
+from fsmkv.transports.library import (
     DEVICE_POOL_BYTES,
     SLOT_BYTES,
     Endpoint,
@@ -139,7 +139,7 @@ class StagedTransport(Transport):
         try:
             with cuda.on(device):
                 if self.takes_device_memory():
-                    slots = buffers.on_device(device, DEVICE_POOL_BYTES)
+                    slots = allocate_on_device(device, DEVICE_POOL_BYTES)
                     self.register_device_memory(slots)
                     self.pool.add_device_memory(slots)
         except Exception as problem:

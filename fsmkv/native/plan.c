@@ -1,0 +1,125 @@
+/* Turns Python's plans into a side, and proves on the way that each stays inside its cache. */
+#include "plan.h"
+
+#include <endian.h>
+#include <limits.h>
+
+static bool parse_views(Plan *plan, PyObject *views) {
+    plan->view_count = (uint64_t)PyTuple_Size(views);
+    if (plan->view_count == 0) return raise_value("a plan needs a view");
+    if (!(plan->views = malloc(plan->view_count * sizeof(uint32_t)))) return PyErr_NoMemory();
+    for (uint64_t index = 0; index < plan->view_count; index++) {
+        size_t view = PyLong_AsSize_t(PyTuple_GetItem(views, (Py_ssize_t)index));
+        if (PyErr_Occurred()) return false;
+        if (view >= plan->layers->count) return raise_value("a view is outside the cache");
+        plan->views[index] = (uint32_t)view;
+    }
+    return true;
+}
+
+static bool parse_blocks(Plan *plan, const char *packed, size_t size) {
+    uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
+    uint64_t count = (plan->end - 1) / block_tokens - plan->start / block_tokens + 1;
+    if (size % sizeof(uint32_t) || size / sizeof(uint32_t) != count)
+        return raise_value("the blocks do not match the tokens");
+    if (!(plan->blocks = malloc(size))) return PyErr_NoMemory();
+    memcpy(plan->blocks, packed, size);
+    for (uint64_t index = 0; index < count; index++) {
+        plan->blocks[index] = le32toh(plan->blocks[index]);
+        if (plan->blocks[index] >= plan->layers->shape[BLOCK_AXIS])
+            return raise_value("a block is outside the cache");
+    }
+    return true;
+}
+
+static bool parse_axes(Plan *plan, const int axes[SEGMENT_AXES]) {
+    unsigned seen = 0;
+    for (int index = 0; index < SEGMENT_AXES; index++) {
+        if (axes[index] < 0 || axes[index] >= SEGMENT_AXES || seen & 1u << axes[index])
+            return raise_value("the axes are not an order of 0, 1, 2 and 3");
+        seen |= 1u << axes[index];
+        plan->axes[index] = KV_AXIS + axes[index];
+    }
+    return true;
+}
+
+static bool measure(Plan *plan, uint64_t *side_bytes) {
+    const Layers *layers = plan->layers;
+    uint64_t bytes;
+    plan->offset = *side_bytes;
+    if (__builtin_mul_overflow(layers->shape[KV_AXIS], plan->heads, &bytes) ||
+        __builtin_mul_overflow(bytes, layers->shape[DIM_AXIS], &bytes) ||
+        __builtin_mul_overflow(bytes, layers->itemsize, &plan->token_bytes) ||
+        __builtin_mul_overflow(plan->token_bytes, plan->end - plan->start, &bytes) ||
+        __builtin_mul_overflow(bytes, plan->view_count, &bytes) ||
+        __builtin_add_overflow(*side_bytes, bytes, side_bytes))
+        return raise_value("the plans are too long");
+    return true;
+}
+
+static bool parse_plan(Plan *plan, PyObject *fields, uint64_t *side_bytes) {
+    PyObject *layers, *views;
+    const char *blocks;
+    Py_ssize_t blocks_size;
+    long long head, heads, start, end, grain;
+    int axes[SEGMENT_AXES];
+    if (!PyTuple_Check(fields)) return raise_value("a plan is a tuple");
+    if (!PyArg_ParseTuple(fields, "O!O!y#LLLLL(iiii)", layers_type, &layers, &PyTuple_Type, &views, &blocks,
+                          &blocks_size, &head, &heads, &start, &end, &grain, &axes[0], &axes[1], &axes[2],
+                          &axes[3]))
+        return false;
+    plan->layers = (Layers *)Py_NewRef(layers);
+    if (head < 0 || heads < 1 || (uint64_t)head + (uint64_t)heads > plan->layers->shape[HEAD_AXIS])
+        return raise_value("the heads are outside the cache");
+    if (start < 0 || end <= start || grain < 1) return raise_value("a plan needs tokens and a grain");
+    plan->head = (uint64_t)head;
+    plan->heads = (uint64_t)heads;
+    plan->start = (uint64_t)start;
+    plan->end = (uint64_t)end;
+    plan->grain = (uint64_t)grain;
+    return parse_views(plan, views) && parse_blocks(plan, blocks, (size_t)blocks_size) &&
+           parse_axes(plan, axes) && measure(plan, side_bytes);
+}
+
+bool side_parse(Side *side, PyObject *plans) {
+    PyObject *frozen = PySequence_Tuple(plans);
+    if (!frozen) return false;
+    size_t count = (size_t)PyTuple_Size(frozen);
+    bool parsed = count ? true : (bool)raise_value("a side needs a plan");
+    if (parsed && !(side->plans = calloc(count, sizeof(Plan)))) parsed = PyErr_NoMemory();
+    while (parsed && side->count < count) {
+        PyObject *fields = PyTuple_GetItem(frozen, (Py_ssize_t)side->count);
+        parsed = parse_plan(&side->plans[side->count++], fields, &side->bytes);
+    }
+    Py_DECREF(frozen);
+    return parsed;
+}
+
+void side_release(Side *side) {
+    for (size_t index = 0; index < side->count; index++) {
+        Py_XDECREF((PyObject *)side->plans[index].layers);
+        free(side->plans[index].views);
+        free(side->plans[index].blocks);
+    }
+    free(side->plans);
+}
+
+static PyObject *list_window(const Side *side, uint64_t offset, uint64_t length, size_t count) {
+    struct iovec pieces[IOV_MAX];
+    Cursor cursor;
+    if (!length || offset > side->bytes || length > side->bytes - offset)
+        return raise_value("the window is outside the plans");
+    cursor_seek(&cursor, side, offset);
+    if (cursor_list(&cursor, length, pieces, &count) < length) return Py_NewRef(Py_None);
+    return PyBytes_FromStringAndSize((char *)pieces, (Py_ssize_t)(count * sizeof(struct iovec)));
+}
+
+PyObject *list_pieces(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *plans;
+    unsigned long long offset, length, most;
+    if (!PyArg_ParseTuple(arguments, "OKKK", &plans, &offset, &length, &most)) return NULL;
+    Side side = {0};
+    PyObject *listed = side_parse(&side, plans) ? list_window(&side, offset, length, least(most, IOV_MAX)) : NULL;
+    side_release(&side);
+    return listed;
+}
