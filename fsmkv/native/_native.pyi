@@ -25,10 +25,10 @@ class Mapping:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
-class SignalSender:
+class SignalWriter:
     """Delivers layer signals in the order in which they were issued, and never waits to."""
 
-    def __new__(cls, *, queue: int = -1, step: int = -1, layer: int = -1) -> SignalSender:
+    def __new__(cls, *, queue: int = -1, step: int = -1, layer: int = -1) -> SignalWriter:
         """A System V queue's id, or the descriptors of the two words, which stay the caller's to close."""
     def issue(self, signal: bytes, launch: int, stream: int, /) -> int:
         """A message's text, or two int32: a layer, and a step or -1.

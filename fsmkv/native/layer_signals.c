@@ -38,7 +38,7 @@ typedef struct {
     PyObject_HEAD
     Backlog *backlog;
     pid_t owner;
-} SignalSender;
+} SignalWriter;
 
 /* Returns 0 or an errno. */
 static int deliver(Backlog *backlog, Signal *signal) {
@@ -110,12 +110,12 @@ static void mark_due(Signal *signal, bool is_void) {
 static void on_stream(void *signal) { mark_due(signal, false); }
 
 static Backlog *open_backlog(PyObject *self) {
-    SignalSender *sender = (SignalSender *)self;
-    if (sender->backlog && sender->owner == getpid()) return sender->backlog;
-    return (Backlog *)raise_value("the sender is closed");
+    SignalWriter *writer = (SignalWriter *)self;
+    if (writer->backlog && writer->owner == getpid()) return writer->backlog;
+    return (Backlog *)raise_value("the writer is closed");
 }
 
-static PyObject *sender_issue(PyObject *self, PyObject *arguments) {
+static PyObject *writer_issue(PyObject *self, PyObject *arguments) {
     const char *text;
     Py_ssize_t bytes;
     unsigned long long launch, stream;
@@ -144,7 +144,7 @@ static PyObject *sender_issue(PyObject *self, PyObject *arguments) {
     return PyLong_FromLong(refusal);
 }
 
-static PyObject *sender_delivered(PyObject *self, PyObject *Py_UNUSED(none)) {
+static PyObject *writer_delivered(PyObject *self, PyObject *Py_UNUSED(none)) {
     Backlog *backlog = open_backlog(self);
     if (!backlog) return NULL;
     pthread_mutex_lock(&backlog->lock);
@@ -154,7 +154,7 @@ static PyObject *sender_delivered(PyObject *self, PyObject *Py_UNUSED(none)) {
     return error ? raise_errno(error) : PyLong_FromUnsignedLongLong(delivered);
 }
 
-static PyObject *sender_wait(PyObject *self, PyObject *arguments) {
+static PyObject *writer_wait(PyObject *self, PyObject *arguments) {
     unsigned long long delivered;
     double seconds;
     if (!PyArg_ParseTuple(arguments, "Kd", &delivered, &seconds)) return NULL;
@@ -175,11 +175,11 @@ static PyObject *sender_wait(PyObject *self, PyObject *arguments) {
     return PyErr_CheckSignals() ? NULL : Py_NewRef(Py_None);
 }
 
-static void close_backlog(SignalSender *sender) {
-    Backlog *backlog = sender->backlog;
-    sender->backlog = NULL;
+static void close_backlog(SignalWriter *writer) {
+    Backlog *backlog = writer->backlog;
+    writer->backlog = NULL;
     /* A forked child may have the lock, and no thread to release it. */
-    if (!backlog || sender->owner != getpid()) return;
+    if (!backlog || writer->owner != getpid()) return;
     pthread_mutex_lock(&backlog->lock);
     backlog->is_closed = true;
     wake_waiters(backlog);
@@ -187,8 +187,8 @@ static void close_backlog(SignalSender *sender) {
     unlock_and_free_if_unused(backlog);
 }
 
-static PyObject *sender_close(PyObject *self, PyObject *Py_UNUSED(none)) {
-    close_backlog((SignalSender *)self);
+static PyObject *writer_close(PyObject *self, PyObject *Py_UNUSED(none)) {
+    close_backlog((SignalWriter *)self);
     Py_RETURN_NONE;
 }
 
@@ -197,41 +197,41 @@ static Word *map_word(int descriptor) {
     return word == MAP_FAILED ? NULL : word;
 }
 
-static PyObject *sender_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+static PyObject *writer_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"queue", "step", "layer", NULL};
     int queue = -1, step = -1, layer = -1;
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$iii", names, &queue, &step, &layer)) return NULL;
-    SignalSender *sender = (SignalSender *)PyType_GenericAlloc(type, 0);
-    if (!sender) return NULL;
-    sender->owner = getpid();
-    Backlog *backlog = sender->backlog = malloc(sizeof(Backlog));
+    SignalWriter *writer = (SignalWriter *)PyType_GenericAlloc(type, 0);
+    if (!writer) return NULL;
+    writer->owner = getpid();
+    Backlog *backlog = writer->backlog = malloc(sizeof(Backlog));
     if (backlog) *backlog = (Backlog){.lock = PTHREAD_MUTEX_INITIALIZER, .queue = queue};
     if (backlog && (queue >= 0 || ((backlog->step = map_word(step)) && (backlog->layer = map_word(layer)))))
-        return (PyObject *)sender;
+        return (PyObject *)writer;
     int error = errno;
-    Py_DECREF(sender);
+    Py_DECREF(writer);
     return raise_errno(error);
 }
 
-static void sender_dealloc(PyObject *self) {
-    close_backlog((SignalSender *)self);
+static void writer_dealloc(PyObject *self) {
+    close_backlog((SignalWriter *)self);
     free_object(self);
 }
 
 static PyMethodDef methods[] = {
-    {"issue", sender_issue, METH_VARARGS, NULL},
-    {"delivered", sender_delivered, METH_NOARGS, NULL},
-    {"wait", sender_wait, METH_VARARGS, NULL},
-    {"close", sender_close, METH_NOARGS, NULL},
+    {"issue", writer_issue, METH_VARARGS, NULL},
+    {"delivered", writer_delivered, METH_NOARGS, NULL},
+    {"wait", writer_wait, METH_VARARGS, NULL},
+    {"close", writer_close, METH_NOARGS, NULL},
     {0},
 };
 
-PyType_Spec signal_sender_spec = {
-    .name = "fsmkv.native.SignalSender",
-    .basicsize = sizeof(SignalSender),
+PyType_Spec signal_writer_spec = {
+    .name = "fsmkv.native.SignalWriter",
+    .basicsize = sizeof(SignalWriter),
     .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, sender_new},
-                             {Py_tp_dealloc, sender_dealloc},
+    .slots = (PyType_Slot[]){{Py_tp_new, writer_new},
+                             {Py_tp_dealloc, writer_dealloc},
                              {Py_tp_methods, methods},
                              {0}},
 };

@@ -42,7 +42,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && !(PyModule_AddIntMacro(module, RING_BYTES) == 0 &&
                     PyModule_AddIntMacro(module, DESCRIPTORS_A_LOOK) == 0 &&
                     (layers_type = add_type(module, &layers_spec)) && add_type(module, &mapping_spec) &&
-                    add_type(module, &waiter_spec) && add_type(module, &signal_sender_spec) &&
+                    add_type(module, &waiter_spec) && add_type(module, &signal_writer_spec) &&
                     add_type(module, &poller_spec) && add_type(module, &mutex_spec) &&
                     (outcome_cell_type = add_type(module, &outcome_cell_spec)) &&
                     add_type(module, &outcome_queue_spec) &&

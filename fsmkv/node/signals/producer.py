@@ -12,7 +12,7 @@ from fsmkv.entities.checks import seconds
 from fsmkv.errors import Error
 from fsmkv.layout.layout import MAX_LAYERS
 from fsmkv.layout.numbers import whole
-from fsmkv.native import SignalSender
+from fsmkv.native import SignalWriter
 
 MAX_UNSENT_SIGNALS = 8192
 LARGEST_INT32 = 2**31 - 1
@@ -26,8 +26,8 @@ class Producer(ABC):
     It is for one thread at a time.
     """
 
-    def __init__(self, sender: SignalSender) -> None:
-        self._sender: SignalSender | None = sender
+    def __init__(self, writer: SignalWriter) -> None:
+        self._writer: SignalWriter | None = writer
         self._resources = ExitStack()  # released once no signal can leave
         self._pid = os.getpid()
         self._issued = 0
@@ -42,15 +42,15 @@ class Producer(ABC):
     def close(self, timeout: float = 5.0) -> None:
         """Signals that have not left within `timeout` never will."""
         timeout = seconds("timeout", timeout)
-        if self._sender is None or self._pid != os.getpid():
+        if self._writer is None or self._pid != os.getpid():
             return
         try:
             self._wait_for(self._issued, timeout)
         except Error:
             pass  # the queue is gone, and with it anyone to tell
         finally:
-            self._sender.close()
-            self._sender = None
+            self._writer.close()
+            self._writer = None
             self._resources.close()
 
     def __enter__(self) -> Self:
@@ -69,11 +69,11 @@ class Producer(ABC):
             )
         launch = _launch_on(stream)
         self._issued += 1
-        _require_success(self._open_sender().issue(signal, *launch))
+        _require_success(self._open_writer().issue(signal, *launch))
 
     def _delivered(self) -> int:
         try:
-            return self._open_sender().delivered()
+            return self._open_writer().delivered()
         except OSError as problem:
             raise Error(f"the queue takes no more signals, and may have been removed: {problem}") from None
 
@@ -82,15 +82,15 @@ class Producer(ABC):
         while (delivered := self._delivered()) < count:
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            self._open_sender().wait(delivered, left)
+            self._open_writer().wait(delivered, left)
         return True
 
-    def _open_sender(self) -> SignalSender:
+    def _open_writer(self) -> SignalWriter:
         if self._pid != os.getpid():
             raise Error("the producer belongs to the process that this one was forked from")
-        if self._sender is None:
+        if self._writer is None:
             raise Error("the producer is closed")
-        return self._sender
+        return self._writer
 
 
 def checked_mode(mode: Any) -> int:

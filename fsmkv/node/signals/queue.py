@@ -23,7 +23,7 @@ from fsmkv.entities.signals import (
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
-from fsmkv.native import SignalSender
+from fsmkv.native import SignalWriter
 from fsmkv.node.signals.producer import (
     LARGEST_INT32,
     PRIVATE_MODE,
@@ -64,7 +64,7 @@ class LayerQueue:
 
     def producer(self) -> QueueProducer:
         """Prefill's end. It makes the queue if there is none."""
-        return QueueProducer(SignalSender(queue=self._open().id))
+        return QueueProducer(SignalWriter(queue=self._open().id))
 
     def relay(
         self,
@@ -100,8 +100,8 @@ class LayerQueue:
 class QueueProducer(Producer):
     """Made by `LayerQueue.producer`, for one thread at a time. No signal waits for the GPU or the relay."""
 
-    def __init__(self, sender: SignalSender) -> None:
-        super().__init__(sender)
+    def __init__(self, writer: SignalWriter) -> None:
+        super().__init__(writer)
         self._packed: bytes | None = None
         self._began_at = 0.0
         self._slots: list[int] = []  # of this step
@@ -120,7 +120,7 @@ class QueueProducer(Producer):
 
     def begin_step(self, chunks: Iterable[Sequence[int]]) -> None:
         """For each slot that this step prefills: the slot, its tokens already cached, and its tokens now."""
-        self._open_sender()
+        self._open_writer()
         checked = checked_chunks(chunks)
         self._note_slots()
         self._packed, self._slots = _pack_chunks(checked), [slot for slot, _, _ in checked]

@@ -31,7 +31,7 @@ from fsmkv.errors import Error
 from fsmkv.layout.extent import MAX_TOKEN
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
-from fsmkv.native import SignalSender, Words
+from fsmkv.native import SignalWriter, Words
 from fsmkv.node.signals.producer import (
     LARGEST_INT32,
     PRIVATE_MODE,
@@ -126,7 +126,7 @@ class WordProducer(Producer):
     """Made by `LayerWords.producer`, for one thread at a time. No signal waits for the GPU or the relay."""
 
     def __init__(self, name: str, shared: SharedWords) -> None:
-        super().__init__(shared.open_sender())
+        super().__init__(shared.open_writer())
         self._resources.callback(shared.lock.close)
         if not shared.lock.claim():
             self.close()
@@ -141,7 +141,7 @@ class WordProducer(Producer):
 
         The words change only after every signal before this call. That says that the last step is written.
         """
-        self._open_sender()
+        self._open_writer()
         if not flag("keep", keep) or self._step is None:
             step = self._next_step()
             self._issue(_WRITES.pack(UNSET, step), None)
@@ -295,13 +295,13 @@ class SharedWords:
         """Only for the holder of the lock."""
         self._owner.store64(0, (secrets.randbits(32) | 1) << 32 | first_step)
 
-    def open_sender(self) -> SignalSender:
+    def open_writer(self) -> SignalWriter:
         with (
             self._open(self._names.step, _WORD_BYTES)[0] as step,
             self._open(self._names.layer, _WORD_BYTES)[0] as layer,
             _system_errors(self._names.step, "mapped"),
         ):
-            return SignalSender(step=step.fileno(), layer=layer.fileno())
+            return SignalWriter(step=step.fileno(), layer=layer.fileno())
 
     def _map(self, name: str, size: int) -> tuple[Words, bool]:
         file, is_new = self._open(name, size)
