@@ -9,7 +9,7 @@ import fsmkv
 from fsmkv.transports.library import load
 from support import clock
 from support.hosts import Host
-from support.libraries import CHOSEN
+from support.libraries import CHOSEN, skip_if_lacking
 from support.marks import USUAL_ROUTES
 
 collect_ignore = ["vllm_connector"]  # left to `make test-connector`, which has vLLM
@@ -27,6 +27,10 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _engines_clock():
     clock.install()
+
+
+def pytest_runtest_setup(item):
+    skip_if_lacking(item)
 
 
 def pytest_addoption(parser):

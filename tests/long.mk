@@ -134,7 +134,7 @@ test-tsan: CHOICE = $(TSAN_TESTS)
 # UCX's cma probes a peer by reading into the very iovec that describes the read, and ASan crashes on what it finds there.
 test-asan test-tsan: test-%: $(EXTRA_TOOLS)
 	rm -rf build/$* && mkdir -p build/$*/reports
-	cp -R fsmkv benchmarks tests examples docs specs README.md CHANGELOG.md pyproject.toml conftest.py Makefile .ci build/$*
+	cp -R fsmkv benchmarks tests examples docs specs README.md CHANGELOG.md pyproject.toml Makefile .ci build/$*
 	$(CC) -shared -fPIC -std=gnu11 -O1 -g -fno-omit-frame-pointer -fsanitize=$(SANITIZERS) \
 		-fno-sanitize-recover=undefined -I"$$($(BIN)/python -c '$(FIND_HEADERS)')" \
 		fsmkv/native/*.c -o build/$*/fsmkv/native/_native.abi3.so

@@ -291,6 +291,7 @@ def test_an_idle_engine_does_not_wake(transport):
     assert run_script(script, transport) == "0\n"
 
 
+@pytest.mark.slow
 @pytest.mark.not_under_sanitizers
 @pytest.mark.parametrize("memory", ["allocated", "registered"])
 def test_a_gibibyte_in_small_pieces_takes_under_100_mib_beyond_the_caches(transport, memory):

@@ -33,6 +33,7 @@ def traces(monkeypatch, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_promises_hold_and_every_row_is_taken():
     """It takes as many seeds as it needs, so that a change in the core need not find lucky ones again."""

@@ -40,6 +40,7 @@ def skip_confirmation(monkeypatch):
     monkeypatch.setattr(pulls, "_confirm_if_copied", succeed_unasked)
 
 
+@pytest.mark.slow
 def test_the_quick_search_finds_nothing_and_reaches_the_races():
     explorations = search()
     assert [str(exploration) for exploration in explorations if not exploration.ok] == []
@@ -63,6 +64,7 @@ def test_the_quick_search_finds_nothing_and_reaches_the_races():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"push": True}, {"receiver_waits": True}, {"pulls": 2}, {"keep": True}], ids=str
 )
@@ -106,6 +108,7 @@ def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
     assert violation(STREAMED).startswith("invariant 3")
 
 
+@pytest.mark.slow
 @each_way
 def test_it_needs_the_receiver_to_stop_alone(monkeypatch, way):
     lose_stops(monkeypatch, "PullSource")

@@ -8,10 +8,6 @@ from support.libraries import skip_if_lacking
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(what): an optional library")
-
-
 def pytest_runtest_setup(item):
     skip_if_lacking(item)
 
