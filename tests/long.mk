@@ -209,7 +209,7 @@ test-gpu: $(EXTRA_TOOLS) ## The GPU tests on a real GPU, skipped without one (CU
 	$(BIN)/pip install --quiet --editable '.[$(CUDA)]'
 	FSMKV_TEST_GPU=1 $(BIN)/pytest tests/gpu -m ''
 
-test-gpu-double: $(EXTRA_TOOLS) ## The slow GPU tests, on the stand-in for CuPy
+test-gpu-double: $(EXTRA_TOOLS) ## The slow GPU tests, on the test double of CuPy
 	$(BIN)/pytest tests/gpu -m long
 
 ##@ Integrations

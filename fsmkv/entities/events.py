@@ -189,7 +189,7 @@ class LinkBroke(Event, frozen=True):
 # From transports and the clock.
 
 
-class PathBroke(Event, frozen=True):
+class DataConnectionBroke(Event, frozen=True, tag="PathBroke"):
     """A link can move no more bytes, though its messages may still pass."""
 
     link: int

@@ -83,7 +83,7 @@ def _plans(copy: Copy) -> list[tuple[plan.CopyPlan, plan.CopyPlan]]:
         share = plan.all_of(target.cache.layout)
         goal = plan.frontier(source, target, share)
         for part in plan.slices_between(share, (target.start,) * len(goal), goal):
-            plans.append(plan.walks(source, target, part))
+            plans.append(plan.plans_for(source, target, part))
     return plans
 
 

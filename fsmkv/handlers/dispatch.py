@@ -207,7 +207,7 @@ _ON_EVENT: dict[type[events.Event], Callable[[EngineContext, Any], None]] = {
     events.Received: _on_received,
     events.LookedUp: links.on_looked_up,
     events.LinkBroke: links.on_broken,
-    events.PathBroke: links.on_broken,
+    events.DataConnectionBroke: links.on_broken,
     events.SendNeeded: pulls.on_send_needed,
     events.JobEnded: _on_job_ended,
     events.FencePassed: _on_fence_passed,

@@ -14,11 +14,11 @@ from fsmkv.entities.effects import Disconnect, LookUp, SendMessage
 from fsmkv.entities.events import (
     Accepted,
     Connected,
+    DataConnectionBroke,
     DialFailed,
     LinkBroke,
     LinkCalled,
     LookedUp,
-    PathBroke,
     Peer,
     UnlinkCalled,
 )
@@ -216,7 +216,7 @@ def on_due(ctx: EngineContext, link: Link) -> None:
         _on_beat_due(ctx, link)
 
 
-def on_broken(ctx: EngineContext, event: LinkBroke | PathBroke) -> None:
+def on_broken(ctx: EngineContext, event: LinkBroke | DataConnectionBroke) -> None:
     link = ctx.core.links.get(event.link)
     cause = reasons.printable(event.cause)
     if link is None or link.state in UNCONNECTED:

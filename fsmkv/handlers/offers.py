@@ -312,7 +312,7 @@ def _checked_plan(offer: Offer, portion: Portion) -> plan.CopyPlan:
     part = plan.Slice(portion.layers, portion.head, portion.heads, portion.start, portion.end)
     if portion.position >= len(offer.extents) or not plan.covers(offer.extents[portion.position], part):
         raise ProtocolError("a fetch of tokens that were not granted")
-    return plan.walk(offer.extents[portion.position], part, portion.grain, portion.axes)
+    return plan.plan_for(offer.extents[portion.position], part, portion.grain, portion.axes)
 
 
 def _is_released(offer: Offer) -> bool:

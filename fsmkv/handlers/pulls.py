@@ -370,7 +370,7 @@ def _next_batch(source: PullSource) -> _Batch:
         if len(batch) + len(slices) > limits.MAX_SLICES_A_FETCH:
             break
         for part in slices:
-            read, write = plan.walks(granted, target, part)
+            read, write = plan.plans_for(granted, target, part)
             span = part.layers, part.head, part.heads, part.start, part.end
             batch.append((Portion(claim.position, *span, read.grain, read.axes), read, write))
         claim.copied = goal

@@ -159,7 +159,7 @@ def covers(source: Extent, part: Slice) -> bool:
     return all(part.end <= written.get(layer, 0) for layer in part.layers)
 
 
-def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
+def plan_for(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
     layout = extent.cache.layout
     origin = extent.start // layout.block_tokens
     first = part.start // layout.block_tokens - origin
@@ -170,12 +170,12 @@ def walk(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
     return CopyPlan(extent.cache.id, views, blocks, head, part.heads, part.start, part.end, grain, axes)
 
 
-def walks(source: Extent, target: Extent, part: Slice) -> tuple[CopyPlan, CopyPlan]:
+def plans_for(source: Extent, target: Extent, part: Slice) -> tuple[CopyPlan, CopyPlan]:
     """The plan that reads a slice, and the one that writes it."""
     axes = target.cache.axes
     return (
-        walk(source, part, target.cache.layout.block_tokens, axes),
-        walk(target, part, source.cache.layout.block_tokens, axes),
+        plan_for(source, part, target.cache.layout.block_tokens, axes),
+        plan_for(target, part, source.cache.layout.block_tokens, axes),
     )
 
 

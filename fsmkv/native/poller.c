@@ -27,7 +27,7 @@ typedef enum { WORKING, SPINNING, SLEEPING, GONE } Activity;
 
 typedef struct {
     PyObject_HEAD
-    int epoll, bell; /* The bell is an eventfd, which a post rings while the thread sleeps. */
+    int epoll, wakeup; /* The wakeup is an eventfd, which a post writes while the thread sleeps. */
     _Atomic Activity activity;
     PyObject *calls; /* a list of those that are not yet taken */
     _Atomic uint64_t posted;
@@ -73,7 +73,7 @@ static void let_the_caller_wait_first(Poller *poller) {
 static PyObject *list_descriptors(Poller *poller, const struct epoll_event *events, int count) {
     PyObject *ready = PyList_New(0);
     for (int index = 0; ready && index < count; index++) {
-        if (events[index].data.fd == poller->bell) continue;
+        if (events[index].data.fd == poller->wakeup) continue;
         PyObject *descriptor = PyLong_FromLong(events[index].data.fd);
         if (!descriptor || PyList_Append(ready, descriptor)) Py_CLEAR(ready);
         Py_XDECREF(descriptor);
@@ -142,7 +142,7 @@ static PyObject *poller_post(PyObject *self, PyObject *call) {
     if (PyList_Append(poller->calls, call)) return NULL;
     poller->waits_at_last_post = waits_begun;
     bool is_first = poller->posted++ == poller->taken;
-    if (is_first && poller->activity == SLEEPING) eventfd_write(poller->bell, 1);
+    if (is_first && poller->activity == SLEEPING) eventfd_write(poller->wakeup, 1);
     return PyLong_FromUnsignedLongLong(poller->posted);
 }
 
@@ -213,7 +213,7 @@ static PyObject *poller_send(PyObject *Py_UNUSED(self), PyObject *arguments) {
 }
 
 static void close_descriptors(Poller *poller) {
-    int *descriptors[] = {&poller->epoll, &poller->bell};
+    int *descriptors[] = {&poller->epoll, &poller->wakeup};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (*descriptors[index] >= 0) close(*descriptors[index]);
         *descriptors[index] = -1;
@@ -229,11 +229,11 @@ static PyObject *poller_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
 static PyObject *poller_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNUSED(keywords)) {
     Poller *poller = (Poller *)PyType_GenericAlloc(type, 0);
     if (!poller) return NULL;
-    poller->epoll = poller->bell = -1;
-    /* The bell is edge-triggered, so nobody need read it. */
+    poller->epoll = poller->wakeup = -1;
+    /* The wakeup is edge-triggered, so nobody need read it. */
     if (!(poller->calls = PyList_New(0)) || (poller->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
-        (poller->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
-        watch(poller, EPOLL_CTL_ADD, poller->bell, EPOLLIN | EPOLLET)) {
+        (poller->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
+        watch(poller, EPOLL_CTL_ADD, poller->wakeup, EPOLLIN | EPOLLET)) {
         if (poller->calls) raise_errno(errno);
         Py_CLEAR(poller);
     }

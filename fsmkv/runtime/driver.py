@@ -118,6 +118,7 @@ class Driver(Service):
         self._transports = transports.start(
             options.transports, self._copy_engine, loopback_only=loopback_only, checksum=options.checksum
         )
+        self._maps_caches = any(transport.maps_caches for transport in self._transports)
         names = tuple(transport.name for transport in self._transports)
         features = () if options.checksum else (UNCHECKED_PAYLOAD,)
         hello = Hello(secrets.token_hex(8), self.address, options.settings.lease, names, features=features)
@@ -184,7 +185,7 @@ class Driver(Service):
         question.result()
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
-        return allocate(layout, blocks, order, shared=any(each.maps_caches for each in self._transports))
+        return allocate(layout, blocks, order, shared=self._maps_caches)
 
     def hold_memory(self, cache: int, memory: Memory) -> None:
         self._copy_engine.add_cache(cache, memory)
@@ -362,7 +363,7 @@ class Driver(Service):
                 batch.append(events.FencePassed(number, failure))
             elif failure and number in self.core.links:
                 self._network.catch_up(number)
-                batch.append(events.PathBroke(number, failure))
+                batch.append(events.DataConnectionBroke(number, failure))
         self._submit(*batch)
 
     def _filled(self, job: int, targets: Sequence[CopyPlan]) -> events.JobEnded:

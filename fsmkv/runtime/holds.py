@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
 from operator import add, sub
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
@@ -237,7 +237,11 @@ class _Blocks:
         self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
 
     def conflict_with(self, hold: Hold) -> str | None:
-        tables = self._written, self._in_parts, self._readers if hold.writes else {}
+        tables: tuple[dict[int, Any], ...] = (
+            self._written,
+            self._in_parts,
+            self._readers if hold.writes else {},
+        )
         used: set[int] = set()
         for table in filter(None, tables):
             used |= table.keys() & hold.whole

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Generator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from fsmkv.entities.events import CancelCalled, ReadyCalled
 from fsmkv.entities.outcome import Outcome
@@ -59,7 +59,7 @@ class Operation:
             self._service.flush()  # `poll` may have given the outcome that this call is about to take over.
         if cell.outcome is None:
             self._service.catch_up()
-        return cell.outcome
+        return cast(Outcome | None, cell.outcome)
 
     @property
     def _layer_counts(self) -> list[int]:

@@ -24,6 +24,7 @@ from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout, view_shape
 from fsmkv.runtime.engine import Addresses, Engine
 from fsmkv.runtime.operation import Operation
+from fsmkv.runtime.service import Phase
 from fsmkv.testing import invariants
 from fsmkv.testing.breach import BreachError, require
 from fsmkv.testing.coverage import Coverage
@@ -171,7 +172,7 @@ class Caller:
 
     @property
     def takes_work(self) -> bool:
-        return self.process.is_running and not self.engine._service.closing
+        return self.process.is_running and self.engine._service.phase is Phase.RUNNING
 
     def recent(self) -> list[Call]:
         """The open calls, and one that has ended, as a caller may not yet know that it has."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -417,9 +418,10 @@ class Rank:
         return self._transceiver
 
     def poll(self) -> None:
-        service = self.engine._service
-        # As `Transceiver.poll`, which would let time pass.
-        self.heard += service.collect(self.transceiver._group, None) if self.takes_work else []
+        """As `Transceiver.poll`, which would let time pass."""
+        if self.takes_work:
+            group = self.transceiver._group
+            self.heard += self.engine._service.completions.queues[group].poll(0, 0, sys.maxsize)
 
     def cancel(self, key: str) -> None:
         if key in self.open:

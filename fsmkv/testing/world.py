@@ -277,7 +277,9 @@ class End:
     @property
     def is_held_up(self) -> bool:
         """Whether a partition keeps the next thing from arriving. The driver's own news crosses none."""
-        is_own_news = isinstance(self.arriving[0], events.Connected | events.Accepted | events.PathBroke)
+        is_own_news = isinstance(
+            self.arriving[0], events.Connected | events.Accepted | events.DataConnectionBroke
+        )
         return self.is_cut_off and not is_own_news
 
     def send(self, message: AnyMessage) -> None:
@@ -345,7 +347,7 @@ class End:
         return events.LinkBroke(self.link, "the connection was closed")
 
     def data_connection_broke(self, cause: str) -> Event:
-        return events.PathBroke(self.link, cause)
+        return events.DataConnectionBroke(self.link, cause)
 
 
 @attrs.define(eq=False, slots=False)

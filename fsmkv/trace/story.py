@@ -197,10 +197,10 @@ class Storyteller:
                 for stories in self._invitations.values():
                     for story in [story for story in stories.values() if story.invitation == entity]:
                         story.enter(destination, trigger, entry.time)
-            elif story := self._stories.get(entity):
+            elif draft := self._stories.get(entity):
                 if destination not in _ENDINGS:
-                    story.enter(destination, trigger, entry.time)
-                elif story.kind == "unoffered":
+                    draft.enter(destination, trigger, entry.time)
+                elif draft.kind == "unoffered":
                     self._end(entity)
 
     def _begin_part(self, entry: Entry, machine: str, entity: int, stepped_before: int) -> None:
@@ -210,7 +210,7 @@ class Storyteller:
             story, peers = self._sending.get(event.message.key), [self._address(event.link)]
         else:
             story = self._stories.get(stepped_before)
-            peers = getattr(event, "sources", ()) or self._asked(entry)
+            peers = list(getattr(event, "sources", [])) or self._asked(entry)
         if story and len(story.parts) < MAX_PARTS_IN_A_STORY:
             place = sum(step[0] == machine and step[1] < entity and step[2] == "new" for step in entry.steps)
             story.parts.append(part := Part(machine, peers[place] if place < len(peers) else ""))

@@ -5,6 +5,7 @@ import contextlib
 import dis
 import gc
 import itertools
+import linecache
 import logging
 import os
 import random
@@ -36,7 +37,8 @@ class Interrupter:
     """Makes a call with a handler at its nth point, and gives its result, or None after an `Interrupt`.
 
     A point is the start of one of fsmkv's functions or lines, or the end of a call. That covers every place
-    where Python runs a handler. It runs none just before a function returns, where any result would be lost.
+    where Python runs a handler. It runs none just before a function returns, where any result would be lost,
+    or between the end of a `with` block and its `__exit__`, which the tracer takes for a line.
     """
 
     def __init__(self, point):
@@ -59,7 +61,7 @@ class Interrupter:
         if not frame.f_code.co_filename.startswith(fsmkv.__path__[0]):
             return None
         frame.f_trace_opcodes, opcode = True, dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        is_a_point = event in ("call", "line")
+        is_a_point = event == "call" or (event == "line" and not is_leaving_a_with(frame))
         if event == "opcode":
             is_a_point = self._last_opcodes.get(frame) in ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
             self._last_opcodes[frame] = opcode
@@ -71,6 +73,12 @@ class Interrupter:
                 sys.settrace(None)
                 self._handler()
         return self._trace
+
+
+def is_leaving_a_with(frame):
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    first = next(offset for offset, _, number in frame.f_code.co_lines() if number == frame.f_lineno)
+    return line.startswith("with ") and frame.f_lasti > first
 
 
 def at_every_point(check):

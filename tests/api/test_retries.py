@@ -1,6 +1,5 @@
 """What is left of one attempt, or of one receiver, must not decide another's outcome."""
 
-
 import attrs
 import pytest
 

@@ -1,4 +1,4 @@
-"""One verdict for the ranks of a server, on the simulator, whose clock makes every wait exact."""
+"""One outcome for the ranks of a server, on the simulator, whose clock makes every wait exact."""
 
 import asyncio
 

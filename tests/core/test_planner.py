@@ -57,7 +57,7 @@ def test_a_plan_writes_its_slice_and_nothing_else(copy, transfer, chance):
     assert plan.covers(source[0], part)
     expected = expected_storages(source, target, part)
     pools = {SOURCE: native.HostLayers(source[3]), TARGET: native.HostLayers(target[3])}
-    read, write = plan.walks(source[0], target[0], part)
+    read, write = plan.plans_for(source[0], target[0], part)
     with closing(native.Workers(2)) as workers:
         copy(workers, bind(pools, [read]), bind(pools, [write]), chance)
     assert all(map(np.array_equal, target[2], expected))
@@ -73,11 +73,11 @@ def test_a_large_copy_is_exact_at_any_alignment(piece, misalignment):
     target = storage[misalignment : misalignment + size].reshape(source.shape)
     order = np.random.default_rng(1).permutation(blocks).astype("<u4")
 
-    def walks(view, listed):
+    def plans(view, listed):
         return [(native.HostLayers([view]), (0,), listed.tobytes(), 0, 1, 0, blocks, 1, (0, 1, 2, 3))]
 
     with closing(native.Workers(2)) as workers:
-        copy_directly(workers, walks(source, order), walks(target, np.sort(order)), None)
+        copy_directly(workers, plans(source, order), plans(target, np.sort(order)), None)
     assert np.array_equal(target, source[order])
     assert not storage[:misalignment].any()
     assert not storage[misalignment + size :].any()

@@ -42,9 +42,9 @@ def effects_of(simulation, kind):
 def times_written(simulation):
     written = Counter()
     for address, read in effects_of(simulation, effects.Read):
-        for walk in read.targets:
-            heads, tokens = range(walk.head, walk.head + walk.heads), range(walk.start, walk.end)
-            written.update(itertools.product([address], walk.views, heads, tokens))
+        for each in read.targets:
+            heads, tokens = range(each.head, each.head + each.heads), range(each.start, each.end)
+            written.update(itertools.product([address], each.views, heads, tokens))
     return written
 
 

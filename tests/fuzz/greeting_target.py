@@ -16,7 +16,7 @@ from fsmkv.runtime import handshake, negotiation
 from fsmkv.runtime.handshake import DataHello, Hello, RefusedError
 
 GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), DataHello(b"ticket"))
-# With no transport of its own, every meeting ends in a refusal before it needs a socket.
+# With no transport of its own, every negotiation ends in a refusal before it needs a socket.
 IDENTITY = negotiation.Identity(Hello("ff00", "127.0.0.1:8", 30.0, ()), b"secret", transports=())
 DECODER = msgspec.msgpack.Decoder(Hello | DataHello)
 

@@ -68,7 +68,7 @@ def check_a_plan(runner, transfer, chance):
     source, target = transfer
     part = common_slice(source[0], target[0])
     expected = expected_storages(source, target, part, [slice(None)])
-    plans = planner.walks(source[0], target[0], part)
+    plans = planner.plans_for(source[0], target[0], part)
     read, write = (
         Paged(layers_in(runner, *side[2:]), plan) for side, plan in zip(transfer, plans, strict=True)
     )

@@ -67,7 +67,7 @@ def test_a_job_is_not_reported_while_more_parts_may_come(queue, threads):
     job.start_part(threads.running.append)
     threads.end()
     assert queue.finished() == []
-    job.delimiter()
+    job.seal()
     assert queue.finished() == [(1, 0)]
 
 

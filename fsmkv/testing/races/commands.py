@@ -366,7 +366,7 @@ def pass_fence(engine: ScriptedProcess, key: str, *, failure: str | None = None)
 
 
 @_engine_command
-def lose_path(engine: ScriptedProcess) -> None:
+def lose_data(engine: ScriptedProcess) -> None:
     """Its data connections break."""
     for end in list(engine.ends.values()):
         end.hear(end.data_connection_broke("it was reset"))

@@ -1,4 +1,4 @@
-"""A stand-in for CuPy and the CUDA driver, with two GPUs, for machines that have none.
+"""A test double of CuPy and the CUDA driver, with two GPUs, for machines that have none.
 
 Its streams are threads, its kernel is the real source built for the CPU, and its device memory is files that
 another process can map. It is strict: a call with no context, on the default stream, or on memory that the
