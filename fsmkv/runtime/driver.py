@@ -185,7 +185,7 @@ class Driver(Service):
         question.result()
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
-        return allocate(layout, blocks, order, shared=self._maps_caches)
+        return allocate(layout, blocks, order, shared=self._maps_caches, run=self.ask)
 
     def hold_memory(self, cache: int, memory: Memory) -> None:
         self._copy_engine.add_cache(cache, memory)

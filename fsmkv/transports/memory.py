@@ -1,8 +1,10 @@
 """The memory behind a cache: an engine's table of it, and how the engine allocates and lays out its own."""
 
 import io
+import operator
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import attrs
@@ -76,7 +78,10 @@ class MemoryRegistry:
                 require_unmoved("its cache")
 
 
-def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memory:
+def allocate(
+    layout: Layout, blocks: int, order: Order, *, shared: bool, run: Callable[..., Any] = operator.call
+) -> Memory:
+    """`run` makes the call that opens descriptors, which a signal's handler must not cut short."""
     size = blocks * layout.block_bytes
     need = _need(blocks, size)
 
@@ -88,7 +93,11 @@ def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memo
     require_room(size)
     try:
         if shared:
-            mapping, segment = _new_segment(size, require_room)
+            writable, segment = run(_new_segment, size)
+            with writable, ExitStack() as on_failure:
+                on_failure.enter_context(segment)
+                mapping = native.Mapping(writable.fileno(), size, True, require_room)
+                on_failure.pop_all()
         else:
             mapping, segment = native.Mapping(-1, size, True, require_room), None
     except (OSError, MemoryError) as problem:
@@ -117,17 +126,18 @@ def lay_out(elements: NDArray[Any], layout: Layout, blocks: int, order: Order) -
     return tuple(elements.reshape(-1, blocks, kv, tokens, heads, dim).swapaxes(3, 4))
 
 
-def _new_segment(size: int, require_room: Callable[[int], None]) -> tuple[native.Mapping, io.FileIO]:
-    """A memfd is in no folder, so no mount's size limits it, and a killed process leaves nothing behind."""
-    with descriptors.no_fork:
-        writable = descriptors.as_file(linux.memfd_create("fsmkv-cache"))
-    with writable:
+def _new_segment(size: int) -> tuple[io.FileIO, io.FileIO]:
+    """A writable descriptor and a read-only one.
+
+    A memfd is in no folder, so no mount's size limits it, and a killed process leaves nothing behind.
+    """
+    with descriptors.no_fork, ExitStack() as on_failure:
+        writable = on_failure.enter_context(descriptors.as_file(linux.memfd_create("fsmkv-cache")))
         os.ftruncate(writable.fileno(), size)
         linux.seal_size(writable.fileno())  # if it shrank, whoever had it mapped would get a SIGBUS
-        mapping = native.Mapping(writable.fileno(), size, True, require_room)
-        with descriptors.no_fork:
-            readable = os.open(f"/proc/self/fd/{writable.fileno()}", os.O_RDONLY)
-            return mapping, descriptors.as_file(readable)
+        readable = descriptors.as_file(os.open(f"/proc/self/fd/{writable.fileno()}", os.O_RDONLY))
+        on_failure.pop_all()
+    return writable, readable
 
 
 def _need(blocks: int, size: int) -> str:

@@ -6,7 +6,7 @@ from fsmkv import Status
 from fsmkv.entities import messages
 from support import clock, contents, resident
 from support.contents import PATIENCE, eventually
-from support.frames import SEAL_BYTES
+from support.frames import DELIMITER_BYTES
 from support.marks import every_route, every_route_and_some_pushes, pull_only, tcp_only
 from support.pairs import LARGE_BLOCKS, RECEIVED, SENT, ends, succeed
 
@@ -106,7 +106,7 @@ def test_every_byte_is_in_place_the_moment_that_the_receiver_reports_success(pai
 def test_bytes_that_are_sent_but_not_delivered_are_no_success_on_either_side(new_proxied_pair, missing):
     pair, proxy = new_proxied_pair()
     sending, receiving = pair.matched("in the pipe")
-    proxy.stall_data_after(2 * SEAL_BYTES + len(SENT) * contents.LAYOUT.block_bytes - missing)
+    proxy.stall_data_after(2 * DELIMITER_BYTES + len(SENT) * contents.LAYOUT.block_bytes - missing)
     receiving.ready()
     proxy.await_stall()
     succeed(pair.send("empty", []), pair.receive("empty", []))  # the control connection has caught up

@@ -16,7 +16,7 @@ from fsmkv.entities import messages as m
 from fsmkv.layout.extent import Geometry
 from support import resident
 from support.contents import LAYOUT
-from support.frames import frame, seal
+from support.frames import delimiter, frame
 from support.pairs import RECEIVED, SENT, Pair, ends, succeed
 from support.scripted import framed, header
 
@@ -254,7 +254,7 @@ def test_a_data_frame_that_reaches_outside_its_request_writes_nothing(busy, scri
     for case, (offset, length) in cases.items():
         peer = scripted_peer(busy.decode)
         receiving, fetch = await_fetch(busy, peer, case)
-        peer.lanes[0].write(seal(fetch.tag, offset, length) + bytes(min(length, 1 << 16)))
+        peer.lanes[0].write(delimiter(fetch.tag, offset, length) + bytes(min(length, 1 << 16)))
         ends(receiving, Status.PEER_LOST)
         peer.close()
         busy.decode.await_links(1)
@@ -266,7 +266,7 @@ def test_data_frames_that_nobody_asked_this_peer_for_are_discarded(busy, scripte
     receiving, fetch = await_fetch(busy, asked, "asked for")
     for tag in range(fetch.tag + 10):
         meddler.lanes[0].write(frame(tag, 0, bytes(PAYLOAD_BYTES)))
-    meddler.lanes[0].write(seal(0, 0, 0))  # illegal, so that its loss shows that all was read
+    meddler.lanes[0].write(delimiter(0, 0, 0))  # illegal, so that its loss shows that all was read
     meddler.control.last_words()
     assert receiving.state == "COPYING"
     assert busy.target.is_blank_outside()

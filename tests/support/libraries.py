@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -41,4 +41,5 @@ def skip_if_lacking(item):
 
 
 def _is_installed(module):
-    return find_spec(module) or find_spec(module.replace("cu12", "cu13"))
+    """By the path, since the test double of CuPy may be among the loaded modules."""
+    return PathFinder.find_spec(module) or PathFinder.find_spec(module.replace("cu12", "cu13"))

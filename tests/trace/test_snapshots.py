@@ -11,6 +11,7 @@ from fsmkv.trace import kinds
 from fsmkv.trace.format import encode, with_aux_placeholders
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)  # it only computes, so a busy machine stretches it manifold
 def test_a_restored_core_gives_the_same_answers(monkeypatch):
     chance, compared = random.Random(0), []
@@ -19,12 +20,12 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
         if chance.random() > 0.1:
             return step(core, now, event)
         twin = kinds.restore(msgspec.json.decode(with_aux_placeholders(encode(kinds.take(core)))))
-        turn, twins_turn = step(core, now, event), step(twin, now, event)
-        assert twins_turn.steps == turn.steps
-        assert comparable(twins_turn.effects) == comparable(turn.effects)
+        ctx, twins_ctx = step(core, now, event), step(twin, now, event)
+        assert twins_ctx.steps == ctx.steps
+        assert comparable(twins_ctx.effects) == comparable(ctx.effects)
         assert comparable(kinds.take(twin)) == comparable(kinds.take(core))
         compared.append(type(event))
-        return turn
+        return ctx
 
     monkeypatch.setattr("fsmkv.handlers.dispatch.step", step_twins)
     for seed in range(12):
