@@ -31,7 +31,7 @@ def packed(*blocks):
 
 
 def granted(pull, *, final=True, **changes):
-    source = m.Source(CACHE.id, packed(0, 1, 2), 0, None, ())
+    source = m.GrantedExtent(CACHE.id, packed(0, 1, 2), 0, None, ())
     return m.Grant(pull, (msgspec.structs.replace(source, **changes),), final, b"")
 
 
