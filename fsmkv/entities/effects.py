@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fsmkv.entities.messages import AnyMessage
+from fsmkv.entities.messages import AnyMessage, GrantedExtent, Want
 from fsmkv.entities.outcome import Outcome
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
@@ -51,6 +51,70 @@ class Attach(Effect, frozen=True):
 class Detach(Effect, frozen=True):
     link: int
     cache: int
+
+
+class Serve(Effect, frozen=True):
+    """Whether the board may answer this link's `Want`s. It does not until it is told."""
+
+    link: int
+    serves: bool
+
+
+class Publish(Effect, frozen=True):
+    """Put an offer on the board. With no `turns` it is kept, and takes any number of readers."""
+
+    offer: int
+    key: str
+    turns: int
+    sources: tuple[GrantedExtent, ...]
+    final: bool
+    aux: bytes
+
+
+class Extend(Effect, frozen=True):
+    """More is written, and its readers are to hear. Blocks are appended, and `aux` counts if `final`."""
+
+    offer: int
+    sources: tuple[GrantedExtent, ...]
+    final: bool
+    aux: bytes
+
+
+class Admit(Effect, frozen=True):
+    """Try again a `Want` that the board has left to the core. Answered by `Found`, if it now has a place."""
+
+    link: int
+    want: Want
+
+
+class Dismiss(Effect, frozen=True):
+    """Take a reader off the board, and free its place."""
+
+    link: int
+    pull: int
+
+
+class CloseTurn(Effect, frozen=True):
+    """Take a turn's readers off the board. It then `reopens` for anyone, or else serves nobody again."""
+
+    offer: int
+    turn: int
+    reopens: bool
+
+
+class Forfeit(Effect, frozen=True):
+    """Close the turn that this rank has or would take. Answered by `Forfeited`."""
+
+    offer: int
+    rank: int
+    ranks: int
+    receiver: int
+
+
+class Unpublish(Effect, frozen=True):
+    """Answered by `Unpublished`. An offer whose turns are all complete has left the board by itself."""
+
+    offer: int
 
 
 class Read(Effect, frozen=True):

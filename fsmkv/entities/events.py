@@ -1,6 +1,7 @@
 """Everything that can happen to the core. Events are plain data, so a run can be recorded and replayed.
 
-Operations and accepted links are numbered by the driver, with even numbers. The core's own are odd.
+Operations and accepted links are numbered by the driver, with even numbers. The core's own are odd, as are
+the board's jobs.
 A call's `fence` numbers the GPU event that it must wait for, and is 0 if there is none. Its `group` names the
 `Transceiver` on which it was made, if any.
 """
@@ -42,6 +43,8 @@ class OfferCalled(Event, frozen=True):
     destinations: tuple[str, ...] = ()  # make it a push
     fence: int = msgspec.field(default=0, name="gate")
     group: str = ""
+    receivers: int = 1
+    lease: float | None = None
 
     @property
     def kind(self) -> Literal["offer", "push"]:
@@ -56,6 +59,7 @@ class PullCalled(Event, frozen=True):
     timeout: float | None = None
     fence: int = msgspec.field(default=0, name="gate")
     group: str = ""
+    waits: bool = True
 
     @property
     def kind(self) -> Literal["pull", "expect"]:
@@ -105,9 +109,14 @@ class CancelCalled(Event, frozen=True):
     operation: int
 
 
+class WithdrawCalled(Event, frozen=True):
+    operation: int
+
+
 class DeclineCalled(Event, frozen=True):
     source: str
     key: str
+    group: str = ""
 
 
 class RefuseCalled(Event, frozen=True):
@@ -184,6 +193,62 @@ class LinkBroke(Event, frozen=True):
     cause: str
     is_violation: bool = False  # the peer sent something that is not a message
     is_corrupt: bool = False  # something was changed on its way
+
+
+# From the board, in the order in which things happened there, among the messages that it left to the core.
+# A `turn` is numbered within its offer, and its `generation` counts how often it has been given back.
+
+
+class Found(Event, frozen=True):
+    """A pull took its rank's place in a turn, `ago` seconds back. Unless that is closed, it has a grant."""
+
+    link: int
+    pull: int
+    offer: int
+    turn: int
+    generation: int
+    rank: int
+    ranks: int
+    receiver: int
+    moves: int
+    is_admitted: bool  # by an `Admit`, so that the core has met its `Want`
+    ago: float = 0.0
+
+
+class Sending(Event, frozen=True):
+    """The board has begun a job for a `Fetch`. Like any job, it ends with one `JobEnded`."""
+
+    link: int
+    pull: int
+    offer: int
+    job: int
+
+
+class Committed(Event, frozen=True):
+    """A `Confirm` found its offer open, and has been answered with `Confirmed`."""
+
+    link: int
+    pull: int
+    offer: int
+    turn: int
+    generation: int
+    rank: int
+    ranks: int
+    nbytes: int
+    ago: float = 0.0
+
+
+class Forfeited(Event, frozen=True):
+    """The turn that a `Forfeit` has closed, or None if there was none for it."""
+
+    offer: int
+    turn: int | None = None
+
+
+class Unpublished(Event, frozen=True):
+    """The offer is off the board, and this is the last news of it."""
+
+    offer: int
 
 
 # From transports and the clock.

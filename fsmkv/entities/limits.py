@@ -8,6 +8,7 @@ MAX_LINKS = 512
 MAX_LINKS_TO_ONE_PEER = 8  # crossing dials and aliases of one address
 MAX_BATCH_ADDRESSES = 1 << 16
 MAX_CACHES_AN_OPERATION = 256
+MAX_RECEIVERS = 1024  # of one offer
 MAX_OPEN_CACHES = 4096
 MAX_HELD_READIES = 1 << 14  # of one operation, behind GPU events that have not passed
 

@@ -95,6 +95,7 @@ class Decline(Message, frozen=True):
     """The sender's caller has chosen not to pull this key, whether or not it is on offer yet."""
 
     key: KeyName
+    receiver: Number = 0
 
 
 class Reject(Message, frozen=True):
@@ -113,6 +114,8 @@ class Abandon(Message, frozen=True):
     status: Status
     cause: Cause
     ago: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the failure, which must not touch a later offer
+    ranks: Ranks = MAX_RANKS
+    receiver: Number = 0
 
 
 class GroupFailed(Message, frozen=True):
@@ -121,6 +124,7 @@ class GroupFailed(Message, frozen=True):
     key: KeyName
     status: Status
     cause: Cause
+    spares_offers: bool = False
 
 
 class Want(Message, frozen=True):
@@ -130,10 +134,18 @@ class Want(Message, frozen=True):
     ranks: Ranks
     follows: bool = True  # else it gets only the first grant and the last
     moves: Number = 0  # how often the pull has left another link, where the source may still have it
+    receiver: Number = 0  # names the server, if it is a group
+    waits: bool = True  # for a key that is not on offer
 
 
 class Retract(Message, frozen=True):
     """The pull has been granted nothing, and will ask again on another link."""
+
+    pull: Number
+
+
+class GiveBack(Message, frozen=True):
+    """The pull has ended, and leaves its server's turn to another."""
 
     pull: Number
 
@@ -155,7 +167,10 @@ class GrantedExtent(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Grant(Message, frozen=True):
-    """Matches a pull to its offer, and follows again each time that more is written."""
+    """Matches a pull to its offer, and follows again each time that more is written.
+
+    Only the first and the last carry `aux`.
+    """
 
     pull: Number
     sources: Annotated[
@@ -166,10 +181,10 @@ class Grant(Message, frozen=True):
 
 
 class Portion(msgspec.Struct, frozen=True, array_like=True):
-    """A slice of one cache of an offer, and the order in which the receiver wants its bytes."""
+    """The source's `CopyPlan` for one cache of an offer, less the blocks, which the source fills in."""
 
     position: Number
-    layers: Annotated[tuple[Number, ...], Meta(max_length=MAX_LAYERS)]
+    views: Annotated[tuple[Number, ...], Meta(max_length=MAX_LAYERS)]
     head: Number
     heads: Size
     start: Token
@@ -203,9 +218,10 @@ class Ended(Message, frozen=True):
     pull: Number
     status: Status
     cause: Cause
+    spares_offers: bool = False
 
 
-class Withdraw(Message, frozen=True):
+class PullFailed(Message, frozen=True, tag="Withdraw"):
     """The pull has failed at the receiver."""
 
     pull: Number
@@ -238,6 +254,7 @@ class GroupMessage(Message, frozen=True):
     key: KeyName
     status: Status
     cause: Cause
+    spares_offers: bool = False
 
 
 class Vote(GroupMessage, frozen=True):
@@ -259,10 +276,10 @@ class Decision(GroupMessage, frozen=True):
 AnyMessage = (
     (Welcome | TurnAway | Beat | Ping | Notice | Goodbye)
     | (Describe | Forget | Invite | Revoke | Decline | Reject | Abandon | GroupFailed)
-    | (Want | Retract | Follow | Grant | Fetch | Confirm | Confirmed | Ended | Withdraw)
+    | (Want | Retract | GiveBack | Follow | Grant | Fetch | Confirm | Confirmed | Ended | PullFailed)
     | (JoinRequest | Join | Vote | Abort | Halt | Decision)
 )
-Failure = TurnAway | Reject | Abandon | GroupFailed | Ended | Withdraw | Abort | Halt
+Failure = TurnAway | Reject | Abandon | GroupFailed | Ended | PullFailed | Abort | Halt
 
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(AnyMessage).decode
@@ -279,7 +296,7 @@ def decode(payload: bytes | bytearray | memoryview) -> AnyMessage:
     return message
 
 
-def _check_rank(message: Want | Invite | Membership) -> None:
+def _check_rank(message: Want | Invite | Abandon | Membership) -> None:
     if message.rank >= message.ranks:
         raise ProtocolError(f"rank {message.rank} of only {message.ranks}")
 
@@ -287,6 +304,11 @@ def _check_rank(message: Want | Invite | Membership) -> None:
 def _check_failure(message: Failure) -> None:
     if message.status is Status.OK:
         raise ProtocolError("a failure whose status is OK")
+
+
+def _check_abandon(abandon: Abandon) -> None:
+    _check_rank(abandon)
+    _check_failure(abandon)
 
 
 def _check_portions(fetch: Fetch) -> None:
@@ -315,4 +337,5 @@ _CHECKS: dict[type[Message], Callable[[Any], None]] = {
     Fetch: _check_portions,
     **dict.fromkeys((Want, Invite, JoinRequest, Join), _check_rank),
     **dict.fromkeys(get_args(Failure), _check_failure),
+    Abandon: _check_abandon,
 }

@@ -1,4 +1,4 @@
-"""How an operation ended."""
+"""How an operation ended, and what a pull learns before that."""
 
 from enum import StrEnum
 from typing import Literal
@@ -24,7 +24,7 @@ class Status(StrEnum):
     OK = "OK"
     """It succeeded."""
     CANCELLED = "CANCELLED"
-    """By this caller, the other side's, or a closing engine."""
+    """By this caller, the other side's, or a closing engine; or withdrawn."""
     DECLINED = "DECLINED"
     """By `decline` or `refuse`."""
     EXPIRED = "EXPIRED"
@@ -43,6 +43,8 @@ class Status(StrEnum):
     """One of the named limits was reached."""
     FAILED = "FAILED"
     """A fault in this process, such as a CUDA error."""
+    NOT_FOUND = "NOT_FOUND"
+    """The key was not on offer, and the pull had `wait=False`."""
 
 
 def _short_enough_to_send(cause: str) -> str:
@@ -56,9 +58,28 @@ class Result:
     status: Status
     cause: str = attrs.field(converter=_short_enough_to_send)
     reader: str = ""  # the address of the reader that brought it on an offer, if one did
+    spares_offers: bool = False  # a pull that ends so gives its turns back, and fails no offer
 
 
 SUCCESS = Result(Status.OK, "")
+
+
+@attrs.frozen
+class Offered:
+    """What a pull has learnt of its offer. `ranges` has each cache's start, and its end if that is known."""
+
+    ranges: tuple[tuple[int, int | None], ...]
+    aux: bytes = attrs.field(repr=False)
+
+    @property
+    def start(self) -> int:
+        """The first token on offer; with several caches, of the first."""
+        return self.ranges[0][0]
+
+    @property
+    def end(self) -> int | None:
+        """One past the last, or None while the source is still writing and has not said."""
+        return self.ranges[0][1]
 
 
 @attrs.frozen(kw_only=True)

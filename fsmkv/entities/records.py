@@ -13,14 +13,14 @@ import attrs
 
 from fsmkv.entities import limits
 from fsmkv.entities.events import Peer
-from fsmkv.entities.messages import AnyMessage, Portion
+from fsmkv.entities.messages import AnyMessage, Portion, Want
 from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status, TransferKind
 from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.plan import Share
 from fsmkv.machines.copy import COPY, CopyState
 from fsmkv.machines.group import GROUP_REQUEST, MEMBER, TALLY, MemberState, RequestState, TallyState
 from fsmkv.machines.link import LINK_REQUEST, LinkRequestState, LinkState, LinkTrigger
-from fsmkv.machines.offer import KEY, OFFER, READER, KeyState, OfferState, ReaderState
+from fsmkv.machines.offer import KEY, OFFER, READER, TURN, KeyState, OfferState, ReaderState, TurnState
 from fsmkv.machines.pull import INVITATION, PULL, PULL_SOURCE, InvitationState, PullState, SourceState
 from fsmkv.machines.shutdown import SHUTDOWN, ShutdownState
 from fsmkv.machines.table import Table
@@ -41,6 +41,7 @@ class Link:
     peer: Peer | None = None
 
     # Until it is up.
+    identity: str = ""  # of the one engine that will do, if the caller named one
     unsent: dict[int, tuple[float, AnyMessage]] = attrs.Factory(dict)  # by operation, with when it was said
     dial_failure: str | None = None
     unanswered_at: float = 0.0  # when a dial last left it open whether anyone listens
@@ -50,7 +51,6 @@ class Link:
 
     loss: str = ""  # what broke its data connection; or until it is up, the link whose transfers it took over
     replacement: Link | None = None  # being dialled, as this one has gone quiet
-    described: set[int] = attrs.Factory(set)  # our caches that the peer knows
     caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
 
     # Heartbeats.
@@ -59,6 +59,7 @@ class Link:
     pinged_at: float = NEVER  # first, since the peer was heard
     is_suspect: bool = False  # it let a transfer time out unanswered, and has said nothing since
     answer_due_at: float = NEVER  # to our notice
+    shortest_lease: float = NEVER  # of the offers that its readers hold, if that is below the engine's
     silent_for: float = 0.0
     counted_at: float = 0.0
 
@@ -120,11 +121,13 @@ class Offer:
     kind: Literal["offer", "push"]
     extents: tuple[Extent, ...]
     aux: bytes
-    keep: bool
+    receivers: int  # 0 if it is kept
+    lease: float
     began_at: float
     state: OfferState = OFFER.initial
     result: Result = UNDECIDED
     held: list[Declaration] = attrs.Factory(list)
+    published: tuple[int, ...] = ()  # how much of each cache's list of blocks the board has
     peer: str = ""  # the first destination or reader, or the one that failed
     granted_at: float = NEVER
     deadline: float = NEVER
@@ -132,25 +135,60 @@ class Offer:
 
     # Its readers. Dicts of None are sets that keep their order.
     readers: dict[Reader, None] = attrs.Factory(dict)
-    contenders: dict[Reader, float] = attrs.Factory(dict)  # until when each waits for its rank's place
-    ranks: int = 0  # of the reading server, once one has come
-    claimed: set[int] = attrs.Factory(set)  # the ranks whose places are taken
-    released: int = 0  # how many have confirmed
-    # By rank: a failure that may be an earlier attempt's, and when it counts unless that rank asks again.
-    graces: dict[int, tuple[float, Result]] = attrs.Factory(dict)
-    sends: dict[int, Reader] = attrs.Factory(dict)  # by job
+    contenders: dict[Reader, None] = attrs.Factory(dict)
+    sends: dict[int, Reader | None] = attrs.Factory(dict)  # by job
     nbytes: int = 0
     peer_bytes: dict[str, int] = attrs.Factory(dict)
 
+    # Its turns.
+    turns: dict[int, Turn] = attrs.Factory(dict)  # those that have ever been taken
+    done: int = 0
+    failed: int = 0
+    given_back: int = 0
+    failures: dict[int, Result] = attrs.Factory(dict)  # by the id of the turn, or of the lost destination
+    graces: list[Grace] = attrs.Factory(list)
+    forfeits: list[Result] = attrs.Factory(list)  # that the board has yet to answer
+
     # Of a push.
-    destinations: dict[Link, None] = attrs.Factory(dict)
+    destinations: dict[Link, str] = attrs.Factory(dict)  # with the identity that the caller gave, if any
     moves: int = 0  # of its invitations, from one link to another
-    read_by: set[str] = attrs.Factory(set)  # the incarnations that have confirmed
+    read_by: set[str] = attrs.Factory(set)  # the incarnations that have committed
+    unserved: set[str] = attrs.Factory(set)  # those of the destinations that it had when it began to close
+
+    @property
+    def keep(self) -> bool:
+        return not self.receivers
 
     @property
     def due_at(self) -> float:
-        waits = [*(ends_at for ends_at, _ in self.graces.values()), *self.contenders.values()]
-        return min(self.deadline, self.lease_ends_at, *waits)
+        due_at = min(self.deadline, self.lease_ends_at)
+        return min(due_at, self.graces[0].ends_at) if self.graces else due_at
+
+
+@attrs.define(eq=False)
+class Turn:
+    """One receiver's turn at an offer, as far as the core has heard from the board."""
+
+    table = TURN
+
+    id: int
+    number: int
+    state: TurnState = TURN.initial
+    generation: int = 0
+    ranks: int = 0  # of the server that has it
+    taken: set[int] = attrs.Factory(set)  # the ranks that have come
+    committed: dict[int, str] = attrs.Factory(dict)  # those that have finished, with their addresses
+
+
+@attrs.define(eq=False)
+class Grace:
+    """A failure that may be an earlier attempt's. It counts at `ends_at`, unless that rank asks again."""
+
+    ends_at: float
+    result: Result
+    rank: int
+    ranks: int
+    receiver: int
 
 
 @attrs.define(eq=False)
@@ -161,14 +199,9 @@ class Reader:
 
     id: int
     link: Link
-    pull: int
-    key: str
-    rank: int
-    ranks: int
-    follows: bool  # it wants every grant, and not only the first and the last
-    moves: int
+    want: Want
     state: ReaderState = READER.initial
-    known: tuple[int, ...] = ()  # how much of each cache's list of blocks it has been sent
+    turn: Turn | None = None
     sends: list[int] = attrs.Factory(list)
 
 
@@ -183,6 +216,7 @@ class Key:
     state: KeyState = KEY.initial
     readers: dict[Reader, None] = attrs.Factory(dict)
     failure: Result = UNDECIDED
+    declines: dict[str, int] = attrs.Factory(dict)  # who has declined it early, and for which receiver
 
 
 # Pulls.
@@ -200,6 +234,8 @@ class Pull:
     extents: tuple[Extent, ...]
     began_at: float
     timeout: float
+    waits: bool  # for a key that is not on offer
+    receiver: int  # names its server to the sources, if that is a group
     state: PullState = PULL.initial
     result: Result = UNDECIDED
     held: list[Declaration] = attrs.Factory(list)
@@ -212,6 +248,9 @@ class Pull:
     granted: int = 0
     confirmed: int = 0
     jobs: int = 0
+    offered: tuple[Extent, ...] = ()  # once every source has granted
+    aux: bytes = b""
+    nbytes: int = 0
 
     phase_began_at: float = 0.0
     copying: float = 0.0
@@ -228,12 +267,14 @@ class PullSource:
     pull: Pull
     link: Link
     follows: bool  # it has asked for every grant
+    identity: str = ""  # if the caller gave one
     state: SourceState = PULL_SOURCE.initial
     moves: int = 0  # from one link to another
     extents: tuple[Extent, ...] = ()  # as granted
     aux: bytes = b""
     claims: list[Claim] = attrs.Factory(list)
     jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
+    nbytes: int = 0
 
 
 @attrs.define(eq=False)
@@ -350,6 +391,7 @@ class Tally:
     awaited: set[int]
     state: TallyState = TALLY.initial
     lost: set[int] = attrs.Factory(set)  # these fail it alone, and are told nothing
+    successes: int = 0
     result: Result = SUCCESS
 
 
@@ -430,6 +472,8 @@ class Core:
     invitations: dict[str, dict[int, Invitation]] = attrs.Factory(dict)  # then by rank
     keys: dict[str, Key] = attrs.Factory(dict)
     remembered: dict[str, Key] = attrs.Factory(dict)  # those that have failed, oldest first
+
+    offered_caches: dict[int, Geometry] = attrs.Factory(dict)  # which every peer is told of
 
     groups: dict[str, Group] = attrs.Factory(dict)
     group_requests: dict[int, GroupRequest] = attrs.Factory(dict)  # by operation

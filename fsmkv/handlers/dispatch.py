@@ -84,6 +84,15 @@ def _on_received(ctx: EngineContext, event: events.Received) -> None:
         links.on_violation(ctx, link, str(violation))
 
 
+def _on_found(ctx: EngineContext, event: events.Found) -> None:
+    link = ctx.core.links.get(event.link)
+    try:
+        offers.on_found(ctx, link, event)
+    except messages.ProtocolError as violation:
+        assert link
+        links.on_violation(ctx, link, str(violation))
+
+
 def _on_ready_called(ctx: EngineContext, call: events.ReadyCalled) -> None:
     match ctx.core.operations.get(call.operation):
         case Offer() as offer:
@@ -95,6 +104,13 @@ def _on_ready_called(ctx: EngineContext, call: events.ReadyCalled) -> None:
 def _on_cancel_called(ctx: EngineContext, call: events.CancelCalled) -> None:
     if record := ctx.core.record_of(call.operation):
         _cancel(ctx, record, reasons.CANCELLED)
+
+
+def _on_withdraw_called(ctx: EngineContext, call: events.WithdrawCalled) -> None:
+    if request := ctx.core.group_requests.get(call.operation):
+        groups.withdraw(ctx, request)
+    elif isinstance(pull := ctx.core.operations.get(call.operation), Pull):
+        pulls.withdraw(ctx, pull, reasons.WITHDRAWN)
 
 
 def _cancel(ctx: EngineContext, record: Operation | GroupRequest, result: Result) -> None:
@@ -193,6 +209,7 @@ _ON_EVENT: dict[type[events.Event], Callable[[EngineContext, Any], None]] = {
     events.UnlinkCalled: links.on_unlink_called,
     events.ReadyCalled: _on_ready_called,
     events.CancelCalled: _on_cancel_called,
+    events.WithdrawCalled: _on_withdraw_called,
     events.DeclineCalled: pulls.on_decline_called,
     events.RefuseCalled: offers.on_refuse_called,
     events.GroupCalled: groups.on_group_called,
@@ -208,6 +225,11 @@ _ON_EVENT: dict[type[events.Event], Callable[[EngineContext, Any], None]] = {
     events.LookedUp: links.on_looked_up,
     events.LinkBroke: links.on_broken,
     events.DataConnectionBroke: links.on_broken,
+    events.Found: _on_found,
+    events.Sending: offers.on_sending,
+    events.Committed: offers.on_committed,
+    events.Forfeited: offers.on_forfeited,
+    events.Unpublished: offers.on_unpublished,
     events.SendNeeded: pulls.on_send_needed,
     events.JobEnded: _on_job_ended,
     events.FencePassed: _on_fence_passed,
@@ -218,7 +240,7 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[EngineContext, Link, Any], N
     messages.Welcome: links.on_welcome,
     messages.TurnAway: links.on_turn_away,
     messages.Beat: lambda ctx, link, beat: None,  # being heard is all that it is for
-    messages.Ping: lambda ctx, link, ping: ctx.send(link, messages.Beat()),
+    messages.Ping: lambda ctx, link, ping: None,  # The board has answered it.
     messages.Notice: links.on_notice,
     messages.Goodbye: links.on_goodbye,
     # From a receiver.
@@ -227,7 +249,8 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[EngineContext, Link, Any], N
     messages.Follow: offers.on_follow,
     messages.Fetch: offers.on_fetch,
     messages.Confirm: offers.on_confirm,
-    messages.Withdraw: offers.on_withdraw,
+    messages.PullFailed: offers.on_pull_failed,
+    messages.GiveBack: offers.on_give_back,
     messages.Decline: offers.on_decline,
     messages.Reject: offers.on_reject,
     messages.Abandon: offers.on_abandon,

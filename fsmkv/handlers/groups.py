@@ -6,7 +6,7 @@ lost, and what is said between them arrives in order or not at all.
 """
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -25,7 +25,7 @@ from fsmkv.entities.messages import (
     ProtocolError,
     Vote,
 )
-from fsmkv.entities.outcome import ROLES, Outcome, Result, Status, TransferKind, topic
+from fsmkv.entities.outcome import ROLES, SUCCESS, Outcome, Result, Status, TransferKind, topic
 from fsmkv.entities.records import (
     NEVER,
     UNDECIDED,
@@ -56,6 +56,8 @@ from fsmkv.machines.link import UP
 from fsmkv.machines.offer import OfferTrigger
 from fsmkv.machines.pull import PullTrigger
 from fsmkv.machines.shutdown import SHUT_DOWN
+
+Said = TypeVar("Said", bound=GroupMessage)
 
 JOINED_AGAIN = Result(Status.PEER_LOST, "the rank joined again, on another link")
 REPLACED = Result(Status.PEER_LOST, "another engine has taken its place")
@@ -88,6 +90,7 @@ def on_call(ctx: EngineContext, call: TransferCall, start: Callable[[EngineConte
 
 def on_reported(ctx: EngineContext, request: GroupRequest, report: Report) -> None:
     deadline = request.part.deadline if isinstance(request.part, Offer | Pull) else NEVER
+    spares_offers = isinstance(request.part, Pull) and request.part.result.spares_offers
     ctx.advance(request, RequestTrigger.DRAINED)
     outcome = report.outcome
     request.part, request.outcome, request.peer_bytes = None, outcome, report.peer_bytes
@@ -96,7 +99,19 @@ def on_reported(ctx: EngineContext, request: GroupRequest, report: Report) -> No
         return
     if outcome.ok:
         ctx.core.timers.set(request, ctx.now + ctx.core.settings.timeout if deadline == NEVER else deadline)
-    _vote(ctx, request, outcome)
+    _vote(ctx, request, outcome, spares_offers=spares_offers)
+    if outcome.ok and request.result == reasons.WITHDRAWN:
+        _tell_leader(ctx, request, Abort, reasons.WITHDRAWN)
+
+
+def withdraw(ctx: EngineContext, request: GroupRequest) -> None:
+    """If it is too late for this rank's part, the others may still be in time. They hear after its vote."""
+    if request.result == UNDECIDED:
+        request.result = reasons.WITHDRAWN
+        if isinstance(request.part, Pull):
+            pulls.withdraw(ctx, request.part, reasons.WITHDRAWN)
+        else:
+            _tell_leader(ctx, request, Abort, reasons.WITHDRAWN)
 
 
 def on_request_due(ctx: EngineContext, request: GroupRequest) -> None:
@@ -126,6 +141,8 @@ def cancel_transfer(ctx: EngineContext, transfer: Transfer, result: Result) -> N
     match transfer:
         case Offer():
             offers.end(ctx, transfer, OfferTrigger.CANCEL, result)
+        case Pull() if result.spares_offers:
+            pulls.withdraw(ctx, transfer, result)
         case Pull():
             pulls.fail(ctx, transfer, PullTrigger.CANCEL, result)
         case Copy():
@@ -140,7 +157,7 @@ def _on_halt(ctx: EngineContext, leader: Member, halt: Halt) -> None:
             _require_room(ctx, len(group.requests))
         request = _open(ctx, group, halt.kind, halt.key)
     ctx.advance_for_peer(request, RequestTrigger.HALT)
-    _stop(ctx, request, Result(halt.status, reasons.printable(halt.cause)))
+    _stop(ctx, request, _result_of(halt))
     if request.state is RequestState.ABSENT:
         if ROLES[request.kind] == "receive":
             pulls.on_group_failed(ctx, request.key)
@@ -154,8 +171,13 @@ def _on_decision(ctx: EngineContext, leader: Member, decision: Decision) -> None
     if request is None or (decision.status is Status.OK and not (request.outcome and request.outcome.ok)):
         raise ProtocolError("a decision that this rank's vote does not allow")
     ctx.advance_for_peer(request, RequestTrigger.DECIDED)
-    request.result = Result(decision.status, reasons.printable(decision.cause))
+    request.result = _result_of(decision)
     _announce(ctx, request)
+
+
+def _result_of(message: GroupMessage, preface: str = "") -> Result:
+    cause = preface + reasons.printable(message.cause)
+    return Result(message.status, cause, spares_offers=message.spares_offers)
 
 
 def _fail_alone(ctx: EngineContext, group: Group, result: Result, sparing: Collection[GroupRequest]) -> None:
@@ -200,14 +222,19 @@ def _stop(ctx: EngineContext, request: GroupRequest, result: Result) -> None:
         cancel_transfer(ctx, request.part, result)
 
 
-def _vote(ctx: EngineContext, request: GroupRequest, outcome: Outcome) -> None:
+def _vote(
+    ctx: EngineContext, request: GroupRequest, outcome: Outcome, *, spares_offers: bool = False
+) -> None:
     cause = "" if outcome.ok else reasons.clause(outcome.reason)
-    _tell_leader(ctx, request, Vote, Result(outcome.status, cause))
+    _tell_leader(ctx, request, Vote, Result(outcome.status, cause, spares_offers=spares_offers))
 
 
 def _tell_leader(ctx: EngineContext, request: GroupRequest, kind: type[Vote | Abort], result: Result) -> None:
-    group = request.group
-    _post(ctx, group.members[0], kind(group.name, request.kind, request.key, result.status, result.cause))
+    _post(ctx, request.group.members[0], _message(kind, request, result))
+
+
+def _message(kind: type[Said], about: GroupRequest | Tally, result: Result) -> Said:
+    return kind(about.group.name, about.kind, about.key, result.status, result.cause, result.spares_offers)
 
 
 def _announce(ctx: EngineContext, request: GroupRequest) -> None:
@@ -237,7 +264,10 @@ def _announce(ctx: EngineContext, request: GroupRequest) -> None:
 def _tell_the_sources(ctx: EngineContext, request: GroupRequest) -> None:
     """If this rank has had its share, they may be waiting for one that will now never come."""
     if request.outcome and request.outcome.ok:
-        news = GroupFailed(request.key, reasons.without_decline(request.result.status), request.result.cause)
+        result = request.result
+        news = GroupFailed(
+            request.key, reasons.without_decline(result.status), result.cause, result.spares_offers
+        )
         for address in request.peer_bytes or [request.outcome.peer]:
             if link := ctx.core.routes.get(address):
                 ctx.send(link, news)
@@ -274,9 +304,10 @@ def _on_vote(ctx: EngineContext, member: Member, vote: Vote) -> None:
     ctx.advance(tally, TallyTrigger.VOTE)
     tally.awaited.discard(member.rank)
     tally.lost.discard(member.rank)
-    if vote.status is not Status.OK:
-        cause = f"at rank {member.rank} of its group, {reasons.printable(vote.cause)}"
-        _fail(ctx, tally, Result(vote.status, cause))
+    if vote.status is Status.OK:
+        tally.successes += 1
+    else:
+        _fail(ctx, tally, _result_of(vote, f"at rank {member.rank} of its group, "))
     _decide_if_all_in(ctx, tally)
 
 
@@ -290,10 +321,11 @@ def _on_abort(ctx: EngineContext, member: Member, message: Abort) -> None:
         return
     if member.rank in tally.awaited and message.status is not Status.DECLINED:
         return
-    cause = f"at rank {member.rank} of its group, {reasons.printable(message.cause)}"
+    result = _result_of(message, f"at rank {member.rank} of its group, ")
     if message.status is Status.TIMEOUT:
-        cause += f" while rank {min(tally.awaited)} had not finished, or not made the call"
-    _fail(ctx, tally, Result(message.status, cause))
+        lack = f"while rank {min(tally.awaited)} had not finished, or not made the call"
+        result = Result(Status.TIMEOUT, f"{result.cause} {lack}")
+    _fail(ctx, tally, result)
 
 
 def _tally_of(ctx: EngineContext, group: Group, kind: TransferKind, key: str) -> Tally:
@@ -330,6 +362,8 @@ def _decide_if_all_in(ctx: EngineContext, tally: Tally) -> None:
     if tally.awaited:
         return
     ctx.advance(tally, TallyTrigger.ALL_IN)
+    if tally.result.spares_offers and tally.successes == tally.group.size:
+        tally.result = SUCCESS  # The withdrawal came too late for every rank, and the offers are used up.
     del tally.group.tallies[topic(tally.kind, tally.key)]
     for member in tally.group.members.values():
         if member.rank not in tally.lost:
@@ -337,7 +371,7 @@ def _decide_if_all_in(ctx: EngineContext, tally: Tally) -> None:
 
 
 def _tell_member(ctx: EngineContext, tally: Tally, member: Member, kind: type[Halt | Decision]) -> None:
-    _post(ctx, member, kind(tally.group.name, tally.kind, tally.key, tally.result.status, tally.result.cause))
+    _post(ctx, member, _message(kind, tally, tally.result))
 
 
 # Messages between members.

@@ -5,6 +5,7 @@ the link is lost, or when it has gone quiet and a *replacement* comes up first. 
 so nothing leaves it until there is somewhere better to go.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -69,12 +70,17 @@ def on_connected(ctx: EngineContext, event: Connected) -> None:
     ctx.advance(link, LinkTrigger.CONNECTED)
     link.peer, link.dial_failure, link.heard_at = event.peer, None, ctx.now
     ctx.core.timers.set(link, ctx.now + limits.HANDSHAKE_SECONDS)
+    if routes.is_stale(link.identity, link):
+        close(ctx, link, LinkTrigger.TURN_AWAY, reasons.STALE_IDENTITY)
 
 
 def on_welcome(ctx: EngineContext, link: Link, _: Welcome) -> None:
     ctx.advance_for_peer(link, LinkTrigger.WELCOME)
     ctx.core.links_coming_up -= 1
     link.loss = ""
+    if link.identity:
+        _forget_identity(ctx, link)
+        _route_if_better(ctx, link)
     _come_up(ctx, link)
     pulls.on_link_up(ctx, link)
     for said_at, message in link.unsent.values():
@@ -170,12 +176,21 @@ def on_accepted(ctx: EngineContext, event: Accepted) -> None:
         return
     ctx.advance(link, LinkTrigger.ADMIT)
     core.links[link.id] = link
-    routed = core.routes.get(link.address)
-    restarted = routed and routed.peer and routed.peer.incarnation != event.peer.incarnation
-    if routed is None or restarted or not routes.takes_work(routed):
-        core.routes[link.address] = link
-    _come_up(ctx, link)
+    _route_if_better(ctx, link)
     ctx.send(link, Welcome())
+    _come_up(ctx, link)
+
+
+def _route_if_better(ctx: EngineContext, link: Link) -> None:
+    routed = ctx.core.routes.get(link.address)
+    if routed is None or (routed.peer and not routed.leads_to_same(link)) or not routes.takes_work(routed):
+        ctx.core.routes[link.address] = link
+
+
+def _forget_identity(ctx: EngineContext, link: Link) -> None:
+    if ctx.core.routes.get(link.identity) is link:
+        del ctx.core.routes[link.identity]
+    link.identity = ""
 
 
 def _objection(ctx: EngineContext, peer: Peer) -> Result | None:
@@ -199,6 +214,7 @@ def _come_up(ctx: EngineContext, link: Link) -> None:
         for each in siblings:
             each.heard_at, each.silent_for = ctx.now, 0.0
     routes.schedule_beat(ctx, link)
+    offers.on_link_up(ctx, link)
 
 
 # Silence and faults.
@@ -304,7 +320,7 @@ def _stand_down(replacement: Link) -> None:
 def _replace(ctx: EngineContext, quiet: Link, new: Link) -> None:
     """What the peer has taken up stays, and ends well if the quiet link recovers."""
     pulls.retract(ctx, quiet)
-    _move(ctx, quiet, new, offers.movable(quiet))
+    _move(ctx, quiet, offers.movable(quiet), lambda identity: new)
     if quiet.state is LinkState.LINKED:
         routes.leave(ctx, quiet)
         if quiet.leads_to_same(new):
@@ -315,23 +331,33 @@ def _replace(ctx: EngineContext, quiet: Link, new: Link) -> None:
 def _carry_over(ctx: EngineContext, lost: Link, cause: str, *, was_silent: bool) -> None:
     """A push goes too if the peer has not spoken since it was made, as it may have found the link dead."""
     pushes = [offer for offer in offers.movable(lost) if lost.heard_at <= offer.began_at]
-    if not (pulls.movable(lost) or pushes):
-        return
-    new = routes.reach(ctx, lost.address, at_once=False)
-    if isinstance(new, Result):
-        return
-    if new.state in COMING_UP:
-        new.loss, new.follows_silence = cause, was_silent
-    _move(ctx, lost, new, pushes)
+
+    def next_link(identity: str) -> Link | Result:
+        new = routes.reach(ctx, identity or lost.address, at_once=False)
+        if isinstance(new, Link) and new.state in COMING_UP:
+            new.loss, new.follows_silence = cause, was_silent
+        return new
+
+    _move(ctx, lost, pushes, next_link)
 
 
-def _move(ctx: EngineContext, old: Link, new: Link, pushes: list[Offer]) -> None:
+def _move(
+    ctx: EngineContext, old: Link, pushes: list[Offer], next_link: Callable[[str], Link | Result]
+) -> None:
+    """Each goes to the link for its identity, if it has one. What has no link stays, and fails with `old`."""
     for source in pulls.movable(old):
-        pulls.move(ctx, source, new)
+        if isinstance(new := next_link(source.identity), Link):
+            _hurry(ctx, new)
+            pulls.move(ctx, source, new)
     for offer in pushes:
-        offers.move(ctx, offer, old, new)
-    if new.state is LinkState.LINKED:
-        routes.hurry_beats(ctx, new)
+        if old in offer.destinations and isinstance(new := next_link(offer.destinations[old]), Link):
+            _hurry(ctx, new)
+            offers.move(ctx, offer, old, new)
+
+
+def _hurry(ctx: EngineContext, link: Link) -> None:
+    if link.state is LinkState.LINKED:
+        routes.hurry_beats(ctx, link)
 
 
 # Closing.
@@ -405,6 +431,7 @@ def _unlist(ctx: EngineContext, link: Link, was: LinkState) -> None:
     del core.links[link.id]
     core.timers.clear(link)
     _stand_down(link)
+    _forget_identity(ctx, link)
     if replacement := link.replacement:
         _stand_down(replacement)
         ctx.release(replacement)
@@ -418,7 +445,7 @@ def _unlist(ctx: EngineContext, link: Link, was: LinkState) -> None:
     if core.routes.get(link.address) is link:
         del core.routes[link.address]
         for other in core.links.values():
-            if other.address == link.address:
+            if other.address == link.address and not other.identity:
                 core.routes[link.address] = other
 
 
@@ -455,6 +482,11 @@ def on_unlink_called(ctx: EngineContext, call: UnlinkCalled) -> None:
     named = {link for links in found.values() for link in links}
     others = [link for link in core.links.values() if link not in named]
     unsettled = [address for address, links in found.items() if not routes.any_is_up(links)]
+    for identity in filter(routes.if_identity, unsettled):
+        if (other := core.routes.get(routes.without_incarnation(identity))) and routes.is_stale(
+            identity, other
+        ):
+            request.results[identity] = reasons.STALE_IDENTITY
     request.unresolved, candidates = routes.worth_looking_up(others, unsettled)
     if candidates:
         request.candidates = [link.id for link in candidates]

@@ -1,47 +1,76 @@
-"""The sending side: the caller offers and declares what is written; readers ask, are granted, and confirm.
+"""The sending side: the caller offers and declares what is written, and the core publishes that on the board.
 
-An offer that goes well passes through `on_offer_called`, `on_want` and `on_confirm`. Every ending leads to
-`end`. A push is an offer that also invites its destinations to pull. Before a key is offered, and after its
-offer has failed, a `Key` holds its readers or the reason.
+The board answers readers by itself, so an offer that goes well passes only through `on_offer_called`,
+`on_found` and `on_committed`. The core hears of each after the fact, and may meanwhile have dropped the
+reader, its link or its turn. So the board's news says all that is needed to count it. Every early ending
+leads to `end`.
+
+A push is an offer that also invites its destinations to pull. Before a key is offered, and after its offer
+has failed, a `Key` holds its readers or the reason.
 """
+
+from collections.abc import Iterable
+from typing import cast
 
 import attrs
 
 from fsmkv.entities import limits
-from fsmkv.entities.effects import Expose, Send, Stop
-from fsmkv.entities.events import CacheClosed, JobEnded, OfferCalled, ReadyCalled, RefuseCalled
+from fsmkv.entities.effects import (
+    Admit,
+    CloseTurn,
+    Dismiss,
+    Expose,
+    Extend,
+    Forfeit,
+    Publish,
+    Send,
+    Serve,
+    Stop,
+    Unpublish,
+)
+from fsmkv.entities.events import (
+    CacheClosed,
+    Committed,
+    Forfeited,
+    Found,
+    JobEnded,
+    OfferCalled,
+    ReadyCalled,
+    RefuseCalled,
+    Sending,
+    Unpublished,
+)
 from fsmkv.entities.messages import (
     Abandon,
     Confirm,
-    Confirmed,
     Decline,
     Describe,
     Ended,
     Fetch,
     Follow,
     Forget,
-    Grant,
+    GiveBack,
     GrantedExtent,
     GroupFailed,
     Invite,
     Portion,
     ProtocolError,
+    PullFailed,
     Reject,
     Retract,
     Revoke,
     Want,
-    Withdraw,
 )
 from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status
-from fsmkv.entities.records import NEVER, Key, Link, Offer, Reader
+from fsmkv.entities.records import NEVER, Grace, Key, Link, Offer, Reader, Turn
 from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
+from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.link import UP, LinkState
 from fsmkv.machines.offer import (
-    GRANTED,
     OPEN,
     READER,
     KeyState,
@@ -50,12 +79,17 @@ from fsmkv.machines.offer import (
     OfferTrigger,
     ReaderState,
     ReaderTrigger,
+    TurnState,
+    TurnTrigger,
 )
 
 _REFUSED = Result(Status.DECLINED, "its caller refused it")
 _CLOSING = Result(Status.PEER_LOST, "the engine is closing, and will not offer that key")
 _STRANGER = Result(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
 _TAKEN = Result(Status.EXPIRED, "another reader has taken that offer")
+_NOT_FOUND = Result(Status.NOT_FOUND, "that key is not on offer", spares_offers=True)
+_GIVEN_BACK = Result(Status.CANCELLED, "another rank of its server gave their turn back", spares_offers=True)
+_LINK_GONE = Result(Status.PEER_LOST, "its reader's link was closed")
 
 
 # Offering.
@@ -65,24 +99,29 @@ def on_offer_called(ctx: EngineContext, call: OfferCalled) -> None:
     core = ctx.core
     if call.key in core.offers:
         raise Error(f"key {call.key!r} is still open: its {core.offers[call.key].kind} has no outcome yet")
-    offer = Offer(call.operation, call.key, call.kind, call.extents, call.aux, call.keep, ctx.now)
-    offer.peer = call.destinations[0] if call.destinations else ""
+    receivers, lease = 0 if call.keep else call.receivers, call.lease or core.settings.lease
+    offer = Offer(call.operation, call.key, call.kind, call.extents, call.aux, receivers, lease, ctx.now)
     core.operations[offer.id] = core.offers[offer.key] = offer
     ctx.advance(offer, OfferTrigger.OFFER)
-    if key := core.keys.get(offer.key):
-        is_declined = key.state is KeyState.DECLINED and not offer.keep
-        _forget(ctx, key, KeyTrigger.OFFER)
-        if is_declined:
-            offer.peer = offer.peer or key.failure.reader
-            end(ctx, offer, OfferTrigger.DECLINE, key.failure)
-            return
     extents.begin(ctx, offer, call.fence)
-    offer.deadline = ctx.now + _timeout(ctx, call)
-    _note_progress(ctx, offer)
-    for reader in key.readers if key else ():
-        _attend(ctx, offer, reader)
     if call.destinations:
-        _invite_all(ctx, offer, call.destinations)
+        offer.peer = routes.without_incarnation(call.destinations[0])
+    key = core.keys.get(offer.key)
+    if key and not _take_over(ctx, offer, key):
+        return
+    offer.deadline = ctx.now + _timeout(offer, call)
+    _note_progress(ctx, offer)
+    for extent in offer.extents:
+        if extent.cache.id not in core.offered_caches:
+            core.offered_caches[extent.cache.id] = extent.cache
+            _describe(ctx, extent.cache, _served_links(ctx))
+    ctx.emit(Publish(offer.id, offer.key, receivers, _news(offer), offer.extents[0].final, offer.aux))
+    if key:
+        for address, receiver in key.declines.items() if receivers else ():
+            _forfeit(ctx, offer, OfferTrigger.DECLINE, _declined_by(address), receiver=receiver)
+        _admit_contenders(ctx, offer)
+    if call.destinations:
+        _invite_all(ctx, offer, call.destinations, key.declines if key and receivers else ())
 
 
 def on_ready(ctx: EngineContext, offer: Offer, call: ReadyCalled) -> None:
@@ -96,7 +135,7 @@ def on_ready(ctx: EngineContext, offer: Offer, call: ReadyCalled) -> None:
         for extent in after:
             extent.require_room_for(extent.stop)
     if call.aux is not None:
-        offer.aux = call.aux  # which goes only with the last grant
+        offer.aux = call.aux
     if extents.declare(ctx, offer, after, call.fence):
         on_declared(ctx, offer)
 
@@ -106,22 +145,13 @@ def on_declared(ctx: EngineContext, offer: Offer) -> None:
     final = offer.extents[0].final
     if final:
         _note_progress(ctx, offer)
-    for reader in offer.readers:
-        if reader.state is ReaderState.READING and (final or reader.follows):
-            _grant(ctx, offer, reader)
+    ctx.emit(Extend(offer.id, _news(offer), final, offer.aux if final else b""))
 
 
-def on_cache_closed(ctx: EngineContext, event: CacheClosed) -> None:
-    for link in ctx.core.links.values():
-        if event.cache in link.described:
-            link.described.remove(event.cache)
-            ctx.send(link, Forget(event.cache))
-
-
-def _timeout(ctx: EngineContext, call: OfferCalled) -> float:
+def _timeout(offer: Offer, call: OfferCalled) -> float:
     if call.timeout is not None:
         return call.timeout
-    return NEVER if call.keep else limits.LEASES_IN_A_TIMEOUT * ctx.core.settings.lease
+    return NEVER if call.keep else limits.LEASES_IN_A_TIMEOUT * offer.lease
 
 
 def _note_progress(ctx: EngineContext, offer: Offer) -> None:
@@ -129,40 +159,85 @@ def _note_progress(ctx: EngineContext, offer: Offer) -> None:
         ctx.advance(offer, OfferTrigger.WRITTEN)
         if offer.readers:
             ctx.advance(offer, OfferTrigger.ATTENDED)
-        if not offer.keep:
-            offer.lease_ends_at = ctx.now + ctx.core.settings.lease
+        if offer.receivers:
+            offer.lease_ends_at = ctx.now + offer.lease
     ctx.core.timers.set(offer, offer.due_at)
 
 
-# Readers arrive, and are granted.
+def _news(offer: Offer) -> tuple[GrantedExtent, ...]:
+    """How the offer stands, leaving out the blocks that the board has."""
+    news, published = [], []
+    for position, extent in enumerate(offer.extents):
+        blocks = bytes(extent.blocks[offer.published[position] if offer.published else 0 :])
+        news.append(GrantedExtent(extent.cache.id, blocks, extent.start, extent.end, extent.marks))
+        published.append(len(extent.blocks))
+    offer.published = tuple(published)
+    return tuple(news)
+
+
+# Every peer knows every cache that has been offered, so that the board can grant with no more ado.
+
+
+def on_link_up(ctx: EngineContext, link: Link) -> None:
+    if _may_read(link):
+        for cache in ctx.core.offered_caches.values():
+            _describe(ctx, cache, [link])
+        ctx.emit(Serve(link.id, serves=True))
+
+
+def on_cache_closed(ctx: EngineContext, event: CacheClosed) -> None:
+    if ctx.core.offered_caches.pop(event.cache, None):
+        for link in _served_links(ctx):
+            ctx.send(link, Forget(event.cache))
+
+
+def _describe(ctx: EngineContext, cache: Geometry, links: Iterable[Link]) -> None:
+    for link in links:
+        ctx.emit(Expose(link.id, cache.id))
+        ctx.send(link, Describe(cache))
+
+
+def _served_links(ctx: EngineContext) -> list[Link]:
+    return [link for links in ctx.core.peers.values() for link in links if _may_read(link)]
+
+
+def _may_read(link: Link) -> bool:
+    return not (link.peer and link.peer.is_stranger)
+
+
+# Readers for which the board had no place wait here, until it may have one.
 
 
 def on_want(ctx: EngineContext, link: Link, want: Want) -> None:
     core = ctx.core
-    if want.pull in link.readers:
-        raise ProtocolError(f"a second pull numbered {want.pull}")
+    _require_new(link, want.pull)
     if link.state is LinkState.FAILING or (want.moves and not _supersede(ctx, link, want)):
         return  # it is asking on another link, or soon will
     offer = core.offers.get(want.key)
-    if link.peer and link.peer.is_stranger:
+    if not _may_read(link):
         _tell_ended(ctx, link, want.pull, _STRANGER)
         if offer and link in offer.destinations:
-            offer.peer = link.address
-            end(ctx, offer, OfferTrigger.REJECT, _STRANGER)
+            _lose_destination(ctx, offer, link, OfferTrigger.REJECT, _STRANGER)
     elif core.readers >= limits.MAX_READERS:
         _tell_ended(ctx, link, want.pull, Result(Status.LIMIT, f"{core.readers:,} pulls are already open"))
     elif offer and offer.state in OPEN:
-        _attend(ctx, offer, _new_reader(ctx, link, want))
-    elif failure := _known_failure(ctx, want.key):
+        _contend(ctx, offer, _new_reader(ctx, link, want))
+        ctx.emit(Admit(link.id, want))
+    elif not want.waits:
+        _tell_ended(ctx, link, want.pull, _NOT_FOUND)
+    elif failure := _known_failure(ctx, link, want):
         _tell_ended(ctx, link, want.pull, _for_others(failure))
     else:
         _await_offer(ctx, _new_reader(ctx, link, want))
 
 
+def _require_new(link: Link, pull: int) -> None:
+    if pull in link.readers:
+        raise ProtocolError(f"a second pull numbered {pull}")
+
+
 def _new_reader(ctx: EngineContext, link: Link, want: Want) -> Reader:
-    number = ctx.core.new_number()
-    reader = Reader(number, link, want.pull, want.key, want.rank, want.ranks, want.follows, want.moves)
-    link.readers[reader.pull] = reader
+    reader = link.readers[want.pull] = Reader(ctx.core.new_number(), link, want)
     ctx.core.readers += 1
     return reader
 
@@ -171,131 +246,145 @@ def _supersede(ctx: EngineContext, link: Link, want: Want) -> bool:
     """The same pull may have come by a link that it has left, in either order. False if this is older."""
     for sibling in ctx.core.peers[link.peer.incarnation] if link.peer else ():
         if reader := sibling.readers.get(want.pull):
-            if reader.moves > want.moves:
+            if reader.want.moves > want.moves:
                 return False
-            if reader.moves < want.moves:
+            if reader.want.moves < want.moves:
                 _make_way(ctx, reader)
     return True
 
 
-def _attend(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
+def _contend(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
+    ctx.advance(reader, ReaderTrigger.CONTEND)
+    offer.contenders[reader] = None
+
+
+def _admit_contenders(ctx: EngineContext, offer: Offer) -> None:
+    for reader in offer.contenders:
+        ctx.emit(Admit(reader.link.id, reader.want))
+
+
+# News from the board: readers are granted, fetch, and commit.
+
+
+def on_found(ctx: EngineContext, link: Link | None, found: Found) -> None:
+    offer = cast(Offer, ctx.core.operations[found.offer])
+    reader = link.readers.get(found.pull) if link else None
+    if link and not found.is_admitted:
+        routes.heard(ctx, link)
+    if link is None or (reader not in offer.contenders if found.is_admitted else reader):
+        _free_the_place(ctx, offer, link, found)
+    elif refusal := _why_not(offer, found):
+        if reader:
+            _turn_away(ctx, reader, refusal)
+        else:
+            _tell_ended(ctx, link, found.pull, refusal)
+    else:
+        want = Want(found.pull, offer.key, found.rank, found.ranks, True, found.moves, found.receiver)
+        _attend(ctx, offer, reader or _new_reader(ctx, link, want), found)
+
+
+def _free_the_place(ctx: EngineContext, offer: Offer, link: Link | None, found: Found) -> None:
+    """The reader has left since, or its link has gone, or it has used a number twice."""
+    ctx.emit(Dismiss(found.link, found.pull))
+    _admit_contenders(ctx, offer)
+    if link and not found.is_admitted:
+        _require_new(link, found.pull)
+    elif not found.is_admitted and offer.state in OPEN:
+        _give_grace(ctx, offer, _LINK_GONE, found.rank, found.ranks, found.receiver)
+
+
+def _why_not(offer: Offer, found: Found) -> Result | None:
+    """What has become of its offer or its turn, which the board did not yet know."""
+    if offer.state not in OPEN:
+        return _for_others(offer.result)
+    if (turn := offer.turns.get(found.turn)) is None:
+        return None
+    if turn.generation != found.generation:
+        return _GIVEN_BACK
+    return _for_others(offer.failures[turn.id]) if turn.state is TurnState.FAILED else None
+
+
+def _attend(ctx: EngineContext, offer: Offer, reader: Reader, found: Found) -> None:
+    link = reader.link
+    ctx.advance(reader, ReaderTrigger.GRANT)
+    offer.contenders.pop(reader, None)
     offer.readers[reader] = None
+    offer.granted_at = min(offer.granted_at, max(offer.began_at, ctx.now - found.ago))
     if offer.state is OfferState.OFFERED:
         ctx.advance(offer, OfferTrigger.ATTENDED)
-    _admit(ctx, offer, reader)
-
-
-def _admit(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
-    """Unless it is kept, an offer is for one server, and has one place for each of its ranks."""
-    link = reader.link
-    if not offer.keep:
-        if offer.ranks not in (0, reader.ranks) or reader.rank in offer.claimed:
-            _contend(ctx, offer, reader)
-            return
-        offer.contenders.pop(reader, None)
-        if offer.graces:
-            offer.graces = {r: it for r, it in offer.graces.items() if r != reader.rank and r < reader.ranks}
-        offer.ranks = reader.ranks
-        offer.claimed.add(reader.rank)
+    if offer.receivers:
+        reader.turn = _take(ctx, offer, found)
         offer.peer = offer.peer or link.address
-    offer.granted_at = min(offer.granted_at, ctx.now)
-    for extent in offer.extents:
-        if extent.cache.id not in link.described:
-            link.described.add(extent.cache.id)
-            ctx.emit(Expose(link.id, extent.cache.id))
-            ctx.send(link, Describe(extent.cache))
-    _grant(ctx, offer, reader)
+        if offer.graces:
+            offer.graces = [grace for grace in offer.graces if not _is_retried(offer, grace, reader)]
+        if offer.lease < ctx.core.settings.lease:
+            routes.ask_for_renewals(ctx, link, offer.lease)
 
 
-def _contend(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
-    """Its place is taken, but perhaps by an earlier attempt whose withdrawal is still on its way."""
-    if reader not in offer.contenders:
-        ctx.advance(reader, ReaderTrigger.CONTEND)
-        offer.contenders[reader] = ctx.now + limits.GRACE_SECONDS
-    if reader.ranks == offer.ranks:
-        may_come_free = any(each.state in GRANTED and each.rank == reader.rank for each in offer.readers)
-    else:
-        may_come_free = not offer.released
-    if may_come_free and ctx.now < offer.contenders[reader]:
-        ctx.core.timers.set(offer, offer.due_at)
-    else:
-        was_invited = any(reader.link.leads_to_same(each) for each in offer.destinations)
-        _turn_away(ctx, reader, _left_out(offer) if was_invited else _TAKEN)
+def on_sending(ctx: EngineContext, event: Sending) -> None:
+    offer, reader = cast(Offer, ctx.core.operations[event.offer]), _reader_in(ctx, event, ReaderTrigger.FETCH)
+    _note_send(ctx, offer, reader, event.job)
+    if reader is None:
+        ctx.emit(Stop(event.job))
 
 
-def _reconsider_contenders(ctx: EngineContext, offer: Offer) -> None:
-    for reader in list(offer.contenders):
-        _admit(ctx, offer, reader)
+def on_committed(ctx: EngineContext, event: Committed) -> None:
+    offer, reader = (
+        cast(Offer, ctx.core.operations[event.offer]),
+        _reader_in(ctx, event, ReaderTrigger.COMMIT),
+    )
+    ctx.advance(offer, OfferTrigger.COMMIT)
+    offer.nbytes += event.nbytes
+    if offer.receivers and event.generation == _turn(ctx, offer, event.turn).generation:
+        _count_in(ctx, offer, ctx.core.links.get(event.link), event)
+    if reader and _is_released(offer):
+        _drop(ctx, reader, ReaderTrigger.COMMIT)
+    elif reader:
+        _leave(ctx, reader, ReaderTrigger.COMMIT)
+    _end_if_settled(ctx, offer)
 
 
-def _grant(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
-    """Tell a reader how the offer stands, leaving out the blocks that it knows."""
-    final = offer.extents[0].final
-    ctx.advance(reader, ReaderTrigger.LAST_GRANT if final else ReaderTrigger.GRANT)
-    granted, known = [], []
-    for position, extent in enumerate(offer.extents):
-        blocks = extent.blocks[reader.known[position] :] if reader.known else extent.blocks
-        granted.append(GrantedExtent(extent.cache.id, blocks, extent.start, extent.end, extent.marks))
-        known.append(len(extent.blocks))
-    reader.known = tuple(known)
-    ctx.send(reader.link, Grant(reader.pull, tuple(granted), final, offer.aux if final else b""))
+def _reader_in(ctx: EngineContext, news: Sending | Committed, trigger: ReaderTrigger) -> Reader | None:
+    if link := ctx.core.links.get(news.link):
+        routes.heard(ctx, link)
+        if (reader := link.readers.get(news.pull)) and reader.state is ReaderState.READING:
+            return reader
+    ctx.late(READER, ReaderState.ENDED, trigger, news.pull)
+    return None
 
 
-# Readers read, and confirm.
+# What a reader says that the board has not answered.
 
 
 def on_follow(ctx: EngineContext, link: Link, follow: Follow) -> None:
-    if reader := _sender(ctx, link, follow.pull, ReaderTrigger.FOLLOW):
-        ctx.advance(reader, ReaderTrigger.FOLLOW)
-        offer = ctx.core.offers[reader.key]
-        if not reader.follows and offer.extents[0].marks:
-            _grant(ctx, offer, reader)
-        reader.follows = True
+    _sender(ctx, link, follow.pull, ReaderTrigger.FETCH)
 
 
 def on_fetch(ctx: EngineContext, link: Link, fetch: Fetch) -> None:
+    """The board sends only from host memory, and on the transports that are in C."""
     if reader := _sender(ctx, link, fetch.pull, ReaderTrigger.FETCH):
-        ctx.advance(reader, ReaderTrigger.FETCH)
-        offer = ctx.core.offers[reader.key]
+        offer = ctx.core.offers[reader.want.key]
         if len(reader.sends) >= limits.MAX_SENDS_A_READER:
             raise ProtocolError(f"more than {limits.MAX_SENDS_A_READER} fetches at once for one pull")
         plans = tuple(_checked_plan(offer, portion) for portion in fetch.portions)
-        job = ctx.core.new_number()
-        ctx.core.jobs[job] = offer
-        offer.sends[job] = reader
-        reader.sends.append(job)
+        _note_send(ctx, offer, reader, job := ctx.core.new_number())
         ctx.emit(Send(job, offer.id, link.id, fetch.tag, plans))
+
+
+def on_confirm(ctx: EngineContext, link: Link, confirm: Confirm) -> None:
+    if _sender(ctx, link, confirm.pull, ReaderTrigger.COMMIT):
+        raise ProtocolError("a Confirm before the last grant")
 
 
 def on_send_ended(ctx: EngineContext, offer: Offer, event: JobEnded) -> None:
     """A send that failed, unless through this host, has broken its link, and the reader will see that."""
     ctx.advance(offer, OfferTrigger.SENT)
-    offer.sends.pop(event.job).sends.remove(event.job)
+    if reader := offer.sends.pop(event.job):
+        reader.sends.remove(event.job)
     if event.is_local and offer.state in OPEN:
         end(ctx, offer, OfferTrigger.SEND_FAILED, Result(Status.FAILED, f"the copy broke: {event.failure}"))
     else:
         _report_if_stopped(ctx, offer)
-
-
-def on_confirm(ctx: EngineContext, link: Link, confirm: Confirm) -> None:
-    """Readers are dismissed when their offer ends, so one that is still here read blocks that were held."""
-    if reader := _sender(ctx, link, confirm.pull, ReaderTrigger.CONFIRM):
-        offer = ctx.core.offers[reader.key]
-        ctx.advance(offer, OfferTrigger.CONFIRM)
-        ctx.send(link, Confirmed(reader.pull))
-        offer.nbytes += confirm.nbytes
-        offer.released += 1
-        if not offer.keep:
-            offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + confirm.nbytes
-            if offer.destinations and link.peer:
-                offer.read_by.add(link.peer.incarnation)
-                _revoke_served(ctx, offer)
-        if offer.contenders or not _is_released(offer):
-            _leave(ctx, reader, ReaderTrigger.CONFIRM)
-            _reconsider_contenders(ctx, offer)
-        else:
-            _drop(ctx, reader, ReaderTrigger.CONFIRM)
-        _end_if_released(ctx, offer)
 
 
 def _sender(ctx: EngineContext, link: Link, number: int, trigger: ReaderTrigger) -> Reader | None:
@@ -308,34 +397,165 @@ def _sender(ctx: EngineContext, link: Link, number: int, trigger: ReaderTrigger)
     return reader
 
 
-def _checked_plan(offer: Offer, portion: Portion) -> plan.CopyPlan:
-    part = plan.Slice(portion.layers, portion.head, portion.heads, portion.start, portion.end)
-    if portion.position >= len(offer.extents) or not plan.covers(offer.extents[portion.position], part):
-        raise ProtocolError("a fetch of tokens that were not granted")
-    return plan.plan_for(offer.extents[portion.position], part, portion.grain, portion.axes)
+def _checked_plan(offer: Offer, p: Portion) -> plan.CopyPlan:
+    if p.position < len(offer.extents):
+        extent = offer.extents[p.position]
+        if checked := plan.plan_within(extent, p.views, p.head, p.heads, p.start, p.end, p.grain, p.axes):
+            return checked
+    raise ProtocolError("a fetch of tokens that were not granted")
+
+
+def _note_send(ctx: EngineContext, offer: Offer, reader: Reader | None, job: int) -> None:
+    ctx.core.jobs[job], offer.sends[job] = offer, reader
+    if reader:
+        ctx.advance(reader, ReaderTrigger.FETCH)
+        reader.sends.append(job)
+
+
+# Turns. The board hands them out, and the core says when one has failed or is given back.
+
+
+def _turn(ctx: EngineContext, offer: Offer, number: int) -> Turn:
+    turn = offer.turns.get(number)
+    if turn is None:
+        turn = offer.turns[number] = Turn(ctx.core.new_number(), number)
+    return turn
+
+
+def _take(ctx: EngineContext, offer: Offer, news: Found | Committed) -> Turn:
+    turn = _turn(ctx, offer, news.turn)
+    if turn.state is TurnState.VACANT:
+        ctx.advance(turn, TurnTrigger.TAKE)
+    turn.ranks = news.ranks
+    turn.taken.add(news.rank)
+    return turn
+
+
+def _count_in(ctx: EngineContext, offer: Offer, link: Link | None, commit: Committed) -> None:
+    turn = _take(ctx, offer, commit)
+    turn.committed[commit.rank] = link.address if link else ""
+    if link:
+        offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + commit.nbytes
+        if link.peer and offer.kind == "push":
+            offer.read_by.add(link.peer.incarnation)
+            _revoke_served(ctx, offer)
+    if len(turn.committed) == turn.ranks:
+        ctx.advance(turn, TurnTrigger.COMPLETE)
+        offer.done += 1
+        if offer.failures.pop(turn.id, None):
+            offer.failed -= 1
+
+
+def _fail_turn(ctx: EngineContext, offer: Offer, turn: Turn, trigger: OfferTrigger, result: Result) -> None:
+    ctx.advance(turn, TurnTrigger.FAIL)
+    offer.failures[turn.id] = result
+    offer.failed += 1
+    _end_if_settled(ctx, offer, trigger)
+    if offer.state in OPEN:
+        ctx.emit(CloseTurn(offer.id, turn.number, reopens=False))
+        _clear(ctx, offer, turn, _for_others(result))
+        _admit_contenders(ctx, offer)  # Its other ranks are to hear of this.
+        _end_if_settled(ctx, offer, trigger)
+
+
+def _give_back(ctx: EngineContext, offer: Offer, turn: Turn) -> None:
+    ctx.advance(turn, TurnTrigger.GIVE_BACK)
+    ctx.emit(CloseTurn(offer.id, turn.number, reopens=True))
+    _clear(ctx, offer, turn, _GIVEN_BACK)
+    turn.generation += 1
+    turn.taken, turn.committed = set(), {}
+    offer.given_back += 1
+    if offer.lease_ends_at != NEVER:
+        offer.lease_ends_at = ctx.now + offer.lease
+    _reopen(ctx, offer)
+
+
+def _clear(ctx: EngineContext, offer: Offer, turn: Turn, result: Result) -> None:
+    for reader in [reader for reader in offer.readers if reader.turn is turn]:
+        _tell_ended(ctx, reader.link, reader.want.pull, result)
+        _leave(ctx, reader, ReaderTrigger.DISMISS)
+        _uninvite(ctx, offer, reader.link)
+
+
+def _reopen(ctx: EngineContext, offer: Offer) -> None:
+    """A place has come free."""
+    if all(turn.state is TurnState.VACANT for turn in offer.turns.values()):
+        offer.granted_at = NEVER
+        offer.peer = offer.peer if offer.destinations else ""
+    _admit_contenders(ctx, offer)
+
+
+def _forfeit(
+    ctx: EngineContext,
+    offer: Offer,
+    trigger: OfferTrigger,
+    result: Result,
+    *,
+    rank: int = 0,
+    ranks: int = 1,
+    receiver: int,
+) -> None:
+    """A receiver will not come. Only the board knows which of several turns is its own."""
+    if offer.receivers == 1:
+        _end_for_peer(ctx, offer, trigger, result)
+    else:
+        offer.forfeits.append(result)
+        ctx.emit(Forfeit(offer.id, rank, ranks, receiver))
+
+
+def on_forfeited(ctx: EngineContext, event: Forfeited) -> None:
+    offer = ctx.core.operations.get(event.offer)
+    if isinstance(offer, Offer) and offer.state in OPEN:
+        result = offer.forfeits.pop(0)
+        if event.turn is not None and (turn := _turn(ctx, offer, event.turn)).state is not TurnState.FAILED:
+            _fail_turn(ctx, offer, turn, OfferTrigger.READER_FAILED, result)
 
 
 def _is_released(offer: Offer) -> bool:
-    return offer.released == offer.ranks and all(link.state in UP for link in offer.destinations)
+    return 0 < offer.receivers == offer.done and all(link.state in UP for link in offer.destinations)
 
 
-def _end_if_released(ctx: EngineContext, offer: Offer) -> None:
+def _end_if_settled(
+    ctx: EngineContext, offer: Offer, trigger: OfferTrigger = OfferTrigger.READER_FAILED
+) -> None:
+    if offer.state not in OPEN:
+        return
     if _is_released(offer):
-        result = _left_out(offer) if offer.destinations else SUCCESS
         offer.peer = next((link.address for link in offer.destinations), offer.peer)
-        end(ctx, offer, OfferTrigger.RELEASED, result)
+        ctx.advance(offer, OfferTrigger.RELEASED)
+        _wind_up(ctx, offer, _left_out(offer) if offer.destinations and not offer.given_back else SUCCESS)
+        _report_if_stopped(ctx, offer)
+    elif offer.failures:
+        # A destination that is lost has no known size, and so no turn. Then the push ends with the last one.
+        has_nobody_left = offer.kind == "push" and not (
+            offer.destinations or offer.readers or offer.given_back
+        )
+        if has_nobody_left or offer.done + offer.failed == offer.receivers:
+            _end_for_peer(ctx, offer, trigger, next(iter(offer.failures.values())))
 
 
 # Readers fail, or leave.
 
 
-def on_withdraw(ctx: EngineContext, link: Link, withdraw: Withdraw) -> None:
-    if reader := _sender(ctx, link, withdraw.pull, ReaderTrigger.LEAVE):
-        if withdraw.was_granted or reader.state not in GRANTED:
-            fail_reader(ctx, reader, _result_from(link, withdraw))
+def on_pull_failed(ctx: EngineContext, link: Link, message: PullFailed) -> None:
+    if reader := _sender(ctx, link, message.pull, ReaderTrigger.LEAVE):
+        want, result = reader.want, _result_from(link, message)
+        if message.was_granted or reader.state is not ReaderState.READING:
+            fail_reader(ctx, reader, result)
         else:
-            _give_grace(ctx, ctx.core.offers[reader.key], reader.rank, _result_from(link, withdraw))
+            _give_grace(ctx, ctx.core.offers[want.key], result, want.rank, want.ranks, want.receiver)
             _make_way(ctx, reader)
+
+
+def on_give_back(ctx: EngineContext, link: Link, message: GiveBack) -> None:
+    if reader := _sender(ctx, link, message.pull, ReaderTrigger.LEAVE):
+        if reader.turn:
+            offer = ctx.core.offers[reader.want.key]
+            _leave(ctx, reader, ReaderTrigger.LEAVE)
+            _uninvite(ctx, offer, link)
+            _give_back(ctx, offer, reader.turn)
+        else:
+            _remove(ctx, reader, ReaderTrigger.LEAVE)
 
 
 def on_retract(ctx: EngineContext, link: Link, retract: Retract) -> None:
@@ -348,112 +568,146 @@ def on_abandon(ctx: EngineContext, link: Link, abandon: Abandon) -> None:
     offer = ctx.core.offers.get(abandon.key)
     if offer is None or offer.state not in OPEN or offer.began_at > ctx.now - abandon.ago:
         return
-    if not offer.ranks or (abandon.rank < offer.ranks and abandon.rank not in offer.claimed):
-        _give_grace(ctx, offer, abandon.rank, _result_from(link, abandon))
+    only = offer.turns.get(0) if offer.receivers == 1 else None
+    if not (only and only.taken) or (abandon.rank < only.ranks and abandon.rank not in only.taken):
+        _give_grace(ctx, offer, _result_from(link, abandon), abandon.rank, abandon.ranks, abandon.receiver)
 
 
 def on_readers_failed(ctx: EngineContext, link: Link, message: GroupFailed) -> None:
-    """It touches only an offer that the sender has read, and that still waits for another rank."""
+    """It touches only a turn in which the sender has read, and that still waits for another rank to come."""
     offer = ctx.core.offers.get(message.key)
     if offer is None or offer.state not in OPEN:
         return
-    if link.address in offer.peer_bytes and len(offer.claimed) < offer.ranks:
-        _end_for_peer(ctx, offer, OfferTrigger.READER_FAILED, _result_from(link, message))
+    for turn in offer.turns.values():
+        is_waiting = turn.state is TurnState.TAKEN and len(turn.taken) < turn.ranks
+        if is_waiting and link.address in turn.committed.values():
+            if message.spares_offers:
+                _give_back(ctx, offer, turn)
+            else:
+                _fail_turn(ctx, offer, turn, OfferTrigger.READER_FAILED, _result_from(link, message))
+            return
 
 
 def on_data_lost(ctx: EngineContext, link: Link) -> None:
     """Readers that have no grant will ask again, and an offer granted to them here would be lost."""
-    for reader in [reader for reader in link.readers.values() if reader.state not in GRANTED]:
-        _leave(ctx, reader, ReaderTrigger.LEAVE)
+    ctx.emit(Serve(link.id, serves=False))
+    for reader in [reader for reader in link.readers.values() if reader.state is not ReaderState.READING]:
+        _remove(ctx, reader, ReaderTrigger.LEAVE)
 
 
 def fail_reader(ctx: EngineContext, reader: Reader, result: Result) -> None:
-    """One reader's failure ends the offer for all, unless it is kept or the reader had no grant."""
-    if reader.state in GRANTED and not (offer := ctx.core.offers[reader.key]).keep:
-        _drop(ctx, reader, ReaderTrigger.LEAVE)
-        _end_for_peer(
-            ctx, offer, OfferTrigger.READER_FAILED, attrs.evolve(result, reader=reader.link.address)
-        )
+    """One reader's failure is that of its server's turn, if it has one."""
+    if reader.turn:
+        offer = ctx.core.offers[reader.want.key]
+        if offer.receivers == 1:
+            _drop(ctx, reader, ReaderTrigger.LEAVE)
+        else:
+            _leave(ctx, reader, ReaderTrigger.LEAVE)
+            _uninvite(ctx, offer, reader.link)
+        result = Result(result.status, result.cause, reader.link.address)
+        _fail_turn(ctx, offer, reader.turn, OfferTrigger.READER_FAILED, result)
     else:
-        _leave(ctx, reader, ReaderTrigger.LEAVE)
+        _remove(ctx, reader, ReaderTrigger.LEAVE)
 
 
-def _give_grace(ctx: EngineContext, offer: Offer, rank: int, result: Result) -> None:
+def _give_grace(
+    ctx: EngineContext, offer: Offer, result: Result, rank: int, ranks: int, receiver: int
+) -> None:
     """A pull that had no grant may have failed before this offer was made, and no clock could tell.
 
-    If so the offer is a retry, and that rank is about to ask again. Otherwise the failure ends it.
+    If so the offer is a retry, and that rank is about to ask again. Otherwise the failure uses up its turn.
     """
-    if not offer.keep:
-        offer.graces.setdefault(rank, (ctx.now + limits.GRACE_SECONDS, result))
+    is_new = not any((grace.result.reader, grace.rank) == (result.reader, rank) for grace in offer.graces)
+    if offer.receivers and is_new and len(offer.graces) < limits.MAX_GROUP_RANKS:
+        offer.graces.append(Grace(ctx.now + limits.GRACE_SECONDS, result, rank, ranks, receiver))
         ctx.core.timers.set(offer, offer.due_at)
+
+
+def _is_retried(offer: Offer, grace: Grace, reader: Reader) -> bool:
+    """With one turn, whoever takes that rank's place is the retry. With several, only the same engine."""
+    if offer.receivers == 1:
+        return grace.rank == reader.want.rank or grace.rank >= reader.want.ranks
+    return grace.rank == reader.want.rank and grace.result.reader in ("", reader.link.address)
 
 
 def _make_way(ctx: EngineContext, reader: Reader) -> None:
     """It has read nothing, so its place can go to another."""
-    offer = ctx.core.offers.get(reader.key)
-    if offer and reader.state in GRANTED and not offer.keep:
-        offer.claimed.remove(reader.rank)
-        if not offer.claimed:
-            offer.ranks, offer.granted_at = 0, NEVER
-            offer.peer = offer.peer if offer.kind == "push" else ""
-    _leave(ctx, reader, ReaderTrigger.LEAVE)
-    if offer:
-        _reconsider_contenders(ctx, offer)
+    _remove(ctx, reader, ReaderTrigger.LEAVE)
+    if turn := reader.turn:
+        turn.taken.discard(reader.want.rank)
+        if not turn.taken:
+            ctx.advance(turn, TurnTrigger.VACATE)
+        _reopen(ctx, ctx.core.offers[reader.want.key])
 
 
 def _turn_away(ctx: EngineContext, reader: Reader, result: Result) -> None:
-    """Fail one reader, and leave the rest as it is."""
-    _tell_ended(ctx, reader.link, reader.pull, result)
-    _leave(ctx, reader, ReaderTrigger.DISMISS)
+    """Fail one reader that has no turn, and leave the rest as it is."""
+    _remove(ctx, reader, ReaderTrigger.DISMISS)
+    _tell_ended(ctx, reader.link, reader.want.pull, result)
 
 
-def _dismiss_all(ctx: EngineContext, holder: Offer | Key, result: Result) -> None:
-    for reader in list(holder.readers):
-        _tell_ended(ctx, reader.link, reader.pull, _for_others(result))
-        _drop(ctx, reader, ReaderTrigger.DISMISS)
+def _remove(ctx: EngineContext, reader: Reader, trigger: ReaderTrigger) -> None:
+    """From the board too, which may have just admitted a contender."""
+    if reader.state is not ReaderState.WAITING:
+        ctx.emit(Dismiss(reader.link.id, reader.want.pull))
+    _leave(ctx, reader, trigger)
 
 
 def _leave(ctx: EngineContext, reader: Reader, trigger: ReaderTrigger) -> None:
     """Drop a reader from an offer or a key that goes on without it."""
-    holder = _drop(ctx, reader, trigger)
+    was, holder = reader.state, _drop(ctx, reader, trigger)
     if isinstance(holder, Key):
-        if not holder.readers:
+        if not holder.readers and holder.state is KeyState.AWAITED:
             _forget(ctx, holder, KeyTrigger.UNATTENDED)
-        return
-    if holder.lease_ends_at != NEVER:
-        holder.lease_ends_at = max(holder.lease_ends_at, reader.link.heard_at + ctx.core.settings.lease)
-    if not holder.readers and holder.state is OfferState.SERVING:
-        ctx.advance(holder, OfferTrigger.UNATTENDED)
+    elif was is ReaderState.READING:
+        if holder.lease_ends_at != NEVER:
+            holder.lease_ends_at = max(holder.lease_ends_at, reader.link.heard_at + holder.lease)
+        if not holder.readers and holder.state is OfferState.SERVING:
+            ctx.advance(holder, OfferTrigger.UNATTENDED)
 
 
 def _drop(ctx: EngineContext, reader: Reader, trigger: ReaderTrigger) -> Offer | Key:
-    core = ctx.core
-    holder = core.keys[reader.key] if reader.state is ReaderState.WAITING else core.offers[reader.key]
+    core, link, key = ctx.core, reader.link, reader.want.key
+    holder = core.keys[key] if reader.state is ReaderState.WAITING else core.offers[key]
+    is_contending = reader.state is ReaderState.CONTENDING
     ctx.advance(reader, trigger)
-    del reader.link.readers[reader.pull], holder.readers[reader]
-    if isinstance(holder, Offer):
-        holder.contenders.pop(reader, None)
+    del (
+        (core.offers[key].contenders if is_contending else holder.readers)[reader],
+        link.readers[reader.want.pull],
+    )
+    if not link.readers:
+        link.shortest_lease = NEVER
     core.readers -= 1
-    ctx.release(reader.link)
+    ctx.release(link)
     for job in reader.sends:
         ctx.emit(Stop(job))
     return holder
 
 
+def _dismiss_all(ctx: EngineContext, readers: Iterable[Reader], result: Result) -> None:
+    for reader in list(readers):
+        _tell_ended(ctx, reader.link, reader.want.pull, _for_others(result))
+        _drop(ctx, reader, ReaderTrigger.DISMISS)
+
+
 def _tell_ended(ctx: EngineContext, link: Link, pull: int, result: Result) -> None:
-    ctx.send(link, Ended(pull, result.status, result.cause))
+    ctx.send(link, Ended(pull, result.status, result.cause, result.spares_offers))
 
 
-def _result_from(link: Link, message: Withdraw | Reject | Abandon | GroupFailed) -> Result:
+def _result_from(link: Link, message: PullFailed | Reject | Abandon | GroupFailed) -> Result:
     """To the source, a reader that ran out of time is one that gave up."""
     status = Status.CANCELLED if message.status is Status.TIMEOUT else message.status
     return Result(status, f"at the receiver, {reasons.printable(message.cause)}", link.address)
 
 
+def _declined_by(address: str) -> Result:
+    return Result(Status.DECLINED, "at the receiver, its caller declined it", address)
+
+
 def _for_others(result: Result) -> Result:
     if result.reader:
         return Result(result.status, f"the reader at {result.reader} ended the offer ({result.cause})")
-    return result
+    return Result(result.status, result.cause)
 
 
 # A push's destinations.
@@ -462,33 +716,37 @@ def _for_others(result: Result) -> Result:
 def on_reject(ctx: EngineContext, link: Link, reject: Reject) -> None:
     offer = ctx.core.offers.get(reject.key)
     if offer and link in offer.destinations and not offer.keep:
-        _end_for_peer(ctx, offer, OfferTrigger.REJECT, _result_from(link, reject))
+        _lose_destination(ctx, offer, link, OfferTrigger.REJECT, _result_from(link, reject))
 
 
 def on_destination_up(ctx: EngineContext, offer: Offer) -> None:
     """Only now is it known whether a reader that came by another link was this destination."""
     if offer.read_by:
         _revoke_served(ctx, offer)
-        _end_if_released(ctx, offer)
+        _end_if_settled(ctx, offer)
 
 
 def on_destination_lost(ctx: EngineContext, offer: Offer, link: Link, result: Result) -> None:
     if _is_shared(offer):
         _leave_destination(ctx, offer, link)
     else:
-        _end_for_peer(ctx, offer, OfferTrigger.LINK_LOST, attrs.evolve(result, reader=link.address))
+        _lose_destination(ctx, offer, link, OfferTrigger.LINK_LOST, result)
 
 
 def movable(link: Link) -> list[Offer]:
     """The pushes that this peer has not asked for."""
-    asked_for = {reader.key for reader in link.readers.values()}
+    asked_for = {reader.want.key for reader in link.readers.values()}
     return [offer for offer in link.pushes.values() if offer.key not in asked_for and not _is_shared(offer)]
 
 
 def move(ctx: EngineContext, offer: Offer, old: Link, new: Link) -> None:
+    identity = offer.destinations[old]
+    if routes.is_stale(identity, new):
+        on_destination_lost(ctx, offer, old, reasons.STALE_IDENTITY)
+        return
     _revoke(ctx, offer, old, failed=False)
     offer.moves += 1
-    _invite(ctx, offer, new)
+    _invite(ctx, offer, new, identity)
     on_destination_up(ctx, offer)
 
 
@@ -497,20 +755,45 @@ def _is_shared(offer: Offer) -> bool:
     return offer.keep and offer.granted_at != NEVER
 
 
-def _invite_all(ctx: EngineContext, offer: Offer, addresses: tuple[str, ...]) -> None:
+def _invite_all(
+    ctx: EngineContext, offer: Offer, addresses: tuple[str, ...], declined: Iterable[str]
+) -> None:
     links, unreached = routes.reach_all(ctx, addresses)
-    for link in links:
-        _invite(ctx, offer, link)
+    for link, identity in links:
+        if link.address not in declined:
+            _invite(ctx, offer, link, identity)
     if unreached:
-        offer.peer, result = unreached
-        end(ctx, offer, OfferTrigger.LINK_LOST, result)
+        address, result = unreached
+        _count_loss(ctx, offer, offer.id, OfferTrigger.LINK_LOST, attrs.evolve(result, reader=address))
 
 
-def _invite(ctx: EngineContext, offer: Offer, link: Link) -> None:
-    offer.destinations[link] = None
+def _invite(ctx: EngineContext, offer: Offer, link: Link, identity: str) -> None:
+    offer.destinations[link] = identity
     link.pushes[offer.id] = offer
     rank, ranks = rank_among_all(offer.extents[0].cache.layout)
     ctx.send(link, Invite(offer.key, rank, ranks, offer.moves), offer.id)
+
+
+def _lose_destination(
+    ctx: EngineContext, offer: Offer, link: Link, trigger: OfferTrigger, result: Result
+) -> None:
+    if offer.receivers > 1:
+        _revoke(ctx, offer, link, failed=False)
+    _count_loss(ctx, offer, link.id, trigger, attrs.evolve(result, reader=link.address))
+
+
+def _count_loss(ctx: EngineContext, offer: Offer, number: int, trigger: OfferTrigger, result: Result) -> None:
+    if offer.receivers > 1:
+        offer.failures[number] = result
+        _end_if_settled(ctx, offer, trigger)
+    else:
+        _end_for_peer(ctx, offer, trigger, result)
+
+
+def _uninvite(ctx: EngineContext, offer: Offer, link: Link) -> None:
+    """That engine has had its turn."""
+    for destination in [each for each in offer.destinations if each is link or each.leads_to_same(link)]:
+        _revoke(ctx, offer, destination, failed=False)
 
 
 def _revoke_served(ctx: EngineContext, offer: Offer) -> None:
@@ -534,54 +817,68 @@ def _leave_destination(ctx: EngineContext, offer: Offer, destination: Link) -> N
 
 
 def _left_out(offer: Offer) -> Result:
-    reader = next(iter(offer.peer_bytes), None) or next(each.link.address for each in offer.readers)
-    return Result(
-        Status.INVALID,
-        f"the server of {reader} has taken the push, which is for one server unless it has keep=True",
-    )
+    taker = f"the server of {next(iter(offer.peer_bytes), 'another engine')}"
+    if offer.receivers > 1:
+        return Result(Status.INVALID, f"{offer.receivers} other servers have taken the push, and used it up")
+    limit = "one server unless it has more receivers or keep=True"
+    return Result(Status.INVALID, f"{taker} has taken the push, which is for {limit}")
 
 
 # Ending.
 
 
 def end(ctx: EngineContext, offer: Offer, trigger: OfferTrigger, result: Result) -> None:
-    """The first result is the one reported, once no send is running."""
+    """The first result is the one reported, once the offer is off the board and no send is running."""
     was = offer.state
     ctx.advance(offer, trigger)
-    if was is OfferState.STOPPING:
-        return
-    offer.result = result
-    ctx.core.timers.clear(offer)
-    extents.drop_fences(ctx, offer)
-    _dismiss_all(ctx, offer, result)
-    for link in list(offer.destinations):
-        _revoke(ctx, offer, link, failed=result.status is not Status.OK)
+    if was in OPEN:
+        ctx.emit(Unpublish(offer.id))
+        offer.unserved = {link.peer.incarnation if link.peer else "" for link in offer.destinations}
+        _wind_up(ctx, offer, result)
+
+
+def on_unpublished(ctx: EngineContext, event: Unpublished) -> None:
+    """The board has settled the race: if the last commit came first, the offer has succeeded after all."""
+    offer = cast(Offer, ctx.core.operations[event.offer])
+    ctx.advance(offer, OfferTrigger.UNPUBLISHED)
+    if 0 < offer.receivers == offer.done and offer.unserved <= offer.read_by:
+        offer.result = SUCCESS
     _report_if_stopped(ctx, offer)
 
 
 def on_due(ctx: EngineContext, offer: Offer) -> None:
-    lease = ctx.core.settings.lease
     if offer.lease_ends_at != NEVER:
-        renewals = (reader.link.heard_at + lease for reader in offer.readers)
+        renewals = (reader.link.heard_at + offer.lease for reader in offer.readers)
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
-    _reconsider_contenders(ctx, offer)
     if offer.graces and ctx.now >= offer.due_at:
-        _, result = next(iter(offer.graces.values()))
-        _end_for_peer(ctx, offer, OfferTrigger.GRACE_OUT, result)
+        grace = offer.graces.pop(0)
+        place = {"rank": grace.rank, "ranks": grace.ranks, "receiver": grace.receiver}
+        _forfeit(ctx, offer, OfferTrigger.GRACE_OUT, grace.result, **place)
     elif ctx.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
         cause = f"{_lacking(offer)} within its timeout of {reasons.seconds(offer.deadline - offer.began_at)}"
         _time_out(ctx, offer, OfferTrigger.DEADLINE, Result(Status.TIMEOUT, cause))
     elif ctx.now >= offer.lease_ends_at:
         lapse = "its reader fell silent" if offer.readers else _lacking(offer)
-        cause = f"its lease of {reasons.seconds(lease)} ran out, as {lapse}"
+        cause = f"its lease of {reasons.seconds(offer.lease)} ran out, as {lapse}"
         _time_out(ctx, offer, OfferTrigger.LEASE_OUT, Result(Status.EXPIRED, cause))
-    else:
+    if offer.state in OPEN:
         ctx.core.timers.set(offer, offer.due_at)
+
+
+def _wind_up(ctx: EngineContext, offer: Offer, result: Result) -> None:
+    offer.result = result
+    ctx.core.timers.clear(offer)
+    if offer.held:
+        extents.drop_fences(ctx, offer)
+    if offer.readers or offer.contenders:
+        _dismiss_all(ctx, [*offer.readers, *offer.contenders], _TAKEN if result is SUCCESS else result)
+    for link in list(offer.destinations):
+        _revoke(ctx, offer, link, failed=result is not SUCCESS)
 
 
 def _end_for_peer(ctx: EngineContext, offer: Offer, trigger: OfferTrigger, result: Result) -> None:
     if offer.state in OPEN:
-        offer.peer = result.reader
+        offer.peer = result.reader or offer.peer
     end(ctx, offer, trigger, result)
 
 
@@ -600,33 +897,38 @@ def _lacking(offer: Offer) -> str:
         return "it was not cancelled"
     if offer.readers:
         return "its reader did not finish"
-    if offer.released:
-        return f"only {offer.released} of {offer.ranks} ranks pulled that key"
+    for turn in offer.turns.values():
+        if turn.state is TurnState.TAKEN:
+            return f"only {len(turn.committed)} of {turn.ranks} ranks pulled that key"
+    if offer.done:
+        return f"only {offer.done} of {offer.receivers} receivers pulled that key"
     return "nobody expected that key" if offer.kind == "push" else "nobody pulled that key"
 
 
 def _report_if_stopped(ctx: EngineContext, offer: Offer) -> None:
     if offer.state is not OfferState.STOPPING or offer.sends:
         return
+    for turn in offer.turns.values():
+        ctx.advance(turn, TurnTrigger.OFFER_ENDED)
     ctx.advance(offer, OfferTrigger.STOPPED)
     del ctx.core.offers[offer.key]
-    ok = offer.result.status is Status.OK
+    result = next(iter(offer.failures.values())) if offer.failures else offer.result
+    ok, peer = result.status is Status.OK, result.reader or offer.peer
     granted_at = min(offer.granted_at, ctx.now)
-    readers = len(offer.peer_bytes) if ok else 1
     outcome = Outcome(
         key=offer.key,
         kind=offer.kind,
-        status=offer.result.status,
-        reason=reasons.sentence(offer.kind, offer.key, offer.peer, offer.result, readers),
-        peer=offer.peer,
+        status=result.status,
+        reason=reasons.sentence(offer.kind, offer.key, peer, result, len(offer.peer_bytes) if ok else 1),
+        peer=peer,
         aux=offer.aux,
-        ranges=tuple((extent.start, extent.stop) for extent in extents.declared(offer)),
+        ranges=tuple([(extent.start, extent.stop) for extent in extents.declared(offer)]),
         nbytes=offer.nbytes,
         waiting=granted_at - offer.began_at,
         copying=ctx.now - granted_at,
     )
     ctx.report(offer.id, outcome, offer.peer_bytes)
-    if not ok:
+    if offer.result.status is not Status.OK:
         duration = max(ctx.core.settings.lease, limits.MEMORY_OF_A_FAILURE_SECONDS)
         _remember(ctx, _key(ctx, offer.key), KeyTrigger.OFFER_FAILED, offer.result, duration)
 
@@ -639,19 +941,25 @@ def on_refuse_called(ctx: EngineContext, call: RefuseCalled) -> None:
         end(ctx, offer, OfferTrigger.REFUSE, _REFUSED)
     elif (key := _key(ctx, call.key)).state is KeyState.DECLINED:
         ctx.advance(key, KeyTrigger.REFUSE)
+        _dismiss_all(ctx, key.readers, _REFUSED)
     else:
         _remember(ctx, key, KeyTrigger.REFUSE, _REFUSED, ctx.core.settings.lease)
 
 
 def on_decline(ctx: EngineContext, link: Link, decline: Decline) -> None:
-    result = Result(Status.DECLINED, "at the receiver, its caller declined it", link.address)
-    offer = ctx.core.offers.get(decline.key)
+    result, offer = _declined_by(link.address), ctx.core.offers.get(decline.key)
     if offer and offer.keep:
-        for reader in [reader for reader in offer.readers if reader.link is link]:
-            _turn_away(ctx, reader, result)
+        _turn_all_away(
+            ctx, [each for each in (*offer.readers, *offer.contenders) if each.link is link], result
+        )
+    elif offer and offer.state not in OPEN:
+        ctx.advance(offer, OfferTrigger.DECLINE)
     elif offer:
-        _end_for_peer(ctx, offer, OfferTrigger.DECLINE, result)
+        _forfeit(ctx, offer, OfferTrigger.DECLINE, result, receiver=decline.receiver)
+        _uninvite(ctx, offer, link)
     elif not _was_declined_by_another(key := _key(ctx, decline.key), link):
+        if len(key.declines) < limits.MAX_RECEIVERS:
+            key.declines[link.address] = decline.receiver
         _remember(ctx, key, KeyTrigger.DECLINE, result, ctx.core.settings.lease)
 
 
@@ -659,17 +967,21 @@ def on_group_failed(ctx: EngineContext, name: str) -> None:
     """The offer that an early decline waits for will not be made, and the next is a retry."""
     key = ctx.core.keys.get(name)
     if key and key.state is KeyState.DECLINED:
-        _forget(ctx, key, KeyTrigger.FORGET)
+        on_key_due(ctx, key)
 
 
 def on_key_due(ctx: EngineContext, key: Key) -> None:
-    _forget(ctx, key, KeyTrigger.FORGET)
+    _forget(ctx, key, KeyTrigger.OUTLIVED if key.readers else KeyTrigger.FORGET)
 
 
 def on_drain(ctx: EngineContext) -> None:
     """No more will be offered, so readers that wait for that are told at once."""
-    for reader in [reader for key in ctx.core.keys.values() for reader in key.readers]:
-        _turn_away(ctx, reader, _CLOSING)
+    _turn_all_away(ctx, [reader for key in ctx.core.keys.values() for reader in key.readers], _CLOSING)
+
+
+def _turn_all_away(ctx: EngineContext, readers: Iterable[Reader], result: Result) -> None:
+    for reader in list(readers):
+        _turn_away(ctx, reader, result)
 
 
 def _key(ctx: EngineContext, name: str) -> Key:
@@ -680,8 +992,19 @@ def _key(ctx: EngineContext, name: str) -> Key:
     return key
 
 
+def _take_over(ctx: EngineContext, offer: Offer, key: Key) -> bool:
+    """The offer gets the key's readers. False if it was declined before it was made."""
+    is_declined = key.state is KeyState.DECLINED and offer.receivers == 1
+    _forget(ctx, key, KeyTrigger.OFFER)
+    for reader in key.readers:
+        _contend(ctx, offer, reader)
+    if is_declined:
+        _end_for_peer(ctx, offer, OfferTrigger.DECLINE, key.failure)
+    return not is_declined
+
+
 def _await_offer(ctx: EngineContext, reader: Reader) -> None:
-    key = _key(ctx, reader.key)
+    key = _key(ctx, reader.want.key)
     ctx.advance(key, KeyTrigger.WANT)
     ctx.advance(reader, ReaderTrigger.WAIT)
     key.readers[reader] = None
@@ -689,11 +1012,18 @@ def _await_offer(ctx: EngineContext, reader: Reader) -> None:
         _turn_away(ctx, reader, _CLOSING)
 
 
-def _known_failure(ctx: EngineContext, name: str) -> Result | None:
-    if stopping := ctx.core.offers.get(name):
-        return None if stopping.result.status is Status.OK else stopping.result
-    key = ctx.core.remembered.get(name)
-    return key.failure if key else None
+def _known_failure(ctx: EngineContext, link: Link, want: Want) -> Result | None:
+    if ending := ctx.core.offers.get(want.key):
+        return None if ending.result.status is Status.OK else ending.result
+    key = ctx.core.remembered.get(want.key)
+    return key.failure if key and _concerns(key, link, want) else None
+
+
+def _concerns(key: Key, link: Link, want: Want) -> bool:
+    """An early decline speaks for its own server alone, as the offer may prove to have several receivers."""
+    if key.state is not KeyState.DECLINED or link.address in key.declines:
+        return True
+    return bool(want.receiver) and want.receiver in key.declines.values()
 
 
 def _was_declined_by_another(key: Key, link: Link) -> bool:
@@ -705,17 +1035,20 @@ def _was_declined_by_another(key: Key, link: Link) -> bool:
 def _remember(ctx: EngineContext, key: Key, trigger: KeyTrigger, failure: Result, duration: float) -> None:
     ctx.advance(key, trigger)
     key.failure = failure
-    _dismiss_all(ctx, key, failure)
+    _dismiss_all(ctx, [each for each in key.readers if _concerns(key, each.link, each.want)], failure)
     remembered = ctx.core.remembered
     remembered.pop(key.name, None)
     remembered[key.name] = key
     ctx.core.timers.set(key, ctx.now + duration)
     if len(remembered) > limits.MAX_REMEMBERED_KEYS:
-        _forget(ctx, next(iter(remembered.values())), KeyTrigger.FORGET)
+        on_key_due(ctx, next(iter(remembered.values())))
 
 
 def _forget(ctx: EngineContext, key: Key, trigger: KeyTrigger) -> None:
     ctx.advance(key, trigger)
-    del ctx.core.keys[key.name]
     ctx.core.remembered.pop(key.name, None)
     ctx.core.timers.clear(key)
+    if key.state is KeyState.FORGOTTEN:
+        del ctx.core.keys[key.name]
+    else:
+        key.declines = {}

@@ -20,26 +20,27 @@ from fsmkv.entities.messages import (
     Fetch,
     Follow,
     Forget,
+    GiveBack,
     Grant,
     GrantedExtent,
     Invite,
     Portion,
     ProtocolError,
+    PullFailed,
     Reject,
     Retract,
     Revoke,
     Want,
-    Withdraw,
 )
-from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status
+from fsmkv.entities.outcome import SUCCESS, Offered, Outcome, Result, Status
 from fsmkv.entities.records import Claim, Invitation, Link, Pull, PullSource
 from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent
-from fsmkv.layout.layout import rank_among_all
-from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, highest_block
+from fsmkv.layout.layout import head_bytes, rank_among_all
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, appended, highest_block
 from fsmkv.machines.link import COMING_UP, LinkState
 from fsmkv.machines.pull import (
     PULL,
@@ -65,7 +66,8 @@ def on_pull_called(ctx: EngineContext, call: PullCalled) -> None:
     if call.key in core.pulls:
         raise Error(f"key {call.key!r} is still open: its {core.pulls[call.key].kind} has no outcome yet")
     timeout = core.settings.timeout if call.timeout is None else call.timeout
-    pull = Pull(call.operation, call.key, call.kind, call.extents, ctx.now, timeout)
+    receiver = _receiver(ctx, call) if call.group else 0
+    pull = Pull(call.operation, call.key, call.kind, call.extents, ctx.now, timeout, call.waits, receiver)
     pull.gaps = [[plan.all_of(target.cache.layout)] for target in call.extents]
     core.operations[pull.id] = core.pulls[pull.key] = pull
     extents.begin(ctx, pull, call.fence)
@@ -101,22 +103,33 @@ def on_decline_called(ctx: EngineContext, call: DeclineCalled) -> None:
     link = routes.reach(ctx, call.source)
     if isinstance(link, Result):
         raise Error(f"source {call.source} cannot be told: {link.cause}")
-    ctx.send(link, Decline(call.key))
+    ctx.send(link, Decline(call.key, _name_of(call.group)))
+
+
+def _receiver(ctx: EngineContext, call: PullCalled) -> int:
+    """A group that is only a part of its server cannot speak for it."""
+    _, ranks = rank_among_all(call.extents[0].cache.layout)
+    return _name_of(call.group) if ctx.core.groups[call.group].size == ranks else 0
+
+
+def _name_of(group: str) -> int:
+    return 1 + int(group[:15], 16) if group else 0
 
 
 def _ask_all(ctx: EngineContext, pull: Pull, addresses: tuple[str, ...]) -> None:
     pull.source_count = len(addresses)
     links, unreached = routes.reach_all(ctx, addresses)
-    for place, link in enumerate(links):
-        _add_source(ctx, pull, place, link)
+    for place, (link, identity) in enumerate(links):
+        _add_source(ctx, pull, place, link, identity)
     if unreached:
         pull.peer, result = unreached
         fail(ctx, pull, PullTrigger.LINK_LOST, result)
 
 
-def _add_source(ctx: EngineContext, pull: Pull, place: int, link: Link) -> None:
+def _add_source(ctx: EngineContext, pull: Pull, place: int, link: Link, identity: str = "") -> None:
     ctx.advance(pull, PullTrigger.ASK)
-    source = pull.sources[place] = PullSource(ctx.core.new_number(), pull, link, pull.source_count == 1)
+    source = PullSource(ctx.core.new_number(), pull, link, pull.source_count == 1, identity)
+    pull.sources[place] = source
     pull.peer = pull.peer or link.address
     _ask(ctx, source)
 
@@ -126,7 +139,8 @@ def _ask(ctx: EngineContext, source: PullSource) -> None:
     ctx.advance(source, SourceTrigger.AWAIT_LINK if link.state in COMING_UP else SourceTrigger.ASK)
     link.sources[pull.id] = source
     rank, ranks = rank_among_all(pull.extents[0].cache.layout)
-    ctx.send(link, Want(pull.id, pull.key, rank, ranks, source.follows, source.moves), pull.id)
+    want = Want(pull.id, pull.key, rank, ranks, source.follows, source.moves, pull.receiver, pull.waits)
+    ctx.send(link, want, pull.id)
 
 
 def _start_the_clock(ctx: EngineContext, pull: Pull) -> None:
@@ -164,6 +178,9 @@ def retract(ctx: EngineContext, link: Link) -> None:
 
 
 def move(ctx: EngineContext, source: PullSource, link: Link) -> None:
+    if routes.is_stale(source.identity, link):
+        fail(ctx, source.pull, PullTrigger.LINK_LOST, reasons.STALE_IDENTITY, source)
+        return
     ctx.advance(source, SourceTrigger.MOVE)
     _leave_link(ctx, source)
     source.link = link
@@ -197,13 +214,29 @@ def on_grant(ctx: EngineContext, link: Link, grant: Grant) -> None:
         pull, before = source.pull, source.extents
         if not before and link.state is LinkState.FAILING:
             return  # nothing could be read here
-        source.extents, source.aux = _granted_extents(link, before, grant), grant.aux
+        source.extents = _granted_extents(link, before, grant)
         ctx.advance_for_peer(pull, PullTrigger.GRANT)
+        source.aux = grant.aux if grant.final or not before else source.aux
+        pull.granted += not before
+        if pull.granted == pull.source_count:
+            speaker = source if pull.source_count == 1 else max(pull.sources.values(), key=_precedence)
+            pull.offered, pull.aux = speaker.extents, speaker.aux
         if before:
             _check_and_copy(ctx, pull, [source])
         else:
             ctx.advance(source, SourceTrigger.GRANT)
             _match(ctx, source)
+
+
+def _precedence(source: PullSource) -> tuple[int, bool, int]:
+    """The last stage's first rank that has an `aux` speaks for all, so that every receiver gets the same."""
+    layout = source.extents[0].cache.layout
+    return layout.pp_rank, bool(source.aux), -layout.tp_rank
+
+
+def offered(pull: Pull) -> Offered | None:
+    ranges = tuple((extent.start, extent.stop if extent.final else extent.end) for extent in pull.offered)
+    return Offered(ranges, pull.aux) if ranges else None
 
 
 def _addressee(ctx: EngineContext, link: Link, number: int, trigger: PullTrigger) -> PullSource | None:
@@ -238,7 +271,9 @@ def _granted_extent(link: Link, known_blocks: bytes, granted: GrantedExtent, fin
         raise ProtocolError("a list of blocks that ends part-way through one")
     if highest_block(granted.blocks) >= cache.blocks:
         raise ProtocolError(f"a block outside its cache of {cache.blocks:,}")
-    extent = Extent(cache, known_blocks + granted.blocks, granted.start, granted.end, final, granted.marks)
+    extent = Extent(
+        cache, appended(known_blocks, granted.blocks), granted.start, granted.end, final, granted.marks
+    )
     if not final and len(granted.marks) not in (0, len(cache.layout.own_layers)):
         raise ProtocolError("marks that do not match its layers")
     usable = extent.usable()
@@ -256,7 +291,6 @@ def _match(ctx: EngineContext, source: PullSource) -> None:
     for position in range(len(pull.extents)):
         if pull.source_count == 1 or _is_first_choice(source, position):
             _claim(source, position)
-    pull.granted += 1
     if pull.granted < pull.source_count or not any(pull.gaps):
         _check_and_copy(ctx, pull, [source])
     elif result := _claim_the_rest(pull):
@@ -298,9 +332,11 @@ def on_send_needed(ctx: EngineContext, event: SendNeeded) -> None:
 
 def on_job_ended(ctx: EngineContext, source: PullSource, event: JobEnded) -> None:
     pull = source.pull
-    del source.jobs[event.job]
+    portions = source.jobs.pop(event.job)
     pull.jobs -= 1
-    if event.failure is not None and pull.state is PullState.COPYING:
+    if event.failure is None:
+        _count_bytes(source, portions)
+    elif pull.state is PullState.COPYING:
         status = Status.FAILED if event.is_local else Status.PEER_LOST
         fail(ctx, pull, PullTrigger.COPY_FAILED, Result(status, f"the copy broke: {event.failure}"), source)
     if not source.jobs:
@@ -313,6 +349,14 @@ def on_job_ended(ctx: EngineContext, source: PullSource, event: JobEnded) -> Non
     elif pull.state in _CAN_COPY:
         _copy_from(ctx, source)
         _confirm_if_copied(ctx, pull)
+
+
+def _count_bytes(source: PullSource, portions: tuple[Portion, ...]) -> None:
+    for portion in portions:
+        cells = len(portion.views) * portion.heads * (portion.end - portion.start)
+        nbytes = cells * head_bytes(source.extents[portion.position].cache.layout)
+        source.nbytes += nbytes
+        source.pull.nbytes += nbytes
 
 
 def _check_and_copy(ctx: EngineContext, pull: Pull, changed: Iterable[PullSource]) -> None:
@@ -371,7 +415,7 @@ def _next_batch(source: PullSource) -> _Batch:
             break
         for part in slices:
             read, write = plan.plans_for(granted, target, part)
-            span = part.layers, part.head, part.heads, part.start, part.end
+            span = read.views, read.head, read.heads, read.start, read.end
             batch.append((Portion(claim.position, *span, read.grain, read.axes), read, write))
         claim.copied = goal
     return batch
@@ -419,7 +463,7 @@ def _confirm_if_copied(ctx: EngineContext, pull: Pull) -> None:
     pull.phase_began_at = ctx.now
     for source in pull.sources.values():
         ctx.advance(source, SourceTrigger.CONFIRM)
-        ctx.send(source.link, Confirm(pull.id, _payload_bytes(source)))
+        ctx.send(source.link, Confirm(pull.id, source.nbytes))
 
 
 def _ends_differ(pull: Pull) -> Result | None:
@@ -453,7 +497,7 @@ def fail(
     culprit_knows = trigger in (PullTrigger.OFFER_ENDED, PullTrigger.LINK_LOST)
     for source in _unconfirmed(pull):
         if not (source is culprit and culprit_knows):
-            _withdraw(ctx, source, culprit)
+            _tell_source(ctx, source, culprit)
         _advance(ctx, source, SourceTrigger.PULL_FAILED)
         for job in source.jobs:
             ctx.emit(Stop(job))
@@ -461,9 +505,17 @@ def fail(
         _report(ctx, pull)
 
 
+def withdraw(ctx: EngineContext, pull: Pull, result: Result) -> None:
+    if pull.state in _PAST_COPYING:
+        ctx.advance(pull, PullTrigger.WITHDRAW)
+    else:
+        fail(ctx, pull, PullTrigger.WITHDRAW, result)
+
+
 def on_ended(ctx: EngineContext, link: Link, message: Ended) -> None:
     if source := _addressee(ctx, link, message.pull, PullTrigger.OFFER_ENDED):
-        result = Result(message.status, f"at the source, {reasons.printable(message.cause)}")
+        cause = f"at the source, {reasons.printable(message.cause)}"
+        result = Result(message.status, cause, spares_offers=message.spares_offers)
         fail(ctx, source.pull, PullTrigger.OFFER_ENDED, result, source)
 
 
@@ -513,15 +565,21 @@ def _is_written(source: PullSource) -> bool:
     return bool(source.extents) and source.extents[0].final
 
 
-def _withdraw(ctx: EngineContext, source: PullSource, culprit: PullSource | None) -> None:
+def _tell_source(ctx: EngineContext, source: PullSource, culprit: PullSource | None) -> None:
     pull, link, status, cause = source.pull, source.link, source.pull.result.status, source.pull.result.cause
     if culprit and culprit is not source:
         cause = f"the pull from {culprit.link.address} failed: {cause}"
-    if source.state in (SourceState.LINKING, SourceState.RETRACTED):
-        rank, _ = rank_among_all(pull.extents[0].cache.layout)
-        ctx.send(link, Abandon(pull.key, rank, reasons.without_decline(status), cause))
+    has_asked = source.state not in (SourceState.LINKING, SourceState.RETRACTED)
+    if pull.result.spares_offers:
+        if has_asked:
+            ctx.send(link, GiveBack(pull.id))
+    elif has_asked:
+        ctx.send(link, PullFailed(pull.id, status, cause, bool(source.extents)))
     else:
-        ctx.send(link, Withdraw(pull.id, status, cause, bool(source.extents)))
+        rank, ranks = rank_among_all(pull.extents[0].cache.layout)
+        ctx.send(
+            link, Abandon(pull.key, rank, reasons.without_decline(status), cause, 0.0, ranks, pull.receiver)
+        )
 
 
 def _unconfirmed(pull: Pull) -> list[PullSource]:
@@ -556,9 +614,9 @@ def _report(ctx: EngineContext, pull: Pull) -> None:
         status=pull.result.status,
         reason=reasons.sentence(pull.kind, pull.key, pull.peer, pull.result, len(peer_bytes)),
         peer=pull.peer,
-        aux=_aux(pull) if ok else b"",
+        aux=pull.aux if ok else b"",
         ranges=_ranges(pull) if ok else extents.asked(extents.declared(pull)),
-        nbytes=sum(peer_bytes.values()),
+        nbytes=pull.nbytes if ok else 0,
         waiting=max(0.0, ctx.now - pull.began_at - pull.copying - pull.confirming),
         copying=pull.copying,
         confirming=pull.confirming,
@@ -575,30 +633,11 @@ def _ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
     return tuple(found)
 
 
-def _payload_bytes(source: PullSource) -> int:
-    total = 0
-    for claim in source.claims:
-        target = source.pull.extents[claim.position]
-        total += (_end_of(source, claim) - target.start) * plan.token_bytes(claim.share, target.cache.layout)
-    return total
-
-
 def _bytes_by_peer(pull: Pull) -> dict[str, int]:
     found: dict[str, int] = {}
     for source in pull.sources.values():
-        found[source.link.address] = found.get(source.link.address, 0) + _payload_bytes(source)
+        found[source.link.address] = found.get(source.link.address, 0) + source.nbytes
     return found
-
-
-def _aux(pull: Pull) -> bytes:
-    """That of the last stage's first rank that has any, so that every receiver gets the same."""
-
-    def precedence(source: PullSource) -> tuple[int, bool, int]:
-        layout = source.extents[0].cache.layout
-        return layout.pp_rank, bool(source.aux), -layout.tp_rank
-
-    first, *others = pull.sources.values()
-    return (max(first, *others, key=precedence) if others else first).aux
 
 
 # Invitations: each rank's push sends one, before the expect or after.

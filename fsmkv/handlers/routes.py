@@ -19,9 +19,12 @@ from fsmkv.machines.link import CLIENT_LINK, COMING_UP, LinkState, LinkTrigger
 
 
 def reach(ctx: EngineContext, address: str, *, at_once: bool = True) -> Link | Result:
-    """A link on which new work may start, though it may not be up yet; or why there can be none."""
+    """A link on which new work may start, though it may not be up yet; or why there can be none.
+
+    Only a dial can show that an identity is stale. A link to another engine there may be the stale one.
+    """
     core = ctx.core
-    link = core.routes.get(address)
+    link = core.routes.get(address) or next(filter(takes_work, reversed(links_of(core, address))), None)
     if link is not None and link.is_suspect and not is_full(core):
         leave(ctx, link)  # the peer may have lost its end, which the heartbeat is slow to show
     if link is not None and takes_work(link):
@@ -32,19 +35,25 @@ def reach(ctx: EngineContext, address: str, *, at_once: bool = True) -> Link | R
         return link
     if is_full(core) and not (link and link.state is LinkState.FAILING):
         return Result(Status.LIMIT, f"this engine has its limit of {core.settings.max_links} links")
-    link = core.routes[address] = open_link(ctx, address, at_once=at_once)
+    link = core.routes[address] = open_link(ctx, without_incarnation(address), at_once=at_once)
+    link.identity = if_identity(address)
     return link
 
 
-def reach_all(ctx: EngineContext, addresses: tuple[str, ...]) -> tuple[list[Link], tuple[str, Result] | None]:
-    """The links, and an address that can have none. The rest are reached even so, to hear of the failure."""
+def reach_all(
+    ctx: EngineContext, addresses: tuple[str, ...]
+) -> tuple[list[tuple[Link, str]], tuple[str, Result] | None]:
+    """Each link with its identity, if it was given one; and an address that can have no link.
+
+    The rest are reached even so, to hear of the failure.
+    """
     links, unreached = [], None
     for address in addresses:
         found = reach(ctx, address)
         if isinstance(found, Link):
-            links.append(found)
+            links.append((found, if_identity(address)))
         elif unreached is None:
-            unreached = address, found
+            unreached = without_incarnation(address), found
     return links, unreached
 
 
@@ -91,6 +100,27 @@ def is_full(core: Core) -> bool:
     return len(core.peers) + core.links_coming_up >= core.settings.max_links
 
 
+# An identity is an address, a slash, and the incarnation of one run of an engine.
+
+
+def if_identity(address: str) -> str:
+    return address if "/" in address else ""
+
+
+def without_incarnation(address: str) -> str:
+    return address.partition("/")[0]
+
+
+def links_of(core: Core, identity: str) -> Sequence[Link]:
+    """Those that are up."""
+    return core.peers.get(identity.partition("/")[2], ())
+
+
+def is_stale(identity: str, link: Link) -> bool:
+    """Whether the link has been found to lead to another engine."""
+    return bool(identity and link.peer and link.peer.incarnation != identity.partition("/")[2])
+
+
 # A peer may have several addresses: the one that it gives out, and any name for it.
 
 
@@ -105,13 +135,15 @@ def links_to(
     known_as: dict[str, list[Link]] = {}
     for link in among:
         made_to.setdefault(link.address, []).append(link)
+        if link.identity:
+            made_to.setdefault(link.identity, []).append(link)
         for name in _names(link):
             for spelling in name, *numeric.get(name, ()):
                 known_as.setdefault(spelling, []).append(link)
     found = {}
     for address in addresses:
         spellings = address, *numeric.get(address, ())
-        links = made_to.get(address, [])
+        links = [*made_to.get(address, ()), *links_of(core, address)]
         if not any_is_up(links):
             links = links + [link for each in spellings for link in known_as.get(each, ())]
         found[address] = list(dict.fromkeys(each for link in links for each in _with_siblings(core, link)))
@@ -125,7 +157,7 @@ def any_is_up(links: Iterable[Link]) -> bool:
 
 def worth_looking_up(among: Iterable[Link], addresses: Iterable[str]) -> tuple[list[str], list[Link]]:
     """Those that could be another name for some link, and those links. No name changes a port."""
-    ports = {address: _port(address) for address in addresses}
+    ports = {address: _port(address) for address in addresses if not if_identity(address)}
     wanted = set(ports.values())
     links = [link for link in among if not wanted.isdisjoint(map(_port, _names(link)))]
     linked = {_port(name) for link in links for name in _names(link)}
@@ -167,12 +199,20 @@ def hurry_beats(ctx: EngineContext, link: Link) -> None:
         ctx.core.timers.set(link, soon)
 
 
+def ask_for_renewals(ctx: EngineContext, link: Link, lease: float) -> None:
+    """The peer paces its beats by the engine's lease, which would let a shorter one run out."""
+    if lease < _shorter_lease(ctx, link):
+        link.shortest_lease = lease
+        link.due_at = min(link.due_at, ctx.now + _beat_interval(ctx, link))
+        ctx.core.timers.set(link, link.due_at)
+
+
 def beat(ctx: EngineContext, link: Link) -> None:
     if _is_watched(ctx, link):
         link.pinged_at = min(link.pinged_at, ctx.now)
         ctx.send(link, Ping())
     else:
-        ctx.send(link, Beat())
+        ctx.send(link, Beat() if link.shortest_lease == NEVER else Ping())
     schedule_beat(ctx, link)
 
 
@@ -221,5 +261,4 @@ def _ping_interval(ctx: EngineContext, link: Link) -> float:
 
 
 def _shorter_lease(ctx: EngineContext, link: Link) -> float:
-    lease = ctx.core.settings.lease
-    return min(lease, link.peer.lease) if link.peer else lease
+    return min(ctx.core.settings.lease, link.shortest_lease, link.peer.lease if link.peer else NEVER)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
-from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, require_distinct
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, appended
 
 MAX_TOKEN = 1 << 48
 
@@ -103,9 +103,7 @@ class Extent(Struct, frozen=True):
         start = self.start if progress.start is None else progress.start
         if start != self.start and self.begun:
             raise Error(f"start={start} comes too late: an earlier ready() fixed it at {self.start}")
-        grown = replace(self, blocks=self.blocks + progress.blocks, start=start)
+        grown = replace(self, blocks=appended(self.blocks, progress.blocks), start=start)
         if grown.block_count > MAX_LISTED_BLOCKS:
             raise Error(f"blocks would grow to {grown.block_count:,}; the limit is {MAX_LISTED_BLOCKS:,}")
-        if progress.blocks:
-            require_distinct("blocks", grown.blocks)
         return grown

@@ -5,7 +5,7 @@ import operator
 import reprlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,27 +74,49 @@ def pack_blocks(name: str, blocks: Any, pool_size: int, earlier: int = 0) -> byt
     return bytes(packed)
 
 
+def appended(packed: bytes, more: bytes) -> bytes:
+    """`packed + more`, at a cost that does not grow with `packed`.
+
+    A long list is a view of the start of a larger array. Only the longest view may grow there, so none
+    changes.
+    """
+    size = len(packed) + len(more)
+    if size <= _SHORT_LIST * BLOCK_ID_BYTES or not (packed and more):
+        return packed + more if packed and more else packed or more
+    array = getattr(packed, "obj", None)
+    if not (isinstance(array, _GrowingArray) and array.used == len(packed) and size <= len(array)):
+        array = _GrowingArray(2 * size)
+        array[: len(packed)] = packed
+    array[len(packed) : size], array.used = more, size
+    return cast(bytes, memoryview(array)[:size].toreadonly())
+
+
+class _GrowingArray(bytearray):
+    used = 0
+
+
 def unpack_blocks(packed: bytes) -> NDArray[np.uint32]:
     return np.frombuffer(packed, BLOCK_ID)
 
 
+def block_ids(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // BLOCK_ID_BYTES}I", packed)
+
+
 def highest_block(packed: bytes) -> int:
-    ids = _unpack_if_short(packed)
-    return int(unpack_blocks(packed).max()) if ids is None else max(ids, default=0)
+    if len(packed) > _SHORT_LIST * BLOCK_ID_BYTES:
+        return int(unpack_blocks(packed).max())
+    return max(block_ids(packed)) if packed else 0
 
 
 def require_distinct(name: str, packed: bytes) -> None:
-    if (short := _unpack_if_short(packed)) is not None and len(set(short)) == len(short):
+    count = len(packed) // BLOCK_ID_BYTES
+    if count < 2 or (count <= _SHORT_LIST and len(set(block_ids(packed))) == count):
         return
     ids = np.sort(unpack_blocks(packed))
     repeats = ids[1:] == ids[:-1]
     if repeats.any():
         raise Error(f"{name} lists block {ids[repeats.argmax()]} twice")
-
-
-def _unpack_if_short(packed: bytes) -> tuple[int, ...] | None:
-    count = len(packed) // BLOCK_ID_BYTES
-    return struct.unpack(f"<{count}I", packed) if count <= _SHORT_LIST else None
 
 
 def _is_a_short_list(blocks: Any) -> bool:

@@ -146,28 +146,36 @@ def slices_between(share: Share, copied: tuple[int, ...], goal: tuple[int, ...])
     return [Slice(tuple(layers), share.head, share.heads, *span) for span, layers in layers_by_range.items()]
 
 
-def covers(source: Extent, part: Slice) -> bool:
-    """Whether all of a slice is in the source, and written."""
-    layout, heads = source.cache.layout, source.cache.layout.own_heads
-    if not (part.heads > 0 and part.head in heads and part.head + part.heads - 1 in heads):
-        return False
-    if not (source.start <= part.start < part.end and 0 < len(part.layers) <= len(layout.own_layers)):
-        return False
-    if part.layers == layout.own_layers:
-        return part.end <= min(source.usable())
-    written = _usable_by_layer(source)
-    return all(part.end <= written.get(layer, 0) for layer in part.layers)
+def plan_within(
+    source: Extent,
+    views: tuple[int, ...],
+    head: int,
+    heads: int,
+    start: int,
+    end: int,
+    grain: int,
+    axes: Axes,
+) -> CopyPlan | None:
+    """The plan with these fields and the source's own blocks, if all of it is in the source, and written."""
+    written = source.usable()
+    if not (0 < len(views) <= len(written) and max(views) < len(written) and source.start <= start < end):
+        return None
+    if head + heads > len(source.cache.layout.own_heads) or any(end > written[view] for view in views):
+        return None
+    return CopyPlan(source.cache.id, views, _blocks(source, start, end), head, heads, start, end, grain, axes)
 
 
 def plan_for(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
     layout = extent.cache.layout
-    origin = extent.start // layout.block_tokens
-    first = part.start // layout.block_tokens - origin
-    last = (part.end - 1) // layout.block_tokens - origin
-    views = _views(layout.own_layers, part.layers)
-    blocks = extent.blocks[first * BLOCK_ID_BYTES : (last + 1) * BLOCK_ID_BYTES]
+    views, blocks = _views(layout.own_layers, part.layers), _blocks(extent, part.start, part.end)
     head = part.head - layout.own_heads[0]
     return CopyPlan(extent.cache.id, views, blocks, head, part.heads, part.start, part.end, grain, axes)
+
+
+def _blocks(extent: Extent, start: int, end: int) -> bytes:
+    size = extent.cache.layout.block_tokens
+    first, last = start // size - extent.start // size, (end - 1) // size - extent.start // size
+    return bytes(extent.blocks[first * BLOCK_ID_BYTES : (last + 1) * BLOCK_ID_BYTES])
 
 
 def plans_for(source: Extent, target: Extent, part: Slice) -> tuple[CopyPlan, CopyPlan]:

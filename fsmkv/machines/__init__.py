@@ -6,7 +6,7 @@ from fsmkv.machines.copy import COPY
 from fsmkv.machines.daemon import DEVICE_LOCK, LIVENESS, MAILBOX
 from fsmkv.machines.group import GROUP_REQUEST, MEMBER, TALLY
 from fsmkv.machines.link import CLIENT_LINK, LINK_REQUEST, SERVER_LINK
-from fsmkv.machines.offer import KEY, OFFER, READER
+from fsmkv.machines.offer import KEY, OFFER, READER, TURN
 from fsmkv.machines.pull import INVITATION, PULL, PULL_SOURCE
 from fsmkv.machines.shutdown import SHUTDOWN
 from fsmkv.machines.signals import LAYER_SIGNAL
@@ -15,7 +15,7 @@ from fsmkv.machines.table import Table
 # An engine's.
 TABLES: tuple[Table[Any, Any], ...] = (
     *(LINK_REQUEST, CLIENT_LINK, SERVER_LINK),
-    *(OFFER, READER, KEY),
+    *(OFFER, TURN, READER, KEY),
     *(PULL, PULL_SOURCE, INVITATION),
     COPY,
     *(GROUP_REQUEST, TALLY, MEMBER),

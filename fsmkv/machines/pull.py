@@ -33,6 +33,7 @@ class PullTrigger(StrEnum):
     FENCE_FAILED = auto()
     MISMATCH = auto()
     CANCEL = auto()
+    WITHDRAW = auto()
     DEADLINE = auto()
     OFFER_ENDED = auto()
     LINK_LOST = auto()
@@ -60,6 +61,7 @@ PULL = Table(
         (PT.FENCE_FAILED, [PS.EXPECTING, PS.ASKING, PS.MATCHED], PS.ENDED),
         (PT.MISMATCH, [PS.ASKING, PS.MATCHED], PS.ENDED),
         (PT.CANCEL, [PS.EXPECTING, *_AT_REST], PS.ENDED),
+        (PT.WITHDRAW, [PS.EXPECTING, PS.ASKING, PS.MATCHED], PS.ENDED),
         (PT.DEADLINE, [PS.EXPECTING, *_AT_REST], PS.ENDED),
         (PT.OFFER_ENDED, _AT_REST, PS.ENDED),
         (PT.LINK_LOST, [PS.NEW, *_AT_REST], PS.ENDED),
@@ -68,6 +70,7 @@ PULL = Table(
         (PT.FENCE_FAILED, [PS.COPYING], PS.DRAINING),
         (PT.MISMATCH, [PS.COPYING], PS.DRAINING),
         (PT.CANCEL, [PS.COPYING], PS.DRAINING),
+        (PT.WITHDRAW, [PS.COPYING], PS.DRAINING),
         (PT.DEADLINE, [PS.COPYING], PS.DRAINING),
         (PT.OFFER_ENDED, [PS.COPYING], PS.DRAINING),
         (PT.LINK_LOST, [PS.COPYING], PS.DRAINING),
@@ -75,6 +78,7 @@ PULL = Table(
         # Late and repeated events.
         (PT.READY, [PS.DRAINING], STAY),
         (PT.CANCEL, [PS.DRAINING], STAY),
+        (PT.WITHDRAW, [PS.CONFIRMING, PS.DRAINING], STAY),  # It may have used the offer up.
         (PT.LINK_LOST, [PS.DRAINING], STAY),
         (PT.GRANT, [PS.DRAINING, PS.ENDED], STAY),
         (PT.OFFER_ENDED, [PS.DRAINING, PS.ENDED], STAY),

@@ -1,8 +1,8 @@
 """The C extension: copy loops, socket scatter/gather and atomics, off the GIL. `_native.pyi` describes it."""
 
 from fsmkv.native._native import (
-    DESCRIPTORS_A_LOOK,
     RING_BYTES,
+    Board,
     CudaEventWaiter,
     HeartbeatMonitor,
     HeartbeatSender,
@@ -24,11 +24,12 @@ from fsmkv.native._native import (
     read_process,
     remote_layers,
     spin_until,
+    uninterrupted,
 )
 
 __all__ = [
-    "DESCRIPTORS_A_LOOK",
     "RING_BYTES",
+    "Board",
     "CudaEventWaiter",
     "HeartbeatMonitor",
     "HeartbeatSender",
@@ -50,4 +51,5 @@ __all__ = [
     "read_process",
     "remote_layers",
     "spin_until",
+    "uninterrupted",
 ]

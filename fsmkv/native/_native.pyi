@@ -6,7 +6,6 @@ _Plan: TypeAlias = tuple[
     HostLayers, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]
 ]
 
-DESCRIPTORS_A_LOOK: int
 RING_BYTES: int
 _Result = TypeVar("_Result")
 
@@ -43,13 +42,67 @@ class SignalWriter:
     def close(self) -> None:
         """Nothing is delivered after this, though callbacks may still run."""
 
+def uninterrupted(function: Callable[..., _Result], /, *arguments: object) -> _Result:
+    """Make the call. Signals that come meanwhile are handled after it, and their exceptions raised then."""
+
 @final
 class Mutex:
-    """A lock that is held for the length of one call, and that no exception can leak."""
+    """A lock that is held for the length of one uninterrupted call, and that no exception can leak."""
 
+    def __new__(cls, error: type[Exception], message: str, /) -> Mutex:
+        """`run` raises that on a thread which already holds it."""
     def run(self, function: Callable[..., _Result], /, *arguments: object) -> _Result: ...
-    def run_if_free(self, function: Callable[..., object], /, *arguments: object) -> object: ...
     def is_mine(self) -> bool: ...
+
+@final
+class Board:
+    """An engine's control connections and published offers, and a thread that answers peers from those.
+
+    Most methods carry out the effect of the same name. What it has answered, and each message that it has
+    not, waits in order for `take`. The workers' descriptor says so, at once or after `patience` seconds.
+    """
+
+    def __new__(
+        cls,
+        workers: Workers,
+        caches: dict[int, HostLayers],
+        /,
+        seed: int,
+        patience: float,
+        max_readers: int,
+        max_message_bytes: int,
+        max_backlog_bytes: int,
+        max_unheard_bytes: int,
+        stall_seconds: float,
+    ) -> Board:
+        """A cache must stay in `caches` while it is on offer or being sent. Close this before the workers."""
+    @property
+    def has_news(self) -> bool: ...
+    def take(self) -> list[tuple[int, tuple[Any, ...]]]:
+        """Each notice's kind, as in `channels.h`, and its fields."""
+    def announce(self) -> None:
+        """Leave the news to whoever watches the descriptor."""
+    def catch_up(self) -> None:
+        """Read what has arrived, without waiting for the thread to."""
+    def connect(self, link: int, socket: int, stream: int, /) -> None:
+        """The socket stays the caller's to close. `stream` is the link's among the workers', or -1."""
+    def disconnect(self, link: int, /) -> bytes:
+        """Returns what is still to be sent, unless that is very much."""
+    def put(self, link: int, message: bytes, /) -> None:
+        """The message leaves by the next `flush`. Neither blocks."""
+    def flush(self, link: int, /) -> None: ...
+    def serve(self, link: int, serves: bool, /) -> None: ...
+    def publish(
+        self, offer: int, key: str, turns: int, sources: bytes, final: bool, aux: bytes, /
+    ) -> None: ...
+    def extend(self, offer: int, sources: bytes, final: bool, aux: bytes, /) -> None: ...
+    def admit(self, link: int, want: bytes, /) -> None: ...
+    def dismiss(self, link: int, pull: int, /) -> None: ...
+    def close_turn(self, offer: int, turn: int, reopens: bool, /) -> None: ...
+    def forfeit(self, offer: int, rank: int, ranks: int, receiver: int, /) -> None: ...
+    def unpublish(self, offer: int, /) -> None: ...
+    def close(self) -> None:
+        """No peer is answered after this. In a forked child it only closes the descriptors."""
 
 @final
 class OutcomeCell:
@@ -63,6 +116,8 @@ class OutcomeCell:
 class OutcomeQueue:
     """Outcomes that nobody has collected, and for which nobody waits. Each method is one indivisible step."""
 
+    def __new__(cls, poller: Poller = ..., /) -> OutcomeQueue:
+        """Whoever waits here attends to the poller's news meanwhile."""
     def __len__(self) -> int: ...
     def put(self, cell: OutcomeCell, outcome: object, /) -> tuple[Callable[[], object], ...]:
         """Returns the cell's claims."""
@@ -83,33 +138,27 @@ class OutcomeQueue:
 
 @final
 class Poller:
-    """What the progress thread waits for. Other threads use only `post`, `flush`, `join` and `lend_gil`."""
+    """What the progress thread waits for. Other threads use only `post`, `expect`, `catch_up` and `join`."""
 
-    def add(self, descriptor: int, /) -> None: ...
-    def remove(self, descriptor: int, /) -> None: ...
-    def wait(self, timeout: float, /) -> list[int]:
-        """The calls taken so far are finished. Wait for another, or for descriptors to be readable."""
-    def look(self) -> list[int]:
-        """Up to `DESCRIPTORS_A_LOOK` that are readable now, taking turns."""
-    def expect(self, spin: float, give_way: float, /) -> None:
-        """For so many seconds, waits spin before they sleep, and the process's copies give way to others."""
+    def __new__(cls, loop: int, /) -> Poller:
+        """That is the descriptor of the event loop's selector."""
+    def listen(self, board: Board, mutex: Mutex, on_news: Callable[[bool], object] | None, /) -> None:
+        """If callers may attend, they run `on_news` under the mutex, saying whether jobs may have ended."""
+    def ignore(self) -> None:
+        """Once this returns, no caller touches the board's or the workers' descriptors."""
+    def wait(self, timeout: float, /) -> tuple[bool, bool]:
+        """The calls taken so far are finished. Says whether the loop is ready, and whether there is news."""
+    def expect(self, soon: float, give_way: float, /) -> None:
+        """For so many seconds this thread spins before it sleeps, and the process's copies give way to it."""
     def take_calls(self) -> Sequence[tuple[Any, ...]]: ...
     def leave(self) -> bool:
         """Take no more calls. False, and no change, if some are still to be taken."""
     def post(self, *call: object) -> int:
         """Returns how many have been posted, or 0 after `leave`. It keeps the GIL."""
-    def flush(self) -> None:
-        """Wait until the calls posted so far are finished."""
+    def catch_up(self) -> None:
+        """Hear the news. Then let the thread finish its turn, unless that lately cost a switch interval."""
     def join(self) -> None:
         """Wait for `leave`."""
-    def lend_gil(self) -> None:
-        """Let the thread finish its calls and its turn, unless that lately cost a switch interval.
-
-        It makes no system call if the thread has nothing to do.
-        """
-    def receive(self, socket: int, /) -> bytes | None:
-        """Up to 64 KiB, or None if there is nothing yet. Like `send`, it keeps the GIL."""
-    def send(self, socket: int, data: bytes | bytearray, /) -> int: ...
     def close(self) -> None: ...
 
 @final
@@ -203,6 +252,8 @@ class Workers:
     def close_stream(self, stream: int, /) -> None:
         """Fail the stream's jobs, and return once no thread will touch its sockets again."""
     def stop(self, job: int, /) -> None: ...
+    def moved(self, job: int, /) -> int:
+        """The bytes so far of a job that is running, or else 0."""
     def finished(self) -> list[tuple[int, int]]:
         """The number and errno (or 0) of each job that has ended and each stream that has broken."""
     def fileno(self) -> int:

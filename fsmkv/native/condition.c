@@ -4,6 +4,7 @@
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 
 enum { MAX_DEFERRED_WAKE_UPS = 16 };
@@ -11,7 +12,6 @@ enum { MAX_DEFERRED_WAKE_UPS = 16 };
 /* A signal that another thread took, or that came just before the sleep, does not wake the main thread. */
 static const double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1;
 
-_Atomic unsigned waits_begun;
 double seconds_for_the_gil;
 
 static _Thread_local struct {
@@ -30,6 +30,7 @@ void send_wake_ups(void) {
 
 void condition_notify(Condition *condition) {
     condition->changes++;
+    if (condition->attendant) eventfd_write(condition->attendant - 1, 1);
     if (!condition->sleepers) return;
     if (deferred.is_on && deferred.count < MAX_DEFERRED_WAKE_UPS)
         deferred.words[deferred.count++] = (void *)&condition->changes;
@@ -37,15 +38,18 @@ void condition_notify(Condition *condition) {
         wake((void *)&condition->changes);
 }
 
+double seconds_to_sleep(double deadline) {
+    double left = deadline - monotonic_seconds();
+    return left > SECONDS_BETWEEN_SIGNAL_CHECKS && syscall(SYS_gettid) == getpid() ? SECONDS_BETWEEN_SIGNAL_CHECKS : left;
+}
+
 bool condition_wait(Condition *condition, double deadline) {
     uint32_t seen = condition->changes;
     if (PyErr_CheckSignals()) return false;
     condition->sleepers++;
     PyThreadState *thread = PyEval_SaveThread();
-    waits_begun++;
     send_wake_ups();
-    double left = deadline - monotonic_seconds();
-    if (left > SECONDS_BETWEEN_SIGNAL_CHECKS && syscall(SYS_gettid) == getpid()) left = SECONDS_BETWEEN_SIGNAL_CHECKS;
+    double left = seconds_to_sleep(deadline);
     if (left > 0) {
         struct timespec timeout = as_timespec(left);
         syscall(SYS_futex, &condition->changes, FUTEX_WAIT_PRIVATE, seen, &timeout, NULL, 0);

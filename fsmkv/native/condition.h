@@ -11,6 +11,7 @@ enum { A_LONG_WAIT_SECONDS = 3600 }; /* for a loop that has no deadline */
 typedef struct {
     _Atomic uint32_t changes;
     int sleepers;
+    int attendant; /* one more than the eventfd that wakes a sleeper who is in `ppoll`, or 0 */
 } Condition;
 
 /* Lets go of the GIL until a notification or the deadline, or less long. False if a signal's handler has raised. */
@@ -22,8 +23,10 @@ void condition_notify(Condition *condition);
 void defer_wake_ups(bool defers);
 void send_wake_ups(void);
 
-extern _Atomic unsigned waits_begun; /* in this process, each counted once it has let go of the GIL */
-extern double seconds_for_the_gil;   /* that the latest wait spent in getting it back */
+extern double seconds_for_the_gil; /* that the latest wait spent in getting it back */
+
+/* For how long this thread may sleep before it looks for signals again. */
+double seconds_to_sleep(double deadline);
 
 static inline struct timespec as_timespec(double seconds) {
     return (struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};

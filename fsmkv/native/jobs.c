@@ -4,6 +4,15 @@
 #include <signal.h>
 #include <sys/eventfd.h>
 
+Job *job_create(uint64_t number) {
+    Job *job = calloc(1, sizeof(Job));
+    if (!job) return NULL;
+    job->number = number;
+    list_init(&job->in_queue);
+    list_init(&job->in_stream);
+    return job;
+}
+
 /* The core's numbers are all odd. */
 static Job **slot_of(Jobs *jobs, uint64_t number) {
     Job **slot = &jobs->buckets[number / 2 % JOB_BUCKETS];

@@ -36,6 +36,8 @@ typedef struct {
     bool closing;
 } Jobs;
 
+Job *job_create(uint64_t number); /* NULL if there is no memory */
+
 /* All of these need the lock. */
 Job *jobs_find(Jobs *jobs, uint64_t number);
 void jobs_add(Jobs *jobs, Job *job);

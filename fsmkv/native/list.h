@@ -20,6 +20,15 @@ static inline void list_remove(List *node) {
     list_init(node);
 }
 
+/* `to` need not have been initialised. */
+static inline void list_move_all(List *to, List *from) {
+    list_init(to);
+    if (list_is_empty(from)) return;
+    *to = *from;
+    to->next->previous = to->previous->next = to;
+    list_init(from);
+}
+
 static inline void list_append(List *list, List *node) {
     node->previous = list->previous;
     node->next = list;

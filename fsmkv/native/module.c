@@ -1,9 +1,10 @@
 #include "baseline.h"
 #include "crc.h"
+#include "deferral.h"
 #include "guard.h"
 #include "workers.h"
 
-PyTypeObject *layers_type;
+PyTypeObject *layers_type, *mutex_type, *poller_type, *workers_type;
 
 /* The reference is never dropped: the types last as long as the process. */
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
@@ -31,6 +32,7 @@ static PyMethodDef functions[] = {
     {"read_process", read_process, METH_VARARGS, NULL},
     {"remote_layers", remote_layers, METH_VARARGS, NULL},
     {"spin_until", spin_until, METH_VARARGS, NULL},
+    {"uninterrupted", uninterrupted, METH_VARARGS, NULL},
     {0},
 };
 
@@ -40,14 +42,14 @@ PyMODINIT_FUNC PyInit__native(void) {
     crc_init();
     PyObject *module = PyModule_Create(&definition);
     if (module && !(PyModule_AddIntMacro(module, RING_BYTES) == 0 &&
-                    PyModule_AddIntMacro(module, DESCRIPTORS_A_LOOK) == 0 &&
+                    deferral_init() && (board_type = add_type(module, &board_spec)) &&
                     (layers_type = add_type(module, &layers_spec)) && add_type(module, &mapping_spec) &&
                     add_type(module, &waiter_spec) && add_type(module, &signal_writer_spec) &&
-                    add_type(module, &poller_spec) && add_type(module, &mutex_spec) &&
+                    (poller_type = add_type(module, &poller_spec)) && (mutex_type = add_type(module, &mutex_spec)) &&
                     (outcome_cell_type = add_type(module, &outcome_cell_spec)) &&
                     add_type(module, &outcome_queue_spec) &&
                     add_type(module, &heartbeat_sender_spec) && add_type(module, &heartbeat_monitor_spec) &&
-                    (words_type = add_type(module, &words_spec)) && add_type(module, &workers_spec)))
+                    (words_type = add_type(module, &words_spec)) && (workers_type = add_type(module, &workers_spec))))
         Py_CLEAR(module);
     return module;
 }

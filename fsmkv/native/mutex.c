@@ -1,42 +1,63 @@
-/* A lock that is held for the length of one call. It is taken and released in C, so no exception can leak it. */
-#include "glue.h"
+/* The lock over an engine's core. It is held for the length of one call, which no signal's handler interrupts. */
+#include "deferral.h"
 #include "clock.h"
 #include "condition.h"
+
+/* For which a newcomer lets those go first who were waiting, and have yet to get the GIL. */
+static const double RIGHT_OF_WAY_SECONDS = 0.01;
 
 typedef struct {
     PyObject_HEAD
     unsigned long owner; /* a thread, or 0 */
     Condition released;
+    PyObject *error, *message;
 } Mutex;
 
-static PyObject *mutex_run(PyObject *self, PyObject *arguments) {
-    Mutex *mutex = (Mutex *)self;
-    unsigned long thread = PyThread_get_thread_ident();
-    PyObject *function = PyTuple_GetItem(arguments, 0);
-    if (!function) return NULL;
-    if (mutex->owner == thread) return raise_value("this thread already holds the mutex");
+/* Handlers are deferred by now, so no wait here can fail, and none lasts longer than another thread's call. */
+static bool acquire(void *self) {
+    Mutex *mutex = self;
+    if (!mutex->owner && mutex->released.sleepers &&
+        !condition_wait(&mutex->released, monotonic_seconds() + RIGHT_OF_WAY_SECONDS))
+        return false;
     while (mutex->owner)
-        if (!condition_wait(&mutex->released, monotonic_seconds() + A_LONG_WAIT_SECONDS)) return NULL;
-    mutex->owner = thread;
-    PyObject *rest = PyTuple_GetSlice(arguments, 1, PyTuple_Size(arguments));
-    PyObject *result = rest ? PyObject_Call(function, rest, NULL) : NULL;
-    mutex->owner = 0;
-    condition_notify(&mutex->released);
-    Py_XDECREF(rest);
-    return result;
+        if (!condition_wait(&mutex->released, monotonic_seconds() + A_LONG_WAIT_SECONDS)) return false;
+    mutex->owner = PyThread_get_thread_ident();
+    return true;
 }
 
-static PyObject *mutex_run_if_free(PyObject *self, PyObject *arguments) {
-    return ((Mutex *)self)->owner ? Py_NewRef(Py_None) : mutex_run(self, arguments);
+static void release(void *self) {
+    ((Mutex *)self)->owner = 0;
+    condition_notify(&((Mutex *)self)->released);
+}
+
+bool mutex_is_held_here(PyObject *self) { return ((Mutex *)self)->owner == PyThread_get_thread_ident(); }
+
+PyObject *mutex_run(PyObject *self, PyObject *arguments) {
+    if (!mutex_is_held_here(self)) return call_uninterrupted(arguments, acquire, release, self);
+    PyErr_SetObject(((Mutex *)self)->error, ((Mutex *)self)->message);
+    return NULL;
 }
 
 static PyObject *mutex_is_mine(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return PyBool_FromLong(((Mutex *)self)->owner == PyThread_get_thread_ident());
+    return PyBool_FromLong(mutex_is_held_here(self));
+}
+
+static PyObject *mutex_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    PyObject *error, *message;
+    if (!PyArg_ParseTuple(arguments, "OU", &error, &message)) return NULL;
+    Mutex *mutex = (Mutex *)PyType_GenericAlloc(type, 0);
+    if (mutex) mutex->error = Py_NewRef(error), mutex->message = Py_NewRef(message);
+    return (PyObject *)mutex;
+}
+
+static void mutex_dealloc(PyObject *self) {
+    Py_DECREF(((Mutex *)self)->error);
+    Py_DECREF(((Mutex *)self)->message);
+    free_object(self);
 }
 
 static PyMethodDef methods[] = {
     {"run", mutex_run, METH_VARARGS, NULL},
-    {"run_if_free", mutex_run_if_free, METH_VARARGS, NULL},
     {"is_mine", mutex_is_mine, METH_NOARGS, NULL},
     {0},
 };
@@ -45,5 +66,5 @@ PyType_Spec mutex_spec = {
     .name = "fsmkv.native.Mutex",
     .basicsize = sizeof(Mutex),
     .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, free_object}, {Py_tp_methods, methods}, {0}},
+    .slots = (PyType_Slot[]){{Py_tp_new, mutex_new}, {Py_tp_dealloc, mutex_dealloc}, {Py_tp_methods, methods}, {0}},
 };

@@ -1,11 +1,11 @@
-/* Outcomes on their way from the progress thread to callers.
+/* Outcomes on their way to callers.
  *
  * It is C so that each method is one step: neither another thread nor a signal's handler sees one half done.
  * A method that waits runs the handlers before it collects anything. Every field needs the GIL. */
 #include "glue.h"
 #include "clock.h"
-#include "condition.h"
 #include "list.h"
+#include "poller.h"
 
 #include <sys/eventfd.h>
 
@@ -35,6 +35,7 @@ typedef struct {
     uint64_t arrivals;
     int readable; /* an eventfd, or -1 */
     bool is_closed;
+    PyObject *poller; /* or NULL */
 } Queue;
 
 PyTypeObject *outcome_cell_type;
@@ -104,7 +105,7 @@ static PyObject *queue_poll(PyObject *self, PyObject *arguments) {
     double deadline = monotonic_seconds() + timeout;
     while (queue->count < at_least && !queue->is_closed && monotonic_seconds() < deadline) {
         if (at_least < queue->wanted) queue->wanted = at_least;
-        if (!condition_wait(&queue->grown, deadline)) return NULL;
+        if (!attend_or_wait(queue->poller, &queue->grown, deadline)) return NULL;
     }
     PyObject *outcomes = PyList_New(0), *actions = PyList_New(0);
     for (; outcomes && actions && queue->count && at_most; at_most--) {
@@ -128,7 +129,7 @@ static PyObject *queue_wait(PyObject *self, PyObject *arguments) {
     bool is_interrupted = false;
     cell->waiters++;
     while (!is_interrupted && cell->state == OPEN && monotonic_seconds() < deadline)
-        is_interrupted = !condition_wait(&cell->filled, deadline);
+        is_interrupted = !attend_or_wait(((Queue *)self)->poller, &cell->filled, deadline);
     cell->waiters--;
     if (is_interrupted) {
         queue_unless_awaited((Queue *)self, cell);
@@ -177,9 +178,12 @@ static PyObject *queue_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 static Py_ssize_t queue_length(PyObject *self) { return ((Queue *)self)->count; }
 
-static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNUSED(keywords)) {
+static PyObject *queue_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    PyObject *poller = NULL;
+    if (!PyArg_ParseTuple(arguments, "|O!", poller_type, &poller)) return NULL;
     Queue *queue = (Queue *)PyType_GenericAlloc(type, 0);
     if (!queue) return NULL;
+    queue->poller = Py_XNewRef(poller);
     list_init(&queue->cells);
     queue->wanted = PY_SSIZE_T_MAX;
     queue->readable = -1;
@@ -190,6 +194,7 @@ static void queue_dealloc(PyObject *self) {
     Queue *queue = (Queue *)self;
     while (queue->count) collect(queue, cell_at(queue->cells.next));
     if (queue->readable >= 0) close(queue->readable);
+    Py_XDECREF(queue->poller);
     free_object(self);
 }
 

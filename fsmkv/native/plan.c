@@ -4,6 +4,8 @@
 #include <endian.h>
 #include <limits.h>
 
+static const char NO_MEMORY[] = "there is no memory", OUTSIDE_THE_HEADS[] = "the heads are outside the cache";
+
 static bool parse_views(Plan *plan, PyObject *views) {
     plan->view_count = (uint64_t)PyTuple_Size(views);
     if (plan->view_count == 0) return raise_value("a plan needs a view");
@@ -17,33 +19,31 @@ static bool parse_views(Plan *plan, PyObject *views) {
     return true;
 }
 
-static bool parse_blocks(Plan *plan, const char *packed, size_t size) {
-    uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
-    uint64_t count = (plan->end - 1) / block_tokens - plan->start / block_tokens + 1;
-    if (size % sizeof(uint32_t) || size / sizeof(uint32_t) != count)
-        return raise_value("the blocks do not match the tokens");
-    if (!(plan->blocks = malloc(size))) return PyErr_NoMemory();
-    memcpy(plan->blocks, packed, size);
-    for (uint64_t index = 0; index < count; index++) {
-        plan->blocks[index] = le32toh(plan->blocks[index]);
-        if (plan->blocks[index] >= plan->layers->shape[BLOCK_AXIS])
-            return raise_value("a block is outside the cache");
-    }
-    return true;
-}
-
-static bool parse_axes(Plan *plan, const int axes[SEGMENT_AXES]) {
+static const char *check_axes(Plan *plan, const int axes[SEGMENT_AXES]) {
     unsigned seen = 0;
     for (int index = 0; index < SEGMENT_AXES; index++) {
         if (axes[index] < 0 || axes[index] >= SEGMENT_AXES || seen & 1u << axes[index])
-            return raise_value("the axes are not an order of 0, 1, 2 and 3");
+            return "the axes are not an order of 0, 1, 2 and 3";
         seen |= 1u << axes[index];
         plan->axes[index] = KV_AXIS + axes[index];
     }
-    return true;
+    return NULL;
 }
 
-static bool measure(Plan *plan, uint64_t *side_bytes) {
+static const char *check_blocks(Plan *plan, const char *packed, size_t size) {
+    uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
+    uint64_t count = (plan->end - 1) / block_tokens - plan->start / block_tokens + 1;
+    if (size % sizeof(uint32_t) || size / sizeof(uint32_t) != count) return "the blocks do not match the tokens";
+    if (!(plan->blocks = malloc(size))) return NO_MEMORY;
+    memcpy(plan->blocks, packed, size);
+    for (uint64_t index = 0; index < count; index++) {
+        plan->blocks[index] = le32toh(plan->blocks[index]);
+        if (plan->blocks[index] >= plan->layers->shape[BLOCK_AXIS]) return "a block is outside the cache";
+    }
+    return NULL;
+}
+
+static const char *measure(Plan *plan, uint64_t *side_bytes) {
     const Layers *layers = plan->layers;
     uint64_t bytes;
     plan->offset = *side_bytes;
@@ -53,8 +53,16 @@ static bool measure(Plan *plan, uint64_t *side_bytes) {
         __builtin_mul_overflow(plan->token_bytes, plan->end - plan->start, &bytes) ||
         __builtin_mul_overflow(bytes, plan->view_count, &bytes) ||
         __builtin_add_overflow(*side_bytes, bytes, side_bytes))
-        return raise_value("the plans are too long");
-    return true;
+        return "the plans are too long";
+    return NULL;
+}
+
+const char *plan_complete(Plan *plan, const char *blocks, size_t size, const int axes[SEGMENT_AXES],
+                          uint64_t *side_bytes) {
+    if (plan->head + plan->heads > plan->layers->shape[HEAD_AXIS]) return OUTSIDE_THE_HEADS;
+    const char *problem = check_blocks(plan, blocks, size);
+    if (!problem) problem = check_axes(plan, axes);
+    return problem ? problem : measure(plan, side_bytes);
 }
 
 static bool parse_plan(Plan *plan, PyObject *fields, uint64_t *side_bytes) {
@@ -69,16 +77,16 @@ static bool parse_plan(Plan *plan, PyObject *fields, uint64_t *side_bytes) {
                           &axes[3]))
         return false;
     plan->layers = (Layers *)Py_NewRef(layers);
-    if (head < 0 || heads < 1 || (uint64_t)head + (uint64_t)heads > plan->layers->shape[HEAD_AXIS])
-        return raise_value("the heads are outside the cache");
+    if (head < 0 || heads < 1) return raise_value(OUTSIDE_THE_HEADS);
     if (start < 0 || end <= start || grain < 1) return raise_value("a plan needs tokens and a grain");
     plan->head = (uint64_t)head;
     plan->heads = (uint64_t)heads;
     plan->start = (uint64_t)start;
     plan->end = (uint64_t)end;
     plan->grain = (uint64_t)grain;
-    return parse_views(plan, views) && parse_blocks(plan, blocks, (size_t)blocks_size) &&
-           parse_axes(plan, axes) && measure(plan, side_bytes);
+    if (!parse_views(plan, views)) return false;
+    const char *problem = plan_complete(plan, blocks, (size_t)blocks_size, axes, side_bytes);
+    return !problem || (problem == NO_MEMORY ? PyErr_NoMemory() : raise_value(problem));
 }
 
 bool side_parse(Side *side, PyObject *plans) {
@@ -97,7 +105,7 @@ bool side_parse(Side *side, PyObject *plans) {
 
 void side_release(Side *side) {
     for (size_t index = 0; index < side->count; index++) {
-        Py_XDECREF((PyObject *)side->plans[index].layers);
+        if (!side->is_borrowed) Py_XDECREF((PyObject *)side->plans[index].layers);
         free(side->plans[index].views);
         free(side->plans[index].blocks);
     }

@@ -22,6 +22,7 @@ typedef struct {
     Plan *plans;
     size_t count;
     uint64_t bytes;
+    bool is_borrowed; /* it holds no reference to its layers, and so needs no GIL */
 } Side;
 
 typedef struct {
@@ -38,6 +39,11 @@ typedef struct {
 /* These two need the GIL. After `side_parse`, successful or not, call `side_release`. */
 bool side_parse(Side *side, PyObject *plans);
 void side_release(Side *side);
+
+/* Gives a plan its blocks and axes, and adds it to a side's length; or says what is wrong. It needs no GIL. The views
+ * must be in the cache, the other fields below 2^63, and the counts of heads and tokens and the grain above 0. */
+const char *plan_complete(Plan *plan, const char *blocks, size_t size, const int axes[SEGMENT_AXES],
+                          uint64_t *side_bytes);
 
 PyObject *list_pieces(PyObject *module, PyObject *arguments);
 

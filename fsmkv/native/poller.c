@@ -1,26 +1,23 @@
-/* What the progress thread waits for: its descriptors, and the calls that other threads post to it.
+/* What the progress thread waits for: its event loop, calls that are posted to it, and news from the board and the
+ * workers. A caller that is waiting for an outcome *attends* to the news in its place.
  *
- * Beside busy Python, each release of the GIL costs a switch interval. So a wait releases it once, and posting,
- * sending and receiving, which never block, keep it. The fields need the GIL unless they are atomic. */
-#include "glue.h"
+ * Beside busy Python, each release of the GIL costs a switch interval. So posting keeps it, and so does an attendant
+ * for the moment in which it expects an answer. The fields need the GIL unless they are atomic. */
+#include "poller.h"
+#include "board.h"
 #include "clock.h"
-#include "condition.h"
+#include "deferral.h"
 #include "yield_policy.h"
 
 #include <poll.h>
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
-enum { RECEIVE_BYTES = 64 << 10 };
-
-/* A yield that lasts this long gave the core to other work, which a sleeping thread would have preempted. */
-static const double CROWDED_YIELD_SECONDS = 0.001, CROWDED_FOR_SECONDS = 0.05;
-/* Whoever posts a call often waits next. To let it do so first is quicker than to sleep on the GIL. */
-static const double CALLER_GRACE_SECONDS = 50e-6;
 /* Lending the GIL is dear if a third thread takes it. After such a loan, none is made for many times as long. */
 static const double MAX_LOAN_SECONDS = 0.1, DEAR_GIL_SECONDS = 0.002, PAUSE_AFTER_A_DEAR_LOAN = 50;
+
+enum { WAKEUP = 1, LOOP = 2, NEWS = 4, KINDS = 3 }; /* of descriptor */
 
 /* What the progress thread is doing. A turn is one stretch of WORKING, which includes waiting for the GIL. */
 typedef enum { WORKING, SPINNING, SLEEPING, GONE } Activity;
@@ -32,51 +29,40 @@ typedef struct {
     PyObject *calls; /* a list of those that are not yet taken */
     _Atomic uint64_t posted;
     uint64_t taken, finished;
-    _Atomic unsigned waits_at_last_post;
     Condition turn_ended;
     double no_loan_until;
-    _Atomic double spin_until;
-    double crowded_until; /* the progress thread's own */
-    char received[RECEIVE_BYTES];
+
+    Board *board;
+    PyObject *mutex, *on_news; /* the latter only while callers may attend */
+    unsigned long thread;
+    Condition *attended; /* for which the attendant waits, if there is one */
+    _Atomic bool is_attendant_waiting;
 } Poller;
+
+static _Thread_local double answer_due_at;
+
+static int watch(Poller *poller, int operation, int descriptor, uint32_t events, uint32_t kind) {
+    return epoll_ctl(poller->epoll, operation, descriptor, &(struct epoll_event){events, {.u32 = kind}});
+}
 
 /* The progress thread's side. */
 
-static int ready_now(Poller *poller, struct epoll_event *events) {
-    return epoll_wait(poller->epoll, events, DESCRIPTORS_A_LOOK, 0);
+static uint32_t ready_now(Poller *poller) {
+    struct epoll_event events[KINDS];
+    uint32_t ready = 0;
+    for (int count = epoll_wait(poller->epoll, events, KINDS, 0); count > 0; count--) ready |= events[count - 1].data.u32;
+    return ready & ~(uint32_t)WAKEUP;
 }
 
-/* Waking an idle core takes longer than a peer on this host takes to answer. */
-static int spin_then_sleep(Poller *poller, struct epoll_event *events, double deadline) {
-    int count;
-    while (!(count = ready_now(poller, events)) && poller->posted == poller->taken) {
-        double time = monotonic_seconds();
-        if (time >= deadline) break;
-        if (time < poller->spin_until && time >= poller->crowded_until) {
-            sched_yield();
-            if (monotonic_seconds() - time > CROWDED_YIELD_SECONDS) poller->crowded_until = time + CROWDED_FOR_SECONDS;
-            continue;
-        }
+static uint32_t spin_then_sleep(Poller *poller, double deadline) {
+    uint32_t ready;
+    while (!(ready = ready_now(poller)) && poller->posted == poller->taken && monotonic_seconds() < deadline) {
+        if (spin_once(answer_due_at)) continue;
         poller->activity = SLEEPING;
-        if (poller->posted != poller->taken) break;
-        struct timespec timeout = as_timespec(deadline - time); /* `epoll_wait` would round up to a millisecond */
-        if (ppoll(&(struct pollfd){.fd = poller->epoll, .events = POLLIN}, 1, &timeout, NULL) < 0) return -1;
-    }
-    return count;
-}
-
-static void let_the_caller_wait_first(Poller *poller) {
-    double deadline = monotonic_seconds() + CALLER_GRACE_SECONDS;
-    while (waits_begun == poller->waits_at_last_post && monotonic_seconds() < deadline) sched_yield();
-}
-
-static PyObject *list_descriptors(Poller *poller, const struct epoll_event *events, int count) {
-    PyObject *ready = PyList_New(0);
-    for (int index = 0; ready && index < count; index++) {
-        if (events[index].data.fd == poller->wakeup) continue;
-        PyObject *descriptor = PyLong_FromLong(events[index].data.fd);
-        if (!descriptor || PyList_Append(ready, descriptor)) Py_CLEAR(ready);
-        Py_XDECREF(descriptor);
+        double left = deadline - monotonic_seconds();
+        if (poller->posted != poller->taken || left <= 0) break;
+        struct timespec timeout = as_timespec(left); /* `epoll_wait` would round up to a millisecond */
+        ppoll(&(struct pollfd){.fd = poller->epoll, .events = POLLIN}, 1, &timeout, NULL);
     }
     return ready;
 }
@@ -90,28 +76,22 @@ static void end_turn(Poller *poller, Activity next) {
 
 static PyObject *poller_wait(PyObject *self, PyObject *seconds) {
     Poller *poller = (Poller *)self;
-    struct epoll_event events[DESCRIPTORS_A_LOOK];
     double timeout = PyFloat_AsDouble(seconds);
     if (PyErr_Occurred()) return NULL;
+    poller->thread = PyThread_get_thread_ident();
     end_turn(poller, SPINNING);
     PyThreadState *thread = PyEval_SaveThread();
     send_wake_ups();
-    int count = spin_then_sleep(poller, events, monotonic_seconds() + timeout), error = errno;
+    uint32_t ready = spin_then_sleep(poller, monotonic_seconds() + timeout);
     poller->activity = WORKING;
-    if (poller->posted != poller->taken) let_the_caller_wait_first(poller);
     PyEval_RestoreThread(thread);
-    return count < 0 && error != EINTR ? raise_errno(error) : list_descriptors(poller, events, count);
+    return Py_BuildValue("OO", ready & LOOP ? Py_True : Py_False, ready & NEWS ? Py_True : Py_False);
 }
 
-static PyObject *poller_look(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    struct epoll_event events[DESCRIPTORS_A_LOOK];
-    return list_descriptors((Poller *)self, events, ready_now((Poller *)self, events));
-}
-
-static PyObject *poller_expect(PyObject *self, PyObject *arguments) {
-    double spin, give_way;
-    if (!PyArg_ParseTuple(arguments, "dd", &spin, &give_way)) return NULL;
-    ((Poller *)self)->spin_until = monotonic_seconds() + spin;
+static PyObject *poller_expect(PyObject *Py_UNUSED(self), PyObject *arguments) {
+    double soon, give_way;
+    if (!PyArg_ParseTuple(arguments, "dd", &soon, &give_way)) return NULL;
+    answer_due_at = monotonic_seconds() + soon;
     expect_an_answer_within(give_way);
     return Py_NewRef(Py_None);
 }
@@ -140,24 +120,16 @@ static PyObject *poller_post(PyObject *self, PyObject *call) {
     Poller *poller = (Poller *)self;
     if (poller->activity == GONE) return PyLong_FromLong(0);
     if (PyList_Append(poller->calls, call)) return NULL;
-    poller->waits_at_last_post = waits_begun;
     bool is_first = poller->posted++ == poller->taken;
     if (is_first && poller->activity == SLEEPING) eventfd_write(poller->wakeup, 1);
     return PyLong_FromUnsignedLongLong(poller->posted);
 }
 
-static bool wait_until_finished(Poller *poller, uint64_t call) {
-    while (poller->finished < call && poller->activity != GONE)
-        if (!condition_wait(&poller->turn_ended, monotonic_seconds() + A_LONG_WAIT_SECONDS)) return false;
-    return true;
-}
-
-static PyObject *poller_flush(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return wait_until_finished((Poller *)self, ((Poller *)self)->posted) ? Py_NewRef(Py_None) : NULL;
-}
-
 static PyObject *poller_join(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return wait_until_finished((Poller *)self, UINT64_MAX) ? Py_NewRef(Py_None) : NULL;
+    Poller *poller = (Poller *)self;
+    while (poller->activity != GONE)
+        if (!condition_wait(&poller->turn_ended, monotonic_seconds() + A_LONG_WAIT_SECONDS)) return NULL;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *poller_lend_gil(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -177,40 +149,109 @@ static PyObject *poller_lend_gil(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Py_RETURN_NONE;
 }
 
-/* Descriptors. */
+/* Attending. */
 
-static int watch(Poller *poller, int operation, int descriptor, uint32_t events) {
-    return epoll_ctl(poller->epoll, operation, descriptor, &(struct epoll_event){events, {.fd = descriptor}});
+typedef enum { NO_NEWS, IN_THE_INBOX, ANNOUNCED } News; /* Only what is announced can be of a job. */
+
+static News wait_for_news(Board *board, double spin_until, double deadline) {
+    struct pollfd watched[] = {{.fd = board->news, .events = POLLIN}, {board->offers.channels.epoll, POLLIN, 0}};
+    while (!board->offers.channels.has_news) {
+        bool spins = spin_once(spin_until);
+        double left = spins ? 0 : deadline - monotonic_seconds();
+        struct timespec timeout = as_timespec(left > 0 ? left : 0);
+        int count = ppoll(watched, 2, &timeout, NULL);
+        if (count > 0 && watched[1].revents) board_serve(board);
+        if (count > 0 && watched[0].revents) return ANNOUNCED;
+        if (count < 0 || (!spins && (!count || left <= 0))) break;
+    }
+    return board->offers.channels.has_news ? IN_THE_INBOX : NO_NEWS;
 }
 
-static PyObject *change(PyObject *self, int operation, PyObject *file) {
-    int descriptor = PyObject_AsFileDescriptor(file);
-    if (descriptor < 0) return NULL;
-    return watch((Poller *)self, operation, descriptor, EPOLLIN) ? raise_errno(errno) : Py_NewRef(Py_None);
+/* The board's thread is back at its work before this one asks for the GIL, which may take long. */
+static News attend(Poller *poller, Board *board, double deadline) {
+    double soon = answer_due_at < deadline ? answer_due_at : deadline;
+    board_attend(board, true);
+    News news = soon > monotonic_seconds() ? wait_for_news(board, soon, soon) : NO_NEWS;
+    PyThreadState *thread = news ? NULL : PyEval_SaveThread();
+    if (thread) news = wait_for_news(board, 0, monotonic_seconds() + seconds_to_sleep(deadline));
+    board_attend(board, false);
+    poller->is_attendant_waiting = false;
+    if (thread) PyEval_RestoreThread(thread);
+    return news;
 }
 
-static PyObject *poller_add(PyObject *self, PyObject *file) { return change(self, EPOLL_CTL_ADD, file); }
+static bool hear(Poller *poller, News news) {
+    if (!news || !poller->on_news) return true;
+    PyObject *arguments = PyTuple_Pack(2, poller->on_news, news == ANNOUNCED ? Py_True : Py_False);
+    PyObject *result = arguments ? mutex_run(poller->mutex, arguments) : NULL;
+    /* A handler may have raised before the news was taken, and the progress thread must then hear of it. */
+    if (!result && poller->on_news) eventfd_write(poller->board->news, 1);
+    Py_XDECREF(arguments);
+    Py_XDECREF(result);
+    return result;
+}
 
-static PyObject *poller_remove(PyObject *self, PyObject *file) { return change(self, EPOLL_CTL_DEL, file); }
+static bool may_attend(const Poller *poller) {
+    return poller && poller->on_news && PyThread_get_thread_ident() != poller->thread && !mutex_is_held_here(poller->mutex);
+}
 
-static PyObject *poller_receive(PyObject *self, PyObject *file) {
+bool attend_or_wait(PyObject *self, Condition *condition, double deadline) {
     Poller *poller = (Poller *)self;
-    int socket = PyObject_AsFileDescriptor(file);
-    if (socket < 0) return NULL;
-    ssize_t size = recv(socket, poller->received, RECEIVE_BYTES, MSG_DONTWAIT);
-    if (size >= 0) return PyBytes_FromStringAndSize(poller->received, size);
-    return errno == EAGAIN ? Py_NewRef(Py_None) : raise_errno(errno);
+    uint32_t seen = condition->changes;
+    if (PyErr_CheckSignals()) return false;
+    if (condition->changes != seen) return true;
+    if (!may_attend(poller) || poller->attended) return condition_wait(condition, deadline);
+    Board *board = poller->board;
+    poller->attended = condition;
+    poller->is_attendant_waiting = true;
+    condition->attendant = board->news + 1;
+    watch(poller, EPOLL_CTL_MOD, board->news, 0, NEWS);
+    News news = attend(poller, board, deadline);
+    condition->attendant = 0;
+    poller->attended = NULL;
+    /* Else the progress thread would wake for the same news. */
+    if (news == ANNOUNCED && poller->on_news) eventfd_read(board->news, &(eventfd_t){0});
+    if (poller->on_news) watch(poller, EPOLL_CTL_MOD, board->news, EPOLLIN, NEWS);
+    return hear(poller, news) && !PyErr_CheckSignals();
 }
 
-static PyObject *poller_send(PyObject *Py_UNUSED(self), PyObject *arguments) {
-    int socket;
-    Py_buffer data;
-    if (!PyArg_ParseTuple(arguments, "iy*", &socket, &data)) return NULL;
-    ssize_t size = send(socket, data.buf, (size_t)data.len, MSG_DONTWAIT | MSG_NOSIGNAL);
-    int error = errno;
-    PyBuffer_Release(&data);
-    return size >= 0 || error == EAGAIN ? PyLong_FromSsize_t(size < 0 ? 0 : size) : raise_errno(error);
+static PyObject *poller_catch_up(PyObject *self, PyObject *unused) {
+    Poller *poller = (Poller *)self;
+    if (may_attend(poller)) {
+        bool is_announced = poll(&(struct pollfd){.fd = poller->board->news, .events = POLLIN}, 1, 0) > 0;
+        /* That may be a call to the attendant, who alone can answer it. */
+        News news = is_announced && !poller->attended ? ANNOUNCED : poller->board->offers.channels.has_news;
+        if (!hear(poller, news)) return NULL;
+    }
+    bool can_wait = PyThread_get_thread_ident() != poller->thread && !(poller->mutex && mutex_is_held_here(poller->mutex));
+    return can_wait ? poller_lend_gil(self, unused) : Py_NewRef(Py_None);
 }
+
+static PyObject *poller_listen(PyObject *self, PyObject *arguments) {
+    Poller *poller = (Poller *)self;
+    PyObject *board, *mutex, *on_news;
+    if (!PyArg_ParseTuple(arguments, "O!O!O", board_type, &board, mutex_type, &mutex, &on_news)) return NULL;
+    if (poller->board || !((Board *)board)->is_open) return raise_value("it listens once, to an open board");
+    if (watch(poller, EPOLL_CTL_ADD, ((Board *)board)->news, EPOLLIN, NEWS)) return raise_errno(errno);
+    poller->board = (Board *)Py_NewRef(board);
+    poller->mutex = Py_NewRef(mutex);
+    poller->on_news = on_news == Py_None ? NULL : Py_NewRef(on_news);
+    return Py_NewRef(Py_None);
+}
+
+/* The attendant needs no GIL to leave the descriptors, and has left them if it holds the GIL no longer. */
+static PyObject *poller_ignore(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    Poller *poller = (Poller *)self;
+    if (!poller->board) return Py_NewRef(Py_None);
+    watch(poller, EPOLL_CTL_DEL, poller->board->news, 0, NEWS);
+    if (poller->attended) eventfd_write(poller->board->news, 1);
+    while (poller->is_attendant_waiting) sched_yield();
+    if (poller->attended) poller->attended->attendant = 0;
+    Py_CLEAR(poller->on_news);
+    return Py_NewRef(Py_None);
+}
+
+/* Its life. */
 
 static void close_descriptors(Poller *poller) {
     int *descriptors[] = {&poller->epoll, &poller->wakeup};
@@ -222,18 +263,22 @@ static void close_descriptors(Poller *poller) {
 
 static PyObject *poller_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
     ((Poller *)self)->activity = GONE;
+    Py_CLEAR(((Poller *)self)->on_news);
     close_descriptors((Poller *)self);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *poller_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNUSED(keywords)) {
+static PyObject *poller_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    int loop;
+    if (!PyArg_ParseTuple(arguments, "i", &loop)) return NULL;
     Poller *poller = (Poller *)PyType_GenericAlloc(type, 0);
     if (!poller) return NULL;
     poller->epoll = poller->wakeup = -1;
     /* The wakeup is edge-triggered, so nobody need read it. */
     if (!(poller->calls = PyList_New(0)) || (poller->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (poller->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
-        watch(poller, EPOLL_CTL_ADD, poller->wakeup, EPOLLIN | EPOLLET)) {
+        watch(poller, EPOLL_CTL_ADD, poller->wakeup, EPOLLIN | EPOLLET, WAKEUP) ||
+        watch(poller, EPOLL_CTL_ADD, loop, EPOLLIN, LOOP)) {
         if (poller->calls) raise_errno(errno);
         Py_CLEAR(poller);
     }
@@ -241,25 +286,25 @@ static PyObject *poller_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), 
 }
 
 static void poller_dealloc(PyObject *self) {
-    close_descriptors((Poller *)self);
-    Py_XDECREF(((Poller *)self)->calls);
+    Poller *poller = (Poller *)self;
+    close_descriptors(poller);
+    Py_XDECREF(poller->calls);
+    Py_XDECREF((PyObject *)poller->board);
+    Py_XDECREF(poller->mutex);
+    Py_XDECREF(poller->on_news);
     free_object(self);
 }
 
 static PyMethodDef poller_methods[] = {
     {"wait", poller_wait, METH_O, NULL},
-    {"look", poller_look, METH_NOARGS, NULL},
     {"expect", poller_expect, METH_VARARGS, NULL},
     {"take_calls", poller_take_calls, METH_NOARGS, NULL},
     {"leave", poller_leave, METH_NOARGS, NULL},
     {"post", poller_post, METH_VARARGS, NULL},
-    {"flush", poller_flush, METH_NOARGS, NULL},
     {"join", poller_join, METH_NOARGS, NULL},
-    {"lend_gil", poller_lend_gil, METH_NOARGS, NULL},
-    {"add", poller_add, METH_O, NULL},
-    {"remove", poller_remove, METH_O, NULL},
-    {"receive", poller_receive, METH_O, NULL},
-    {"send", poller_send, METH_VARARGS, NULL},
+    {"catch_up", poller_catch_up, METH_NOARGS, NULL},
+    {"listen", poller_listen, METH_VARARGS, NULL},
+    {"ignore", poller_ignore, METH_NOARGS, NULL},
     {"close", poller_close, METH_NOARGS, NULL},
     {0},
 };

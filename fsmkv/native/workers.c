@@ -32,11 +32,8 @@ static const char *unsafe_use(const Job *job, bool windowed) {
 }
 
 Job *new_job(uint64_t number, PyObject *sources, PyObject *targets, const uint64_t *window) {
-    Job *job = calloc(1, sizeof(Job));
+    Job *job = job_create(number);
     if (!job) return (Job *)PyErr_NoMemory();
-    job->number = number;
-    list_init(&job->in_queue);
-    list_init(&job->in_stream);
     if ((!sources || side_parse(&job->source, sources)) && (!targets || side_parse(&job->target, targets))) {
         job->bytes = sources ? job->source.bytes : job->target.bytes;
         const char *problem = unsafe_use(job, window);
@@ -137,6 +134,16 @@ static PyObject *workers_stop(PyObject *self, PyObject *arguments) {
     if (job) jobs_halt(&workers->jobs, job, ECANCELED);
     unlock(workers);
     return Py_NewRef(Py_None);
+}
+
+static PyObject *workers_moved(PyObject *self, PyObject *arguments) {
+    Workers *workers = (Workers *)self;
+    unsigned long long number;
+    if (!PyArg_ParseTuple(arguments, "K", &number) || !lock(workers)) return NULL;
+    const Job *job = jobs_find(&workers->jobs, number);
+    uint64_t moved = job && !job->error ? job->moved : 0;
+    unlock(workers);
+    return PyLong_FromUnsignedLongLong(moved);
 }
 
 static PyObject *workers_open_stream(PyObject *self, PyObject *arguments) {
@@ -281,6 +288,7 @@ static PyMethodDef workers_methods[] = {
     {"filled_buffers", workers_filled_buffers, METH_NOARGS, NULL},
     {"release_buffer", workers_release_buffer, METH_O, NULL},
     {"stop", workers_stop, METH_VARARGS, NULL},
+    {"moved", workers_moved, METH_VARARGS, NULL},
     {"open_stream", workers_open_stream, METH_VARARGS, NULL},
     {"close_stream", workers_close_stream, METH_VARARGS, NULL},
     {"finished", workers_finished, METH_NOARGS, NULL},

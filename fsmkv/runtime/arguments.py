@@ -16,6 +16,11 @@ from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import addresses
 from fsmkv.transports.memory import Order
 
+Terms = tuple[bool, int, float | None, float | None]  # keep, receivers, lease and timeout
+
+_USUAL_TERMS = False, 1, None, None
+_IDENTITY = re.compile(r"([^/]+)/[0-9a-z_-]{1,64}")
+
 
 def key(value: Any) -> str:
     if type(value) is str and value.isascii() and len(value) <= limits.MAX_KEY_BYTES:
@@ -58,9 +63,25 @@ def optional_deadline(name: str, value: Any) -> float | None:
 
 def address_list(name: str, value: Any) -> tuple[str, ...]:
     listed = as_list(name, value, limits.MAX_BATCH_ADDRESSES, "addresses") if is_listing(value) else [value]
-    for address in listed:
-        addresses.split(name, address)
-    return tuple(dict.fromkeys(map(str, listed)))
+    found: dict[str, str] = {}
+    for given in listed:
+        identity = _IDENTITY.fullmatch(given) if isinstance(given, str) else None
+        addresses.split(name, address := identity[1] if identity else given)
+        if found.setdefault(address, str(given)) != given:
+            raise Error(f"{name} lists one address in two ways, as {found[address]} and {given}")
+    return tuple(found.values())
+
+
+def terms(keep: Any, receivers: Any, lease: Any, timeout: Any) -> Terms:
+    """On which an offer is made."""
+    if keep is False and type(receivers) is int and receivers == 1 and lease is timeout is None:
+        return _USUAL_TERMS
+    keep, receivers = flag("keep", keep), whole("receivers", receivers, 1, limits.MAX_RECEIVERS)
+    if keep and (receivers > 1 or lease is not None):
+        other = "receivers" if receivers > 1 else "lease"
+        raise Error(f"keep=True serves any number of readers until it is cancelled, and so takes no {other}")
+    lease = None if lease is None else seconds("lease", lease, limits.MIN_LEASE_SECONDS)
+    return keep, receivers, lease, optional_deadline("timeout", timeout)
 
 
 @functools.lru_cache(maxsize=limits.MAX_LINKS)

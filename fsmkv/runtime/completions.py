@@ -1,17 +1,18 @@
 """The operations that are open, and the outcomes that wait to be collected."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from fsmkv.entities.effects import Adopt, Announce, Report
-from fsmkv.entities.outcome import ROLES, Kind, Outcome, Result, Status
+from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
+from fsmkv.entities.outcome import Kind, Outcome, Result, Status
+from fsmkv.entities.records import Operation
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
-from fsmkv.native import OutcomeCell, OutcomeQueue
-from fsmkv.runtime.holds import Reach
+from fsmkv.native import OutcomeCell, OutcomeQueue, Poller
+from fsmkv.runtime.holds import Reach, Reservation, Reservations
 from fsmkv.runtime.stats import Statistics
 from fsmkv.transports import descriptors
 
@@ -20,85 +21,86 @@ _BY_SOMEONES_CHOICE = Status.CANCELLED, Status.DECLINED
 log = logging.getLogger("fsmkv.runtime")
 
 
-class Completion:
+class Completion(Reservation):
     """One operation, and the `cell` in which its outcome arrives."""
 
-    __slots__ = ("called_at", "cell", "group", "key", "kind", "number", "reaches", "readies", "topic")
+    __slots__ = ("cell", "group", "key", "kind", "nbytes", "number", "record")
 
     def __init__(self, number: int, kind: Kind, key: str, group: str, reaches: Sequence[Reach] = ()) -> None:
+        Reservation.__init__(self, (kind, key), reaches)
         self.number, self.kind, self.key, self.group = number, kind, key, group
-        self.topic = ROLES.get(kind, kind), key  # The core takes one operation at a time on it.
-        self.reaches = reaches  # as far as the core has heard
-        self.called_at, self.readies = 0.0, 0
+        self.record: Operation | None = None  # the core's, which it keeps for questions after the end
+        self.nbytes = 0  # the most that its caller has been told
         self.cell = OutcomeCell()
 
 
 class Completions:
-    """It is the driver's. Callers use only `queues`, and `count_uncollected`.
+    """Only `queues` may be used without the service's lock.
 
-    The number of each operation that ends goes into `ended`, before any caller can see the outcome. A poll
-    that collects a group's outcome for a request that this rank never made calls `on_polled` with its number.
+    A poll that collects a group's outcome for a request that this rank never made calls `on_polled` with its
+    number. Whoever waits for an outcome attends to the news of the `poller`.
     """
 
-    def __init__(self, ended: deque[int], on_polled: Callable[[int], object]) -> None:
-        self.queues = {"": OutcomeQueue()}  # by group
-        self.caches: set[int] = set()  # those that are open
-        self._ended, self._on_polled = ended, on_polled
+    def __init__(self, on_polled: Callable[[int], object], *poller: Poller) -> None:
+        self._new_queue = partial(OutcomeQueue, *poller)
+        self.queues = {"": self._new_queue()}  # by group
+        self.caches: dict[int, int] = {}  # those that are open, with how many operations use each
+        self.reservations = Reservations()
+        self._on_polled = on_polled
         self._open: dict[int, Completion] = {}
         self._unasked: dict[int, Completion] = {}  # by request
-        self._users: dict[int, int] = {}  # for each cache, the operations that use it
         self._when_unused: dict[int, Callable[[], object]] = {}  # by cache
         self._statistics = Statistics()
         descriptors.on_fork(self, Completions._close_queues)
 
-    def count_uncollected(self) -> int:
-        return sum(map(len, self.queues.values()))
-
     def summary(self) -> dict[str, Any]:
-        return {"open": len(self._open), "uncollected": self.count_uncollected()} | self._statistics.summary()
+        uncollected = sum(map(len, self.queues.values()))
+        return {"open": len(self._open), "uncollected": uncollected} | self._statistics.summary()
 
-    def add_queue(self, group: str) -> OutcomeQueue:
+    def add_queue(self, group: str) -> None:
         if group not in self.queues:
-            self.queues[group] = OutcomeQueue()
-        return self.queues[group]
+            self.queues[group] = self._new_queue()
 
     def remove_cache(self, cache: int) -> bool:
         """False if it was closed already."""
-        if users := self._users.get(cache):
+        if users := self.caches.get(cache):
             raise Error(f"the cache is in use by {users:,} operation(s) with no outcome yet")
-        was_open = cache in self.caches
-        self.caches.discard(cache)
-        self._users.pop(cache, None)
-        return was_open
+        return self.caches.pop(cache, None) is not None
 
     def when_unused(self, cache: int, action: Callable[[], object]) -> None:
-        if self._users.get(cache):
+        if self.caches.get(cache):
             self._when_unused[cache] = action
         else:
             action()
 
-    def open(self, completion: Completion) -> bool:
-        """Says whether its caches are all open."""
-        self._open[completion.number] = completion
-        users, are_open = self._users, True
+    def open(self, completion: Completion) -> None:
+        """Raises `Error` if anything is in its way."""
+        uncollected, caches = sum(map(len, self.queues.values())), self.caches
+        # An unlink may be the very call that makes room.
+        room = MAX_OPEN_OPERATIONS + (UNLINKS_PAST_THE_LIMIT if completion.kind == "unlink" else 0)
+        if len(self._open) + uncollected >= room:
+            raise Error(
+                f"the limit of {MAX_OPEN_OPERATIONS:,} open operations is reached; "
+                f"{uncollected:,} of them only wait for poll() to collect their outcomes"
+            )
         for reach in completion.reaches:
-            cache = reach.extent.cache.id
-            users[cache] = users.get(cache, 0) + 1
-            are_open &= cache in self.caches
-        return are_open
-
-    def open_operations(self) -> list[Completion]:
-        return list(self._open.values())
+            if reach.extent.cache.id not in caches:
+                raise Error("cache is closed")
+        self.reservations.add(completion)
+        self._open[completion.number] = completion
+        for reach in completion.reaches:
+            caches[reach.extent.cache.id] += 1
 
     def forget(self, completion: Completion) -> None:
         """The operation is no longer open."""
         del self._open[completion.number]
-        self._ended.append(completion.number)
+        self.reservations.release(completion.holds)
         for reach in completion.reaches:
             cache = reach.extent.cache.id
-            self._users[cache] -= 1
-            if cache in self._when_unused and not self._users[cache]:
+            self.caches[cache] -= 1
+            if cache in self._when_unused and not self.caches[cache]:
                 self._when_unused.pop(cache)()
+        completion.holds, completion.listed = [], None
 
     def forget_unasked(self, request: int) -> None:
         self._unasked.pop(request, None)
@@ -127,31 +129,14 @@ class Completions:
         for wake in self.queues[completion.group].replace(earlier, completion.cell, adopt.outcome):
             wake()
 
-    def cut_short(self, completion: Completion, result: Result) -> None:
-        """End an operation that the core will not."""
-        for request, earlier in self._unasked.items():
-            if (earlier.group, earlier.topic) == (
-                completion.group,
-                completion.topic,
-            ) and earlier.cell.outcome:
-                self.on_adopt(Adopt(request, completion.number, earlier.cell.outcome))  # as the core would
-                return
-        kind, key = completion.kind, completion.key
-        outcome = Outcome(
-            key=key, kind=kind, status=result.status, reason=reasons.sentence(kind, key, "", result)
-        )
-        self.forget(completion)
-        self._deliver(completion, outcome, {})
-
-    @staticmethod
-    def ending(fault: str | None) -> Result:
-        """That of an operation which is open when its engine ends."""
-        return Result(Status.FAILED, fault) if fault else reasons.SHUT_DOWN
-
     def close(self, fault: str | None) -> None:
         """Only an engine that stopped on a fault has operations left, and they end here."""
-        for completion in self.open_operations():
-            self.cut_short(completion, self.ending(fault))
+        result = Result(Status.FAILED, fault) if fault else reasons.SHUT_DOWN
+        for completion in list(self._open.values()):
+            kind, key = completion.kind, completion.key
+            reason = reasons.sentence(kind, key, "", result)
+            self.forget(completion)
+            self._deliver(completion, Outcome(key=key, kind=kind, status=result.status, reason=reason), {})
         for completion in self._unasked.values():
             completion.cell.when_polled = None  # It leads back here, by a way that the collector cannot see.
         self._statistics.summary()  # Callers will read them from now on, so nothing may be left to count.

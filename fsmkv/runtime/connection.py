@@ -1,64 +1,87 @@
-"""An engine's links on the network, each a channel for messages and a transport's connection for bytes.
+"""An engine's links on the network: each has a channel on the board, and a transport's connection for bytes.
 
-All of it runs on the progress thread.
+Dialling, accepting and lingering run on the progress thread. The rest needs the engine's lock.
 """
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import socket
 import struct
 import termios
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from fsmkv.entities import messages
-from fsmkv.entities.events import Accepted, Connected, DialFailed, Event, LinkBroke, LookedUp, Received
-from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_MESSAGE_BYTES, MIB
+from fsmkv import native
+from fsmkv.entities import events, messages
+from fsmkv.entities.events import Accepted, Connected, DialFailed, Event, LinkBroke, LookedUp
+from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_MESSAGE_BYTES, MAX_READERS, MIB
 from fsmkv.entities.outcome import Status
 from fsmkv.jobs import explain
-from fsmkv.runtime import addresses, handshake, negotiation
-from fsmkv.runtime.handshake import RefusedError
+from fsmkv.runtime import addresses, negotiation
+from fsmkv.runtime.handshake import CorruptionError, RefusedError
 from fsmkv.runtime.negotiation import Acceptor, Identity, Negotiated
-from fsmkv.runtime.reactor import Reactor
+from fsmkv.runtime.service import Service
+from fsmkv.transports import descriptors
 from fsmkv.transports.base import Connection
+from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.tcp import StreamConnection
 
-MAX_BACKLOG_BYTES = 256 * MIB
-MAX_BACKLOG_MESSAGES = 1 << 20
+MAX_BACKLOG_BYTES = 256 * MIB  # for a peer that has read nothing for STALL_SECONDS
+MAX_UNHEARD_BYTES = 16 * MIB  # of one link's news, beyond which the board reads no more from it
 STALL_SECONDS = 1.0
 LINGER_SECONDS = 1.0
-READ_BYTES = 64 << 10
-READS_TO_CATCH_UP = 256
-MESSAGES_A_BATCH = 32
 
 _LINGER_POLL_SECONDS = 0.002
+_READ_BYTES = 64 << 10
 
 
-class Submit(Protocol):
-    def __call__(self, *batch: Event) -> object: ...
+def new_board(copy_engine: CopyEngine, seed: int, patience: float) -> native.Board:
+    with descriptors.no_fork:
+        return native.Board(
+            copy_engine.workers,
+            copy_engine.memory.host_layers,
+            seed=seed,
+            patience=patience,
+            max_readers=MAX_READERS,
+            max_message_bytes=MAX_MESSAGE_BYTES,
+            max_backlog_bytes=MAX_BACKLOG_BYTES,
+            max_unheard_bytes=MAX_UNHEARD_BYTES,
+            stall_seconds=STALL_SECONDS,
+        )
 
 
 class Network:
     """It dials and accepts, and holds what comes of that by link."""
 
     def __init__(
-        self,
-        listener: socket.socket,
-        identity: Identity,
-        new_number: Callable[[], int],
-        reactor: Reactor,
-        submit: Submit,
+        self, listener: socket.socket, identity: Identity, board: native.Board, service: Service
     ) -> None:
-        self.channels: dict[int, Channel] = {}
         self.connections: dict[int, Connection] = {}
-        self._identity = identity
-        self._reactor = reactor
-        self._submit = submit
+        self._identity, self._board, self._service = identity, board, service
+        self._sockets: dict[int, socket.socket] = {}
+        self._parting: deque[tuple[socket.socket, bytes]] = deque()  # with what is still to be sent
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._look_ups: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._acceptor = Acceptor(listener, identity, new_number, self._on_accepted)
+        self._acceptor = Acceptor(listener, identity, service.new_number, self._on_accepted)
+
+    def disconnect(self, link: int) -> None:
+        if control := self._sockets.pop(link, None):
+            self._parting.append((control, self._board.disconnect(link)))
+            self.connections.pop(link).close()
+        self._service.later(self._let_go, link)
+
+    def _keep(self, negotiated: Negotiated, event: Connected | Accepted) -> None:
+        link, connection = event.link, negotiated.connection
+        self._sockets[link], self.connections[link] = negotiated.control, connection
+        stream = connection.stream if isinstance(connection, StreamConnection) else -1
+        self._board.connect(link, negotiated.control.fileno(), stream)
+        self._service.feed(event)
+
+    # On the progress thread.
 
     def dial(self, link: int, address: str) -> None:
         self._dials[link] = self._start(self._dial(link, address))
@@ -70,24 +93,25 @@ class Network:
         self._look_ups.add(task := self._start(look_up()))
         task.add_done_callback(self._look_ups.discard)
 
-    def disconnect(self, link: int) -> None:
-        if channel := self.channels.pop(link, None):
-            self.connections.pop(link).close()
-            self._start(channel.close())
-        elif dial := self._dials.pop(link, None):
-            dial.cancel()
-
-    def catch_up(self, link: int) -> None:
-        if channel := self.channels.get(link):
-            channel.catch_up()
-
     async def close(self) -> None:
+        """The core has stopped. The one turn of the loop takes the last calls that it posted."""
+        await asyncio.sleep(0)
         await self._acceptor.close()
-        for link in [*self._dials, *self.channels]:
-            self.disconnect(link)
+        for link in [*self._dials, *self._sockets]:
+            self._service.locked(self.disconnect, link)
         for look_up in self._look_ups:
             look_up.cancel()
+        await asyncio.sleep(0)
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _let_go(self, link: int) -> None:
+        while self._parting:
+            self._start(_linger(*self._parting.popleft()))
+        if dial := self._dials.pop(link, None):
+            dial.cancel()
+
+    def _submit(self, event: Event) -> None:
+        self._service.locked(self._service.feed, event)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -107,186 +131,76 @@ class Network:
             failure = DialFailed(link, Status.FAILED, repr(problem))
         else:
             self._dials.pop(link, None)
-            self._keep(negotiated, Connected(link, negotiated.peer))
+            self._service.locked(self._keep, negotiated, Connected(link, negotiated.peer))
             return
         self._dials.pop(link, None)
         self._submit(failure)
 
     def _on_accepted(self, link: int, negotiated: Negotiated) -> None:
-        self._keep(negotiated, Accepted(link, negotiated.peer))
-
-    def _keep(self, negotiated: Negotiated, event: Connected | Accepted) -> None:
-        self.channels[event.link] = Channel(event.link, negotiated.control, self._reactor, self._submit)
-        self.connections[event.link] = negotiated.connection
-        self._submit(event)
+        self._service.locked(self._keep, negotiated, Accepted(link, negotiated.peer))
 
 
-class Channel:
-    """A link's control connection: length-prefixed messages, and the first news of a peer's death."""
+async def _linger(control: socket.socket, unsent: bytes) -> None:
+    """Closing with unread input resets the connection, which would drop what is not yet delivered."""
 
-    def __init__(self, link: int, connection: socket.socket, reactor: Reactor, submit: Submit) -> None:
-        self._link = link
-        self._socket = connection
-        self._descriptor = connection.fileno()
-        self._reactor = reactor
-        self._submit = submit
-        self._loop = reactor.loop
-        self._unparsed = bytearray()
-        # Messages are encoded as their turn comes. Until then a grant shares its offer's blocks and aux.
-        self._backlog: deque[messages.AnyMessage] = deque()
-        self._backlog_bytes = 0
-        self._encoded = bytearray()
-        self._has_had_room = False
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._open_halves: set[Literal["reading", "sending"]] = {"reading", "sending"}
-        reactor.listen(self._descriptor, self._read)
-
-    def send(self, batch: Sequence[messages.AnyMessage]) -> None:
-        """Never blocks: what the kernel will not take now waits in the backlog."""
-        if "sending" not in self._open_halves:
-            return
-        was_clear = not self._encoded
-        for message in batch:
-            if len(self._encoded) < READ_BYTES and not self._backlog:
-                self._encode(message)
-            else:
-                self._backlog.append(message)
-                self._backlog_bytes += _rough_size(message)
-        if was_clear and not self._flush():
-            self._await_room()
-        elif len(self._backlog) > MAX_BACKLOG_MESSAGES:
-            self._cut_off_for_not_reading()
-
-    def catch_up(self) -> None:
-        """Hear all that has arrived, which may explain a failure that came by another way."""
-        for _ in range(READS_TO_CATCH_UP):
-            if not ("reading" in self._open_halves and self._read()):
-                return
-
-    def break_off(self, cause: str, *, is_violation: bool = False, is_corrupt: bool = False) -> None:
-        if "reading" in self._open_halves:
-            self._stop_reading()
-            self._submit(LinkBroke(self._link, cause, is_violation, is_corrupt))
-
-    async def close(self) -> None:
-        """Closing with unread input resets the connection, which would drop what is not yet delivered."""
-        self._stop_reading()
-        try:
-            with contextlib.suppress(OSError):
-                async with asyncio.timeout(LINGER_SECONDS):
-                    while self._encoded or self._backlog:
-                        await self._linger()
-                    self._socket.shutdown(socket.SHUT_WR)
-                    while self._undelivered_bytes():
-                        await self._linger()
-        finally:
-            self._give_up_sending()
-            self._loop.remove_writer(self._socket)
-            self._socket.close()
-
-    def _read(self) -> bool:
-        try:
-            data = self._reactor.poller.receive(self._descriptor)
-        except OSError as problem:
-            self.break_off(f"the peer's process has ended, or its connection failed ({problem.strerror})")
-            return False
-        if data:
-            self._unparsed += data
-            self._parse()
-        elif data is not None:
-            self.break_off("the peer's process has ended, or its connection was cut")
-        return bool(data)
-
-    def _parse(self) -> None:
-        """Messages that came together are stepped together, so that their answers go together."""
-        unparsed, batch = self._unparsed, []
-        flaw: Exception | None = None
-        try:
-            while len(unparsed) >= handshake.HEADER_BYTES:
-                size, checksum = handshake.read_header(unparsed)
-                if size > MAX_MESSAGE_BYTES:
-                    raise messages.ProtocolError(f"a message of {size:,} bytes, over the limit")
-                end = handshake.HEADER_BYTES + size
-                if len(unparsed) < end:
-                    break
-                handshake.verify(payload := unparsed[handshake.HEADER_BYTES : end], checksum)
-                batch.append(Received(self._link, messages.decode(payload)))
-                del unparsed[:end]
-        except (messages.ProtocolError, handshake.CorruptionError) as problem:
-            flaw = problem
-        for first in range(0, len(batch), MESSAGES_A_BATCH):
-            self._submit(*batch[first : first + MESSAGES_A_BATCH])
-        if flaw:
-            is_corrupt = isinstance(flaw, handshake.CorruptionError)
-            self.break_off(str(flaw), is_violation=not is_corrupt, is_corrupt=is_corrupt)
-
-    def _stop_reading(self) -> None:
-        if "reading" in self._open_halves:
-            self._open_halves.remove("reading")
-            self._reactor.ignore(self._descriptor)
-
-    def _cut_off_for_not_reading(self) -> None:
-        cause = f"the peer has left {len(self._backlog):,} messages unread"
-        self._give_up_sending()
-        self._loop.call_soon(self.break_off, cause)  # not amid the effects that are being carried out
-
-    def _flush(self) -> bool:
-        """Says whether all has been sent; if not, some of the rest is encoded."""
-        try:
-            del self._encoded[: self._reactor.poller.send(self._descriptor, self._encoded)]
-        except OSError:
-            self._give_up_sending()  # the reader finds the same fault, after the peer's last words
-        while self._backlog and len(self._encoded) < READ_BYTES:
-            message = self._backlog.popleft()
-            self._backlog_bytes -= _rough_size(message)
-            self._encode(message)
-        return not self._encoded
-
-    def _encode(self, message: messages.AnyMessage) -> None:
-        payload = messages.encode(message)
-        self._encoded += handshake.header_for(payload)
-        self._encoded += payload
-
-    def _give_up_sending(self) -> None:
-        self._open_halves.discard("sending")
-        self._backlog.clear()
-        self._backlog_bytes = 0
-        self._encoded.clear()
-
-    def _await_room(self) -> None:
-        self._loop.add_writer(self._socket, self._use_room)
-        self._watchdog = self._watchdog or self._loop.call_later(STALL_SECONDS, self._check_for_a_stall)
-
-    def _use_room(self) -> None:
-        self._has_had_room = True
-        if not (self._encoded or self._backlog) or self._flush():
-            self._loop.remove_writer(self._socket)
-
-    def _check_for_a_stall(self) -> None:
-        """A burst may be of any size, so long as the peer keeps reading."""
-        if self._backlog_bytes > MAX_BACKLOG_BYTES and not self._has_had_room:
-            self._cut_off_for_not_reading()
-        self._has_had_room, self._watchdog = False, None
-        if self._encoded:
-            self._watchdog = self._loop.call_later(STALL_SECONDS, self._check_for_a_stall)
-
-    async def _linger(self) -> None:
+    async def drain() -> None:
         with contextlib.suppress(BlockingIOError):
-            if not self._socket.recv(READ_BYTES):
+            if not control.recv(_READ_BYTES):
                 raise ConnectionError("the peer has closed its end")
         await asyncio.sleep(_LINGER_POLL_SECONDS)
 
-    def _undelivered_bytes(self) -> int:
-        if self._socket.family == socket.AF_UNIX:
-            return 0  # what was sent is in the peer's queue already
-        (count,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
-        return int(count) - 1 if count else 0  # the end of the stream counts as one
+    rest = memoryview(unsent)
+    with control, contextlib.suppress(OSError):
+        async with asyncio.timeout(LINGER_SECONDS):
+            while rest:
+                try:
+                    rest = rest[control.send(rest) :]
+                except BlockingIOError:
+                    await drain()
+            control.shutdown(socket.SHUT_WR)
+            while _undelivered_bytes(control):
+                await drain()
 
 
-def _rough_size(message: messages.AnyMessage) -> int:
-    if type(message) is messages.Grant:
-        return len(message.aux) + sum(len(source.blocks) for source in message.sources)
-    return len(getattr(message, "key", "")) + len(getattr(message, "cause", ""))
+def _undelivered_bytes(control: socket.socket) -> int:
+    if control.family == socket.AF_UNIX:
+        return 0  # what was sent is in the peer's queue already
+    (count,) = struct.unpack("i", fcntl.ioctl(control, termios.TIOCOUTQ, bytes(4)))
+    return int(count) - 1 if count else 0  # the end of the stream counts as one
+
+
+# The board's notices, as events.
+
+
+def _received(link: int, payload: bytes) -> Event:
+    try:
+        return events.Received(link, messages.decode(payload))
+    except messages.ProtocolError as violation:
+        return LinkBroke(link, str(violation), is_violation=True)
+
+
+def _broke(link: int, error: int, size: int) -> Event:
+    match error:
+        case 0:
+            return LinkBroke(link, "the peer's process has ended, or its connection was cut")
+        case errno.EBADMSG:
+            return LinkBroke(link, str(CorruptionError()), is_corrupt=True)
+        case errno.EMSGSIZE:
+            return LinkBroke(link, f"a message of {size:,} bytes, over the limit", is_violation=True)
+        case errno.ENOBUFS:
+            return LinkBroke(link, f"the peer has left {size:,} bytes of messages unread")
+    return LinkBroke(link, f"the peer's process has ended, or its connection failed ({explain(error)})")
+
+
+EVENT_FOR_A_NOTICE: tuple[Callable[..., Event], ...] = (  # in the order of `NoticeKind`, in `channels.h`
+    _received,
+    _broke,
+    events.Found,
+    events.Sending,
+    events.Committed,
+    events.Forfeited,
+    events.Unpublished,
+)
 
 
 def _symptom(problem: Exception) -> Literal["refused", "unreachable", "silent"]:

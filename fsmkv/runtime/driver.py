@@ -1,7 +1,9 @@
-"""A live engine's driver: the progress thread, which alone runs the core and carries out its effects.
+"""A live engine's driver. Whichever thread has its lock runs the core, and carries out the effects.
 
-Calls, peers' messages, ended jobs and the timer each become an event for `feed`. `_perform` then turns the
-effects into writes to sockets, jobs for the transports, and outcomes.
+That is a caller, for its own call and for the news that comes while it waits; or else the progress thread,
+which also dials and keeps the time. Calls, the board's news, ended jobs and the timer each become an event
+for `feed`. `_perform` then turns the effects into changes to the board, jobs for the transports, and
+outcomes.
 """
 
 import asyncio
@@ -12,27 +14,28 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 import attrs
 
 from fsmkv import native, transports
-from fsmkv.entities import effects, events
+from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import MAX_SECONDS
-from fsmkv.entities.messages import BEATS, AnyMessage, Fetch
-from fsmkv.entities.records import Core, PullSource, Settings
+from fsmkv.entities.messages import AnyMessage, Confirm, Fetch, Want
+from fsmkv.entities.records import Core, Settings
 from fsmkv.errors import Error
-from fsmkv.gpu import cuda
 from fsmkv.gpu.events import as_event
 from fsmkv.handlers.dispatch import step
-from fsmkv.jobs import explain
+from fsmkv.jobs import Failure, explain
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.plan import CopyPlan
-from fsmkv.runtime.connection import Network
+from fsmkv.runtime.completions import Completions
+from fsmkv.runtime.connection import EVENT_FOR_A_NOTICE, Network, new_board
 from fsmkv.runtime.handshake import UNCHECKED_PAYLOAD, Hello
 from fsmkv.runtime.negotiation import Identity
 from fsmkv.runtime.reactor import Clock, Reactor
@@ -42,13 +45,14 @@ from fsmkv.transports import descriptors
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Memory, Order, allocate
 
-# After a message an answer is likely. So the thread spins before it sleeps, unless a large job needs the
-# cores, and the threads that copy give way to whoever has to answer.
+# The board answers these at once. So whoever waits spins before it sleeps, unless a large job needs the
+# cores, and the threads that copy give way to it.
+_QUESTIONS = {Want, Fetch, Confirm}
 SPIN_SECONDS = 0.0005
 GIVE_WAY_SECONDS = 0.003
 LARGE_JOB_BYTES = 1 << 20
 
-EFFECTS_A_BATCH = 32  # of calls that came together, so that their messages go together
+PATIENCE_SECONDS = 0.001  # for which news of readers may wait, unless a caller is waiting for an outcome
 LAST_DIAL_SECONDS = 0.5
 
 log = logging.getLogger("fsmkv.runtime")
@@ -74,13 +78,14 @@ class Driver(Service):
         self.address = options.address
         self.core = Core(options.settings)
         self._clock, self._now = clock, clock()
-        self._fault: str | None = None
-        self._halted = asyncio.Event()
-        self._mutex = native.Mutex()
+        self.fault: str | None = None
+        self._has_started, self._halted = threading.Event(), asyncio.Event()
+        self._mutex = native.Mutex(Error, NESTED)
         self._recorder: Recorder | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._effects: list[effects.Effect] = []
-        self._outbox: dict[int, list[AnyMessage]] = {}  # by link
+        self._unflushed: dict[int, AnyMessage] = {}  # each link's last message
+        self._polled: deque[int] = deque()
         self._targets: dict[int, Sequence[CopyPlan]] = {}  # by job
         self._large_jobs: set[int] = set()
         self._caches: dict[int, weakref.ref[object]] = {}
@@ -102,15 +107,14 @@ class Driver(Service):
         except RuntimeError as problem:
             parts.close()
             raise Error(f"the engine cannot start: {problem}") from None
-        self.ask(self.is_running)  # so that a new engine has nothing left to do
+        self._has_started.wait()
         self.require_open()
 
     def _make_parts(self, options: Options, on_failure: ExitStack) -> Identity:
-        self._reactor = Reactor(self._clock, self._on_calls, self.abort)
+        self._reactor = Reactor(self._clock, partial(self._mutex.run, self._hear, True), self.abort)
         self._loop, self._poller = self._reactor.loop, self._reactor.poller
         on_failure.callback(self._loop.close)
-        super().__init__(options.settings, self._clock, self._poller.post)
-        descriptors.on_fork(self, Driver._note_fork)
+        super().__init__(options.settings, Completions(self._polled.append, self._poller))
         self._copy_engine = CopyEngine()
         on_failure.callback(self._copy_engine.close)
         # Where it listens says nothing of where its peers are, since it may dial them.
@@ -119,9 +123,16 @@ class Driver(Service):
             options.transports, self._copy_engine, loopback_only=loopback_only, checksum=options.checksum
         )
         self._maps_caches = any(transport.maps_caches for transport in self._transports)
+        self._callers_attend = not any(transport._needs_the_loop for transport in self._transports)
+        self._board = new_board(
+            self._copy_engine, secrets.randbits(64), PATIENCE_SECONDS * self._callers_attend
+        )
+        on_failure.callback(self._board.close)
+        descriptors.on_fork(self, Driver._note_fork)
+        self.incarnation = secrets.token_hex(8)
         names = tuple(transport.name for transport in self._transports)
         features = () if options.checksum else (UNCHECKED_PAYLOAD,)
-        hello = Hello(secrets.token_hex(8), self.address, options.settings.lease, names, features=features)
+        hello = Hello(self.incarnation, self.address, options.settings.lease, names, features=features)
         if options.trace:
             self._recorder = Recorder(*options.trace)
             on_failure.callback(self._recorder.close, "the engine did not start")
@@ -131,63 +142,36 @@ class Driver(Service):
 
     # For callers.
 
-    @property
-    def fault(self) -> str | None:
-        return self._fault
+    def locked(self, action: Callable[..., Answer], *arguments: object) -> Answer:
+        answer: Answer = self._mutex.run(self._call, action, arguments)
+        return answer
 
     def is_nested(self) -> bool:
-        return threading.get_ident() == self._thread.ident and self._thread.is_alive()
+        return self._mutex.is_mine()
 
-    def ask(self, action: Callable[..., Answer], *arguments: object) -> Answer:
-        self.require_own_process()
-        question = _Question(action, arguments)
-        if self.is_nested() or not self._post(self._answer, question):
-            return action(*arguments)
-        self._poller.flush()
-        return question.result()
-
-    def flush(self) -> None:
-        if not self.is_nested():
-            self._poller.flush()
+    def later(self, action: Callable[..., object], *arguments: object) -> None:
+        self._poller.post(action, *arguments)
 
     def catch_up(self) -> None:
         """A caller that polls without a pause would keep the GIL from the progress thread, 5 ms a time."""
-        if not self.is_nested():
-            self._poller.lend_gil()
+        if self.phase is not Phase.FORKED:
+            self._poller.catch_up()
 
     def time_to_wait(self, timeout: float | None, is_over: Callable[[], object]) -> float:
-        self.require_own_process()
+        if self.phase is Phase.FORKED:
+            self.require_own_process()
         if timeout == 0 or is_over():
-            self.catch_up()
+            self._poller.catch_up()
         return MAX_SECONDS if timeout is None else timeout
 
-    def exclusively(self, action: Callable[..., Answer], *arguments: object) -> Answer:
-        if self._mutex.is_mine() or self.is_nested():
-            raise Error(NESTED)
-        return self._mutex.run(action, *arguments)
-
-    def change_memory(self, device: int | None, action: Callable[..., object], *arguments: object) -> None:
-        """Beside a GPU that may take seconds, for which the progress thread cannot be spared."""
-        if device is not None:
-            self._has_used_a_gpu = True
-        if not self._has_used_a_gpu or self.is_nested():
-            self.ask(action, *arguments)
-            return
-        question, answered = _Question(action, arguments), threading.Lock()
-        answered.acquire()
-
-        def answer() -> None:
-            question.answer()
-            answered.release()
-
-        self.ask(_start_thread, answer)
-        answered.acquire()
-        question.result()
+    def progress_of(self, job: int) -> int:
+        return self._copy_engine.workers.moved(job) if self.phase < Phase.HALTED else 0
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
-        return allocate(layout, blocks, order, shared=self._maps_caches, run=self.ask)
+        return allocate(layout, blocks, order, shared=self._maps_caches)
 
     def hold_memory(self, cache: int, memory: Memory) -> None:
+        self._has_used_a_gpu |= memory.device is not None
         self._copy_engine.add_cache(cache, memory)
         for transport in self._transports:
             transport.add_cache(cache)
@@ -199,22 +183,20 @@ class Driver(Service):
         self._copy_engine.remove_cache(cache)
 
     def as_event(self, after: object) -> Any:
-        event = as_event(after)
-        if event.device is None and not self._has_used_a_gpu:  # The progress thread has no current device.
-            return event._replace(device=cuda.runtime().getDevice())
-        return event
+        return as_event(after)
 
     def close(self, timeout: float | None) -> None:
         if self.phase is Phase.FORKED:
             return
-        if self.is_nested():
-            self._post(self._drain, timeout)
+        drain = partial(self._poller.post, self.locked, self._drain)
+        if self.is_nested() or threading.current_thread() is self._thread:
+            drain(timeout)
             return
         try:
-            self._post(self._drain, timeout)
+            drain(timeout)
             self._poller.join()
         except BaseException:  # The wait is cut short, but the caches must still be left alone on return.
-            self._post(self._drain, 0)
+            drain(0)
             self._poller.join()
             raise
         self._thread.join()
@@ -227,6 +209,7 @@ class Driver(Service):
 
     def _note_fork(self) -> None:
         self.phase = Phase.FORKED
+        self._board.close()
 
     # The thread's life.
 
@@ -237,35 +220,43 @@ class Driver(Service):
             self._close_once_dropped(owner)
             self._loop.run_until_complete(self._serve(listener, identity))
         finally:
-            self._halt()
+            self._has_started.set()
             while not self._poller.leave():
-                self._on_calls(self._poller.take_calls())
+                self._poller.take_calls()  # None matters once the core has stopped.
             self._loop.close()
             atexit.unregister(close)
 
     def _close_once_dropped(self, owner: weakref.ref[object]) -> None:
-        close = partial(self._post, self._flush_messages)
+        close = partial(self._poller.post, self.locked, self._flush_messages)
         if engine := owner():
             self._if_dropped = descriptors.if_dropped(engine, f"fsmkv.Engine at {self.address}", close)
         else:  # Its constructor was interrupted.
             self._halt()
 
     async def _serve(self, listener: socket.socket, identity: Identity) -> None:
-        """Once this returns, no thread touches a cache and no peer can confirm a read."""
-        jobs = self._copy_engine.jobs.fileno()
         try:
-            self._network = Network(listener, identity, self.new_number, self._reactor, self._submit)
-            self._reactor.listen(jobs, self._on_jobs)
+            self._network = Network(listener, identity, self._board, self)
+            self._poller.listen(self._board, self._mutex, self._hear if self._callers_attend else None)
+            self._has_started.set()
             await self._halted.wait()
-            self._reactor.ignore(jobs)
             await self._network.close()
             for transport in self._transports:
                 await transport.close()
+        except BaseException as bug:
+            self.abort(bug)
         finally:
+            self._mutex.run(self._finish)
+
+    def _finish(self) -> None:
+        """The last outcomes come when no peer can commit a read, and no thread touches a cache."""
+        try:
+            self._poller.ignore()
+            self._board.close()
             self._copy_engine.close()
-            self.completions.close(self._fault)
+        finally:
+            self.completions.close(self.fault)
             if self._recorder:
-                self._recorder.close(self._fault)
+                self._recorder.close(self.fault)
 
     def _enter(self, phase: Phase) -> bool:
         """False if the engine has got that far already."""
@@ -281,12 +272,12 @@ class Driver(Service):
         if self._enter(Phase.DRAINING):
             self.feed(events.DrainCalled())
         if self.phase is Phase.DRAINING and timeout is not None:
-            self._loop.call_later(timeout, self._take_step, self._flush_messages)
+            self._loop.call_later(timeout, self.locked, self._flush_messages)
 
     def _flush_messages(self) -> None:
         """A decline made just before closing should still free the source's blocks."""
         if self._enter(Phase.FLUSHING):
-            self._loop.call_later(LAST_DIAL_SECONDS, self._take_step, self._cancel_all)
+            self.later(self._loop.call_later, LAST_DIAL_SECONDS, self.locked, self._cancel_all)
 
     def _cancel_all(self) -> None:
         if self._enter(Phase.CANCELLING):
@@ -294,25 +285,20 @@ class Driver(Service):
 
     def _halt(self) -> None:
         if self._enter(Phase.HALTED):
-            self._halted.set()
-
-    def _take_step(self, towards_the_end: Callable[[], None]) -> None:
-        towards_the_end()
-        self._perform()
+            self.later(self._halted.set)
 
     def abort(self, fault: BaseException) -> None:
         """After a bug the records cannot be trusted, so everything ends."""
-        if self._fault is None:
-            self._fault = f"the engine stopped after {fault!r} interrupted its work"
+        if self.fault is None:
+            self.fault = f"the engine stopped after {fault!r} interrupted its work"
             log.critical("The engine has stopped, and its open operations fail.", exc_info=fault)
         self._halt()
 
-    # Events.
+    # Events. From here on, all needs the lock.
 
-    def feed(self, event: events.Event, at: float | None = None) -> bool:
+    def feed(self, event: events.Event) -> bool:
         if self.phase >= Phase.HALTED:
             return False
-        self._now = self._clock() if at is None else max(at, self._now)  # The core's time never goes back.
         try:
             context = step(self.core, self._now, event)
             self._effects += context.effects
@@ -325,46 +311,52 @@ class Driver(Service):
             raise
         return True
 
-    def _submit(self, *batch: events.Event) -> None:
-        if calls := self._poller.take_calls():  # These have returned, and the news may be a consequence.
-            self._on_calls(calls)
-        for event in batch:
-            self.feed(event)
-        self._perform()
-
-    def _on_calls(self, calls: Iterable[tuple[Any, ...]]) -> None:
-        for action, *arguments in calls:
-            try:
-                action(*arguments)
-                if len(self._effects) >= EFFECTS_A_BATCH:
-                    self._perform()
-            except BaseException as bug:  # The calls behind it are still owed their answers.
-                self.abort(bug)
-        self._perform()
-
-    def _answer(self, question: "_Question[Any]") -> None:
+    def _call(self, action: Callable[..., Answer], arguments: Sequence[object]) -> Answer:
+        """What has happened comes first, as the call may be a consequence."""
+        if self._board.has_news or self._polled:
+            self._hear(False)
+        self._now = self._clock()
         try:
-            self._perform()  # so that the answer allows for the calls before it
+            return action(*arguments)
         finally:
-            question.answer()
+            self._perform()
+            if self._board.has_news:  # such as its answer to an `Unpublish`
+                self._hear(False)
 
-    def _on_jobs(self) -> None:
-        batch: list[events.Event] = []
-        for number, error in self._copy_engine.jobs.finished():
-            self._large_jobs.discard(number)
-            failure = explain(error) if error else None
-            if (targets := self._targets.pop(number, None)) and not error:
-                batch.append(self._filled(number, targets))
-            elif owner := self.core.jobs.get(number):
-                if error and isinstance(owner, PullSource):
-                    self._network.catch_up(owner.link.id)  # The source may have said why.
-                batch.append(events.JobEnded(number, failure, is_local=isinstance(error, str)))
-            elif number in self.core.fences:
-                batch.append(events.FencePassed(number, failure))
-            elif failure and number in self.core.links:
-                self._network.catch_up(number)
-                batch.append(events.DataConnectionBroke(number, failure))
-        self._submit(*batch)
+    def _hear(self, may_have_ended_jobs: bool) -> None:
+        """It takes only so much, so that no flood holds a caller. The progress thread has the rest."""
+        try:
+            self._take_news(self._copy_engine.jobs.finished() if may_have_ended_jobs else ())
+            if self._board.has_news:
+                self._take_news(())
+                self._board.announce()
+        except BaseException as bug:
+            self.abort(bug)
+
+    def _take_news(self, ended: Sequence[tuple[int, Failure]]) -> None:
+        """The board's comes before that of jobs, of which it may have begun some."""
+        if ended and any(failure for _, failure in ended):
+            self._board.catch_up()  # The peer may have said why.
+        notices, self._now = self._board.take(), self._clock()
+        while self._polled:
+            self.on_polled(self._polled.popleft())
+        for kind, fields in notices:
+            self.feed(EVENT_FOR_A_NOTICE[kind](*fields))
+        for number, failure in ended:
+            self._on_ended(number, failure)
+        self._perform()
+
+    def _on_ended(self, number: int, failure: Failure) -> None:
+        self._large_jobs.discard(number)
+        cause = explain(failure) if failure else None
+        if (targets := self._targets.pop(number, None)) and not failure:
+            self.feed(self._filled(number, targets))
+        elif number in self.core.jobs:
+            self.feed(events.JobEnded(number, cause, is_local=isinstance(failure, str)))
+        elif number in self.core.fences:
+            self.feed(events.FencePassed(number, cause))
+        elif cause and number in self.core.links:
+            self.feed(events.DataConnectionBroke(number, cause))
 
     def _filled(self, job: int, targets: Sequence[CopyPlan]) -> events.JobEnded:
         """A queue of `torch.multiprocessing` moves a tensor later, perhaps after the call has looked."""
@@ -376,18 +368,30 @@ class Driver(Service):
 
     def _on_timer(self) -> None:
         # Else, after a pause of this process, leases would be judged with their renewals unread.
-        self._reactor.catch_up()
-        self._submit(events.Tick())
+        self._board.catch_up()
+        self._take_news(())
+        self.feed(events.Tick())
 
     def watch_event(self, fence: Fence) -> None:
         self._copy_engine.watch(fence.number, fence.event)
 
     def close_when_dropped(self, cache: object, number: int) -> None:
         """The callback is all C, so a signal's handler cannot come between the drop and the post."""
-        self._caches[number] = weakref.ref(cache, partial(self._post, self._on_cache_dropped, number))
+        self._caches[number] = weakref.ref(
+            cache, partial(self._poller.post, self.locked, self._on_dropped, number)
+        )
 
-    def _on_cache_dropped(self, number: int, _: object) -> None:
-        self.completions.when_unused(number, partial(self._post, self._close_cache, number, lambda: None))
+    def _on_dropped(self, number: int, _: object) -> None:
+        self.completions.when_unused(number, partial(self.later, self.close_cache_quietly, number, tuple))
+
+    def close_cache_quietly(self, number: int, then: Callable[[], object]) -> None:
+        """Beside a GPU that may take seconds, for which the progress thread cannot be spared."""
+        close = partial(super().close_cache_quietly, number, then)
+        if self._has_used_a_gpu:
+            with suppress(RuntimeError):  # With no thread to be had, it waits for the engine's end.
+                threading.Thread(target=close, name="fsmkv-memory", daemon=True).start()
+        else:
+            close()
 
     def statistics(self) -> dict[str, Any]:
         statistics = super().statistics()
@@ -401,19 +405,30 @@ class Driver(Service):
     # Effects.
 
     def _make_tables(self) -> None:
+        board, later, encode = self._board, self.later, messages.encode
         self._in_order: dict[type[effects.Effect], Callable[[Any], object]] = {
-            effects.Dial: lambda dial: self._network.dial(dial.link, dial.address),
-            effects.LookUp: lambda look_up: self._network.look_up(look_up.operation, look_up.addresses),
-            effects.SendMessage: lambda send: self._outbox.setdefault(send.link, []).append(send.message),
+            effects.Dial: lambda e: later(self._network.dial, e.link, e.address),
+            effects.LookUp: lambda e: later(self._network.look_up, e.operation, e.addresses),
+            effects.SendMessage: self._put,
             effects.Disconnect: self._disconnect,
-            effects.Expose: lambda expose: self._network.connections[expose.link].expose(expose.cache),
-            effects.Attach: lambda attach: self._network.connections[attach.link].attach(attach.cache),
-            effects.Detach: lambda detach: self._network.connections[detach.link].detach(detach.cache),
+            effects.Expose: lambda e: self._network.connections[e.link].expose(e.cache),
+            effects.Attach: lambda e: self._network.connections[e.link].attach(e.cache),
+            effects.Detach: lambda e: self._network.connections[e.link].detach(e.cache),
+            effects.Serve: lambda e: board.serve(e.link, e.serves),
+            effects.Publish: lambda e: board.publish(
+                e.offer, e.key, e.turns, encode(e.sources), e.final, e.aux
+            ),
+            effects.Extend: lambda e: board.extend(e.offer, encode(e.sources), e.final, e.aux),
+            effects.Admit: lambda e: board.admit(e.link, encode(e.want)),
+            effects.Dismiss: lambda e: board.dismiss(e.link, e.pull),
+            effects.CloseTurn: lambda e: board.close_turn(e.offer, e.turn, e.reopens),
+            effects.Forfeit: lambda e: board.forfeit(e.offer, e.rank, e.ranks, e.receiver),
+            effects.Unpublish: lambda e: board.unpublish(e.offer),
             effects.Read: self._read,
             effects.Send: self._send,
             effects.CopyLocally: self._copy,
-            effects.Stop: lambda stop: self._copy_engine.jobs.stop(stop.job),
-            effects.Wake: self._set_timer,
+            effects.Stop: lambda e: self._copy_engine.jobs.stop(e.job),
+            effects.Wake: lambda e: later(self._set_timer, e.at),
         }
         # A caller may exit as soon as it hears, so these wait until the peers have been told.
         self._for_callers: dict[type[effects.Effect], Callable[[Any], object]] = {
@@ -425,52 +440,52 @@ class Driver(Service):
         }
 
     def _perform(self) -> None:
-        """Carry out the effects so far, and any that they lead to."""
-        while self._effects and self.phase < Phase.HALTED:
-            batch, self._effects = self._effects, []
-            if not (len(batch) == 1 and type(batch[0]) is effects.Read and self._read_at_once(batch[0])):
-                self._perform_batch(batch)
+        """Carry out the effects, and any that they lead to, in order. A link's messages go in one write."""
+        try:
+            if self._effects and self.phase < Phase.HALTED:
+                news = []
+                for effect in self._effects:  # which may grow meanwhile
+                    if carry_out := self._in_order.get(type(effect)):
+                        carry_out(effect)
+                    else:
+                        news.append(effect)
+                self._effects = []
+                if self._unflushed:
+                    self._flush()
+                for effect in news:
+                    self._for_callers[type(effect)](effect)
+        except BaseException as bug:
+            self.abort(bug)
         if self.phase is Phase.FLUSHING and not _has_unsent_messages(self.core):
-            self._take_step(self._cancel_all)
-        if self._reservations.ended:
-            self._mutex.run_if_free(self._reservations.release_ended)  # or else the next call does
+            self._cancel_all()
+            self._perform()
 
-    def _perform_batch(self, batch: Sequence[effects.Effect]) -> None:
-        """In order, except that each link's messages go in one write."""
-        news = []
-        for effect in batch:
-            if carry_out := self._in_order.get(type(effect)):
-                carry_out(effect)
-            else:
-                news.append(effect)
-        if self._outbox:
-            self._write()
-        for effect in news:
-            self._for_callers[type(effect)](effect)
+    def _put(self, send: effects.SendMessage) -> None:
+        self._board.put(send.link, messages.encode(send.message))
+        self._unflushed[send.link] = send.message
 
-    def _write(self) -> None:
-        for link, messages in self._outbox.items():
-            self._network.channels[link].send(messages)
-            last = messages[-1]
-            if not (type(last) in BEATS or (type(last) is Fetch and last.tag in self._large_jobs)):
+    def _flush(self) -> None:
+        while self._unflushed:
+            link, last = self._unflushed.popitem()
+            self._board.flush(link)
+            if type(last) in _QUESTIONS and not (type(last) is Fetch and last.tag in self._large_jobs):
                 self._poller.expect(0.0 if self._large_jobs else SPIN_SECONDS, GIVE_WAY_SECONDS)
-        self._outbox.clear()
 
     def _disconnect(self, disconnect: effects.Disconnect) -> None:
-        self._write()
+        self._flush()
         self._network.disconnect(disconnect.link)
         if disconnect.fault:
             log.warning("A link has ended: %s.", disconnect.fault)
 
-    def _read_at_once(self, read: effects.Read) -> bool:
-        if has_read := self._network.connections[read.link].read_at_once(read.sources, read.targets):
-            self.feed(self._filled(read.job, read.targets))
-        return has_read
-
     def _read(self, read: effects.Read) -> None:
+        connection = self._network.connections[read.link]
+        if connection.read_at_once(read.sources, read.targets):
+            self._now = self._clock()
+            self.feed(self._filled(read.job, read.targets))
+            return
         self._make_room_for(read.job, read.targets)
         self._targets[read.job] = read.targets
-        if self._network.connections[read.link].read(read.job, read.sources, read.targets):
+        if connection.read(read.job, read.sources, read.targets):
             self.feed(events.SendNeeded(read.job))
 
     def _send(self, send: effects.Send) -> None:
@@ -487,37 +502,10 @@ class Driver(Service):
             self._poller.expect(0.0, 0.0 if is_alone else GIVE_WAY_SECONDS)
             self._large_jobs.add(job)
 
-    def _set_timer(self, wake: effects.Wake) -> None:
+    def _set_timer(self, at: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_at(wake.at, self._on_timer)
-
-
-class _Question(Generic[Answer]):
-    """A call that one thread makes for another."""
-
-    def __init__(self, action: Callable[..., Answer], arguments: Sequence[object]) -> None:
-        self._call = partial(action, *arguments)
-        self._answers: list[Answer] = []
-        self._exceptions: list[BaseException] = []
-
-    def answer(self) -> None:
-        try:
-            self._answers.append(self._call())
-        except BaseException as exception:
-            self._exceptions.append(exception)
-
-    def result(self) -> Answer:
-        if self._exceptions:
-            raise self._exceptions.pop()
-        return self._answers.pop()
-
-
-def _start_thread(work: Callable[[], object]) -> None:
-    try:
-        threading.Thread(target=work, name="fsmkv-memory", daemon=True).start()
-    except RuntimeError as problem:
-        raise Error(f"a cache beside a GPU needs a new thread: {problem}") from None
+        self._timer = self._loop.call_at(at, self.locked, self._on_timer)
 
 
 def _has_unsent_messages(core: Core) -> bool:

@@ -14,6 +14,7 @@ from fsmkv import transports
 from fsmkv.entities import events, limits
 from fsmkv.entities.outcome import Outcome
 from fsmkv.errors import Error
+from fsmkv.handlers.routes import without_incarnation
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import arguments, negotiation
@@ -49,15 +50,19 @@ class Transfers:
         ready: bool = True,
         after: object = None,
         keep: bool = False,
+        receivers: int = 1,
+        lease: float | None = None,
         timeout: float | None = None,
     ) -> Operation:
         """Hold blocks for whoever pulls `key`.
 
         What is declared written is the engine's until the outcome: the caller may read it, and must not write
-        it. Waiting readers renew the lease, but never the `timeout` (by default, ten leases). With `keep` it
-        serves any number of readers until cancelled.
+        it. It is held until so many `receivers`, each a whole server, have had their turns; or with `keep`,
+        for any number until cancelled. `lease` replaces the engine's. Waiting readers renew the lease, but
+        never the `timeout` (by default, ten leases).
         """
-        return self._send((), key, cache, blocks, start, end, aux, ready, after, keep, timeout)
+        terms = arguments.terms(keep, receivers, lease, timeout)
+        return self._send((), key, cache, blocks, start, end, aux, ready, after, terms)
 
     def push(
         self,
@@ -72,14 +77,17 @@ class Transfers:
         ready: bool = True,
         after: object = None,
         keep: bool = False,
+        receivers: int = 1,
+        lease: float | None = None,
         timeout: float | None = None,
     ) -> Operation:
-        """As `offer`, and tell `destination`: all of the receiver's ranks, which `expect` before or after.
+        """As `offer`, and tell `destination`: all ranks of all receivers, which `expect` before or after.
 
         What is declared written is the engine's until the outcome.
         """
         listed = arguments.some_addresses("destination", destination)
-        return self._send(listed, key, cache, blocks, start, end, aux, ready, after, keep, timeout)
+        terms = arguments.terms(keep, receivers, lease, timeout)
+        return self._send(listed, key, cache, blocks, start, end, aux, ready, after, terms)
 
     def pull(
         self,
@@ -92,18 +100,19 @@ class Transfers:
         end: PerCache | None = None,
         ready: bool = True,
         after: object = None,
+        wait: bool = True,
         timeout: float | None = None,
     ) -> Operation:
         """Fill blocks with what `source` offers as `key`. Only an OK outcome says that they are right.
 
         `source` lists all of the sender's ranks, in any order, and each is released, read or not. It links if
-        need be, and may come before the offer. With `ready=False` it only holds the lease, and its timeout
-        starts at `.ready()`.
+        need be. It may come before the offer, unless `wait=False`, which then ends it `NOT_FOUND`. With
+        `ready=False` it only holds the lease, and its timeout starts at `.ready()`.
 
         The range is the engine's until the outcome, and holds anything after a failure.
         """
         listed = arguments.some_addresses("source", source)
-        return self._receive(listed, key, cache, blocks, start, end, ready, after, timeout)
+        return self._receive(listed, key, cache, blocks, start, end, ready, after, wait, timeout)
 
     def expect(
         self,
@@ -121,7 +130,7 @@ class Transfers:
 
         The range is the engine's until the outcome, and holds anything after a failure.
         """
-        return self._receive((), key, cache, blocks, start, end, ready, after, timeout)
+        return self._receive((), key, cache, blocks, start, end, ready, after, True, timeout)
 
     def decline(self, source: Addresses, key: str) -> None:
         """Tell the source that this engine will not pull `key`, so that it frees the blocks at once.
@@ -129,7 +138,9 @@ class Transfers:
         If other ranks of a `Transceiver` have that request open, it ends `DECLINED` for all.
         """
         key = arguments.key(key)
-        calls = [events.DeclineCalled(address, key) for address in arguments.address_list("source", source)]
+        calls = [
+            events.DeclineCalled(each, key, self._group) for each in arguments.address_list("source", source)
+        ]
         self._service.submit(*calls, *self._backing_out("pull", key))
 
     def refuse(self, key: str) -> None:
@@ -137,9 +148,8 @@ class Transfers:
 
         If other ranks of a `Transceiver` have that request open, it ends `DECLINED` for all.
         """
-        key, service = arguments.key(key), self._service
-        send = service.tell if service.is_running() else service.submit  # which raises if it is too late
-        send(events.RefuseCalled(key), *self._backing_out("offer", key))
+        key = arguments.key(key)
+        self._service.submit(events.RefuseCalled(key), *self._backing_out("offer", key))
 
     def copy(
         self,
@@ -197,8 +207,7 @@ class Transfers:
         aux: bytes,
         ready: bool,
         after: object,
-        keep: bool,
-        timeout: float | None,
+        terms: arguments.Terms,
     ) -> Operation:
         fence = NO_FENCE if after is None else self._service.new_fence(after)
         caches = CacheArgument(self._service, "cache", cache, to_write=False)
@@ -206,9 +215,19 @@ class Transfers:
         if ready:
             require_covered(extents)
         number, key = self._service.new_number(), arguments.key(key)
-        keep, timeout = arguments.flag("keep", keep), arguments.optional_deadline("timeout", timeout)
+        aux, (keep, receivers, lease, timeout) = arguments.aux(aux), terms
         call = events.OfferCalled(
-            number, key, extents, arguments.aux(aux), keep, timeout, destinations, fence.number, self._group
+            number,
+            key,
+            extents,
+            aux,
+            keep,
+            timeout,
+            destinations,
+            fence.number,
+            self._group,
+            receivers,
+            lease,
         )
         completion = Completion(number, call.kind, key, self._group, caches.reaches(extents))
         return self._start(completion, call, fence, None if ready else caches)
@@ -223,14 +242,15 @@ class Transfers:
         end: PerCache | None,
         ready: bool,
         after: object,
+        wait: bool,
         timeout: float | None,
     ) -> Operation:
         fence = NO_FENCE if after is None else self._service.new_fence(after)
         caches = CacheArgument(self._service, "cache", cache, to_write=True)
         extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
         number, key = self._service.new_number(), arguments.key(key)
-        timeout = arguments.optional_deadline("timeout", timeout)
-        call = events.PullCalled(number, key, extents, sources, timeout, fence.number, self._group)
+        timeout, wait = arguments.optional_deadline("timeout", timeout), arguments.flag("wait", wait)
+        call = events.PullCalled(number, key, extents, sources, timeout, fence.number, self._group, wait)
         completion = Completion(
             number, "pull" if sources else "expect", key, self._group, caches.reaches(extents)
         )
@@ -295,6 +315,14 @@ class Engine(Transfers):
         """The `"host:port"` by which peers reach this engine."""
         return self._service.address
 
+    @property
+    def identity(self) -> str:
+        """The address, and this run of the engine. It is taken wherever an address is.
+
+        An operation that finds another engine at that address ends `PEER_LOST` at once.
+        """
+        return f"{self._service.address}/{self._service.incarnation}"
+
     def allocate(self, layout: Layout, blocks: int, *, order: str = "HND", device: str = "cpu") -> Cache:
         """A zeroed cache, on `"cpu"` or on a GPU such as `"cuda:0"`. Local peers can read it in place.
 
@@ -337,7 +365,7 @@ class Engine(Transfers):
 
     def stats(self) -> dict[str, Any]:
         """Plain data: what is open, the live links, and counts, bytes and timings in all and by link."""
-        return self._service.ask(self._service.statistics)
+        return self._service.look(self._service.statistics)
 
     def close(self, timeout: float | None = 0) -> None:
         """Refuse new work, give the old `timeout` to finish, and cancel the rest. `poll` still works.
@@ -359,9 +387,9 @@ class Engine(Transfers):
 class Transceiver(Transfers):
     """An engine's transfer calls and `poll`, with one outcome for all of `ranks`.
 
-    `ranks` lists the engines' addresses, alike on every rank. No call is a collective. An outcome comes once
-    every rank has drained, is OK only if all were, and has the same status and the same place in every rank's
-    `poll`, even on one that never made the call. It lasts as long as its engine.
+    `ranks` lists the engines' addresses or identities, alike on every rank. No call is a collective. An
+    outcome comes once every rank has drained, is OK only if all were, and has the same status and the same
+    place in every rank's `poll`, even on one that never made the call. It lasts as long as its engine.
 
     Blocks given to a call are the engine's until that shared outcome.
     """
@@ -369,9 +397,11 @@ class Transceiver(Transfers):
     def __init__(self, engine: Engine, ranks: Iterable[str]) -> None:
         if not isinstance(engine, Engine):
             raise Error(f"engine must be an Engine, not {type(engine).__name__}")
-        self._ranks = _checked_ranks(ranks, engine.address)
+        self._ranks = _checked_ranks(ranks, engine)
+        addresses = list(map(without_incarnation, self._ranks))
+        self._rank = addresses.index(engine.address)
         self._engine, self._service = engine, engine._service
-        self._group = hashlib.sha256(" ".join(self._ranks).encode()).hexdigest()[:_GROUP_NAME_DIGITS]
+        self._group = hashlib.sha256(" ".join(addresses).encode()).hexdigest()[:_GROUP_NAME_DIGITS]
         self._service.join_group(events.GroupCalled(self._group, self.rank, self._ranks))
 
     @property
@@ -382,19 +412,20 @@ class Transceiver(Transfers):
     @property
     def rank(self) -> int:
         """This engine's place in `ranks`. Rank 0 counts the votes."""
-        return self._ranks.index(self._service.address)
+        return self._rank
 
     def __repr__(self) -> str:
         return f"<fsmkv.Transceiver, rank {self.rank} of {len(self._ranks)}>"
 
 
-def _checked_ranks(ranks: Iterable[str], own: str) -> tuple[str, ...]:
+def _checked_ranks(ranks: Iterable[str], engine: Engine) -> tuple[str, ...]:
     if not is_listing(ranks) or isinstance(ranks, set | frozenset):
         raise Error(f"ranks must be a list of addresses, in the same order everywhere; not {ranks!r:.60}")
     listed = as_list("ranks", ranks, limits.MAX_GROUP_RANKS, "addresses")
-    distinct = arguments.some_addresses("ranks", listed)
-    if len(distinct) < len(listed):
-        raise Error(f"ranks lists {Counter(listed).most_common(1)[0][0]} twice")
-    if own not in distinct:
-        raise Error(f"ranks must list this engine's own address, {own}")
-    return distinct
+    checked = arguments.some_addresses("ranks", listed)
+    address, count = Counter(map(without_incarnation, listed)).most_common(1)[0]
+    if count > 1:
+        raise Error(f"ranks lists {address} twice")
+    if engine.address not in checked and engine.identity not in checked:
+        raise Error(f"ranks must list this engine's own address, {engine.address}, or its identity")
+    return checked

@@ -11,16 +11,17 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
 from operator import add, sub
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import attrs
 
 from fsmkv.entities.events import ReadyCalled
+from fsmkv.errors import Error
 from fsmkv.handlers import extents
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import MAX_AXIS
-from fsmkv.layout.numbers import BLOCK_ID_BYTES
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, block_ids, require_distinct
 
 Owner = tuple[str, str]  # an operation's kind and key
 Part = tuple[int, int, int]  # a block, and the offsets in it of a first token and of one past the last
@@ -71,7 +72,7 @@ class Reach(NamedTuple):
         return [Hold(owner, self.memory, self.extent, start, end, writes=self.writes)] if start < end else []
 
 
-def after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]:
+def _after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]:
     """Raises `Error` for what the core would."""
     before, writes = [reach.extent for reach in reaches], reaches[0].writes
     if extents.repeats_the_last(before, call):
@@ -83,36 +84,40 @@ def after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]:
     return [Reach(reach.memory, extent, writes) for reach, extent in zip(reaches, after, strict=True)]
 
 
-class OpenOperation(Protocol):
-    number: int
-    key: str
-    topic: tuple[str, str]
-    reaches: Sequence[Reach]
+def _added_blocks(reservation: "Reservation", call: ReadyCalled) -> list[tuple[set[int], set[int]]]:
+    """For each cache that grows, the blocks that it lists and those that it gains. None may come twice."""
+    gained: dict[int, bytes] = {}
+    for reach, progress in zip(reservation.reaches, call.progress, strict=True):
+        if progress.blocks:
+            gained[reach.extent.cache.id] = gained.get(reach.extent.cache.id, b"") + progress.blocks
+    if gained and reservation.listed is None:
+        reservation.listed = {}
+        for _, extent, _ in reservation.reaches:
+            reservation.listed.setdefault(extent.cache.id, set()).update(block_ids(extent.blocks))
+    changes = []
+    for cache, listed in (reservation.listed or {}).items():
+        require_distinct("blocks", packed := gained.get(cache, b""))
+        if again := listed & (blocks := set(block_ids(packed))):
+            raise Error(f"blocks lists block {min(again)} twice")
+        changes.append((listed, blocks))
+    return changes
 
-    @property
-    def kind(self) -> str: ...
 
-
-@attrs.define
 class Reservation:
-    owner: Owner
-    topic: tuple[str, str]
-    reaches: Sequence[Reach]
-    holds: list[Hold]
+    """What one operation reaches, and the holds that it has for that."""
+
+    __slots__ = ("holds", "listed", "owner", "reaches")
+
+    def __init__(self, owner: Owner, reaches: Sequence[Reach]) -> None:
+        self.owner, self.reaches = owner, reaches
+        self.holds: list[Hold] = []
+        self.listed: dict[int, set[int]] | None = None  # each cache's blocks, once `ready()` has added any
 
 
 class Reservations:
-    """It is the callers', and one at a time may use it. Any thread may add an operation's number to `ended`.
-
-    An exception from a signal's handler can leave it in any state. So whoever changes it clears `is_whole`
-    until it agrees again with what has been posted, and whoever finds that clear must `rebuild` it.
-    """
+    """A method that raises `Error` has changed nothing."""
 
     def __init__(self) -> None:
-        self.is_whole = True
-        self.ended: deque[int] = deque()
-        self.operations: dict[int, Reservation] = {}
-        self.topics: dict[tuple[str, str], int] = {}  # how many operations have each
         self._by_memory: dict[bytes, _Blocks] = {}  # Caches whose blocks are the same memory count as one.
         self._caches: weakref.WeakSet[Footprint] = weakref.WeakSet()
 
@@ -121,50 +126,39 @@ class Reservations:
             memory.note_if_near(other)
         self._caches.add(memory)
 
-    def add(self, operation: OpenOperation, *, check: bool = True) -> str | None:
-        """Returns what is in the way, if anything, and then changes nothing."""
-        owner, topic, holds = (operation.kind, operation.key), operation.topic, []
-        for reach in operation.reaches:
-            holds += reach.holds(owner)
-        if conflict := self._take(holds, check=check):
-            return conflict
-        self.operations[operation.number] = Reservation(owner, topic, operation.reaches, holds)
-        self.topics[topic] = self.topics.get(topic, 0) + 1
-        return None
+    def add(self, reservation: Reservation) -> None:
+        holds = []
+        for reach in reservation.reaches:
+            holds += reach.holds(reservation.owner)
+        if conflict := self._take(holds, check=True):
+            raise Error(conflict)
+        reservation.holds = holds
 
-    def extend(self, reservation: Reservation, reaches: Sequence[Reach]) -> str | None:
-        """As `add`, for what an operation reaches after a `ready()`."""
+    def extend(self, reservation: Reservation, call: ReadyCalled) -> None:
         owner, before = reservation.owner, reservation.reaches
+        reaches, added = _after_ready(before, call), _added_blocks(reservation, call)
         if all(map(Reach.extends, reaches, before)):
             changes = zip(reaches, before, strict=True)
             old, new = [], [hold for now, then in changes for hold in now.holds(owner, then.end)]
         else:
             old, new = reservation.holds, [hold for reach in reaches for hold in reach.holds(owner)]
-        self._release(old)
+        self.release(old)
         if conflict := self._take(new, check=True):
             self._take(old, check=False)
-            return conflict
+            raise Error(conflict)
         old.clear()
         reservation.holds += new
         reservation.reaches = reaches
-        return None
+        for listed, blocks in added:
+            listed |= blocks
 
-    def release_ended(self) -> None:
-        if not self.is_whole:
-            return
-        self.is_whole = False
-        while self.ended:
-            if reservation := self.operations.pop(self.ended.popleft(), None):
-                self._release(reservation.holds)
-                if others := self.topics.pop(reservation.topic) - 1:
-                    self.topics[reservation.topic] = others
-        self.is_whole = True
-
-    def rebuild(self, operations: Iterable[OpenOperation]) -> None:
-        self.operations, self.topics, self._by_memory = {}, {}, {}
-        for operation in operations:
-            self.add(operation, check=False)
-        self.is_whole = True
+    def release(self, holds: Iterable[Hold]) -> None:
+        for hold in holds:
+            blocks = self._by_memory[hold.memory.identity]
+            if len(blocks.holds) == 1:
+                del self._by_memory[hold.memory.identity]
+            else:
+                blocks.remove(hold)
 
     def _take(self, holds: Sequence[Hold], *, check: bool) -> str | None:
         """All of them, or none."""
@@ -174,19 +168,11 @@ class Reservations:
             if check and not conflict and hold.memory.neighbours is not None:
                 conflict = self._conflict_beside(hold, hold.memory.neighbours)
             if conflict:
-                self._release(holds[:taken])
+                self.release(holds[:taken])
                 return conflict
             self._by_memory[hold.memory.identity] = blocks
             blocks.add(hold)
         return None
-
-    def _release(self, holds: Iterable[Hold]) -> None:
-        for hold in holds:
-            blocks = self._by_memory[hold.memory.identity]
-            if len(blocks.holds) == 1:
-                del self._by_memory[hold.memory.identity]
-            else:
-                blocks.remove(hold)
 
     def _conflict_beside(self, hold: Hold, neighbours: Iterable[Footprint]) -> str | None:
         """Caches that overlap in some other way clash by whole blocks."""

@@ -5,9 +5,8 @@ import contextlib
 from collections.abc import Generator, Sequence
 from typing import Any, cast
 
-from fsmkv.entities.events import CancelCalled, ReadyCalled
-from fsmkv.entities.outcome import Outcome
-from fsmkv.entities.records import Core
+from fsmkv.entities.events import CancelCalled, ReadyCalled, WithdrawCalled
+from fsmkv.entities.outcome import Offered, Outcome
 from fsmkv.errors import Error
 from fsmkv.runtime import arguments
 from fsmkv.runtime.cache import CacheArgument
@@ -43,23 +42,27 @@ class Operation:
     @property
     def state(self) -> str:
         """The name of its machine's state, for display."""
-        completion = self._completion
-
-        def name_of_state(core: Core) -> str:
-            record = core.record_of(completion.number)
-            return "ENDED" if record is None or completion.cell.outcome else record.state.name
-
-        return self._service.look(name_of_state)
+        return self._service.look(self._service.state_of, self._completion)
 
     @property
     def outcome(self) -> Outcome | None:
         """None until the end, and the blocks are the engine's until then. Reading it does not collect it."""
         cell = self._completion.cell
-        if cell.outcome is None and self._completion.group:
-            self._service.flush()  # `poll` may have given the outcome that this call is about to take over.
         if cell.outcome is None:
             self._service.catch_up()
         return cast(Outcome | None, cell.outcome)
+
+    @property
+    def offered(self) -> Offered | None:
+        """None until a pull is matched, even with `ready=False`; then the offer's `start`, `end`, `aux`."""
+        self._service.catch_up()
+        return self._service.look(self._service.offered_to, self._completion)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes moved so far. An offer counts a reader's once that reader has finished."""
+        self._service.catch_up()
+        return self._service.look(self._service.bytes_moved_by, self._completion)
 
     @property
     def _layer_counts(self) -> list[int]:
@@ -69,6 +72,17 @@ class Operation:
     def cancel(self) -> None:
         """Ask for an early end. The blocks are still the engine's until the outcome, which may be OK."""
         self._service.tell(CancelCalled(self._completion.number))
+
+    def withdraw(self) -> None:
+        """End a pull `CANCELLED`, and leave its offer open for another receiver, with a fresh lease.
+
+        The blocks are still the engine's until the outcome, which may be OK if the copy had finished.
+        """
+        if self._completion.kind not in ("pull", "expect"):
+            raise Error(
+                f"withdraw() is for a pull or an expect; end this {self._completion.kind} with cancel()"
+            )
+        self._service.tell(WithdrawCalled(self._completion.number))
 
     def ready(
         self,

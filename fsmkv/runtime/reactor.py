@@ -1,9 +1,9 @@
-"""The progress thread's event loop: asyncio, with a shorter way for peers' messages, ended jobs and calls."""
+"""The progress thread's event loop: asyncio, with a shorter way for the board's news and for posted calls."""
 
 import asyncio
 import selectors
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,24 +15,18 @@ Clock = Callable[[], float]
 
 
 class Reactor(selectors.EpollSelector):
-    """The selector of `loop`. The descriptors that it `listen`s to, and the calls, bypass the loop.
-
-    Other threads use only the `poller`, to post calls and wait for them. `on_calls` gets them here.
-    """
+    """The selector of `loop`. Other threads use only the `poller`, to post calls that are then made here."""
 
     def __init__(
-        self, clock: Clock, on_calls: Callable[[Any], object], on_fault: Callable[[BaseException], object]
+        self, clock: Clock, on_news: Callable[[], object], on_fault: Callable[[BaseException], object]
     ) -> None:
         self.is_forked = False
-        self._on_calls, self._on_fault = on_calls, on_fault
-        self._listeners: dict[int, Callable[[], object]] = {}
+        self._on_news, self._on_fault = on_news, on_fault
         with descriptors.no_fork, ExitStack() as on_failure:
             super().__init__()
             on_failure.callback(super().close)
-            self._loop_descriptor = self.fileno()
-            self.poller = native.Poller()
+            self.poller = native.Poller(self.fileno())
             on_failure.callback(self.poller.close)
-            self.poller.add(self._loop_descriptor)
             # A loop needs two descriptors. If refused them, it would print a traceback when dropped.
             for spare in socket.socketpair():
                 spare.close()
@@ -41,33 +35,19 @@ class Reactor(selectors.EpollSelector):
             descriptors.on_fork(self, Reactor._close_in_child)
             on_failure.pop_all()
 
-    def listen(self, descriptor: int, listener: Callable[[], object]) -> None:
-        """Call `listener` while the descriptor is readable, and now and then besides."""
-        self._listeners[descriptor] = listener
-        self.poller.add(descriptor)
-
-    def ignore(self, descriptor: int) -> None:
-        if self._listeners.pop(descriptor, None):
-            self.poller.remove(descriptor)
-
-    def catch_up(self) -> None:
-        """Hear all that is ready now."""
-        for _ in range(len(self._listeners) // native.DESCRIPTORS_A_LOOK + 1):
-            for descriptor in self.poller.look():
-                if listener := self._listeners.get(descriptor):
-                    listener()
-
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        ready = self.poller.wait(MAX_SECONDS if timeout is None else timeout)
-        try:
-            if calls := self.poller.take_calls():
-                self._on_calls(calls)
-            for descriptor in ready:
-                if listener := self._listeners.get(descriptor):
-                    listener()
-        except BaseException as fault:
-            self._on_fault(fault)
-        return super().select(0) if self._loop_descriptor in ready else []
+        is_ready, has_news = self.poller.wait(MAX_SECONDS if timeout is None else timeout)
+        self.make_calls(self.poller.take_calls())
+        if has_news:
+            self.make_calls([(self._on_news,)])
+        return super().select(0) if is_ready else []
+
+    def make_calls(self, calls: Iterable[tuple[Any, ...]]) -> None:
+        for action, *arguments in calls:
+            try:
+                action(*arguments)
+            except BaseException as fault:  # The calls behind it must still be made.
+                self._on_fault(fault)
 
     def unregister(self, fileobj: Any) -> selectors.SelectorKey:
         """A forked child shares the kernel's list with its parent, and must leave that alone."""

@@ -1,11 +1,9 @@
-"""How a call gets from the caller's thread to the core, and its outcome back, whatever interrupts it.
+"""How a call gets to the core, and its outcome back, whatever interrupts it.
 
-Python runs a signal's handler on the main thread between any two calls or loops, and the handler may raise.
-So a caller never runs the core. It checks its call, and posts it to the driver in one indivisible step:
-before that step nothing has happened, and after it the driver sees to the rest. An outcome is likewise
-collected in one step, the last of the call that returns it.
-
-A live engine's driver is a thread. A simulated one runs what is posted at once.
+A caller checks its arguments, and then runs the core itself, so that no call waits for another thread to get
+the GIL. Python may run a signal's handler on the main thread at almost any point, and the handler may raise.
+So handlers are deferred for as long as the engine's lock is held: a call has wholly happened, or not at all.
+An outcome is likewise collected in one step, the last of the call that returns it.
 """
 
 import enum
@@ -17,20 +15,19 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from fsmkv.entities import events, limits
-from fsmkv.entities.limits import MAX_OPEN_CACHES, MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
-from fsmkv.entities.outcome import Outcome, Result, Status
-from fsmkv.entities.records import Core, Settings
+from fsmkv import native
+from fsmkv.entities import events
+from fsmkv.entities.limits import MAX_OPEN_CACHES
+from fsmkv.entities.outcome import Offered, Outcome
+from fsmkv.entities.records import Copy, Core, Offer, Pull, Settings
 from fsmkv.errors import Error
+from fsmkv.handlers import extents, pulls
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import Layout
 from fsmkv.runtime.completions import Completion, Completions
-from fsmkv.runtime.holds import Reach, Reservations, after_ready
 from fsmkv.transports.memory import Memory, Order
 
-MAX_UNCHECKED_POSTS = 1 << 14  # A caller that posts faster than the driver works waits at every so many.
-
-NESTED = "this call cannot be made from a signal handler or a finaliser"
+NESTED = "this call cannot be made from a finaliser or a log handler that has interrupted the engine"
 
 Answer = TypeVar("Answer")
 
@@ -69,30 +66,18 @@ class Handover(partial[Answer], Generic[Answer]):
         result = property(operator.call)
 
 
-def _at_once(action: Callable[..., object], *arguments: object) -> int:
-    action(*arguments)
-    return 1
-
-
 class Service(ABC):
-    """What lies behind `Engine`, `Cache` and `Operation`.
-
-    `post(action, *arguments)` has the driver make that call, after those posted earlier. It returns how many
-    have been posted, or 0 if the driver has gone.
-    """
+    """What lies behind `Engine`, `Cache` and `Operation`."""
 
     address: str
-    core: Core  # for the driver alone
+    incarnation: str
+    core: Core  # only under the lock
+    fault: str | None  # why the engine stopped by itself
 
-    def __init__(
-        self, settings: Settings, clock: Callable[[], float], post: Callable[..., int] = _at_once
-    ) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, completions: Completions) -> None:
+        self.settings, self.completions = settings, completions
         self.phase = Phase.RUNNING
         self.new_number = itertools.count(2, 2).__next__
-        self._clock, self._post = clock, post
-        self._reservations = Reservations()
-        self.completions = Completions(self._reservations.ended, partial(post, self._on_polled))
 
     # For callers, on any thread.
 
@@ -113,32 +98,32 @@ class Service(ABC):
 
     def start(self, completion: Completion, call: events.Event, fence: Fence) -> None:
         """Begin an operation, or raise `Error` for a mistake."""
-        self.require_open()
-        completion.called_at = self._clock()
-        self._reserve(self._post_start, completion, call, fence)
+        if self.phase is not Phase.RUNNING:
+            self.require_open()
+        self.locked(self._start, completion, call, fence)
 
     def declare(self, completion: Completion, call: events.ReadyCalled, fence: Fence) -> None:
         """Pass on a `ready()`, or raise `Error` for a mistake."""
         self.require_own_process()
-        self._reserve(self._post_ready, completion, call, fence)
-
-    def tell(self, *calls: events.Event) -> None:
-        """Post calls in which the core can find no mistake, and that mean nothing once it has stopped."""
-        self.require_own_process()
-        if self._post(self._feed_quietly, calls) % MAX_UNCHECKED_POSTS == 0:
-            self.flush()
+        self.locked(self._declare, completion, call, fence)
 
     def submit(self, *calls: events.Event) -> None:
-        """Wait for the core to take calls, and raise its `Error` if it will not."""
+        """Raises `Error` if the core will not take them, unless there is nobody to hear of that."""
+        self.require_own_process()
         if self.is_nested():
-            self.tell(*calls)
+            self.later(self.tell, *calls)
         else:
-            self.ask(self._feed_all, calls)
+            self.locked(self._feed_all, calls)
+
+    def tell(self, *calls: events.Event) -> None:
+        """For calls that mean nothing once the core has stopped."""
+        self.require_own_process()
+        with suppress(Error):
+            self.submit(*calls)
 
     def join_group(self, call: events.GroupCalled) -> None:
-        if self.is_nested():
-            raise Error(NESTED)
-        self.ask(self.completions.add_queue, call.group)
+        self.require_own_process()
+        self.locked(self.completions.add_queue, call.group)
         self.submit(call)
 
     def poll(self, group: str, timeout: float | None, at_least: int, at_most: int) -> Handover[list[Outcome]]:
@@ -163,143 +148,110 @@ class Service(ABC):
             raise Error("the engine is closed")
         return descriptor
 
-    def look(self, question: Callable[[Core], Answer]) -> Answer:
-        return self.ask(question, self.core)
+    def look(self, question: Callable[..., Answer], *arguments: object) -> Answer:
+        """For a question that changes nothing."""
+        self.require_own_process()
+        return question(*arguments) if self.is_nested() else self.locked(question, *arguments)
 
     def add_cache(self, cache: object, number: int, memory: Memory, footprint: Footprint) -> None:
-        """The engine holds the memory until `close_cache`, or until `cache` is dropped and unused."""
-        self.exclusively(self._reservations.add_cache, footprint)
-        self.change_memory(memory.device, self._add_cache, cache, number, memory)
+        """The engine holds the memory until `close_cache`, or until `cache` is dropped and unused.
+
+        Beside a GPU either may take seconds, and so is done outside the lock.
+        """
+        native.uninterrupted(self._add_cache, cache, number, memory, footprint)
 
     def close_cache(self, number: int, then: Callable[[], object]) -> None:
         """`then` is called if the cache is closed, even though this call is interrupted."""
+        self.require_own_process()
         if self.is_nested():
-            self._post(self._close_cache_quietly, number, then)
+            self.later(self.close_cache_quietly, number, then)
         else:
-            self.change_memory(None, self._close_cache, number, then)
+            native.uninterrupted(self._close_cache, number, then)
 
-    def _reserve(self, post: Callable[..., str | None], *arguments: object) -> None:
-        if self.exclusively(post, *arguments):
-            self.flush()  # What is in the way may be ending, as after a `cancel()`.
-            if obstacle := self.exclusively(post, *arguments):
-                raise Error(obstacle)
+    def close_cache_quietly(self, number: int, then: Callable[[], object]) -> None:
+        with suppress(Error):
+            self._close_cache(number, then)
 
-    def _current_reservations(self) -> Reservations:
-        reservations = self._reservations
-        if not reservations.is_whole:
-            reservations.rebuild(self.ask(self.completions.open_operations))
-        if reservations.ended:
-            reservations.release_ended()
-        return reservations
-
-    def _post_start(self, completion: Completion, call: events.Event, fence: Fence) -> str | None:
-        """Returns what is in the way, if anything."""
-        reservations, uncollected = self._current_reservations(), self.completions.count_uncollected()
-        # An unlink may be the very call that makes room.
-        limit = MAX_OPEN_OPERATIONS + (UNLINKS_PAST_THE_LIMIT if completion.kind == "unlink" else 0)
-        if len(reservations.operations) + uncollected >= limit:
-            return (
-                f"the limit of {MAX_OPEN_OPERATIONS:,} open operations is reached; "
-                f"{uncollected:,} of them only wait for poll() to collect their outcomes"
-            )
-        # Only the core knows if a key is free again, and the caller may record its event anew on return.
-        must_wait = completion.topic in reservations.topics or fence.number
-        reservations.is_whole, mistake = False, None
-        obstacle = reservations.add(completion)
-        if not obstacle and (must_wait or not self._post(self._start_or_fail, completion, call)):
-            mistake = self.ask(self._start_or_forget, completion, call, fence)
-        reservations.is_whole = True
-        if mistake:
-            raise Error(mistake)
-        return obstacle
-
-    def _post_ready(self, completion: Completion, call: events.ReadyCalled, fence: Fence) -> str | None:
-        reservations = self._current_reservations()
-        if (reservation := reservations.operations.get(completion.number)) is None:
-            return None
-        reaches = after_ready(reservation.reaches, call)
-        reservations.is_whole = False
-        if not (obstacle := reservations.extend(reservation, reaches)):
-            completion.readies += 1
-            if fence.number or completion.readies >= limits.MAX_HELD_READIES:  # as the core may refuse it
-                self.ask(self._declare, completion, reaches, call, fence)
-            else:
-                self._post(self._declare, completion, reaches, call, fence)
-        reservations.is_whole = True
-        return obstacle
-
-    def _add_cache(self, cache: object, number: int, memory: Memory) -> None:
+    def _add_cache(self, cache: object, number: int, memory: Memory, footprint: Footprint) -> None:
         try:
             # Allocating may take seconds, and an engine that ends meanwhile would never let go of the memory.
             self.require_open()
             self.hold_memory(number, memory)
-            self.ask(self._open_cache, cache, number)
+            self.locked(self._open_cache, cache, number, footprint)
         except Exception:
             self.drop_memory(number)
             memory.close()
             raise
 
     def _close_cache(self, number: int, then: Callable[[], object]) -> None:
-        if self.ask(self._retire_cache, number):
+        if self.locked(self._retire_cache, number):
             self.drop_memory(number)
         then()
 
-    # Where the driver runs.
+    # Under the lock.
 
     def statistics(self) -> dict[str, Any]:
         links = [link for links in self.core.peers.values() for link in links]
         transports = {link.address: link.peer.transport for link in links if link.peer}
         return self.completions.summary() | {"links": len(self.core.peers), "transports": transports}
 
-    def _start(self, completion: Completion, call: events.Event) -> str | None:
-        """Returns the caller's mistake, if it made one."""
-        if not self.completions.open(completion):
-            return "cache is closed"
+    def state_of(self, completion: Completion) -> str:
+        record = self.core.record_of(completion.number)
+        return "ENDED" if record is None or completion.cell.outcome else record.state.name
+
+    def offered_to(self, completion: Completion) -> Offered | None:
+        return pulls.offered(completion.record) if isinstance(completion.record, Pull) else None
+
+    def bytes_moved_by(self, completion: Completion) -> int:
+        """It never falls, though a job that has ended counts for nothing until the core has heard."""
+        match record := completion.record:
+            case Pull():
+                jobs = [job for source in record.sources.values() for job in source.jobs]
+                nbytes = record.nbytes + sum(map(self.progress_of, jobs))
+            case Copy():
+                nbytes = self.progress_of(record.job)
+            case _:
+                nbytes = record.nbytes if isinstance(record, Offer) else 0
+        outcome = completion.cell.outcome
+        completion.nbytes = max(completion.nbytes, nbytes, outcome.nbytes if outcome else 0)
+        return completion.nbytes
+
+    def on_polled(self, request: int) -> None:
+        self.completions.forget_unasked(request)
+        self.feed(events.Collected(request))
+
+    def _start(self, completion: Completion, call: events.Event, fence: Fence) -> None:
+        if self.phase is not Phase.RUNNING or self.fault:
+            self.require_open()
+        self.completions.open(completion)
         try:
-            return None if self.feed(call, completion.called_at) else self.fault or "the engine is closed"
-        except Error as mistake:
-            return str(mistake)
-
-    def _start_or_forget(self, completion: Completion, call: events.Event, fence: Fence) -> str | None:
-        if mistake := self._start(completion, call):
+            self.feed(call)
+        except Error:
             self.completions.forget(completion)
-        elif fence.number:
+            raise
+        completion.record = self.core.operations.get(completion.number)
+        if fence.number:
             self.watch_event(fence)
-        return mistake
 
-    def _start_or_fail(self, completion: Completion, call: events.Event) -> None:
-        """The call has returned, so it is owed an outcome even if a `close` has overtaken it."""
-        if mistake := self._start(completion, call):
-            result = (
-                Result(Status.INVALID, mistake) if self.is_running() else self.completions.ending(self.fault)
-            )
-            self.completions.cut_short(completion, result)
-
-    def _declare(
-        self, completion: Completion, reaches: Sequence[Reach], call: events.ReadyCalled, fence: Fence
-    ) -> None:
-        if self.feed(call) and fence.number:
-            self.watch_event(fence)
-        completion.reaches = reaches
+    def _declare(self, completion: Completion, call: events.ReadyCalled, fence: Fence) -> None:
+        if not completion.cell.outcome:
+            if isinstance(completion.record, Offer | Pull):
+                extents.require_room(completion.record)
+            self.completions.reservations.extend(completion, call)
+            if self.feed(call) and fence.number:
+                self.watch_event(fence)
 
     def _feed_all(self, calls: Sequence[events.Event]) -> None:
         for call in calls:
             if not self.feed(call):
                 raise Error(self.fault or "the engine is closed")
 
-    def _feed_quietly(self, calls: Sequence[events.Event]) -> None:
-        with suppress(Error):  # There is nobody to tell.
-            self._feed_all(calls)
-
-    def _on_polled(self, request: int) -> None:
-        self.completions.forget_unasked(request)
-        self.feed(events.Collected(request))
-
-    def _open_cache(self, cache: object, number: int) -> None:
+    def _open_cache(self, cache: object, number: int, footprint: Footprint) -> None:
         self.require_open()
         if len(self.completions.caches) >= MAX_OPEN_CACHES:
             raise Error(f"the limit of {MAX_OPEN_CACHES:,} open caches is reached")
-        self.completions.caches.add(number)
+        self.completions.reservations.add_cache(footprint)
+        self.completions.caches[number] = 0
         self.close_when_dropped(cache, number)
 
     def _retire_cache(self, number: int) -> bool:
@@ -308,35 +260,26 @@ class Service(ABC):
             self.feed(events.CacheClosed(number))
         return was_open
 
-    def _close_cache_quietly(self, number: int, then: Callable[[], object]) -> None:
-        with suppress(Error):
-            self.change_memory(None, self._close_cache, number, then)
+    # What a driver with threads does otherwise.
 
-    # What a driver with a thread of its own does otherwise.
-
-    def ask(self, action: Callable[..., Answer], *arguments: object) -> Answer:
-        """Have the driver make a call, and wait for its answer."""
+    def locked(self, action: Callable[..., Answer], *arguments: object) -> Answer:
+        """Make a call under the lock, and carry out the effects of whatever it feeds the core."""
         return action(*arguments)
-
-    def flush(self) -> None:
-        """Wait until the driver has dealt with all that is posted."""
-        return
-
-    def catch_up(self) -> None:
-        """The same, unless that would keep a caller waiting for the GIL."""
-        return
-
-    def exclusively(self, action: Callable[..., Answer], *arguments: object) -> Answer:
-        """Make a call that uses the reservations."""
-        return action(*arguments)
-
-    def change_memory(self, device: int | None, action: Callable[..., object], *arguments: object) -> None:
-        """Make a call that adds or removes memory, where no signal can interrupt it."""
-        action(*arguments)
 
     def is_nested(self) -> bool:
-        """Whether this is a finaliser that has interrupted the driver, and so cannot wait for it."""
+        """Whether this thread has the lock already, as in a finaliser."""
         return False
+
+    def later(self, action: Callable[..., object], *arguments: object) -> None:
+        """Make a call that a nested one cannot."""
+        action(*arguments)
+
+    def catch_up(self) -> None:
+        """Hear what has happened, unless that would keep a caller waiting."""
+        return
+
+    def progress_of(self, job: int) -> int:
+        return 0
 
     def close_when_dropped(self, cache: object, number: int) -> None:
         """A simulated engine does not, as the garbage collector would then have a say in its run."""
@@ -344,14 +287,9 @@ class Service(ABC):
 
     # What every driver provides.
 
-    @property
     @abstractmethod
-    def fault(self) -> str | None:
-        """Why the engine stopped by itself."""
-
-    @abstractmethod
-    def feed(self, event: events.Event, at: float | None = None) -> bool:
-        """Give the core an event, by default as of now. False if it has stopped; a mistake raises `Error`."""
+    def feed(self, event: events.Event) -> bool:
+        """Give the core an event. False if it has stopped; a mistake raises `Error`."""
 
     @abstractmethod
     def time_to_wait(self, timeout: float | None, is_over: Callable[[], object]) -> float:

@@ -149,7 +149,8 @@ def let_memories_lapse(simulation: Simulation, engines: list[SimulatedEngine]) -
 def require_nothing_held(engine: SimulatedEngine) -> None:
     process = engine._process
     core = process.core
-    if held := invariants.held_for_work(core) + invariants.held_until_it_lapses(core):
+    held = invariants.held_for_work(core) + invariants.held_until_it_lapses(core)
+    if held := held + invariants.held_on(process.board):
         raise BreachError(f"{engine!r} is idle, but still holds {' and '.join(held)}")
     require(process.ends.keys() == core.links.keys(), f"{engine!r} is idle, but lacks one socket a link")
     require(invariants.count_peers(core) <= core.settings.max_links, f"{engine!r} has too many links")
@@ -172,7 +173,7 @@ class Caller:
 
     @property
     def takes_work(self) -> bool:
-        return self.process.is_running and self.engine._service.phase is Phase.RUNNING
+        return self.process.runs_python and self.engine._service.phase is Phase.RUNNING
 
     def recent(self) -> list[Call]:
         """The open calls, and one that has ended, as a caller may not yet know that it has."""
@@ -192,15 +193,18 @@ class Caller:
         start: int = 0,
         ready: bool = True,
         keep: bool = False,
+        receivers: int = 1,
+        lease: float | None = None,
         timeout: float | None = None,
     ) -> Call | None:
         if not (held := self._take(key, share, caches, start)):
             return None
-        by_default = math.inf if keep else limits.LEASES_IN_A_TIMEOUT * self.process.options.settings.lease
+        by_default = math.inf if keep else limits.LEASES_IN_A_TIMEOUT * (lease or LEASE)
         call = Call("send", timeout or by_default, sources=held, is_ready=ready)
         after = self._write(call, LAYERS, TOKENS) if ready else None
         offer = self.engine.offer if destination is None else partial(self.engine.push, destination)
-        options: dict[str, Any] = {"start": start, "end": TOKENS, "keep": keep, "timeout": timeout}
+        options: dict[str, Any] = {"start": start, "end": TOKENS, "timeout": timeout}
+        options |= {"keep": True} if keep else {"receivers": receivers, "lease": lease}
         aux = key.encode() if ready else b""
         return self._start(
             call,
@@ -218,6 +222,7 @@ class Caller:
         start: int = 0,
         end: int | None = None,
         ready: bool = True,
+        wait: bool = True,
         timeout: float | None = None,
     ) -> Call | None:
         if not (held := self._take(key, share, caches, start)):
@@ -225,7 +230,7 @@ class Caller:
         end = None if end is None else max(start, end)
         call = Call("receive", timeout or self.process.options.settings.timeout, targets=held, is_ready=ready)
         call.end = TOKENS if end is None else end
-        pull = self.engine.expect if source is None else partial(self.engine.pull, source)
+        pull = self.engine.expect if source is None else partial(self.engine.pull, source, wait=wait)
         options: dict[str, Any] = {"start": start, "end": end, "ready": ready, "timeout": timeout}
         return self._start(
             call, key, lambda: pull(key, *call.cache_and_blocks(), after=self._clear(call), **options)
@@ -277,6 +282,13 @@ class Caller:
     def cancel(self, call: Call) -> None:
         self._expect_within(call, 0)
         call.operation.cancel()
+
+    def withdraw(self, call: Call) -> None:
+        """Unlike a cancel, one that comes too late waits for the source's answer."""
+        if call.role == "receive":
+            if call.operation.state != "CONFIRMING":
+                self._expect_within(call, 0)
+            call.operation.withdraw()
 
     def close_caches(self) -> None:
         for name, allocator in list(self.allocators.items()):
@@ -433,6 +445,12 @@ class Call:
             ranges = tuple((target.start, self.end) for target in self.targets)
             if (outcome.ranges, outcome.aux) != (ranges, aux):
                 raise BreachError(f"{outcome} with aux {outcome.aux!r} should have {ranges} and {aux!r}")
+            offered = self.operation.offered
+            require(
+                self.role == "copy" or (offered and offered.aux == aux), f"{outcome} was offered {offered}"
+            )
+        moved = self.operation.nbytes
+        require(moved == outcome.nbytes, f"{outcome} has moved {moved} bytes")
         for target in self.targets:
             require(
                 not target.allocator.is_foreign, f"{outcome.reason} But the two sides hold different models."

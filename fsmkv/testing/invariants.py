@@ -14,6 +14,7 @@ from fsmkv.layout.extent import Extent
 from fsmkv.machines import TABLES_BY_NAME
 from fsmkv.machines.link import LinkTrigger
 from fsmkv.machines.pull import InvitationState
+from fsmkv.testing.board import Board
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.world import is_corruption, message_in
@@ -120,8 +121,10 @@ def _keyed(core: Core) -> Iterator[tuple[Any, str]]:
     for by_key in core.offers, core.keys, core.pulls, core.copies:
         yield from ((record, key) for key, record in by_key.items())
     for link in core.links.values():
-        yield from ((record, record.key) for record in link.readers.values())
+        yield from ((record, record.want.key) for record in link.readers.values())
         yield from ((record, key) for key, record in link.invitations.items())
+    for offer in core.offers.values():
+        yield from ((turn, offer.key) for turn in offer.turns.values())
     for pull in core.pulls.values():
         yield from ((source, pull.key) for source in pull.sources.values())
 
@@ -167,6 +170,10 @@ def held_for_work(core: Core) -> list[str]:
             "a timer": not core.groups and len(core.timers) > len(core.links) + memories,
         }
     )
+
+
+def held_on(board: Board) -> list[str]:
+    return _present({"an offer on its board": board.offers, "a reader on its board": board.readers})
 
 
 def held_for_peers(core: Core) -> list[str]:

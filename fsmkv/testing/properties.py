@@ -6,6 +6,7 @@ This module needs the `testing` extra.
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
@@ -40,6 +41,7 @@ timeouts = st.sampled_from([None, 5 * USUAL_SECONDS, LEASE / 2])
 waits = st.sampled_from([0, 2 * USUAL_SECONDS, 20 * USUAL_SECONDS, LEASE])
 picks = st.integers(0, 5)  # which of a caller's recent calls
 yes_or_no = st.booleans()
+terms = st.sampled_from([{}, {"keep": True}, {"receivers": 2}, {"lease": LEASE / 10}])
 
 
 class Calls(RuleBasedStateMachine):
@@ -63,11 +65,9 @@ class Calls(RuleBasedStateMachine):
         self._on(reader, lambda caller: caller.receive(key, None if pushed else source, caches=caches))
         self.simulation.run(2 * steps * USUAL_SECONDS)
 
-    @rule(at=ranks, key=keys, to=st.none() | addresses, ready=yes_or_no, keep=yes_or_no, timeout=timeouts)
-    def offer_or_push(
-        self, at: str, key: str, to: str | None, ready: bool, keep: bool, timeout: float | None
-    ) -> None:
-        self._on(at, lambda caller: caller.send(key, to, ready=ready, keep=keep, timeout=timeout))
+    @rule(at=ranks, key=keys, to=st.none() | addresses, ready=yes_or_no, terms=terms, timeout=timeouts)
+    def offer_or_push(self, at: str, key: str, to: str | None, terms: dict[str, Any], **options: Any) -> None:
+        self._on(at, lambda caller: caller.send(key, to, **terms, **options))
 
     @rule(
         at=ranks,
@@ -76,24 +76,11 @@ class Calls(RuleBasedStateMachine):
         share=shares,
         start=starts,
         ready=yes_or_no,
+        wait=st.just(True) | yes_or_no,
         timeout=timeouts,
     )
-    def pull_or_expect(
-        self,
-        at: str,
-        key: str,
-        source: str | None,
-        share: str,
-        start: int,
-        ready: bool,
-        timeout: float | None,
-    ) -> None:
-        self._on(
-            at,
-            lambda caller: caller.receive(
-                key, source, share=share, start=start, ready=ready, timeout=timeout
-            ),
-        )
+    def pull_or_expect(self, at: str, key: str, source: str | None, **options: Any) -> None:
+        self._on(at, lambda caller: caller.receive(key, source, **options))
 
     @rule(at=ranks, pick=picks, layers=st.integers(0, LAYERS), end=st.integers(0, TOKENS))
     def ready(self, at: str, pick: int, layers: int, end: int) -> None:
@@ -106,6 +93,10 @@ class Calls(RuleBasedStateMachine):
     @rule(at=ranks, pick=picks)
     def cancel(self, at: str, pick: int) -> None:
         self._on_one(at, pick, Caller.recent, Caller.cancel)
+
+    @rule(at=ranks, pick=picks)
+    def withdraw(self, at: str, pick: int) -> None:
+        self._on_one(at, pick, Caller.recent, Caller.withdraw)
 
     @rule(at=ranks, source=addresses, key=keys)
     def decline(self, at: str, source: str, key: str) -> None:
@@ -190,6 +181,10 @@ class CallsAndFaults(Calls):
     @rule(at=ranks, seconds=waits | st.just(2 * SILENCE))
     def pause(self, at: str, seconds: float) -> None:
         self.simulation.pause(self._caller(at).engine, seconds)
+
+    @rule(at=ranks, seconds=waits | st.just(2 * SILENCE))
+    def stall(self, at: str, seconds: float) -> None:
+        self.simulation.stall(self._caller(at).engine, seconds)
 
     @rule(at=ranks, peer=ranks)
     def cut(self, at: str, peer: str) -> None:

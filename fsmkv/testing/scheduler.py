@@ -16,10 +16,11 @@ from typing import Any, Literal, cast, get_args
 
 import attrs
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fsmkv.entities.effects import Dial
-from fsmkv.entities.events import CancelCalled, Event
+from fsmkv.entities.events import CancelCalled, Committed, Event, Found
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.entities.records import Settings
@@ -43,7 +44,7 @@ _WORST_CLOCK_DRIFT = 0.05
 _CORRUPTED = "bytes were corrupted in transit, and failed their checksum"
 
 Action = Callable[[], object]
-Fault = Literal["cut", "pause", "crash", "failed_copy", "cancel", "corrupt", "partition"]
+Fault = Literal["cut", "pause", "stall", "crash", "failed_copy", "cancel", "corrupt", "partition"]
 Piece = NDArray[Any]  # a view of one layer's tokens, within one block of either side
 
 
@@ -62,14 +63,16 @@ class Faults:
     `delay` makes a message late and `slow_copy` a part of a copy, by up to `longest_delay` seconds. `cut`
     breaks a connection, `pause` freezes an engine for up to `longest_pause` seconds, and `crash` kills it.
     `failed_copy` and `cancel` strike one operation. `corrupt` changes a bit on its way to an engine, and
-    `partition` cuts an engine off for up to `longest_pause` seconds. Heartbeats are not steps, so an idle
-    engine is left in peace.
+    `partition` cuts an engine off for up to `longest_pause` seconds. `stall` stops only its Python for as
+    long, so that it still serves what it has offered. Heartbeats are not steps, so an idle engine is left in
+    peace.
     """
 
     delay: float = attrs.field(default=0.0, validator=_within(0, 1))
     slow_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
     cut: float = attrs.field(default=0.0, validator=_within(0, 1))
     pause: float = attrs.field(default=0.0, validator=_within(0, 1))
+    stall: float = attrs.field(default=0.0, validator=_within(0, 1))
     crash: float = attrs.field(default=0.0, validator=_within(0, 1))
     failed_copy: float = attrs.field(default=0.0, validator=_within(0, 1))
     cancel: float = attrs.field(default=0.0, validator=_within(0, 1))
@@ -174,6 +177,9 @@ class SeededProcess(Process):
         self._clock_rate = 1 + scheduler.random.uniform(-_WORST_CLOCK_DRIFT, _WORST_CLOCK_DRIFT)
         self._clock_origin = scheduler.random.uniform(0, 1e4)
         self._stopped_at = self._paused_until = self._time_paused = 0.0
+        self._stall: list[Action] | None = None  # what waits for its Python, while that is stalled
+        self._stalled_until = 0.0
+        self._news_times: list[float] = []
         self._timers_set = 0
         self._backoffs: dict[End, float] = {}  # of the ends that a partition holds up
         self._record = scheduler.history.add(
@@ -190,46 +196,72 @@ class SeededProcess(Process):
         return self._state is not _RunState.DEAD
 
     @property
+    def is_stalled(self) -> bool:
+        return self._stall is not None
+
+    @property
+    def runs_python(self) -> bool:
+        return self.is_running and not self.is_stalled
+
+    @property
     def clock(self) -> float:
         return self._clock_origin + self._clock_rate * self.scheduler.now
 
     @property
     def uptime(self) -> float:
         """For how long it has been able to work, by its own clock."""
-        until = self.scheduler.now if self.is_running else self._stopped_at
+        until = self.scheduler.now if self.runs_python else self._stopped_at
         return self._clock_rate * (until - self._time_paused)
 
     def after(self, seconds: float, action: Action) -> None:
         self.scheduler.after(seconds, action, self)
 
+    def in_python(self, seconds: float, action: Action) -> None:
+        """As `after`, for what the board's thread cannot do."""
+        self.after(seconds, lambda: action() if self._stall is None else self._stall.append(action))
+
     def submit(self, event: Event) -> None:
         if self.is_alive:
             super().submit(event)
-            if not (is_tick(event) or is_beat(event)) and (fault := self.scheduler.draw_fault()):
-                self.after(0, partial(self._inject, fault))
 
     def step(self, event: Event) -> EngineContext:
         self.now = self.clock
         ctx = super().step(event)
         self._record(event, ctx)
+        if not (is_tick(event) or is_beat(event)) and (fault := self.scheduler.draw_fault()):
+            self.after(0, partial(self._inject, fault))
         return ctx
 
     def perform(self) -> None:
-        if self.is_running:
-            super().perform()
+        if not self.is_running:
+            self.postponed.insert(0, self.perform)  # before any news that came later
+        elif self._stall is not None:
+            self._stall.insert(0, self.perform)
         else:
-            self.postponed.insert(0, super().perform)  # before any news that came later
+            super().perform()
 
     def answer(self, event: Event) -> None:
-        self.after(USUAL_SECONDS, partial(self.submit, event))
+        self.in_python(USUAL_SECONDS, partial(self.submit, event))
+
+    def on_news(self) -> None:
+        self._news_times += [self.clock] * (len(self.board.inbox) - len(self._news_times))
+        self.in_python(self.scheduler.draw_job_lag(), self.hear_news)
+
+    def take_news(self) -> list[Event]:
+        news, times, self._news_times = super().take_news(), self._news_times, []
+        for place, (event, at) in enumerate(zip(news, times, strict=False)):
+            if isinstance(event, Found | Committed):
+                news[place] = replace(event, ago=self.clock - at)
+        return news
 
     def on_timer(self) -> None:
         self._timers_set += 1
         seconds = max(0.0, self.wake_at - self.clock) / self._clock_rate
-        self.after(seconds + USUAL_SECONDS, partial(self._tick_if_latest, self._timers_set))
+        self.in_python(seconds + USUAL_SECONDS, partial(self._tick_if_latest, self._timers_set))
 
     def _tick_if_latest(self, timer: int) -> None:
         if timer == self._timers_set:
+            self.hear_news()
             self.tick()
 
     def on_report(self, operation: int, outcome: Outcome) -> None:
@@ -242,7 +274,7 @@ class SeededProcess(Process):
 
     def on_dial(self, dial: Dial) -> None:
         timeout = partial(self._fail, dial, Status.PEER_LOST, "the handshake timed out", is_silent=True)
-        self.after(HANDSHAKE_SECONDS, timeout)
+        self.in_python(HANDSHAKE_SECONDS, timeout)
         self._reach(dial)
 
     def _reach(self, dial: Dial) -> None:
@@ -252,7 +284,7 @@ class SeededProcess(Process):
         if self.is_cut_off_from(server) if server else self.partitions:
             self.after(HEAD_START_SECONDS, partial(self._reach, dial))
         elif server:
-            server.after(self.scheduler.draw_latency(), partial(self._shake_hands, dial, server))
+            server.in_python(self.scheduler.draw_latency(), partial(self._shake_hands, dial, server))
         else:
             self._refuse(dial, Status.PEER_LOST, "connection refused")
 
@@ -265,10 +297,10 @@ class SeededProcess(Process):
         elif not common:
             self._refuse(dial, Status.INCOMPATIBLE, "the two engines have no transport in common")
         else:
-            self.connect(dial, server, common[0])
+            self.connect(dial, server, common[0], boards_send=self.scheduler.random.random() < 0.75)
 
     def _refuse(self, dial: Dial, status: Status, cause: str) -> None:
-        self.after(self.scheduler.draw_latency(), partial(self._fail, dial, status, cause))
+        self.in_python(self.scheduler.draw_latency(), partial(self._fail, dial, status, cause))
 
     def _fail(self, dial: Dial, status: Status, cause: str, *, is_silent: bool = False) -> None:
         if self.dials.get(dial.link) is dial:
@@ -320,6 +352,7 @@ class SeededProcess(Process):
                 self.movers[job.number].stop(cause)
 
     def end_job(self, job: Job, failure: str | None = None, *, is_local: bool = False) -> None:
+        self.hear_news()
         del self.movers[job.number]
         super().end_job(job, failure, is_local=is_local)
 
@@ -327,6 +360,7 @@ class SeededProcess(Process):
 
     def pause(self, seconds: float = math.inf) -> None:
         if self.is_running:
+            self._end_stall()
             self._state, self._stopped_at = _RunState.PAUSED, self.scheduler.now
         self._paused_until = max(self._paused_until, self.scheduler.now + seconds)
         if seconds != math.inf:
@@ -336,7 +370,26 @@ class SeededProcess(Process):
         if self.scheduler.now >= self._paused_until:
             self.resume()
 
+    def stall(self, seconds: float = math.inf) -> None:
+        if self.is_running and self._stall is None:
+            self._stall, self._stopped_at = [], self.scheduler.now
+        self._stalled_until = max(self._stalled_until, self.scheduler.now + seconds)
+        if seconds != math.inf:
+            self.scheduler.after(seconds, self._end_stall_if_due)
+
+    def _end_stall_if_due(self) -> None:
+        if self.scheduler.now >= self._stalled_until:
+            self._end_stall()
+
+    def _end_stall(self) -> None:
+        waiting, self._stall, self._stalled_until = self._stall, None, 0.0
+        if waiting is not None:
+            self._time_paused += self.scheduler.now - self._stopped_at
+            for action in waiting:
+                self.in_python(0, action)
+
     def resume(self) -> None:
+        self._end_stall()
         if self._state is _RunState.PAUSED:
             self._state, self._paused_until = _RunState.RUNNING, 0.0
             self._time_paused += self.scheduler.now - self._stopped_at
@@ -378,6 +431,8 @@ class SeededProcess(Process):
                 choose(list(self.ends.values())).cut()
             case "pause":
                 self.pause(self.scheduler.draw_pause())
+            case "stall":
+                self.stall(self.scheduler.draw_pause())
             case "crash":
                 self.exit(CRASHED)
             case "failed_copy" if self.jobs:
@@ -487,7 +542,7 @@ class _Mover:
     def _end(self, *, is_complete: bool) -> None:
         self._has_ended = True
         report = partial(self._process.end_job, self._job, None if is_complete else self._failure)
-        self._process.after(self._process.scheduler.draw_job_lag(), report)
+        self._process.in_python(self._process.scheduler.draw_job_lag(), report)
 
 
 def _peer_at(end: End) -> SeededProcess:

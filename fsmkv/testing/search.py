@@ -3,7 +3,8 @@
 A `Side` is a process with its caller, and a `Pair` is both with what is in flight between them. A side is in
 few states, and the pair in many. So the handlers run once for each state and move of a side, and the search
 of the pair only follows pointers. The two clocks are unrelated and no side is ever obliged to move, so every
-pause is among the interleavings.
+pause is among the interleavings. P's board answers D at once, and P's core hears of that in a move of its
+own.
 
 `python -m fsmkv.testing.search` runs the full search. Its exit status is 1 on a violation.
 """
@@ -33,7 +34,7 @@ from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import pack_blocks, unpack_blocks
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.machines import TABLES_BY_NAME
-from fsmkv.machines.link import LinkState, LinkTrigger
+from fsmkv.machines.link import LinkTrigger
 from fsmkv.machines.table import Table
 from fsmkv.testing import invariants
 from fsmkv.testing.breach import BreachError
@@ -46,6 +47,7 @@ _MOST_STATES = 2_500_000  # about a gigabyte
 _MOST_TICKS = 64
 
 _KEY, _AUX = "the key", b"aux"
+_NONSENSE = messages.Welcome()
 _LEASE, _TIMEOUT = 16.0, 28.0  # long enough for a silent link to be closed before a deadline
 _LONGEST_TIMER = max(_TIMEOUT, limits.MEMORY_OF_A_FAILURE_SECONDS)
 
@@ -68,8 +70,11 @@ class Configuration:
     """What the two callers may do. Each may always cancel, and either clock may run out."""
 
     streamed: bool = False  # else the receiver reads the source's memory in place
+    staged: bool = False  # the source's core must send, as from a GPU
     push: bool = False
     keep: bool = False
+    receivers: int = 1
+    withdrawing: bool = False  # the receiver may, and its pulls do not wait for the offer
     source_waits: bool = False  # it offers with ready=False, and declares a token at a time
     receiver_waits: bool = False
     backing_out: bool = False  # decline() and refuse(), at any time
@@ -81,8 +86,11 @@ class Configuration:
     def name(self) -> str:
         traits = {
             "streamed" if self.streamed else "in place": True,
+            "staged": self.staged,
             "push": self.push,
             "kept": self.keep,
+            f"{self.receivers} receivers": self.receivers > 1,
+            "withdrawals": self.withdrawing,
             "source not ready": self.source_waits,
             "receiver not ready": self.receiver_waits,
             "decline and refuse": self.backing_out,
@@ -98,16 +106,21 @@ def _both_ways(*variants: Configuration) -> tuple[Configuration, ...]:
 
 
 QUICK = _both_ways(Configuration(), Configuration(source_waits=True, faults=0))
-FULL = _both_ways(
-    Configuration(faults=2),
-    Configuration(push=True),
-    Configuration(source_waits=True, receiver_waits=True),
-    Configuration(push=True, source_waits=True, receiver_waits=True, faults=0),
-    Configuration(source_waits=True),
-    Configuration(receiver_waits=True),
-    Configuration(backing_out=True, faults=0),
-    Configuration(keep=True, pulls=2, faults=0),
-    Configuration(offers=2, pulls=2, faults=0),
+FULL = (
+    Configuration(streamed=True, staged=True),
+    Configuration(receivers=2, pulls=2, faults=0),
+    Configuration(withdrawing=True, pulls=2, faults=0),
+    *_both_ways(
+        Configuration(faults=2),
+        Configuration(push=True),
+        Configuration(source_waits=True, receiver_waits=True),
+        Configuration(push=True, source_waits=True, receiver_waits=True, faults=0),
+        Configuration(source_waits=True),
+        Configuration(receiver_waits=True),
+        Configuration(backing_out=True, faults=0),
+        Configuration(keep=True, pulls=2, faults=0),
+        Configuration(offers=2, pulls=2, faults=0),
+    ),
 )
 
 
@@ -240,7 +253,9 @@ def _after_d(
 
 
 def _leak(pair: Pair) -> str | None:
-    """With both callers answered and nothing in flight, neither core may be waiting for anything."""
+    """With both callers answered and nothing in flight, they agree, and neither core waits for anything."""
+    if pair.p.side.caller.has_failed and pair.d.side.caller.has_succeeded:
+        return str(_breach(2, "the pull succeeded, and its offer failed"))
     if pair.p.is_idle and pair.d.is_idle and not (pair.to_p or pair.to_d):
         for name, position in ("P", pair.p), ("D", pair.d):
             if position.held:
@@ -286,8 +301,8 @@ class Position:
     def __init__(self, known: Positions, side: Side) -> None:
         self.side = side
         self.is_listening = bool(side.ends)
-        self.is_idle = side.caller.operation is None
-        self.held = invariants.held_for_work(side.core)
+        self.is_idle = side.caller.operation is None and not side.board.inbox
+        self.held = invariants.held_for_work(side.core) + invariants.held_on(side.board)
         self.hang_up = tuple(_arrival(end.closed()) for end in side.ends.values())
         self.reads_in_place = list(side.reads_in_place())
         self.violation: str | None = None
@@ -353,6 +368,8 @@ class CallerState:
     deadline: float = NEVER
     readies_left: int = 0
     has_backed_out: bool = False
+    has_failed: bool = False  # P's only offer, which had one turn
+    has_succeeded: bool = False  # one of D's pulls
 
 
 @attrs.define(slots=False)
@@ -370,10 +387,13 @@ def _linked_sides(configuration: Configuration) -> tuple[Side, Side]:
     p, d = Side(configuration, is_source=True), Side(configuration, is_source=False)
     Process.submit(d, events.LinkCalled(d.new_number(), "", (p.address,), _TIMEOUT))
     (dial,) = d.dials.values()
-    at_d = d.connect(dial, p, "tcp" if configuration.streamed else "shm")
+    at_d = d.connect(
+        dial, p, "tcp" if configuration.streamed else "shm", boards_send=not configuration.staged
+    )
     at_p = at_d.other
     for end in at_d, at_p, at_d:
         end.deliver()
+        end.process.hear_news()
     for side, end, far_link in (p, at_p, at_d.link), (d, at_d, at_p.link):
         side.outbox = End(side, far_link, end.streams)
         end.other, side.outbox.other = side.outbox, end
@@ -428,16 +448,21 @@ class Side(Process):
         configuration, caller = self.configuration, self.caller
         if caller.operation is not None:
             yield Move(Side.cancel)
+            if configuration.withdrawing and not self.is_source:
+                yield Move(Side.withdraw)
         elif caller.attempts < (configuration.offers if self.is_source else configuration.pulls):
             yield Move(Side.offer if self.is_source else Side.pull)
         if caller.readies_left:
             yield Move(Side.ready)
+        if self.board.inbox:
+            yield Move(Side.hear_news)
         if configuration.backing_out and not caller.has_backed_out:
             yield Move(Side.back_out)
         for number, job in self.jobs.items():
             if job.tag is not None and self.unmoved[number]:
                 yield Move(Side.send, (number,))
-            if job.is_stopped or not self.unmoved[number] or (job.is_streamed and not self.ends):
+            is_over = job.is_stopped or not self.unmoved[number] or (job.is_streamed and not self.ends)
+            if is_over and not self.board.inbox:
                 yield Move(Side.finish, (number,))
         yield Move(Side.wait, (False,))
         yield Move(Side.wait, (True,))
@@ -465,8 +490,9 @@ class Side(Process):
         self.caller.deadline = self.now + _TIMEOUT
         self._write()
         destinations = (self.peer_address,) if configuration.push else ()
+        terms = configuration.keep, _TIMEOUT, destinations
         self.submit(
-            events.OfferCalled(operation, _KEY, extents, _AUX, configuration.keep, _TIMEOUT, destinations)
+            events.OfferCalled(operation, _KEY, extents, _AUX, *terms, receivers=configuration.receivers)
         )
 
     def pull(self) -> None:
@@ -474,7 +500,9 @@ class Side(Process):
         if not self.configuration.receiver_waits:
             self.caller.deadline = self.now + _TIMEOUT
         sources = () if self.configuration.push else (self.peer_address,)
-        self.submit(events.PullCalled(operation, _KEY, extents, sources))
+        self.submit(
+            events.PullCalled(operation, _KEY, extents, sources, waits=not self.configuration.withdrawing)
+        )
 
     def ready(self) -> None:
         caller = self.caller
@@ -488,6 +516,9 @@ class Side(Process):
 
     def cancel(self) -> None:
         self.submit(events.CancelCalled(self.last_number))
+
+    def withdraw(self) -> None:
+        self.submit(events.WithdrawCalled(self.last_number))
 
     def back_out(self) -> None:
         self.caller.has_backed_out = True
@@ -512,8 +543,6 @@ class Side(Process):
     def receive(self, arrival: Arrival) -> None:
         for end in list(self.ends.values()):
             end.hear(arrival.event)
-        if any(step.trigger is LinkTrigger.VIOLATION for step in self.output.steps):
-            raise _breach(10, "a message from a faithful peer was taken to be illegal")
 
     def send(self, number: int) -> None:
         job, offset = self.jobs[number], self.unmoved[number].pop(0)
@@ -534,8 +563,10 @@ class Side(Process):
         self.end_job(job, CUT_SHORT if unmoved else None)
 
     def finish_stopped_jobs(self) -> None:
+        self._hear_all()
         while stopped := [job for job in self.jobs.values() if job.is_stopped]:
             self.finish(stopped[0].number)
+            self._hear_all()
 
     def wait(self, beats: bool) -> bool:
         """Let time pass until a timer ends something. False if none ever would."""
@@ -560,13 +591,18 @@ class Side(Process):
         self.exit()
 
     def hear_nonsense(self) -> None:
-        self._hear(messages.Welcome())
+        self._hear(_NONSENSE)
         if self.ends:
             raise _breach(10, "a link outlived an illegal message")
 
     def _hear(self, message: messages.AnyMessage) -> None:
         for end in list(self.ends.values()):
             end.hear(end.received(message))
+        self._hear_all()
+
+    def _hear_all(self) -> None:
+        while self.board.inbox:
+            self.hear_news()
 
     def _matters(self, step: Step) -> bool:
         """A second link, which never comes up here, changes nothing while the first lasts."""
@@ -575,15 +611,24 @@ class Side(Process):
 
     # What the world asks of it, and tells it.
 
-    def submit(self, event: events.Event) -> None:
-        super().submit(event)
-        while self.dials:
+    def on_news(self) -> None:
+        """D's board answers nothing, so to leave a message there is the same as to leave it in flight."""
+        if not self.is_source:
+            self.hear_news()
+
+    def perform(self) -> None:
+        super().perform()
+        while self.dials and self.outbox:
             self.fail_dial(next(iter(self.dials.values())), Status.DENIED, "a search has only one link")
 
     def step(self, event: events.Event) -> EngineContext:
         before = invariants.states(self.core)
         ctx = super().step(event)
         self.output.steps += ctx.steps
+        if message_in(event) != _NONSENSE and any(
+            step.trigger is LinkTrigger.VIOLATION for step in ctx.steps
+        ):
+            raise _breach(10, "a message from a faithful peer was taken to be illegal")
         if self.outbox:
             _require_no_jump(before, ctx.steps, invariants.states(self.core))
         return ctx
@@ -612,6 +657,10 @@ class Side(Process):
         received = tuple(self.memory[block] for block in self.blocks)
         if outcome.ok and not self.is_source and (received, outcome.aux) != (_TOKENS, _AUX):
             raise _breach(2, f"the {outcome.kind} succeeded with {received} and {outcome.aux!r}")
+        configuration = self.configuration
+        if configuration.offers == configuration.receivers == 1 and not configuration.keep:
+            self.caller.has_failed |= self.is_source and not outcome.ok
+            self.caller.has_succeeded |= outcome.ok and not self.is_source
         self.caller.operation, self.caller.deadline, self.caller.readies_left = None, NEVER, 0
         self._reuse_memory()
 
@@ -638,7 +687,7 @@ def _require_no_jump(
         if record in states:
             follows = states[record] is step.source
         else:
-            follows = step.source in (LinkState.NEW, *FINAL_STATES)
+            follows = step.source in (TABLES_BY_NAME[step.machine].initial, *FINAL_STATES)
         if not follows:
             raise _breach(6, f"the {step.machine} jumped to {step.source.name}")
         states[record] = step.destination
@@ -738,6 +787,8 @@ def _describe(side: Side, move: Move) -> str:
                 "pull": "expects" if push else "pulls",
                 "ready": "calls ready()",
                 "cancel": "cancels",
+                "withdraw": "withdraws",
+                "hear_news": "hears from its board",
                 "back_out": "refuses" if side.is_source else "declines",
                 "send": "sends a token",
                 "crash": "crashes",

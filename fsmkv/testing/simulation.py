@@ -18,9 +18,10 @@ from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
+from fsmkv.runtime.completions import Completions
 from fsmkv.runtime.engine import Engine
 from fsmkv.runtime.operation import Operation
-from fsmkv.runtime.service import Fence, Phase, Service
+from fsmkv.runtime.service import Answer, Fence, Phase, Service
 from fsmkv.testing.breach import BreachError
 from fsmkv.testing.scheduler import CRASHED, USUAL_SECONDS, Faults, Options, Scheduler, SeededProcess
 from fsmkv.transports.memory import Memory, Order, lay_out
@@ -155,8 +156,13 @@ class Simulation:
         length = arguments.wait("seconds", seconds)
         self._process_of(engine).pause(math.inf if length is None else length)
 
+    def stall(self, engine: SimulatedEngine, seconds: float | None = None) -> None:
+        """As `pause`, but for its Python alone: it still serves its offers, and answers heartbeats."""
+        length = arguments.wait("seconds", seconds)
+        self._process_of(engine).stall(math.inf if length is None else length)
+
     def resume(self, engine: SimulatedEngine) -> None:
-        """End a `pause`."""
+        """End a `pause` or a `stall`."""
         self._process_of(engine).resume()
 
     def cut(self, engine: SimulatedEngine, peer: SimulatedEngine | None = None) -> None:
@@ -238,19 +244,28 @@ class _SimulatedService(Service):
     """What the API needs of a driver, given by a simulated process."""
 
     def __init__(self, process: SeededProcess) -> None:
-        super().__init__(process.options.settings, lambda: process.now)
-        self.address, self.new_number = process.address, process.new_number
+        super().__init__(process.options.settings, Completions(self.on_polled))
+        self.address, self.incarnation = process.address, process.incarnation
+        self.new_number = process.new_number
         self.core, self._process = process.core, process
         process.completions = self.completions
 
     @property
-    def fault(self) -> str | None:
+    def fault(self) -> str | None:  # type: ignore[override]
         return self._process.fault
 
-    def feed(self, event: events.Event, at: float | None = None) -> bool:
+    def feed(self, event: events.Event) -> bool:
         is_alive = self._process.is_alive
         self._process.submit(event)
         return is_alive
+
+    def locked(self, action: Callable[..., Answer], *arguments: object) -> Answer:
+        """As in a live engine, the board's answer to a cancel is heard before the call returns."""
+        process, had_news = self._process, bool(self._process.board.inbox)
+        answer = action(*arguments)
+        if process.runs_python and not had_news:
+            process.hear_news()
+        return answer
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
         size = blocks * layout.block_bytes

@@ -77,8 +77,10 @@ class EngineWorkload:
         self._random = random.Random(f"workload {simulation.seed}")
         choose = self._choose
         self.cluster = Cluster(simulation, choose(["shm", "tcp"]), max_links=choose([1, 2, 3, 3, 3, 3, 3, 3]))
+        self._identities = {each.engine.address: each.engine.identity for each in self.cluster.callers}
         self._is_crowded = choose([False, True])
         self._pace = choose([2e-4, 2e-4, 2e-3, 2e-2, 0.1])
+        self._receivers = choose([[1], [1], [1, 2], [2, 3]])
         self._chance_of_an_event = choose([0, 0, 0.1, 0.5])
         self._acts_left, self._lull = _ACTS, 0.0
         self._actions = self._choose_actions()
@@ -97,7 +99,7 @@ class EngineWorkload:
         halves: list[Action] = [self._send, self._receive, self._declare]
         others: list[Action] = [self._cancel, self._back_out, self._copy, self._link, self._unlink]
         others += [self._forge, self._fall_silent, self._close, self._close_caches]
-        others += [self._break_a_data_connection, self._replace]
+        others += [self._break_a_data_connection, self._replace, self._withdraw, self._stall]
         usual: list[Action] = halves * 4 if self._is_crowded else [self._request] * 12 + halves
         return usual + self._choose(
             [others, self._random.sample(others, 3), self._random.sample(others, 2) * 2]
@@ -111,6 +113,7 @@ class EngineWorkload:
             slow_copy=self._choose([0.05, 0.5, 1]),
             longest_delay=self._pace * self._choose([3, 20, 100]),
             pause=self._choose([0, 0.002, 0.01]),
+            stall=self._choose([0, 0.002, 0.02]),
             longest_pause=self._choose([20 * self._pace, 2 * SILENCE]),
             crash=self._choose([0, 0, 0.003]),
             **faults,
@@ -144,6 +147,11 @@ class EngineWorkload:
         if self._is_crowded:
             return ADDRESSES[caller.engine.address == ADDRESSES[0]]
         return self._choose([*ADDRESSES, *ADDRESSES, NOBODY, STRANGER])
+
+    def _address_or_identity(self, caller: Caller) -> str:
+        """An identity that the engine had at first, and may have no longer."""
+        address = self._address(caller)
+        return self._choose([address, address, self._identities.get(address, address)])
 
     def _request(self, first: Caller) -> None:
         """Both sides of one transfer, under a new key, as a router would arrange it."""
@@ -179,21 +187,24 @@ class EngineWorkload:
     def _send(self, caller: Caller) -> None:
         caller.send(
             self._key(),
-            self._choose([None, None, self._address(caller)]),
+            self._choose([None, None, self._address_or_identity(caller)]),
             start=self._choose([0] * 7 + [1]),
             ready=self._choose([True, False]),
             keep=self._choose([False, False, False, True]),
+            receivers=self._choose(self._receivers),
+            lease=self._choose([None, None, None, LEASE / 10]),
             timeout=self._choose([None, None, 10 * self._pace, 1.0]),
         )
 
     def _receive(self, caller: Caller) -> None:
         caller.receive(
             self._key(),
-            self._choose([None] + [self._address(caller)] * 4),
+            self._choose([None] + [self._address_or_identity(caller)] * 4),
             share=self._choose(["whole"] * 10 + [*SHARES]),
             start=self._choose([0, 0, 0, 1, 1, TOKENS, TOKENS + 3]),
             end=self._choose([None] * 8 + [TOKENS - 1] * 3 + [2 * TOKENS]),
             ready=self._choose([True, True, False]),
+            wait=self._choose([True] * 7 + [False]),
             timeout=self._choose([None, None, 5 * self._pace, 1.0]),
         )
 
@@ -207,6 +218,10 @@ class EngineWorkload:
     def _cancel(self, caller: Caller) -> None:
         if calls := caller.recent():
             caller.cancel(self._choose(calls))
+
+    def _withdraw(self, caller: Caller) -> None:
+        if calls := caller.recent():
+            caller.withdraw(self._choose(calls))
 
     def _back_out(self, caller: Caller) -> None:
         if self._choose([True, False]):
@@ -245,6 +260,9 @@ class EngineWorkload:
             self._lull = self._choose([1.2 * limits.NOTICE_ANSWER_SECONDS, SILENCE - 0.5, 1.5 * SILENCE])
             self._simulation.pause(caller.engine, self._lull + self._choose([10 * self._pace, LEASE]))
 
+    def _stall(self, caller: Caller) -> None:
+        self._simulation.stall(caller.engine, self._pace * self._choose([1, 3, 10]))
+
     def _close(self, caller: Caller) -> None:
         if self._choose([True, False, False]):
             caller.engine.close(self._choose([0, 10 * self._pace]))
@@ -254,7 +272,7 @@ class EngineWorkload:
 
 
 class GroupWorkload:
-    """Two servers of several ranks, each acting through a `Transceiver`, under seeded faults."""
+    """A prefill server and one or two that decode, each with a `Transceiver`, under seeded faults."""
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
@@ -265,13 +283,17 @@ class GroupWorkload:
         self._pace = choose([2e-4, 2e-3, 2e-2, 0.3])
         self._carelessness = choose([0, 0.03, 0.15])
         transport = choose(["shm", "tcp"])
-        self._prefill, self._decode = (self._start(side, transport, *choose(_SHAPES)) for side in "pd")
+        self._servers = [
+            self._start(side, transport, *choose(_SHAPES)) for side in choose(["pd", "pd", "pde"])
+        ]
+        self._prefill, *self._decodes = self._servers
         simulation.faults = Faults(
             delay=choose([0.01, 0.3]),
             slow_copy=choose([0.05, 1]),
             longest_delay=self._pace * choose([3, 100]),
             cut=choose([0, 0, 0.003, 0.03]),
             pause=choose([0, 0, 0.003]),
+            stall=choose([0, 0.01]),
             longest_pause=choose([20 * self._pace, 2 * SILENCE]),
             crash=choose([0, 0, 0, 0.001]),
             failed_copy=choose([0, 0.01]),
@@ -289,7 +311,7 @@ class GroupWorkload:
         return Coverage(1, self._outcomes, self._simulation._scheduler.history.rows())
 
     def _ranks(self) -> list[Rank]:
-        return [*self._prefill, *self._decode]
+        return [rank for server in self._servers for rank in server]
 
     def _start(self, side: str, transport: str, tp: int, pp: int) -> list[Rank]:
         addresses = [f"{side}{rank}:1" for rank in range(tp * pp)]
@@ -304,16 +326,17 @@ class GroupWorkload:
     def _request(self, key: str) -> None:
         is_pushed = self._random.random() < 0.3
         for rank in self._ranks():
-            after, slip = rank.engine._process.after, ""
+            after, slip = rank.engine._process.in_python, ""
             if self._random.random() < self._carelessness:
-                slip = self._random.choice(["skips it", "is late", "cancels", "backs out"])
+                slip = self._random.choice(["skips it", "is late", "cancels", "withdraws", "backs out"])
             delay = self._pace * self._random.random() * (50 if slip == "is late" else 1)
             if slip == "backs out":
                 after(3 * delay, partial(self._back_out, rank, key))
             elif slip != "skips it":
                 after(delay, partial(self._call, rank, key, is_pushed))
-            if slip == "cancels":
-                after(self._pace * self._random.uniform(1, 9), partial(rank.cancel, key))
+            if slip in ("cancels", "withdraws"):
+                end = Operation.cancel if slip == "cancels" or rank in self._prefill else Operation.withdraw
+                after(self._pace * self._random.uniform(1, 9), partial(rank.end, key, end))
 
     def _call(self, rank: Rank, key: str, is_pushed: bool) -> None:
         if key in rank.open or not rank.allocator.has_room:
@@ -322,8 +345,9 @@ class GroupWorkload:
         blocks: Any = key, rank.allocator.cache, allocation.blocks
         if rank in self._prefill:
             allocation.write()
-            send = partial(group.push, self._decode[0].addresses) if is_pushed else group.offer
-            operation = send(*blocks, end=TOKENS, aux=key.encode())
+            destination = [address for server in self._decodes for address in server[0].addresses]
+            send = partial(group.push, destination) if is_pushed else group.offer
+            operation = send(*blocks, end=TOKENS, aux=key.encode(), receivers=len(self._decodes))
         else:
             receive = group.expect if is_pushed else partial(group.pull, self._prefill[0].addresses)
             operation = receive(*blocks)
@@ -338,7 +362,7 @@ class GroupWorkload:
 
     def _check(self, rank: Rank, key: str) -> None:
         allocation, operation = rank.open.pop(key)
-        outcome, is_target = operation.outcome, rank in self._decode
+        outcome, is_target = operation.outcome, rank not in self._prefill
         if outcome is None:
             raise BreachError(f"{operation!r} was announced with no outcome")
         self._outcomes[f"{'receive' if is_target else 'send'} {outcome.status}"] += 1
@@ -346,13 +370,14 @@ class GroupWorkload:
             allocation.require_filled(TOKENS, outcome.reason)
             if outcome.aux != key.encode():
                 raise BreachError(f"{outcome.reason} But its aux is {outcome.aux!r}")
-            if rank is self._decode[0]:
-                self._require_all_filled(key, outcome)
+            for leader, *others in self._decodes:
+                if rank is leader:
+                    self._require_all_filled(others, key, outcome)
         allocation.release()
 
-    def _require_all_filled(self, key: str, outcome: Outcome) -> None:
+    def _require_all_filled(self, others: list[Rank], key: str, outcome: Outcome) -> None:
         """When rank 0 decides, no other has heard. One that has been cut off may have let its blocks go."""
-        for other in self._decode[1:]:
+        for other in others:
             if key in other.open and other.open[key][1].state == "VOTED":
                 other.open[key][0].require_filled(TOKENS, outcome.reason)
 
@@ -363,7 +388,7 @@ class GroupWorkload:
         self._scheduler.run(SILENCE + LEASE)
         if stuck := [f"{op!r} in {op.state}" for rank in self._ranks() for _, op in rank.open.values()]:
             raise BreachError(f"these never ended: {', '.join(stuck)}")
-        for server in (self._prefill, self._decode):
+        for server in self._servers:
             self._compare(server)
             for place, rank in enumerate(server):
                 if rank.engine.crashed:
@@ -409,7 +434,7 @@ class Rank:
 
     @property
     def takes_work(self) -> bool:
-        return self.engine._process.is_running
+        return self.engine._process.runs_python
 
     @property
     def transceiver(self) -> Transceiver:
@@ -423,9 +448,9 @@ class Rank:
             group = self.transceiver._group
             self.heard += self.engine._service.completions.queues[group].poll(0, 0, sys.maxsize)
 
-    def cancel(self, key: str) -> None:
+    def end(self, key: str, how: Callable[[Operation], None]) -> None:
         if key in self.open:
-            self.open[key][1].cancel()
+            how(self.open[key][1])
 
 
 def run_drills() -> Coverage:
@@ -452,6 +477,7 @@ def run_drills() -> Coverage:
         [
             transfer.make_room,
             transfer.cancel_the_pull,
+            transfer.withdraw_the_pull,
             transfer.cancel_the_push,
             transfer.decline,
             transfer.refuse,
@@ -604,6 +630,10 @@ class TransferDrill:
     def cancel_the_pull(self) -> None:
         for pull in self.reader.recent():
             self.reader.cancel(pull)
+
+    def withdraw_the_pull(self) -> None:
+        for pull in self.reader.recent():
+            self.reader.withdraw(pull)
 
     def cancel_the_push(self) -> None:
         for push in self.source.recent():

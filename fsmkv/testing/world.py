@@ -1,8 +1,9 @@
 """The simulated world: production cores, and everything that is pending around them.
 
 Outside the real driver, this is the only code that carries out effects. It turns each into something that is
-pending: a dial, a message in flight, a job, a timer or an outcome. It also has the steps that turn those into
-events, but takes none itself. A subclass of `Process` chooses which comes next, and how a job's bytes move:
+pending: a dial, a message in flight, the board's news, a job, a timer or an outcome. It also has the steps
+that turn those into events, but takes none itself. A subclass of `Process` chooses which comes next, and how
+a job's bytes move:
 
 - in `scheduler`, a seed chooses, and the bytes are real;
 - in `races`, a script chooses, and there are no bytes;
@@ -30,6 +31,7 @@ from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.runtime.completions import Completions
 from fsmkv.runtime.handshake import CorruptionError
+from fsmkv.testing.board import Board, BoardEffect, Channel
 from fsmkv.testing.breach import BreachError
 
 CONNECTION_BROKE = "its connection broke"
@@ -49,6 +51,7 @@ class Process:
         self.partitions = 0  # that cut it off now
         self.last_number = 0
 
+        self.board = Board()
         self.dials: dict[int, Dial] = {}  # by link
         self.ends: dict[int, End] = {}  # by link, until the core disconnects it
         self.jobs: dict[int, Job] = {}  # until the core hears that they have ended
@@ -72,7 +75,7 @@ class Process:
             for end in self.ends.values()
         ]
         jobs = [(job.number, job.sources, job.targets, job.tag, job.is_stopped) for job in self.jobs.values()]
-        return self.now, self.last_number, self.dials, ends, jobs, self.uncollected, self.wake_at
+        return self.now, self.last_number, self.board, self.dials, ends, jobs, self.uncollected, self.wake_at
 
     # The steps to choose from. Those of a connection are methods of `End`.
 
@@ -81,13 +84,25 @@ class Process:
         self._effects += self.step(event).effects
         self.perform()
 
-    def connect(self, dial: Dial, server: Process, transport: str) -> End:
-        """The first thing to arrive at each end is the news of the connection."""
+    def hear_news(self) -> None:
+        """The core takes all that the board has for it, before any of the effects is carried out."""
+        if self.board.inbox:
+            for event in self.take_news():
+                self._effects += self.step(event).effects
+            self.perform()
+
+    def connect(self, dial: Dial, server: Process, transport: str, *, boards_send: bool = True) -> End:
+        """The first thing to arrive at each end is the news of the connection.
+
+        Unless the `boards_send`, they leave that to the cores, as with a GPU or a library.
+        """
         del self.dials[dial.link]
         streams = transport == "tcp"
         near, far = End(self, dial.link, streams), End(server, server.new_number(), streams)
         near.other, far.other = far, near
         self.ends[near.link], server.ends[far.link] = near, far
+        for end in near, far:
+            end.process.board.channels[end.link] = Channel(boards_send)
         near.arrive(events.Connected(near.link, server._as_peer(transport)))
         far.arrive(events.Accepted(far.link, self._as_peer(transport)))
         return near
@@ -98,6 +113,8 @@ class Process:
         self.submit(events.DialFailed(dial.link, status, cause, symptom))
 
     def end_job(self, job: Job, failure: str | None = None, *, is_local: bool = False) -> None:
+        """The board's news comes first, as it may have begun the job."""
+        self.hear_news()
         del self.jobs[job.number]
         self.submit(events.JobEnded(job.number, failure, is_local))
 
@@ -136,6 +153,20 @@ class Process:
                 self._carry_out(effect)
             except LookupError as bug:
                 raise BreachError(f"{self.address} has no such link, cache or job: {effect!r:.300}") from bug
+        if self.board.inbox:
+            self.on_news()
+
+    def take_news(self) -> list[Event]:
+        news, self.board.inbox = self.board.inbox, []
+        return news
+
+    def on_news(self) -> None:
+        """The board has some. Until `hear_news`, it goes on answering peers without the core."""
+        self.hear_news()
+
+    def pass_on(self, answer: effects.SendMessage | effects.Send) -> None:
+        """What the board says or sends by itself."""
+        self._carry_out(answer)
 
     def answer(self, event: Event) -> None:
         """For what needs neither a peer nor a job, and so is sure to come soon."""
@@ -182,6 +213,10 @@ class Process:
                 self.wake_at = effect.at
                 self.on_timer()
 
+            case _ if isinstance(effect, BoardEffect):
+                for answer in self.board.carry_out(effect, self.core.offered_caches):
+                    self.pass_on(answer)
+
             case effects.Read():
                 end = self.ends[effect.link]
                 is_streamed = end.streams or any(end.attached[plan.cache] is None for plan in effect.sources)
@@ -189,7 +224,7 @@ class Process:
                     Job(effect.job, effect.operation, effect.sources, effect.targets, end, is_streamed)
                 )
                 if is_streamed:
-                    self.submit(events.SendNeeded(effect.job))
+                    self._effects += self.step(events.SendNeeded(effect.job)).effects
             case effects.Send():
                 end = self.ends[effect.link]
                 self._start(Job(effect.job, effect.operation, effect.sources, (), end, True, effect.tag))
@@ -227,6 +262,7 @@ class Process:
                 self.answer(events.LookedUp(effect.operation, {}))  # an address stands only for itself
             case effects.Disconnect():
                 if effect.link in self.ends:
+                    del self.board.channels[effect.link]
                     self.ends.pop(effect.link).hang_up()
             case effects.Expose():
                 self.ends[effect.link].exposed[effect.cache] = self.memories[effect.cache]
@@ -264,6 +300,7 @@ class End:
     attached: dict[int, Any] = attrs.Factory(dict)  # the peer's
     is_broken: bool = False  # nothing more leaves from here
     has_data_connection: bool = True
+    has_spoken: bool = True  # since the peer's last beat
 
     @property
     def is_open(self) -> bool:
@@ -286,6 +323,7 @@ class End:
         decoded = messages.decode(messages.encode(message))
         if decoded != message:
             raise BreachError(f"{message!r:.300} would arrive as {decoded!r:.300}")
+        self.has_spoken = True
         if not self.is_broken:
             self.other.arrive(self.other.received(decoded))
 
@@ -298,10 +336,26 @@ class End:
         self.hear(self.arriving.popleft())
 
     def hear(self, event: Event) -> None:
+        """It all goes by the board, which answers what it can."""
+        process = self.process
         if isinstance(event, events.LinkBroke):
-            self.process.on_stream_lost(self, CONNECTION_BROKE)
-        if self.process.ends.get(self.link, self) is self:  # or else the link has been dialled again
-            self.process.submit(event)
+            process.on_stream_lost(self, CONNECTION_BROKE)
+        if process.ends.get(self.link, self) is not self:
+            return  # The link has been dialled again.
+        if (message := message_in(event)) is None:
+            process.board.inbox.append(event)
+        else:
+            self._answer_heartbeat(message)
+            for answer in process.board.hear(self.link, message):
+                process.pass_on(answer)
+        process.on_news()
+
+    def _answer_heartbeat(self, message: AnyMessage) -> None:
+        """A beat is answered too if the core has said nothing since the one before, as in a stall."""
+        if type(message) in messages.BEATS and self.is_open:
+            answers, self.has_spoken = type(message) is messages.Ping or not self.has_spoken, False
+            if answers:
+                self.send(messages.Beat())
 
     def hang_up(self) -> None:
         """What has been said still arrives."""

@@ -84,9 +84,13 @@ class _Account:
     spoilt: bool = False  # a read did not finish
     confirmations: dict[int, bool] = attrs.Factory(dict)  # whether each link that was asked has answered
     sources: int = 0  # that were asked
+    published: effects.Publish | effects.Extend | None = None  # the latest, until it is off the board
+    is_unpublishing: bool = False
+    turns: int = 0
+    uncommitted: dict[int, int] = attrs.Factory(dict)  # how many ranks, in each turn that has had a commit
 
     def was_granted(self, job: effects.Read | effects.Send) -> bool:
-        return all(_is_written(plan, self.grants.get(job.link)) for plan in job.sources)
+        return all(_is_written(plan, self.published or self.grants.get(job.link)) for plan in job.sources)
 
     def flaw_in_success(self, outcome: Outcome) -> str | None:
         """Why a pull had no right to this OK."""
@@ -103,7 +107,7 @@ class _Account:
         return None if cells == self.cells else f"after reading {self.cells} of {cells} cells"
 
 
-def _is_written(plan: CopyPlan, grant: messages.Grant | None) -> bool:
+def _is_written(plan: CopyPlan, grant: messages.Grant | effects.Publish | effects.Extend | None) -> bool:
     return grant is not None and any(
         source.cache == plan.cache
         and source.start <= plan.start
@@ -118,7 +122,7 @@ def _is_written(plan: CopyPlan, grant: messages.Grant | None) -> bool:
 
 @attrs.define
 class _Reader:
-    """A peer's pull, as its source sees it."""
+    """A peer's pull, for a trace of format 1, whose core granted and confirmed by itself."""
 
     key: str
     granted: int | None = None  # the operation that it is reading
@@ -171,12 +175,9 @@ class EngineCheck:
 
     def _require_stopping(self, operation: int) -> None:
         account = self._accounts.get(operation)
-        if (
-            account
-            and account.must_stop
-            and account.call
-            and not (account.jobs and all(account.jobs.values()))
-        ):
+        if not (account and account.must_stop and account.call) or account.is_unpublishing:
+            return
+        if not (account.jobs and all(account.jobs.values())):
             self._breach(STOPS_ALONE, f"{account.key!r} is cancelled or out of time, and still waits")
 
     # Events. Each may return the operations that it should have ended or begun to stop.
@@ -187,7 +188,7 @@ class EngineCheck:
         if isinstance(call, events.OfferCalled):
             self._offers.setdefault(call.key, call.operation)  # a group's late call opens no offer
             account.final = call.extents[0].final
-            default = math.inf if call.keep else LEASES_IN_A_TIMEOUT * self._settings.lease
+            default = math.inf if call.keep else LEASES_IN_A_TIMEOUT * (call.lease or self._settings.lease)
             self._set_deadline(account, default if call.timeout is None else call.timeout)
         elif isinstance(call, events.PullCalled):
             if call.extents[0].final:
@@ -253,13 +254,57 @@ class EngineCheck:
             account = self._accounts.get(message.pull)
             if account and event.link in account.confirmations:
                 account.confirmations[event.link] = True
-        elif type(message) is messages.Withdraw or type(message) is messages.Retract:
+        elif isinstance(message, messages.PullFailed | messages.Retract | messages.GiveBack):
             self._forget_reader(event.link, message.pull)
 
     def _on_link(self, event: events.Connected | events.Accepted) -> None:
         self._readers[event.link] = {}
 
+    def _on_the_board(self, operation: int) -> _Account | None:
+        """One that began before the trace did may have been published before it too."""
+        account = self._accounts.get(operation)
+        return account if account and (account.published or account.call is None) else None
+
+    def _on_sending(self, event: events.Sending) -> list[int]:
+        if account := self._on_the_board(event.offer):
+            self._owners[event.job], account.jobs[event.job] = event.offer, False
+        else:
+            self._breach(BLOCKS_BACK, f"job {event.job} began for operation {event.offer}, which is over")
+        return [event.offer]
+
+    def _on_committed(self, event: events.Committed) -> None:
+        self._forget_reader(event.link, event.pull)
+        account = self._on_the_board(event.offer)
+        if not (account and account.final):
+            self._breach(RIGHT_BYTES, f"pull {event.pull} was confirmed by an offer that did not stand")
+        elif account.turns:
+            account.uncommitted[event.turn] = account.uncommitted.get(event.turn, event.ranks) - 1
+            is_used_up = len(account.uncommitted) == account.turns and not any(account.uncommitted.values())
+            account.published = None if is_used_up else account.published
+
+    def _on_unpublished(self, event: events.Unpublished) -> list[int]:
+        if account := self._accounts.get(event.offer):
+            account.published, account.is_unpublishing = None, False
+        return [event.offer]
+
     # Effects.
+
+    def _on_publish(self, news: effects.Publish | effects.Extend) -> None:
+        account = self._accounts.get(news.offer)
+        if account is None or account.must_stop:
+            self._breach(BLOCKS_BACK, f"operation {news.offer} was published when it was over")
+            return
+        account.published, account.turns = news, getattr(news, "turns", account.turns)
+        if news.final and (account.fences or not account.final):
+            self._breach(WRITTEN_FIRST, f"{account.key!r} was granted in full before its last ready()")
+
+    def _on_close_turn(self, close: effects.CloseTurn) -> None:
+        if close.reopens and (account := self._accounts.get(close.offer)):
+            account.uncommitted.pop(close.turn, None)
+
+    def _on_unpublish(self, unpublish: effects.Unpublish) -> None:
+        if account := self._accounts.get(unpublish.offer):
+            account.is_unpublishing = True
 
     def _on_job(self, job: effects.Read | effects.Send | effects.CopyLocally) -> None:
         account = self._accounts.get(job.operation)
@@ -348,6 +393,8 @@ class EngineCheck:
             self._breach(
                 BLOCKS_BACK, f"{account.key!r} was reported while job {min(account.jobs)} was running"
             )
+        if account.published and account.call:
+            self._breach(BLOCKS_BACK, f"{account.key!r} was reported while it was still on the board")
         if not (outcome.ok or outcome.kind in ("link", "unlink") or repr(account.key) in outcome.reason):
             self._breach(NAMES_THE_KEY, f"{account.key!r} failed with the reason {outcome.reason!r}")
         is_pull = isinstance(account.call, events.PullCalled)
@@ -372,11 +419,18 @@ _ON_EVENT: dict[type, Callable[[EngineCheck, Any], list[int] | None]] = {
     events.FencePassed: EngineCheck._on_fence_passed,
     events.JobEnded: EngineCheck._on_job_ended,
     events.Received: EngineCheck._on_received,
+    events.Sending: EngineCheck._on_sending,
+    events.Committed: EngineCheck._on_committed,
+    events.Unpublished: EngineCheck._on_unpublished,
     events.Connected: EngineCheck._on_link,
     events.Accepted: EngineCheck._on_link,
 }
 
 _ON_EFFECT: dict[type, Callable[[EngineCheck, Any], None]] = {
+    effects.Publish: EngineCheck._on_publish,
+    effects.Extend: EngineCheck._on_publish,
+    effects.CloseTurn: EngineCheck._on_close_turn,
+    effects.Unpublish: EngineCheck._on_unpublish,
     effects.Read: EngineCheck._on_job,
     effects.Send: EngineCheck._on_job,
     effects.CopyLocally: EngineCheck._on_job,

@@ -15,7 +15,7 @@ from fsmkv.entities.messages import Grant
 FORMAT_VERSION = 2  # which only adds to version 1, so both are read alike
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
-HANDLERS_REVISION = 4
+HANDLERS_REVISION = 5
 
 FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
 

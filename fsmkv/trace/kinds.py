@@ -148,7 +148,7 @@ def open_links(core: Core) -> tuple[OpenLink, ...]:
             link.state,
             link.address,
             link.peer,
-            {pull: reader.key for pull, reader in link.readers.items()},
+            {pull: reader.want.key for pull, reader in link.readers.items()},
         )
         for link in core.links.values()
     )

@@ -2,16 +2,21 @@
 
 An attempt is named by its receiver's incarnation and pull number, so no clock is needed to pair them. One
 with several sources has two halves for each.
+
+A source's trace does not show what its board said, but that follows from what was published and from the
+news.
 """
 
 import math
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import zip_longest
 
 import attrs
 
 from fsmkv.entities import effects, events
-from fsmkv.entities.messages import Confirm, Confirmed, Ended, Fetch, Follow, Grant, Retract, Want, Withdraw
+from fsmkv.entities.messages import Confirm, Confirmed, Ended, GiveBack, Grant, PullFailed, Retract, Want
 from fsmkv.trace.format import Entry, Header
 
 MAX_UNPAIRED_ATTEMPTS = 1 << 16
@@ -19,23 +24,48 @@ MAX_UNPAIRED_ATTEMPTS = 1 << 16
 # The attempt's name, the source's incarnation, and how often it has moved.
 _PairName = tuple[str, int, str, int]
 
-_FROM_THE_RECEIVER = {Want, Retract, Follow, Fetch, Confirm, Withdraw}
+_FROM_THE_RECEIVER = {Want, Retract, GiveBack, Confirm, PullFailed}
 _ABOUT_A_PULL = _FROM_THE_RECEIVER | {Grant, Confirmed, Ended}
-_LAST_WORDS = {Withdraw, Retract, Confirmed, Ended}
+_LAST_WORDS = {PullFailed, Retract, GiveBack, Confirmed, Ended}
+
+Words = dict[int, float]  # a hash of each message, and when it first came
+
+
+@attrs.define(eq=False)
+class Grants:
+    """Each way that an offer has stood, however its blocks were divided among messages."""
+
+    words: Words = attrs.Factory(dict)
+    _blocks: list[int] = attrs.Factory(list)  # a checksum of each cache's so far
+
+    def add(self, news: Grant | effects.Publish | effects.Extend, time: float) -> None:
+        earlier = zip_longest(news.sources, self._blocks[: len(news.sources)], fillvalue=0)
+        self._blocks = [zlib.crc32(source.blocks, checksum) for source, checksum in earlier]  # type: ignore
+        spans = [(each.cache, each.start, each.end, each.marks) for each in news.sources]
+        self.words.setdefault(hash((*self._blocks, *spans, news.aux if news.final else None)), time)
 
 
 @attrs.define(eq=False)
 class Half:
-    """One side's view of an attempt: a hash of each message, and the time."""
+    """One side's view of an attempt."""
 
     side: "Side"
     peer: "Side"
     name: _PairName
     key: str
     is_receiver: bool
-    said: list[tuple[int, float]] = attrs.Factory(list)
-    heard: list[tuple[int, float]] = attrs.Factory(list)
+    said: Words = attrs.Factory(dict)
+    heard: Words = attrs.Factory(dict)
+    grants: Grants | None = attrs.Factory(Grants)  # None if its offer began before the trace did
+    offer: "_Offer | None" = None  # from which the board may answer it
     is_over: bool = False
+
+
+@attrs.define(eq=False)
+class _Offer:
+    key: str
+    grants: Grants | None
+    readers: dict[tuple[int, int], None] = attrs.Factory(dict)  # by link and pull
 
 
 class Side:
@@ -50,21 +80,62 @@ class Side:
         self._pairing = pairing
         self._peers = {each.link: each.peer.incarnation for each in header.links if each.peer}
         self._open: dict[int, dict[tuple[bool, int], Half]] = {}
+        sending = [each for each in header.operations if each.kind in ("offer", "push")]
+        self._offers = {each.operation: _Offer(each.key, None) for each in sending}
+        self._offers_by_key = {offer.key: offer for offer in self._offers.values()}
 
     def see(self, entry: Entry) -> None:
-        event = entry.event
-        if type(event) is events.Received:
-            self._note(event.link, event.message, entry.time, said=False)
-        elif type(event) is events.Connected or type(event) is events.Accepted:
-            self._peers[event.link] = event.peer.incarnation
+        match event := entry.event:
+            case events.Received():
+                self._note(event.link, event.message, entry.time, said=False)
+            case events.Found() if offer := self._offers.get(event.offer):
+                if not event.is_admitted:
+                    want = Want(event.pull, offer.key, event.rank, event.ranks, moves=event.moves)
+                    self._note(event.link, want, entry.time - event.ago, said=False)
+                self._attach(event.link, event.pull, offer)
+            case events.Committed():
+                self._note(event.link, Confirm(event.pull, event.nbytes), entry.time - event.ago, said=False)
+                self._note(event.link, Confirmed(event.pull), entry.time - event.ago, said=True)
+            case events.Connected() | events.Accepted():
+                self._peers[event.link] = event.peer.incarnation
         for effect in entry.effects:
-            if type(effect) is effects.SendMessage:
-                self._note(effect.link, effect.message, entry.time, said=True)
-            elif type(effect) is effects.Disconnect:
-                self._peers.pop(effect.link, None)
-                for half in self._open.pop(effect.link, {}).values():
-                    half.is_over = True
-                    self._pairing.hand_in(half)
+            self._see_effect(effect, entry.time)
+
+    def _see_effect(self, effect: effects.Effect, time: float) -> None:
+        match effect:
+            case effects.SendMessage():
+                self._note(effect.link, effect.message, time, said=True)
+            case effects.Publish():
+                self._offers[effect.offer] = self._offers_by_key[effect.key] = _Offer(
+                    effect.key, grants := Grants()
+                )
+                grants.add(effect, time)
+            case effects.Extend() if (offer := self._offers.get(effect.offer)) and offer.grants:
+                offer.grants.add(effect, time)
+            case effects.Admit() if offer := self._offers_by_key.get(effect.want.key):
+                self._attach(effect.link, effect.want.pull, offer)
+            case effects.Report() if offer := self._offers.pop(effect.operation, None):
+                self._offers_by_key.pop(offer.key, None)
+                for link, pull in list(offer.readers):
+                    self._end(link, (False, pull))
+            case effects.Disconnect():
+                for place, half in list(self._open.get(effect.link, {}).items()):
+                    if not half.offer:
+                        self._end(effect.link, place)
+
+    def _attach(self, link: int, pull: int, offer: _Offer) -> None:
+        """Until the offer ends, a commit may cross whatever the core does to this reader or its link."""
+        if half := self._open.get(link, {}).get((False, pull)):
+            half.offer, half.grants, offer.readers[link, pull] = offer, offer.grants, None
+
+    def _end(self, link: int, place: tuple[bool, int]) -> None:
+        half = self._open[link].pop(place)
+        if not self._open[link]:
+            del self._open[link]
+        if half.offer:
+            del half.offer.readers[link, place[1]]
+        half.is_over = True
+        self._pairing.hand_in(half)
 
     def finish(self, *, is_closed: bool = False) -> None:
         """There are no more entries. Unless the engine was closed, it may have said more than they show."""
@@ -81,17 +152,20 @@ class Side:
         if kind not in _ABOUT_A_PULL or (peer := self._pairing.sides.get(self._peers.get(link, ""))) is None:
             return
         is_receiver, pull = said == (kind in _FROM_THE_RECEIVER), message.pull  # type: ignore[attr-defined]
-        halves = self._open.setdefault(link, {})
-        if isinstance(message, Want) and (is_receiver, pull) not in halves:
+        half = self._open.get(link, {}).get((is_receiver, pull))
+        if isinstance(message, Want) and not half:
             receiver, source = (self, peer) if is_receiver else (peer, self)
             name = receiver.header.incarnation, pull, source.header.incarnation, message.moves
-            halves[is_receiver, pull] = Half(self, peer, name, message.key, is_receiver)
+            half = Half(self, peer, name, message.key, is_receiver)
+            self._open.setdefault(link, {})[is_receiver, pull] = half
             self.first_pulls.setdefault((peer.header.incarnation, is_receiver), pull)
-        if half := halves.get((is_receiver, pull)):
-            (half.said if said else half.heard).append((hash(message), time))
-            if kind in _LAST_WORDS:
-                half.is_over = True
-                self._pairing.hand_in(halves.pop((is_receiver, pull)))
+        if half and half.grants and isinstance(message, Grant):
+            half.grants.add(message, time)
+        elif half:
+            gist = (message.key, message.rank, message.ranks) if isinstance(message, Want) else message
+            (half.said if said else half.heard).setdefault(hash((kind, gist)), time)
+            if kind in _LAST_WORDS and not (kind is Ended and half.offer):
+                self._end(link, (is_receiver, pull))
 
 
 class Pairing:
@@ -152,15 +226,23 @@ class Pairing:
 
     def _compare(self, speaker: Half, hearer: Half) -> None:
         way = speaker.side.header.incarnation, hearer.side.header.incarnation
-        agreed = not (speaker.is_over and len(hearer.heard) > len(speaker.said))
-        for (said, said_at), (heard, heard_at) in zip(speaker.said, hearer.heard, strict=False):
-            agreed &= said == heard
-            self._least_delays[way] = min(self._least_delays.get(way, math.inf), heard_at - said_at)
+        pairs = [(speaker.said, hearer.heard)]
+        if hearer.is_receiver and speaker.grants and hearer.grants:
+            pairs.append((speaker.grants.words, hearer.grants.words))
+        agreed = True
+        for said, heard in pairs:
+            for words, heard_at in heard.items():
+                if words in said:
+                    delay = heard_at - said[words]
+                    self._least_delays[way] = min(self._least_delays.get(way, math.inf), delay)
+                else:
+                    agreed = not speaker.is_over
         if not agreed:
             _complain(hearer)
 
     def _judge_alone(self, half: Half) -> None:
-        if half.heard and half.peer.is_complete:
+        has_heard = half.heard or (half.is_receiver and half.grants and half.grants.words)
+        if has_heard and half.peer.is_complete:
             _complain(half)
 
 

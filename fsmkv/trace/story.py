@@ -121,6 +121,7 @@ _AWAITED = {
     "WRITING": "its caller's last ready()",
     "OFFERED": "a reader to pull it",
     "SERVING": "its reader to confirm",
+    "CLOSING": "its board to let go of it",
     "STOPPING": "its sends to stop",
     "VOTED": "the other ranks of its group",
 }
@@ -204,10 +205,12 @@ class Storyteller:
                     self._end(entity)
 
     def _begin_part(self, entry: Entry, machine: str, entity: int, stepped_before: int) -> None:
-        """A reader begins with its `Want`, and a source just after its pull has asked."""
+        """A reader begins with its `Want` or its `Found`, and a source just after its pull has asked."""
         event = entry.event
         if machine == "reader":
-            story, peers = self._sending.get(event.message.key), [self._address(event.link)]
+            is_found = type(event) is events.Found
+            story = self._stories.get(event.offer) if is_found else self._sending.get(event.message.key)
+            peers = [self._address(event.link)]
         else:
             story = self._stories.get(stepped_before)
             peers = list(getattr(event, "sources", [])) or self._asked(entry)
@@ -272,6 +275,8 @@ class Storyteller:
         match entry.event:
             case events.JobEnded() | events.Tick():
                 pass
+            case events.Found() as found:
+                self._note_reader(self._stories.get(found.offer), found.link, found.pull)
             case events.PullCalled() as call:
                 story = self._open(call.operation, call.operation, call.kind, call.key, _some(call.sources))
                 story.lacks_ready = not call.extents[0].final
@@ -309,11 +314,13 @@ class Storyteller:
         entity = _entity_entering(entry, "awaited", "declined")
         if entity and entity not in self._stories:
             self._stories[entity] = self._sending[message.key] = self._new("unoffered", message.key)
-        story = self._sending.get(message.key)
+        self._note_reader(self._sending.get(message.key), link, getattr(message, "pull", None))
+
+    def _note_reader(self, story: Draft | None, link: int, pull: int | None) -> None:
         if story and link in self._peers:
             story.peer = story.peer or self._address(link)
-            if isinstance(message, messages.Want) and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
-                attempt = self._peers[link].incarnation, message.pull
+            if pull is not None and len(story.attempts) < MAX_ATTEMPTS_IN_A_STORY:
+                attempt = self._peers[link].incarnation, pull
                 if attempt not in story.attempts:  # as it is, if the pull has moved from another link
                     story.attempts.append(attempt)
 

@@ -158,6 +158,7 @@ class Transport(ABC):
 
     name: str
     maps_caches = False
+    _needs_the_loop = False  # Its jobs have parts, and only the engine's thread may hear that one has ended.
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context

@@ -1,7 +1,6 @@
 """The memory behind a cache: an engine's table of it, and how the engine allocates and lays out its own."""
 
 import io
-import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -78,10 +77,7 @@ class MemoryRegistry:
                 require_unmoved("its cache")
 
 
-def allocate(
-    layout: Layout, blocks: int, order: Order, *, shared: bool, run: Callable[..., Any] = operator.call
-) -> Memory:
-    """`run` makes the call that opens descriptors, which a signal's handler must not cut short."""
+def allocate(layout: Layout, blocks: int, order: Order, *, shared: bool) -> Memory:
     size = blocks * layout.block_bytes
     need = _need(blocks, size)
 
@@ -93,7 +89,7 @@ def allocate(
     require_room(size)
     try:
         if shared:
-            writable, segment = run(_new_segment, size)
+            writable, segment = native.uninterrupted(_new_segment, size)
             with writable, ExitStack() as on_failure:
                 on_failure.enter_context(segment)
                 mapping = native.Mapping(writable.fileno(), size, True, require_room)

@@ -77,6 +77,8 @@ class StagedTransport(Transport):
 
     is_kept_to_loopback = False  # by fsmkv, as against by the user's own variables
 
+    _needs_the_loop = True
+
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
         self.copy_engine = copy_engine_of(context)

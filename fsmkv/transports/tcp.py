@@ -76,7 +76,7 @@ class StreamConnection(Connection):
         self._copy_engine = copy_engine
         self._lanes = lanes
         sockets = [lane.fileno() for lane in lanes]
-        self._stream = copy_engine.workers.open_stream(
+        self.stream = copy_engine.workers.open_stream(
             negotiation.link, sockets, rings, negotiation.dialing, checksum
         )
         self._pipeline = SlotPipeline(copy_engine.gpu.slots, MAX_PINNED_SLOTS_A_LINK)
@@ -85,9 +85,9 @@ class StreamConnection(Connection):
     def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         engine = self._copy_engine
         if engine.needs_gpu(targets):
-            engine.gpu.receive(self._stream, engine.bind_for_gpu(targets), job)
+            engine.gpu.receive(self.stream, engine.bind_for_gpu(targets), job)
         else:
-            engine.workers.receive(job, self._stream, engine.memory.bind(targets))
+            engine.workers.receive(job, self.stream, engine.memory.bind(targets))
         return True
 
     def send(self, job: int, tag: int, sources: Sequence[CopyPlan]) -> None:
@@ -95,19 +95,19 @@ class StreamConnection(Connection):
         if engine.needs_gpu(sources):
             engine.gpu.send(self._pipeline, engine.bind_for_gpu(sources), partial(self._send_chunk, tag), job)
         else:
-            engine.workers.send(job, self._stream, tag, engine.memory.bind(sources))
+            engine.workers.send(job, self.stream, tag, engine.memory.bind(sources))
 
     def close(self) -> None:
         with self._closing:
             if self._lanes:
-                self._copy_engine.workers.close_stream(self._stream)
+                self._copy_engine.workers.close_stream(self.stream)
             while self._lanes:
                 self._lanes.pop().close()
 
     def _send_chunk(self, tag: int, offset: int, slot: Buffer, part: int) -> None:
         with self._closing:
             if self._lanes:
-                self._copy_engine.workers.send(part, self._stream, tag, flat(slot.memory), offset)
+                self._copy_engine.workers.send(part, self.stream, tag, flat(slot.memory), offset)
             else:
                 self._copy_engine.jobs.report(part, errno.ECONNABORTED)
 

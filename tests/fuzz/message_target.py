@@ -265,7 +265,7 @@ class Pair:
             messages.Grant(pull, (source,), final, b""),
             messages.Fetch(pull, 1, (portion,)),
             *(messages.Follow(pull), messages.Confirm(pull, 0), messages.Confirmed(pull)),
-            *(messages.Ended(pull, status, "why\n"), messages.Withdraw(pull, status, "why\n")),
+            *(messages.Ended(pull, status, "why\n"), messages.PullFailed(pull, status, "why\n")),
             *(kind(GROUP, 1, self.choices.pick((2, 2, 3))) for kind in (messages.JoinRequest, messages.Join)),
             *(
                 kind(GROUP, self.choices.pick(("copy", "offer")), key, status, "why\n")

@@ -156,7 +156,7 @@ HANDLERS = {
     ),
     "a withdrawing pull tells nobody": _remove(
         "handlers/pulls",
-        "ctx.send(link, Withdraw(pull.id, status, cause, bool(source.extents)))",
+        "ctx.send(link, PullFailed(pull.id, status, cause, bool(source.extents)))",
     ),
     "a pull that had no grant ends a later offer": _change(
         "handlers/offers", "if withdraw.was_granted or reader.state not in GRANTED:", "if True:"

@@ -137,7 +137,7 @@ def test_a_cancel_that_crosses_a_message_gives_each_side_one_outcome(new_proxied
 def test_cancels_from_both_sides_that_cross_end_each_side_once(new_proxied_pair):
     pair, proxy = new_proxied_pair()
     sending, receiving = pair.matched("crossed")
-    proxy.stall_at(messages.Withdraw)
+    proxy.stall_at(messages.PullFailed)
     receiving.cancel()
     proxy.await_stall()
     sending.cancel()

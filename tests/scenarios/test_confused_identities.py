@@ -61,7 +61,7 @@ def test_a_retry_remembers_no_layer_or_aux_of_the_first_attempt(pair):
 def test_a_late_withdrawal_of_the_first_attempt_does_not_end_the_second(new_proxied_pair):
     pair, proxy = new_proxied_pair()
     sending, receiving = pair.matched("retried")
-    proxy.stall_at(messages.Withdraw)
+    proxy.stall_at(messages.PullFailed)
     receiving.cancel()
     proxy.await_stall()
     sending.cancel()
@@ -162,7 +162,7 @@ def test_a_failure_that_the_receiver_tells_twice_is_heard_once(pair, scripted_pe
     sending, receiving = pair.matched("bystander")
     peer = scripted_peer(pair.prefill)
     failing = pair.prefill.offer("failing", pair.source, SENT)
-    withdrawal = messages.Withdraw(1, Status.CANCELLED, "it gave up")
+    withdrawal = messages.PullFailed(1, Status.CANCELLED, "it gave up")
     peer.say(messages.Want(1, "failing", 0, 1), withdrawal)
     ends(failing, Status.CANCELLED, naming="it gave up")
     retry = pair.prefill.offer("failing", pair.source, SENT)

@@ -161,7 +161,7 @@ def test_one_peer_cannot_end_or_confirm_anothers_pull_by_its_number(busy, script
     for number in range(40):
         source.say(m.Confirmed(number), m.Ended(number, Status.FAILED, ""), granted(number))
         receiver.say(
-            m.Confirm(number, 0), m.Withdraw(number, Status.FAILED, ""), m.Fetch(number, 1, (ALL_OF_IT,))
+            m.Confirm(number, 0), m.PullFailed(number, Status.FAILED, ""), m.Fetch(number, 1, (ALL_OF_IT,))
         )
     for peer, node in ((source, busy.decode), (receiver, busy.prefill)):
         node.refuse("last")

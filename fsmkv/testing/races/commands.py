@@ -22,6 +22,7 @@ from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import pack_blocks
 from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.testing import invariants
+from fsmkv.testing.board import FIRST_JOB
 from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.world import CUT_SHORT, End, Job, Process, is_beat, message_in
 
@@ -31,7 +32,7 @@ _CACHE, _BLOCK_TOKENS, _BLOCKS = 0, 4, 2
 _LINK_SECONDS = 3.0
 _GROUP = "0"
 _FILLERS = ("from", "to")
-_KEYED_MACHINES = ("offer", "reader", "key", "pull", "pull source", "copy")
+_KEYED_MACHINES = ("offer", "turn", "reader", "key", "pull", "pull source", "copy")
 
 Command = Callable[..., None]
 
@@ -49,6 +50,7 @@ class ScriptedWorld:
     def __init__(self) -> None:
         self.now = 0.0
         self.transport = "shm"
+        self.boards_send = True
         self.events_taken = 0
         self.engines: dict[str, ScriptedProcess] = {}
         self.said: list[str] = []
@@ -92,7 +94,7 @@ class ScriptedWorld:
     def run_timers(self, until: float) -> None:
         self.deliver_beats()
         announced = self.now
-        while due := [engine for engine in self.running() if engine.wake_at <= until]:
+        while due := [each for each in self.running() if each.wake_at <= until and not each.is_stalled]:
             engine = min(due, key=lambda engine: engine.wake_at)
             self.now, place = max(self.now, engine.wake_at), len(self.said)
             engine.tick()
@@ -117,7 +119,7 @@ class ScriptedWorld:
                     return True
         for engine in self.running():
             for job in engine.jobs.values():
-                if engine.can_end(job):
+                if engine.can_end(job) and not engine.is_stalled:
                     engine.end_job(job)
                     return True
         return False
@@ -130,7 +132,7 @@ class ScriptedProcess(Process):
         super().__init__(f"{name}_{incarnation}", name, _SETTINGS)
         self.world = world
         self.memories[_CACHE] = b""
-        self.is_paused = False
+        self.is_paused = self.is_stalled = False
         self.group = ""  # on which it pulls
         self.operations: dict[str, int] = {}  # the latest under each key
         self.fences: dict[str, int] = {}  # of the latest ready() under each key
@@ -161,13 +163,21 @@ class ScriptedProcess(Process):
             self._say(_describe_effect(effect, self._peers))
         return ctx
 
+    def on_news(self) -> None:
+        if not self.is_stalled:
+            self.hear_news()
+
+    def pass_on(self, answer: effects.SendMessage | effects.Send) -> None:
+        self.world.said.append(f"{self.address}'s board {_describe_effect(answer, self._peers)}")
+        super().pass_on(answer)
+
     def on_job(self, job: Job) -> None:
         if job.is_streamed and job.targets:
             self._awaiting_frames.add(job.number)
 
     def complete_dial(self, dial: effects.Dial) -> None:
         server = self.world.engine(dial.address)
-        near = self.connect(dial, server, self.world.transport)
+        near = self.connect(dial, server, self.world.transport, boards_send=self.world.boards_send)
         for engine, end in (self, near), (server, near.other):
             engine.all_ends[end.link], engine._peers[end.link] = end, end.other.process.address
             end.deliver()
@@ -210,11 +220,14 @@ def offer(
     *,
     ready: bool = True,
     keep: bool = False,
+    receivers: int = 1,
+    lease: float | None = None,
     timeout: float | None = None,
     **layout: Any,
 ) -> None:
     extents, number = (_extent(ready, **layout),), engine.new_number()
-    _begin(engine, events.OfferCalled(number, key, extents, b"", keep, timeout, _listed(destination)))
+    terms = keep, timeout, _listed(destination)
+    _begin(engine, events.OfferCalled(number, key, extents, b"", *terms, receivers=receivers, lease=lease))
 
 
 @_engine_command
@@ -229,11 +242,12 @@ def pull(
     source: str | None,
     *,
     ready: bool = True,
+    wait: bool = True,
     timeout: float | None = None,
     **layout: Any,
 ) -> None:
     extents, number = (_extent(ready, **layout),), engine.new_number()
-    _begin(engine, events.PullCalled(number, key, extents, _listed(source), timeout, group=engine.group))
+    _begin(engine, events.PullCalled(number, key, extents, _listed(source), timeout, 0, engine.group, wait))
 
 
 @_engine_command
@@ -276,8 +290,13 @@ def cancel(engine: ScriptedProcess, key: str) -> None:
 
 
 @_engine_command
+def withdraw(engine: ScriptedProcess, key: str) -> None:
+    engine.submit(events.WithdrawCalled(_operation(engine, key)))
+
+
+@_engine_command
 def decline(engine: ScriptedProcess, key: str, source: str) -> None:
-    engine.submit(events.DeclineCalled(source, key))
+    engine.submit(events.DeclineCalled(source, key, engine.group))
 
 
 @_engine_command
@@ -384,8 +403,15 @@ def pause(engine: ScriptedProcess) -> None:
 
 
 @_engine_command
+def stall(engine: ScriptedProcess) -> None:
+    """Its board goes on, and its core hears none of the news until it resumes."""
+    engine.is_stalled = True
+
+
+@_engine_command
 def resume(engine: ScriptedProcess) -> None:
-    engine.is_paused = False
+    engine.is_paused = engine.is_stalled = False
+    engine.hear_news()
     engine.world.run_timers(engine.world.now)
 
 
@@ -399,12 +425,12 @@ def crash(engine: ScriptedProcess) -> None:
 
 
 @_world_command
-def stream(world: ScriptedWorld) -> None:
-    """From now on, receivers cannot read their sources' memory."""
-    world.transport = "tcp"
+def stream(world: ScriptedWorld, *, staged: bool = False) -> None:
+    """From now on, receivers cannot read their sources' memory. If it is `staged`, nor can the boards."""
+    world.transport, world.boards_send = "tcp", not staged
     for engine in world.engines.values():
         for end in engine.ends.values():
-            end.streams = True
+            end.streams, engine.board.channels[end.link].can_send = True, not staged
 
 
 @_world_command
@@ -489,9 +515,15 @@ def _describe_effect(effect: effects.Effect, peers: Mapping[int, str]) -> str | 
         case effects.Read() | effects.Send() | effects.CopyLocally():
             verb = {effects.Read: "reads", effects.Send: "sends"}.get(type(effect), "copies")
             tokens = ", ".join(f"{plan.start} to {plan.end}" for plan in effect.sources)
-            return f"{verb} tokens {tokens} as job {effect.job}"
+            return f"{verb} tokens {tokens} as {_job(effect.job)}"
         case effects.Stop():
-            return f"stops job {effect.job}"
+            return f"stops {_job(effect.job)}"
+        case effects.Publish():
+            return f"publishes {effect.key}"
+        case effects.Unpublish():
+            return "takes it off the board"
+        case effects.CloseTurn():
+            return f"{'reopens' if effect.reopens else 'closes'} turn {effect.turn}"
         case effects.Report():
             return f"reports {effect.outcome.status}: {effect.outcome.reason}"
         case effects.Announce():
@@ -501,6 +533,10 @@ def _describe_effect(effect: effects.Effect, peers: Mapping[int, str]) -> str | 
         case effects.Stopped():
             return "has stopped"
     return None
+
+
+def _job(number: int) -> str:
+    return f"job {number}" if number < FIRST_JOB else f"job B{(number - FIRST_JOB) // 2 + 1}"
 
 
 def _describe_message(message: messages.Message) -> str:

@@ -1,0 +1,24 @@
+/* The board: an engine's offers, and a thread that answers peers from them while Python is busy. */
+#pragma once
+
+#include "offers.h"
+
+typedef struct {
+    PyObject_HEAD
+    pid_t owner;
+    bool is_open; /* It needs the GIL. */
+    PyObject *caches;
+    pthread_t thread;
+    int epoll, wakeup; /* the thread's, which watches the channels' own epoll and that eventfd */
+    int news;          /* the workers' eventfd, which says that the inbox is due too */
+    double patience;
+
+    pthread_mutex_t lock;
+    bool is_closing, is_attended, is_announced, has_a_timeout;
+    Offers offers;
+} Board;
+
+/* A caller that is waiting anyway serves the channels itself, which spares each answer a hop between threads.
+ * It polls `offers.channels.epoll`. These two need neither the lock nor the GIL. */
+void board_attend(Board *board, bool attends);
+void board_serve(Board *board);

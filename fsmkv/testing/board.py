@@ -1,0 +1,251 @@
+"""The board of `native/offers.c`, as plain Python that the search can copy. A test holds the two together.
+
+It answers a message only if the answer follows from what the core has published, and leaves the rest in its
+inbox, among the news of what it has answered. Each method returns the messages and sends that it has begun.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+from msgspec.structs import replace
+
+from fsmkv.entities import effects, events, limits, messages
+from fsmkv.entities.effects import Send, SendMessage
+from fsmkv.entities.messages import GrantedExtent, Want
+from fsmkv.layout.extent import Extent, Geometry
+from fsmkv.layout.plan import plan_within
+
+FIRST_JOB = (1 << 52) + 1
+
+Answers = list[SendMessage | Send]
+BoardEffect = (effects.Serve | effects.Publish | effects.Extend | effects.Admit) | (
+    effects.Dismiss | effects.CloseTurn | effects.Forfeit | effects.Unpublish
+)
+
+
+@attrs.define(slots=False)
+class Channel:
+    can_send: bool  # as it can from host memory, on the transports that are in C
+    is_served: bool = False
+
+
+@attrs.define(slots=False)
+class Turn:
+    ranks: int = 0  # of the server that has it
+    receiver: int = 0
+    places: list[int] = attrs.Factory(list)  # the ranks that have come
+    committed: int = 0
+    generation: int = 0
+    since: int = 0
+    is_closed: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return 0 < self.ranks == self.committed
+
+    def lacks(self, want: Want) -> bool:
+        return self.ranks == want.ranks and want.rank not in self.places
+
+
+@attrs.define(slots=False)
+class Offer:
+    number: int
+    key: str
+    extents: tuple[Extent, ...]
+    aux: bytes
+    turns: list[Turn]  # none if it is kept
+    turns_begun: int = 0
+    declined_by: int | None = None  # a link, whose later Wants must not overtake that
+
+    @property
+    def is_final(self) -> bool:
+        return self.extents[0].final
+
+    def turn_for(self, want: Want) -> int | None:
+        """A group's own; or the oldest that has the rank's server's size and lacks it; or a vacant one."""
+        begun = [
+            (turn.since, number)
+            for number, turn in enumerate(self.turns)
+            if turn.ranks and not turn.is_complete and turn.receiver == want.receiver
+            if want.receiver or turn.lacks(want)
+        ]
+        vacant = (number for number, turn in enumerate(self.turns) if not (turn.ranks or turn.is_closed))
+        return min(begun)[1] if begun else next(vacant, None)
+
+    def take_place(self, turn: Turn, want: Want) -> None:
+        if not turn.ranks:
+            turn.ranks, turn.receiver, turn.since = want.ranks, want.receiver, self.turns_begun
+            self.turns_begun += 1
+        if turn.lacks(want):
+            turn.places = sorted([*turn.places, want.rank])
+
+    def vacate(self, number: int) -> None:
+        turn = self.turns[number]
+        self.turns[number] = Turn(generation=turn.generation, is_closed=turn.is_closed)
+
+
+@attrs.define(slots=False)
+class Reader:
+    link: int
+    want: Want
+    offer: int
+    turn: int | None
+    known: list[int]  # how much of each list of blocks it has been sent
+
+
+@attrs.define(slots=False)
+class Board:
+    channels: dict[int, Channel] = attrs.Factory(dict)
+    offers: dict[int, Offer] = attrs.Factory(dict)
+    readers: list[Reader] = attrs.Factory(list)
+    inbox: list[events.Event] = attrs.Factory(list)
+    next_job: int = FIRST_JOB
+
+    # What the core decides.
+
+    def carry_out(self, effect: BoardEffect, caches: Mapping[int, Geometry]) -> Answers:
+        offer = self.offers.get(getattr(effect, "offer", -1))
+        match effect:
+            case effects.Serve(link, serves):
+                self.channels[link].is_served = serves
+            case effects.Publish(number, key, turns, sources, final, aux):
+                extents = tuple(_extent(caches[each.cache], b"", each, final) for each in sources)
+                self.offers[number] = Offer(number, key, extents, aux, [Turn() for _ in range(turns)])
+            case effects.Extend() if offer:
+                return self._extend(offer, effect)
+            case effects.Admit(link, want) if link in self.channels and (offer := self._named(want.key)):
+                return self._find(link, offer, want, is_admitted=True) or []
+            case effects.Dismiss(link, pull) if reader := self._reader(link, pull):
+                self._dismiss(reader)
+            case effects.CloseTurn(_, turn, reopens) if offer:
+                self._close_turn(offer, turn, reopens=reopens)
+            case effects.Forfeit(number, rank, ranks, receiver):
+                closed = self._forfeit(offer, Want(0, "", rank, ranks, receiver=receiver)) if offer else None
+                self.inbox.append(events.Forfeited(number, closed))
+            case effects.Unpublish(number):
+                self._drop(number)
+                self.inbox.append(events.Unpublished(number))
+        return []
+
+    def _extend(self, offer: Offer, more: effects.Extend) -> Answers:
+        changes = zip(offer.extents, more.sources, strict=True)
+        offer.extents = tuple(_extent(old.cache, old.blocks, new, more.final) for old, new in changes)
+        offer.aux = more.aux if more.final else offer.aux
+        readers = [each for each in self.readers if each.offer == offer.number and each.link in self.channels]
+        return [self._grant(each, is_first=False) for each in readers if more.final or each.want.follows]
+
+    def _dismiss(self, reader: Reader) -> None:
+        self.readers.remove(reader)
+        if reader.turn is not None:
+            offer = self.offers[reader.offer]
+            offer.turns[reader.turn].places.remove(reader.want.rank)
+            if not offer.turns[reader.turn].places:
+                offer.vacate(reader.turn)
+
+    def _close_turn(self, offer: Offer, number: int, *, reopens: bool) -> None:
+        self.readers = [each for each in self.readers if (each.offer, each.turn) != (offer.number, number)]
+        offer.turns[number].is_closed = not reopens
+        if reopens:
+            offer.turns[number].generation += 1
+            offer.vacate(number)
+
+    def _forfeit(self, offer: Offer, want: Want) -> int | None:
+        if (number := offer.turn_for(want)) is not None:
+            offer.take_place(offer.turns[number], want)
+            self._close_turn(offer, number, reopens=False)
+        return number
+
+    def _drop(self, offer: int) -> None:
+        self.offers.pop(offer, None)
+        self.readers = [reader for reader in self.readers if reader.offer != offer]
+
+    # What peers say: find, read and commit.
+
+    def hear(self, link: int, message: messages.AnyMessage) -> Answers:
+        answers = self._answer(link, message) if link in self.channels else None
+        if answers is None:
+            self.inbox.append(events.Received(link, message))
+        return answers or []
+
+    def _answer(self, link: int, message: messages.AnyMessage) -> Answers | None:
+        reader = self._reader(link, getattr(message, "pull", -1))
+        match message:
+            case Want() if offer := self._named(message.key):
+                # One that has moved may have a place by another link, of which only the core knows.
+                is_plain = self.channels[link].is_served and not message.moves and offer.declined_by != link
+                if is_plain and len(self.readers) < limits.MAX_READERS:
+                    return self._find(link, offer, message, is_admitted=False)
+            case messages.Decline() if offer := self._named(message.key):
+                offer.declined_by = link
+            case messages.Follow() if reader:
+                has_missed_some = not reader.want.follows and self.offers[reader.offer].extents[0].marks
+                reader.want = replace(reader.want, follows=True)
+                return [self._grant(reader, is_first=False)] if has_missed_some else []
+            case messages.Fetch() if reader and self.channels[link].can_send:
+                return self._send(reader, message)
+            case messages.Confirm() if reader and self.offers[reader.offer].is_final:
+                return self._commit(reader, message)
+        return None
+
+    def _find(self, link: int, offer: Offer, want: Want, *, is_admitted: bool) -> Answers | None:
+        """A rank whose turn is closed takes its place there, and no other. The core tells it why."""
+        number = offer.turn_for(want)
+        turn = Turn() if number is None else offer.turns[number]
+        has_a_place = number is not None and (turn.is_closed or not turn.ranks or turn.lacks(want))
+        if self._reader(link, want.pull) or (offer.turns and not has_a_place):
+            return None
+        if offer.turns:
+            offer.take_place(turn, want)
+        place = number or 0, turn.generation, want.rank, want.ranks
+        self.inbox.append(
+            events.Found(link, want.pull, offer.number, *place, want.receiver, want.moves, is_admitted)
+        )
+        if turn.is_closed:
+            return []
+        self.readers.append(Reader(link, want, offer.number, number, [0] * len(offer.extents)))
+        return [self._grant(self.readers[-1], is_first=True)]
+
+    def _grant(self, reader: Reader, *, is_first: bool) -> SendMessage:
+        offer = self.offers[reader.offer]
+        sources = tuple(
+            GrantedExtent(each.cache.id, each.blocks[known:], each.start, each.end, each.marks)
+            for each, known in zip(offer.extents, reader.known, strict=True)
+        )
+        reader.known = [len(extent.blocks) for extent in offer.extents]
+        aux = offer.aux if is_first or offer.is_final else b""
+        return SendMessage(reader.link, messages.Grant(reader.want.pull, sources, offer.is_final, aux))
+
+    def _send(self, reader: Reader, fetch: messages.Fetch) -> Answers | None:
+        extents, plans = self.offers[reader.offer].extents, []
+        for p in fetch.portions:
+            span = p.views, p.head, p.heads, p.start, p.end, p.grain, p.axes
+            if not (plan := plan_within(extents[p.position], *span) if p.position < len(extents) else None):
+                return None
+            plans.append(plan)
+        job, self.next_job = self.next_job, self.next_job + 2
+        self.inbox.append(events.Sending(reader.link, fetch.pull, reader.offer, job))
+        return [Send(job, reader.offer, reader.link, fetch.tag, tuple(plans))]
+
+    def _commit(self, reader: Reader, confirm: messages.Confirm) -> Answers:
+        """A reader leaves the board with its offer, so one that is still here read blocks that were held."""
+        offer, want = self.offers[reader.offer], reader.want
+        turn = Turn() if reader.turn is None else offer.turns[reader.turn]
+        place = reader.turn or 0, turn.generation, want.rank, want.ranks
+        self.inbox.append(events.Committed(reader.link, want.pull, offer.number, *place, confirm.nbytes))
+        self.readers.remove(reader)
+        turn.committed += 1
+        if offer.turns and all(turn.is_complete for turn in offer.turns):
+            self._drop(offer.number)
+        return [SendMessage(reader.link, messages.Confirmed(want.pull))]
+
+    def _named(self, key: str) -> Offer | None:
+        return next((offer for offer in self.offers.values() if offer.key == key), None)
+
+    def _reader(self, link: int, pull: int) -> Reader | None:
+        return next((each for each in self.readers if each.link == link and each.want.pull == pull), None)
+
+
+def _extent(cache: Geometry, known: bytes, news: GrantedExtent, final: bool) -> Extent:
+    return Extent(cache, known + news.blocks, news.start, news.end, final, news.marks)
