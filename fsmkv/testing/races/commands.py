@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import ast
 import inspect
-import itertools
 import shlex
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -55,7 +55,7 @@ class ScriptedWorld:
         self.engines: dict[str, ScriptedProcess] = {}
         self.said: list[str] = []
         self.rows: set[Row] = set()
-        self._incarnations = itertools.count()
+        self._runs: Counter[str] = Counter()
 
     def perform(self, command: str) -> None:
         first, *words = [word for word in shlex.split(command) if word not in _FILLERS] or [""]
@@ -77,7 +77,8 @@ class ScriptedWorld:
     def engine(self, name: str) -> ScriptedProcess:
         """An engine starts when it is first named, and again when it is named after a crash."""
         if name not in self.engines:
-            self.engines[name] = ScriptedProcess(self, name, next(self._incarnations))
+            self._runs[name] += 1
+            self.engines[name] = ScriptedProcess(self, name, self._runs[name])
         return self.engines[name]
 
     def running(self) -> list[ScriptedProcess]:
@@ -128,8 +129,8 @@ class ScriptedWorld:
 class ScriptedProcess(Process):
     """It tells of each step. A job moves everything at once, when a command ends or flushes it."""
 
-    def __init__(self, world: ScriptedWorld, name: str, incarnation: int) -> None:
-        super().__init__(f"{name}_{incarnation}", name, _SETTINGS)
+    def __init__(self, world: ScriptedWorld, name: str, run: int) -> None:
+        super().__init__(f"{name}_{run}", name, _SETTINGS)  # so that a script can spell its identity
         self.world = world
         self.memories[_CACHE] = b""
         self.is_paused = self.is_stalled = False
@@ -139,6 +140,7 @@ class ScriptedProcess(Process):
         self.all_ends: dict[int, End] = {}  # a script may deliver to one that is no longer open
         self._peers: dict[int, str] = {}  # by link
         self._awaiting_frames: set[int] = set()  # jobs
+        self._unheard_ends: dict[int, events.JobEnded] = {}  # of jobs, during a stall
 
     def submit(self, event: events.Event) -> None:
         try:
@@ -166,6 +168,13 @@ class ScriptedProcess(Process):
     def on_news(self) -> None:
         if not self.is_stalled:
             self.hear_news()
+
+    def resume(self) -> None:
+        """As in the real driver, the ends of jobs follow the board's news, before any effect of either."""
+        self.is_paused = self.is_stalled = False
+        self.board.inbox += self._unheard_ends.values()
+        self.hear_news()
+        self._unheard_ends.clear()
 
     def pass_on(self, answer: effects.SendMessage | effects.Send) -> None:
         self.world.said.append(f"{self.address}'s board {_describe_effect(answer, self._peers)}")
@@ -195,7 +204,15 @@ class ScriptedProcess(Process):
             failure = failure or CUT_SHORT
         elif failure is None:
             self.flush(job)
-        super().end_job(job, failure, is_local=is_local)
+        if self.is_stalled:
+            del self.jobs[job.number]
+            self._unheard_ends[job.number] = events.JobEnded(job.number, failure, is_local)
+        else:
+            super().end_job(job, failure, is_local=is_local)
+
+    def _carry_out(self, effect: effects.Effect) -> None:
+        if not (isinstance(effect, effects.Stop) and effect.job in self._unheard_ends):
+            super()._carry_out(effect)
 
     def _say(self, words: str | None) -> None:
         if words:
@@ -410,8 +427,7 @@ def stall(engine: ScriptedProcess) -> None:
 
 @_engine_command
 def resume(engine: ScriptedProcess) -> None:
-    engine.is_paused = engine.is_stalled = False
-    engine.hear_news()
+    engine.resume()
     engine.world.run_timers(engine.world.now)
 
 
@@ -520,6 +536,8 @@ def _describe_effect(effect: effects.Effect, peers: Mapping[int, str]) -> str | 
             return f"stops {_job(effect.job)}"
         case effects.Publish():
             return f"publishes {effect.key}"
+        case effects.Forfeit():
+            return "asks the board to forfeit a turn"
         case effects.Unpublish():
             return "takes it off the board"
         case effects.CloseTurn():
