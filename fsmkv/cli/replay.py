@@ -223,6 +223,7 @@ class _OperationEntry(Struct, frozen=True, kw_only=True):
     seconds: float
     states: list[_StayEntry]
     parts: list[_PartEntry]
+    remarks: list[str]
 
 
 class Document(Struct, frozen=True, kw_only=True):
@@ -283,6 +284,7 @@ def _operation_entry(story: Story, clock_offset: float) -> _OperationEntry:
         seconds=story.seconds,
         states=_stay_entries(story.states),
         parts=[_PartEntry(part.machine, part.peer, _stay_entries(part.states)) for part in story.parts],
+        remarks=story.remarks,
     )
 
 
@@ -472,6 +474,7 @@ def _side(story: Story, delay: float) -> Iterator[_Line]:
     )
     for part in story.parts:
         yield [f"    {part.machine} {part.peer}: {wording.course(part)}"]
+    yield from (["    ", remark] for remark in story.remarks)
     if story.status != "NONE":
         taken = _duration(story.seconds).text
         when = f"for {taken} when its trace ends" if story.status == "OPEN" else f"after {taken}"

@@ -228,6 +228,12 @@ class EngineCheck:
             self._accounts[operation].must_stop = True
         return still_open
 
+    def _on_withdraw(self, call: events.WithdrawCalled) -> list[int]:
+        """Once a pull has asked for confirmation, only its sources can say whether this came too late."""
+        account = self._accounts.get(call.operation)
+        is_in_time = account and isinstance(account.call, events.PullCalled) and not account.confirmations
+        return self._expect_to_stop([call.operation] if is_in_time else [])
+
     def _on_tick(self, _: events.Tick) -> list[int]:
         now = self._entry.time
         if now < self._earliest_deadline:
@@ -414,6 +420,7 @@ _ON_EVENT: dict[type, Callable[[EngineCheck, Any], list[int] | None]] = {
     events.UnlinkCalled: EngineCheck._on_call,
     events.ReadyCalled: EngineCheck._on_ready,
     events.CancelCalled: lambda check, call: check._expect_to_stop([call.operation]),
+    events.WithdrawCalled: EngineCheck._on_withdraw,
     events.ShutdownCalled: lambda check, _: check._expect_to_stop(check._accounts),
     events.Tick: EngineCheck._on_tick,
     events.FencePassed: EngineCheck._on_fence_passed,

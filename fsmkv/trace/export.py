@@ -53,7 +53,7 @@ class PageExport:
 
     def add(self, story: Story) -> None:
         self._seen += 1
-        self._stages += len(story.states)
+        self._stages += len(story.states) + len(story.remarks)
         if story.status in _GOOD_STATUSES and story.key != self._key:
             self._good.append(story)
         else:
@@ -90,7 +90,7 @@ class PageExport:
             self._troubled_keys[story.key] -= 1
             if not self._troubled_keys[story.key]:
                 del self._troubled_keys[story.key]
-        self._stages -= len(story.states)
+        self._stages -= len(story.states) + len(story.remarks)
 
     def _data(self, result: Replay) -> _Json:
         offsets = {process.incarnation: process.clock_offset for process in result.processes}
@@ -149,6 +149,7 @@ def _page_operation(story: Story, start: float) -> _Json:
         "action": wording.action(story),
         "status": story.status,
         "why": wording.explanation(story),
+        "remarks": story.remarks,
         "start": _rounded(start),
         "seconds": _rounded(story.seconds),
         "stages": [[each.state, each.trigger, _rounded(each.seconds)] for each in story.states],
@@ -311,6 +312,8 @@ def _slices(story: Story, position: _Position, end: int) -> Iterator[_Slice]:
         details["bytes"] = story.outcome.nbytes
     if story.status != "OK":
         details["reason"] = wording.explanation(story)
+    if story.remarks:
+        details["remarks"] = " ".join(story.remarks)
     mark = "" if story.status in ("OK", "NONE") else f" [{story.status}]"
     yield _Slice(position, end - position.time, f"{story.kind} {story.key}{mark}", "operation", details)
 

@@ -1,16 +1,19 @@
 """What became of one operation: its states, the time in each, and how it ended or waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import attrs
 
 from fsmkv.entities import effects, events, messages
-from fsmkv.entities.outcome import Outcome
+from fsmkv.entities.outcome import Outcome, Status
+from fsmkv.handlers.reasons import seconds
+from fsmkv.handlers.routes import without_incarnation
 from fsmkv.trace.format import Entry, Header
 
 MAX_STATES_IN_A_STORY = 1024
 MAX_ATTEMPTS_IN_A_STORY = 64
 MAX_PARTS_IN_A_STORY = 64
+MAX_REMARKS_IN_A_STORY = 64
 
 AttemptName = tuple[str, int]  # the receiver's incarnation, and its number for the pull
 
@@ -45,7 +48,8 @@ class Story:
     `began_at` and `ended_at` are on the clock of that `incarnation` of the engine. If it is still open, the
     latter is the end of the trace, and `waits_for` says what it lacks. `attempts` names each pull
     that it took part in, by incarnation and number, so the two sides of a transfer have one in common.
-    `parts` follows each of its sources or readers.
+    `parts` follows each of its sources or readers, and `remarks` has a sentence for each thing that its
+    states do not show, such as a receiver that gave its turn back.
 
     Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
     "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected" for
@@ -64,6 +68,7 @@ class Story:
     outcome: Outcome | None = None
     waits_for: str | None = None
     parts: list[Part] = attrs.Factory(list)
+    remarks: list[str] = attrs.Factory(list)
 
     @property
     def seconds(self) -> float:
@@ -84,6 +89,11 @@ class Draft(Story):
     has_asked: bool = False
     is_for_a_group: bool = False
     invitation: int = 0
+    receivers: int = 1
+
+    def remark(self, sentence: str) -> None:
+        if len(self.remarks) < MAX_REMARKS_IN_A_STORY:
+            self.remarks.append(sentence)
 
     def enter(self, state: str, trigger: str, time: float) -> None:
         self.ended_at = time
@@ -145,6 +155,7 @@ class Storyteller:
         self._sending: dict[str, Draft] = {}  # by key, from the first word of it to its offer's outcome
         self._invitations: dict[int, dict[str, Draft]] = {}  # by link and key
         self._parts: dict[int, Part] = {}  # by entity
+        self._readers: dict[int, Draft] = {}  # the story of what each has asked for, by entity
         for each in header.operations:
             story = self._stories[each.entity] = self._new(each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
@@ -169,6 +180,8 @@ class Storyteller:
             self._begin_invitation(entry, event.link, event.message.key)
         elif type(event.message) is messages.Revoke:
             self._end_invitation(event.link, event.message.key)
+        elif type(event.message) is messages.GiveBack or type(event.message) is messages.PullFailed:
+            self._on_leaving(entry, event.link, event.message)
         self._follow_steps(entry)
         self._follow_effects(entry)
 
@@ -211,9 +224,11 @@ class Storyteller:
             is_found = type(event) is events.Found
             story = self._stories.get(event.offer) if is_found else self._sending.get(event.message.key)
             peers = [self._address(event.link)]
+            if story:
+                self._readers[entity] = story
         else:
             story = self._stories.get(stepped_before)
-            peers = list(getattr(event, "sources", [])) or self._asked(entry)
+            peers = list(map(without_incarnation, getattr(event, "sources", []))) or self._asked(entry)
         if story and len(story.parts) < MAX_PARTS_IN_A_STORY:
             place = sum(step[0] == machine and step[1] < entity and step[2] == "new" for step in entry.steps)
             story.parts.append(part := Part(machine, peers[place] if place < len(peers) else ""))
@@ -224,6 +239,8 @@ class Storyteller:
         return [self._address(each.link) for each in sent if type(each.message) is messages.Want]
 
     def _follow_part(self, entity: int, trigger: str, destination: str) -> None:
+        if destination == "ended":
+            self._readers.pop(entity, None)
         if destination == "ended" and (part := self._parts.pop(entity, None)):
             _stop_clock(part.states, self._now)
         elif part := self._parts.get(entity):
@@ -277,10 +294,15 @@ class Storyteller:
                 pass
             case events.Found() as found:
                 self._note_reader(self._stories.get(found.offer), found.link, found.pull)
+            case events.Committed() as commit:
+                self._on_committed(commit)
+            case events.WithdrawCalled(operation):
+                self._on_withdraw_called(operation)
             case events.PullCalled() as call:
                 story = self._open(call.operation, call.operation, call.kind, call.key, _some(call.sources))
                 story.lacks_ready = not call.extents[0].final
                 story.attempts.append((self._incarnation, call.operation))
+                story.remarks += _terms(call)
             case events.OfferCalled() as call:
                 self._on_offer_called(entry, call)
             case events.CopyCalled() as call:
@@ -293,7 +315,7 @@ class Storyteller:
                 if final and (readied := self._stories.get(operation)):
                     readied.lacks_ready = False
             case events.DeclineCalled(source, key):
-                self._tell(self._new("decline", key, source))
+                self._tell(self._new("decline", key, without_incarnation(source)))
             case events.RefuseCalled(key):
                 self._tell(self._new("refuse", key))
             case events.Connected(link, peer) | events.Accepted(link, peer):
@@ -307,6 +329,8 @@ class Storyteller:
                 self._stories[entity] = self._stories.pop(earlier)
         peer = _some(call.destinations)
         story = self._open(call.operation, entity or call.operation, call.kind, call.key, peer)
+        story.receivers = call.receivers
+        story.remarks += _terms(call)
         if entity:
             self._sending[call.key] = story
 
@@ -314,7 +338,42 @@ class Storyteller:
         entity = _entity_entering(entry, "awaited", "declined")
         if entity and entity not in self._stories:
             self._stories[entity] = self._sending[message.key] = self._new("unoffered", message.key)
-        self._note_reader(self._sending.get(message.key), link, getattr(message, "pull", None))
+        story, peer = self._sending.get(message.key), self._name(link)
+        if _says(entry, Status.NOT_FOUND):  # which leaves no record, and no mark on any other story
+            story = self._new("unoffered", message.key)
+            story.remark(f"It told {peer}, which would not wait, that the key was not on offer.")
+            self._note_reader(story, link, getattr(message, "pull", None))
+            self._tell(story)
+            return
+        self._note_reader(story, link, getattr(message, "pull", None))
+        if story and type(message) is messages.Decline:
+            story.remark(f"{peer} declined it.")
+
+    def _on_leaving(self, entry: Entry, link: int, message: messages.GiveBack | messages.PullFailed) -> None:
+        """The reader's own step comes first."""
+        story = next((self._readers.get(step[1]) for step in entry.steps if step[0] == "reader"), None)
+        if story and type(message) is messages.GiveBack:
+            had_a_turn = any(step[3] == "give_back" for step in entry.steps)
+            story.remark(f"{self._name(link)} withdrew{', and gave its turn back' * had_a_turn}.")
+            if story.kind == "offer" and story.peer == self._address(link):
+                story.peer = ""
+        elif story and type(message) is messages.PullFailed and story.receivers > 1:
+            story.remark(f"The pull of {self._name(link)} ended {message.status.name}.")
+
+    def _on_committed(self, commit: events.Committed) -> None:
+        story = self._stories.get(commit.offer)
+        if story and story.states[-1].state == "CLOSING":
+            story.remark(f"{self._name(commit.link)} had already finished when it began to close.")
+        elif story and story.receivers > 1:
+            story.remark(f"{self._name(commit.link)} finished reading.")
+
+    def _on_withdraw_called(self, operation: int) -> None:
+        if story := self._stories.get(operation) or self._voted.get(operation):
+            is_late = story.states[-1].state in ("CONFIRMING", "VOTED")
+            story.remark(f"Its caller withdrew it{', after its copy had ended' * is_late}.")
+
+    def _name(self, link: int) -> str:
+        return self._address(link) or "A reader"
 
     def _note_reader(self, story: Draft | None, link: int, pull: int | None) -> None:
         if story and link in self._peers:
@@ -354,12 +413,34 @@ class Storyteller:
 
 
 def _some(addresses: tuple[str, ...]) -> str:
+    named = ", ".join(map(without_incarnation, addresses[:_ADDRESSES_NAMED]))
     more = len(addresses) - _ADDRESSES_NAMED
-    return ", ".join(addresses[:_ADDRESSES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return named + (f" and {more:,} more" if more > 0 else "")
 
 
 def _entity_entering(entry: Entry, *states: str) -> int:
     return next((step[1] for step in entry.steps if step[4] in states), 0)
+
+
+def _says(entry: Entry, status: Status) -> bool:
+    said = (effect.message for effect in entry.effects if type(effect) is effects.SendMessage)
+    return any(type(message) is messages.Ended and message.status is status for message in said)
+
+
+def _terms(call: events.OfferCalled | events.PullCalled) -> Iterator[str]:
+    """What its caller asked for, beyond the usual."""
+    if isinstance(call, events.OfferCalled):
+        if call.receivers > 1:
+            yield f"It is for {call.receivers:,} receivers."
+        if call.lease:
+            yield f"It has a lease of its own, of {seconds(call.lease)}."
+    elif not call.waits:
+        yield "It does not wait for the key to be offered."
+    for peer in (call.destinations if isinstance(call, events.OfferCalled) else call.sources)[
+        :_ADDRESSES_NAMED
+    ]:
+        if peer != without_incarnation(peer):
+            yield f"It takes only the engine with the identity {peer}."
 
 
 def _awaited(story: Draft) -> str | None:
@@ -368,6 +449,8 @@ def _awaited(story: Draft) -> str | None:
         return "the source to offer this key" if story.has_asked else "a link to the source"
     if state == "MATCHED":
         return "its caller's ready()" if story.lacks_ready else "the source's last ready()"
+    if state == "OFFERED" and story.receivers > 1:
+        return f"those of its {story.receivers:,} receivers that have yet to pull it"
     if state == "PENDING":
         return "its peers to answer" if story.kind == "link" else "the link's transfers to end"
     return _AWAITED.get(state, f"something that ends the state {state!r}")

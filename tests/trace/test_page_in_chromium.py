@@ -1,6 +1,7 @@
 """The HTML page, as a person uses it."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -144,7 +145,8 @@ def test_the_machines_set_taken_rows_apart(page, traces):
     rows = replay(traces).rows
     assert page.locator(".rule").count() == sum(len(table.rows) for table in TABLES)
     assert page.locator(".rule.taken").count() == len(rows)
-    confirmed = page.locator(".rule.taken", has_text="CONFIRMED")
+    pull = page.locator(".machine", has=page.get_by_role("heading", name=re.compile(r"^pull ?\d")))
+    confirmed = pull.locator(".rule.taken", has_text="CONFIRMED")
     expect(confirmed).to_contain_text(str(rows["pull", "confirming", "confirmed"]))
     expect(page.locator(".rule:not(.taken)").first).to_have_css("border-top-style", "dashed")
     assert 0 < page.locator(".arc.taken").count() < page.locator(".arc").count()

@@ -68,7 +68,7 @@ def test_a_story_follows_each_source_and_reader(folder):
     (reader,), (source,) = offer.parts, pull.parts
     assert (reader.machine, reader.peer) == ("reader", offer.peer)
     assert (source.machine, source.peer) == ("pull source", pull.peer)
-    assert [stay.state for stay in reader.states] == ["FINISHING"]
+    assert [stay.state for stay in reader.states] == ["READING"]
     states = ["ASKING", "GRANTED", "COPYING", "GRANTED", "COPIED", "CONFIRMING"]
     assert [stay.state for stay in source.states] == states
     assert sum(stay.seconds for stay in source.states) == pytest.approx(pull.outcome.seconds)

@@ -39,6 +39,7 @@ function side(operation) {
     `article.${toneOf(operation.status)}`,
     element("h4", element("b", operation.process), " ", operation.action),
     element("table", stages),
+    operation.remarks.map((remark) => element("p.quiet", remark)),
     operation.status === "NONE"
       ? []
       : [element("p", badge(operation.status), when), element("p", operation.why)],

@@ -41,7 +41,7 @@ const PHASES = {
   unready: ["WRITING", "MATCHED"],
   moving: ["COPYING", "SERVING"],
   confirming: ["CONFIRMING"],
-  stopping: ["DRAINING", "STOPPING"],
+  stopping: ["DRAINING", "CLOSING", "STOPPING"],
 };
 const swatch = (phase) => element(`span.swatch.${phase}`);
 const phaseOf = (state) => Object.keys(PHASES).find((phase) => PHASES[phase].includes(state)) ?? "waiting";
