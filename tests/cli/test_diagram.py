@@ -68,7 +68,7 @@ def test_json_is_one_object():
 def test_an_unknown_machine_is_unusable_input(name):
     result = run(name, "--json")
     assert (result.exit_code, result.stdout) == (2, "")
-    assert "offer, reader, key, pull, pull-source" in result.stderr
+    assert "offer, turn, reader, key, pull, pull-source" in result.stderr
 
 
 def test_importing_the_package_does_not_load_the_drawing():

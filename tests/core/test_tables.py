@@ -65,14 +65,20 @@ def test_only_the_end_of_its_copy_ends_a_copying_pull():
     assert enders == {PullTrigger.COPIED}
 
 
-def test_only_a_fully_written_offer_with_a_reader_confirms():
-    confirming = {state for state, trigger in OFFER.rows if trigger is OfferTrigger.CONFIRM}
-    assert confirming == {OfferState.SERVING}
+def test_only_an_offer_that_may_be_whole_and_on_the_board_has_commits():
+    committing = {state for state, trigger in OFFER.rows if trigger is OfferTrigger.COMMIT}
+    assert committing == {OfferState.OFFERED, OfferState.SERVING, OfferState.CLOSING}
 
 
-def test_only_a_reader_with_the_last_grant_confirms():
-    confirming = {state for state, trigger in READER.rows if trigger is ReaderTrigger.CONFIRM}
-    assert confirming - {ReaderState.ENDED} == {ReaderState.FINISHING}
+def test_an_offer_stops_only_once_it_is_off_the_board():
+    stopping = OfferState.STOPPING
+    ways_in = {trigger for (state, trigger), to in OFFER.rows.items() if to is stopping and state is not to}
+    assert ways_in == {OfferTrigger.RELEASED, OfferTrigger.UNPUBLISHED}
+
+
+def test_only_a_reader_with_a_grant_commits():
+    committing = {state for state, trigger in READER.rows if trigger is ReaderTrigger.COMMIT}
+    assert committing - {ReaderState.ENDED} == {ReaderState.READING}
 
 
 def test_only_the_end_of_its_jobs_lets_go_of_a_source_that_is_being_read():

@@ -42,9 +42,17 @@ def test_the_specs_are_the_packaged_scripts():
 
 def test_the_scripts_take_the_rows_that_chance_seldom_does():
     assert frozenset().union(*(playback.rows for playback in run_races())) >= {
-        *(("offer", "STOPPING", trigger) for trigger in ("READY", "CANCEL", "DECLINE", "REFUSE")),
+        *(
+            ("offer", state, trigger)
+            for state in ("CLOSING", "STOPPING")
+            for trigger in ("READY", "CANCEL", "DECLINE", "REFUSE", "SENT")
+        ),
+        *(("offer", state, "COMMIT") for state in ("OFFERED", "CLOSING")),
+        ("offer", "OFFERED", "RELEASED"),
         *(("offer", state, "SEND_FAILED") for state in ("WRITING", "OFFERED", "SERVING")),
-        *(("reader", "CONTENDING", trigger) for trigger in ("GRANT", "LAST_GRANT")),
+        ("reader", "CONTENDING", "GRANT"),
+        ("turn", "FAILED", "COMPLETE"),
+        *(("key", "DECLINED", trigger) for trigger in ("WANT", "OUTLIVED")),
         ("pull source", "COPIED", "MORE_WANTED"),
         ("invitation", "UNWANTED", "EXPECT"),
         ("client link", "LEAVING", "NO_ANSWER"),
