@@ -280,9 +280,12 @@ def expect(engine: ScriptedProcess, key: str, **options: Any) -> None:
 
 
 @_engine_command
-def copy(engine: ScriptedProcess, key: str, *, end: int | None = None, **layout: Any) -> None:
+def copy(
+    engine: ScriptedProcess, key: str, *, end: int | None = None, after: bool = False, **layout: Any
+) -> None:
     sources, targets = (_extent(True, end),), (_extent(True, end, **layout),)
-    _begin(engine, events.CopyCalled(engine.new_number(), key, sources, targets))
+    fence = engine.fences[key] = engine.new_number() if after else 0
+    _begin(engine, events.CopyCalled(engine.new_number(), key, sources, targets, fence))
 
 
 @_engine_command
