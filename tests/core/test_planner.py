@@ -54,10 +54,11 @@ def copy_in_shuffled_frames(workers, sources, targets, chance):
 def test_a_plan_writes_its_slice_and_nothing_else(copy, transfer, chance):
     source, target = transfer
     part = common_slice(source[0], target[0])
-    assert plan.covers(source[0], part)
     expected = expected_storages(source, target, part)
     pools = {SOURCE: native.HostLayers(source[3]), TARGET: native.HostLayers(target[3])}
     read, write = plan.plans_for(source[0], target[0], part)
+    span = read.views, read.head, read.heads, read.start, read.end, read.grain, read.axes
+    assert plan.plan_within(source[0], *span) == read
     with closing(native.Workers(2)) as workers:
         copy(workers, bind(pools, [read]), bind(pools, [write]), chance)
     assert all(map(np.array_equal, target[2], expected))

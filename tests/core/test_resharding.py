@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from fsmkv import Status
 from fsmkv.entities import effects, messages
 from fsmkv.testing import Faults, Simulation
+from fsmkv.testing.world import End
 from support.servers import Rank, addresses, layouts, server, transceivers
 
 
@@ -133,20 +134,23 @@ def test_a_lone_readers_requests_spread_over_them_too():
         assert (senders.total(), len(senders), min(senders.values()) >= 5) == (40, 4, True)
 
 
-def messages_by_pair(simulation):
-    """Those about transfers, between each two engines."""
+@pytest.fixture
+def counts(monkeypatch):
+    """Of the messages about transfers between each two engines, whether from a core or a board."""
     counts, about_links = Counter(), (messages.Beat, messages.Welcome, messages.Describe, messages.Membership)
-    for header, entries in simulation._scheduler.history.traces:
-        peers = {
-            entry.event.link: entry.event.peer.address for entry in entries if hasattr(entry.event, "peer")
-        }
-        for tell in (e for entry in entries for e in entry.effects if type(e) is effects.SendMessage):
-            counts[frozenset([header.address, peers[tell.link]])] += not isinstance(tell.message, about_links)
+    send = End.send
+
+    def count_and_send(end, message):
+        pair = frozenset([end.process.address, end.other.process.address])
+        counts[pair] += not isinstance(message, about_links)
+        send(end, message)
+
+    monkeypatch.setattr(End, "send", count_and_send)
     return counts
 
 
 @pytest.mark.slow
-def test_sixty_four_ranks_a_side_take_the_messages_that_the_docs_count():
+def test_sixty_four_ranks_a_side_take_the_messages_that_the_docs_count(counts):
     with Simulation() as simulation:
         model = {"layers": 8, "kv_heads": 8, "head_dim": 1, "end": 4}
         sources = server(simulation.engine, tp=8, pp=8, **model)
@@ -162,12 +166,11 @@ def test_sixty_four_ranks_a_side_take_the_messages_that_the_docs_count():
         ]
         assert all(operation.wait().ok for operation in operations)
         assert all(target.is_filled() for target in targets)
-        counts = messages_by_pair(simulation)
         assert (Counter(counts.values()), counts.total()) == ({4: 64 * 64, 2: 2 * 63}, 16_636)
 
 
 @pytest.mark.parametrize("steps", [1, 30])
-def test_a_pair_that_exchanges_no_data_hears_nothing_of_the_layers(steps):
+def test_a_pair_that_exchanges_no_data_hears_nothing_of_the_layers(counts, steps):
     with Simulation() as simulation:
         sources, targets = server(simulation.engine, tp=2), server(simulation.engine, tp=2)
         offers = [source.write().engine.offer(*source.arguments(), end=40, ready=False) for source in sources]
@@ -178,5 +181,4 @@ def test_a_pair_that_exchanges_no_data_hears_nothing_of_the_layers(steps):
         for offer in offers:
             offer.ready()
         assert all(operation.wait().ok for operation in offers + pulls)
-        counts = messages_by_pair(simulation)
         assert [counts[frozenset(addresses([sources[0], target]))] for target in targets] == [6 + steps, 5]

@@ -54,7 +54,8 @@ def test_the_quick_search_finds_nothing_and_reaches_the_races():
         ("pull", "DRAINING", "LINK_LOST"),
         ("offer", "SERVING", "LEASE_OUT"),
         ("offer", "SERVING", "DEADLINE"),
-        ("reader", "ENDED", "CONFIRM"),
+        ("reader", "ENDED", "COMMIT"),
+        ("offer", "CLOSING", "COMMIT"),
         ("offer", "STOPPING", "SENT"),
         ("reader", "READING", "FETCH"),
         ("pull source", "STOPPING", "JOBS_ENDED"),
@@ -131,7 +132,7 @@ def test_it_needs_deadlines_that_nothing_renews(monkeypatch, side):
                 ctx.core.timers.set(source.pull, ctx.now + source.pull.timeout)
         else:
             for reader in link.readers.values():
-                if offer := ctx.core.offers.get(reader.key):
+                if offer := ctx.core.offers.get(reader.want.key):
                     offer.deadline = ctx.now + ctx.core.settings.timeout
 
     monkeypatch.setattr(routes, "heard", renew_deadlines)
@@ -152,7 +153,7 @@ def test_it_sees_a_state_that_changes_outside_the_tables(monkeypatch):
 
 
 def test_it_sees_a_reader_that_is_never_let_go(monkeypatch):
-    monkeypatch.setattr(pulls, "_withdraw", lambda ctx, source, culprit: None)
+    monkeypatch.setattr(pulls, "_tell_source", lambda ctx, source, culprit: None)
     assert violation(IN_PLACE) == "invariant 7: all is over, and P holds an awaited key"
 
 
@@ -171,16 +172,17 @@ def test_a_violation_is_told_by_its_shortest_history(monkeypatch):
     headline, *history = str(explore(Configuration(faults=0))).splitlines()
     assert headline.startswith("in place, no faults: invariant 2")
     assert history == [
-        "  1. P offers: offer WRITING; offer OFFERED.",
+        "  1. P offers: offer WRITING; offer OFFERED; tells Describe.",
         "  2. D pulls: pull ASKING; pull source ASKING; tells Want.",
-        "  3. P receives Want: offer SERVING; reader FINISHING; tells Describe; tells Grant.",
-        "  4. P cancels: offer STOPPING; reader ENDED; offer ENDED; key REMEMBERED; tells Ended; "
+        "  3. P receives Want: tells Grant.",
+        "  4. P cancels: offer CLOSING.",
+        "  5. P hears from its board: offer STOPPING; offer ENDED; key REMEMBERED; tells Ended; "
         "reports CANCELLED; reuses the blocks.",
-        "  5. D receives Describe.",
-        "  6. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
-        "  7. D takes in another request's bytes.",
+        "  6. D receives Describe.",
+        "  7. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
         "  8. D takes in another request's bytes.",
-        "  9. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
+        "  9. D takes in another request's bytes.",
+        " 10. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
         "pull source CONFIRMING; pull source ENDED; pull ENDED; tells Confirm; reports OK; "
         "reuses the blocks.",
     ]
