@@ -279,7 +279,8 @@ static void close_board(Board *board) {
         pthread_join(board->thread, NULL);
         offers_clear(&board->offers);
     }
-    board->is_open = channels_of(board)->has_news = false;
+    board->is_open = false;
+    channels_of(board)->has_news = false;
     int *descriptors[] = {&board->epoll, &board->wakeup, &channels_of(board)->epoll};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (*descriptors[index] >= 0) close(*descriptors[index]);

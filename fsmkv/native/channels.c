@@ -7,7 +7,7 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-enum { CHANNELS_A_TURN = 64, PIECES_A_SEND = 64, PIECE_BYTES = 960 };
+enum { CHANNELS_A_TURN = 64, PIECES_A_SEND = 64, PIECE_BYTES = 960, LONG_RANGE_BYTES = 64 << 10 };
 
 /* The length has a checksum of its own: were it wrong, the reader would wait for bytes that never come. */
 typedef struct {
@@ -127,6 +127,11 @@ static void cut_off(Channels *channels, Channel *channel, int error) {
     rewatch(channels, channel);
 }
 
+void channel_cut_off_unread(Channels *channels, Channel *channel, size_t bytes) {
+    break_off(channels, channel, ENOBUFS, bytes);
+    cut_off(channels, channel, ENOBUFS);
+}
+
 /* It takes the reference to the blob. */
 static Piece *add_piece(Channels *channels, Channel *channel, Blob *blob, bool is_copied) {
     Piece *piece = blob ? malloc(sizeof(Piece)) : NULL;
@@ -169,6 +174,17 @@ void channel_put(Channels *channels, Channel *channel, Span bytes) {
     if (room) count_in_message(channel, (Span){memcpy(room, bytes.at, bytes.size), bytes.size});
 }
 
+/* A long range is summed once for all readers. Else one read's worth of Wants could hold the lock for seconds. */
+static void count_in_long_range(Channel *channel, Blob *blob, size_t offset) {
+    size_t size = blob->size - offset;
+    if (blob->summed_from != offset || blob->summed_to != blob->size) {
+        blob->crc = crc_extend(0, blob->bytes + offset, size);
+        blob->summed_from = offset, blob->summed_to = blob->size;
+    }
+    channel->size += (uint32_t)size;
+    channel->crc = crc_share(channel->crc, size) ^ blob->crc;
+}
+
 void channel_share(Channels *channels, Channel *channel, Blob *blob, size_t offset) {
     Span bytes = {blob->bytes + offset, blob->size - offset};
     if (bytes.size < PIECE_BYTES || !channel->sends) {
@@ -180,7 +196,10 @@ void channel_share(Channels *channels, Channel *channel, Blob *blob, size_t offs
     if (!piece) return;
     piece->start = offset, piece->end = blob->size;
     channel->backlog_bytes += bytes.size;
-    count_in_message(channel, bytes);
+    if (bytes.size < LONG_RANGE_BYTES)
+        count_in_message(channel, bytes);
+    else
+        count_in_long_range(channel, blob, offset);
 }
 
 void channel_end(Channels *channels, Channel *channel) {

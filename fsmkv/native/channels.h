@@ -15,6 +15,8 @@ enum { RECEIVE_BYTES = 64 << 10, MAX_NOTICE_FIELDS = 10 };
 /* Bytes that are only ever appended to, and so can be shared by the messages that wait to carry them. */
 typedef struct {
     size_t references, size, capacity;
+    size_t summed_from, summed_to; /* the last long range to be shared, and its CRC */
+    uint32_t crc;
     char bytes[];
 } Blob;
 
@@ -40,6 +42,7 @@ typedef struct {
     bool reads, sends;
     bool has_spoken; /* since the peer's last beat */
     size_t readers;
+    size_t unweighed_bytes; /* held by the sends begun since `offers.c` last weighed them all */
 
     char *unparsed;
     size_t unparsed_size, unparsed_capacity;
@@ -83,6 +86,7 @@ void channel_copy_backlog(const Channel *channel, char *to);
 bool channels_serve(Channels *channels);
 bool channel_receive(Channels *channels, Channel *channel); /* false if there was nothing */
 void channels_cut_off_stalled(Channels *channels);
+void channel_cut_off_unread(Channels *channels, Channel *channel, size_t bytes); /* that wait for it to read */
 
 /* A message is put in parts, between a beginning and an end. It leaves at the next flush. */
 void channel_begin(Channels *channels, Channel *channel);

@@ -6,6 +6,7 @@ enum { MAX_RANKS = 1 << 16, MAX_LAYERS = 1024, MAX_CACHES = 256, MAX_PORTIONS = 
 static const uint64_t MAX_NUMBER = INT64_MAX, MAX_TOKEN = 1ull << 48, MAX_AXIS = INT32_MAX, NO_END = UINT64_MAX;
 
 static const uint64_t FIRST_JOB = (1ull << 52) + 1; /* odd, and beyond the core's own numbers */
+static const uint64_t EVERY_LINK = UINT64_MAX;
 static const size_t MAX_BLOCK_BYTES_A_SEND = 16 << 20;
 
 /* One cache of an offer. Until the offer is final, a view is written up to its mark. */
@@ -28,7 +29,7 @@ typedef struct {
     uint64_t number;
     Blob *key, *aux;
     bool is_final;
-    uint64_t declined_by; /* a link, whose later Wants must not overtake that */
+    uint64_t declined_by; /* a link, whose later Wants must not overtake that; after a second, EVERY_LINK */
     uint64_t turn_count, turns_begun, turns_complete;
     Turn *turns;
     List readers;
@@ -90,7 +91,7 @@ static Reader *reader_at(List *node) { return LIST_OWNER(node, Reader, in_offer)
 
 static void drop_reader(Offers *offers, Reader *reader) {
     Channel *channel = channel_find(&offers->channels, reader->link);
-    if (channel) channel->readers--;
+    if (channel && channel->readers) channel->readers--; /* The link may have been dialled again. */
     table_remove(&offers->readers, &reader->by_pull);
     list_remove(&reader->in_offer);
     free(reader);
@@ -250,20 +251,23 @@ static bool find(Offers *offers, Channel *channel, Offer *offer, const Want *wan
 static bool on_want(Offers *offers, Channel *channel, Unpacker *message) {
     Want want;
     Offer *offer = unpack_want(message, &want) ? offer_named(offers, want.key) : NULL;
-    if (!offer || !channel->is_served || want.moves || offer->declined_by == channel->link) return false;
+    if (!offer || !channel->is_served || want.moves) return false;
+    if (offer->declined_by == channel->link || offer->declined_by == EVERY_LINK) return false;
     return offers->readers.count < offers->max_readers && find(offers, channel, offer, &want, false);
 }
 
+/* A repeat goes to the inbox, where it counts against its link. Else a flood of them would never be held back. */
 static bool on_follow(Offers *offers, Channel *channel, Unpacker *message) {
     Reader *reader = reader_of(offers, channel->link, unpack_number(message, 0, MAX_NUMBER));
-    if (!reader || !is_whole(message)) return false;
-    if (!reader->follows && reader->offer->extents[0].mark_count) grant(&offers->channels, channel, reader, false);
+    if (!reader || !is_whole(message) || reader->follows) return false;
+    if (reader->offer->extents[0].mark_count) grant(&offers->channels, channel, reader, false);
     return reader->follows = true;
 }
 
 static bool on_decline(Offers *offers, Channel *channel, Unpacker *message) {
     Offer *offer = offer_named(offers, unpack_text(message));
-    if (offer) offer->declined_by = channel->link;
+    if (offer && offer->declined_by != channel->link)
+        offer->declined_by = offer->declined_by ? EVERY_LINK : channel->link;
     return false;
 }
 
@@ -318,6 +322,32 @@ static bool start_send(Offers *offers, const Channel *channel, Reader *reader, J
     return stream && slot < end;
 }
 
+static size_t bytes_held_by(const Job *job) {
+    size_t bytes = sizeof(Job) + job->source.count * sizeof(Plan);
+    for (const Plan *plan = job->source.plans; plan < job->source.plans + job->source.count; plan++) {
+        uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
+        uint64_t blocks = (plan->end - 1) / block_tokens - plan->start / block_tokens + 1;
+        bytes += (plan->view_count + blocks) * sizeof(uint32_t);
+    }
+    return bytes;
+}
+
+/* Each send has its own list of blocks, so a peer with many pulls, that fetches and never reads, could take all
+ * memory. They are a backlog too. To weigh them takes a walk, which is made only now and then. */
+static void limit_sends(Offers *offers, Channel *channel, size_t more_bytes) {
+    Workers *workers = offers->workers;
+    if ((channel->unweighed_bytes += more_bytes) < offers->channels.max_unheard_bytes) return;
+    size_t bytes = channel->unweighed_bytes = 0;
+    pthread_mutex_lock(&workers->jobs.lock);
+    Stream *stream = streams_find(&workers->streams, channel->stream);
+    for (List *node = stream ? stream->jobs.next : NULL; node && node != &stream->jobs; node = node->next) {
+        const Job *job = LIST_OWNER(node, Job, in_stream);
+        if (job->source.is_borrowed) bytes += bytes_held_by(job);
+    }
+    pthread_mutex_unlock(&workers->jobs.lock);
+    if (bytes > offers->channels.max_backlog_bytes) channel_cut_off_unread(&offers->channels, channel, bytes);
+}
+
 static bool on_fetch(Offers *offers, Channel *channel, Unpacker *message) {
     Reader *reader = reader_of(offers, channel->link, unpack_number(message, 0, MAX_NUMBER));
     uint64_t tag = unpack_number(message, 0, MAX_NUMBER), count = unpack_array(message, 1, MAX_PORTIONS);
@@ -325,20 +355,21 @@ static bool on_fetch(Offers *offers, Channel *channel, Unpacker *message) {
     Job *job = reader && count && channel->stream >= 0 ? job_create(number) : NULL;
     if (!job) return false;
     Side *side = &job->source;
-    size_t block_bytes = 0, size = message->rest.size;
+    size_t block_bytes = 0;
     bool is_valid = (side->plans = calloc(count, sizeof(Plan)));
     side->is_borrowed = true;
     while (is_valid && side->count < count)
         is_valid = unpack_portion(reader->offer, message, &side->plans[side->count++], side, &block_bytes);
     job->tag = tag, job->bytes = side->bytes;
+    size_t held_bytes = is_valid ? bytes_held_by(job) : 0; /* Once it has started, it may be freed at any time. */
     if (!(is_valid && is_whole(message) && start_send(offers, channel, reader, job))) {
         side_release(side);
         free(job);
         return false;
     }
     offers->last_job = number;
-    size_t held_bytes = sizeof(Job) + count * sizeof(Plan) + block_bytes + size * sizeof(uint32_t);
     NOTIFY(&offers->channels, channel, SENDING, held_bytes, channel->link, reader->pull, reader->offer->number, number);
+    limit_sends(offers, channel, held_bytes);
     return true;
 }
 

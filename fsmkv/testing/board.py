@@ -1,7 +1,8 @@
-"""The board of `native/offers.c`, as plain Python that the search can copy. A test holds the two together.
+"""The board of `native/offers.c`, as plain Python that the search can copy. `tests/board` compares them.
 
 It answers a message only if the answer follows from what the core has published, and leaves the rest in its
 inbox, among the news of what it has answered. Each method returns the messages and sends that it has begun.
+It has no sockets and never hears that a send has ended, so the limits on what is unread are only in C.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.plan import plan_within
 
 FIRST_JOB = (1 << 52) + 1
+EVERY_LINK = -1
 
 Answers = list[SendMessage | Send]
 BoardEffect = (effects.Serve | effects.Publish | effects.Extend | effects.Admit) | (
@@ -57,7 +59,7 @@ class Offer:
     aux: bytes
     turns: list[Turn]  # none if it is kept
     turns_begun: int = 0
-    declined_by: int | None = None  # a link, whose later Wants must not overtake that
+    declined_by: int | None = None  # a link, whose later Wants must not overtake that; or EVERY_LINK
 
     @property
     def is_final(self) -> bool:
@@ -102,6 +104,7 @@ class Board:
     readers: list[Reader] = attrs.Factory(list)
     inbox: list[events.Event] = attrs.Factory(list)
     next_job: int = FIRST_JOB
+    max_readers: int = attrs.Factory(lambda: limits.MAX_READERS)
 
     # What the core decides.
 
@@ -174,13 +177,14 @@ class Board:
         match message:
             case Want() if offer := self._named(message.key):
                 # One that has moved may have a place by another link, of which only the core knows.
-                is_plain = self.channels[link].is_served and not message.moves and offer.declined_by != link
-                if is_plain and len(self.readers) < limits.MAX_READERS:
+                is_plain = self.channels[link].is_served and not message.moves
+                may_overtake = offer.declined_by in (link, EVERY_LINK)
+                if is_plain and not may_overtake and len(self.readers) < self.max_readers:
                     return self._find(link, offer, message, is_admitted=False)
             case messages.Decline() if offer := self._named(message.key):
-                offer.declined_by = link
-            case messages.Follow() if reader:
-                has_missed_some = not reader.want.follows and self.offers[reader.offer].extents[0].marks
+                offer.declined_by = link if offer.declined_by in (None, link) else EVERY_LINK
+            case messages.Follow() if reader and not reader.want.follows:
+                has_missed_some = self.offers[reader.offer].extents[0].marks
                 reader.want = replace(reader.want, follows=True)
                 return [self._grant(reader, is_first=False)] if has_missed_some else []
             case messages.Fetch() if reader and self.channels[link].can_send:
