@@ -119,7 +119,7 @@ ASAN_TESTS ?= tests
 # Many other tests race on purpose: they watch a cache being filled, or fill the same blocks over and over.
 # The burst starts no job in C, and its 320 MiB of messages crawl under this sanitizer.
 TSAN_TESTS ?= tests/hardship/test_threads.py tests/node/test_atomics.py tests/node/test_workers.py tests/signals/test_word_producer.py \
-	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py \
+	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py tests/board \
 	--deselect tests/api/test_transfers.py::test_a_burst_of_large_aux_keeps_its_link
 
 test-asan: ## The tests under AddressSanitizer (ASAN_TESTS)
@@ -156,7 +156,7 @@ FUZZ_CC ?= clang
 FUZZ_PYTHON := $(FUZZ_VENV)/bin/python
 FUZZ_TOOLS := $(FUZZ_VENV)/.installed
 FUZZ_EXTENSION := $(FUZZ_DIR)/_native.abi3.so
-FUZZ_RUNS := fuzz-messages fuzz-native
+FUZZ_RUNS := fuzz-messages fuzz-native fuzz-board
 FUZZ_SEARCH = -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 $(FUZZ_DIR)/$*-corpus
 FUZZ_ENVIRONMENT := PYTHONPATH=.:tests OPENBLAS_NUM_THREADS=1 UBSAN_OPTIONS=print_stacktrace=1 ASAN_OPTIONS=$(ASAN_SETTINGS)
 
@@ -164,11 +164,11 @@ LIST_DEPENDENCIES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
 FIND_SANITIZER := import atheris; print(atheris.path() + "/asan_with_fuzzer.so")
 
-fuzz: $(FUZZ_EXTENSION) ## The decoder and the C entry points under atheris (FUZZ_SECONDS)
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(FUZZ_RUNS)
+fuzz: $(FUZZ_EXTENSION) ## The decoder, the board and the C entry points under atheris (FUZZ_SECONDS)
+	@$(MAKE) --no-print-directory --jobs=$(words $(FUZZ_RUNS)) --keep-going $(FUZZ_RUNS)
 
 # With Python's own allocator, ASan would miss the extension's use of a freed object.
-fuzz-native: FUZZ_ENVIRONMENT += PYTHONMALLOC=malloc
+fuzz-native fuzz-board: FUZZ_ENVIRONMENT += PYTHONMALLOC=malloc
 
 .PHONY: $(FUZZ_RUNS)
 $(FUZZ_RUNS): fuzz-%: $(FUZZ_EXTENSION)
@@ -196,7 +196,7 @@ $(FUZZ_TOOLS): pyproject.toml | fuzz-compiler
 
 fuzz-compiler:
 	@command -v $(FUZZ_CC) >/dev/null || { \
-		echo "make fuzz needs clang (on Debian: apt-get install clang llvm), or its path in FUZZ_CC." >&2; \
+		echo "make fuzz needs clang (on Debian: apt-get install clang llvm libclang-rt-dev), or its path in FUZZ_CC." >&2; \
 		exit 1; }
 
 ##@ GPUs (docs/transports.md)

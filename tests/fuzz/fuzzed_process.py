@@ -68,6 +68,7 @@ class FuzzedProcess(Process):
         self.answers = deque()
         self.outcomes = {}
         self._mover = mover
+        self._is_stalled = False
 
     def accept_a_puppet(self, name):
         """This process's end of a link whose peer says only what the test makes it say."""
@@ -76,6 +77,17 @@ class FuzzedProcess(Process):
         end = peer.connect(*peer.dials.values(), self, "shm").other
         end.deliver()
         return end
+
+    @contextlib.contextmanager
+    def stalled(self):
+        self._is_stalled = True
+        yield
+        self._is_stalled = False
+        self.hear_news()
+
+    def on_news(self):
+        if not self._is_stalled:
+            self.hear_news()
 
     def answer(self, event):
         self.answers.append(event)

@@ -22,7 +22,7 @@ from fsmkv.testing.world import message_in
 MAX_STEPS = 32
 GROUP = "abc"
 GROUP_MESSAGES = (messages.Vote, messages.Abort, messages.Halt, messages.Decision)
-KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "unknown")
+KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "shared", "unknown")
 CACHES = (
     (
         Geometry(2000, Layout(2, 2, 2, "float16", 4), 8, (0, 1, 2, 3)),
@@ -73,10 +73,10 @@ class Pair:
         offered = _extents(source, count, [5, 1, 7, 4], 1, 12, final=key != "layered")
         wanted = _extents(target, count, [6, 0, 3, 2], 2, None, final=key != "queued")
         destination = (_address(target),) if key == "pushed" else ()
-        calls = [
-            (source, events.OfferCalled, key, offered, b"aux", key == "kept", None, destination),
-            (target, events.PullCalled, key, wanted, () if destination else (_address(source),)),
-        ]
+        sources, receivers = () if destination else (_address(source),), 2 if key == "shared" else 1
+        offer = key, offered, b"aux", key == "kept", None, destination, 0, "", receivers
+        pull = key, wanted, sources, None, 0, "", not (sources and self.choices.one_in(8))
+        calls = [(source, events.OfferCalled, *offer), (target, events.PullCalled, *pull)]
         for call in self.choices.sample(calls, self.choices.pick((2, 2, 2, 1))):
             self._call(*call)
 
@@ -153,6 +153,8 @@ class Pair:
                 self._call(side, events.UnlinkCalled, key, (_address(1 - side),), False, LEASE)
             case 3 if self.choices.one_in(2):
                 process.submit(events.DrainCalled())
+            case 4:
+                process.submit(events.WithdrawCalled(self.choices.pick([*self.operations[side], 0])))
             case _:
                 process.submit(events.CancelCalled(self.choices.pick([*self.operations[side], 0])))
 
@@ -161,6 +163,13 @@ class Pair:
         process.now += LEASE * self.choices.pick((0.3, 1, 5, 100))
         self._bystanders[side].hear(self._bystanders[side].received(messages.Beat()))
         process.tick()
+
+    def stall(self, side):
+        """The board answers what waits for it, and only then does the core hear of any of that."""
+        with self.processes[side].stalled():
+            for _ in range(self.choices.between(1, 4)):
+                self.choices.pick((Pair.deliver, Pair.deliver, Pair.forge, Pair.repeat))(self, side)
+                self.deliver(1 - side)
 
     def take_turns(self, _=None):
         """Each side ends its jobs, and hears what waits for it."""
@@ -247,7 +256,7 @@ class Pair:
             [*(n for each in self.processes for n in invariants.open_operations(each.core)), 0]
         )
         key, status = self.choices.pick(KEYS), self.choices.pick(list(Status)[::-1])
-        cache = CACHES[1 - side][0]
+        cache, receiver = CACHES[1 - side][0], self.choices.pick((0, 0, 1, 2))
         final = not self.choices.one_in(2)
         # At their extremes, these ranges go just past what is allowed.
         blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 12, 13))
@@ -256,11 +265,12 @@ class Pair:
         return (
             *(messages.Beat(), messages.Welcome(), messages.Notice(), messages.Goodbye("why\n")),
             *(messages.TurnAway(status, "why\n"), messages.Describe(cache), messages.Forget(cache.id)),
-            *(messages.Invite(key), messages.Revoke(key, final), messages.Decline(key)),
+            *(messages.Invite(key), messages.Revoke(key, final), messages.Decline(key, receiver)),
             *(kind(key, status, "why\n") for kind in (messages.Reject, messages.GroupFailed)),
-            *(messages.Abandon(key, self.choices.below(2), status, "why\n"), messages.Retract(pull)),
-            messages.Want(pull, key, self.choices.below(2), 2),
-            messages.Want(pull, key, 0, 1, final),
+            messages.Abandon(key, self.choices.below(2), status, "why\n", 0.0, 2, receiver),
+            *(messages.Retract(pull), messages.GiveBack(pull), messages.Ping()),
+            messages.Want(pull, key, self.choices.below(2), 2, receiver=receiver),
+            messages.Want(pull, key, 0, 1, final, self.choices.below(2), waits=not self.choices.one_in(4)),
             messages.Invite(key, self.choices.below(2), 2),
             messages.Grant(pull, (source,), final, b""),
             messages.Fetch(pull, 1, (portion,)),
@@ -294,6 +304,6 @@ def _end_jobs(process):
 
 STEPS = (
     *(Pair.deliver, Pair.deliver_spoiled, Pair.take_turns, Pair.forge, Pair.declare_more) * 2,
-    *(Pair.stretch, Pair.lose, Pair.repeat, Pair.redescribe, Pair.babble, Pair.end_job),
+    *(Pair.stretch, Pair.lose, Pair.repeat, Pair.redescribe, Pair.babble, Pair.end_job, Pair.stall),
     *(Pair.begin_transfer, Pair.back_out, Pair.pass_time, Pair.act_as_a_group, Pair.act_as_a_group),
 )

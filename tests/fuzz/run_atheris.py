@@ -1,4 +1,4 @@
-"""`run_atheris.py messages|native EXTENSION [libFuzzer's arguments]`, as `make fuzz` runs it."""
+"""`run_atheris.py messages|native|board EXTENSION [libFuzzer's arguments]`, as `make fuzz` runs it."""
 
 import importlib.util
 import sys
@@ -37,8 +37,15 @@ def native():
     return native_target.play
 
 
+def board():
+    """As for `native`, the coverage is all of the C."""
+    from board import twins
+
+    return twins.play_roughly
+
+
 if __name__ == "__main__":
     program, target, extension, *options = sys.argv
     load_extension(extension)
-    atheris.Setup([program, *options], {"messages": messages, "native": native}[target]())
+    atheris.Setup([program, *options], {"messages": messages, "native": native, "board": board}[target]())
     atheris.Fuzz()

@@ -1,18 +1,17 @@
 """The targets of `make fuzz`, for a few seeded seconds and without the sanitizers."""
 
 import contextlib
-import random
 
 import greeting_target
 import message_target
 import native_target
 import pytest
+from board import twins
 from fuzzed_process import Mover
 from hypothesis import given, settings
-from hypothesis import strategies as st
+from scripts import scripts
 
-# Hypothesis's own bytes are mostly zeros, which choose the harmless option. They shrink well; noise goes far.
-SCRIPTS = st.binary(max_size=300) | st.integers(0, 1 << 32).map(lambda s: random.Random(s).randbytes(300))
+SCRIPTS = scripts(300)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +36,11 @@ def test_a_bad_greeting_is_only_refused(script):
 @given(script=SCRIPTS)
 def test_the_extension_refuses_a_job_or_does_exactly_that_job(script):
     native_target.play(script)
+
+
+@given(script=scripts(1000))
+def test_the_board_answers_only_what_its_twin_would_whatever_the_bytes(script):
+    twins.play_roughly(script)
 
 
 @pytest.mark.parametrize("fetches", [0, 1])
