@@ -6,6 +6,7 @@ MAX_OPEN_OPERATIONS = 1 << 16  # counting outcomes that nobody has collected
 UNLINKS_PAST_THE_LIMIT = 1024
 MAX_LINKS = 512
 MAX_LINKS_TO_ONE_PEER = 8  # crossing dials and aliases of one address
+MAX_MOVES = 8  # of one transfer, from a link that has failed to another
 MAX_BATCH_ADDRESSES = 1 << 16
 MAX_CACHES_AN_OPERATION = 256
 MAX_RECEIVERS = 1024  # of one offer

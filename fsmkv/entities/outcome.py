@@ -66,7 +66,7 @@ SUCCESS = Result(Status.OK, "")
 
 @attrs.frozen
 class Offered:
-    """What a pull has learnt of its offer. `ranges` has each cache's start, and its end if that is known."""
+    """What a pull has learnt of its offer: the sender's `aux`, and in `ranges` each cache's start and end."""
 
     ranges: tuple[tuple[int, int | None], ...]
     aux: bytes = attrs.field(repr=False)

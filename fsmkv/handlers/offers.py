@@ -736,7 +736,8 @@ def on_destination_lost(ctx: EngineContext, offer: Offer, link: Link, result: Re
 def movable(link: Link) -> list[Offer]:
     """The pushes that this peer has not asked for."""
     asked_for = {reader.want.key for reader in link.readers.values()}
-    return [offer for offer in link.pushes.values() if offer.key not in asked_for and not _is_shared(offer)]
+    pushes = [offer for offer in link.pushes.values() if offer.key not in asked_for and not _is_shared(offer)]
+    return [push for push in pushes if push.moves < limits.MAX_MOVES * len(push.destinations)]
 
 
 def move(ctx: EngineContext, offer: Offer, old: Link, new: Link) -> None:

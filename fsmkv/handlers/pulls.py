@@ -166,7 +166,8 @@ def on_link_up(ctx: EngineContext, link: Link) -> None:
 def movable(link: Link) -> list[PullSource]:
     """An expect has no address to dial."""
     ungranted = (SourceState.ASKING, SourceState.RETRACTED)
-    return [each for each in link.sources.values() if each.state in ungranted and each.pull.kind == "pull"]
+    sources = [each for each in link.sources.values() if each.state in ungranted and each.pull.kind == "pull"]
+    return [source for source in sources if source.moves < limits.MAX_MOVES]
 
 
 def retract(ctx: EngineContext, link: Link) -> None:

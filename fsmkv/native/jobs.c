@@ -24,7 +24,10 @@ Job *jobs_find(Jobs *jobs, uint64_t number) { return *slot_of(jobs, number); }
 
 void jobs_add(Jobs *jobs, Job *job) { *slot_of(jobs, job->number) = job; }
 
-void jobs_announce(Jobs *jobs) { eventfd_write(jobs->news, 1); }
+void jobs_announce(Jobs *jobs) {
+    jobs->has_news = true;
+    eventfd_write(jobs->news, 1);
+}
 
 void jobs_give_way(Jobs *jobs) {
     pthread_mutex_unlock(&jobs->lock);

@@ -32,7 +32,8 @@ typedef struct {
     pthread_mutex_t lock;
     Job *buckets[JOB_BUCKETS];
     List finished;
-    int news; /* an eventfd */
+    int news;              /* an eventfd */
+    _Atomic bool has_news; /* so that it can be known without a system call */
     bool closing;
 } Jobs;
 

@@ -218,9 +218,9 @@ bool attend_or_wait(PyObject *self, Condition *condition, double deadline) {
 static PyObject *poller_catch_up(PyObject *self, PyObject *unused) {
     Poller *poller = (Poller *)self;
     if (may_attend(poller)) {
-        bool is_announced = poll(&(struct pollfd){.fd = poller->board->news, .events = POLLIN}, 1, 0) > 0;
-        /* That may be a call to the attendant, who alone can answer it. */
-        News news = is_announced && !poller->attended ? ANNOUNCED : poller->board->offers.channels.has_news;
+        /* To take the jobs' news clears the descriptor, which may also bear a call to the attendant. */
+        bool takes_jobs = poller->board->offers.workers->jobs.has_news && !poller->attended;
+        News news = takes_jobs ? ANNOUNCED : poller->board->offers.channels.has_news;
         if (!hear(poller, news)) return NULL;
     }
     bool can_wait = PyThread_get_thread_ident() != poller->thread && !(poller->mutex && mutex_is_held_here(poller->mutex));

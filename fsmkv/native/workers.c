@@ -192,6 +192,7 @@ static bool take_news(Workers *workers, Job **job, uint64_t *number, int *error)
         *number = stream->number;
         *error = stream->error;
     } else {
+        jobs->has_news = false;
         eventfd_read(jobs->news, &(eventfd_t){0});
         return false;
     }

@@ -39,18 +39,21 @@ _READ_BYTES = 64 << 10
 
 
 def new_board(copy_engine: CopyEngine, seed: int, patience: float) -> native.Board:
-    with descriptors.no_fork:
-        return native.Board(
-            copy_engine.workers,
-            copy_engine.memory.host_layers,
-            seed=seed,
-            patience=patience,
-            max_readers=MAX_READERS,
-            max_message_bytes=MAX_MESSAGE_BYTES,
-            max_backlog_bytes=MAX_BACKLOG_BYTES,
-            max_unheard_bytes=MAX_UNHEARD_BYTES,
-            stall_seconds=STALL_SECONDS,
-        )
+    try:
+        with descriptors.no_fork:
+            return native.Board(
+                copy_engine.workers,
+                copy_engine.memory.host_layers,
+                seed=seed,
+                patience=patience,
+                max_readers=MAX_READERS,
+                max_message_bytes=MAX_MESSAGE_BYTES,
+                max_backlog_bytes=MAX_BACKLOG_BYTES,
+                max_unheard_bytes=MAX_UNHEARD_BYTES,
+                stall_seconds=STALL_SECONDS,
+            )
+    except BlockingIOError:
+        raise RuntimeError(explain(errno.EAGAIN)) from None
 
 
 class Network:

@@ -367,10 +367,10 @@ class Driver(Service):
         return events.JobEnded(job)
 
     def _on_timer(self) -> None:
-        # Else, after a pause of this process, leases would be judged with their renewals unread.
-        self._board.catch_up()
-        self._take_news(())
-        self.feed(events.Tick())
+        if self.phase < Phase.HALTED:
+            self._board.catch_up()  # Else, after a pause, leases would be judged with their renewals unread.
+            self._take_news(())
+            self.feed(events.Tick())
 
     def watch_event(self, fence: Fence) -> None:
         self._copy_engine.watch(fence.number, fence.event)

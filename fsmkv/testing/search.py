@@ -445,6 +445,23 @@ class Side(Process):
         """Those that take nothing from the peer."""
         if not self.is_alive:
             return
+        inbox = self.board.inbox
+        if inbox:
+            yield Move(Side.hear_news)
+        for number, job in self.jobs.items():
+            if job.tag is not None and self.unmoved[number]:
+                yield Move(Side.send, (number,))
+            is_over = job.is_stopped or not self.unmoved[number] or (job.is_streamed and not self.ends)
+            if is_over and not inbox:
+                yield Move(Side.finish, (number,))
+        if all(map(_can_cross_a_call, inbox)):
+            yield from self._calls()
+        if not inbox or isinstance(inbox[-1], events.Committed):
+            yield Move(Side.wait, (False,))
+        if not inbox:
+            yield Move(Side.wait, (True,))
+
+    def _calls(self) -> Iterator[Move]:
         configuration, caller = self.configuration, self.caller
         if caller.operation is not None:
             yield Move(Side.cancel)
@@ -454,18 +471,8 @@ class Side(Process):
             yield Move(Side.offer if self.is_source else Side.pull)
         if caller.readies_left:
             yield Move(Side.ready)
-        if self.board.inbox:
-            yield Move(Side.hear_news)
         if configuration.backing_out and not caller.has_backed_out:
             yield Move(Side.back_out)
-        for number, job in self.jobs.items():
-            if job.tag is not None and self.unmoved[number]:
-                yield Move(Side.send, (number,))
-            is_over = job.is_stopped or not self.unmoved[number] or (job.is_streamed and not self.ends)
-            if is_over and not self.board.inbox:
-                yield Move(Side.finish, (number,))
-        yield Move(Side.wait, (False,))
-        yield Move(Side.wait, (True,))
 
     def faulty_moves(self) -> Iterator[Move]:
         if self.is_alive:
@@ -612,8 +619,14 @@ class Side(Process):
     # What the world asks of it, and tells it.
 
     def on_news(self) -> None:
-        """D's board answers nothing, so to leave a message there is the same as to leave it in flight."""
-        if not self.is_source:
+        """As a driver does, it hears at once how its board has answered it.
+
+        So it does with a lone message that no call could have made the board answer: to leave that in the
+        inbox is the same as to leave it in flight.
+        """
+        inbox = self.board.inbox
+        is_answered = any(isinstance(news, events.Unpublished | events.Forfeited) for news in inbox)
+        if is_answered or (len(inbox) == 1 and not _can_cross_a_call(inbox[0])):
             self.hear_news()
 
     def perform(self) -> None:
@@ -666,6 +679,12 @@ class Side(Process):
 
     def _reuse_memory(self) -> None:
         self.memory[:] = [_REUSED] * len(self.memory)
+
+
+def _can_cross_a_call(news: events.Event) -> bool:
+    """What the board has done, or would have done after the call."""
+    is_done = isinstance(news, events.Found | events.Sending | events.Committed)
+    return is_done or isinstance(message_in(news), messages.Want)
 
 
 def _blocks(plans: Sequence[CopyPlan]) -> list[int]:

@@ -1,11 +1,11 @@
 """A signal's handler may run, and raise, at any point of any call. So may a finaliser, on any thread."""
 
+import _signal
 import asyncio
 import contextlib
 import dis
 import gc
 import itertools
-import linecache
 import logging
 import os
 import random
@@ -23,6 +23,8 @@ from support import resident
 from support.contents import PATIENCE, eventually, outcome_of, scramble, tokens
 
 LAYOUT = Layout(layers=2, kv_heads=1, head_dim=8, dtype="uint8", block_tokens=4)
+CHECKED_AFTER = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+LANDMARKS = ("step", "_perform", "_deliver")  # While handlers are deferred, one point is as good as another.
 
 
 class Interrupt(BaseException):
@@ -34,18 +36,18 @@ def press():
 
 
 class Interrupter:
-    """Makes a call with a handler at its nth point, and gives its result, or None after an `Interrupt`.
+    """Makes a call with a signal at its nth point, and gives its result, or None after an `Interrupt`.
 
-    A point is the start of one of fsmkv's functions or lines, or the end of a call. That covers every place
-    where Python runs a handler. It runs none just before a function returns, where any result would be lost,
-    or between the end of a `with` block and its `__exit__`, which the tracer takes for a line.
+    A point is where Python runs a handler: the start of one of fsmkv's functions, the end of a call, or a
+    jump back. It runs none just before a function returns, where any result would be lost.
     """
 
     def __init__(self, point):
         self.points_left, self._last_opcodes, self._visited = point + 1, {}, set()
 
     def __call__(self, call, handler=press):
-        self._handler = handler
+        self._installed = lambda *_: handler()
+        before = signal.signal(signal.SIGUSR1, self._installed)
         gc.disable()  # A finaliser would swallow the interrupt.
         try:
             sys.settrace(self._trace)
@@ -56,29 +58,29 @@ class Interrupter:
             sys.settrace(None)
             self._last_opcodes.clear()
             gc.enable()
+            signal.signal(signal.SIGUSR1, before)
+
+    def _is_deferring(self):
+        return _signal.getsignal(signal.SIGUSR1) is not self._installed
 
     def _trace(self, frame, event, _):
         if not frame.f_code.co_filename.startswith(fsmkv.__path__[0]):
             return None
-        frame.f_trace_opcodes, opcode = True, dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        is_a_point = event == "call" or (event == "line" and not is_leaving_a_with(frame))
+        frame.f_trace_opcodes, frame.f_trace_lines = not self._is_deferring(), False
+        opcode, is_a_point = dis.opname[frame.f_code.co_code[frame.f_lasti]], event == "call"
         if event == "opcode":
-            is_a_point = self._last_opcodes.get(frame) in ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+            is_a_point = self._last_opcodes.get(frame) in CHECKED_AFTER or "BACKWARD" in opcode
             self._last_opcodes[frame] = opcode
         place = frame.f_code, frame.f_lasti
+        if self._is_deferring():
+            is_a_point = event == "call" and frame.f_code.co_name in LANDMARKS
         if is_a_point and opcode != "RETURN_VALUE" and place not in self._visited:
             self._visited.add(place)
             self.points_left -= 1
             if not self.points_left:
                 sys.settrace(None)
-                self._handler()
+                signal.raise_signal(signal.SIGUSR1)
         return self._trace
-
-
-def is_leaving_a_with(frame):
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    first = next(offset for offset, _, number in frame.f_code.co_lines() if number == frame.f_lineno)
-    return line.startswith("with ") and frame.f_lasti > first
 
 
 def at_every_point(check):
@@ -374,7 +376,7 @@ def test_a_handler_can_cancel_and_wait_and_peers_are_served_meanwhile(scene):
     at_every_point(check)
 
 
-def test_a_finaliser_on_the_progress_thread_can_end_things_but_not_start_them(scene):
+def test_a_finaliser_amid_a_call_can_end_things_but_not_start_them(scene):
     engine, spare, refusals = scene.engine, scene.engine.allocate(LAYOUT, 1), []
     theirs = scene.peer.offer("declined", scene.far, [0])
     ours = [engine.offer(key, scene.cache, [0]) for key in ("cancelled", "refused")]
@@ -384,14 +386,13 @@ def test_a_finaliser_on_the_progress_thread_can_end_things_but_not_start_them(sc
         engine.refuse("refused")
         engine.decline(scene.peer.address, "declined")
         spare.close()
-        with pytest.raises(Error, match="cannot be made from a signal handler or a finaliser") as refusal:
+        with pytest.raises(Error, match="cannot be made from a finaliser") as refusal:
             engine.offer("new", scene.cache, [0])
         refusals.append(refusal)
         engine.close(PATIENCE)
         scene.bystander.cancel()
 
-    with resident.progress_held_up(engine) as later:
-        later(finaliser)
+    engine._service.locked(finaliser)
     statuses = [outcome_of(operation).status for operation in (*ours, theirs, scene.bystander)]
     assert (len(refusals), Status.FAILED in statuses, statuses[2]) == (1, False, Status.DECLINED)
     with pytest.raises(Error, match="closed"):

@@ -104,7 +104,8 @@ def test_a_bug_in_the_core_fails_every_operation_and_says_so(monkeypatch, caplog
         offer = engine.offer("k", cache, [0])
         assert offer.state != "ENDED"
         monkeypatch.setattr(dispatch, "_ON_EVENT", {})
-        engine.refuse("other")
+        with pytest.raises(KeyError):
+            engine.refuse("other")
         assert outcome_of(offer).status is Status.FAILED
         with pytest.raises(Error, match="the engine stopped after KeyError"):
             engine.offer("k", cache, [0])

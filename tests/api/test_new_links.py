@@ -22,7 +22,7 @@ def hold_dials(monkeypatch):
         network, held = engine._service._network, []
         dial = network.dial
         monkeypatch.setattr(network, "dial", lambda *arguments: held.append(arguments))
-        return lambda: engine._service.ask(lambda: dial(*held.pop()))
+        return lambda: engine._service.later(lambda: dial(*held.pop()))
 
     return hold
 
@@ -71,7 +71,7 @@ def test_a_cancel_ends_an_offer_that_was_open_and_spares_a_later_one(prefill, de
     with clock.stopped():
         later = prefill.offer("later", source, [0])
         let_go()
-        eventually(lambda: prefill._service.look(lambda core: core.offers["earlier"].graces))
+        eventually(lambda: look(prefill, lambda core: core.offers["earlier"].graces))
     assert outcome_of(earlier).status is Status.CANCELLED
     assert outcome_of(decode.pull(prefill.address, "later", target, [0])).ok
     assert outcome_of(later).ok

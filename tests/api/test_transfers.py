@@ -17,6 +17,7 @@ from support.contents import (
     tokens,
 )
 from support.libraries import needs
+from support.resident import live_records
 
 
 def test_a_pull_moves_the_offered_range_and_its_aux(prefill, decode):
@@ -245,17 +246,17 @@ def test_a_source_that_lacks_some_of_the_heads_is_invalid(prefill, decode):
     assert "no source holds heads 2 to 3" in outcome.reason
 
 
-def test_a_second_reader_of_one_offer_fails_alone(make_engine, prefill, decode, transport):
+def test_a_second_reader_waits_and_fails_alone_once_the_first_has_finished(
+    make_engine, prefill, decode, transport
+):
     offer = prefill.offer("k", prefill.allocate(LAYOUT, 1), [0])
     first = decode.pull(prefill.address, "k", decode.allocate(LAYOUT, 1), [0], ready=False)
     eventually(lambda: offer.state == "SERVING")
     other = make_engine(transport=transport)
-    assert (
-        outcome_of(other.pull(prefill.address, "k", other.allocate(LAYOUT, 1), [0])).status is Status.EXPIRED
-    )
+    second = other.pull(prefill.address, "k", other.allocate(LAYOUT, 1), [0])
+    eventually(lambda: live_records(prefill)["readers"] == 2)
     first.ready()
-    assert outcome_of(first).ok
-    assert outcome_of(offer).ok
+    assert [outcome_of(each).status for each in (first, offer, second)] == ["OK", "OK", "EXPIRED"]
 
 
 def test_an_engine_can_pull_from_itself(prefill):

@@ -42,7 +42,7 @@ def drop_a_busy_source(transport, where):
         if where == "on its own thread":
             driver._loop.call_soon_threadsafe(held.clear)
         elif where == "amid a call":
-            driver.exclusively(held.clear)
+            driver.locked(held.clear)
         else:
             held.clear()
         assert "its engine was closed" in outcome_of(waiting).reason

@@ -1,6 +1,5 @@
 """One side backs out: before the transfer, during it, or just as it completes."""
 
-import contextlib
 import random
 import time
 from collections import Counter
@@ -234,16 +233,15 @@ def run_out_of_memory(*_):
 
 @pull_only
 @pytest.mark.parametrize("route", ["shm-unreadable", "tcp"])
-def test_a_second_write_that_cannot_be_submitted_fails_both_sides_at_once(pair):
+def test_a_second_read_that_cannot_be_submitted_fails_both_sides_at_once(pair):
     sending, receiving = pair.send("broken", ready=False), pair.receive("broken")
     sending.ready(layers=2)
     eventually(lambda: not pair.target.is_blank_outside())
-    pair.prefill.patch("fsmkv.transports.tcp.StreamConnection.send", run_out_of_memory)
-    pair.prefill.expects_a_fault = True
-    with contextlib.suppress(MemoryError):  # the call meets it too, if the fetch comes before it has returned
-        sending.ready()
-    ends(sending, Status.FAILED, naming="MemoryError")
-    ends(receiving, Status.PEER_LOST, Status.FAILED)
+    pair.decode.patch("fsmkv.transports.tcp.StreamConnection.read", run_out_of_memory)
+    pair.decode.expects_a_fault = True
+    sending.ready()
+    ends(receiving, Status.FAILED, naming="MemoryError")
+    ends(sending, Status.PEER_LOST)
 
 
 @push_only

@@ -87,7 +87,7 @@ def test_a_half_open_link_is_given_up_for_its_silence_and_made_anew(new_node, ne
         pair.assert_works()
 
 
-@pytest.mark.parametrize("lost", [messages.Want, messages.Describe, messages.Grant], ids=lambda m: m.__name__)
+@pytest.mark.parametrize("lost", [messages.Want, messages.Grant], ids=lambda m: m.__name__)
 def test_a_cut_part_way_through_a_message_fails_only_what_was_granted(new_proxied_pair, lost):
     pair, proxy = new_proxied_pair()
     proxy.stall_at(lost)

@@ -58,7 +58,7 @@ def test_a_retry_remembers_no_layer_or_aux_of_the_first_attempt(pair):
     assert pair.target.is_blank_outside([4])
 
 
-def test_a_late_withdrawal_of_the_first_attempt_does_not_end_the_second(new_proxied_pair):
+def test_a_late_failure_of_the_first_attempt_does_not_end_the_second(new_proxied_pair):
     pair, proxy = new_proxied_pair()
     sending, receiving = pair.matched("retried")
     proxy.stall_at(messages.PullFailed)
@@ -106,9 +106,11 @@ def test_a_live_duplicate_is_refused_and_the_original_is_unharmed(pair):
 def test_a_second_reader_of_a_taken_offer_fails_alone(pair, new_node):
     sending, receiving = pair.matched("taken")
     rival = Pair(pair.prefill, new_node())
-    ends(rival.receive("taken"), Status.EXPIRED, naming="another reader")
+    waiting = rival.receive("taken")
+    eventually(lambda: pair.prefill.records()["readers"] == 2)
     receiving.ready()
     succeed(sending, receiving)
+    ends(waiting, Status.EXPIRED, naming="another reader")
     assert pair.has_arrived()
     assert rival.target.is_blank_outside()
 

@@ -173,16 +173,16 @@ def test_one_peer_cannot_end_or_confirm_anothers_pull_by_its_number(busy, script
 
 def test_a_reader_gets_no_byte_outside_what_is_offered_and_written(busy, scripted_peer):
     cases = {
-        "past the end": fetched(layers=(0,), start=8, end=41),
-        "before the start": fetched(layers=(0,), start=7, end=40),
-        "backwards": fetched(layers=(0,), start=40, end=8),
-        "far past the blocks": fetched(layers=(0,), start=8, end=1 << 48),
-        "a layer not yet written": fetched(layers=(0, 2), start=8, end=40),
-        "a layer beyond the model": fetched(layers=(9,), start=8, end=40),
-        "no layers": fetched(layers=(), start=8, end=40),
-        "a head too many": fetched(layers=(0,), head=1, start=8, end=40),
-        "a second cache": fetched(position=1, layers=(0,), start=8, end=40),
-        "an axis twice": fetched(layers=(0,), start=8, end=40, axes=(0, 1, 1, 3)),
+        "past the end": fetched(views=(0,), start=8, end=41),
+        "before the start": fetched(views=(0,), start=7, end=40),
+        "backwards": fetched(views=(0,), start=40, end=8),
+        "far past the blocks": fetched(views=(0,), start=8, end=1 << 48),
+        "a layer not yet written": fetched(views=(0, 2), start=8, end=40),
+        "a layer beyond the model": fetched(views=(9,), start=8, end=40),
+        "no layers": fetched(views=(), start=8, end=40),
+        "a head too many": fetched(views=(0,), head=1, start=8, end=40),
+        "a second cache": fetched(position=1, views=(0,), start=8, end=40),
+        "an axis twice": fetched(views=(0,), start=8, end=40, axes=(0, 1, 1, 3)),
         "a confirmation while it is being written": m.Confirm(1, 0),
     }
     for case, request in cases.items():
@@ -282,9 +282,9 @@ def test_a_peers_words_cannot_forge_a_log_line_or_drive_a_terminal(busy, scripte
     peer.close()
 
 
-def test_a_topology_that_is_legal_but_not_the_offers_fails_only_its_own_pull(busy, scripted_peer):
+def test_a_topology_that_is_legal_but_not_the_offers_has_no_place_in_a_taken_turn(busy, scripted_peer):
     peer = scripted_peer(busy.prefill)
-    peer.say(m.Want(1, "bystander", 5, 8))
-    assert peer.hear(m.Ended | m.Grant).cause
+    peer.say(m.Want(1, "bystander", 5, 8), m.Want(2, "not on offer", 5, 8, waits=False))
+    assert peer.hear(m.Ended | m.Grant).pull == 2
     assert busy.prefill.stats()["links"] == 2
     peer.close()

@@ -59,7 +59,7 @@ def test_a_pool_that_could_never_fit_is_refused_with_its_size(pair):
 
 @pull_only
 def test_one_operation_past_the_limit_is_refused_until_an_outcome_is_collected(pair):
-    pair.decode.patch("fsmkv.runtime.service.MAX_OPEN_OPERATIONS", 4)
+    pair.decode.patch("fsmkv.runtime.completions.MAX_OPEN_OPERATIONS", 4)
     waiting = [pair.receive(f"waiting-{number}", []) for number in range(4)]
     waiting[0].cancel()
     with pytest.raises(Error, match="limit of 4"):

@@ -1,5 +1,6 @@
 """A peer stops reading, or never answers. A call that blocked would time its test out."""
 
+import select
 import socket
 
 import pytest
@@ -22,8 +23,9 @@ def flood(engine, call, address, cache, timeout):
     ]
 
 
-def unsent_bytes(engine):
-    return sum(len(channel._backlog) for channel in engine._service._network.channels.values())
+def is_a_buffer_full(engine):
+    controls = list(engine._service._network._sockets.values())
+    return select.select([], controls, [], 0)[1] != controls
 
 
 def cancel_each(operations):
@@ -38,7 +40,7 @@ def test_a_paused_peer_with_full_buffers_blocks_no_call_and_no_other_peer(pair, 
     pair.link()
     stalled.pause()
     flooded = caller.with_engine(flood, pair.way, stalled.address, cache, 0.5)
-    assert caller.with_engine(unsent_bytes), "the buffers never filled"
+    assert caller.with_engine(is_a_buffer_full), "the buffers never filled"
     healthy.assert_works()
     assert {outcome.status for outcome in caller.outcomes_of(flooded)} == {Status.TIMEOUT}
     healthy.assert_works()
@@ -47,9 +49,10 @@ def test_a_paused_peer_with_full_buffers_blocks_no_call_and_no_other_peer(pair, 
     assert pair.target.is_blank_outside()
 
 
-@pull_only
-def test_a_peer_that_leaves_too_much_unread_loses_its_link(pair):
-    pair.decode.patch("fsmkv.runtime.connection.MAX_BACKLOG_BYTES", 1 << 20)
+def test_a_peer_that_leaves_too_much_unread_loses_its_link(new_process, new_node):
+    decode = new_process()
+    decode.patch("fsmkv.runtime.connection.MAX_BACKLOG_BYTES", 1 << 20)
+    pair = Pair(new_node(), decode.start())
     _, receiving = pair.matched("queued")
     pair.prefill.pause()
     flooded = pair.decode.with_engine(flood, "pull", pair.prefill.address, pair.target, None)

@@ -33,7 +33,7 @@ class Proxy:
 
     def stall_at(self, message_type):
         """Hold back the next such message, and all that follows it in that direction."""
-        self._marker = msgspec.msgpack.encode(message_type.__name__)
+        self._marker = msgspec.msgpack.encode(message_type.__struct_config__.tag)
 
     def stall_data_after(self, size):
         self._data_allowance = size

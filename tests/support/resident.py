@@ -194,13 +194,13 @@ def resident_bytes():
 
 
 def look(engine, question):
-    return engine._service.look(question)
+    return engine._service.look(question, engine._service.core)
 
 
 @contextlib.contextmanager
 def progress_held_up(engine):
-    """Calls made meanwhile reach the core together. It gives a way to put any function's call among them."""
-    post, is_held, may_go_on = engine._service._post, threading.Event(), threading.Event()
+    """The progress thread does nothing meanwhile. It gives a way to queue a call for that thread."""
+    post, is_held, may_go_on = engine._service.later, threading.Event(), threading.Event()
     post(lambda: (is_held.set(), may_go_on.wait(PATIENCE)))
     assert is_held.wait(PATIENCE)
     try:

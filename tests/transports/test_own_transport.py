@@ -9,6 +9,7 @@ import pytest
 
 import fsmkv
 from fsmkv import Status
+from fsmkv.entities import limits
 from fsmkv.transports import Transport, UnreachableError
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 from support.pairs import ends, succeed
@@ -134,18 +135,28 @@ def test_a_failure_to_connect_fails_the_link(make_engine, connect, reason):
     ends(link, Status.INCOMPATIBLE, naming=reason)
 
 
-@pytest.mark.parametrize("method", ["attach", "read", "expose", "send"])
+@pytest.mark.parametrize("method", ["expose", "attach"])
+def test_a_call_that_raises_on_every_link_fails_a_waiting_pull_with_the_reason(
+    make_engine, monkeypatch, method
+):
+    monkeypatch.setattr(PiecewiseConnection, method, fail)
+    monkeypatch.setattr(limits, "MAX_MOVES", 2)
+    prefill, decode = make_engine(transport=Piecewise), make_engine(transport=Piecewise)
+    prefill.offer("another", prefill.allocate(LAYOUT, 1), [0])
+    pull = decode.pull(prefill.address, "key", decode.allocate(LAYOUT, 1), [0])
+    assert "transport raised RuntimeError('the cable is out')" in outcome_of(pull).reason
+
+
+@pytest.mark.parametrize("method", ["read", "send"])
 def test_a_call_that_raises_fails_the_transfer_and_the_engine_goes_on(make_engine, caplog, method):
-    is_at_the_source, spoiled = method in ("expose", "send"), with_connection(**{method: fail})
-    prefill = make_engine(transport=spoiled if is_at_the_source else Piecewise)
-    decode = make_engine(transport=Piecewise if is_at_the_source else spoiled)
+    spoiled = with_connection(**{method: fail})
+    prefill = make_engine(transport=spoiled if method == "send" else Piecewise)
+    decode = make_engine(transport=Piecewise if method == "send" else spoiled)
     offer, pull, *_ = start(prefill, decode)
     assert not outcome_of(pull).ok
     assert not outcome_of(offer).ok
-    assert (
-        "transport raised RuntimeError('the cable is out')"
-        in (offer if is_at_the_source else pull).outcome.reason
-    )
+    witness = offer if method == "send" else pull
+    assert "transport raised RuntimeError('the cable is out')" in witness.outcome.reason
     assert "in fail" in caplog.text  # the traceback
     relink_and_transfer(prefill, decode)
 
