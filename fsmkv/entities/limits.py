@@ -22,7 +22,9 @@ MAX_SLICES_A_FETCH = 1024
 MAX_JOBS_A_SOURCE = 2  # so that the next layer is asked for while this one moves
 
 MAX_READERS = 1 << 17  # peers' pulls that wait for an offer or read one
+MAX_READERS_A_LINK = MAX_READERS // 2
 MAX_SENDS_A_READER = 16
+MAX_SENDING_BYTES = 256 * MIB  # on one link
 MAX_INVITATIONS = 1 << 17
 MAX_REMEMBERED_KEYS = 1 << 14
 MAX_UNSENT_MESSAGES = 1 << 18  # on a link that is not yet up

@@ -52,6 +52,7 @@ class Link:
     loss: str = ""  # what broke its data connection; or until it is up, the link whose transfers it took over
     replacement: Link | None = None  # being dialled, as this one has gone quiet
     caches: dict[int, Geometry] = attrs.Factory(dict)  # the peer's
+    sending_bytes: int = 0  # of block ids, in the sends that the core has begun
 
     # Heartbeats.
     due_at: float = NEVER
@@ -202,7 +203,7 @@ class Reader:
     want: Want
     state: ReaderState = READER.initial
     turn: Turn | None = None
-    sends: list[int] = attrs.Factory(list)
+    sends: dict[int, int] = attrs.Factory(dict)  # each job's share of its link's `sending_bytes`
 
 
 @attrs.define(eq=False)

@@ -218,7 +218,7 @@ def on_want(ctx: EngineContext, link: Link, want: Want) -> None:
         _tell_ended(ctx, link, want.pull, _STRANGER)
         if offer and link in offer.destinations:
             _lose_destination(ctx, offer, link, OfferTrigger.REJECT, _STRANGER)
-    elif core.readers >= limits.MAX_READERS:
+    elif core.readers >= limits.MAX_READERS or len(link.readers) >= limits.MAX_READERS_A_LINK:
         _tell_ended(ctx, link, want.pull, Result(Status.LIMIT, f"{core.readers:,} pulls are already open"))
     elif offer and offer.state in OPEN:
         _contend(ctx, offer, _new_reader(ctx, link, want))
@@ -366,9 +366,13 @@ def on_fetch(ctx: EngineContext, link: Link, fetch: Fetch) -> None:
         offer = ctx.core.offers[reader.want.key]
         if len(reader.sends) >= limits.MAX_SENDS_A_READER:
             raise ProtocolError(f"more than {limits.MAX_SENDS_A_READER} fetches at once for one pull")
-        plans = tuple(_checked_plan(offer, portion) for portion in fetch.portions)
-        _note_send(ctx, offer, reader, job := ctx.core.new_number())
-        ctx.emit(Send(job, offer.id, link.id, fetch.tag, plans))
+        plans, size = [], 0
+        for portion in fetch.portions:
+            plans.append(_checked_plan(offer, portion))
+            if link.sending_bytes + (size := size + len(plans[-1].blocks)) > limits.MAX_SENDING_BYTES:
+                raise ProtocolError("fetches of too many blocks at once")
+        _note_send(ctx, offer, reader, job := ctx.core.new_number(), size)
+        ctx.emit(Send(job, offer.id, link.id, fetch.tag, tuple(plans)))
 
 
 def on_confirm(ctx: EngineContext, link: Link, confirm: Confirm) -> None:
@@ -380,7 +384,7 @@ def on_send_ended(ctx: EngineContext, offer: Offer, event: JobEnded) -> None:
     """A send that failed, unless through this host, has broken its link, and the reader will see that."""
     ctx.advance(offer, OfferTrigger.SENT)
     if reader := offer.sends.pop(event.job):
-        reader.sends.remove(event.job)
+        reader.link.sending_bytes -= reader.sends.pop(event.job)
     if event.is_local and offer.state in OPEN:
         end(ctx, offer, OfferTrigger.SEND_FAILED, Result(Status.FAILED, f"the copy broke: {event.failure}"))
     else:
@@ -405,11 +409,12 @@ def _checked_plan(offer: Offer, p: Portion) -> plan.CopyPlan:
     raise ProtocolError("a fetch of tokens that were not granted")
 
 
-def _note_send(ctx: EngineContext, offer: Offer, reader: Reader | None, job: int) -> None:
+def _note_send(ctx: EngineContext, offer: Offer, reader: Reader | None, job: int, size: int = 0) -> None:
     ctx.core.jobs[job], offer.sends[job] = offer, reader
     if reader:
         ctx.advance(reader, ReaderTrigger.FETCH)
-        reader.sends.append(job)
+        reader.sends[job] = size
+        reader.link.sending_bytes += size
 
 
 # Turns. The board hands them out, and the core says when one has failed or is given back.

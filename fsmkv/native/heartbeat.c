@@ -116,7 +116,8 @@ static bool take_samples(HeartbeatMonitor *monitor, uint64_t now) {
 
 static bool keep_sampling(HeartbeatMonitor *monitor, uint64_t until, int32_t rings, uint64_t expected) {
     for (;;) {
-        uint64_t now = *monitor->beat = microseconds();
+        uint64_t now = microseconds();
+        *monitor->beat = now;
         bool samples_changed = take_samples(monitor, now);
         /* One step of an exchange is soon followed by the next. */
         if (*monitor->watched != expected) monitor->interval = FIRST_INTERVAL_MICROSECONDS;

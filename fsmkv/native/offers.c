@@ -253,7 +253,8 @@ static bool on_want(Offers *offers, Channel *channel, Unpacker *message) {
     Offer *offer = unpack_want(message, &want) ? offer_named(offers, want.key) : NULL;
     if (!offer || !channel->is_served || want.moves) return false;
     if (offer->declined_by == channel->link || offer->declined_by == EVERY_LINK) return false;
-    return offers->readers.count < offers->max_readers && find(offers, channel, offer, &want, false);
+    bool has_room = offers->readers.count < offers->max_readers && channel->readers < offers->max_readers / 2;
+    return has_room && find(offers, channel, offer, &want, false);
 }
 
 /* A repeat goes to the inbox, where it counts against its link. Else a flood of them would never be held back. */

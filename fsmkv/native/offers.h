@@ -12,7 +12,7 @@ typedef struct {
     Channels channels; /* first, so that `answer` can get from one to the other */
     Workers *workers;
     Table by_key, by_number, readers;
-    size_t max_readers;
+    size_t max_readers; /* of which one link may have half */
     uint64_t seed, last_job;
     bool expects_a_message; /* a reader has just been answered, and has nothing else to do but ask again */
 } Offers;

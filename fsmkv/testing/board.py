@@ -179,7 +179,9 @@ class Board:
                 # One that has moved may have a place by another link, of which only the core knows.
                 is_plain = self.channels[link].is_served and not message.moves
                 may_overtake = offer.declined_by in (link, EVERY_LINK)
-                if is_plain and not may_overtake and len(self.readers) < self.max_readers:
+                on_link = sum(each.link == link for each in self.readers)
+                has_room = len(self.readers) < self.max_readers and on_link < self.max_readers // 2
+                if is_plain and has_room and not may_overtake:
                     return self._find(link, offer, message, is_admitted=False)
             case messages.Decline() if offer := self._named(message.key):
                 offer.declined_by = link if offer.declined_by in (None, link) else EVERY_LINK

@@ -105,7 +105,7 @@ def _both_ways(*variants: Configuration) -> tuple[Configuration, ...]:
     return tuple(attrs.evolve(variant, streamed=way) for variant in variants for way in (False, True))
 
 
-QUICK = _both_ways(Configuration(), Configuration(source_waits=True, faults=0))
+QUICK = (*_both_ways(Configuration()), Configuration(source_waits=True, faults=0))
 FULL = (
     Configuration(streamed=True, staged=True),
     Configuration(receivers=2, pulls=2, faults=0),
@@ -621,12 +621,13 @@ class Side(Process):
     def on_news(self) -> None:
         """As a driver does, it hears at once how its board has answered it.
 
-        So it does with a lone message that no call could have made the board answer: to leave that in the
-        inbox is the same as to leave it in flight.
+        So it does with a message that the board leaves to it, unless a later one could overtake that. To
+        leave it in the inbox would be the same as to leave it in flight.
         """
-        inbox = self.board.inbox
+        inbox, configuration = self.board.inbox, self.configuration
+        can_be_overtaken = configuration.pulls > 1 or configuration.backing_out
         is_answered = any(isinstance(news, events.Unpublished | events.Forfeited) for news in inbox)
-        if is_answered or (len(inbox) == 1 and not _can_cross_a_call(inbox[0])):
+        if is_answered or not (self.is_source and (can_be_overtaken or all(map(_can_cross_a_call, inbox)))):
             self.hear_news()
 
     def perform(self) -> None:

@@ -39,7 +39,7 @@ LAYERS = {cache: pool.native for cache, pool in POOLS.items()}
 def play(data, *, is_rough=False):
     """Returns how often each kind of answer and of news came."""
     choices = Choices(data)
-    max_readers = choices.pick((1000, 1000, 1000, 3))
+    max_readers = choices.pick((1000, 1000, 1000, 4))
     with contextlib.closing(Rig(LAYERS, max_readers=max_readers)) as rig:
         twins = Twins(rig, Board(max_readers=max_readers), choices, is_rough)
         twins.publish()

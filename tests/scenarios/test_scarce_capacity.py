@@ -71,8 +71,9 @@ def test_one_operation_past_the_limit_is_refused_until_an_outcome_is_collected(p
 
 
 @pull_only
-def test_a_source_with_too_many_waiting_readers_refuses_the_next_and_recovers(pair):
-    pair.prefill.patch("fsmkv.entities.limits.MAX_READERS", 4)
+@pytest.mark.parametrize("limit", ["MAX_READERS", "MAX_READERS_A_LINK"])
+def test_a_source_with_too_many_waiting_readers_refuses_the_next_and_recovers(pair, limit):
+    pair.prefill.patch(f"fsmkv.entities.limits.{limit}", 4)
     waiting = [pair.receive(f"waiting-{block}", [block]) for block in range(4)]
     ends(pair.receive("one more", [4]), Status.LIMIT)
     succeed(*(pair.send(f"waiting-{block}", [block]) for block in range(4)), *waiting)
