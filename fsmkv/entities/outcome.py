@@ -82,7 +82,7 @@ class Offered:
         return self.ranges[0][1]
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)  # A frozen class with slots takes four times as long to make.
 class Outcome:
     """The one result of an operation. Its blocks were the engine's until now, and are the caller's again.
 

@@ -15,8 +15,8 @@ from fsmkv.entities import limits
 from fsmkv.entities.events import Peer
 from fsmkv.entities.messages import AnyMessage, Portion, Want
 from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status, TransferKind
-from fsmkv.layout.extent import Extent, Geometry
-from fsmkv.layout.plan import Share
+from fsmkv.layout.extent import Extent, Geometry, Share
+from fsmkv.layout.plan import Frontier
 from fsmkv.machines.copy import COPY, CopyState
 from fsmkv.machines.group import GROUP_REQUEST, MEMBER, TALLY, MemberState, RequestState, TallyState
 from fsmkv.machines.link import LINK_REQUEST, LinkRequestState, LinkState, LinkTrigger
@@ -284,7 +284,7 @@ class Claim:
 
     position: int
     share: Share
-    copied: tuple[int, ...] = ()  # the frontier in each of its layers, with running jobs
+    copied: Frontier = ()  # with running jobs
 
 
 @attrs.define(eq=False)
@@ -409,6 +409,7 @@ class Timers:
 
     _due: dict[int, tuple[float, Timed]] = attrs.Factory(dict)
     _heap: list[tuple[float, int]] = attrs.Factory(list)
+    soonest: float = NEVER  # No timer is due before this.
 
     def __len__(self) -> int:
         return len(self._due)
@@ -419,6 +420,7 @@ class Timers:
             return
         self._due[record.id] = at, record
         heapq.heappush(self._heap, (at, record.id))
+        self.soonest = self._heap[0][0]
         if len(self._heap) > 2 * len(self._due) + _SLACK:
             self._heap = sorted((at, number) for number, (at, _) in self._due.items())
 
@@ -426,12 +428,14 @@ class Timers:
         self._due.pop(record.id, None)
 
     def earliest(self) -> float:
+        self.soonest = NEVER
         while self._heap:
             at, number = self._heap[0]
             if number in self._due and self._due[number][0] == at:
-                return at
+                self.soonest = at
+                break
             heapq.heappop(self._heap)
-        return NEVER
+        return self.soonest
 
     def pop_due(self, now: float) -> Timed | None:
         if self.earliest() > now:

@@ -7,13 +7,11 @@ from fsmkv.entities.effects import Effect, Report, SendMessage
 from fsmkv.entities.messages import AnyMessage, GroupMessage, ProtocolError
 from fsmkv.entities.outcome import Outcome
 from fsmkv.entities.records import Core, Link, Member
-from fsmkv.machines.link import COMING_UP, LinkState
+from fsmkv.machines.link import COMING_UP, UP, LinkState
 from fsmkv.machines.table import MissingRowError, State, Table, Trigger
 
 AnyCore = TypeVar("AnyCore")
 AnyEffect = TypeVar("AnyEffect")
-
-_new = tuple.__new__  # a third of the cost of calling a NamedTuple
 
 
 class Step(NamedTuple):
@@ -37,25 +35,31 @@ class Stateful(Protocol[State, Trigger]):
 class StepContext(Generic[AnyCore, AnyEffect]):
     """For any kind of core: the engine's, the node daemon's, a worker's or a relay's."""
 
-    __slots__ = ("core", "effects", "now", "steps")
+    __slots__ = ("_taken", "core", "effects", "now")
 
     def __init__(self, core: AnyCore, now: float) -> None:
-        self.core = core
-        self.now = now
+        self.core, self.now = core, now
         self.effects: list[AnyEffect] = []
-        self.steps: list[Step] = []
+        self._taken: list[tuple[Table[Any, Any], int, Any, Any]] = []
+
+    @property
+    def steps(self) -> list[Step]:
+        """Made on demand, as an engine that keeps no trace never asks."""
+        return [
+            Step(table.name, entity, source, trigger, table.exits[source][trigger])
+            for table, entity, source, trigger in self._taken
+        ]
 
     def advance(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
         """The only place where a state changes."""
         table, source = record.table, record.state
-        destination = table.rows.get((source, trigger)) or table.next(source, trigger, record.id)
-        self.steps.append(_new(Step, (table.name, record.id, source, trigger, destination)))
-        record.state = destination
+        record.state = table.exits[source].get(trigger) or table.next(source, trigger, record.id)
+        self._taken.append((table, record.id, source, trigger))
 
     def late(self, table: Table[Any, Trigger], final_state: StrEnum, trigger: Trigger, entity: int) -> None:
         """Take the row for an event whose record has ended and been dropped."""
-        destination = table.next(final_state, trigger, entity)
-        self.steps.append(Step(table.name, entity, final_state, trigger, destination))
+        table.next(final_state, trigger, entity)
+        self._taken.append((table, entity, final_state, trigger))
 
     def emit(self, effect: AnyEffect) -> None:
         self.effects.append(effect)
@@ -67,7 +71,7 @@ class EngineContext(StepContext[Core, Effect]):
     __slots__ = ("maybe_idle", "reports", "to_itself")
 
     def __init__(self, core: Core, now: float) -> None:
-        StepContext.__init__(self, core, now)
+        self.core, self.now, self.effects, self._taken = core, now, [], []
         self.maybe_idle: dict[int, Link] = {}
         self.reports: list[Report] = []  # that a group may be waiting for
         self.to_itself: list[tuple[Member, GroupMessage]] = []  # what rank 0 says to rank 0
@@ -85,10 +89,10 @@ class EngineContext(StepContext[Core, Effect]):
 
     def send(self, link: Link, message: AnyMessage, operation: int = 0) -> None:
         """Send a message, as soon as the link is up. Until then, its operation can take it back."""
-        if link.state in COMING_UP:
-            link.unsent[operation or self.core.new_number()] = self.now, message
-        elif link.state is not LinkState.CLOSED:
+        if link.state in UP:
             self.effects.append(SendMessage(link.id, message))
+        elif link.state in COMING_UP:
+            link.unsent[operation or self.core.new_number()] = self.now, message
 
     def release(self, link: Link) -> None:
         """Note that something has stopped depending on a link, which may then be due to close."""

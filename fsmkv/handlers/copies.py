@@ -60,14 +60,16 @@ def _mismatch(copy: Copy) -> Result | None:
     if result := extents.disagreement(copy.sources, copy.targets):
         return result
     for position, (source, target) in enumerate(zip(copy.sources, copy.targets, strict=True)):
-        if gaps := plan.divide([plan.all_of(target.cache.layout)], source.cache.layout)[1]:
+        if gaps := plan.divide([target.cache.share], source.cache.share)[1]:
             return extents.uncovered(copy.targets, position, gaps[0])
-    return extents.misfit(copy.sources, copy.targets, range(len(copy.targets)))
+        if result := extents.misfit(copy.sources, copy.targets, position):
+            return result
+    return None
 
 
 def _ranges(copy: Copy) -> tuple[tuple[int, int], ...]:
     return tuple(
-        (target.start, plan.agreed_end(source, target) or 0)
+        (target.start, plan.agreed_end(source, target))
         for source, target in zip(copy.sources, copy.targets, strict=True)
     )
 
@@ -80,9 +82,9 @@ def _payload_bytes(copy: Copy) -> int:
 def _plans(copy: Copy) -> list[tuple[plan.CopyPlan, plan.CopyPlan]]:
     plans = []
     for source, target in zip(copy.sources, copy.targets, strict=True):
-        share = plan.all_of(target.cache.layout)
+        share = target.cache.share
         goal = plan.frontier(source, target, share)
-        for part in plan.slices_between(share, (target.start,) * len(goal), goal):
+        for part in plan.slices_between(share, (target.start,), goal):
             plans.append(plan.plans_for(source, target, part))
     return plans
 

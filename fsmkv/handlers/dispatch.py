@@ -44,7 +44,7 @@ def step(core: Core, now: float, event: events.Event) -> EngineContext:
         _ON_EVENT[kind](ctx, event)
     while ctx.reports or ctx.to_itself or ctx.maybe_idle:
         _follow_up(ctx)
-    if (due := core.timers.earliest()) < core.wake_at:
+    if core.timers.soonest < core.wake_at and (due := core.timers.earliest()) < core.wake_at:
         core.wake_at = due
         ctx.emit(Wake(due))
     if core.shutdown.state in _ONCE_IDLE:

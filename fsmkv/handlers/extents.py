@@ -5,7 +5,7 @@ so that a mistake raises in that call. If it came with a GPU event, it is held b
 those after it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -17,19 +17,17 @@ from fsmkv.entities.records import Declaration, Offer, Pull
 from fsmkv.errors import Error
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import layout, plan
-from fsmkv.layout.extent import Extent
+from fsmkv.layout.extent import Extent, Share
 from fsmkv.layout.numbers import MAX_LISTED_BLOCKS
-from fsmkv.layout.plan import Share
 
 # Declaring.
 
 
-def begin(ctx: EngineContext, record: Offer | Pull, fence: int) -> None:
-    """Declare the extents of the call itself."""
-    if fence:
-        called_with = record.extents
-        record.extents = tuple(replace(extent, final=False) for extent in called_with)
-        declare(ctx, record, called_with, fence)
+def hold_back(ctx: EngineContext, record: Offer | Pull, fence: int) -> None:
+    """The call itself came with a GPU event."""
+    called_with = record.extents
+    record.extents = tuple(replace(extent, final=False) for extent in called_with)
+    declare(ctx, record, called_with, fence)
 
 
 def declared(record: Offer | Pull) -> tuple[Extent, ...]:
@@ -112,11 +110,9 @@ def uncovered(targets: Sequence[Extent], position: int, gap: Share) -> Result:
     return Result(Status.INVALID, f"{_which(targets, position)}no source holds {gap}")
 
 
-def misfit(sources: Sequence[Extent], targets: Sequence[Extent], positions: Iterable[int]) -> Result | None:
-    for position in positions:
-        if cause := plan.misfit(sources[position], targets[position]):
-            return Result(Status.INVALID, _which(targets, position) + cause)
-    return None
+def misfit(sources: Sequence[Extent], targets: Sequence[Extent], position: int) -> Result | None:
+    cause = plan.misfit(sources[position], targets[position])
+    return Result(Status.INVALID, _which(targets, position) + cause) if cause else None
 
 
 def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:

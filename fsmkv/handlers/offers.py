@@ -68,7 +68,6 @@ from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.layout import rank_among_all
 from fsmkv.machines.link import UP, LinkState
 from fsmkv.machines.offer import (
     OPEN,
@@ -103,7 +102,8 @@ def on_offer_called(ctx: EngineContext, call: OfferCalled) -> None:
     offer = Offer(call.operation, call.key, call.kind, call.extents, call.aux, receivers, lease, ctx.now)
     core.operations[offer.id] = core.offers[offer.key] = offer
     ctx.advance(offer, OfferTrigger.OFFER)
-    extents.begin(ctx, offer, call.fence)
+    if call.fence:
+        extents.hold_back(ctx, offer, call.fence)
     if call.destinations:
         offer.peer = routes.without_incarnation(call.destinations[0])
     key = core.keys.get(offer.key)
@@ -517,7 +517,8 @@ def on_forfeited(ctx: EngineContext, event: Forfeited) -> None:
 
 
 def _is_released(offer: Offer) -> bool:
-    return 0 < offer.receivers == offer.done and all(link.state in UP for link in offer.destinations)
+    is_done = 0 < offer.receivers == offer.done
+    return is_done and (not offer.destinations or all(link.state in UP for link in offer.destinations))
 
 
 def _end_if_settled(
@@ -526,7 +527,7 @@ def _end_if_settled(
     if offer.state not in OPEN:
         return
     if _is_released(offer):
-        offer.peer = next((link.address for link in offer.destinations), offer.peer)
+        offer.peer = next(iter(offer.destinations)).address if offer.destinations else offer.peer
         ctx.advance(offer, OfferTrigger.RELEASED)
         _wind_up(ctx, offer, _left_out(offer) if offer.destinations and not offer.given_back else SUCCESS)
         _report_if_stopped(ctx, offer)
@@ -776,7 +777,7 @@ def _invite_all(
 def _invite(ctx: EngineContext, offer: Offer, link: Link, identity: str) -> None:
     offer.destinations[link] = identity
     link.pushes[offer.id] = offer
-    rank, ranks = rank_among_all(offer.extents[0].cache.layout)
+    rank, ranks = offer.extents[0].cache.place
     ctx.send(link, Invite(offer.key, rank, ranks, offer.moves), offer.id)
 
 

@@ -5,7 +5,7 @@ way to fail leads to `fail`. An expect is a pull that learns its sources from th
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from fsmkv.entities import limits
 from fsmkv.entities.effects import Attach, Detach, Read, Stop
@@ -39,7 +39,6 @@ from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
 from fsmkv.layout.extent import Extent
-from fsmkv.layout.layout import head_bytes, rank_among_all
 from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, appended, highest_block
 from fsmkv.machines.link import COMING_UP, LinkState
 from fsmkv.machines.pull import (
@@ -55,8 +54,6 @@ from fsmkv.machines.pull import (
 _CAN_COPY = (PullState.MATCHED, PullState.COPYING)
 _PAST_COPYING = (PullState.CONFIRMING, PullState.DRAINING)
 
-_Batch = list[tuple[Portion, plan.CopyPlan, plan.CopyPlan]]
-
 
 # Asking.
 
@@ -68,9 +65,11 @@ def on_pull_called(ctx: EngineContext, call: PullCalled) -> None:
     timeout = core.settings.timeout if call.timeout is None else call.timeout
     receiver = _receiver(ctx, call) if call.group else 0
     pull = Pull(call.operation, call.key, call.kind, call.extents, ctx.now, timeout, call.waits, receiver)
-    pull.gaps = [[plan.all_of(target.cache.layout)] for target in call.extents]
+    for target in call.extents:
+        pull.gaps.append([target.cache.share])
     core.operations[pull.id] = core.pulls[pull.key] = pull
-    extents.begin(ctx, pull, call.fence)
+    if call.fence:
+        extents.hold_back(ctx, pull, call.fence)
     if call.extents[0].final:
         _start_the_clock(ctx, pull)
     if call.sources:
@@ -108,7 +107,7 @@ def on_decline_called(ctx: EngineContext, call: DeclineCalled) -> None:
 
 def _receiver(ctx: EngineContext, call: PullCalled) -> int:
     """A group that is only a part of its server cannot speak for it."""
-    _, ranks = rank_among_all(call.extents[0].cache.layout)
+    _, ranks = call.extents[0].cache.place
     return _name_of(call.group) if ctx.core.groups[call.group].size == ranks else 0
 
 
@@ -138,7 +137,7 @@ def _ask(ctx: EngineContext, source: PullSource) -> None:
     pull, link = source.pull, source.link
     ctx.advance(source, SourceTrigger.AWAIT_LINK if link.state in COMING_UP else SourceTrigger.ASK)
     link.sources[pull.id] = source
-    rank, ranks = rank_among_all(pull.extents[0].cache.layout)
+    rank, ranks = pull.extents[0].cache.place
     want = Want(pull.id, pull.key, rank, ranks, source.follows, source.moves, pull.receiver, pull.waits)
     ctx.send(link, want, pull.id)
 
@@ -265,20 +264,20 @@ def _granted_extents(link: Link, before: tuple[Extent, ...], grant: Grant) -> tu
 
 
 def _granted_extent(link: Link, known_blocks: bytes, granted: GrantedExtent, final: bool) -> Extent:
-    cache = link.caches.get(granted.cache)
+    cache, blocks, start, marks = link.caches.get(granted.cache), granted.blocks, granted.start, granted.marks
     if cache is None:
         raise ProtocolError(f"a grant from cache {granted.cache}, which it never described")
-    if len(granted.blocks) % BLOCK_ID_BYTES:
+    if len(blocks) % BLOCK_ID_BYTES:
         raise ProtocolError("a list of blocks that ends part-way through one")
-    if highest_block(granted.blocks) >= cache.blocks:
+    if highest_block(blocks) >= cache.blocks:
         raise ProtocolError(f"a block outside its cache of {cache.blocks:,}")
-    extent = Extent(
-        cache, appended(known_blocks, granted.blocks), granted.start, granted.end, final, granted.marks
-    )
-    if not final and len(granted.marks) not in (0, len(cache.layout.own_layers)):
+    if marks and (final or len(marks) != len(cache.views)):
         raise ProtocolError("marks that do not match its layers")
-    usable = extent.usable()
-    if min(usable) < extent.start or max(usable) > extent.capacity:
+    extent = Extent(
+        cache, appended(known_blocks, blocks) if known_blocks else blocks, start, granted.end, final, marks
+    )
+    written = (granted.end,) if final and granted.end is not None else marks
+    if written and not start <= min(written) <= max(written) <= extent.capacity:
         raise ProtocolError("a range outside the blocks that it lists")
     return extent
 
@@ -318,8 +317,9 @@ def _claim_the_rest(pull: Pull) -> Result | None:
 
 def _claim(source: PullSource, position: int) -> None:
     gaps = source.pull.gaps
-    found, gaps[position] = plan.divide(gaps[position], source.extents[position].cache.layout)
-    source.claims += [Claim(position, share) for share in found]
+    found, gaps[position] = plan.divide(gaps[position], source.extents[position].cache.share)
+    for share in found:
+        source.claims.append(Claim(position, share))
 
 
 # Copying.
@@ -355,42 +355,37 @@ def on_job_ended(ctx: EngineContext, source: PullSource, event: JobEnded) -> Non
 def _count_bytes(source: PullSource, portions: tuple[Portion, ...]) -> None:
     for portion in portions:
         cells = len(portion.views) * portion.heads * (portion.end - portion.start)
-        nbytes = cells * head_bytes(source.extents[portion.position].cache.layout)
+        nbytes = cells * source.extents[portion.position].cache.head_bytes
         source.nbytes += nbytes
         source.pull.nbytes += nbytes
 
 
-def _check_and_copy(ctx: EngineContext, pull: Pull, changed: Iterable[PullSource]) -> None:
+def _check_and_copy(ctx: EngineContext, pull: Pull, changed: Collection[PullSource]) -> None:
     if pull.state not in _CAN_COPY:
         return
-    granted = [source for source in changed if source.extents]
-    for source in granted:
-        read = [claim.position for claim in source.claims]  # its range matters only there
-        if result := extents.misfit(source.extents, pull.extents, read):
-            fail(ctx, pull, PullTrigger.MISMATCH, result, source)
-            return
-    for source in granted:
-        if source.claims and not (source.follows or source.extents[0].final):
+    for source in changed:
+        for claim in source.claims:  # Its range matters only where it is read.
+            if result := extents.misfit(source.extents, pull.extents, claim.position):
+                fail(ctx, pull, PullTrigger.MISMATCH, result, source)
+                return
+    for source in changed:
+        if not source.follows and source.claims and not source.extents[0].final:
             source.follows = True
             ctx.send(source.link, Follow(pull.id))
-        _copy_from(ctx, source)
-    _confirm_if_copied(ctx, pull)
+        if source.extents and source.extents[0].begun and pull.extents[0].begun:
+            _copy_from(ctx, source)
+    if not pull.jobs:
+        _confirm_if_copied(ctx, pull)
 
 
 def _copy_from(ctx: EngineContext, source: PullSource) -> None:
     """Start on whatever the two sides' declarations now allow."""
-    if not (source.extents[0].begun and source.pull.extents[0].begun):
-        return
-    has_more = _has_more(source)
-    if has_more and source.state is SourceState.COPIED:
-        ctx.advance(source, SourceTrigger.MORE_WANTED)
-    while has_more and len(source.jobs) < limits.MAX_JOBS_A_SOURCE:
-        batch = _next_batch(source)
-        has_more = _has_more(source)
-        if not batch:
-            break
-        _start_job(ctx, source, batch)
-    if not has_more and source.state is SourceState.GRANTED:
+    if _has_more(source):
+        if source.state is SourceState.COPIED:
+            ctx.advance(source, SourceTrigger.MORE_WANTED)
+        while len(source.jobs) < limits.MAX_JOBS_A_SOURCE and not _start_job(ctx, source):
+            pass
+    elif source.state is SourceState.GRANTED:
         ctx.advance(source, SourceTrigger.NOTHING_LEFT)
 
 
@@ -398,41 +393,41 @@ def _has_more(source: PullSource) -> bool:
     """Whether it has, or may come to have, tokens on which no job has started."""
     if not source.extents[0].final:
         return True
-    return any(not claim.copied or min(claim.copied) < _end_of(source, claim) for claim in source.claims)
-
-
-def _end_of(source: PullSource, claim: Claim) -> int:
-    return plan.agreed_end(source.extents[claim.position], source.pull.extents[claim.position]) or 0
-
-
-def _next_batch(source: PullSource) -> _Batch:
-    """Move the frontiers forward, and return what they passed over."""
-    batch: _Batch = []
     for claim in source.claims:
-        granted, target = source.extents[claim.position], source.pull.extents[claim.position]
+        target = source.pull.extents[claim.position]
+        copied = min(claim.copied) if claim.copied else target.start
+        if copied < plan.agreed_end(source.extents[claim.position], target):
+            return True
+    return False
+
+
+def _start_job(ctx: EngineContext, source: PullSource) -> bool:
+    """Move the frontiers forward, and read what they pass over. False if one job cannot take it all."""
+    pull, has_room = source.pull, True
+    portions: list[Portion] = []
+    reads, writes = [], []
+    for claim in source.claims:
+        granted, target = source.extents[claim.position], pull.extents[claim.position]
         goal = plan.frontier(granted, target, claim.share)
-        slices = plan.slices_between(claim.share, claim.copied or (target.start,) * len(goal), goal)
-        if len(batch) + len(slices) > limits.MAX_SLICES_A_FETCH:
+        slices = plan.slices_between(claim.share, claim.copied or (target.start,), goal)
+        if not (has_room := len(portions) + len(slices) <= limits.MAX_SLICES_A_FETCH):
             break
+        claim.copied = goal
         for part in slices:
             read, write = plan.plans_for(granted, target, part)
-            span = read.views, read.head, read.heads, read.start, read.end
-            batch.append((Portion(claim.position, *span, read.grain, read.axes), read, write))
-        claim.copied = goal
-    return batch
-
-
-def _start_job(ctx: EngineContext, source: PullSource, batch: _Batch) -> None:
-    pull = source.pull
-    ctx.advance(source, SourceTrigger.COPY)
-    ctx.advance(pull, PullTrigger.COPY)
-    if not pull.jobs:
-        pull.phase_began_at = ctx.now
-    job = ctx.core.new_number()
-    ctx.core.jobs[job] = source
-    pull.jobs += 1
-    source.jobs[job], reads, writes = zip(*batch, strict=True)
-    ctx.emit(Read(job, pull.id, source.link.id, reads, writes))
+            span = read.views, read.head, read.heads, read.start, read.end, read.grain, read.axes
+            portions.append(Portion(claim.position, *span))
+            reads.append(read)
+            writes.append(write)
+    if portions:
+        ctx.advance(source, SourceTrigger.COPY)
+        ctx.advance(pull, PullTrigger.COPY)
+        pull.phase_began_at = pull.phase_began_at if pull.jobs else ctx.now
+        pull.jobs += 1
+        job = ctx.core.new_number()
+        ctx.core.jobs[job], source.jobs[job] = source, tuple(portions)
+        ctx.emit(Read(job, pull.id, source.link.id, tuple(reads), tuple(writes)))
+    return has_room
 
 
 # Confirming: an offer may have ended, and its blocks been reused, at any time during the copy.
@@ -577,7 +572,7 @@ def _tell_source(ctx: EngineContext, source: PullSource, culprit: PullSource | N
     elif has_asked:
         ctx.send(link, PullFailed(pull.id, status, cause, bool(source.extents)))
     else:
-        rank, ranks = rank_among_all(pull.extents[0].cache.layout)
+        rank, ranks = pull.extents[0].cache.place
         ctx.send(
             link, Abandon(pull.key, rank, reasons.without_decline(status), cause, 0.0, ranks, pull.receiver)
         )
@@ -608,7 +603,7 @@ def _report(ctx: EngineContext, pull: Pull) -> None:
     del ctx.core.pulls[pull.key]
     ctx.core.timers.clear(pull)
     ok = pull.result.status is Status.OK
-    peer_bytes = _bytes_by_peer(pull) if ok else {}
+    peer_bytes = _bytes_by_peer(pull) if ok and pull.source_count > 1 else {}
     outcome = Outcome(
         key=pull.key,
         kind=pull.kind,
@@ -630,7 +625,8 @@ def _ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
     found = [(0, 0)] * len(pull.extents)
     for source in pull.sources.values():
         for claim in source.claims:
-            found[claim.position] = pull.extents[claim.position].start, _end_of(source, claim)
+            target = pull.extents[claim.position]
+            found[claim.position] = target.start, plan.agreed_end(source.extents[claim.position], target)
     return tuple(found)
 
 

@@ -1,11 +1,12 @@
 """One side's share in a transfer: which blocks of which cache hold which tokens."""
 
-import attrs
+from functools import cached_property
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fsmkv.errors import Error
-from fsmkv.layout.layout import Layout
+from fsmkv.layout.layout import Layout, head_bytes
 from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, appended
 
 MAX_TOKEN = 1 << 48
@@ -13,14 +14,53 @@ MAX_TOKEN = 1 << 48
 Axes = tuple[int, int, int, int]
 
 
-@attrs.frozen
-class Geometry:
+class Share(Struct, frozen=True):
+    """Some heads of some layers, in the model's own numbering."""
+
+    layers: tuple[int, ...]
+    head: int
+    heads: int
+
+    def __str__(self) -> str:
+        heads = f"head {self.head}" if self.heads == 1 else f"heads {self.head} to {self.end - 1}"
+        return f"{heads} of layer {self.layers[0]}"
+
+    @property
+    def end(self) -> int:
+        return self.head + self.heads
+
+
+class Geometry(Struct, frozen=True, dict=True):
     """A cache without its memory: its `id` on its own host, its `layout`, `blocks` and `axes`."""
 
     id: int
     layout: Layout
     blocks: int
     axes: Axes  # kv (0), head (1), token (2) and dim (3), outermost in memory first
+
+    # What every transfer needs of the layout.
+
+    @cached_property
+    def share(self) -> Share:
+        """All that it holds of the model."""
+        heads = self.layout.own_heads
+        return Share(self.layout.own_layers, heads[0], len(heads))
+
+    @cached_property
+    def views(self) -> tuple[int, ...]:
+        """Their numbers."""
+        return tuple(range(len(self.layout.own_layers)))
+
+    @cached_property
+    def place(self) -> tuple[int, int]:
+        """Its rank, and how many ranks its server has."""
+        layout = self.layout
+        return layout.pp_rank * layout.tp + layout.tp_rank, layout.tp * layout.pp
+
+    @cached_property
+    def head_bytes(self) -> int:
+        """The size of one token in one head of one layer."""
+        return head_bytes(self.layout)
 
 
 class Progress(Struct, frozen=True):
@@ -60,10 +100,8 @@ class Extent(Struct, frozen=True):
     @property
     def capacity(self) -> int:
         """The token position at which the blocks run out."""
-        if not self.blocks:
-            return self.start
-        block_tokens = self.cache.layout.block_tokens
-        return (self.start // block_tokens + self.block_count) * block_tokens
+        size, count = self.cache.layout.block_tokens, len(self.blocks) // BLOCK_ID_BYTES
+        return (self.start // size + count) * size if count else self.start
 
     @property
     def stop(self) -> int:

@@ -121,11 +121,6 @@ class Layout:
         return self.token_bytes * self.block_tokens
 
 
-def rank_among_all(layout: Layout) -> tuple[int, int]:
-    """This rank's number, and how many ranks its server has."""
-    return layout.pp_rank * layout.tp + layout.tp_rank, layout.tp * layout.pp
-
-
 def view_dtype(layout: Layout) -> np.dtype[Any]:
     return _DTYPES[layout.dtype]
 

@@ -56,9 +56,12 @@ def pack_blocks(name: str, blocks: Any, pool_size: int, earlier: int = 0) -> byt
 
     The limit on its length includes the `earlier` blocks of the same call.
     """
-    if _is_a_short_list(blocks) and 0 <= min(blocks) <= max(blocks) < pool_size:
-        _require_at_most(name, earlier + len(blocks), MAX_LISTED_BLOCKS, "blocks")
-        return struct.pack(f"<{len(blocks)}I", *blocks)
+    if type(blocks) is list and len(blocks) <= _SHORT_LIST and earlier + len(blocks) <= MAX_LISTED_BLOCKS:
+        for block in blocks:
+            if type(block) is not int or not 0 <= block < pool_size:
+                break
+        else:
+            return struct.pack(f"<{len(blocks)}I", *blocks)
     if isinstance(blocks, Set | Mapping) or not is_listing(blocks):
         raise Error(f"{name} must be a sequence of block numbers, not {type(blocks).__name__}")
     _require_at_most(name, earlier + _claimed_length(blocks), MAX_LISTED_BLOCKS, "blocks")
@@ -117,10 +120,6 @@ def require_distinct(name: str, packed: bytes) -> None:
     repeats = ids[1:] == ids[:-1]
     if repeats.any():
         raise Error(f"{name} lists block {ids[repeats.argmax()]} twice")
-
-
-def _is_a_short_list(blocks: Any) -> bool:
-    return type(blocks) is list and 0 < len(blocks) <= _SHORT_LIST and {*map(type, blocks)} == {int}
 
 
 def _claimed_length(values: Any) -> int:

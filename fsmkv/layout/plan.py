@@ -8,43 +8,19 @@ side's block boundaries; within a segment, through the axes as the target stores
 plans, and a socket carries the bytes of one into the other.
 """
 
+from itertools import cycle
+
 from msgspec import Struct
 
-from fsmkv.layout.extent import Axes, Extent
-from fsmkv.layout.layout import MAX_LAYERS, Layout, head_bytes
+from fsmkv.layout.extent import Axes, Extent, Geometry, Share
+from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import BLOCK_ID_BYTES
 
-_EVERY_VIEW = tuple(range(MAX_LAYERS))
+Frontier = tuple[int, ...]  # a token position for each of a share's layers, or one for them all
 
 
-class Share(Struct, frozen=True):
-    """Some heads of some layers, in the model's own numbering."""
-
-    layers: tuple[int, ...]
-    head: int
-    heads: int
-
-    def __str__(self) -> str:
-        heads = f"head {self.head}" if self.heads == 1 else f"heads {self.head} to {self.end - 1}"
-        return f"{heads} of layer {self.layers[0]}"
-
-    @property
-    def end(self) -> int:
-        return self.head + self.heads
-
-
-def all_of(layout: Layout) -> Share:
-    heads = layout.own_heads
-    return Share(layout.own_layers, heads[0], len(heads))
-
-
-def token_bytes(share: Share, layout: Layout) -> int:
-    return len(share.layers) * share.heads * head_bytes(layout)
-
-
-def divide(wanted: list[Share], source: Layout) -> tuple[list[Share], list[Share]]:
-    """The parts of `wanted` that the source holds, and the rest."""
-    held = all_of(source)
+def divide(wanted: list[Share], held: Share) -> tuple[list[Share], list[Share]]:
+    """The parts of `wanted` that are in what a source holds, and the rest."""
     if wanted == [held]:
         return wanted, []
     found, rest, layers = [], [], set(held.layers)
@@ -106,41 +82,40 @@ class CopyPlan(Struct, frozen=True):
     axes: Axes
 
 
-def agreed_end(source: Extent, target: Extent) -> int | None:
-    """Where the transfer ends, once either side has said."""
-    if target.end is not None:
-        return target.end
-    return source.stop if source.final else None
+def agreed_end(source: Extent, target: Extent) -> int:
+    """Where the transfer ends, once the source is final."""
+    return source.stop if target.end is None else target.end
 
 
 def misfit(source: Extent, target: Extent) -> str | None:
     """Why the source's tokens cannot fill the target, as far as both have been declared."""
-    if not (source.begun and target.begun):
+    if not ((source.final or source.marks) and (target.final or target.marks)):
         return shortfall(target, target.end or 0)
-    end = agreed_end(source, target)
-    if source.final and (reach := max(target.start, end or 0)) > source.stop:
-        return f"the range reaches token {reach}, but the source ends at {source.stop}"
-    if target.start < source.start and end != target.start:
-        return f"the range starts at token {target.start}, but the source starts at {source.start}"
-    return shortfall(target, max(source.usable()) if end is None else end)
+    start, end = target.start, target.end
+    if source.final:
+        stop = source.stop
+        end = stop if end is None else end
+        if start > stop or end > stop:
+            return f"the range reaches token {max(start, end)}, but the source ends at {stop}"
+    if start < source.start and end != start:
+        return f"the range starts at token {start}, but the source starts at {source.start}"
+    return shortfall(target, max(source.marks) if end is None else end)
 
 
-def frontier(source: Extent, target: Extent, share: Share) -> tuple[int, ...]:
-    """For each of the share's layers, the token up to which both sides allow copying now."""
+def frontier(source: Extent, target: Extent, share: Share) -> Frontier:
+    """How far both sides allow copying now."""
     if source.final and target.final:
-        return (max(target.start, min(source.stop, target.stop)),) * len(share.layers)
+        return (max(target.start, min(source.stop, target.stop)),)
     written, room = _usable_by_layer(source), _usable_by_layer(target)
     return tuple(max(target.start, min(written[layer], room[layer])) for layer in share.layers)
 
 
-def slices_between(share: Share, copied: tuple[int, ...], goal: tuple[int, ...]) -> list[Slice]:
+def slices_between(share: Share, copied: Frontier, goal: Frontier) -> list[Slice]:
     """What lies between two frontiers. Layers that need the same tokens share a slice."""
-    if copied == goal:
-        return []
-    if copied.count(copied[0]) == goal.count(goal[0]) == len(goal) and copied[0] < goal[0]:
-        return [Slice(share.layers, share.head, share.heads, copied[0], goal[0])]
+    if len(copied) == len(goal) == 1:
+        return [Slice(share.layers, share.head, share.heads, copied[0], goal[0])] if copied < goal else []
     layers_by_range: dict[tuple[int, int], list[int]] = {}
-    for layer, start, end in zip(share.layers, copied, goal, strict=True):
+    for layer, start, end in zip(share.layers, cycle(copied), cycle(goal)):
         if start < end:
             layers_by_range.setdefault((start, end), []).append(layer)
     return [Slice(tuple(layers), share.head, share.heads, *span) for span, layers in layers_by_range.items()]
@@ -166,16 +141,17 @@ def plan_within(
 
 
 def plan_for(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
-    layout = extent.cache.layout
-    views, blocks = _views(layout.own_layers, part.layers), _blocks(extent, part.start, part.end)
-    head = part.head - layout.own_heads[0]
-    return CopyPlan(extent.cache.id, views, blocks, head, part.heads, part.start, part.end, grain, axes)
+    cache, start, end = extent.cache, part.start, part.end
+    held, blocks = cache.share, _blocks(extent, start, end)
+    views = cache.views if part.layers == held.layers else _views(cache, part.layers)
+    return CopyPlan(cache.id, views, blocks, part.head - held.head, part.heads, start, end, grain, axes)
 
 
 def _blocks(extent: Extent, start: int, end: int) -> bytes:
     size = extent.cache.layout.block_tokens
-    first, last = start // size - extent.start // size, (end - 1) // size - extent.start // size
-    return bytes(extent.blocks[first * BLOCK_ID_BYTES : (last + 1) * BLOCK_ID_BYTES])
+    origin = extent.start // size
+    first, past = start // size - origin, (end - 1) // size + 1 - origin
+    return bytes(extent.blocks[first * BLOCK_ID_BYTES : past * BLOCK_ID_BYTES])
 
 
 def plans_for(source: Extent, target: Extent, part: Slice) -> tuple[CopyPlan, CopyPlan]:
@@ -193,11 +169,8 @@ def shortfall(target: Extent, end: int) -> str | None:
     return None
 
 
-def _views(own_layers: tuple[int, ...], layers: tuple[int, ...]) -> tuple[int, ...]:
-    if layers == own_layers:
-        return _EVERY_VIEW[: len(layers)]
-    view_of = {layer: view for view, layer in enumerate(own_layers)}
-    return tuple(view_of[layer] for layer in layers)
+def _views(cache: Geometry, layers: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(dict(zip(cache.layout.own_layers, cache.views, strict=True)).__getitem__, layers))
 
 
 def _usable_by_layer(extent: Extent) -> dict[int, int]:

@@ -40,6 +40,7 @@ class Table(Generic[State, Trigger]):
         for trigger_name, event in self.machine.events.items():
             for source_name, (row,) in event.transitions.items():
                 self.rows[states[source_name], triggers[trigger_name]] = states[str(row.dest)]
+        self.exits = {state: {t: to for (s, t), to in self.rows.items() if s is state} for state in states}
 
     def next(self, state: State, trigger: Trigger, entity: int) -> State:
         try:

@@ -91,6 +91,9 @@ class Board:
     def put(self, link: int, message: bytes, /) -> None:
         """The message leaves by the next `flush`. Neither blocks."""
     def flush(self, link: int, /) -> None: ...
+    def ask(self, link: int, /) -> None:
+        """As `flush`, and take the answer if it is there already."""
+
     def serve(self, link: int, serves: bool, /) -> None: ...
     def publish(
         self, offer: int, key: str, turns: int, sources: bytes, final: bool, aux: bytes, /
@@ -155,8 +158,12 @@ class Poller:
         """Take no more calls. False, and no change, if some are still to be taken."""
     def post(self, *call: object) -> int:
         """Returns how many have been posted, or 0 after `leave`. It keeps the GIL."""
-    def catch_up(self) -> None:
-        """Hear the news. Then let the thread finish its turn, unless that lately cost a switch interval."""
+    def catch_up(self, spin_seconds: float, /) -> None:
+        """Hear the news, and any answers to it that come within that time.
+
+        Then let the thread finish its turn, unless that lately cost a switch interval.
+        """
+
     def join(self) -> None:
         """Wait for `leave`."""
     def close(self) -> None: ...
@@ -183,7 +190,7 @@ def read_process(pid: int, address: int, size: int, /) -> bytes:
 def catch_faults() -> None:
     """From now on, a job whose memory is gone or protected ends with EFAULT. Other faults are passed on."""
 
-def copy_at_once(sources: list[_Plan], targets: list[_Plan], /) -> bool:
+def copy_at_once(sources: list[_Plan], targets: list[_Plan], most: int = ..., /) -> bool:
     """Copy within this process, on this thread, keeping the GIL. False on a fault."""
 
 def crc32c(data: bytes | bytearray | memoryview, crc: int = 0, method: int = 0, /) -> int:

@@ -9,7 +9,7 @@
 enum { TURNS_TO_CATCH_UP = 256, MAX_PARTING_BYTES = 16 << 20 };
 
 /* Long enough for a small copy. Waking an idle core takes longer than a message does. */
-static const double SPIN_SECONDS = 200e-6;
+static const double SPIN_SECONDS = 300e-6;
 
 PyTypeObject *board_type;
 
@@ -46,9 +46,10 @@ static void *run_thread(void *argument) {
         if (board->is_closing) break;
         board->offers.expects_a_message = false;
         if (!board->is_attended) channels_serve(channels_of(board));
-        spin_until = board->offers.expects_a_message ? monotonic_seconds() + SPIN_SECONDS : 0;
         channels_cut_off_stalled(channels_of(board));
         board->has_a_timeout = (timeout = announce_when_due(board)) >= 0;
+        /* Once Python is to run, a thread that sleeps gets the core back sooner than one that yields. */
+        spin_until = board->offers.expects_a_message && !board->is_announced ? monotonic_seconds() + SPIN_SECONDS : 0;
         pthread_mutex_unlock(&board->lock);
     }
     pthread_mutex_unlock(&board->lock);
@@ -57,6 +58,10 @@ static void *run_thread(void *argument) {
 
 static int watch(Board *board, int operation, int descriptor, uint32_t events) {
     return epoll_ctl(board->epoll, operation, descriptor, &(struct epoll_event){.events = events});
+}
+
+static void watch_channels(Board *board, bool watches) {
+    watch(board, EPOLL_CTL_MOD, channels_of(board)->epoll, watches ? EPOLLIN : 0);
 }
 
 /* Whoever else has had the lock takes the news itself. But only the thread can time a stall. */
@@ -69,7 +74,7 @@ static void release(Board *board) {
 void board_attend(Board *board, bool attends) {
     pthread_mutex_lock(&board->lock);
     board->is_attended = attends;
-    watch(board, EPOLL_CTL_MOD, channels_of(board)->epoll, attends ? 0 : EPOLLIN);
+    watch_channels(board, !attends);
     pthread_mutex_unlock(&board->lock);
 }
 
@@ -146,6 +151,23 @@ static PyObject *board_flush(PyObject *self, PyObject *arguments) {
     if (!offers) return NULL;
     Channel *channel = channel_find(&offers->channels, link);
     if (channel) channel_flush(&offers->channels, channel);
+    return finish(self, 0);
+}
+
+/* The peer's thread often runs on this very core, and has answered by the time that the write returns. Then no
+ * other thread of this engine need wake. */
+static PyObject *board_ask(PyObject *self, PyObject *arguments) {
+    Board *board = (Board *)self;
+    unsigned long long link;
+    Offers *offers = PyArg_ParseTuple(arguments, "K", &link) ? acquire(self) : NULL;
+    if (!offers) return NULL;
+    Channel *channel = channel_find(&offers->channels, link);
+    if (channel) {
+        watch_channels(board, false);
+        channel_flush(&offers->channels, channel);
+        if (channel->watched & EPOLLIN) channel_receive(&offers->channels, channel);
+        watch_channels(board, !board->is_attended);
+    }
     return finish(self, 0);
 }
 
@@ -344,6 +366,7 @@ static PyMethodDef methods[] = {
     {"serve", board_set_served, METH_VARARGS, NULL},
     {"put", board_put, METH_VARARGS, NULL},
     {"flush", board_flush, METH_VARARGS, NULL},
+    {"ask", board_ask, METH_VARARGS, NULL},
     {"catch_up", board_catch_up, METH_NOARGS, NULL},
     {"publish", board_publish, METH_VARARGS, NULL},
     {"extend", board_extend, METH_VARARGS, NULL},

@@ -4,11 +4,15 @@
 #include <signal.h>
 
 static PyObject *get_handler, *set_handler, *noter, *numbers[NSIG];
+static PyCFunction get_directly; /* It is called for every signal, and so not by the long way. */
+static PyObject *signals;
+static struct sigaction pythons; /* what Python installs, once that has been seen */
 static unsigned long main_thread;
 
 /* These are the main thread's. */
 static bool is_deferring;
 static PyObject *handlers[NSIG]; /* that have been replaced */
+static struct sigaction actions[NSIG];
 static bool has_come[NSIG];
 
 /* Another thread may fork meanwhile. Its child has the noter for good, which therefore passes signals on. */
@@ -30,15 +34,18 @@ static PyObject *note(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 /* Python also sets the kernel's handler and flags, which some library may have changed since. */
 static bool replace(int number, PyObject *handler) {
-    struct sigaction action;
-    sigaction(number, NULL, &action);
+    const struct sigaction *action = &actions[number];
     PyObject *old = PyObject_CallFunctionObjArgs(set_handler, numbers[number], handler, NULL);
-    if (old) sigaction(number, &action, NULL);
+    if (old && !(pythons.sa_handler && action->sa_handler == pythons.sa_handler && action->sa_flags == pythons.sa_flags))
+        sigaction(number, action, &pythons);
     Py_XDECREF(old);
     return old;
 }
 
-static PyObject *handler_of(int number) { return PyObject_CallFunctionObjArgs(get_handler, numbers[number], NULL); }
+static PyObject *handler_of(int number) {
+    if (get_directly) return get_directly(signals, numbers[number]);
+    return PyObject_CallFunctionObjArgs(get_handler, numbers[number], NULL);
+}
 
 /* Lists the signals whose handlers it has replaced. False if one that it had not yet replaced has raised. */
 static bool defer(int *replaced, int *count) {
@@ -50,6 +57,7 @@ static bool defer(int *replaced, int *count) {
             continue;
         }
         replaced[(*count)++] = number;
+        sigaction(number, NULL, &actions[number]);
         if (handler == noter) {
             Py_DECREF(handler);
             continue;
@@ -142,16 +150,17 @@ PyObject *uninterrupted(PyObject *Py_UNUSED(module), PyObject *arguments) {
 /* `signal` wraps these two in Python, which could itself be interrupted, and takes fifty times as long. */
 bool deferral_init(void) {
     static PyMethodDef definition = {"deferred_handler", note, METH_VARARGS, NULL};
-    PyObject *signals = PyImport_ImportModule("_signal"), *threading = PyImport_ImportModule("threading");
+    PyObject *threading = (signals = PyImport_ImportModule("_signal")) ? PyImport_ImportModule("threading") : NULL;
     PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
     PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
-    if (signals && ident && (get_handler = PyObject_GetAttrString(signals, "getsignal")) &&
+    if (ident && (get_handler = PyObject_GetAttrString(signals, "getsignal")) &&
         (set_handler = PyObject_GetAttrString(signals, "signal")) && (noter = PyCFunction_New(&definition, NULL))) {
+        if (PyCFunction_Check(get_handler) && PyCFunction_GetFlags(get_handler) == METH_O)
+            get_directly = PyCFunction_GetFunction(get_handler);
         main_thread = PyLong_AsUnsignedLong(ident);
         for (int number = 1; number < NSIG; number++) numbers[number] = PyLong_FromLong(number);
         pthread_atfork(NULL, NULL, note_fork);
     }
-    Py_XDECREF(signals);
     Py_XDECREF(threading);
     Py_XDECREF(thread);
     Py_XDECREF(ident);

@@ -215,16 +215,36 @@ bool attend_or_wait(PyObject *self, Condition *condition, double deadline) {
     return hear(poller, news) && !PyErr_CheckSignals();
 }
 
-static PyObject *poller_catch_up(PyObject *self, PyObject *unused) {
+/* A scheduler would otherwise spend a whole step on each answer. So the news that leads to a question is followed
+ * by a moment's spin for the answer, with the GIL kept. */
+static bool hear_and_follow_up(Poller *poller, News news, double seconds) {
+    double until = 0;
+    while (news) {
+        double asked_before = answer_due_at;
+        if (!hear(poller, news)) return false;
+        if (answer_due_at == asked_before || !poller->on_news || poller->attended) break;
+        if (!until) until = monotonic_seconds() + seconds;
+        double soon = answer_due_at < until ? answer_due_at : until;
+        if (soon <= monotonic_seconds()) break;
+        board_attend(poller->board, true);
+        news = wait_for_news(poller->board, soon, soon);
+        board_attend(poller->board, false);
+    }
+    return true;
+}
+
+static PyObject *poller_catch_up(PyObject *self, PyObject *spin_seconds) {
     Poller *poller = (Poller *)self;
+    double seconds = PyFloat_AsDouble(spin_seconds);
+    if (PyErr_Occurred()) return NULL;
     if (may_attend(poller)) {
         /* To take the jobs' news clears the descriptor, which may also bear a call to the attendant. */
         bool takes_jobs = poller->board->offers.workers->jobs.has_news && !poller->attended;
         News news = takes_jobs ? ANNOUNCED : poller->board->offers.channels.has_news;
-        if (!hear(poller, news)) return NULL;
+        if (!hear_and_follow_up(poller, news, seconds)) return NULL;
     }
     bool can_wait = PyThread_get_thread_ident() != poller->thread && !(poller->mutex && mutex_is_held_here(poller->mutex));
-    return can_wait ? poller_lend_gil(self, unused) : Py_NewRef(Py_None);
+    return can_wait ? poller_lend_gil(self, NULL) : Py_NewRef(Py_None);
 }
 
 static PyObject *poller_listen(PyObject *self, PyObject *arguments) {
@@ -302,7 +322,7 @@ static PyMethodDef poller_methods[] = {
     {"leave", poller_leave, METH_NOARGS, NULL},
     {"post", poller_post, METH_VARARGS, NULL},
     {"join", poller_join, METH_NOARGS, NULL},
-    {"catch_up", poller_catch_up, METH_NOARGS, NULL},
+    {"catch_up", poller_catch_up, METH_O, NULL},
     {"listen", poller_listen, METH_VARARGS, NULL},
     {"ignore", poller_ignore, METH_NOARGS, NULL},
     {"close", poller_close, METH_NOARGS, NULL},

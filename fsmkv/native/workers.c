@@ -77,11 +77,12 @@ static PyObject *workers_copy(PyObject *self, PyObject *arguments) {
 
 PyObject *copy_at_once(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *sources, *targets;
-    if (!PyArg_ParseTuple(arguments, "OO", &sources, &targets)) return NULL;
+    unsigned long long most = UINT64_MAX;
+    if (!PyArg_ParseTuple(arguments, "OO|K", &sources, &targets, &most)) return NULL;
     Job *job = new_job(0, sources, targets, NULL);
     if (!job) return NULL;
     bool is_remote = job->source.plans[0].layers->pid;
-    bool is_copied = !is_remote && copy_here(job, 0, job->bytes);
+    bool is_copied = !is_remote && job->bytes <= most && copy_here(job, 0, job->bytes);
     free_job(job);
     return is_remote ? raise_value("a source is in the wrong process") : PyBool_FromLong(is_copied);
 }

@@ -49,6 +49,7 @@ class Cache:
         self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
         first = memory.views[0]
         self._geometry = Geometry(service.new_number(), layout, len(first), physical_order(first))
+        self._alone = {writes: CacheArgument([self], writes, is_list=False) for writes in (False, True)}
         service.add_cache(self, self._geometry.id, memory, self._footprint)
 
     @property
@@ -97,53 +98,52 @@ class Cache:
         return f"<fsmkv.Cache of {self.blocks:,} blocks, {self.layout.block_bytes:,} bytes each>"
 
 
+def cache_argument(service: Service, name: str, value: Any, *, writes: bool) -> "CacheArgument":
+    is_list = isinstance(value, (list, tuple))
+    if is_list and not 1 <= len(value) <= MAX_CACHES_AN_OPERATION:
+        raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(value):,}")
+    for cache in value if is_list else (value,):
+        if not isinstance(cache, Cache):
+            raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
+        if cache._service is not service:
+            raise Error(f"{name} belongs to another engine")
+        if not cache._views:
+            raise Error(f"{name} is closed")
+        if cache._owners:
+            if writes and cache._unwritable:
+                raise Error(f"{name} cannot receive: {cache._unwritable}")
+            cache._owners.require_unmoved(name)
+    return CacheArgument(value, writes, is_list=True) if is_list else cache._alone[writes]
+
+
 class CacheArgument:
     """The `cache` of a call. When it is a list, the arguments that go with it are lists too."""
 
-    __slots__ = ("_footprints", "_is_list", "_to_write", "geometries", "owners")
+    __slots__ = ("_footprints", "_is_list", "_writes", "geometries", "owners")
 
-    def __init__(self, service: Service, name: str, value: Any, *, to_write: bool) -> None:
-        self._is_list, self._to_write = isinstance(value, (list, tuple)), to_write
-        caches = value if self._is_list else [value]
-        if not 1 <= len(caches) <= MAX_CACHES_AN_OPERATION:
-            raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(caches):,}")
-        self.geometries: list[Geometry] = []
-        self.owners: list[Owners] = []  # of those that are registered
-        self._footprints: list[Footprint] = []
-        for cache in caches:
-            if not isinstance(cache, Cache):
-                raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
-            if cache._service is not service:
-                raise Error(f"{name} belongs to another engine")
-            if not cache._views:
-                raise Error(f"{name} is closed")
-            if to_write and cache._unwritable:
-                raise Error(f"{name} cannot receive: {cache._unwritable}")
-            if cache._owners:
-                cache._owners.require_unmoved(name)
-                self.owners.append(cache._owners)
-            self.geometries.append(cache._geometry)
-            self._footprints.append(cache._footprint)
+    def __init__(self, caches: Sequence[Cache], writes: bool, *, is_list: bool) -> None:
+        """It keeps none of them alive."""
+        self._is_list, self._writes = is_list, writes
+        self.geometries = [cache._geometry for cache in caches]
+        self.owners = [cache._owners for cache in caches if cache._owners]
+        self._footprints = [cache._footprint for cache in caches]
 
     def extents(
-        self, blocks: Any, start: Any, end: Any, *, final: bool, name: str = "blocks", distinct: bool = True
+        self, blocks: Any, start: Any, end: Any, final: bool, name: str = "blocks", *, distinct: bool = True
     ) -> tuple[Extent, ...]:
-        starts, ends = (
-            (self._each("start", start), self._each("end", end)) if self._is_list else ([start], [end])
-        )
-        extents = []
-        listed: dict[int, bytes] = {}  # A cache may come more than once.
-        for cache, packed, first, last in zip(
-            self.geometries, self._blocks(name, blocks), starts, ends, strict=True
-        ):
+        if not self._is_list:
+            (cache,) = self.geometries
+            packed = pack_blocks(name, blocks, cache.blocks)
             if distinct:
-                listed[cache.id] = listed.get(cache.id, b"") + packed
-                require_distinct(name, listed[cache.id])
-            first, last = whole("start", first, 0, MAX_TOKEN), _token("end", last)
-            if last is not None and last < first:
-                raise Error(f"end={last} is before start={first}")
-            extents.append(Extent(cache, packed, first, last, final))
-        return tuple(extents)
+                require_distinct(name, packed)
+            return (_extent(cache, packed, start, end, final),)
+        each = self.geometries, self._blocks(name, blocks), self._each("start", start), self._each("end", end)
+        extents = tuple(map(_extent, *each, itertools.repeat(final)))
+        listed: dict[int, bytes] = {}  # A cache may come more than once.
+        for extent in extents if distinct else ():
+            listed[extent.cache.id] = listed.get(extent.cache.id, b"") + extent.blocks
+            require_distinct(name, listed[extent.cache.id])
+        return extents
 
     def progress(self, blocks: Any, start: Any, layers: Any, end: Any) -> tuple[Progress, ...]:
         if self._is_list and isinstance(blocks, list | tuple) and not blocks:
@@ -160,7 +160,7 @@ class CacheArgument:
         )
 
     def reaches(self, extents: Sequence[Extent]) -> list[Reach]:
-        return list(map(Reach, self._footprints, extents, itertools.repeat(self._to_write)))
+        return list(map(Reach, self._footprints, extents, itertools.repeat(self._writes)))
 
     def _blocks(self, name: str, blocks: Any) -> list[bytes]:
         if not self._is_list:
@@ -191,13 +191,21 @@ class CacheArgument:
         return listed
 
 
+def _extent(cache: Geometry, blocks: bytes, start: Any, end: Any, final: bool) -> Extent:
+    start = whole("start", start, 0, MAX_TOKEN)
+    if end is not None and (end := whole("end", end, 0, MAX_TOKEN)) < start:
+        raise Error(f"end={end} is before start={start}")
+    return Extent(cache, blocks, start, end, final)
+
+
 def _token(name: str, value: Any) -> int | None:
     return None if value is None else whole(name, value, 0, MAX_TOKEN)
 
 
 def require_covered(sources: Sequence[Extent]) -> None:
     for source in sources:
-        source.require_room_for(source.stop)
+        if source.end is not None:
+            source.require_room_for(source.end)
 
 
 def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:

@@ -49,10 +49,11 @@ from fsmkv.transports.memory import Memory, Order, allocate
 # cores, and the threads that copy give way to it.
 _QUESTIONS = {Want, Fetch, Confirm}
 SPIN_SECONDS = 0.0005
+POLL_SPIN_SECONDS = 0.0002  # in a poll that was not to wait, and would otherwise be empty
 GIVE_WAY_SECONDS = 0.003
 LARGE_JOB_BYTES = 1 << 20
 
-PATIENCE_SECONDS = 0.001  # for which news of readers may wait, unless a caller is waiting for an outcome
+PATIENCE_SECONDS = 0.004  # for which news of readers may wait, unless a caller is waiting for an outcome
 LAST_DIAL_SECONDS = 0.5
 
 log = logging.getLogger("fsmkv.runtime")
@@ -155,13 +156,13 @@ class Driver(Service):
     def catch_up(self) -> None:
         """A caller that polls without a pause would keep the GIL from the progress thread, 5 ms a time."""
         if self.phase is not Phase.FORKED:
-            self._poller.catch_up()
+            self._poller.catch_up(0.0)
 
     def time_to_wait(self, timeout: float | None, is_over: Callable[[], object]) -> float:
         if self.phase is Phase.FORKED:
             self.require_own_process()
-        if timeout == 0 or is_over():
-            self._poller.catch_up()
+        if (has_enough := is_over()) or timeout == 0:
+            self._poller.catch_up(0.0 if has_enough else POLL_SPIN_SECONDS)
         return MAX_SECONDS if timeout is None else timeout
 
     def progress_of(self, job: int) -> int:
@@ -467,9 +468,11 @@ class Driver(Service):
     def _flush(self) -> None:
         while self._unflushed:
             link, last = self._unflushed.popitem()
-            self._board.flush(link)
             if type(last) in _QUESTIONS and not (type(last) is Fetch and last.tag in self._large_jobs):
                 self._poller.expect(0.0 if self._large_jobs else SPIN_SECONDS, GIVE_WAY_SECONDS)
+                self._board.ask(link)
+            else:
+                self._board.flush(link)
 
     def _disconnect(self, disconnect: effects.Disconnect) -> None:
         self._flush()

@@ -18,7 +18,14 @@ from fsmkv.handlers.routes import without_incarnation
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import arguments, negotiation
-from fsmkv.runtime.cache import Cache, CacheArgument, as_memory, require_apart, require_covered
+from fsmkv.runtime.cache import (
+    Cache,
+    CacheArgument,
+    as_memory,
+    cache_argument,
+    require_apart,
+    require_covered,
+)
 from fsmkv.runtime.completions import Completion
 from fsmkv.runtime.driver import Driver, Options
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
@@ -168,8 +175,8 @@ class Transfers:
         Both ranges are the engine's until the outcome, though the caller may read the source.
         """
         fence = NO_FENCE if after is None else self._service.new_fence(after)
-        origin = CacheArgument(self._service, "cache", cache, to_write=False)
-        goal = CacheArgument(self._service, "to_cache", to_cache, to_write=True)
+        origin = cache_argument(self._service, "cache", cache, writes=False)
+        goal = cache_argument(self._service, "to_cache", to_cache, writes=True)
         sources = origin.extents(blocks, start, end, final=True, distinct=False)
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
         require_covered(sources)
@@ -210,8 +217,8 @@ class Transfers:
         terms: arguments.Terms,
     ) -> Operation:
         fence = NO_FENCE if after is None else self._service.new_fence(after)
-        caches = CacheArgument(self._service, "cache", cache, to_write=False)
-        extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
+        caches = cache_argument(self._service, "cache", cache, writes=False)
+        extents = caches.extents(blocks, start, end, ready is True or arguments.flag("ready", ready))
         if ready:
             require_covered(extents)
         number, key = self._service.new_number(), arguments.key(key)
@@ -246,10 +253,11 @@ class Transfers:
         timeout: float | None,
     ) -> Operation:
         fence = NO_FENCE if after is None else self._service.new_fence(after)
-        caches = CacheArgument(self._service, "cache", cache, to_write=True)
-        extents = caches.extents(blocks, start, end, final=arguments.flag("ready", ready))
+        caches = cache_argument(self._service, "cache", cache, writes=True)
+        extents = caches.extents(blocks, start, end, ready is True or arguments.flag("ready", ready))
         number, key = self._service.new_number(), arguments.key(key)
-        timeout, wait = arguments.optional_deadline("timeout", timeout), arguments.flag("wait", wait)
+        timeout = None if timeout is None else arguments.deadline("timeout", timeout)
+        wait = wait is True or arguments.flag("wait", wait)
         call = events.PullCalled(number, key, extents, sources, timeout, fence.number, self._group, wait)
         completion = Completion(
             number, "pull" if sources else "expect", key, self._group, caches.reaches(extents)

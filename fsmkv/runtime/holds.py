@@ -7,13 +7,10 @@ entry for each block, however many operations are open.
 import struct
 import weakref
 from bisect import bisect_left, bisect_right, insort
-from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import compress, repeat
-from operator import add, sub
-from typing import Any, NamedTuple
 
 import attrs
+from msgspec import Struct
 
 from fsmkv.entities.events import ReadyCalled
 from fsmkv.errors import Error
@@ -32,26 +29,21 @@ class Hold:
 
     __slots__ = ("memory", "owner", "parts", "whole", "writes")
 
-    def __init__(
-        self, owner: Owner, memory: Footprint, extent: Extent, start: int, end: int, *, writes: bool
-    ) -> None:
-        self.owner, self.memory, self.writes = owner, memory, writes
+    def __init__(self, owner: Owner, reach: "Reach", start: int, end: int) -> None:
+        extent, self.owner, self.memory, self.writes = reach.extent, owner, reach.memory, reach.writes
         size = extent.cache.layout.block_tokens
-        first, last = start // size, (end - 1) // size
+        (first, head), (last, tail) = divmod(start, size), divmod(end, size)
         place = (first - extent.start // size) * BLOCK_ID_BYTES
-        blocks = struct.unpack_from(f"<{last - first + 1}I", extent.blocks, place)
-        head, tail = start - first * size, end - last * size
-        self.parts: list[Part] = []
-        if first == last and tail - head < size:
-            self.parts.append((blocks[0], head, tail))
-        else:
-            self.parts += [(blocks[0], head, size)] if head else []
-            self.parts += [(blocks[-1], 0, tail)] if tail < size else []
-        whole = blocks[bool(head) : len(blocks) - (tail < size)]
-        self.whole = whole if writes else tuple(set(whole))  # a copy may read a block twice
+        self.whole = blocks = struct.unpack_from(f"<{last - first + bool(tail)}I", extent.blocks, place)
+        self.parts: Sequence[Part] = ()
+        if first == last:
+            self.whole, self.parts = (), [(blocks[0], head, tail)]
+        elif head or tail:
+            self.whole = blocks[bool(head) : last - first]
+            self.parts = [(blocks[0], head, size)] * bool(head) + [(blocks[-1], 0, tail)] * bool(tail)
 
 
-class Reach(NamedTuple):
+class Reach(Struct, frozen=True):
     """An operation's range in one cache: all that it may write, or what it has declared for reading."""
 
     memory: Footprint
@@ -68,8 +60,8 @@ class Reach(NamedTuple):
         return self.extent.start == earlier.extent.start and self.end >= earlier.end
 
     def holds(self, owner: Owner, beyond: int = 0) -> list[Hold]:
-        start, end = max(self.extent.start, beyond), self.end
-        return [Hold(owner, self.memory, self.extent, start, end, writes=self.writes)] if start < end else []
+        start, end = beyond or self.extent.start, self.end
+        return [Hold(owner, self, start, end)] if start < end else []
 
 
 def _after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]:
@@ -92,7 +84,7 @@ def _added_blocks(reservation: "Reservation", call: ReadyCalled) -> list[tuple[s
             gained[reach.extent.cache.id] = gained.get(reach.extent.cache.id, b"") + progress.blocks
     if gained and reservation.listed is None:
         reservation.listed = {}
-        for _, extent, _ in reservation.reaches:
+        for extent in (reach.extent for reach in reservation.reaches):
             reservation.listed.setdefault(extent.cache.id, set()).update(block_ids(extent.blocks))
     changes = []
     for cache, listed in (reservation.listed or {}).items():
@@ -127,12 +119,10 @@ class Reservations:
         self._caches.add(memory)
 
     def add(self, reservation: Reservation) -> None:
-        holds = []
         for reach in reservation.reaches:
-            holds += reach.holds(reservation.owner)
-        if conflict := self._take(holds, check=True):
+            reservation.holds += reach.holds(reservation.owner)
+        if conflict := self._take(reservation.holds, check=True):
             raise Error(conflict)
-        reservation.holds = holds
 
     def extend(self, reservation: Reservation, call: ReadyCalled) -> None:
         owner, before = reservation.owner, reservation.reaches
@@ -214,7 +204,7 @@ class _Users:
 
 
 class _Blocks:
-    """Those of one memory that are in use. Whole blocks are handled in bulk, with no loop in Python."""
+    """Those of one memory that are in use."""
 
     def __init__(self) -> None:
         self.holds: dict[Hold, None] = {}
@@ -223,15 +213,11 @@ class _Blocks:
         self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
 
     def conflict_with(self, hold: Hold) -> str | None:
-        tables: tuple[dict[int, Any], ...] = (
-            self._written,
-            self._in_parts,
-            self._readers if hold.writes else {},
-        )
-        used: set[int] = set()
-        for table in filter(None, tables):
-            used |= table.keys() & hold.whole
-        for block, start, end in (*hold.parts, *zip(used, repeat(0), repeat(MAX_AXIS))):
+        parts = hold.parts
+        for table in self._written, self._in_parts, hold.writes and self._readers:
+            if table and not table.keys().isdisjoint(hold.whole):
+                parts = [*parts, *((block, 0, MAX_AXIS) for block in table.keys() & hold.whole)]
+        for block, start, end in parts:
             if rival := self.user_of(block, start, end, writers_only=not hold.writes):
                 return _conflict(hold, block, rival, block)
         return None
@@ -248,10 +234,10 @@ class _Blocks:
 
     def add(self, hold: Hold) -> None:
         if hold.writes:
-            self._written.update(zip(hold.whole, repeat(hold)))
+            self._written |= dict.fromkeys(hold.whole, hold)
         else:
-            counts = map(self._readers.get, hold.whole, repeat(0))
-            self._readers.update(zip(hold.whole, map(add, counts, repeat(1)), strict=True))
+            for block in hold.whole:
+                self._readers[block] = self._readers.get(block, 0) + 1
         self.holds[hold] = None
         for block, start, end in hold.parts:
             if block not in self._in_parts:
@@ -260,21 +246,18 @@ class _Blocks:
 
     def remove(self, hold: Hold) -> None:
         del self.holds[hold]
-        blocks = hold.whole
         if hold.writes:
-            _exhaust(map(self._written.pop, blocks, repeat(None)))
+            for block in hold.whole:
+                self._written.pop(block, None)
         else:
-            others = list(map(sub, map(self._readers.pop, blocks), repeat(1)))
-            self._readers.update(compress(zip(blocks, others, strict=True), others))
+            for block in hold.whole:
+                if others := self._readers.pop(block) - 1:
+                    self._readers[block] = others
         for block, start, end in hold.parts:
             if users := self._in_parts.get(block):
                 users[hold.writes].remove(hold, start, end)
                 if not (users[0].parts or users[1].parts):
                     del self._in_parts[block]
-
-
-def _exhaust(steps: Iterable[object]) -> None:
-    deque(steps, maxlen=0)
 
 
 def _conflict(hold: Hold, block: int, rival: Hold, rivals_block: int | None) -> str:

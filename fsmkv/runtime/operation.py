@@ -71,7 +71,8 @@ class Operation:
 
     def cancel(self) -> None:
         """Ask for an early end. The blocks are still the engine's until the outcome, which may be OK."""
-        self._service.tell(CancelCalled(self._completion.number))
+        if self._completion.cell.outcome is None:
+            self._service.tell(CancelCalled(self._completion.number))
 
     def withdraw(self) -> None:
         """End a pull `CANCELLED`, and leave its offer open for another receiver, with a fresh lease.

@@ -13,7 +13,7 @@ from fsmkv.entities.outcome import Kind, Outcome, Status
 MAX_PEERS_IN_STATISTICS = 1024
 BUCKETS_A_DOUBLING = 16  # so a percentile is within 2.2% of the truth
 SHORTEST_SECONDS = 1e-7
-OUTCOMES_A_BATCH = 32
+OUTCOMES_A_BATCH = 128
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf)
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -27,24 +27,27 @@ _row = operator.attrgetter("kind", "status", "waiting", "copying", "confirming",
 _kind_and_status = operator.itemgetter(0, 1)
 
 Row = tuple[Any, ...]
-Spans = dict[str, Sequence[float]]  # the times that several outcomes took, by span
+Spans = dict[str, Sequence[float]]  # the times that several outcomes took, sorted, by span
 
 
 class Histogram:
     def __init__(self) -> None:
-        self._buckets: Counter[int] = Counter()
+        self._buckets: dict[int, int] = {}
         self._count = 0
         self._total = self._most = 0.0
         self._least = math.inf
 
     def extend(self, times: Sequence[float]) -> None:
-        self._buckets.update(
-            [math.floor(math.log2(max(time, SHORTEST_SECONDS)) * BUCKETS_A_DOUBLING) for time in times]
-        )
+        """They are sorted, so the work grows with the buckets that they fill and not with their number."""
+        counted = 0
+        while counted < len(times):
+            bucket = math.floor(math.log2(max(times[counted], SHORTEST_SECONDS)) * BUCKETS_A_DOUBLING)
+            past = bisect.bisect_left(times, math.exp2((bucket + 1) / BUCKETS_A_DOUBLING), counted + 1)
+            self._buckets[bucket] = self._buckets.get(bucket, 0) + past - counted
+            counted = past
         self._count += len(times)
         self._total += sum(times)
-        self._least = min(self._least, *times)
-        self._most = max(self._most, *times)
+        self._least, self._most = min(self._least, times[0]), max(self._most, times[-1])
 
     def summary(self) -> dict[str, float]:
         least = self._least if self._count else 0.0
@@ -64,17 +67,17 @@ class FixedHistogram:
     """Coarse, but its `BOUNDS` are the same in every engine, so a monitoring system can add them up."""
 
     def __init__(self) -> None:
-        self._counts = [0] * len(BOUNDS)
+        self._at_most = dict.fromkeys(BOUNDS, 0)
         self._total = 0.0
 
     def extend(self, times: Sequence[float]) -> None:
-        for time in times:
-            self._counts[bisect.bisect_left(BOUNDS, time)] += 1
+        for bound in BOUNDS:
+            self._at_most[bound] += bisect.bisect_right(times, bound)
         self._total += sum(times)
 
     def summary(self) -> dict[str, Any]:
-        at_most = zip(map("{:g}".format, BOUNDS), itertools.accumulate(self._counts), strict=True)
-        return {"at_most": dict(at_most), "total": self._total}
+        at_most = {f"{bound:g}": count for bound, count in self._at_most.items()}
+        return {"at_most": at_most, "total": self._total}
 
 
 class Counts:
@@ -108,8 +111,8 @@ class Counts:
             _, _, *phases, nbytes = zip(*alike, strict=True)
             spans: Spans = {}
             if status is Status.OK and (direction := _DIRECTIONS.get(kind)):
-                seconds = list(map(sum, zip(*phases, strict=True)))
-                spans = dict(zip(_SPANS[direction], (seconds, *phases), strict=False))
+                seconds = map(operator.add, map(operator.add, phases[0], phases[1]), phases[2])
+                spans = dict(zip(_SPANS[direction], map(sorted, (seconds, *phases)), strict=False))
             self._count(kind, status, nbytes, spans)
 
     def _count(self, kind: Kind, status: Status, nbytes: Sequence[int], spans: Spans) -> None:

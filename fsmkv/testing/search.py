@@ -58,7 +58,7 @@ _TOKENS = ("token 0", "token 1")
 _UNWRITTEN, _REUSED, _PADDING = "unwritten bytes", "another request's bytes", "padding"
 
 # No decision depends on these fields of a record: they are an outcome's timings, and an index of the timers.
-_INCIDENTAL = ("began_at", "phase_began_at", "copying", "confirming", "_heap")
+_INCIDENTAL = ("began_at", "phase_began_at", "copying", "confirming", "_heap", "soonest")
 
 Frame = tuple[int, int, str]  # tag, offset and contents
 

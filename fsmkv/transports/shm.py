@@ -26,7 +26,7 @@ from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native import linux
-from fsmkv.native.plans import bind
+from fsmkv.native.plans import bind, native_plan
 from fsmkv.transports import descriptors, unix
 from fsmkv.transports.base import Connection, Negotiation, Transport, UnreachableError, copy_engine_of
 from fsmkv.transports.copy_engine import CopyEngine
@@ -216,16 +216,12 @@ class ShmConnection(StreamConnection):
         return super().read(job, sources, targets)
 
     def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
-        memory = self._copy_engine.memory
-        if (
-            len(sources) > 1
-            or sources[0].cache not in self._mapped
-            or targets[0].cache not in memory.host_layers
-        ):
+        source, target = sources[0], targets[0]
+        ours = self._copy_engine.memory.host_layers.get(target.cache)
+        if len(sources) > 1 or source.cache not in self._mapped or ours is None:
             return False
-        if memory.nbytes(targets[0]) > AT_ONCE_BYTES:
-            return False
-        return native.copy_at_once(bind(self._host_layers, sources), memory.bind(targets))
+        theirs = self._host_layers[source.cache]
+        return native.copy_at_once([native_plan(theirs, source)], [native_plan(ours, target)], AT_ONCE_BYTES)
 
     def close(self) -> None:
         super().close()

@@ -155,7 +155,7 @@ def test_statistics_are_plain_data_by_status_phase_and_link(prefill, decode):
 
 
 def test_percentiles_are_close_in_little_memory():
-    times, histogram = np.random.default_rng(0).lognormal(-6, 2, 50_000), Histogram()
+    times, histogram = np.sort(np.random.default_rng(0).lognormal(-6, 2, 50_000)), Histogram()
     for batch in np.split(times, 500):
         histogram.extend(batch.tolist())
     summary = histogram.summary()

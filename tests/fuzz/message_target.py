@@ -6,7 +6,6 @@ that it came on. It may not raise, reach memory that was not listed, or cost any
 
 import contextlib
 
-import attrs
 import msgspec
 import numpy as np
 from choices import Choices
@@ -122,7 +121,7 @@ class Pair:
         changed = self.choices.pick(
             ({}, {"blocks": 1}, {"blocks": 1 << 30}, {"layout": CACHES[side][0].layout})
         )
-        self._hear_maybe_spoiled(side, messages.Describe(attrs.evolve(cache, **changed)))
+        self._hear_maybe_spoiled(side, messages.Describe(msgspec.structs.replace(cache, **changed)))
 
     def babble(self, side):
         self._hear(side, self.choices.blob())

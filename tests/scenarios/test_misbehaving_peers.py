@@ -41,7 +41,7 @@ def fetched(**changes):
 
 def described(**changes):
     """Past the constructor's checks, as another implementation might."""
-    return ["Describe", attrs.asdict(CACHE) | {"layout": attrs.asdict(LAYOUT) | changes}]
+    return ["Describe", msgspec.structs.asdict(CACHE) | {"layout": attrs.asdict(LAYOUT) | changes}]
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_a_message_that_is_malformed_or_over_a_limit_costs_its_sender_the_link(b
         "a layer beyond the model": framed(described(own_layers=[0, 1, 2, 9])),
         "blocks of no tokens": framed(described(block_tokens=0)),
         "an unknown dtype": framed(described(dtype="object")),
-        "an axis twice": framed(m.Describe(attrs.evolve(CACHE, axes=(0, 0, 1, 2)))),
+        "an axis twice": framed(m.Describe(msgspec.structs.replace(CACHE, axes=(0, 0, 1, 2)))),
         "a failure that is OK": framed(m.Reject("bystander", Status.OK, "")),
     }
     for case, data in cases.items():
@@ -137,7 +137,9 @@ def test_a_message_out_of_turn_costs_its_sender_the_link(busy, scripted_peer):
         "a confirmation before any grant": [m.Want(1, "a", 0, 1), m.Confirm(1, 0)],
         "one cache described twice": [m.Describe(CACHE), m.Describe(CACHE)],
         "an unknown cache forgotten": [m.Forget(5)],
-        "too many caches": [m.Describe(attrs.evolve(CACHE, id=n)) for n in range(limits.MAX_OPEN_CACHES + 1)],
+        "too many caches": [
+            m.Describe(msgspec.structs.replace(CACHE, id=n)) for n in range(limits.MAX_OPEN_CACHES + 1)
+        ],
     }
     for case, said in cases.items():
         peer = scripted_peer(busy.prefill)
