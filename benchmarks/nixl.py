@@ -43,7 +43,7 @@ Submitted = tuple[Any, str]  # A request, and the state that it was last seen in
 class Agent:
     """One side's agent, and the pool that it has registered."""
 
-    def __init__(self, workload: Workload, *, is_source: bool) -> None:
+    def __init__(self, workload: Workload, *, is_source: bool, has_thread: bool = False) -> None:
         self._workload = workload
         self._ours, self._theirs = (workload.source, workload) if is_source else (workload, workload.source)
         self.memory: mmap.mmap = private_memory(workload)
@@ -52,7 +52,7 @@ class Agent:
 
         nixl = load("nixl_cu12", advice="try installing it again")
         # Polling from the caller beats the progress thread, which competes with it for a core.
-        settings = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
+        settings = nixl.nixl_agent_config(enable_prog_thread=has_thread, backends=[])
         self._agent = nixl.nixl_agent("prefill" if is_source else "decode", settings)
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
         self._agent.register_memory([(address, workload.pool_bytes, _DEVICE, "")], _HOST_MEMORY)
@@ -121,6 +121,13 @@ class DirectSender(Agent, Sender):
         for key in self.listen_until(decode):
             transfer = self._offered[key]
             self.finish(self.submit("WRITE", transfer.source, transfer.destination, then_tell=key))
+
+
+class ThreadedSender(Agent, Sender):
+    """With NIXL's progress thread, without which a source whose Python is busy would not answer."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload, is_source=True, has_thread=True)
 
 
 class DirectReceiver(Agent, Receiver):

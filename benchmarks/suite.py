@@ -19,7 +19,7 @@ from fsmkv.cli.bench.contenders import (
     engine_contender,
 )
 from fsmkv.cli.bench.runner import Measurement, Suite, speed_trials
-from fsmkv.cli.bench.scheduler import FlightTrial
+from fsmkv.cli.bench.scheduler import FlightTrial, ServerTrial
 from fsmkv.cli.bench.trials import SpeedTrial, Trial
 from fsmkv.cli.bench.workloads import KIB, SWEEP, A, B, C, D
 
@@ -138,6 +138,11 @@ IPERF = [
 ]
 
 
+def _with_its_thread(rival: CacheContender) -> CacheContender:
+    reader = partial(nixl.DirectReceiver, asks_for_writes=False)
+    return attrs.evolve(rival, sender=nixl.ThreadedSender, receiver=reader)
+
+
 def _on_d(rival: CacheContender) -> SpeedTrial:
     takes_seconds = rival in (_NIXL_TCP, _MOONCAKE_TCP)
     return SpeedTrial(rival, attrs.evolve(D, transfers_per_round=1) if takes_seconds else D)
@@ -149,6 +154,7 @@ _RIVALS_TRIALS: dict[str, list[Trial[Any]]] = {
     **{name: speed_trials(each, _IN_C) for name, each in SWEEP.items()},
     "calls": [nixl.SubmitTrial(NIXL_SHM)],
     "flight": [FlightTrial(NIXL_SHM), FlightTrial(_NIXL_TCP)],
+    "server": [ServerTrial(_with_its_thread(each)) for each in (NIXL_SHM, _NIXL_TCP)],
 }
 SUITE = Suite(
     {

@@ -56,7 +56,7 @@ def pack_blocks(name: str, blocks: Any, pool_size: int, earlier: int = 0) -> byt
 
     The limit on its length includes the `earlier` blocks of the same call.
     """
-    if type(blocks) is list and len(blocks) <= _SHORT_LIST and earlier + len(blocks) <= MAX_LISTED_BLOCKS:
+    if type(blocks) is list and earlier + len(blocks) <= MAX_LISTED_BLOCKS:
         for block in blocks:
             if type(block) is not int or not 0 <= block < pool_size:
                 break
@@ -104,6 +104,14 @@ def unpack_blocks(packed: bytes) -> NDArray[np.uint32]:
 
 def block_ids(packed: bytes) -> tuple[int, ...]:
     return struct.unpack(f"<{len(packed) // BLOCK_ID_BYTES}I", packed)
+
+
+def block_at(packed: bytes, place: int) -> int:
+    return int.from_bytes(packed[place * BLOCK_ID_BYTES : (place + 1) * BLOCK_ID_BYTES], "little")
+
+
+def one_block(block: int) -> bytes:
+    return block.to_bytes(BLOCK_ID_BYTES, "little")
 
 
 def highest_block(packed: bytes) -> int:

@@ -2,6 +2,7 @@
 
 from fsmkv.native._native import (
     RING_BYTES,
+    BlockCounts,
     Board,
     CudaEventWaiter,
     HeartbeatMonitor,
@@ -29,6 +30,7 @@ from fsmkv.native._native import (
 
 __all__ = [
     "RING_BYTES",
+    "BlockCounts",
     "Board",
     "CudaEventWaiter",
     "HeartbeatMonitor",

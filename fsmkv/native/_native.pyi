@@ -46,6 +46,15 @@ def uninterrupted(function: Callable[..., _Result], /, *arguments: object) -> _R
     """Make the call. Signals that come meanwhile are handled after it, and their exceptions raised then."""
 
 @final
+class BlockCounts:
+    """A number for each block, which is 0 at first. Blocks are given as packed ids."""
+
+    def add(self, blocks: bytes, amount: int, /) -> None:
+        """A negative amount must undo an earlier call."""
+    def among(self, blocks: bytes, /) -> list[int]:
+        """Those whose number is not 0."""
+    def __getitem__(self, block: int, /) -> int: ...
+
 class Mutex:
     """A lock that is held for the length of one uninterrupted call, and that no exception can leak."""
 

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 extern PyType_Spec waiter_spec, heartbeat_sender_spec, heartbeat_monitor_spec, mapping_spec, signal_writer_spec;
-extern PyType_Spec board_spec, mutex_spec, outcome_cell_spec, outcome_queue_spec;
+extern PyType_Spec block_counts_spec, board_spec, mutex_spec, outcome_cell_spec, outcome_queue_spec;
 extern PyType_Spec poller_spec, layers_spec, words_spec, workers_spec;
 extern PyTypeObject *board_type, *layers_type, *mutex_type, *outcome_cell_type, *poller_type, *words_type, *workers_type;
 

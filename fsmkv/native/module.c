@@ -46,6 +46,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                     (layers_type = add_type(module, &layers_spec)) && add_type(module, &mapping_spec) &&
                     add_type(module, &waiter_spec) && add_type(module, &signal_writer_spec) &&
                     (poller_type = add_type(module, &poller_spec)) && (mutex_type = add_type(module, &mutex_spec)) &&
+                    add_type(module, &block_counts_spec) &&
                     (outcome_cell_type = add_type(module, &outcome_cell_spec)) &&
                     add_type(module, &outcome_queue_spec) &&
                     add_type(module, &heartbeat_sender_spec) && add_type(module, &heartbeat_monitor_spec) &&

@@ -1,10 +1,9 @@
 """What the open operations have reserved, so that a call that would clash with one can raise at once.
 
-No operation may write tokens of a block that another reads or writes. Taking and releasing cost a dictionary
-entry for each block, however many operations are open.
+No operation may write tokens of a block that another reads or writes. Taking and releasing cost a few
+nanoseconds for each block, however many operations are open.
 """
 
-import struct
 import weakref
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
@@ -18,7 +17,8 @@ from fsmkv.handlers import extents
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import MAX_AXIS
-from fsmkv.layout.numbers import BLOCK_ID_BYTES, block_ids, require_distinct
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, block_at, block_ids, one_block, require_distinct
+from fsmkv.native import BlockCounts
 
 Owner = tuple[str, str]  # an operation's kind and key
 Part = tuple[int, int, int]  # a block, and the offsets in it of a first token and of one past the last
@@ -32,15 +32,14 @@ class Hold:
     def __init__(self, owner: Owner, reach: "Reach", start: int, end: int) -> None:
         extent, self.owner, self.memory, self.writes = reach.extent, owner, reach.memory, reach.writes
         size = extent.cache.layout.block_tokens
-        (first, head), (last, tail) = divmod(start, size), divmod(end, size)
-        place = (first - extent.start // size) * BLOCK_ID_BYTES
-        self.whole = blocks = struct.unpack_from(f"<{last - first + bool(tail)}I", extent.blocks, place)
-        self.parts: Sequence[Part] = ()
-        if first == last:
-            self.whole, self.parts = (), [(blocks[0], head, tail)]
-        elif head or tail:
-            self.whole = blocks[bool(head) : last - first]
-            self.parts = [(blocks[0], head, size)] * bool(head) + [(blocks[-1], 0, tail)] * bool(tail)
+        origin = extent.start // size * size
+        (first, head), (last, tail) = divmod(start - origin, size), divmod(end - origin, size)
+        self.whole = bytes(extent.blocks[(first + bool(head)) * BLOCK_ID_BYTES : last * BLOCK_ID_BYTES])
+        self.parts: list[Part] = []
+        if head or first == last:
+            self.parts.append((block_at(extent.blocks, first), head, tail if first == last else size))
+        if tail and first < last:
+            self.parts.append((block_at(extent.blocks, last), 0, tail))
 
 
 class Reach(Struct, frozen=True):
@@ -166,12 +165,14 @@ class Reservations:
 
     def _conflict_beside(self, hold: Hold, neighbours: Iterable[Footprint]) -> str | None:
         """Caches that overlap in some other way clash by whole blocks."""
-        ours = [*hold.whole, *(block for block, _, _ in hold.parts)]
+        ours = [*block_ids(hold.whole), *(block for block, _, _ in hold.parts)]
         for other in neighbours:
             if blocks := self._by_memory.get(other.identity):
                 for block, theirs in hold.memory.blocks_under(ours, other):
                     if theirs is None:
-                        rival = next((each for each in blocks.holds if hold.writes or each.writes), None)
+                        rival = next(
+                            (each for each in blocks.holds.values() if hold.writes or each.writes), None
+                        )
                     else:
                         rival = blocks.user_of(theirs, 0, MAX_AXIS, writers_only=not hold.writes)
                     if rival:
@@ -207,57 +208,55 @@ class _Blocks:
     """Those of one memory that are in use."""
 
     def __init__(self) -> None:
-        self.holds: dict[Hold, None] = {}
-        self._written: dict[int, Hold] = {}
-        self._readers: dict[int, int] = {}  # how many
+        self.holds: dict[int, Hold] = {}  # by `id`
+        self._writers, self._readers = BlockCounts(), BlockCounts()  # of whole blocks: which, and how many
         self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
+        self._parted = BlockCounts()  # the same blocks
 
     def conflict_with(self, hold: Hold) -> str | None:
-        parts = hold.parts
-        for table in self._written, self._in_parts, hold.writes and self._readers:
-            if table and not table.keys().isdisjoint(hold.whole):
-                parts = [*parts, *((block, 0, MAX_AXIS) for block in table.keys() & hold.whole)]
-        for block, start, end in parts:
-            if rival := self.user_of(block, start, end, writers_only=not hold.writes):
-                return _conflict(hold, block, rival, block)
+        used = self._writers.among(hold.whole) + self._parted.among(hold.whole)
+        if hold.writes:
+            used += self._readers.among(hold.whole)
+        if used or hold.parts:
+            for block, start, end in (*hold.parts, *((block, 0, MAX_AXIS) for block in used)):
+                if rival := self.user_of(block, start, end, writers_only=not hold.writes):
+                    return _conflict(hold, block, rival, block)
         return None
 
     def user_of(self, block: int, start: int, end: int, *, writers_only: bool) -> Hold | None:
-        if block in self._written:
-            return self._written[block]
-        if block in self._readers and not writers_only:
-            return next((hold for hold in self.holds if block in hold.whole), None)
+        if writer := self._writers[block]:
+            return self.holds[writer]
+        if self._readers[block] and not writers_only:
+            return next(hold for hold in self.holds.values() if block in block_ids(hold.whole))
         for users in self._in_parts.get(block, ())[writers_only:]:
             if hold := users.overlapping(start, end):
                 return hold
         return None
 
     def add(self, hold: Hold) -> None:
-        if hold.writes:
-            self._written |= dict.fromkeys(hold.whole, hold)
-        else:
-            for block in hold.whole:
-                self._readers[block] = self._readers.get(block, 0) + 1
-        self.holds[hold] = None
+        self.holds[id(hold)] = hold
+        self._count(hold, 1)
         for block, start, end in hold.parts:
             if block not in self._in_parts:
                 self._in_parts[block] = _Users(), _Users()
+                self._parted.add(one_block(block), 1)
             self._in_parts[block][hold.writes].add(hold, start, end)
 
     def remove(self, hold: Hold) -> None:
-        del self.holds[hold]
-        if hold.writes:
-            for block in hold.whole:
-                self._written.pop(block, None)
-        else:
-            for block in hold.whole:
-                if others := self._readers.pop(block) - 1:
-                    self._readers[block] = others
+        del self.holds[id(hold)]
+        self._count(hold, -1)
         for block, start, end in hold.parts:
             if users := self._in_parts.get(block):
                 users[hold.writes].remove(hold, start, end)
                 if not (users[0].parts or users[1].parts):
                     del self._in_parts[block]
+                    self._parted.add(one_block(block), -1)
+
+    def _count(self, hold: Hold, sign: int) -> None:
+        if hold.writes:
+            self._writers.add(hold.whole, sign * id(hold))
+        else:
+            self._readers.add(hold.whole, sign)
 
 
 def _conflict(hold: Hold, block: int, rival: Hold, rivals_block: int | None) -> str:

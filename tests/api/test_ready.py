@@ -1,9 +1,11 @@
 """Transfers that run while prefill does."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
-from fsmkv import Error, Status
+from fsmkv import Error, Layout, Status
 from support import clock
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 
@@ -171,3 +173,15 @@ def test_after_the_last_call_only_a_bare_one_is_allowed_and_after_the_end_any(pr
     offer.cancel()
     assert outcome_of(offer).status is Status.CANCELLED
     offer.ready(blocks=[1])
+
+
+def test_a_ready_copies_none_of_the_blocks_that_came_before_it(make_engine):
+    engine, count = make_engine(), 1 << 16
+    cache = engine.allocate(Layout(1, 1, 1, "uint8", 1), count + 64)
+    offer, peaks = engine.offer("k", cache, range(count), ready=False), []
+    for block in range(count, count + 64):
+        tracemalloc.start()
+        offer.ready(blocks=[block], end=block + 1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert sorted(peaks)[len(peaks) // 2] < count // 4

@@ -58,6 +58,7 @@ def bench(
                  each of which is a workload too
       calls      how long offer and pull keep their caller
       flight     the rate of C with many in flight
+      server     C beside busy Python in the source, and with cold caches
       gil        A beside busy Python
       tail       C during a stream of A
       blocks     ten times the blocks

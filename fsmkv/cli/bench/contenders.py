@@ -244,7 +244,7 @@ class EngineSender(_EngineSide, Sender):
     def serve(self, decode: Connection) -> None:
         decode.poll(None)  # The engine's own threads do the serving.
         if self._keep:
-            withdraw(self._offers)
+            cancel_all(self._offers)
         else:
             require_success(offer.wait() for offer in self._offers)
         if self._trace:
@@ -325,7 +325,7 @@ def keep_busy(engine: fsmkv.Engine, count: int, in_flight: int, start: Callable[
         ended += len(outcomes)
 
 
-def withdraw(kept_offers: Iterable[fsmkv.Operation]) -> None:
+def cancel_all(kept_offers: Iterable[fsmkv.Operation]) -> None:
     for offer in kept_offers:
         offer.cancel()
         offer.wait()

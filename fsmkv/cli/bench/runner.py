@@ -118,6 +118,7 @@ SUITE = Suite(
         **{name: Measurement(speed_trials(each, _SWEPT), rounds=3) for name, each in SWEEP.items()},
         "calls": Measurement([scheduler.CallsTrial(FSMKV_SHM)]),
         "flight": _on_built_in(scheduler.FlightTrial),
+        "server": _on_built_in(scheduler.ServerTrial),
         "gil": _on_built_in(scheduler.GilTrial),
         "tail": _on_built_in(scheduler.TailTrial),
         "blocks": _on_built_in(scheduler.BlocksTrial),

@@ -20,10 +20,10 @@ from fsmkv.cli.bench.contenders import (
     EngineReceiver,
     UnavailableError,
     allocate,
+    cancel_all,
     keep_busy,
     pool_of,
     require_success,
-    withdraw,
 )
 from fsmkv.cli.bench.trials import TransferTrial, open_receiver, open_sender, serve, served, time_pull
 from fsmkv.cli.bench.workloads import (
@@ -200,6 +200,39 @@ class GilTrial(SchedulerTrial):
                 yield times
 
 
+_SERVER = attrs.evolve(C, name="server", transfers_per_round=30)
+_SWEPT_BYTES = 64 * MIB  # as by a step of a model
+
+
+@attrs.frozen
+class ServerTrial(SchedulerTrial):
+    """C as it goes inside a server: beside busy Python in the source, and with cold processor caches."""
+
+    name = "server"
+    workload: Workload = _SERVER
+
+    def prefill(self, decode: Connection) -> None:
+        with open_sender(self.contender, self.workload, decode) as sender:
+            while True:
+                situation, transfers = decode.recv()
+                sender.offer(transfers)
+                with _busy("Python") if situation == "busy source" else contextlib.nullcontext():
+                    serve(sender, decode)
+
+    def decode(self, prefill: Connection) -> Rounds:
+        rounds, scratch = self.workload.rounds(), np.zeros(_SWEPT_BYTES, np.uint8)
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
+            while True:
+                times: Times = {"idle": [], "busy source": [], "cold": []}
+                for (situation, seconds), transfers in zip(times.items(), rounds, strict=False):
+                    with served(prefill, (situation, transfers)):
+                        for transfer in transfers:
+                            if situation == "cold":
+                                scratch += 1
+                            seconds.append(time_pull(receiver, transfer))
+                yield times
+
+
 @contextlib.contextmanager
 def _busy(language: str) -> Iterator[None]:
     stop = bytearray(1)
@@ -249,7 +282,7 @@ class TailTrial(SchedulerTrial):
                     sender.engine.offer(each.key, cache, each.source.tolist(), keep=True) for each in large
                 ]
                 serve(sender, decode)
-                withdraw(kept)
+                cancel_all(kept)
 
     def decode(self, prefill: Connection) -> Rounds:
         with open_receiver(self.contender, self.workload, prefill) as receiver:
