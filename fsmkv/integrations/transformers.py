@@ -51,7 +51,7 @@ class LayerShape(msgspec.Struct, frozen=True, array_like=True):
 
 
 class _Ticket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    source: str
+    source: str  # an engine's identity
     key: str
     layers: list[LayerShape | None]  # None for one that holds nothing, such as one that shares another's
 
@@ -146,11 +146,11 @@ def offer_cache(
     device = _device_of(model)
     held = [_held_by(layer) for layer in _layers_of("cache", cache)]
     with ExitStack() as registered:
-        caches = _register(engine, _identity(model, name), held, registered)
+        caches = _register(engine, _model_name(model, name), held, registered)
         offer = engine.offer(
             key, caches, _all_blocks(caches), aux=aux, after=_event(device), keep=keep, timeout=timeout
         )
-        ticket = _Ticket(engine.address, key, [layer and layer.shape for layer in held])
+        ticket = _Ticket(engine.identity, key, [layer and layer.shape for layer in held])
         return OfferedCache(offer, registered.pop_all(), msgspec.json.encode(ticket).decode())
 
 
@@ -166,7 +166,8 @@ def pull_cache(
     """Start pulling an offered cache straight into the tensors that `model` will use.
 
     `into` is an empty cache of either kind, whichever the source's is, and is the engine's until the outcome.
-    The default is a new `DynamicCache`.
+    The default is a new `DynamicCache`. The pull ends `NOT_FOUND` at once if the offer has ended, and
+    `PEER_LOST` if another engine has taken the source's address.
     """
     device, offered = _device_of(model), _read_ticket(ticket)
     cache = DynamicCache(config=model.config) if into is None else into
@@ -181,9 +182,11 @@ def pull_cache(
         for index, shape in enumerate(offered.layers)
     ]
     with ExitStack() as registered:
-        caches = _register(engine, _identity(model, name), room, registered)
+        caches = _register(engine, _model_name(model, name), room, registered)
+        blocks, after = _all_blocks(caches), _event(device)
+        # A ticket is written after its offer is made, so an offer that is not there will never come.
         pull = engine.pull(
-            offered.source, offered.key, caches, _all_blocks(caches), after=_event(device), timeout=timeout
+            offered.source, offered.key, caches, blocks, after=after, wait=False, timeout=timeout
         )
         return PulledCache(pull, registered.pop_all(), cache, room)
 
@@ -212,7 +215,7 @@ def _all_blocks(caches: Sequence[Cache]) -> list[range]:
     return [range(cache.blocks) for cache in caches]
 
 
-def _identity(model: Any, name: str | None) -> str:
+def _model_name(model: Any, name: str | None) -> str:
     return f"{model.name_or_path if name is None else name}, {model.config.model_type}, {model.dtype}"
 
 

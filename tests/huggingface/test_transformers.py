@@ -3,6 +3,7 @@
 import functools
 import gc
 import json
+import socket
 import weakref
 
 import pytest
@@ -243,10 +244,38 @@ def test_a_stale_ticket_does_not_cut_another_cache_to_its_shape(prefill, decode)
         assert pull_cache(decode, stale.ticket, model).operation.wait().status == "INCOMPATIBLE"
 
 
-def test_rebuilding_before_the_outcome_raises_and_closing_cancels(prefill, decode, make_engine):
+@pytest.mark.parametrize("was_linked", [False, True])
+def test_a_ticket_from_before_a_restart_fails_at_once_and_spares_the_new_offer(
+    prefill, decode, make_engine, was_linked
+):
+    model = make_model()
+    if was_linked:
+        move(prefill, decode, model, prefilled(model))
+    with offer_cache(prefill, "key", model, prefilled(model)) as stale:
+        pass
+    prefill.close()
+    with offer_cache(make_engine(listen=prefill.address), "key", model, prefilled(model)) as offered:
+        for ticket, status in (stale.ticket, "PEER_LOST"), (offered.ticket, "OK"):
+            with pull_cache(decode, ticket, model, timeout=600) as pulled:
+                assert pulled.operation.wait(10).status == status
+        assert offered.operation.wait().ok
+
+
+def test_a_ticket_that_has_been_used_fails_at_once(prefill, decode):
     model = make_model()
     with offer_cache(prefill, "key", model, prefilled(model)) as offered:
-        elsewhere = offered.ticket.replace(prefill.address, make_engine().address)
+        for status in "OK", "NOT_FOUND":
+            with pull_cache(decode, offered.ticket, model, timeout=600) as pulled:
+                assert pulled.operation.wait(10).status == status
+
+
+def test_rebuilding_before_the_outcome_raises_and_closing_cancels(prefill, decode):
+    model = make_model()
+    with (
+        offer_cache(prefill, "key", model, prefilled(model)) as offered,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
+        elsewhere = offered.ticket.replace(prefill.address, f"127.0.0.1:{silent.getsockname()[1]}")
         with (
             pull_cache(decode, elsewhere, model) as pulled,
             pytest.raises(fsmkv.Error, match="has not ended"),

@@ -60,6 +60,13 @@ def test_the_metrics_say_what_the_engine_did(prefill, decode, transport):
         )
 
 
+def test_a_miss_is_counted(prefill, decode):
+    series = "fsmkv_operations_total", "NOT_FOUND", "pull"
+    assert scrape(decode)[series] == 0
+    decode.pull(prefill.address, "key", decode.allocate(LAYOUT, 1), [0], wait=False).wait()
+    assert scrape(decode)[series] == 1
+
+
 def test_a_bucket_counts_the_successes_up_to_its_bound():
     statistics = Statistics()
     for status, seconds in [("OK", 0), ("OK", 0.001), ("OK", 0.0011), ("OK", 1e6), ("TIMEOUT", 0)]:

@@ -13,6 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import fsmkv
+from fsmkv.integrations.vllm import scheduler
 from fsmkv.integrations.vllm.scheduler import Load, Offer
 
 PROMPT = range(100)
@@ -26,6 +27,10 @@ def queue_behind_a_full_cache(decode, params):
     request = decode.submit(PROMPT, params)
     decode.step()
     return request, lambda: pool.free_blocks(taken)
+
+
+def first_address(params):
+    return params["fsmkv"]["sources"][0].partition("/")[0]
 
 
 def test_a_request_that_d_rejects_releases_p(make_shell):
@@ -119,8 +124,56 @@ def test_p_goes_away_while_d_has_the_request_queued_and_comes_back(make_shell, p
     run(decode)
     assert request.status == status
 
-    prefill, prompt = make_shell(listen=params["fsmkv"]["sources"][0]), range(500, 600)
+    prefill, prompt = make_shell(listen=first_address(params)), range(500, 600)
     request = decode.submit(prompt, prefill.prefill(prompt))
+    run(prefill, decode)
+    assert (request.status, decode.computed[request]) == (DONE, 3)
+
+
+@pytest.fixture
+def restarted(make_shell, monkeypatch):
+    """P after a restart, with a ticket from before and one from after. Both have the same key."""
+    monkeypatch.setattr(scheduler, "uuid", mock.Mock(**{"uuid4.return_value.hex": "0"}))
+    before = make_shell()
+    stale = before.prefill(PROMPT)
+    before.close()
+    prefill = make_shell(listen=first_address(stale))
+    fresh = prefill.prefill(PROMPT)
+    assert fresh["fsmkv"]["key"] == stale["fsmkv"]["key"]
+    return prefill, stale, fresh
+
+
+def assert_still_on_offer(prefill, decode, params):
+    request = decode.submit(PROMPT, params)
+    run(prefill, decode)
+    assert (decode.computed[request], prefill.statuses()) == (3, ["OK"])
+
+
+@POLICIES
+def test_a_ticket_from_before_a_restart_fails_at_once(make_shell, restarted, policy, status):
+    (prefill, stale, fresh), decode = restarted, make_shell(tp=2, policy=policy)
+    request = decode.submit(PROMPT, stale)
+    run(decode)
+    assert (request.status, decode.statuses()) == (status, ["PEER_LOST"] * 2)
+    assert_still_on_offer(prefill, make_shell(), fresh)
+
+
+@pytest.mark.parametrize("is_rejected", [False, True])
+def test_giving_up_a_ticket_from_before_a_restart_spares_the_new_offer(make_shell, restarted, is_rejected):
+    (prefill, stale, fresh), decode = restarted, make_shell()
+    decode.abort(decode.submit(PROMPT, stale, abort_immediately=is_rejected))
+    run(decode)
+    assert_still_on_offer(prefill, make_shell(), fresh)
+
+
+def test_d_waits_for_an_offer_that_follows_its_ticket(make_shell):
+    prefill, decode = make_shell(), make_shell()
+    request = prefill.submit(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    run(prefill, until=request.is_finished)
+    request = decode.submit(PROMPT, prefill.answers[request.request_id].kv_transfer_params)
+    deadline = time.monotonic() + 0.2
+    run(decode, until=lambda: time.monotonic() > deadline)
+    assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
     run(prefill, decode)
     assert (request.status, decode.computed[request]) == (DONE, 3)
 

@@ -1,5 +1,6 @@
 """A client can put anything in `kv_transfer_params`, and D must not dial at its word."""
 
+import itertools
 import json
 
 import pytest
@@ -74,6 +75,7 @@ def test_d_ignores_a_ticket_with_any_part_altered(make_shell, dialled, warnings)
         {"sources": ["192.0.2.1:7000"]},
         {"sources": [first, second, "127.0.0.1:7000"]},
         {"sources": [first]},
+        {"sources": [first.partition("/")[0], second]},
         {"key": other["key"]},
         {"key": "\ud800"},
         {"tokens": 98},
@@ -123,14 +125,15 @@ def test_a_signed_ticket_that_d_rejects_releases_p(make_shell):
 
 def test_with_no_secret_d_ignores_a_ticket_with_any_address_beyond_loopback(make_shell, dialled, warnings):
     params, decode = make_shell().prefill(PROMPT), make_shell()
-    for host in BEYOND:
-        sources = [*params["fsmkv"]["sources"], f"{host}:7000"]
+    for host, run_of_it in itertools.product(BEYOND, ["", "/0a1b", "/127.0.0.1:7000"]):
+        sources = [*params["fsmkv"]["sources"], f"{host}:7000{run_of_it}"]
         assert_ignored(decode, altered(params, sources=sources), dialled, warnings, "not a loopback address")
 
 
 @pytest.mark.parametrize(("secret", "hosts"), [(None, LOOPBACK), (False, ["192.0.2.1", "prefill.example"])])
 def test_d_dials_loopback_with_no_secret_and_anywhere_with_false(make_shell, dialled, secret, hosts):
-    sources, decode = [f"{host}:7000" for host in hosts], make_shell(secret=secret)
+    sources = [f"{host}:7000{run_of_it}" for host in hosts for run_of_it in ("", "/0a1b")]
+    decode = make_shell(secret=secret)
     decode.submit(PROMPT, altered(make_shell().prefill(PROMPT), sources=sources))
     run(decode)
     assert dialled == sources

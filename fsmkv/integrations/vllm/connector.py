@@ -28,8 +28,8 @@ class Orders(KVConnectorMetadata):
 
 
 @dataclass
-class Address(KVConnectorHandshakeMetadata):
-    address: str
+class Source(KVConnectorHandshakeMetadata):
+    identity: str
 
 
 class Metrics(KVConnectorPromMetrics):
@@ -89,8 +89,8 @@ class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Address]) -> None:
-        self._scheduler.addresses = [metadata[rank].address for rank in sorted(metadata)]
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Source]) -> None:
+        self._scheduler.sources = [metadata[rank].identity for rank in sorted(metadata)]
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
@@ -127,8 +127,8 @@ class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self.shutdown()
         self._worker = Worker(self._vllm_config, self._kv_cache_config, kv_caches)
 
-    def get_handshake_metadata(self) -> Address | None:
-        return Address(self._worker.engine.address) if self._worker else None
+    def get_handshake_metadata(self) -> Source | None:
+        return Source(self._worker.engine.identity) if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         """Not in `start_load_kv`, which comes after the step's forward pass and would have to wait for it."""

@@ -45,6 +45,7 @@ class Ticket(msgspec.Struct, frozen=True):
     """Where a prompt's first `tokens` tokens are on offer.
 
     The key ends in their digest, so a ticket that has been altered to fit another prompt finds no offer.
+    The sources are the identities of P's engines, so one from before a restart fails at once.
     """
 
     key: str
@@ -96,7 +97,7 @@ class Scheduler:
     """A request's ticket lies in its own `kv_transfer_params`, as `offering` or as `pulling`."""
 
     def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
-        self.addresses: list[str] = []
+        self.sources: list[str] = []
         self.orders: list[Order] = []
         self._config, self._caches, self._secret = config, caches, secret_of(config)
         # The samples of one prompt (n > 1) all come with its ticket, which only one of them can redeem.
@@ -150,7 +151,7 @@ class Scheduler:
         if forgets and tokens and not request.skip_reading_external_kv:
             self._stop_at(request, tokens)
         key = uuid.uuid4().hex + _media_digest(request) + _text_digest(request, tokens)
-        return Ticket(key, self.addresses, tokens)
+        return Ticket(key, self.sources, tokens)
 
     def _stop_at(self, request: Request, tokens: int) -> None:
         """If P went any further, its window would leave behind a block that D needs."""
@@ -262,8 +263,9 @@ def _signature(ticket: Ticket, secret: str | bytes) -> str:
     return hmac.digest(key, _PURPOSE + signed, "sha256").hex()
 
 
-def _is_loopback(address: str) -> bool:
+def _is_loopback(source: str) -> bool:
     """No name is looked up, since its owner could give another answer to the dial."""
+    address = source.partition("/")[0]  # the part of an identity that is dialled
     host = address.rpartition(":")[0].removeprefix("[").removesuffix("]")
     try:
         ip = ipaddress.ip_address(host)

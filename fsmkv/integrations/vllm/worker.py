@@ -107,7 +107,7 @@ class Worker:
         self._held: dict[str, fsmkv.Operation] = {}
         self._awaited: dict[str, fsmkv.Operation] = {}
         self._results = KVConnectorTransferResults()
-        logger.info("fsmkv is listening at %s", self.engine.address)
+        logger.info("fsmkv is listening at %s, as %s", self.engine.address, self.engine.identity)
 
     def obey(self, orders: list[Order]) -> None:
         # Earlier steps may still be running on the GPU, and writing the blocks that these orders name.
@@ -144,6 +144,7 @@ class Worker:
                 )
             case Hold(request, ticket):
                 nowhere: list[list[int]] = [[] for _ in self._caches]
+                # It must wait for the offer, which P's workers make a step after the ticket has left.
                 self._held[request] = self.engine.pull(
                     ticket.sources, ticket.key, self._caches, nowhere, ready=False
                 )
