@@ -84,7 +84,7 @@ class EngineContext(StepContext[Core, Effect]):
 
     def require_row(self, record: Stateful[State, Trigger], trigger: Trigger) -> None:
         """For a trigger that a peer chose, a missing row is the peer's fault and not a bug."""
-        if (record.state, trigger) not in record.table.rows:
+        if trigger not in record.table.exits[record.state]:
             raise ProtocolError(f"{trigger.name} to a {record.table.name} in state {record.state.name}")
 
     def send(self, link: Link, message: AnyMessage, operation: int = 0) -> None:

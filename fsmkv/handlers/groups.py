@@ -356,6 +356,13 @@ def _fail(ctx: EngineContext, tally: Tally, result: Result) -> None:
         tally.result = result
         for rank in sorted(tally.awaited):
             _tell_member(ctx, tally, tally.group.members[rank], Halt)
+    elif _is_an_echo(tally.result) and result.spares_offers and not _is_an_echo(result):
+        tally.result = result
+
+
+def _is_an_echo(result: Result) -> bool:
+    """A source may tell one rank that its turn is gone before the rank that gave it back has said why."""
+    return result.spares_offers and result.cause.endswith(reasons.GIVEN_BACK.cause)
 
 
 def _decide_if_all_in(ctx: EngineContext, tally: Tally) -> None:

@@ -87,7 +87,6 @@ _CLOSING = Result(Status.PEER_LOST, "the engine is closing, and will not offer t
 _STRANGER = Result(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
 _TAKEN = Result(Status.EXPIRED, "another reader has taken that offer")
 _NOT_FOUND = Result(Status.NOT_FOUND, "that key is not on offer", spares_offers=True)
-_GIVEN_BACK = Result(Status.CANCELLED, "another rank of its server gave their turn back", spares_offers=True)
 _LINK_GONE = Result(Status.PEER_LOST, "its reader's link was closed")
 
 
@@ -300,7 +299,7 @@ def _why_not(offer: Offer, found: Found) -> Result | None:
     if (turn := offer.turns.get(found.turn)) is None:
         return None
     if turn.generation != found.generation:
-        return _GIVEN_BACK
+        return reasons.GIVEN_BACK
     return _for_others(offer.failures[turn.id]) if turn.state is TurnState.FAILED else None
 
 
@@ -466,7 +465,7 @@ def _fail_turn(ctx: EngineContext, offer: Offer, turn: Turn, trigger: OfferTrigg
 def _give_back(ctx: EngineContext, offer: Offer, turn: Turn) -> None:
     ctx.advance(turn, TurnTrigger.GIVE_BACK)
     ctx.emit(CloseTurn(offer.id, turn.number, reopens=True))
-    _clear(ctx, offer, turn, _GIVEN_BACK)
+    _clear(ctx, offer, turn, reasons.GIVEN_BACK)
     turn.generation += 1
     turn.taken, turn.committed = set(), {}
     offer.given_back += 1

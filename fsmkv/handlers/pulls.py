@@ -519,7 +519,7 @@ def on_ended(ctx: EngineContext, link: Link, message: Ended) -> None:
 _LACKING = {
     SourceState.LINKING: "the source did not answer the request for a link",
     SourceState.RETRACTED: "the source did not offer that key",
-    SourceState.ASKING: "the source did not offer that key",
+    SourceState.ASKING: "the source did not offer that key, or had no turn free,",
     SourceState.COPYING: "the copy did not finish",
     SourceState.GRANTED: "the source's last ready() did not come",
     SourceState.COPIED: "the receiver's event did not pass",

@@ -6,6 +6,7 @@ from fsmkv.entities.records import Link
 CANCELLED = Result(Status.CANCELLED, "its caller cancelled it")
 SHUT_DOWN = Result(Status.CANCELLED, "its engine was closed")
 WITHDRAWN = Result(Status.CANCELLED, "its caller withdrew it", spares_offers=True)
+GIVEN_BACK = Result(Status.CANCELLED, "another rank of its server gave their turn back", spares_offers=True)
 STALE_IDENTITY = Result(Status.PEER_LOST, "another engine now has that address", spares_offers=True)
 ONLY_ITS_OWN_USER = (
     "an engine with no secret serves only its own user on its own host: give both engines a secret, "

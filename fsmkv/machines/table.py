@@ -23,7 +23,7 @@ class Table(Generic[State, Trigger]):
         self, name: str, initial: State, rows: Sequence[tuple[Trigger, Sequence[State], State | str]]
     ) -> None:
         states = type(initial)
-        triggers = type(rows[0][0])
+        self._triggers = triggers = type(rows[0][0])
         self.name = name
         self.initial = initial
         self.machine = Machine(
@@ -36,15 +36,24 @@ class Table(Generic[State, Trigger]):
             ],
             auto_transitions=False,
         )
-        self.rows: dict[tuple[State, Trigger], State] = {}
+        self.exits: dict[State, dict[Trigger, State]] = {state: {} for state in states}
         for trigger_name, event in self.machine.events.items():
             for source_name, (row,) in event.transitions.items():
-                self.rows[states[source_name], triggers[trigger_name]] = states[str(row.dest)]
-        self.exits = {state: {t: to for (s, t), to in self.rows.items() if s is state} for state in states}
+                self.exits[states[source_name]][triggers[trigger_name]] = states[str(row.dest)]
+
+    @property
+    def rows(self) -> dict[tuple[State, Trigger], State]:
+        """In the order in which their triggers were listed."""
+        return {
+            (state, trigger): exits[trigger]
+            for trigger in (self._triggers[name] for name in self.machine.events)
+            for state, exits in self.exits.items()
+            if trigger in exits
+        }
 
     def next(self, state: State, trigger: Trigger, entity: int) -> State:
         try:
-            return self.rows[state, trigger]
+            return self.exits[state][trigger]
         except KeyError:
             problem = f"{self.name} {entity} has no row for {trigger.name} in state {state.name}"
             raise MissingRowError(problem) from None

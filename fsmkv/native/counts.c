@@ -89,9 +89,9 @@ static PyObject *counts_among(PyObject *self, PyObject *arguments) {
 
 static PyObject *counts_item(PyObject *self, PyObject *key) {
     const Counts *counts = (Counts *)self;
-    unsigned long block = PyLong_AsUnsignedLong(key);
+    long long block = PyLong_AsLongLong(key);
     if (PyErr_Occurred()) return NULL;
-    return PyLong_FromLongLong(counts->used && block <= UINT32_MAX ? slot_of(counts, (uint32_t)block)->count : 0);
+    return PyLong_FromLongLong(counts->used && block == (uint32_t)block ? slot_of(counts, (uint32_t)block)->count : 0);
 }
 
 static void counts_dealloc(PyObject *self) {

@@ -88,7 +88,7 @@ def _require_steps_along_rows(header: Header, entries: list[Entry]) -> None:
             machine, entity, source, trigger, destination = step
             table, is_late = TABLES_BY_NAME[machine], source in FINAL_STATES
             has_skipped = not (is_late or entity in begun or source == table.initial)
-            if has_skipped or table.rows.get((source, trigger)) != destination:
+            if has_skipped or table.exits[source].get(trigger) != destination:
                 raise BreachError(f"{header.address}, event {entry.number}: {step} is not along the rows")
             if not is_late:
                 begun.add(entity)

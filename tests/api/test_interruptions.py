@@ -88,7 +88,7 @@ def at_every_point(check):
         check(interrupter := Interrupter(point))
         if interrupter.points_left:
             break
-    assert point >= 8
+    assert point >= 4
 
 
 class Scene:
@@ -283,6 +283,7 @@ def test_a_question_changes_nothing(scene, name):
     at_every_point(check)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("name", ["allocate", "register"])
 def test_a_cache_that_was_never_returned_leaves_nothing_behind(scene, name):

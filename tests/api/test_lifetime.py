@@ -206,6 +206,7 @@ def test_a_forked_childs_calls_raise_and_the_parent_goes_on(prefill, decode):
     assert np.array_equal(tokens(source, [0]), tokens(target, [0]))
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_hide_its_parents_death(decode, transport):
     script = """
         import os, sys, fsmkv
@@ -272,6 +273,7 @@ def test_a_peer_can_neither_write_a_segment_nor_resize_it(make_engine):
                 reopened.truncate(size)
 
 
+@pytest.mark.slow
 def test_an_idle_engine_does_not_wake(transport):
     script = """
         import glob, sys, time, fsmkv

@@ -120,6 +120,7 @@ def test_retries_end_with_the_request(make_engine, decode, transport, ending):
     assert links(late, decode) == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_links", [1, 512])
 def test_engines_that_dial_each_other_at_once_have_one_link(make_engine, transport, max_links):
     one, other = (make_engine(transport=transport, max_links=max_links) for _ in range(2))
@@ -161,6 +162,7 @@ def test_auto_takes_the_transport_that_its_peer_has(make_engine, prefill, transp
     assert auto.stats()["transports"] == {prefill.address: transport}
 
 
+@pytest.mark.slow
 def test_heartbeats_keep_an_idle_link_and_their_absence_ends_one(make_engine, transport, caplog):
     lease = 0.5
     decode, idle, silent = (make_engine(transport=transport, lease=lease) for _ in range(3))

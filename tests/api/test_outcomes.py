@@ -186,7 +186,7 @@ def test_the_log_is_silent_until_something_fails(prefill, decode, caplog):
     outcome = outcome_of(decode.pull(prefill.address, "lost\x1b[2J\n", target, [0], timeout=0.05))
     assert outcome.reason == (
         f"The pull of 'lost\\x1b[2J\\n' from {prefill.address} failed: "
-        "the source did not offer that key within its timeout of 0.05 s."
+        "the source did not offer that key, or had no turn free, within its timeout of 0.05 s."
     )
     prefill.close()
     eventually(lambda: decode.stats()["links"] == 0)

@@ -166,6 +166,7 @@ def test_link_dials_again_when_a_link_is_lost_in_its_greeting(simulation):
     succeed(linking)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lease", [3, 20, 30, 60, 300])
 @pytest.mark.parametrize("begins_at", [0.0, 0.13, 0.24], ids="{:.0%} of a lease in".format)
 @pytest.mark.parametrize("way", ["pull", "push", "pull on the source's link"])

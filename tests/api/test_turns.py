@@ -357,7 +357,7 @@ def test_an_identity_from_before_a_restart_fails_at_once_and_touches_nothing(
     succeed(reader.engine.link(stale))
     source.engine.close()
     heir = new_rank(listen=source.address).write()
-    sending = offer(heir)
+    sending = until(offer(heir), lambda: reader.engine.stats()["links"] == 0)
     if is_linked_anew:
         succeed(reader.engine.link(heir.engine.identity))
     spare = Rank(reader.engine, reader.layout)

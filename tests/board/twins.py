@@ -217,6 +217,10 @@ class Twins:
 
     def _connect(self, link):
         if link not in self._rig.peers:
+            # Only a link that was never up is dialled again, so none returns to readers of its own.
+            for reader in [reader for reader in self._twin.readers if reader.link == link]:
+                self._rig.carry_out(dismissal := effects.Dismiss(link, reader.want.pull))
+                self._twin.carry_out(dismissal, {})
             can_send, is_served = not self._choices.one_in(8), not self._choices.one_in(8)
             self._rig.connect(link, can_send=can_send, is_served=is_served)
             self._twin.channels[link] = Channel(can_send, is_served)

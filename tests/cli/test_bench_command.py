@@ -23,6 +23,8 @@ from fsmkv.cli.bench.workloads import KIB, MIB, SWEEP, Workload
 from fsmkv.cli.main import app
 from fsmkv.transports import room
 
+pytestmark = pytest.mark.slow
+
 BY_NAME = {contender.name: contender for contender in CONTENDERS}
 
 

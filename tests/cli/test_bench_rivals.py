@@ -178,6 +178,7 @@ def test_goals_are_judged_the_right_way_round():
     ]
 
 
+@pytest.mark.slow
 def test_a_report_is_judged_in_json_in_a_table_and_in_the_chart(monkeypatch, tmp_path):
     trials = speed_trials(attrs.evolve(SMALL, name="B"), [MEMCPY, FSMKV_SHM, FSMKV_RECORDED])
     monkeypatch.setitem(SUITE.measurements, "B", Measurement(trials))

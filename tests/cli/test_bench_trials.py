@@ -58,6 +58,8 @@ from support.bench import (
 from support.contents import eventually
 from support.libraries import needs
 
+pytestmark = pytest.mark.slow
+
 BY_NAME = {contender.name: contender for contender in CONTENDERS}
 TINY = Workload(name="small", layers=3, blocks=4, piece_bytes=4 * KIB, pool_bytes=192 * KIB)
 TRANSFER = next(TINY.transfers())

@@ -22,6 +22,8 @@ from fsmkv.cli.main import app
 from support import hosts, libraries, pages
 from support.libraries import NAMES_ON_THE_WIRE
 
+pytestmark = pytest.mark.slow
+
 DOCTOR = [sys.executable, "-m", "fsmkv", "doctor"]
 REFUSE, KILL, ALLOW = 0x50000 | errno.EPERM, 0x80000000, 0x7FFF0000  # SECCOMP_RET_*
 
@@ -79,7 +81,6 @@ def test_a_transport_that_works_is_ok(check):
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, "Nothing failed.")
 
 
-@pytest.mark.slow
 def test_a_small_shared_memory_folder_does_not_matter():
     within = in_namespace("--mount", "mount -t tmpfs -o size=1m tmpfs /dev/shm")
     status, space, allocated = examine("shm-space", "shm", within=within)

@@ -101,6 +101,7 @@ def test_a_library_transport_can_be_chosen(make_engine):
     assert (step, status, "would use ucx" in words) == ("link", 0, True)
 
 
+@pytest.mark.slow
 def test_an_engine_on_another_host_before_and_after_there_is_a_route(two_hosts):
     near, far = two_hosts
     address = f"{far.ipv4}:7000"

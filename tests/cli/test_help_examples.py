@@ -17,6 +17,8 @@ import fsmkv
 from fsmkv.node.segment import NAME_VARIABLE
 from support import double, runs, surface
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = [example for name, _ in surface.commands() for example in surface.examples(name)]
 FAR_ADDRESS, SEGMENT = "10.0.0.1:7000", "/my-servers"
 QUICK = "fsmkv diagram", "fsmkv replay", "fsmkv daemon"

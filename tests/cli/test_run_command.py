@@ -26,6 +26,7 @@ from support.runs import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transport", "manner"),
     [
@@ -51,6 +52,7 @@ def test_a_small_pool_serves_every_byte_in_every_manner(transport, manner):
     assert list(result["latency_seconds"].values()) == sorted(result["latency_seconds"].values())
 
 
+@pytest.mark.slow
 def test_equal_hash_ids_are_hits_while_the_pool_holds_them(tmp_path):
     rows = (0, 1100, [1, 2, 3]), (0, 1100, [1, 2, 3]), (0, 600, [1, 4]), (0, 1280, []), (0, 600, [1, 4])
     trace = write_trace(tmp_path, *rows)
@@ -66,11 +68,13 @@ def test_a_spreadsheets_table_is_served_as_far_as_asked(tmp_path):
     assert (result["requests"], result["prompt_tokens"], result["bytes"]) == (10, 55, 55 * 128 * 1024)
 
 
+@pytest.mark.slow
 def test_paced_requests_are_not_sent_before_they_arrive(tmp_path):
     trace = write_trace(tmp_path, (0, 10, []), (30_000, 10, []))
     assert result_of(trace, *TINY, "--speed=100")["seconds"] >= 0.3
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_result_and_a_files_name_as_plain_text(tmp_path):
     trace = write_trace(tmp_path, (0, 10, [])).rename(tmp_path / "[bold]\x1b[2J")
     ours, theirs = pty.openpty()
@@ -104,6 +108,7 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
     assert result["failures"][0].startswith("request 1: wrong bytes in layer 0, K head 0, token 98")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

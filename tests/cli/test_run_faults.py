@@ -13,6 +13,8 @@ from fsmkv.trace import replay
 from support import runs
 from support.runs import TINY, run
 
+pytestmark = pytest.mark.slow
+
 SMALL = [*TINY, "--pool-tokens=4096"]
 # One kill, at request 138. The last round starts at request 144.
 BRIEF = [*SMALL, "--faults=1", "--in-flight=2", "--requests=160", "--seed=2"]

@@ -47,6 +47,7 @@ def test_the_promises_hold_and_every_row_is_taken():
     assert coverage.successes > 3000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 def test_the_promises_hold_in_any_order_of_calls(machine):
     assert run_machine(machine, examples=settings().max_examples // 4).successes > 50
@@ -104,6 +105,7 @@ BROKEN_RULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("break_rule", BROKEN_RULES.values(), ids=BROKEN_RULES)
 def test_a_broken_rule_is_reported_with_its_seed_and_traces(monkeypatch, traces, break_rule):
     break_rule(monkeypatch)
@@ -114,7 +116,7 @@ def test_a_broken_rule_is_reported_with_its_seed_and_traces(monkeypatch, traces,
 
 @pytest.mark.long
 def test_hypothesis_reports_a_broken_rule_in_one_call(monkeypatch, traces):
-    monkeypatch.delitem(COPY.rows, (CopyState.NEW, CopyTrigger.COPY))
+    monkeypatch.delitem(COPY.exits[CopyState.NEW], CopyTrigger.COPY)
     with pytest.raises(BreachError, match="no row for COPY") as failure:
         run_machine(Calls, seed=0)
     assert "\n".join(failure.value.__notes__).count("state.copy(") == 1

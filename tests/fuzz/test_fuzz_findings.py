@@ -4,9 +4,9 @@ import contextlib
 import subprocess
 import sys
 
-import attrs
 import pytest
 from fuzzed_process import FuzzedProcess, Mover
+from msgspec.structs import replace
 
 from fsmkv import Layout, Status
 from fsmkv.entities import events, messages
@@ -14,7 +14,7 @@ from fsmkv.layout.extent import Extent, Geometry, Progress
 
 PULL = 4
 OURS = Geometry(6, Layout(2, 2, 2, "float16", 4), 8, (0, 1, 2, 3))
-THEIRS = attrs.evolve(OURS, id=8)
+THEIRS = replace(OURS, id=8)
 LAST_BLOCK = (OURS.blocks - 1).to_bytes(4, "little")
 
 
@@ -39,7 +39,7 @@ def test_a_granted_cache_cannot_be_swapped_for_a_smaller_one(end, granted_again)
     target = Extent(OURS, LAST_BLOCK, 0, None, final=False)
     receiver.submit(events.PullCalled(PULL, "key", (target,), ("source:1",)))
     hear(end, messages.Describe(THEIRS), grant(LAST_BLOCK, final=not granted_again))
-    hear(end, messages.Forget(THEIRS.id), messages.Describe(attrs.evolve(THEIRS, blocks=1)))
+    hear(end, messages.Forget(THEIRS.id), messages.Describe(replace(THEIRS, blocks=1)))
     if granted_again:
         hear(end, grant(b"", final=True))
     receiver.submit(events.ReadyCalled(PULL, (Progress(),), final=True))

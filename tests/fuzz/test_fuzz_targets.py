@@ -32,6 +32,7 @@ def test_a_bad_greeting_is_only_refused(script):
     greeting_target.play(script)
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings.default.max_examples)
 @given(script=SCRIPTS)
 def test_the_extension_refuses_a_job_or_does_exactly_that_job(script):

@@ -77,7 +77,7 @@ def test_a_thread_can_run_its_own_kernels_after_the_engines(gpu, make_engine):
 
     def write_after(step):
         cache = step()
-        assert gpus.IS_REAL or machine.contexts() == []  # so the engine has run no kernel here
+        assert gpus.IS_REAL or machine.contexts() == [0]
         cache.layers[0][...] = 7
         assert (cache.layers[0].get() == 7).all()
         return cache

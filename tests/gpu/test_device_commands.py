@@ -14,6 +14,8 @@ from fsmkv.gpu import kernel
 from support import pages
 from support.gpus import real_only, torch_with_cuda
 
+pytestmark = pytest.mark.slow
+
 
 def fsmkv(*arguments):
     return subprocess.run([sys.executable, "-m", "fsmkv", *arguments], capture_output=True, text=True)

@@ -43,6 +43,7 @@ def daemon_on(name):
             daemon.terminate()
 
 
+@pytest.mark.slow
 def test_each_gpu_has_a_pool_that_workers_share_and_engines_can_fill(gpu, name, make_engine):
     engine, count = make_engine(), gpu.cuda.runtime.getDeviceCount()
     source = contents.scramble(engine.allocate(LAYOUT, 4), 0)
@@ -65,6 +66,7 @@ def test_each_gpu_has_a_pool_that_workers_share_and_engines_can_fill(gpu, name, 
     assert (daemon.returncode, os.path.exists("/dev/shm" + name)) == (0, False)
 
 
+@pytest.mark.slow
 def test_a_restarted_daemon_has_new_pools_and_its_old_workers_are_told(name):
     with daemon_on(name) as (killed, _), Worker(name=name) as old:
         killed.kill()

@@ -10,6 +10,8 @@ import pytest
 from fsmkv import Layout, Status
 from support.contents import PATIENCE, outcome_of
 
+pytestmark = pytest.mark.slow
+
 LAYOUT = Layout(layers=4, kv_heads=8, head_dim=128, dtype="uint8", block_tokens=64)
 BLOCKS = 8
 

@@ -134,6 +134,7 @@ def test_the_daemon_says_that_the_shared_memory_folder_is_full():
     assert "Traceback" not in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "cause"),
     [

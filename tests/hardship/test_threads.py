@@ -46,6 +46,7 @@ def start_any_transfer(chance, key, prefill, source, decode, target):
     return decode.expect(key, target, BLOCKS), prefill.push(decode.address, key, source, BLOCKS)
 
 
+@pytest.mark.slow
 def test_every_call_at_once_gives_the_right_bytes_and_leaves_nothing_open(prefill, decode):
     def serve(number):
         chance, statuses = random.Random(number), Counter()

@@ -20,6 +20,8 @@ from support import daemons
 from support.contents import PATIENCE, eventually
 from support.daemons import HELD, WELL_PAST_THE_TIMEOUT
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -133,6 +133,7 @@ def test_nonsense_in_the_words_is_cleared(impatient):
     eventually(lambda: (impatient.lock >> 32, impatient.mailbox, impatient.slots) == (0, 0, {}))
 
 
+@pytest.mark.slow
 def test_a_reused_id_does_not_keep_a_dead_workers_lock(node, container):
     script = f"""
         export VLLM_VNPU_SHM_NAME={node.name}-inner

@@ -8,6 +8,7 @@ from fsmkv.testing import BreachError
 from fsmkv.testing.daemon import simulate_daemon
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "complaint"),
     [

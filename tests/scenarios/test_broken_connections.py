@@ -17,6 +17,7 @@ def side_of(pair, node):
     return "dialer" if node is pair.dialer else "listener"
 
 
+@pytest.mark.slow
 @each_acknowledgement
 def test_a_lost_acknowledgement_that_only_the_source_notices(new_proxied_pair, lost):
     pair, proxy = new_proxied_pair()

@@ -34,6 +34,7 @@ def cancel(operation, _):
     operation.cancel()
 
 
+@pytest.mark.slow
 @every_route_and_some_pushes
 def test_a_retry_after_a_failure_mid_copy_starts_clean(pair):
     first = pair.interrupted_mid_copy("retried", cancel)

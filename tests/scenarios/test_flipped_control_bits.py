@@ -26,6 +26,7 @@ class Flipper(Proxy):
         return chunk[:offset] + bytes([chunk[offset] ^ 1 << offset % 8]) + chunk[offset + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["tcp"])
 def test_it_never_gives_a_wrong_result_or_a_hang(make_engine, route):
     prefill, decode = make_engine(transport=route, lease=600), make_engine(transport=route, lease=600)

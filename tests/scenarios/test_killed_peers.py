@@ -49,6 +49,7 @@ def test_killing_the_receiver_mid_copy_frees_the_source_which_goes_on_working(pa
     Pair(pair.prefill, new_node(), pair.way).assert_works("doomed")
 
 
+@pytest.mark.slow
 @pull_only
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 @pytest.mark.parametrize("held", [messages.Grant, messages.Confirm], ids=lambda held: held.__name__)
@@ -71,6 +72,7 @@ def test_a_source_that_dies_between_layers_never_gives_a_success(pair):
     ends(receiving, Status.PEER_LOST)
 
 
+@pytest.mark.slow
 def test_a_dead_sources_pulls_all_fail_whether_matched_or_not(new_node):
     pair = Pair(new_node(), new_node())
     _, matched = pair.matched("matched")
@@ -81,6 +83,7 @@ def test_a_dead_sources_pulls_all_fail_whether_matched_or_not(new_node):
     }
 
 
+@pytest.mark.slow
 def test_a_dead_destinations_pushes_all_fail_though_it_never_expected_them(new_node):
     pair = Pair(new_node(), new_node(), "push")
     pair.link()
@@ -130,6 +133,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(pair, victim):
     ends(receiving if victim == "prefill" else sending, Status.PEER_LOST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "shm-registered", "tcp"])
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 def test_a_peer_restarted_at_its_address_is_a_stranger(new_node, reserved_address, way, victim):

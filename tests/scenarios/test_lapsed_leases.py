@@ -26,6 +26,7 @@ def test_a_read_after_expiry_fails_at_once_and_writes_nothing(new_pair):
     assert pair.target.is_blank_outside()
 
 
+@pytest.mark.slow
 @every_route
 @pull_only
 def test_an_expiry_mid_read_never_passes_off_the_next_tenants_bytes(new_pair):
@@ -88,6 +89,7 @@ def test_reads_that_straddle_their_expiry_get_the_original_bytes_or_expired(new_
         assert not ends(receiving, sent.status).ok or pair.target.digest(RECEIVED) == expected
 
 
+@pytest.mark.slow
 def test_requests_queued_on_a_healthy_receiver_outlive_five_leases(new_node):
     prefill = new_node(lease=LEASE)
     pairs = [Pair(prefill, new_node(), way) for way in ("pull", "push")]

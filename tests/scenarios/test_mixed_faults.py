@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
 import fsmkv
 from fsmkv import Status
@@ -90,6 +91,7 @@ def start_request(key, source, target, count, chance):
     return steps
 
 
+@pytest.mark.slow
 def test_no_mix_of_faults_gives_wrong_bytes_a_second_outcome_or_a_leak(prefill, decode):
     chance = random.Random(0)
     sides = [Side(engine, engine.allocate(LAYOUT, POOL_BLOCKS)) for engine in (prefill, decode)]

@@ -11,6 +11,8 @@ from support.marks import pull_only
 from support.pairs import Pair, ends, succeed
 from support.wire import BLOCKS, LAYOUT, assert_receiver_stops_alone, cut_mid_copy
 
+pytestmark = pytest.mark.slow
+
 # Long enough for a loaded machine to keep its links up, and short enough to wait for.
 SHORT_LEASE = 1.0
 

@@ -33,6 +33,7 @@ def cancel_each(operations):
         operation.cancel()
 
 
+@pytest.mark.slow
 def test_a_paused_peer_with_full_buffers_blocks_no_call_and_no_other_peer(pair, new_node):
     caller, stalled = pair.dialer, pair.listener
     healthy = Pair(new_node(), caller) if pair.way == "pull" else Pair(caller, new_node(), "push")
@@ -49,6 +50,7 @@ def test_a_paused_peer_with_full_buffers_blocks_no_call_and_no_other_peer(pair, 
     assert pair.target.is_blank_outside()
 
 
+@pytest.mark.slow
 def test_a_peer_that_leaves_too_much_unread_loses_its_link(new_process, new_node):
     decode = new_process()
     decode.patch("fsmkv.runtime.connection.MAX_BACKLOG_BYTES", 1 << 20)
@@ -127,6 +129,7 @@ def pull_each_into_its_block(engine, source, cache):
     return [engine.pull(source, f"own cache-{block}", cache, [block]) for block in range(cache.blocks)]
 
 
+@pytest.mark.slow
 @pull_only
 def test_more_caches_than_a_paused_reader_can_be_handed_all_arrive(pair):
     target = pair.decode.target(400)

@@ -18,6 +18,7 @@ def blocks_for(start, end, block_tokens):
     return [(5 * index + 3) % 128 for index in range((end - 1) // block_tokens - start // block_tokens + 1)]
 
 
+@pytest.mark.slow
 @every_route
 @pull_only
 def test_every_token_is_in_place_whatever_the_two_block_sizes(pair):

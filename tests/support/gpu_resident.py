@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 
 import fsmkv
+from fsmkv.entities import messages
 from fsmkv.gpu import cuda
-from fsmkv.runtime import connection
 from support import gpus, internals
 from support.contents import LAYOUT, outcome_of
 from support.double import machine
@@ -43,14 +43,16 @@ def close_cache():
 
 def pull_and_stall(address, key, layout, blocks):
     """The process pauses as soon as it has asked for the bytes."""
-    send = connection.Channel.send
+    driver = here.engine._service
+    flush = driver._flush
 
-    def send_and_pause(self, batch):
-        send(self, batch)
-        if type(batch[-1]).__name__ == "Fetch":
+    def flush_and_pause():
+        has_fetched = any(isinstance(message, messages.Fetch) for message in driver._unflushed.values())
+        flush()
+        if has_fetched:
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    connection.Channel.send = send_and_pause
+    driver._flush = flush_and_pause
     here.engine.pull(address, key, here.engine.allocate(layout, blocks), range(blocks))
 
 

@@ -11,6 +11,8 @@ from fsmkv.machines.offer import OPEN
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.testing.search import QUICK, Configuration, explore, main, search
 
+pytestmark = pytest.mark.slow
+
 IN_PLACE, STREAMED = Configuration(), Configuration(streamed=True)
 each_way = pytest.mark.parametrize("way", [IN_PLACE, STREAMED], ids=lambda way: way.name)
 
@@ -40,7 +42,6 @@ def skip_confirmation(monkeypatch):
     monkeypatch.setattr(pulls, "_confirm_if_copied", succeed_unasked)
 
 
-@pytest.mark.slow
 def test_the_quick_search_finds_nothing_and_reaches_the_races():
     explorations = search()
     assert [str(exploration) for exploration in explorations if not exploration.ok] == []
@@ -65,7 +66,6 @@ def test_the_quick_search_finds_nothing_and_reaches_the_races():
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"push": True}, {"receiver_waits": True}, {"pulls": 2}, {"keep": True}], ids=str
 )
@@ -109,7 +109,6 @@ def test_it_needs_the_source_to_wait_for_its_sends(monkeypatch):
     assert violation(STREAMED).startswith("invariant 3")
 
 
-@pytest.mark.slow
 @each_way
 def test_it_needs_the_receiver_to_stop_alone(monkeypatch, way):
     lose_stops(monkeypatch, "PullSource")
@@ -117,7 +116,7 @@ def test_it_needs_the_receiver_to_stop_alone(monkeypatch, way):
 
 
 def test_it_needs_the_receiver_to_drain(monkeypatch):
-    monkeypatch.setitem(PULL.rows, (PullState.COPYING, PullTrigger.CANCEL), PullState.ENDED)
+    monkeypatch.setitem(PULL.exits[PullState.COPYING], PullTrigger.CANCEL, PullState.ENDED)
     assert violation(IN_PLACE).startswith("invariant 3")
 
 
@@ -163,7 +162,7 @@ def test_it_sees_a_reason_without_the_key(monkeypatch):
 
 
 def test_it_sees_a_missing_row(monkeypatch):
-    monkeypatch.delitem(PULL.rows, (PullState.DRAINING, PullTrigger.OFFER_ENDED))
+    monkeypatch.delitem(PULL.exits[PullState.DRAINING], PullTrigger.OFFER_ENDED)
     assert "no row for OFFER_ENDED in state DRAINING" in violation(IN_PLACE)
 
 
@@ -175,14 +174,13 @@ def test_a_violation_is_told_by_its_shortest_history(monkeypatch):
         "  1. P offers: offer WRITING; offer OFFERED; tells Describe.",
         "  2. D pulls: pull ASKING; pull source ASKING; tells Want.",
         "  3. P receives Want: tells Grant.",
-        "  4. P cancels: offer CLOSING.",
-        "  5. P hears from its board: offer STOPPING; offer ENDED; key REMEMBERED; tells Ended; "
+        "  4. P cancels: offer CLOSING; offer STOPPING; offer ENDED; key REMEMBERED; tells Ended; "
         "reports CANCELLED; reuses the blocks.",
-        "  6. D receives Describe.",
-        "  7. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
+        "  5. D receives Describe.",
+        "  6. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
+        "  7. D takes in another request's bytes.",
         "  8. D takes in another request's bytes.",
-        "  9. D takes in another request's bytes.",
-        " 10. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
+        "  9. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
         "pull source CONFIRMING; pull source ENDED; pull ENDED; tells Confirm; reports OK; "
         "reuses the blocks.",
     ]

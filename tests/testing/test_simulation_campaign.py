@@ -15,6 +15,7 @@ def test_a_campaign_is_its_seeds_in_order():
     assert coverage == Coverage.sum(map(run_seed, range(40, 40 + coverage.runs)))
 
 
+@pytest.mark.slow
 def test_a_breach_in_a_worker_ends_the_campaign_with_its_seed(tmp_path):
     program = (
         "import sys, tempfile; from fsmkv.machines import PULL; from fsmkv.testing.campaign import main\n"

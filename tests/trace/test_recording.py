@@ -162,7 +162,7 @@ def test_a_real_run_with_kills_replays_exactly(make_engine, tmp_path, transport)
                         for key in range(8)
                     ]
                     seen += map(outcome_of, pulls)
-                eventually(lambda path=command[-1]: path.read_text().count('"Confirmed"') > 100)
+                eventually(lambda path=command[-1]: path.read_text().count('"Committed"') > 100)
                 pulls = [
                     decode.pull(address, str(key), target, range(64 * key, 64 * key + 64)) for key in range(8)
                 ]
@@ -208,6 +208,7 @@ def test_a_push_that_nobody_expected_shows_at_the_receiver_and_a_decline_is_not_
     assert result.open == []
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_told_even_where_no_logging_is_set_up(tmp_path):
     command = [
         sys.executable,

@@ -175,7 +175,7 @@ def test_an_edited_step_diverges_at_its_line(trace):
 
 def test_an_edited_effect_diverges_at_the_field(trace):
     lines = read_lines(trace)
-    index = index_of(lines, "'TIMEOUT', 'waiting'")
+    index = index_of(lines, "'TIMEOUT', 'reason'")
     next(e for e in lines[index]["effects"] if e["type"] == "Report")["outcome"]["status"] = "OK"
     write_lines(trace, lines)
     divergence = replay(trace).divergence
@@ -217,7 +217,7 @@ def test_a_success_that_the_source_never_confirmed_is_a_breach(folder, trace):
 
 
 def test_the_checker_catches_a_core_that_agrees_with_its_own_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulls, "_start_job", lambda ctx, source, batch: None)
+    monkeypatch.setattr(pulls, "_has_more", lambda source: False)
     result = replay(record_varied_run(tmp_path))
     assert result.divergence is None
     assert {breach.invariant for breach in result.breaches} == {"Success means the right bytes"}

@@ -102,7 +102,7 @@ def test_peers_with_nothing_in_common_say_what_each_has(make_engine, library):
 def test_linked_engines_that_are_idle_do_not_wake(make_engine, library):
     prefill, decode = make_engine(transport=library), make_engine(transport=library)
     transfer(prefill, decode)
-    threads = [engine._service._progress._thread.native_id for engine in (prefill, decode)]
+    threads = [engine._service._thread.native_id for engine in (prefill, decode)]
 
     def rests():
         before = [Path(f"/proc/self/task/{thread}/schedstat").read_text() for thread in threads]
@@ -236,7 +236,7 @@ def test_a_direct_read_that_outlives_a_stopped_engine_keeps_its_memory_and_is_ne
         pull = decode.pull(prefill.address, "key", decode.register(layout, [layer]), [0])
         eventually(lambda: polled)
         polled[0].__del__ = lambda _: released.append(True)  # NIXL's own would let the read go on
-        decode._service.driver.abort(KeyError("a bug"))
+        decode._service.abort(KeyError("a bug"))
         print(outcome_of(pull).status)
         decode.close()
         layer = weakref.ref(layer)

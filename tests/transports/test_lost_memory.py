@@ -62,6 +62,7 @@ def run(script, *arguments, options=()):
     return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=100, check=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "checksum"),
     [
