@@ -124,7 +124,7 @@ class Driver(Service):
             options.transports, self._copy_engine, loopback_only=loopback_only, checksum=options.checksum
         )
         self._maps_caches = any(transport.maps_caches for transport in self._transports)
-        self._callers_attend = not any(transport._needs_the_loop for transport in self._transports)
+        self._callers_attend = not any(transport.needs_the_loop for transport in self._transports)
         self._board = new_board(
             self._copy_engine, secrets.randbits(64), PATIENCE_SECONDS * self._callers_attend
         )

@@ -12,7 +12,7 @@ import msgspec
 from fsmkv.entities import effects, events
 from fsmkv.entities.messages import Grant
 
-FORMAT_VERSION = 2  # which only adds to version 1, so both are read alike
+FORMAT_VERSION = 2
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
 HANDLERS_REVISION = 5
@@ -126,3 +126,15 @@ def _redacted(item: Any) -> Any:
     elif getattr(item, "aux", None):
         return msgspec.structs.replace(item, aux=digest(item.aux))
     return item
+
+
+def from_version_1(said: msgspec.Raw) -> msgspec.Raw:
+    """An event, or a list of effects. A `Decline` had a status, a cause and an age, which outcomes repeat."""
+    if b'"Decline"' not in bytes(said):
+        return said
+    decoded = msgspec.json.decode(said)
+    for item in decoded if isinstance(decoded, list) else [decoded]:
+        match item:
+            case {"message": ["Decline", key, *_]}:
+                item["message"] = ["Decline", key]
+    return msgspec.Raw(msgspec.json.encode(decoded))

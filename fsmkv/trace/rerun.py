@@ -13,9 +13,10 @@ from typing import Any, Union
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from fsmkv.trace.check import Breach, Checker, EngineCheck
-from fsmkv.trace.format import Entry, Header, Step, closed, encode
+from fsmkv.trace.format import Entry, Header, Step, closed, encode, from_version_1
 from fsmkv.trace.kinds import Kind
 from fsmkv.trace.node import NODE_CHECKS, NodeCheck
 from fsmkv.trace.reader import DamagedLine, Line, Trace, TracePart, find_traces
@@ -335,6 +336,8 @@ class Rerun:
         if line.t < self._time:
             raise _DivergedError("the clock", f"a time of {self._time} or later", f"{line.t}")
         self._time = line.t
+        if header.fsmkv_trace == 1:
+            line = replace(line, event=from_version_1(line.event), effects=from_version_1(line.effects))
         event = _decoded(self._decode_event, line.event, "an event")
         if self._core is not None:
             try:

@@ -153,12 +153,12 @@ class Transport(ABC):
     """A way to move bytes. Each engine makes its own instance, and two engines link if the `name`s agree.
 
     `context` is its way to the engine. With `maps_caches`, the engine allocates caches as shared memory, for
-    peers on its host to map.
+    peers on its host to map. With `needs_the_loop`, only the engine's own thread hears that a job has ended.
     """
 
     name: str
     maps_caches = False
-    _needs_the_loop = False  # Its jobs have parts, and only the engine's thread may hear that one has ended.
+    needs_the_loop = False
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context

@@ -24,7 +24,7 @@ log = logging.getLogger("fsmkv.transports")
 
 class IsolatedTransport(Transport):
     def __init__(self, kind: type[Transport], context: TransportContext) -> None:
-        self.name, self.maps_caches = kind.name, kind.maps_caches
+        self.name, self.maps_caches, self.needs_the_loop = kind.name, kind.maps_caches, kind.needs_the_loop
         self._context = _CheckedContext(context)
         self._inner = kind(self._context)
 

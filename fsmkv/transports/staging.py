@@ -77,7 +77,7 @@ class StagedTransport(Transport):
 
     is_kept_to_loopback = False  # by fsmkv, as against by the user's own variables
 
-    _needs_the_loop = True
+    needs_the_loop = True
 
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)

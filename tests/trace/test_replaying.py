@@ -6,6 +6,7 @@ import gzip
 import os
 import re
 import shutil
+import tarfile
 import tracemalloc
 from pathlib import Path
 
@@ -341,6 +342,16 @@ def test_a_kill_between_two_files_leaves_the_earlier_one(trace):
     trace.rename(trace.with_name("decode.jsonl.1"))
     trace.touch()
     assert replay(trace).statuses["TIMEOUT"] == 1
+
+
+@pytest.mark.parametrize(("run", "stories", "events"), [("seed6", 136, 520), ("seed3", 130, 1633)])
+def test_version_1_has_all_that_the_first_release_found_in_it(tmp_path, run, stories, events):
+    """These runs of its simulator have declines, groups and faults."""
+    with tarfile.open(VERSION_1.with_name("version-1-simulated.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    told = []
+    result = replay(tmp_path / run, on_story=told.append)
+    assert (result.ok, len(told), sum(each.events for each in result.processes)) == (True, stories, events)
 
 
 def test_version_1_opens_for_ever():
