@@ -116,6 +116,7 @@ class Abandon(Message, frozen=True):
     ago: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the failure, which must not touch a later offer
     ranks: Ranks = MAX_RANKS
     receiver: Number = 0
+    spares_offers: bool = False
 
 
 class GroupFailed(Message, frozen=True):
@@ -146,6 +147,12 @@ class Retract(Message, frozen=True):
 
 class GiveBack(Message, frozen=True):
     """The pull has ended, and leaves its server's turn to another."""
+
+    pull: Number
+
+
+class Queued(Message, frozen=True):
+    """A server's first rank says, every so often, that this pull still waits for a turn."""
 
     pull: Number
 
@@ -276,7 +283,7 @@ class Decision(GroupMessage, frozen=True):
 AnyMessage = (
     (Welcome | TurnAway | Beat | Ping | Notice | Goodbye)
     | (Describe | Forget | Invite | Revoke | Decline | Reject | Abandon | GroupFailed)
-    | (Want | Retract | GiveBack | Follow | Grant | Fetch | Confirm | Confirmed | Ended | PullFailed)
+    | (Want | Retract | GiveBack | Queued | Follow | Grant | Fetch | Confirm | Confirmed | Ended | PullFailed)
     | (JoinRequest | Join | Vote | Abort | Halt | Decision)
 )
 Failure = TurnAway | Reject | Abandon | GroupFailed | Ended | PullFailed | Abort | Halt

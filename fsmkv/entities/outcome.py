@@ -58,7 +58,7 @@ class Result:
     status: Status
     cause: str = attrs.field(converter=_short_enough_to_send)
     reader: str = ""  # the address of the reader that brought it on an offer, if one did
-    spares_offers: bool = False  # a pull that ends so gives its turns back, and fails no offer
+    spares_offers: bool = False  # what ends so lets others go on: a pull its offers, and an offer its readers
 
 
 SUCCESS = Result(Status.OK, "")

@@ -133,6 +133,7 @@ class Offer:
     granted_at: float = NEVER
     deadline: float = NEVER
     lease_ends_at: float = NEVER
+    reminds_at: float = NEVER  # its contenders, that they are queued
 
     # Its readers. Dicts of None are sets that keep their order.
     readers: dict[Reader, None] = attrs.Factory(dict)
@@ -146,7 +147,7 @@ class Offer:
     done: int = 0
     failed: int = 0
     given_back: int = 0
-    failures: dict[int, Result] = attrs.Factory(dict)  # by the id of the turn, or of the lost destination
+    failures: dict[int, Result] = attrs.Factory(dict)  # by the id of what failed, or 0 for its group
     graces: list[Grace] = attrs.Factory(list)
     forfeits: list[Result] = attrs.Factory(list)  # that the board has yet to answer
 
@@ -162,7 +163,7 @@ class Offer:
 
     @property
     def due_at(self) -> float:
-        due_at = min(self.deadline, self.lease_ends_at)
+        due_at = min(self.deadline, self.lease_ends_at, self.reminds_at)
         return min(due_at, self.graces[0].ends_at) if self.graces else due_at
 
 
@@ -177,6 +178,7 @@ class Turn:
     state: TurnState = TURN.initial
     generation: int = 0
     ranks: int = 0  # of the server that has it
+    receiver: int = 0  # that server, if it is a group
     taken: set[int] = attrs.Factory(set)  # the ranks that have come
     committed: dict[int, str] = attrs.Factory(dict)  # those that have finished, with their addresses
 
@@ -247,6 +249,7 @@ class Pull:
     source_count: int = 0  # how many there will be; an expect learns it from the first push
     gaps: list[list[Share]] = attrs.Factory(list)  # what no source has been chosen for, in each cache
     granted: int = 0
+    reminders: int = 0  # that it is queued at one source, since another has granted
     confirmed: int = 0
     jobs: int = 0
     offered: tuple[Extent, ...] = ()  # once every source has granted

@@ -258,6 +258,7 @@ _ON_MESSAGE: dict[type[messages.Message], Callable[[EngineContext, Link, Any], N
     # From a source.
     messages.Describe: pulls.on_describe,
     messages.Forget: pulls.on_forget,
+    messages.Queued: pulls.on_queued,
     messages.Grant: pulls.on_grant,
     messages.Confirmed: pulls.on_confirmed,
     messages.Ended: pulls.on_ended,

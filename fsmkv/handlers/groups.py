@@ -90,7 +90,7 @@ def on_call(ctx: EngineContext, call: TransferCall, start: Callable[[EngineConte
 
 def on_reported(ctx: EngineContext, request: GroupRequest, report: Report) -> None:
     deadline = request.part.deadline if isinstance(request.part, Offer | Pull) else NEVER
-    spares_offers = isinstance(request.part, Pull) and request.part.result.spares_offers
+    spares_offers = isinstance(request.part, Offer | Pull) and request.part.result.spares_offers
     ctx.advance(request, RequestTrigger.DRAINED)
     outcome = report.outcome
     request.part, request.outcome, request.peer_bytes = None, outcome, report.peer_bytes
@@ -139,6 +139,8 @@ def on_collected(ctx: EngineContext, event: Collected) -> None:
 
 def cancel_transfer(ctx: EngineContext, transfer: Transfer, result: Result) -> None:
     match transfer:
+        case Offer() if result.spares_offers:
+            offers.end_with_its_readers(ctx, transfer, result)
         case Offer():
             offers.end(ctx, transfer, OfferTrigger.CANCEL, result)
         case Pull() if result.spares_offers:
@@ -555,7 +557,8 @@ def _loss(member: Member, result: Result) -> Result:
     addresses = member.group.addresses
     address = addresses[member.rank] if addresses else member.link and member.link.address
     where = f" ({address})" if address else ""
-    return Result(Status.PEER_LOST, f"rank {member.rank} of its group{where} was lost: {result.cause}")
+    cause = f"rank {member.rank} of its group{where} was lost: {result.cause}"
+    return Result(Status.PEER_LOST, cause, spares_offers=result.spares_offers)
 
 
 def _leave_link(ctx: EngineContext, member: Member) -> None:

@@ -56,6 +56,7 @@ from fsmkv.entities.messages import (
     Portion,
     ProtocolError,
     PullFailed,
+    Queued,
     Reject,
     Retract,
     Revoke,
@@ -87,6 +88,7 @@ _CLOSING = Result(Status.PEER_LOST, "the engine is closing, and will not offer t
 _STRANGER = Result(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
 _TAKEN = Result(Status.EXPIRED, "another reader has taken that offer")
 _NOT_FOUND = Result(Status.NOT_FOUND, "that key is not on offer", spares_offers=True)
+_ITS_GROUP = 0  # among an offer's failures
 _LINK_GONE = Result(Status.PEER_LOST, "its reader's link was closed")
 
 
@@ -255,6 +257,16 @@ def _supersede(ctx: EngineContext, link: Link, want: Want) -> bool:
 def _contend(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
     ctx.advance(reader, ReaderTrigger.CONTEND)
     offer.contenders[reader] = None
+    rank, ranks = offer.extents[0].cache.place
+    if rank == 0 and ranks > 1 and offer.reminds_at == NEVER:
+        offer.reminds_at = ctx.now + limits.GRACE_SECONDS
+        ctx.core.timers.set(offer, offer.due_at)
+
+
+def _remind_contenders(ctx: EngineContext, offer: Offer) -> None:
+    offer.reminds_at = ctx.now + limits.GRACE_SECONDS if offer.contenders else NEVER
+    for reader in offer.contenders:
+        ctx.send(reader.link, Queued(reader.want.pull))
 
 
 def _admit_contenders(ctx: EngineContext, offer: Offer) -> None:
@@ -313,6 +325,7 @@ def _attend(ctx: EngineContext, offer: Offer, reader: Reader, found: Found) -> N
         ctx.advance(offer, OfferTrigger.ATTENDED)
     if offer.receivers:
         reader.turn = _take(ctx, offer, found)
+        reader.turn.receiver = found.receiver
         offer.peer = offer.peer or link.address
         if offer.graces:
             offer.graces = [grace for grace in offer.graces if not _is_retried(offer, grace, reader)]
@@ -472,6 +485,7 @@ def _give_back(ctx: EngineContext, offer: Offer, turn: Turn) -> None:
     if offer.lease_ends_at != NEVER:
         offer.lease_ends_at = ctx.now + offer.lease
     _reopen(ctx, offer)
+    _end_if_settled(ctx, offer)
 
 
 def _clear(ctx: EngineContext, offer: Offer, turn: Turn, result: Result) -> None:
@@ -532,11 +546,17 @@ def _end_if_settled(
         _report_if_stopped(ctx, offer)
     elif offer.failures:
         # A destination that is lost has no known size, and so no turn. Then the push ends with the last one.
-        has_nobody_left = offer.kind == "push" and not (
-            offer.destinations or offer.readers or offer.given_back
-        )
+        has_no_more_to_invite = offer.kind == "push" and not (offer.destinations or offer.given_back)
+        has_nobody_left = not offer.readers and (has_no_more_to_invite or _ITS_GROUP in offer.failures)
         if has_nobody_left or offer.done + offer.failed == offer.receivers:
-            _end_for_peer(ctx, offer, trigger, next(iter(offer.failures.values())))
+            first = next(iter(offer.failures.values()))
+            _end_for_peer(ctx, offer, trigger, attrs.evolve(first, spares_offers=offer.receivers > 1))
+
+
+def end_with_its_readers(ctx: EngineContext, offer: Offer, result: Result) -> None:
+    """Another rank's turns are all used. The commits of those who read well there are on their way here."""
+    offer.failures[_ITS_GROUP] = result
+    _end_if_settled(ctx, offer, OfferTrigger.CANCEL)
 
 
 # Readers fail, or leave.
@@ -574,7 +594,13 @@ def on_abandon(ctx: EngineContext, link: Link, abandon: Abandon) -> None:
     if offer is None or offer.state not in OPEN or offer.began_at > ctx.now - abandon.ago:
         return
     only = offer.turns.get(0) if offer.receivers == 1 else None
-    if not (only and only.taken) or (abandon.rank < only.ranks and abandon.rank not in only.taken):
+    if abandon.spares_offers:
+        for turn in offer.turns.values():
+            is_its_servers = (turn.state, turn.ranks, turn.receiver) == (TurnState.TAKEN, abandon.ranks, 0)
+            if is_its_servers and abandon.rank not in turn.taken:
+                _give_back(ctx, offer, turn)
+                break
+    elif not (only and only.taken) or (abandon.rank < only.ranks and abandon.rank not in only.taken):
         _give_grace(ctx, offer, _result_from(link, abandon), abandon.rank, abandon.ranks, abandon.receiver)
 
 
@@ -853,6 +879,8 @@ def on_unpublished(ctx: EngineContext, event: Unpublished) -> None:
 
 
 def on_due(ctx: EngineContext, offer: Offer) -> None:
+    if ctx.now >= offer.reminds_at:
+        _remind_contenders(ctx, offer)
     if offer.lease_ends_at != NEVER:
         renewals = (reader.link.heard_at + offer.lease for reader in offer.readers)
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
@@ -947,6 +975,7 @@ def on_refuse_called(ctx: EngineContext, call: RefuseCalled) -> None:
         end(ctx, offer, OfferTrigger.REFUSE, _REFUSED)
     elif (key := _key(ctx, call.key)).state is KeyState.DECLINED:
         ctx.advance(key, KeyTrigger.REFUSE)
+        key.failure = _REFUSED
         _dismiss_all(ctx, key.readers, _REFUSED)
     else:
         _remember(ctx, key, KeyTrigger.REFUSE, _REFUSED, ctx.core.settings.lease)
@@ -960,13 +989,16 @@ def on_decline(ctx: EngineContext, link: Link, decline: Decline) -> None:
         )
     elif offer and offer.state not in OPEN:
         ctx.advance(offer, OfferTrigger.DECLINE)
+    elif offer and (turn := next((each.turn for each in offer.readers if each.link is link), None)):
+        _fail_turn(ctx, offer, turn, OfferTrigger.DECLINE, result)
     elif offer:
         _forfeit(ctx, offer, OfferTrigger.DECLINE, result, receiver=decline.receiver)
         _uninvite(ctx, offer, link)
     elif not _was_declined_by_another(key := _key(ctx, decline.key), link):
         if len(key.declines) < limits.MAX_RECEIVERS:
             key.declines[link.address] = decline.receiver
-        _remember(ctx, key, KeyTrigger.DECLINE, result, ctx.core.settings.lease)
+        failure = _REFUSED if key.failure == _REFUSED else result
+        _remember(ctx, key, KeyTrigger.DECLINE, failure, ctx.core.settings.lease)
 
 
 def on_group_failed(ctx: EngineContext, name: str) -> None:
@@ -1005,7 +1037,7 @@ def _take_over(ctx: EngineContext, offer: Offer, key: Key) -> bool:
     for reader in key.readers:
         _contend(ctx, offer, reader)
     if is_declined:
-        _end_for_peer(ctx, offer, OfferTrigger.DECLINE, key.failure)
+        _end_for_peer(ctx, offer, OfferTrigger.DECLINE, _declined_by(next(iter(key.declines))))
     return not is_declined
 
 
@@ -1027,7 +1059,7 @@ def _known_failure(ctx: EngineContext, link: Link, want: Want) -> Result | None:
 
 def _concerns(key: Key, link: Link, want: Want) -> bool:
     """An early decline speaks for its own server alone, as the offer may prove to have several receivers."""
-    if key.state is not KeyState.DECLINED or link.address in key.declines:
+    if key.state is not KeyState.DECLINED or key.failure == _REFUSED or link.address in key.declines:
         return True
     return bool(want.receiver) and want.receiver in key.declines.values()
 

@@ -27,6 +27,7 @@ from fsmkv.entities.messages import (
     Portion,
     ProtocolError,
     PullFailed,
+    Queued,
     Reject,
     Retract,
     Revoke,
@@ -52,6 +53,7 @@ from fsmkv.machines.pull import (
 )
 
 _CAN_COPY = (PullState.MATCHED, PullState.COPYING)
+_OUTRUN = Result(Status.EXPIRED, "another reader has taken that offer at its first rank", spares_offers=True)
 _PAST_COPYING = (PullState.CONFIRMING, PullState.DRAINING)
 
 
@@ -226,6 +228,18 @@ def on_grant(ctx: EngineContext, link: Link, grant: Grant) -> None:
         else:
             ctx.advance(source, SourceTrigger.GRANT)
             _match(ctx, source)
+
+
+def on_queued(ctx: EngineContext, link: Link, message: Queued) -> None:
+    """Two pulls could each hold a turn at one source, and wait at another. The first rank's choice stands.
+
+    One reminder may only have crossed the withdrawal that this pull is waiting for.
+    """
+    source = link.sources.get(message.pull)
+    if source and source.state is SourceState.ASKING and source.pull.granted:
+        source.pull.reminders += 1
+        if source.pull.reminders > 1:
+            withdraw(ctx, source.pull, _OUTRUN)
 
 
 def _precedence(source: PullSource) -> tuple[int, bool, int]:
@@ -562,20 +576,17 @@ def _is_written(source: PullSource) -> bool:
 
 
 def _tell_source(ctx: EngineContext, source: PullSource, culprit: PullSource | None) -> None:
-    pull, link, status, cause = source.pull, source.link, source.pull.result.status, source.pull.result.cause
+    pull, link, result = source.pull, source.link, source.pull.result
+    rank, ranks = pull.extents[0].cache.place
+    cause = result.cause
     if culprit and culprit is not source:
         cause = f"the pull from {culprit.link.address} failed: {cause}"
-    has_asked = source.state not in (SourceState.LINKING, SourceState.RETRACTED)
-    if pull.result.spares_offers:
-        if has_asked:
-            ctx.send(link, GiveBack(pull.id))
-    elif has_asked:
-        ctx.send(link, PullFailed(pull.id, status, cause, bool(source.extents)))
-    else:
-        rank, ranks = pull.extents[0].cache.place
-        ctx.send(
-            link, Abandon(pull.key, rank, reasons.without_decline(status), cause, 0.0, ranks, pull.receiver)
-        )
+    if source.state not in (SourceState.LINKING, SourceState.RETRACTED):
+        failed = PullFailed(pull.id, result.status, cause, bool(source.extents))
+        ctx.send(link, GiveBack(pull.id) if result.spares_offers else failed)
+    elif not result.spares_offers or (ranks > 1 and not pull.receiver):  # A group gives its own turn back.
+        status, place = reasons.without_decline(result.status), (ranks, pull.receiver)
+        ctx.send(link, Abandon(pull.key, rank, status, cause, 0.0, *place, result.spares_offers))
 
 
 def _unconfirmed(pull: Pull) -> list[PullSource]:

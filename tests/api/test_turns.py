@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from fsmkv import Error, Status
+from fsmkv import Error, Status, Transceiver
 from fsmkv.entities import limits
-from fsmkv.testing import Simulation
+from fsmkv.testing import Faults, Simulation
 from support.contents import PATIENCE, outcome_of
 from support.marks import USUAL_ROUTES
 from support.pairs import ends, succeed
@@ -368,3 +368,65 @@ def test_an_identity_from_before_a_restart_fails_at_once_and_touches_nothing(
     assert stays_open(sending)
     succeed(pull(reader, heir.engine.identity), sending)
     assert outcome_of(sending).peer == reader.address
+
+
+# Servers of several ranks, at every order of their messages that some seeds give.
+
+over_seeds = pytest.mark.parametrize("seed", range(12))
+
+
+@over_seeds
+def test_a_failed_turn_at_a_transceiver_disturbs_no_other_receiver(seed):
+    with Simulation(seed, Faults(delay=0.5, longest_delay=0.01)) as simulation:
+        ranks, (decliner,), (reader,) = (server(simulation.engine, tp=tp) for tp in (2, 1, 1))
+        sending = [
+            offer(r.write(), on, receivers=2) for r, on in zip(ranks, transceivers(ranks), strict=True)
+        ]
+        decliner.engine.decline(addresses(ranks)[: 1 + seed % 2], "k")
+        succeed(pull(reader, addresses(ranks)))
+        assert [each.wait(1).status for each in sending] == [Status.DECLINED] * 2
+
+
+@over_seeds
+def test_of_two_servers_that_race_for_one_turn_at_several_sources_one_wins(seed):
+    with Simulation(seed, Faults(delay=0.5, longest_delay=0.01)) as simulation:
+        ranks, rivals = server(simulation.engine, tp=2), [server(simulation.engine)[0] for _ in range(2)]
+        sending = [offer(rank.write()) for rank in ranks]
+        pulls = [pull(rival, addresses(ranks)) for rival in rivals]
+        assert sorted(each.wait(5).status for each in pulls) == [Status.EXPIRED, Status.OK]
+        succeed(*sending)
+
+
+def test_a_stale_identity_among_a_transceivers_ranks_harms_no_offer(new_engine, new_rank, source):
+    ranks, sending = server(new_engine, tp=2), offer(source)
+    group = Transceiver(ranks[0].engine, [ranks[0].address, f"{ranks[1].address}/0123456789abcdef"])
+    ends(pull(ranks[0], source, group, ready=False), Status.PEER_LOST)
+    succeed(pull(new_rank(), source), sending)
+
+
+@pytest.mark.parametrize("transport", ["simulated"])
+def test_a_rank_that_withdraws_before_it_has_a_link_gives_back_its_servers_turn(new_engine, source):
+    first, heir, sending = server(new_engine, tp=2), server(new_engine, tp=2), offer(source)
+    succeed(pull(first[0], source))
+    pull(first[1], source).withdraw()
+    assert stays_open(sending)
+    succeed(*(pull(rank, source) for rank in heir), sending)
+
+
+def test_a_decline_beside_an_open_pull_uses_that_pulls_turn(new_rank, source):
+    sending, decliner = offer(source, receivers=2), new_rank()
+    queued = matched(pull(decliner, source, ready=False))
+    decliner.engine.decline(source.address, "k")
+    ends(queued, Status.DECLINED)
+    succeed(pull(new_rank(), source))
+    ends(sending, Status.DECLINED)
+
+
+@pytest.mark.parametrize("transport", ["simulated"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_refusal_holds_for_everyone_beside_an_early_decline(new_rank, source, order):
+    decliner = new_rank()
+    for step in (partial(decliner.engine.decline, source.address), source.engine.refuse)[::order]:
+        step("k")
+        source.engine.poll(0.05)
+    ends(pull(new_rank(), source), Status.DECLINED, naming="refused")
