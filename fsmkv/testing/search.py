@@ -622,10 +622,11 @@ class Side(Process):
         """As a driver does, it hears at once how its board has answered it.
 
         So it does with a message that the board leaves to it, unless a later one could overtake that. To
-        leave it in the inbox would be the same as to leave it in flight.
+        leave it in the inbox would be the same as to leave it in flight. With two offers as well as two
+        pulls, there would be too many states, and overtaking is left out.
         """
         inbox, configuration = self.board.inbox, self.configuration
-        can_be_overtaken = configuration.pulls > 1 or configuration.backing_out
+        can_be_overtaken = configuration.pulls > configuration.offers or configuration.backing_out
         is_answered = any(isinstance(news, events.Unpublished | events.Forfeited) for news in inbox)
         if is_answered or not (self.is_source and (can_be_overtaken or all(map(_can_cross_a_call, inbox)))):
             self.hear_news()

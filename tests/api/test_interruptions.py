@@ -294,16 +294,19 @@ def test_a_cache_that_was_never_returned_leaves_nothing_behind(scene, name):
         "register": lambda: engine.register(layout, memory),
     }
     scene.require_whole()
+    target = scene.peer.allocate(LAYOUT, 1)  # Once the peer has pulled, it has mapped all that it will.
+    assert outcome_of(scene.peer.pull(engine.address, "bystander", target, [0])).ok
     before, references = resident.holdings(), sys.getrefcount(memory)
     at_every_point(lambda interrupt: interrupt(calls[name]))
     scene.require_whole()
 
-    def is_as_before():
+    def grown():
         gc.collect()
         now = resident.holdings()
-        return now.segments <= before.segments and now.descriptors <= before.descriptors
+        return now.segments - before.segments, now.descriptors - before.descriptors
 
-    eventually(lambda: is_as_before() and sys.getrefcount(memory) == references)
+    eventually(lambda: max(grown()) <= 0)
+    eventually(lambda: grown() and sys.getrefcount(memory) == references)
 
 
 def test_a_cache_is_closed_or_still_serves(scene):

@@ -96,7 +96,7 @@ BROKEN_RULES = {
         patch.setitem(dispatch._ON_MESSAGE, Confirm, _confirm_anything),
     ),
     "a pull ends before its copy has stopped": lambda patch: patch.setitem(
-        PULL.rows, (PullState.COPYING, PullTrigger.CANCEL), PullState.ENDED
+        PULL.exits[PullState.COPYING], PullTrigger.CANCEL, PullState.ENDED
     ),
     "a pull ignores what is written": lambda patch: patch.setattr(
         Extent, "usable", lambda extent: (extent.stop,) * len(extent.cache.layout.own_layers)

@@ -20,7 +20,7 @@ def test_a_breach_in_a_worker_ends_the_campaign_with_its_seed(tmp_path):
     program = (
         "import sys, tempfile; from fsmkv.machines import PULL; from fsmkv.testing.campaign import main\n"
         "import multiprocessing; multiprocessing.set_start_method('fork')\n"
-        f"PULL.rows.clear(); tempfile.tempdir = {str(tmp_path)!r}; sys.exit(main())"
+        f"PULL.exits[PULL.initial].clear(); tempfile.tempdir = {str(tmp_path)!r}; sys.exit(main())"
     )
     command = [sys.executable, "-c", program, "--seed", "9"]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
