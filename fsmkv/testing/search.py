@@ -43,7 +43,7 @@ from fsmkv.testing.world import CUT_SHORT, End, Job, Process, is_beat, message_i
 from fsmkv.trace import kinds
 from fsmkv.trace.format import FINAL_STATES
 
-_MOST_STATES = 2_500_000  # about a gigabyte
+_MOST_STATES = 5_000_000  # about two gigabytes
 _MOST_TICKS = 64
 
 _KEY, _AUX = "the key", b"aux"
@@ -385,13 +385,14 @@ class Output:
 def _linked_sides(configuration: Configuration) -> tuple[Side, Side]:
     """D dials P. Then the two are parted, as each is stored once for all the states of the other."""
     p, d = Side(configuration, is_source=True), Side(configuration, is_source=False)
+    p.core.offered_caches[_CACHE.id] = _CACHE  # so that its description is not in flight as well
     Process.submit(d, events.LinkCalled(d.new_number(), "", (p.address,), _TIMEOUT))
     (dial,) = d.dials.values()
     at_d = d.connect(
         dial, p, "tcp" if configuration.streamed else "shm", boards_send=not configuration.staged
     )
     at_p = at_d.other
-    for end in at_d, at_p, at_d:
+    for end in at_d, at_p, at_d, at_d:
         end.deliver()
         end.process.hear_news()
     for side, end, far_link in (p, at_p, at_d.link), (d, at_d, at_p.link):

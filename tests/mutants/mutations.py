@@ -242,9 +242,9 @@ HANDLERS = {
         *_change("handlers/offers", "len(turn.committed) == turn.ranks:", "len(turn.committed) == 1:"),
         *_change("testing/board", "0 < self.ranks == self.committed", "0 < self.committed"),
     ],
-    "a withdrawing pull tells nobody": _remove(
+    "a failing pull tells nobody": _remove(
         "handlers/pulls",
-        "ctx.send(link, PullFailed(pull.id, status, cause, bool(source.extents)))",
+        "ctx.send(link, GiveBack(pull.id) if result.spares_offers else failed)",
     ),
     "a pull that had no grant ends a later offer": _change(
         "handlers/offers", "if message.was_granted or reader.state is not ReaderState.READING:", "if True:"

@@ -171,16 +171,15 @@ def test_a_violation_is_told_by_its_shortest_history(monkeypatch):
     headline, *history = str(explore(Configuration(faults=0))).splitlines()
     assert headline.startswith("in place, no faults: invariant 2")
     assert history == [
-        "  1. P offers: offer WRITING; offer OFFERED; tells Describe.",
+        "  1. P offers: offer WRITING; offer OFFERED.",
         "  2. D pulls: pull ASKING; pull source ASKING; tells Want.",
         "  3. P receives Want: tells Grant.",
         "  4. P cancels: offer CLOSING; offer STOPPING; offer ENDED; key REMEMBERED; tells Ended; "
         "reports CANCELLED; reuses the blocks.",
-        "  5. D receives Describe.",
-        "  6. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
+        "  5. D receives Grant: pull MATCHED; pull source GRANTED; pull source COPYING; pull COPYING.",
+        "  6. D takes in another request's bytes.",
         "  7. D takes in another request's bytes.",
-        "  8. D takes in another request's bytes.",
-        "  9. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
+        "  8. D sees its job finish: pull source GRANTED; pull MATCHED; pull source COPIED; pull CONFIRMING; "
         "pull source CONFIRMING; pull source ENDED; pull ENDED; tells Confirm; reports OK; "
         "reuses the blocks.",
     ]
