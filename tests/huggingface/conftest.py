@@ -9,3 +9,8 @@ def _on_one_thread(monkeypatch):
     torch.set_num_threads(1)
     with torch.inference_mode():
         yield
+
+
+@pytest.fixture
+def transport():
+    return "shm"

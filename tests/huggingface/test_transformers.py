@@ -1,6 +1,5 @@
 """Real model classes with a few random weights. A moved cache must give the logits of one that stayed."""
 
-import functools
 import gc
 import json
 import socket
@@ -9,66 +8,17 @@ import weakref
 import pytest
 import torch
 import transformers
+from tiny_models import DENSE, WINDOW, empty, make_model, move, next_logits, prefilled
 from transformers import cache_utils
 
 import fsmkv
 from fsmkv.integrations.transformers import offer_cache, pull_cache
 from support import pages
 
-SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-GROUPED = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
-WINDOW, ROOM = 6, 24
-MODELS = {
-    "llama": GROUPED,
-    "gpt2": {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 1},
-    "gemma2": GROUPED | {"sliding_window": WINDOW},  # A sliding layer, and a full one.
-    "deepseek_v3": SMALL  # Its keys and values differ in size.
-    | {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 12}
-    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
-}
-
-
-@pytest.fixture
-def transport():
-    return "shm"
-
-
-@functools.cache
-def make_model(kind="llama", dtype="float32", device="cpu", **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
-    return (
-        transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).to(device).eval()
-    )
-
-
-def empty(model, kind="dynamic", room=ROOM):
-    if kind == "static":
-        return transformers.StaticCache(model.config, max_cache_len=room)
-    return transformers.DynamicCache(config=model.config)
-
-
-def prefilled(model, kind="dynamic", tokens=10, batch=3, room=ROOM):
-    prompts = torch.randint(64, (batch, tokens), generator=torch.Generator().manual_seed(tokens))
-    return model(prompts.to(model.device), cache=empty(model, kind, room)).cache
-
-
-def next_logits(model, cache, batch=3):
-    """Far enough for a window to fill and to slide."""
-    steps = [torch.full((batch, 1), token, device=model.device) for token in range(WINDOW + 2)]
-    return torch.cat([model(step, cache=cache).logits for step in steps], dim=1)
-
-
-def move(prefill, decode, model, cache, **options):
-    with offer_cache(prefill, "key", model, cache) as offered:
-        pulled = pull_cache(decode, offered.ticket, model, **options)
-        assert (pulled.operation.wait().status, offered.operation.wait().status) == ("OK", "OK")
-    return pulled.rebuild()
-
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", DENSE)
 def test_a_moved_cache_gives_the_same_logits(prefill, decode, kind, dtype):
     model = make_model(kind, dtype)
     cache = prefilled(model)
@@ -171,24 +121,12 @@ def test_closing_lets_go_of_the_tensors(prefill, decode):
     assert [storage() for storage in storages] == [None, None]
 
 
-@pytest.mark.parametrize(
-    "kind", ["LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "DynamicCompressedLayer"]
-)
-def test_a_layer_that_keeps_other_state_is_refused_by_name(prefill, kind):
-    model = make_model()
-    cache = prefilled(model)
-    cache.layers[1] = getattr(cache_utils, kind)()
-    with pytest.raises(fsmkv.Error, match=f"layer 1 of cache is a {kind};"):
-        offer_cache(prefill, "key", model, cache)
-
-
 def test_what_cannot_be_offered_is_refused_by_name(prefill):
     model = make_model()
     offloading = prefilled(model)
     offloading.offloading = True
     for cache, words in [
-        (transformers.EncoderDecoderCache(prefilled(model), prefilled(model)), "not EncoderDecoderCache"),
-        (None, "not NoneType"),
+        (None, "cache is a builtins.NoneType"),
         (offloading, "an offloading DynamicCache"),
         (empty(model), "the cache is empty"),
     ]:
@@ -205,7 +143,7 @@ def test_a_receiver_that_does_not_fit_is_refused_and_the_offer_stands(prefill, d
     model = make_model("gemma2")
     with offer_cache(prefill, "key", model, prefilled(model)) as offered:
         ticket = offered.ticket
-        vast = json.dumps(json.loads(ticket) | {"layers": [[5, 5, *[2**30] * 4, "float32"]] * 2})
+        vast = ticket.replace("[3,2,5,8]", f"[{2**30},{2**30},5,{2**30}]")
         for arguments, into, words in [
             (
                 (ticket, make_model(num_hidden_layers=3)),
@@ -218,8 +156,8 @@ def test_a_receiver_that_does_not_fit_is_refused_and_the_offer_stands(prefill, d
             ((ticket[:-1], model), None, "ticket must be the text"),
             ((json.loads(ticket), model), None, "ticket must be the text"),
             ((ticket.replace("float32", "load"), model), None, "'load', is not one of PyTorch's"),
-            ((vast, model), None, "cannot make layer 0 of the ticket"),
-            ((vast, model), empty(model, "static"), "cannot make layer 0 of the ticket"),
+            ((vast, model), None, "larger than max_bytes"),
+            ((vast, model), empty(model, "static"), "larger than max_bytes"),
         ]:
             with pytest.raises(fsmkv.Error, match=words):
                 pull_cache(decode, *arguments, into=into)
