@@ -114,6 +114,16 @@ def test_a_static_cache_keeps_the_addresses_of_all_its_state(prefill, decode, ki
     assert torch.equal(next_logits(model, into), next_logits(model, prefilled(model, "static")))
 
 
+def test_a_cache_that_is_pulled_in_inference_mode_may_be_rebuilt_outside_it(prefill, decode):
+    model = make_model("falcon_h1")
+    with offer_cache(prefill, "key", model, prefilled(model, "static")) as offered:
+        pulled = pull_cache(decode, offered.ticket, model, into=empty(model, "static"))
+        pulled.operation.wait()
+    with torch.inference_mode(False):
+        moved = pulled.rebuild()
+    assert torch.equal(next_logits(model, moved), next_logits(model, prefilled(model, "static")))
+
+
 @pytest.mark.parametrize("tokens", [2, 11])
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "deepseek_v4"])
 def test_a_cache_that_records_its_past_sends_its_present(prefill, decode, kind, tokens):

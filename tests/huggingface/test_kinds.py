@@ -173,6 +173,18 @@ def test_an_encoder_decoder_cache_moves_with_both_halves(prefill, decode):
     assert torch.equal(blank(cache=moved).logits, blank(cache=cache).logits)
 
 
+def test_recurrent_state_that_a_model_keeps_on_itself_moves_with_the_cache(prefill, decode):
+    here = make_model("recurrent_gemma")
+    there = copy.deepcopy(here)
+    there(make_prompts(5), use_cache=True)  # an earlier request
+    here(make_prompts(), cache=(cache := empty(here)), use_cache=True)
+    alone = next_logits(there, copy.deepcopy(cache))
+    moved = move(prefill, decode, here, cache, receiver=there)
+    expected = next_logits(here, cache)
+    assert torch.equal(next_logits(there, moved), expected)
+    assert not torch.equal(alone, expected)
+
+
 def test_the_positions_that_an_image_shifts_move_with_the_cache(prefill, decode):
     rope = {
         "rope_type": "default",

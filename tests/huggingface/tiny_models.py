@@ -58,6 +58,7 @@ HYBRID = {
 }
 OTHERS = {
     "mamba2": LOUD | {"num_heads": 8, "n_groups": 2, "state_size": 4, "chunk_size": 8},
+    "recurrent_gemma": LOUD | {"block_types": ["attention", "recurrent"], "attention_window_size": WINDOW},
     "minimax": LINEAR | {"num_local_experts": 2, "block_size": 4},
     "dory": LOUD
     | {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}

@@ -88,6 +88,18 @@ WRITTEN_IN_PLACE = frozenset(
     ["conv_states", "recurrent_states", "cumulative_length_linear", "compressed_states", "compression_tails"]
 )
 
+# Some models keep part of a request's state on their own modules, outside the cache.
+_ON_MODULES = (
+    "rope_deltas",  # how far images have shifted the positions
+    *("conv1d_state", "recurrent_states"),  # RecurrentGemma
+    *("_cached_decode_position_ids", "_prefill_len"),  # GLM-Image
+)
+
+
+def state_on_modules(model: Any) -> list[tuple[Any, str]]:
+    """Each module and attribute."""
+    return [(module, name) for module in model.modules() for name in _ON_MODULES if name in vars(module)]
+
 
 def name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"

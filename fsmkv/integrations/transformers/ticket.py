@@ -89,7 +89,7 @@ class Ticket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     key: str
     nonce: str  # so that a ticket with another request's key does not get that request's cache
     caches: Annotated[list[Cache], msgspec.Meta(min_length=1)]  # the cache, and any within it
-    rope_deltas: list[Value]
+    modules: list[Value]  # the state that the model keeps outside it
 
     @staticmethod
     def read(text: str) -> "Ticket":
@@ -105,7 +105,7 @@ class Ticket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def digest(self) -> str:
         """Of all but the source and the key, which the engine checks."""
-        described = msgspec.json.encode([self.nonce, self.caches, self.rope_deltas])
+        described = msgspec.json.encode([self.nonce, self.caches, self.modules])
         return hashlib.sha256(described).hexdigest()[:32]
 
 

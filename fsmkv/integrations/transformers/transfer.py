@@ -13,6 +13,7 @@ import torch
 
 from fsmkv import Cache, Engine, Error, Layout, Operation
 from fsmkv.integrations.transformers.caches import make_room, new_cache, pack_caches
+from fsmkv.integrations.transformers.kinds import state_on_modules
 from fsmkv.integrations.transformers.ticket import Packer, Ticket, Unpacker, dtype_name
 
 DEFAULT_MAX_BYTES = 32 << 30
@@ -70,7 +71,7 @@ class PulledCache(_Transfer):
         """The cache, for the model. It raises unless the operation has succeeded.
 
         Its tensors were the engine's until now, and are the caller's from here on. If the model keeps
-        `rope_deltas`, this sets them, as its own prefill would have.
+        state outside its cache, such as `rope_deltas`, this sets that too, as its own prefill would have.
         """
         if not (outcome := self.operation.outcome):
             raise Error(f"the pull of {self.operation.key!r} has not ended: wait for its outcome first")
@@ -104,8 +105,8 @@ def offer_cache(
     _check_engine(engine)
     packer = Packer(device)
     described = pack_caches(model, cache, packer)
-    rope_deltas = [packer.pack("rope_deltas", module.rope_deltas) for module in _with_rope_deltas(model)]
-    ticket = Ticket(engine.identity, key, secrets.token_hex(16), described, rope_deltas)
+    outside = [packer.pack(place[1], getattr(*place), copy=True) for place in state_on_modules(model)]
+    ticket = Ticket(engine.identity, key, secrets.token_hex(16), described, outside)
     with ExitStack() as registered:
         caches = _register(engine, _label(model, name, ticket), packer.tensors, registered)
         offer = engine.offer(
@@ -138,17 +139,17 @@ def pull_cache(
     cache = new_cache(model, offered.caches[0]) if into is None else into
     unpacker = Unpacker(device, max_bytes)
     rooms = make_room("the model's cache" if into is None else "into", cache, offered.caches, unpacker)
-    modules, rope_deltas = _with_rope_deltas(model), list(map(unpacker.unpack, offered.rope_deltas))
-    if len(modules) != len(rope_deltas):
-        raise Error(f"the ticket has {len(rope_deltas)} rope_deltas, and the model here has {len(modules)}")
+    places, outside = state_on_modules(model), [unpacker.unpack(value) for value in offered.modules]
+    if len(places) != len(outside):
+        raise Error(f"the ticket has {len(outside)} states outside its cache, and this model {len(places)}")
 
     # Tensors that were made in inference mode can be written only in it.
     @torch.inference_mode(torch.is_inference_mode_enabled())  # type: ignore[untyped-decorator]
     def fill() -> None:
         for room in rooms:
             room.fill()
-        for module, deltas in zip(modules, rope_deltas, strict=True):
-            module.rope_deltas = deltas
+        for (module, attribute), value in zip(places, outside, strict=True):
+            setattr(module, attribute, value)
 
     with ExitStack() as registered:
         caches = _register(engine, _label(model, name, offered), unpacker.tensors, registered)
@@ -191,11 +192,6 @@ def _label(model: Any, name: str | None, ticket: Ticket) -> str:
     """The engine compares the two sides' labels before it copies, which turns away any other ticket."""
     name = model.name_or_path if name is None else name
     return f"{name}, {model.config.model_type}, {model.dtype}, ticket {ticket.digest()}"
-
-
-def _with_rope_deltas(model: Any) -> list[Any]:
-    """Models that take images keep on themselves, and not in the cache, how far those shift the positions."""
-    return [module for module in model.modules() if "rope_deltas" in vars(module)]
 
 
 def _check_engine(engine: Engine) -> None:
