@@ -4,7 +4,7 @@ import msgspec
 
 from fsmkv.entities.messages import AnyMessage, GrantedExtent, Want
 from fsmkv.entities.outcome import Outcome
-from fsmkv.layout.extent import Geometry
+from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.plan import CopyPlan
 
 
@@ -60,13 +60,27 @@ class Serve(Effect, frozen=True):
     serves: bool
 
 
+class PublishedExtent(GrantedExtent, frozen=True):
+    """What the board tells readers of a cache, and the rows of it that it may send: `Extent.readable`."""
+
+    origin: int = 0
+    first: int = 0
+    ends: tuple[int, ...] = (0,)
+
+    @classmethod
+    def of(cls, extent: Extent, known: int = 0) -> "PublishedExtent":
+        """It leaves out the first `known` bytes of the list of blocks."""
+        span = extent.start, extent.end, extent.marks
+        return cls(extent.cache.id, bytes(extent.blocks[known:]), *span, extent.name, *extent.readable())
+
+
 class Publish(Effect, frozen=True):
     """Put an offer on the board. With no `turns` it is kept, and takes any number of readers."""
 
     offer: int
     key: str
     turns: int
-    sources: tuple[GrantedExtent, ...]
+    sources: tuple[PublishedExtent, ...]
     final: bool
     aux: bytes
 
@@ -75,7 +89,7 @@ class Extend(Effect, frozen=True):
     """More is written, and its readers are to hear. Blocks are appended, and `aux` counts if `final`."""
 
     offer: int
-    sources: tuple[GrantedExtent, ...]
+    sources: tuple[PublishedExtent, ...]
     final: bool
     aux: bytes
 

@@ -14,11 +14,12 @@ MAX_OPEN_CACHES = 4096
 MAX_HELD_READIES = 1 << 14  # of one operation, behind GPU events that have not passed
 
 MAX_KEY_BYTES = 4096
+MAX_CACHE_NAME_BYTES = 256
 MAX_AUX_BYTES = 8 * MIB
 MAX_ADDRESS_CHARACTERS = 300
 MAX_REASON_CHARACTERS = 8192
 MAX_MESSAGE_BYTES = 24 * MIB
-MAX_SLICES_A_FETCH = 1024
+MAX_PLANS_A_FETCH = 1024
 MAX_JOBS_A_SOURCE = 2  # so that the next layer is asked for while this one moves
 
 MAX_READERS = 1 << 17  # peers' pulls that wait for an offer or read one

@@ -15,6 +15,7 @@ from msgspec import Meta
 from fsmkv.entities import limits
 from fsmkv.entities.outcome import Status, TransferKind
 from fsmkv.errors import Error
+from fsmkv.layout.dealing import Spacing
 from fsmkv.layout.extent import MAX_TOKEN, Axes, Geometry
 from fsmkv.layout.layout import MAX_AXIS, MAX_LAYERS, MAX_RANKS
 from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS
@@ -171,6 +172,7 @@ class GrantedExtent(msgspec.Struct, frozen=True, array_like=True):
     start: Token
     end: Token | None
     marks: Annotated[tuple[Token, ...], Meta(max_length=MAX_LAYERS)]
+    name: Annotated[str, Meta(max_length=limits.MAX_CACHE_NAME_BYTES)] = ""  # in the first grant only
 
 
 class Grant(Message, frozen=True):
@@ -198,6 +200,7 @@ class Portion(msgspec.Struct, frozen=True, array_like=True):
     end: Token
     grain: Size
     axes: Axes
+    spacing: Spacing | None = None
 
 
 class Fetch(Message, frozen=True):
@@ -205,7 +208,7 @@ class Fetch(Message, frozen=True):
 
     pull: Number
     tag: Number
-    portions: Annotated[tuple[Portion, ...], Meta(min_length=1, max_length=limits.MAX_SLICES_A_FETCH)]
+    portions: Annotated[tuple[Portion, ...], Meta(min_length=1, max_length=limits.MAX_PLANS_A_FETCH)]
 
 
 class Confirm(Message, frozen=True):

@@ -16,7 +16,7 @@ from fsmkv.entities.events import Peer
 from fsmkv.entities.messages import AnyMessage, Portion, Want
 from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status, TransferKind
 from fsmkv.layout.extent import Extent, Geometry, Share
-from fsmkv.layout.plan import Frontier
+from fsmkv.layout.plan import CopyPlan, Frontier
 from fsmkv.machines.copy import COPY, CopyState
 from fsmkv.machines.group import GROUP_REQUEST, MEMBER, TALLY, MemberState, RequestState, TallyState
 from fsmkv.machines.link import LINK_REQUEST, LinkRequestState, LinkState, LinkTrigger
@@ -274,9 +274,11 @@ class PullSource:
     identity: str = ""  # if the caller gave one
     state: SourceState = PULL_SOURCE.initial
     moves: int = 0  # from one link to another
-    extents: tuple[Extent, ...] = ()  # as granted
+    extents: tuple[Extent, ...] = ()  # as granted, in the source's order
     aux: bytes = b""
+    pairs: dict[int, int] = attrs.Factory(dict)  # where in those each of the pull's caches is, if it is there
     claims: list[Claim] = attrs.Factory(list)
+    backlog: list[tuple[int, CopyPlan, CopyPlan]] = attrs.Factory(list)  # for which no job has had room
     jobs: dict[int, tuple[Portion, ...]] = attrs.Factory(dict)
     nbytes: int = 0
 
@@ -287,7 +289,7 @@ class Claim:
 
     position: int
     share: Share
-    copied: Frontier = ()  # with running jobs
+    copied: Frontier = ()  # with running jobs, and the backlog
 
 
 @attrs.define(eq=False)
@@ -319,6 +321,7 @@ class Copy:
     began_at: float
     state: CopyState = COPY.initial
     result: Result = SUCCESS
+    pairs: dict[int, int] = attrs.Factory(dict)  # each target's source
     fence: int = 0
     job: int = 0
 

@@ -21,8 +21,10 @@ struct Layer {
 
 struct Side {
     u64 layers, blocks; /* where these lists lie in the table; 0 for a flat buffer */
-    Divisor<u64> block_tokens;
-    u64 skipped; /* the first block's tokens that come before the plan's */
+    Divisor<u64> block_rows;
+    Divisor<u64> stride; /* between the rows of a run */
+    u64 step;            /* from one run to the next */
+    u64 skipped;         /* the first block's rows that come before the plan's */
     u64 head;
     u64 origin; /* of a flat buffer: where the plan's first byte would lie */
 };
@@ -30,7 +32,7 @@ struct Side {
 struct Move {
     u64 first_tile; /* of the launch */
     u64 from, to;   /* the window */
-    Divisor<u64> tokens, token_bytes;
+    Divisor<u64> rows, run, row_bytes;
     u64 itemsize;
     u64 axes[AXES], sizes[AXES]; /* outermost first */
     Side source, target;
@@ -41,10 +43,10 @@ struct Place {
     u64 address, strides[AXES];
 };
 
-/* Tokens that lie in one block on each side: a nest of runs, each contiguous on both. */
+/* Rows of one run that lie in one block on each side: a nest of pieces, each contiguous on both. */
 struct Segment {
     u64 offset, bytes; /* in the plan */
-    u64 run, sizes[AXES];
+    u64 piece, sizes[AXES];
     Place source, target;
 };
 
@@ -83,7 +85,8 @@ INLINE Place place_of(const char *table, const Move &move, const Side &side, con
         place.address = layer.address + ((const u32 *)(table + side.blocks))[listed] * layer.block_stride +
                         side.head * layer.strides[HEAD_AXIS] + in_block * layer.strides[TOKEN_AXIS];
 #pragma unroll
-        for (int level = 0; level < AXES; level++) place.strides[level] = layer.strides[move.axes[level]];
+        for (int level = 0; level < AXES; level++)
+            place.strides[level] = layer.strides[move.axes[level]] * (move.axes[level] == TOKEN_AXIS ? side.stride.value : 1);
     } else {
         u64 stride = move.itemsize;
         place.address = side.origin + segment.offset;
@@ -96,43 +99,56 @@ INLINE Place place_of(const char *table, const Move &move, const Side &side, con
     return place;
 }
 
-/* The innermost axes join the run for as long as they are contiguous on both sides. */
+/* The innermost axes join the piece for as long as they are contiguous on both sides. */
 INLINE void fold(Segment &segment) {
     bool folding = true;
 #pragma unroll
     for (int level = AXES - 1; level >= 0; level--) {
         if (segment.sizes[level] == 1) continue;
-        folding &= segment.source.strides[level] == segment.run && segment.target.strides[level] == segment.run;
+        folding &= segment.source.strides[level] == segment.piece && segment.target.strides[level] == segment.piece;
         if (folding) {
-            segment.run *= segment.sizes[level];
+            segment.piece *= segment.sizes[level];
             segment.sizes[level] = 1;
         }
     }
 }
 
+/* Where a row lies on one side, and how many of its run's rows that block could hold before it and from it on. */
+struct Spot {
+    u64 block, row, behind, ahead;
+};
+
+INLINE Spot spot_on(const Side &side, u64 runs, u64 in_run) {
+    Spot spot;
+    spot.block = side.skipped + runs * side.step + in_run * side.stride.value;
+    spot.behind = spot.row = divide(spot.block, side.block_rows);
+    spot.ahead = side.block_rows.value - spot.row + side.stride.value - 1;
+    divide(spot.behind, side.stride), divide(spot.ahead, side.stride);
+    return spot;
+}
+
 INLINE Segment segment_holding(const char *table, const Move &move, u64 offset) {
-    u64 view = offset, in_token = divide(view, move.token_bytes), token = divide(view, move.tokens);
-    u64 source_block = token + move.source.skipped, in_source = divide(source_block, move.source.block_tokens);
-    u64 target_block = token + move.target.skipped, in_target = divide(target_block, move.target.block_tokens);
-    u64 behind = least(token, least(in_source, in_target));
-    u64 ahead = least(move.tokens.value - token, least(move.source.block_tokens.value - in_source,
-                                                       move.target.block_tokens.value - in_target));
+    u64 view = offset, in_row = divide(view, move.row_bytes), row = divide(view, move.rows);
+    u64 runs = row, in_run = divide(runs, move.run);
+    Spot source = spot_on(move.source, runs, in_run), target = spot_on(move.target, runs, in_run);
+    u64 behind = least(in_run, least(source.behind, target.behind));
+    u64 ahead = least(least(move.rows.value - row, move.run.value - in_run), least(source.ahead, target.ahead));
     Segment segment;
-    segment.offset = offset - in_token - behind * move.token_bytes.value;
-    segment.bytes = (behind + ahead) * move.token_bytes.value;
-    segment.run = move.itemsize;
+    segment.offset = offset - in_row - behind * move.row_bytes.value;
+    segment.bytes = (behind + ahead) * move.row_bytes.value;
+    segment.piece = move.itemsize;
 #pragma unroll
     for (int level = 0; level < AXES; level++)
         segment.sizes[level] = move.axes[level] == TOKEN_AXIS ? behind + ahead : move.sizes[level];
-    segment.source = place_of(table, move, move.source, segment, view, source_block, in_source - behind);
-    segment.target = place_of(table, move, move.target, segment, view, target_block, in_target - behind);
+    segment.source = place_of(table, move, move.source, segment, view, source.block, source.row - behind * move.source.stride.value);
+    segment.target = place_of(table, move, move.target, segment, view, target.block, target.row - behind * move.target.stride.value);
     fold(segment);
     return segment;
 }
 
 /* A width is safe if it divides this. */
 INLINE u32 alignment_of(const Segment &segment) {
-    u64 bits = segment.run | segment.source.address | segment.target.address;
+    u64 bits = segment.piece | segment.source.address | segment.target.address;
 #pragma unroll
     for (int level = 0; level < AXES; level++)
         if (segment.sizes[level] > 1) bits |= segment.source.strides[level] | segment.target.strides[level];
@@ -141,9 +157,9 @@ INLINE u32 alignment_of(const Segment &segment) {
 
 /* Turns offsets in a segment into addresses. Its words must hold the segment's length. */
 template <typename Word> struct Nest {
-    Divisor<Word> run, sizes[AXES];
+    Divisor<Word> piece, sizes[AXES];
 
-    INLINE Nest(const Segment &segment) : run(divisor(segment.run)) {
+    INLINE Nest(const Segment &segment) : piece(divisor(segment.piece)) {
 #pragma unroll
         for (int level = 0; level < AXES; level++) sizes[level] = divisor(segment.sizes[level]);
     }
@@ -151,7 +167,7 @@ template <typename Word> struct Nest {
     static INLINE Divisor<Word> divisor(u64 value) { return {(Word)value, value > 1 ? ~(Word)0 / (Word)value : ~(Word)0}; }
 
     INLINE u64 address(const Place &place, Word offset) const {
-        u64 found = place.address + divide(offset, run);
+        u64 found = place.address + divide(offset, piece);
 #pragma unroll
         for (int level = AXES - 1; level >= 0; level--)
             if (sizes[level].value > 1) found += divide(offset, sizes[level]) * place.strides[level];
@@ -159,7 +175,7 @@ template <typename Word> struct Nest {
     }
 };
 
-/* For a segment that is one run. */
+/* For a segment that is one piece. */
 struct Line {
     INLINE u64 address(const Place &place, u32 offset) const { return place.address + offset; }
 };
@@ -186,7 +202,7 @@ INLINE void copy_units(const Segment &segment, const Shape &shape, Word from, Wo
 INLINE void copy_part(const Segment &segment, u64 from, u64 to) {
     u32 alignment = alignment_of(segment) | (u32)from | (u32)to;
     if (alignment % 16 == 0 && segment.bytes < 1u << 31) {
-        if (segment.run == segment.bytes)
+        if (segment.piece == segment.bytes)
             copy_units<uint4, LOADS_IN_FLIGHT, u32>(segment, Line(), from, to);
         else
             copy_units<uint4, LOADS_IN_FLIGHT / 2, u32>(segment, Nest<u32>(segment), from, to);

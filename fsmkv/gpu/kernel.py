@@ -19,7 +19,7 @@ from fsmkv.gpu import cuda
 from fsmkv.gpu.memory import ROW, Buffer, DeviceLayers, allocate_on_device, allocate_pinned
 from fsmkv.jobs import Failure
 from fsmkv.layout.numbers import BLOCK_ID
-from fsmkv.layout.plan import CopyPlan
+from fsmkv.layout.plan import CopyPlan, spacing_of
 
 MAX_COPY_STREAMS = 8
 # A few blocks fill the bus, and a copy that crosses it should leave the rest of the device to the model.
@@ -32,7 +32,7 @@ _TABLE_BYTES = 64 << 10
 _PRIORITY = -1
 
 TILE_BYTES = 8192
-MOVE = struct.Struct("=30Q")
+MOVE = struct.Struct("=38Q")
 _LARGEST_WORD = (1 << 64) - 1
 
 
@@ -78,21 +78,30 @@ def pack(moves: Sequence[Move]) -> MoveTable:
 
     def describe(side: Paged | Flat, plan: CopyPlan, start: int) -> tuple[int, ...]:
         if isinstance(side, Flat):
-            origin = (side.address - start) & _LARGEST_WORD
-            return 0, 0, *_divisor(plan.grain), plan.start % plan.grain, 0, origin
+            other = spacing_of(plan)
+            track = _track(plan.grain, other.other_start, other.other_stride, other.other_step)
+            return 0, 0, *track, 0, (side.address - start) & _LARGEST_WORD
         rows = len(moves) * MOVE.size + len(lists)
         lists.extend(_rows(side))
-        blocks, block_tokens = len(moves) * MOVE.size + len(lists), side.layers.shape[3]
+        blocks, own = len(moves) * MOVE.size + len(lists), spacing_of(side.plan)
         lists.extend(_blocks(side))
-        return rows, blocks, *_divisor(block_tokens), plan.start % block_tokens, side.plan.head, 0
+        return (
+            rows,
+            blocks,
+            *_track(side.layers.shape[3], side.plan.start, own.stride, own.step),
+            side.plan.head,
+            0,
+        )
 
     for source, target, start, stop in moves:
-        plan, (views, first, end, token_bytes, *shape) = _measure_both(source, target)
-        if not 0 <= start < stop <= views * (end - first) * token_bytes:
+        plan, (views, rows, run, row_bytes, *shape) = _measure_both(source, target)
+        if not 0 <= start < stop <= views * rows * row_bytes:
             raise ValueError("a window is outside its plan")
         sides = *describe(source, plan, start), *describe(target, plan, start)
         headers.append(
-            MOVE.pack(tiles, start, stop, *_divisor(end - first), *_divisor(token_bytes), *shape, *sides)
+            MOVE.pack(
+                tiles, start, stop, *_divisor(rows), *_divisor(run), *_divisor(row_bytes), *shape, *sides
+            )
         )
         tiles += (stop - 1) // TILE_BYTES - start // TILE_BYTES + 1
     crosses = any(move.source.device is None or move.target.device is None for move in moves)
@@ -101,6 +110,10 @@ def pack(moves: Sequence[Move]) -> MoveTable:
 
 def _divisor(value: int) -> tuple[int, int]:
     return value, _LARGEST_WORD // value
+
+
+def _track(block_rows: int, start: int, stride: int, step: int) -> tuple[int, ...]:
+    return *_divisor(block_rows), *_divisor(stride), step, start % block_rows
 
 
 def _measure_both(source: Paged | Flat, target: Paged | Flat) -> tuple[CopyPlan, tuple[int, ...]]:
@@ -118,9 +131,12 @@ def _measure(side: Paged) -> tuple[int, ...]:
         raise ValueError("the heads are outside the cache")
     if not 0 <= plan.start < plan.end or plan.grain < 1 or sorted(plan.axes) != [0, 1, 2, 3]:
         raise ValueError("a plan needs tokens, a grain and an order of axes")
-    sizes, token_bytes = (kv, plan.heads, 1, dim), kv * plan.heads * dim * layers.itemsize
+    spacing, length = spacing_of(plan), plan.end - plan.start
+    if not spacing.is_sound(length):
+        raise ValueError("the rows are not soundly spaced")
+    sizes, row_bytes = (kv, plan.heads, 1, dim), kv * plan.heads * dim * layers.itemsize
     nest = *plan.axes, *[sizes[axis] for axis in plan.axes]
-    return len(plan.views), plan.start, plan.end, token_bytes, layers.itemsize, *nest
+    return len(plan.views), spacing.rows_within(length), spacing.run, row_bytes, layers.itemsize, *nest
 
 
 def _rows(side: Paged) -> bytes:

@@ -8,6 +8,7 @@ from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
+from fsmkv.layout.extent import Extent
 from fsmkv.machines.copy import CopyState, CopyTrigger
 
 
@@ -20,7 +21,7 @@ def on_copy_called(ctx: EngineContext, call: CopyCalled) -> None:
     if result := _mismatch(copy):
         copy.result = result
         _end(ctx, copy, CopyTrigger.MISMATCH)
-    elif all(first == end for first, end in _ranges(copy)):
+    elif not _payload_bytes(copy):
         _end(ctx, copy, CopyTrigger.NOTHING_TO_COPY)
     elif call.fence:
         ctx.advance(copy, CopyTrigger.WAIT)
@@ -57,35 +58,39 @@ def on_job_ended(ctx: EngineContext, copy: Copy, event: JobEnded) -> None:
 
 
 def _mismatch(copy: Copy) -> Result | None:
-    if result := extents.disagreement(copy.sources, copy.targets):
-        return result
-    for position, (source, target) in enumerate(zip(copy.sources, copy.targets, strict=True)):
-        if gaps := plan.divide([target.cache.share], source.cache.share)[1]:
-            return extents.uncovered(copy.targets, position, gaps[0])
-        if result := extents.misfit(copy.sources, copy.targets, position):
+    pairs = extents.pair(copy.sources, copy.targets)
+    if isinstance(pairs, Result):
+        return pairs
+    copy.pairs = pairs
+    for position, target in enumerate(copy.targets):
+        gaps = [target.cache.share]
+        if position in pairs:
+            gaps = plan.divide(gaps, copy.sources[pairs[position]].cache, target.cache)[1]
+        if gaps:
+            return extents.uncovered(copy.sources, copy.targets, position, gaps[0])
+        if result := extents.misfit(copy.sources[pairs[position]], copy.targets, position):
             return result
     return None
 
 
-def _ranges(copy: Copy) -> tuple[tuple[int, int], ...]:
-    return tuple(
-        (target.start, plan.agreed_end(source, target))
-        for source, target in zip(copy.sources, copy.targets, strict=True)
-    )
+def _paired(copy: Copy) -> list[tuple[Extent, Extent]]:
+    return [(copy.sources[index], copy.targets[position]) for position, index in copy.pairs.items()]
 
 
 def _payload_bytes(copy: Copy) -> int:
-    sizes = (target.cache.layout.token_bytes for target in copy.targets)
-    return sum((end - start) * size for (start, end), size in zip(_ranges(copy), sizes, strict=True))
+    nbytes = 0
+    for source, target in _paired(copy):
+        cache, (_, first, past) = target.cache, target.rows(plan.agreed_end(source, target))
+        nbytes += (past - first) * len(cache.views) * cache.share.heads * cache.head_bytes
+    return nbytes
 
 
 def _plans(copy: Copy) -> list[tuple[plan.CopyPlan, plan.CopyPlan]]:
     plans = []
-    for source, target in zip(copy.sources, copy.targets, strict=True):
-        share = target.cache.share
-        goal = plan.frontier(source, target, share)
-        for part in plan.slices_between(share, (target.start,), goal):
-            plans.append(plan.plans_for(source, target, part))
+    for source, target in _paired(copy):
+        share, nothing = target.cache.share, plan.nothing_copied(target)
+        for part in plan.slices_between(share, nothing, plan.frontier(source, target, share, nothing)):
+            plans += plan.plans_for(source, target, part)
     return plans
 
 
@@ -93,7 +98,7 @@ def _end(ctx: EngineContext, copy: Copy, trigger: CopyTrigger) -> None:
     ctx.advance(copy, trigger)
     del ctx.core.copies[copy.key]
     ok = copy.result.status is Status.OK
-    ranges = _ranges(copy) if ok else extents.asked(copy.targets)
+    ranges = tuple(extents.agreed(*pair) for pair in _paired(copy)) if ok else extents.asked(copy.targets)
     outcome = Outcome(
         key=copy.key,
         kind="copy",

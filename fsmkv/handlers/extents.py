@@ -5,7 +5,7 @@ so that a mistake raises in that call. If it came with a GPU event, it is held b
 those after it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from fsmkv.entities.records import Declaration, Offer, Pull
 from fsmkv.errors import Error
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import layout, plan
-from fsmkv.layout.extent import Extent, Share
+from fsmkv.layout.extent import MAX_TOKEN, Extent, Progress, Share, checked
 from fsmkv.layout.numbers import MAX_LISTED_BLOCKS
 
 # Declaring.
@@ -46,25 +46,39 @@ def require_room(record: Offer | Pull) -> None:
         raise Error(f"{limits.MAX_HELD_READIES:,} ready() calls already wait for their events")
 
 
-def advanced(extents: Sequence[Extent], call: ReadyCalled) -> tuple[Extent, ...]:
+def advanced(extents: Sequence[Extent], call: ReadyCalled, *, writes: bool) -> tuple[Extent, ...]:
     """The extents after a `ready()`. Raises if the call is a mistake."""
     if extents[0].final:
         raise Error("ready() was given arguments after the last ready(), which fixed the range")
-    grown = tuple(
-        extent.advanced(progress, call.final) for extent, progress in zip(extents, call.progress, strict=True)
-    )
+    progress = map(_within, extents, call.progress) if writes and not call.final else call.progress
+    grown = [extent.advanced(each, call.final) for extent, each in zip(extents, progress, strict=True)]
+    if not call.final and any(extent.cache.layout.shape for extent in grown):
+        grown = _with_state_behind(extents, call.progress, grown)
     if sum(extent.block_count for extent in grown) > MAX_LISTED_BLOCKS:
         raise Error(f"blocks would grow past the limit of {MAX_LISTED_BLOCKS:,} for one operation")
-    return grown
+    return checked(tuple(grown), writes=writes)
 
 
-def within(targets: Sequence[Extent], call: ReadyCalled) -> ReadyCalled:
+def _within(target: Extent, progress: Progress) -> Progress:
     """Room that a receiver makes beyond its `end` does not move that end."""
-    progress = tuple(
-        each if each.end is None or target.end is None else replace(each, end=min(each.end, target.end))
-        for target, each in zip(targets, call.progress, strict=True)
+    if progress.end is None or target.end is None:
+        return progress
+    return replace(progress, end=min(progress.end, target.end))
+
+
+def _with_state_behind(
+    before: Sequence[Extent], progress: Sequence[Progress], after: list[Extent]
+) -> list[Extent]:
+    """With no `end`, state is declared no further than the blocks of tokens reach, as chunks must follow."""
+    known = min(
+        (each.capacity for each in after if each.blocks and not each.cache.layout.shape), default=MAX_TOKEN
     )
-    return replace(call, progress=progress)
+    return [
+        old.advanced(replace(said, end=known), final=False)
+        if new.cache.layout.shape and said.end is None and known < new.stop
+        else new
+        for old, said, new in zip(before, progress, after, strict=True)
+    ]
 
 
 def declare(ctx: EngineContext, record: Offer | Pull, extents: tuple[Extent, ...], fence: int) -> bool:
@@ -96,23 +110,41 @@ def drop_fences(ctx: EngineContext, record: Offer | Pull) -> None:
 # Comparing a source's with a receiver's.
 
 
-def disagreement(sources: Sequence[Extent], targets: Sequence[Extent]) -> Result | None:
-    if len(sources) != len(targets):
+def pair(sources: Sequence[Extent], targets: Sequence[Extent]) -> dict[int, int] | Result:
+    """Each target's position with its source's, by name or else by position; or why they disagree."""
+    if targets[0].name:
+        held = {source.name: index for index, source in enumerate(sources)}
+        pairs = {position: held[each.name] for position, each in enumerate(targets) if each.name in held}
+    elif sources[0].name:
+        return Result(Status.INCOMPATIBLE, "the source's caches have names, and the receiver's do not")
+    elif len(sources) != len(targets):
         counts = f"the source lists {len(sources)} caches and the receiver {len(targets)}"
         return Result(Status.INCOMPATIBLE, counts)
-    for position, source in enumerate(sources):
-        if cause := layout.disagreement(source.cache.layout, targets[position].cache.layout):
+    else:
+        pairs = dict(enumerate(range(len(sources))))
+    for position, index in pairs.items():
+        if cause := layout.disagreement(sources[index].cache.layout, targets[position].cache.layout):
             return Result(Status.INCOMPATIBLE, _which(targets, position) + cause)
-    return None
+    return pairs
 
 
-def uncovered(targets: Sequence[Extent], position: int, gap: Share) -> Result:
+def uncovered(sources: Iterable[Extent], targets: Sequence[Extent], position: int, gap: Share) -> Result:
+    names, name = {source.name: None for source in sources}, targets[position].name
+    if name not in names:
+        others = "theirs have no names" if "" in names else f"only {', '.join(map(repr, names))}"
+        return Result(Status.INVALID, f"no source has a cache named {name!r}: {others}")
     return Result(Status.INVALID, f"{_which(targets, position)}no source holds {gap}")
 
 
-def misfit(sources: Sequence[Extent], targets: Sequence[Extent], position: int) -> Result | None:
-    cause = plan.misfit(sources[position], targets[position])
+def misfit(source: Extent, targets: Sequence[Extent], position: int) -> Result | None:
+    cause = plan.misfit(source, targets[position])
     return Result(Status.INVALID, _which(targets, position) + cause) if cause else None
+
+
+def agreed(source: Extent, target: Extent) -> tuple[int, int]:
+    """The range of a cache that has moved. State moves even if its `start` is beyond its end."""
+    end = plan.agreed_end(source, target)
+    return min(target.start, end), end
 
 
 def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
@@ -121,4 +153,6 @@ def asked(targets: Sequence[Extent]) -> tuple[tuple[int, int], ...]:
 
 
 def _which(targets: Sequence[Extent], position: int) -> str:
+    if name := targets[position].name:
+        return f"in cache {name!r}, "
     return f"in cache {position}, " if len(targets) > 1 else ""

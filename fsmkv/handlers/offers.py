@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from typing import cast
 
 import attrs
+from msgspec.structs import astuple
 
 from fsmkv.entities import limits
 from fsmkv.entities.effects import (
@@ -23,6 +24,7 @@ from fsmkv.entities.effects import (
     Extend,
     Forfeit,
     Publish,
+    PublishedExtent,
     Send,
     Serve,
     Stop,
@@ -50,7 +52,6 @@ from fsmkv.entities.messages import (
     Follow,
     Forget,
     GiveBack,
-    GrantedExtent,
     GroupFailed,
     Invite,
     Portion,
@@ -68,7 +69,7 @@ from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
-from fsmkv.layout.extent import Geometry
+from fsmkv.layout.extent import Geometry, place
 from fsmkv.machines.link import UP, LinkState
 from fsmkv.machines.offer import (
     OPEN,
@@ -131,10 +132,7 @@ def on_ready(ctx: EngineContext, offer: Offer, call: ReadyCalled) -> None:
         ctx.advance(offer, OfferTrigger.READY)
         return
     extents.require_room(offer)
-    after = extents.advanced(before, call)
-    if call.final:
-        for extent in after:
-            extent.require_room_for(extent.stop)
+    after = extents.advanced(before, call, writes=False)
     if call.aux is not None:
         offer.aux = call.aux
     if extents.declare(ctx, offer, after, call.fence):
@@ -165,12 +163,11 @@ def _note_progress(ctx: EngineContext, offer: Offer) -> None:
     ctx.core.timers.set(offer, offer.due_at)
 
 
-def _news(offer: Offer) -> tuple[GrantedExtent, ...]:
+def _news(offer: Offer) -> tuple[PublishedExtent, ...]:
     """How the offer stands, leaving out the blocks that the board has."""
     news, published = [], []
     for position, extent in enumerate(offer.extents):
-        blocks = bytes(extent.blocks[offer.published[position] if offer.published else 0 :])
-        news.append(GrantedExtent(extent.cache.id, blocks, extent.start, extent.end, extent.marks))
+        news.append(PublishedExtent.of(extent, offer.published[position] if offer.published else 0))
         published.append(len(extent.blocks))
     offer.published = tuple(published)
     return tuple(news)
@@ -257,7 +254,7 @@ def _supersede(ctx: EngineContext, link: Link, want: Want) -> bool:
 def _contend(ctx: EngineContext, offer: Offer, reader: Reader) -> None:
     ctx.advance(reader, ReaderTrigger.CONTEND)
     offer.contenders[reader] = None
-    rank, ranks = offer.extents[0].cache.place
+    rank, ranks = place(offer.extents)
     if rank == 0 and ranks > 1 and offer.reminds_at == NEVER:
         offer.reminds_at = ctx.now + limits.GRACE_SECONDS
         ctx.core.timers.set(offer, offer.due_at)
@@ -413,11 +410,10 @@ def _sender(ctx: EngineContext, link: Link, number: int, trigger: ReaderTrigger)
     return reader
 
 
-def _checked_plan(offer: Offer, p: Portion) -> plan.CopyPlan:
-    if p.position < len(offer.extents):
-        extent = offer.extents[p.position]
-        if checked := plan.plan_within(extent, p.views, p.head, p.heads, p.start, p.end, p.grain, p.axes):
-            return checked
+def _checked_plan(offer: Offer, portion: Portion) -> plan.CopyPlan:
+    position, *fields = astuple(portion)
+    if position < len(offer.extents) and (checked := plan.plan_within(offer.extents[position], *fields)):
+        return checked
     raise ProtocolError("a fetch of tokens that were not granted")
 
 
@@ -802,7 +798,7 @@ def _invite_all(
 def _invite(ctx: EngineContext, offer: Offer, link: Link, identity: str) -> None:
     offer.destinations[link] = identity
     link.pushes[offer.id] = offer
-    rank, ranks = offer.extents[0].cache.place
+    rank, ranks = place(offer.extents)
     ctx.send(link, Invite(offer.key, rank, ranks, offer.moves), offer.id)
 
 
@@ -886,8 +882,8 @@ def on_due(ctx: EngineContext, offer: Offer) -> None:
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
     if offer.graces and ctx.now >= offer.due_at:
         grace = offer.graces.pop(0)
-        place = {"rank": grace.rank, "ranks": grace.ranks, "receiver": grace.receiver}
-        _forfeit(ctx, offer, OfferTrigger.GRACE_OUT, grace.result, **place)
+        whose = {"rank": grace.rank, "ranks": grace.ranks, "receiver": grace.receiver}
+        _forfeit(ctx, offer, OfferTrigger.GRACE_OUT, grace.result, **whose)
     elif ctx.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
         cause = f"{_lacking(offer)} within its timeout of {reasons.seconds(offer.deadline - offer.began_at)}"
         _time_out(ctx, offer, OfferTrigger.DEADLINE, Result(Status.TIMEOUT, cause))

@@ -39,7 +39,7 @@ from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
-from fsmkv.layout.extent import Extent
+from fsmkv.layout.extent import Extent, place
 from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, appended, highest_block
 from fsmkv.machines.link import COMING_UP, LinkState
 from fsmkv.machines.pull import (
@@ -87,7 +87,7 @@ def on_ready(ctx: EngineContext, pull: Pull, call: ReadyCalled) -> None:
         ctx.advance(pull, PullTrigger.READY)
         return
     extents.require_room(pull)
-    after = extents.advanced(before, call if call.final else extents.within(before, call))
+    after = extents.advanced(before, call, writes=True)
     if not before[0].begun:
         _start_the_clock(ctx, pull)
     extents.declare(ctx, pull, after, call.fence)
@@ -109,7 +109,7 @@ def on_decline_called(ctx: EngineContext, call: DeclineCalled) -> None:
 
 def _receiver(ctx: EngineContext, call: PullCalled) -> int:
     """A group that is only a part of its server cannot speak for it."""
-    _, ranks = call.extents[0].cache.place
+    _, ranks = place(call.extents)
     return _name_of(call.group) if ctx.core.groups[call.group].size == ranks else 0
 
 
@@ -120,17 +120,17 @@ def _name_of(group: str) -> int:
 def _ask_all(ctx: EngineContext, pull: Pull, addresses: tuple[str, ...]) -> None:
     pull.source_count = len(addresses)
     links, unreached = routes.reach_all(ctx, addresses)
-    for place, (link, identity) in enumerate(links):
-        _add_source(ctx, pull, place, link, identity)
+    for index, (link, identity) in enumerate(links):
+        _add_source(ctx, pull, index, link, identity)
     if unreached:
         pull.peer, result = unreached
         fail(ctx, pull, PullTrigger.LINK_LOST, result)
 
 
-def _add_source(ctx: EngineContext, pull: Pull, place: int, link: Link, identity: str = "") -> None:
+def _add_source(ctx: EngineContext, pull: Pull, index: int, link: Link, identity: str = "") -> None:
     ctx.advance(pull, PullTrigger.ASK)
     source = PullSource(ctx.core.new_number(), pull, link, pull.source_count == 1, identity)
-    pull.sources[place] = source
+    pull.sources[index] = source
     pull.peer = pull.peer or link.address
     _ask(ctx, source)
 
@@ -139,7 +139,7 @@ def _ask(ctx: EngineContext, source: PullSource) -> None:
     pull, link = source.pull, source.link
     ctx.advance(source, SourceTrigger.AWAIT_LINK if link.state in COMING_UP else SourceTrigger.ASK)
     link.sources[pull.id] = source
-    rank, ranks = pull.extents[0].cache.place
+    rank, ranks = place(pull.extents)
     want = Want(pull.id, pull.key, rank, ranks, source.follows, source.moves, pull.receiver, pull.waits)
     ctx.send(link, want, pull.id)
 
@@ -220,10 +220,8 @@ def on_grant(ctx: EngineContext, link: Link, grant: Grant) -> None:
         ctx.advance_for_peer(pull, PullTrigger.GRANT)
         source.aux = grant.aux if grant.final or not before else source.aux
         pull.granted += not before
-        if pull.granted == pull.source_count:
-            speaker = source if pull.source_count == 1 else max(pull.sources.values(), key=_precedence)
-            pull.offered, pull.aux = speaker.extents, speaker.aux
         if before:
+            _note_the_offer(source)
             _check_and_copy(ctx, pull, [source])
         else:
             ctx.advance(source, SourceTrigger.GRANT)
@@ -242,10 +240,20 @@ def on_queued(ctx: EngineContext, link: Link, message: Queued) -> None:
             withdraw(ctx, source.pull, _OUTRUN)
 
 
+def _note_the_offer(source: PullSource) -> None:
+    pull = source.pull
+    if pull.source_count == 1 and not pull.extents[0].name:
+        pull.offered, pull.aux = source.extents, source.aux
+    elif pull.granted == pull.source_count:
+        speakers = sorted(pull.sources.values(), key=_precedence)
+        said = {position: each.extents[index] for each in speakers for position, index in each.pairs.items()}
+        if len(said) == len(pull.extents):
+            pull.offered, pull.aux = tuple(map(said.__getitem__, range(len(said)))), speakers[-1].aux
+
+
 def _precedence(source: PullSource) -> tuple[int, bool, int]:
     """The last stage's first rank that has an `aux` speaks for all, so that every receiver gets the same."""
-    layout = source.extents[0].cache.layout
-    return layout.pp_rank, bool(source.aux), -layout.tp_rank
+    return source.extents[0].cache.layout.pp_rank, bool(source.aux), -place(source.extents)[0]
 
 
 def offered(pull: Pull) -> Offered | None:
@@ -267,7 +275,7 @@ def _granted_extents(link: Link, before: tuple[Extent, ...], grant: Grant) -> tu
     after: list[Extent] = []
     listed = 0
     for position, granted in enumerate(grant.sources):
-        extent = _granted_extent(link, before[position].blocks if before else b"", granted, grant.final)
+        extent = _granted_extent(link, before[position] if before else None, granted, grant.final)
         if position and extent.begun != after[0].begun:
             raise ProtocolError("marks for only some of an offer's caches")
         listed += len(extent.blocks)
@@ -277,7 +285,7 @@ def _granted_extents(link: Link, before: tuple[Extent, ...], grant: Grant) -> tu
     return tuple(after)
 
 
-def _granted_extent(link: Link, known_blocks: bytes, granted: GrantedExtent, final: bool) -> Extent:
+def _granted_extent(link: Link, before: Extent | None, granted: GrantedExtent, final: bool) -> Extent:
     cache, blocks, start, marks = link.caches.get(granted.cache), granted.blocks, granted.start, granted.marks
     if cache is None:
         raise ProtocolError(f"a grant from cache {granted.cache}, which it never described")
@@ -287,11 +295,13 @@ def _granted_extent(link: Link, known_blocks: bytes, granted: GrantedExtent, fin
         raise ProtocolError(f"a block outside its cache of {cache.blocks:,}")
     if marks and (final or len(marks) != len(cache.views)):
         raise ProtocolError("marks that do not match its layers")
-    extent = Extent(
-        cache, appended(known_blocks, blocks) if known_blocks else blocks, start, granted.end, final, marks
-    )
+    blocks, name = (appended(before.blocks, blocks), before.name) if before else (blocks, granted.name)
+    extent = Extent(cache, blocks, start, granted.end, final, marks, name)
     written = (granted.end,) if final and granted.end is not None else marks
-    if written and not start <= min(written) <= max(written) <= extent.capacity:
+    if cache.layout.shape:
+        if extent.block_count > 1 or (final and not (blocks and written)):
+            raise ProtocolError("state that is not one slot with an end")
+    elif written and not start <= min(written) <= max(written) <= extent.capacity:
         raise ProtocolError("a range outside the blocks that it lists")
     return extent
 
@@ -299,10 +309,13 @@ def _granted_extent(link: Link, known_blocks: bytes, granted: GrantedExtent, fin
 def _match(ctx: EngineContext, source: PullSource) -> None:
     """A source is chosen as soon as it is seen, so an early pipeline stage need not wait for a late one."""
     pull = source.pull
-    if result := extents.disagreement(source.extents, pull.extents):
-        fail(ctx, pull, PullTrigger.MISMATCH, result, source)
+    pairs = extents.pair(source.extents, pull.extents)
+    if isinstance(pairs, Result):
+        fail(ctx, pull, PullTrigger.MISMATCH, pairs, source)
         return
-    for position in range(len(pull.extents)):
+    source.pairs = pairs
+    _note_the_offer(source)
+    for position in pairs:
         if pull.source_count == 1 or _is_first_choice(source, position):
             _claim(source, position)
     if pull.granted < pull.source_count or not any(pull.gaps):
@@ -314,24 +327,26 @@ def _match(ctx: EngineContext, source: PullSource) -> None:
 
 
 def _is_first_choice(source: PullSource, position: int) -> bool:
-    held, wanted = source.extents[position].cache.layout, source.pull.extents[position].cache.layout
+    held, wanted = source.extents[source.pairs[position]], source.pull.extents[position]
     # The shift spreads requests over a slice's holders, as readers are spread.
-    return plan.is_first_choice(held, wanted, shift=zlib.crc32(source.pull.key.encode()))
+    return plan.is_first_choice(held.cache.layout, wanted.cache.layout, zlib.crc32(source.pull.key.encode()))
 
 
 def _claim_the_rest(pull: Pull) -> Result | None:
     """Once every source has been seen, any holder will do."""
     for position in range(len(pull.gaps)):
         for source in pull.sources.values():
-            _claim(source, position)
+            if position in source.pairs:
+                _claim(source, position)
         if pull.gaps[position]:
-            return extents.uncovered(pull.extents, position, pull.gaps[position][0])
+            offered = (extent for source in pull.sources.values() for extent in source.extents)
+            return extents.uncovered(offered, pull.extents, position, pull.gaps[position][0])
     return None
 
 
 def _claim(source: PullSource, position: int) -> None:
-    gaps = source.pull.gaps
-    found, gaps[position] = plan.divide(gaps[position], source.extents[position].cache.share)
+    pull, held = source.pull, source.extents[source.pairs[position]]
+    found, pull.gaps[position] = plan.divide(pull.gaps[position], held.cache, pull.extents[position].cache)
     for share in found:
         source.claims.append(Claim(position, share))
 
@@ -350,7 +365,9 @@ def on_job_ended(ctx: EngineContext, source: PullSource, event: JobEnded) -> Non
     portions = source.jobs.pop(event.job)
     pull.jobs -= 1
     if event.failure is None:
-        _count_bytes(source, portions)
+        for each in portions:
+            cells = len(each.views) * each.heads * plan.row_count(each.start, each.end, each.spacing)
+            _count(source, cells * source.extents[each.position].cache.head_bytes)
     elif pull.state is PullState.COPYING:
         status = Status.FAILED if event.is_local else Status.PEER_LOST
         fail(ctx, pull, PullTrigger.COPY_FAILED, Result(status, f"the copy broke: {event.failure}"), source)
@@ -366,12 +383,9 @@ def on_job_ended(ctx: EngineContext, source: PullSource, event: JobEnded) -> Non
         _confirm_if_copied(ctx, pull)
 
 
-def _count_bytes(source: PullSource, portions: tuple[Portion, ...]) -> None:
-    for portion in portions:
-        cells = len(portion.views) * portion.heads * (portion.end - portion.start)
-        nbytes = cells * source.extents[portion.position].cache.head_bytes
-        source.nbytes += nbytes
-        source.pull.nbytes += nbytes
+def _count(source: PullSource, nbytes: int) -> None:
+    source.nbytes += nbytes
+    source.pull.nbytes += nbytes
 
 
 def _check_and_copy(ctx: EngineContext, pull: Pull, changed: Collection[PullSource]) -> None:
@@ -379,7 +393,9 @@ def _check_and_copy(ctx: EngineContext, pull: Pull, changed: Collection[PullSour
         return
     for source in changed:
         for claim in source.claims:  # Its range matters only where it is read.
-            if result := extents.misfit(source.extents, pull.extents, claim.position):
+            if result := extents.misfit(
+                source.extents[source.pairs[claim.position]], pull.extents, claim.position
+            ):
                 fail(ctx, pull, PullTrigger.MISMATCH, result, source)
                 return
     for source in changed:
@@ -397,51 +413,58 @@ def _copy_from(ctx: EngineContext, source: PullSource) -> None:
     if _has_more(source):
         if source.state is SourceState.COPIED:
             ctx.advance(source, SourceTrigger.MORE_WANTED)
-        while len(source.jobs) < limits.MAX_JOBS_A_SOURCE and not _start_job(ctx, source):
-            pass
-    elif source.state is SourceState.GRANTED:
+        if not source.backlog and len(source.jobs) < limits.MAX_JOBS_A_SOURCE:
+            _plan_more(source)
+        while source.backlog and len(source.jobs) < limits.MAX_JOBS_A_SOURCE:
+            _start_job(ctx, source)
+    if source.state is SourceState.GRANTED and not _has_more(source):
         ctx.advance(source, SourceTrigger.NOTHING_LEFT)
 
 
 def _has_more(source: PullSource) -> bool:
     """Whether it has, or may come to have, tokens on which no job has started."""
-    if not source.extents[0].final:
+    if source.backlog or not source.extents[0].final:
         return True
     for claim in source.claims:
-        target = source.pull.extents[claim.position]
-        copied = min(claim.copied) if claim.copied else target.start
-        if copied < plan.agreed_end(source.extents[claim.position], target):
+        granted, target = source.extents[source.pairs[claim.position]], source.pull.extents[claim.position]
+        if plan.has_more(granted, target, claim.copied or plan.nothing_copied(target)):
             return True
     return False
 
 
-def _start_job(ctx: EngineContext, source: PullSource) -> bool:
-    """Move the frontiers forward, and read what they pass over. False if one job cannot take it all."""
-    pull, has_room = source.pull, True
-    portions: list[Portion] = []
-    reads, writes = [], []
+def _plan_more(source: PullSource) -> None:
+    """Move the frontiers forward, and put what they pass over in the backlog."""
     for claim in source.claims:
-        granted, target = source.extents[claim.position], pull.extents[claim.position]
-        goal = plan.frontier(granted, target, claim.share)
-        slices = plan.slices_between(claim.share, claim.copied or (target.start,), goal)
-        if not (has_room := len(portions) + len(slices) <= limits.MAX_SLICES_A_FETCH):
-            break
-        claim.copied = goal
-        for part in slices:
-            read, write = plan.plans_for(granted, target, part)
-            span = read.views, read.head, read.heads, read.start, read.end, read.grain, read.axes
-            portions.append(Portion(claim.position, *span))
-            reads.append(read)
-            writes.append(write)
-    if portions:
-        ctx.advance(source, SourceTrigger.COPY)
-        ctx.advance(pull, PullTrigger.COPY)
-        pull.phase_began_at = pull.phase_began_at if pull.jobs else ctx.now
-        pull.jobs += 1
-        job = ctx.core.new_number()
-        ctx.core.jobs[job], source.jobs[job] = source, tuple(portions)
-        ctx.emit(Read(job, pull.id, source.link.id, tuple(reads), tuple(writes)))
-    return has_room
+        index, target = source.pairs[claim.position], source.pull.extents[claim.position]
+        granted, copied = source.extents[index], claim.copied or plan.nothing_copied(target)
+        is_state = target.cache.layout.shape
+        if is_state and source.jobs and plan.NO_STATE < max(copied) < granted.stop:
+            continue  # The offer has grown since, and a copy of the older state must not land last.
+        claim.copied = plan.frontier(granted, target, claim.share, copied)
+        for part in plan.slices_between(claim.share, copied, claim.copied):
+            if is_state and part.start != plan.NO_STATE:
+                _count(source, -len(part.layers) * part.heads * target.cache.head_bytes)
+            for read, write in plan.plans_for(granted, target, part):
+                source.backlog.append((index, read, write))
+
+
+def _start_job(ctx: EngineContext, source: PullSource) -> None:
+    pull, portions = source.pull, []
+    taken, source.backlog = (
+        source.backlog[: limits.MAX_PLANS_A_FETCH],
+        source.backlog[limits.MAX_PLANS_A_FETCH :],
+    )
+    for index, read, _ in taken:
+        rows = read.start, read.end, read.grain, read.axes, read.spacing
+        portions.append(Portion(index, read.views, read.head, read.heads, *rows))
+    _, reads, writes = zip(*taken, strict=True)
+    ctx.advance(source, SourceTrigger.COPY)
+    ctx.advance(pull, PullTrigger.COPY)
+    pull.phase_began_at = pull.phase_began_at if pull.jobs else ctx.now
+    pull.jobs += 1
+    job = ctx.core.new_number()
+    ctx.core.jobs[job], source.jobs[job] = source, tuple(portions)
+    ctx.emit(Read(job, pull.id, source.link.id, reads, writes))
 
 
 # Confirming: an offer may have ended, and its blocks been reused, at any time during the copy.
@@ -478,11 +501,13 @@ def _confirm_if_copied(ctx: EngineContext, pull: Pull) -> None:
 
 def _ends_differ(pull: Pull) -> Result | None:
     """With no `end` of its own a pull takes its sources', so all must have the same, read or not."""
-    first, *others = pull.sources.values()
-    for source in others:
-        for one, other, target in zip(first.extents, source.extents, pull.extents, strict=True):
-            if target.end is None and one.stop != other.stop:
-                ends = f"ends at token {one.stop}, and {source.link.address} at {other.stop}"
+    firsts: dict[int, tuple[PullSource, int]] = {}
+    for source in pull.sources.values():
+        for position, index in source.pairs.items():
+            stop = source.extents[index].stop
+            first, first_stop = firsts.setdefault(position, (source, stop))
+            if pull.extents[position].end is None and stop != first_stop:
+                ends = f"ends at token {first_stop}, and {source.link.address} at {stop}"
                 return Result(Status.INVALID, f"{first.link.address} {ends}")
     return None
 
@@ -577,7 +602,7 @@ def _is_written(source: PullSource) -> bool:
 
 def _tell_source(ctx: EngineContext, source: PullSource, culprit: PullSource | None) -> None:
     pull, link, result = source.pull, source.link, source.pull.result
-    rank, ranks = pull.extents[0].cache.place
+    rank, ranks = place(pull.extents)
     cause = result.cause
     if culprit and culprit is not source:
         cause = f"the pull from {culprit.link.address} failed: {cause}"
@@ -585,8 +610,8 @@ def _tell_source(ctx: EngineContext, source: PullSource, culprit: PullSource | N
         failed = PullFailed(pull.id, result.status, cause, bool(source.extents))
         ctx.send(link, GiveBack(pull.id) if result.spares_offers else failed)
     elif not result.spares_offers or (ranks > 1 and not pull.receiver):  # A group gives its own turn back.
-        status, place = reasons.without_decline(result.status), (ranks, pull.receiver)
-        ctx.send(link, Abandon(pull.key, rank, status, cause, 0.0, *place, result.spares_offers))
+        status, server = reasons.without_decline(result.status), (ranks, pull.receiver)
+        ctx.send(link, Abandon(pull.key, rank, status, cause, 0.0, *server, result.spares_offers))
 
 
 def _unconfirmed(pull: Pull) -> list[PullSource]:
@@ -636,8 +661,8 @@ def _ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
     found = [(0, 0)] * len(pull.extents)
     for source in pull.sources.values():
         for claim in source.claims:
-            target = pull.extents[claim.position]
-            found[claim.position] = target.start, plan.agreed_end(source.extents[claim.position], target)
+            position = claim.position
+            found[position] = extents.agreed(source.extents[source.pairs[position]], pull.extents[position])
     return tuple(found)
 
 

@@ -1,11 +1,13 @@
 """One side's share in a transfer: which blocks of which cache hold which tokens."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fsmkv.errors import Error
+from fsmkv.layout.dealing import UNDEALT, Dealing
 from fsmkv.layout.layout import Layout, head_bytes
 from fsmkv.layout.numbers import BLOCK_ID_BYTES, MAX_LISTED_BLOCKS, appended
 
@@ -20,10 +22,12 @@ class Share(Struct, frozen=True):
     layers: tuple[int, ...]
     head: int
     heads: int
+    dealing: Dealing = UNDEALT  # for only the tokens of one of the source's ranks
 
     def __str__(self) -> str:
         heads = f"head {self.head}" if self.heads == 1 else f"heads {self.head} to {self.end - 1}"
-        return f"{heads} of layer {self.layers[0]}"
+        tokens = f" for the tokens of cp_rank {self.dealing.rank}" if self.dealing.ranks > 1 else ""
+        return f"{heads} of layer {self.layers[0]}{tokens}"
 
     @property
     def end(self) -> int:
@@ -36,13 +40,13 @@ class Geometry(Struct, frozen=True, dict=True):
     id: int
     layout: Layout
     blocks: int
-    axes: Axes  # kv (0), head (1), token (2) and dim (3), outermost in memory first
+    axes: Axes  # kv (0), head (1), row (2) and dim (3), outermost in memory first
 
     # What every transfer needs of the layout.
 
     @cached_property
     def share(self) -> Share:
-        """All that it holds of the model."""
+        """The layers and heads that it holds."""
         heads = self.layout.own_heads
         return Share(self.layout.own_layers, heads[0], len(heads))
 
@@ -55,12 +59,26 @@ class Geometry(Struct, frozen=True, dict=True):
     def place(self) -> tuple[int, int]:
         """Its rank, and how many ranks its server has."""
         layout = self.layout
-        return layout.pp_rank * layout.tp + layout.tp_rank, layout.tp * layout.pp
+        rank = (layout.pp_rank * layout.tp + layout.tp_rank) * layout.cp + layout.cp_rank
+        return rank, layout.pp * layout.tp * layout.cp
 
     @cached_property
     def head_bytes(self) -> int:
-        """The size of one token in one head of one layer."""
+        """The size of one row in one head of one layer."""
         return head_bytes(self.layout)
+
+    @cached_property
+    def block_rows(self) -> int:
+        """The rows in one block."""
+        return self.layout.block_tokens // self.layout.tokens_per_row
+
+    @cached_property
+    def dealing(self) -> Dealing:
+        """Which of a request's rows it holds."""
+        layout = self.layout
+        if layout.cp == 1 or layout.shape:
+            return UNDEALT
+        return Dealing(layout.cp, layout.cp_rank, layout.interleave // layout.tokens_per_row)
 
 
 class Progress(Struct, frozen=True):
@@ -76,8 +94,8 @@ class Progress(Struct, frozen=True):
         return self == Progress()
 
 
-class Extent(Struct, frozen=True):
-    """Tokens from `start`, which lies at offset `start % block_tokens` of the first block.
+class Extent(Struct, frozen=True, omit_defaults=True):
+    """A request's tokens from `start`, which the first block covers; or for state, the slot as of `end`.
 
     Until it is `final`, only what lies below `marks` may be read from a source or written to a target.
     """
@@ -88,6 +106,7 @@ class Extent(Struct, frozen=True):
     end: int | None
     final: bool
     marks: tuple[int, ...] = ()  # a token position for each view, or none before the first declaration
+    name: str = ""  # if its call's caches have names
 
     @property
     def begun(self) -> bool:
@@ -100,24 +119,60 @@ class Extent(Struct, frozen=True):
     @property
     def capacity(self) -> int:
         """The token position at which the blocks run out."""
-        size, count = self.cache.layout.block_tokens, len(self.blocks) // BLOCK_ID_BYTES
+        layout = self.cache.layout
+        if layout.shape:
+            return MAX_TOKEN
+        size, count = layout.block_tokens * layout.cp, len(self.blocks) // BLOCK_ID_BYTES
         return (self.start // size + count) * size if count else self.start
 
     @property
     def stop(self) -> int:
-        return self.capacity if self.end is None else self.end
+        if self.end is None:
+            return self.start if self.cache.layout.shape else self.capacity
+        return self.end
 
     def usable(self) -> tuple[int, ...]:
         """For each view, the token position up to which it may be used now."""
-        views = len(self.cache.layout.own_layers)
-        return (self.stop,) * views if self.final else self.marks or (self.start,) * views
+        layout = self.cache.layout
+        if self.final:
+            return (self.stop,) * len(layout.own_layers)
+        return self.marks or (0 if layout.shape else self.start,) * len(layout.own_layers)
+
+    def written(self) -> tuple[int, ...]:
+        """The same for a source, whose next chunk will write again to a row that is not yet full."""
+        marks, size = self.usable(), self.cache.layout.tokens_per_row
+        return marks if self.final or size == 1 else tuple(mark - mark % size for mark in marks)
+
+    def rows(self, end: int) -> tuple[int, int, int]:
+        """In this rank's numbers: the row that begins its blocks, its first, and one past that of `end`."""
+        cache, start = self.cache, self.start
+        layout = cache.layout
+        if layout.shape:
+            return 0, 0, self.block_count
+        origin = start // (layout.block_tokens * layout.cp) * cache.block_rows
+        first = start // layout.tokens_per_row
+        past = -(-end // layout.tokens_per_row) if end > start else first
+        if layout.cp == 1:
+            return origin, first, past
+        return origin, cache.dealing.before(first), cache.dealing.before(past)
+
+    def readable(self) -> tuple[int, int, tuple[int, ...]]:
+        """As `rows`, for all that may be sent now: with an end for each view, or one for them all."""
+        origin, first, past = self.rows(self.stop if self.final else self.start)
+        if self.final or not self.marks or self.cache.layout.shape:
+            return origin, first, (past if self.begun else first,)
+        written = self.written()
+        ends = {mark: self.rows(mark)[2] for mark in set(written)}
+        return origin, first, tuple(map(ends.__getitem__, written))
 
     def require_room_for(self, end: int) -> None:
         if end > self.capacity:
-            raise Error(
-                f"end={end} is past the blocks: {self.block_count} from start={self.start} "
-                f"reach token {self.capacity}"
-            )
+            reach = f"{self.block_count} from start={self.start} reach token {self.capacity}"
+            raise Error(f"end={end} is past the blocks{self.of_which}: {reach}")
+
+    @property
+    def of_which(self) -> str:
+        return f" of {self.name!r}" if self.name else ""
 
     def advanced(self, progress: Progress, final: bool) -> "Extent":
         """This extent after a `ready()` call. Raises if the call contradicts an earlier one."""
@@ -145,3 +200,38 @@ class Extent(Struct, frozen=True):
         if grown.block_count > MAX_LISTED_BLOCKS:
             raise Error(f"blocks would grow to {grown.block_count:,}; the limit is {MAX_LISTED_BLOCKS:,}")
         return grown
+
+
+def checked(extents: tuple[Extent, ...], *, writes: bool) -> tuple[Extent, ...]:
+    """A call's extents as a declaration leaves them. By default a source's state ends with its tokens."""
+    lacks_an_end = False
+    for extent in extents:
+        is_sealed = extent.final and not writes
+        if extent.cache.layout.shape:
+            _require_one_slot(extent, writes)
+            lacks_an_end |= is_sealed and extent.end is None
+        elif is_sealed and extent.end is not None:
+            extent.require_room_for(extent.end)
+    if not lacks_an_end:
+        return extents
+    end = min((extent.stop for extent in extents if not extent.cache.layout.shape), default=0)
+    return tuple(
+        replace(each, end=max(each.start, end)) if each.cache.layout.shape and each.end is None else each
+        for each in extents
+    )
+
+
+def _require_one_slot(state: Extent, writes: bool) -> None:
+    """It may come with a later `ready()`, and a receiver that needs no tokens may do without."""
+    may_lack_one = not state.final or (writes and state.start == state.end)
+    if state.block_count > 1 or not (state.blocks or may_lack_one):
+        raise Error(f"blocks{state.of_which} must list one slot of state, not {state.block_count:,}")
+
+
+def place(extents: Sequence[Extent]) -> tuple[int, int]:
+    """A call's rank, and how many ranks its server has, from the cache that tells the most of them apart."""
+    if len(extents) == 1:
+        return extents[0].cache.place
+    return max(
+        (extent.cache for extent in extents), key=lambda cache: (cache.place[1], cache.layout.cp)
+    ).place

@@ -1,52 +1,68 @@
 """Who reads what from whom, and the order in which each side goes through the bytes.
 
-A target's layers and heads are divided into *shares* among the sources that hold them. As tokens are written,
-each share yields *slices*, and each slice a *copy plan* for either side.
+A target's layers, heads and tokens are divided into *shares* among the sources that hold them. As tokens are
+written, each share yields *slices*, and each slice a *copy plan* for either side: one pair, or with context
+parallelism a pair for each pattern of rows that the two ranks have in common.
 
-Both plans take the same order: layer by layer; within a layer, through segments of tokens that end at either
-side's block boundaries; within a segment, through the axes as the target stores them. A copy zips the two
+Both plans take the same order: layer by layer; within a layer, through segments of rows that end where a run
+or either side's block does; within a segment, through the axes as the target stores them. A copy zips the two
 plans, and a socket carries the bytes of one into the other.
 """
 
+from collections.abc import Iterator
 from itertools import cycle
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from fsmkv.layout.dealing import UNDEALT, Dealing, Rows, Spacing, common_rows
 from fsmkv.layout.extent import Axes, Extent, Geometry, Share
 from fsmkv.layout.layout import Layout
-from fsmkv.layout.numbers import BLOCK_ID_BYTES
+from fsmkv.layout.numbers import BLOCK_ID_BYTES, block_ids
 
 Frontier = tuple[int, ...]  # a token position for each of a share's layers, or one for them all
 
+NO_STATE = -1  # in a frontier of state, which otherwise has the `end` as of which each layer was copied
 
-def divide(wanted: list[Share], held: Share) -> tuple[list[Share], list[Share]]:
-    """The parts of `wanted` that are in what a source holds, and the rest."""
-    if wanted == [held]:
+
+def divide(wanted: list[Share], source: Geometry, target: Geometry) -> tuple[list[Share], list[Share]]:
+    """The parts of `wanted` that a source holds, and the rest."""
+    held, dealing = source.share, source.dealing
+    if dealing is UNDEALT and wanted == [held]:
         return wanted, []
-    found, rest, layers = [], [], set(held.layers)
+    found: list[Share] = []
+    rest, layers = [], set(held.layers)
     for share in wanted:
         head, end = max(share.head, held.head), min(share.end, held.end)
-        common = tuple(layer for layer in share.layers if layer in layers) if head < end else ()
+        may_hold_some = head < end and share.dealing in (UNDEALT, dealing)
+        common = tuple(layer for layer in share.layers if layer in layers) if may_hold_some else ()
         if not common:
             rest.append(share)
             continue
-        found.append(Share(common, head, end - head))
+        for tokens in [dealing] if share.dealing == dealing else _ranks_needed(dealing, target.dealing):
+            (found if tokens == dealing else rest).append(Share(common, head, end - head, tokens))
         rest += [
-            Share(tuple(layer for layer in share.layers if layer not in layers), share.head, share.heads),
-            Share(common, share.head, head - share.head),
-            Share(common, end, share.end - end),
+            replace(share, layers=tuple(layer for layer in share.layers if layer not in layers)),
+            Share(common, share.head, head - share.head, share.dealing),
+            Share(common, end, share.end - end, share.dealing),
         ]
     return found, [share for share in rest if share.layers and share.heads]
 
 
+def _ranks_needed(source: Dealing, target: Dealing) -> Iterator[Dealing]:
+    """Of all that deal as this source does."""
+    return filter(target.meets, (replace(source, rank=rank) for rank in range(source.ranks)))
+
+
 def is_first_choice(source: Layout, target: Layout, shift: int) -> bool:
-    """Of the ranks that hold the same head, the target prefers one, which it can tell with no other in sight.
+    """Of the ranks that hold the same rows, the target prefers one, which it can tell with no other in sight.
 
     Targets that need the same head prefer different ones, and `shift` moves them all along.
     """
-    twins = _ranks_a_head(target)
-    place = target.pp_rank * twins + target.tp_rank % twins
-    return (place + shift - source.tp_rank) % _ranks_a_head(source) == 0
+    twins, copies = _ranks_a_head(target), source.cp if source.shape else 1
+    place = (target.pp_rank * twins + target.tp_rank % twins) * target.cp + target.cp_rank
+    holder = source.tp_rank * copies + source.cp_rank % copies
+    return (place + shift - holder) % (_ranks_a_head(source) * copies) == 0
 
 
 def _ranks_a_head(layout: Layout) -> int:
@@ -63,12 +79,12 @@ class Slice(Struct, frozen=True):
     end: int
 
 
-class CopyPlan(Struct, frozen=True):
+class CopyPlan(Struct, frozen=True, omit_defaults=True):
     """A slice in one cache's numbering. The cache's strides turn it into addresses.
 
-    It takes `heads` heads from `head`, and the tokens from `start` to `end`, in the listed `views` of
-    `cache`. `blocks` are little-endian 32-bit ids. A piece ends where a block does, here or at the other
-    side's `grain`, and is read in the order of `axes`.
+    It takes `heads` heads from `head` in the listed `views` of `cache`, and the rows from `start` to `end`:
+    all of them, or those that `spacing` picks. `blocks` are little-endian 32-bit ids. A piece ends where a
+    block does, here or at the other side's `grain`, and is read in the order of `axes`.
     """
 
     cache: int
@@ -78,8 +94,40 @@ class CopyPlan(Struct, frozen=True):
     heads: int
     start: int
     end: int
-    grain: int  # the other side's block_tokens
+    grain: int  # the rows in one of the other side's blocks
     axes: Axes
+    spacing: Spacing | None = None
+
+
+def row_count(start: int, end: int, spacing: Spacing | None) -> int:
+    return spacing.rows_within(end - start) if spacing else end - start
+
+
+def spacing_of(plan: CopyPlan) -> Spacing:
+    """Rows with none between them are one run."""
+    length = plan.end - plan.start
+    return plan.spacing or Spacing(length, 1, length, plan.start, 1, length)
+
+
+def segments(plan: CopyPlan, block_rows: int) -> Iterator[tuple[int, slice]]:
+    """Each one's block and its rows there, for those who copy in Python. `native/cursor.c` does the same."""
+    spacing, blocks = spacing_of(plan), block_ids(plan.blocks)
+    taken, count = 0, spacing.rows_within(plan.end - plan.start)
+    while taken < count:
+        runs, in_run = divmod(taken, spacing.run)
+        listed, row = divmod(
+            plan.start % block_rows + runs * spacing.step + in_run * spacing.stride, block_rows
+        )
+        other_row = (
+            spacing.other_start + runs * spacing.other_step + in_run * spacing.other_stride
+        ) % plan.grain
+        here, there = (
+            range(row, block_rows, spacing.stride),
+            range(other_row, plan.grain, spacing.other_stride),
+        )
+        rows = min(len(here), len(there), spacing.run - in_run, count - taken)
+        yield blocks[listed], slice(row, here[rows - 1] + 1, spacing.stride)
+        taken += rows
 
 
 def agreed_end(source: Extent, target: Extent) -> int:
@@ -92,6 +140,9 @@ def misfit(source: Extent, target: Extent) -> str | None:
     if not ((source.final or source.marks) and (target.final or target.marks)):
         return shortfall(target, target.end or 0)
     start, end = target.start, target.end
+    if source.cache.layout.shape:
+        is_stale = source.final and end not in (None, source.end) and (target.blocks or not target.final)
+        return f"the state is valid for exactly {source.end} tokens, and not for {end}" if is_stale else None
     if source.final:
         stop = source.stop
         end = stop if end is None else end
@@ -102,12 +153,38 @@ def misfit(source: Extent, target: Extent) -> str | None:
     return shortfall(target, max(source.marks) if end is None else end)
 
 
-def frontier(source: Extent, target: Extent, share: Share) -> Frontier:
+def frontier(source: Extent, target: Extent, share: Share, copied: Frontier) -> Frontier:
     """How far both sides allow copying now."""
+    if source.cache.layout.shape:
+        return _state_frontier(source, target, share, copied)
     if source.final and target.final:
         return (max(target.start, min(source.stop, target.stop)),)
-    written, room = _usable_by_layer(source), _usable_by_layer(target)
+    written, room = _by_layer(source, source.written()), _by_layer(target, target.usable())
     return tuple(max(target.start, min(written[layer], room[layer])) for layer in share.layers)
+
+
+def _state_frontier(source: Extent, target: Extent, share: Share, copied: Frontier) -> Frontier:
+    """Every chunk rewrites the slot, so a layer moves only when it has reached the offer's end."""
+    if source.end is None or not (source.blocks and target.blocks):
+        return copied
+    written, room = _by_layer(source, source.usable()), _by_layer(target, target.usable())
+
+    def can_move(layer: int) -> bool:
+        is_written = source.final or 0 < written[layer] == source.end
+        return is_written and (target.final or room[layer] >= max(1, source.stop))
+
+    return tuple(source.end if can_move(layer) else was for layer, was in zip(share.layers, cycle(copied)))
+
+
+def nothing_copied(target: Extent) -> Frontier:
+    return (NO_STATE if target.cache.layout.shape else target.start,)
+
+
+def has_more(source: Extent, target: Extent, copied: Frontier) -> bool:
+    """Whether a final source has anything beyond this frontier that the target wants, or may come to want."""
+    if target.cache.layout.shape and target.final and not target.blocks:
+        return False
+    return min(copied) < agreed_end(source, target)
 
 
 def slices_between(share: Share, copied: Frontier, goal: Frontier) -> list[Slice]:
@@ -130,37 +207,52 @@ def plan_within(
     end: int,
     grain: int,
     axes: Axes,
+    spacing: Spacing | None,
 ) -> CopyPlan | None:
     """The plan with these fields and the source's own blocks, if all of it is in the source, and written."""
-    written = source.usable()
-    if not (0 < len(views) <= len(written) and max(views) < len(written) and source.start <= start < end):
+    cache, (origin, first, ends) = source.cache, source.readable()
+    if not (0 < len(views) <= len(cache.views) and max(views) < len(cache.views) and first <= start < end):
         return None
-    if head + heads > len(source.cache.layout.own_heads) or any(end > written[view] for view in views):
+    if head + heads > cache.share.heads or any(end > ends[view % len(ends)] for view in views):
         return None
-    return CopyPlan(source.cache.id, views, _blocks(source, start, end), head, heads, start, end, grain, axes)
-
-
-def plan_for(extent: Extent, part: Slice, grain: int, axes: Axes) -> CopyPlan:
-    cache, start, end = extent.cache, part.start, part.end
-    held, blocks = cache.share, _blocks(extent, start, end)
-    views = cache.views if part.layers == held.layers else _views(cache, part.layers)
-    return CopyPlan(cache.id, views, blocks, part.head - held.head, part.heads, start, end, grain, axes)
-
-
-def _blocks(extent: Extent, start: int, end: int) -> bytes:
-    size = extent.cache.layout.block_tokens
-    origin = extent.start // size
-    first, past = start // size - origin, (end - 1) // size + 1 - origin
-    return bytes(extent.blocks[first * BLOCK_ID_BYTES : past * BLOCK_ID_BYTES])
-
-
-def plans_for(source: Extent, target: Extent, part: Slice) -> tuple[CopyPlan, CopyPlan]:
-    """The plan that reads a slice, and the one that writes it."""
-    axes = target.cache.axes
-    return (
-        plan_for(source, part, target.cache.layout.block_tokens, axes),
-        plan_for(target, part, source.cache.layout.block_tokens, axes),
+    if spacing and not spacing.is_sound(end - start):
+        return None
+    return CopyPlan(
+        cache.id, views, _blocks(source, origin, start, end), head, heads, start, end, grain, axes, spacing
     )
+
+
+def plans_for(source: Extent, target: Extent, part: Slice) -> list[tuple[CopyPlan, CopyPlan]]:
+    """The plans that read a slice, each with the one that writes it. There may be none."""
+    held, wanted, size = source.cache, target.cache, target.cache.layout.tokens_per_row
+    if wanted.layout.shape:
+        first, past = 0, 1
+    else:
+        # A row that straddles two slices goes with the first.
+        first, past = (
+            part.start // size if part.start == target.start else -(-part.start // size),
+            -(-part.end // size),
+        )
+    pairs = []
+    for read, written in common_rows(held.dealing, wanted.dealing, first, past) if first < past else ():
+        reading = _plan(source, part, read, wanted.block_rows, wanted.axes)
+        pairs.append((reading, _plan(target, part, written, held.block_rows, wanted.axes)))
+    return pairs
+
+
+def _plan(extent: Extent, part: Slice, rows: Rows, grain: int, axes: Axes) -> CopyPlan:
+    cache, (start, end, spacing) = extent.cache, rows
+    held, blocks = cache.share, _blocks(extent, extent.rows(0)[0], start, end)
+    views = cache.views if part.layers == held.layers else _views(cache, part.layers)
+    return CopyPlan(
+        cache.id, views, blocks, part.head - held.head, part.heads, start, end, grain, axes, spacing
+    )
+
+
+def _blocks(extent: Extent, origin: int, start: int, end: int) -> bytes:
+    size = extent.cache.block_rows
+    first, past = (start - origin) // size, (end - 1 - origin) // size + 1
+    return bytes(extent.blocks[first * BLOCK_ID_BYTES : past * BLOCK_ID_BYTES])
 
 
 def shortfall(target: Extent, end: int) -> str | None:
@@ -173,5 +265,5 @@ def _views(cache: Geometry, layers: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(dict(zip(cache.layout.own_layers, cache.views, strict=True)).__getitem__, layers))
 
 
-def _usable_by_layer(extent: Extent) -> dict[int, int]:
-    return dict(zip(extent.cache.layout.own_layers, extent.usable(), strict=True))
+def _by_layer(extent: Extent, marks: tuple[int, ...]) -> dict[int, int]:
+    return dict(zip(extent.cache.layout.own_layers, marks, strict=True))

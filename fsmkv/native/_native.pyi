@@ -1,9 +1,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, final
 
-# layers, views, blocks, head, heads, start, end, grain, axes: see `layout.plan.CopyPlan`.
+from fsmkv.layout.dealing import Spacing
+
+# layers, views, blocks, head, heads, start, end, grain, axes, spacing: see `layout.plan.CopyPlan`.
 _Plan: TypeAlias = tuple[
-    HostLayers, tuple[int, ...], bytes, int, int, int, int, int, tuple[int, int, int, int]
+    HostLayers,
+    tuple[int, ...],
+    bytes,
+    int,
+    int,
+    int,
+    int,
+    int,
+    tuple[int, int, int, int],
+    Spacing | None,
 ]
 
 RING_BYTES: int

@@ -10,7 +10,7 @@ enum {
 };
 
 /* A staging slot, which has a byte for each token, is about to be read, and is best left in the cache. */
-static bool is_a_slot(const Side *side) { return side->count == 1 && side->plans[0].token_bytes == 1; }
+static bool is_a_slot(const Side *side) { return side->count == 1 && side->plans[0].row_bytes == 1; }
 
 bool copy_here(const Job *job, uint64_t offset, uint64_t length) {
     bool uncached = job->target.bytes >= UNCACHED_JOB_BYTES && !is_a_slot(&job->target);

@@ -101,7 +101,7 @@ static ssize_t receive_payload(Lane *lane, const Job *job) {
         if (job) frame->is_void = !unpack(job, &cursor, ring_unread(&lane->ring), frame->left, NULL);
         return ring_read(&lane->ring, lane->socket, frame->left, frame->left);
     }
-    if (job && !crc && cursor.run >= SMALL_PIECE_BYTES) return receive_in_place(lane, &cursor);
+    if (job && !crc && cursor.piece >= SMALL_PIECE_BYTES) return receive_in_place(lane, &cursor);
     ssize_t received = receive_flat(lane, bounce, least(frame->left, BOUNCE_BYTES));
     if (job && received > 0) frame->is_void = !unpack(job, &cursor, bounce, (uint64_t)received, crc);
     return received;
@@ -205,7 +205,7 @@ static uint64_t list_payload(Lane *lane, const Job *job, struct iovec *pieces, s
     struct iovec bounce = {lane->thread->bounce, least(frame->left, BOUNCE_BYTES)};
     Cursor cursor;
     if (job) cursor_seek(&cursor, &job->source, frame->offset);
-    if (job && cursor.run >= SMALL_PIECE_BYTES) {
+    if (job && cursor.piece >= SMALL_PIECE_BYTES) {
         uint64_t listed = cursor_list(&cursor, frame->left, pieces, count);
         if (sum_ahead(lane, pieces, listed)) return listed;
         frame->is_void = true;

@@ -111,7 +111,7 @@ static inline void scout_pages(const char *start, uint64_t bytes) {
 
 /* Copies from a plain buffer, and sums that. */
 static inline uint32_t unpack_along(uint32_t crc, Cursor *to, Cursor *from, uint64_t bytes, bool uncached) {
-    if (!(crc_stream && uncached && to->run >= FUSED_PIECE_BYTES)) {
+    if (!(crc_stream && uncached && to->piece >= FUSED_PIECE_BYTES)) {
         crc = crc_methods[0](crc, from->at, bytes, from->at + LEAD_BYTES);
         copy_along(to, from, bytes, uncached);
         return crc;

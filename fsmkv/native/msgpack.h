@@ -9,7 +9,8 @@
 
 enum {
     FIXED_ARRAY = 0x90, FIXED_TEXT = 0xa0, NIL = 0xc0, FALSE_BYTE = 0xc2, TRUE_BYTE = 0xc3,
-    BINARY_8 = 0xc4, BINARY_32 = 0xc6, NUMBER_8 = 0xcc, NUMBER_64 = 0xcf, TEXT_8 = 0xd9, ARRAY_16 = 0xdc, ARRAY_32 = 0xdd,
+    BINARY_8 = 0xc4, BINARY_32 = 0xc6, NUMBER_8 = 0xcc, NUMBER_64 = 0xcf, TEXT_8 = 0xd9, TEXT_32 = 0xdb,
+    ARRAY_16 = 0xdc, ARRAY_32 = 0xdd,
 };
 
 typedef struct {

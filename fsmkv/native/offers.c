@@ -9,11 +9,15 @@ static const uint64_t FIRST_JOB = (1ull << 52) + 1; /* odd, and beyond the core'
 static const uint64_t EVERY_LINK = UINT64_MAX;
 static const size_t MAX_BLOCK_BYTES_A_SEND = 16 << 20;
 
-/* One cache of an offer. Until the offer is final, a view is written up to its mark. */
 typedef struct {
-    uint64_t cache, start, end, mark_count;
-    uint64_t *marks;
-    Blob *blocks;
+    uint64_t count, *values;
+} Numbers;
+
+/* One cache of an offer, as `PublishedExtent` has it: tokens for its readers to hear, and the rows that may be sent. */
+typedef struct {
+    uint64_t cache, start, end, origin, first;
+    Numbers marks, ends;
+    Blob *blocks, *name;
     Layers *layers;
 } Extent;
 
@@ -100,7 +104,9 @@ static void drop_reader(Offers *offers, Reader *reader) {
 static void free_offer(Offer *offer) {
     for (uint64_t index = 0; index < offer->extent_count; index++) {
         blob_release(offer->extents[index].blocks);
-        free(offer->extents[index].marks);
+        blob_release(offer->extents[index].name);
+        free(offer->extents[index].marks.values);
+        free(offer->extents[index].ends.values);
     }
     for (uint64_t index = 0; index < offer->turn_count; index++) free(offer->turns[index].places);
     free(offer->turns);
@@ -173,8 +179,8 @@ static void put_number(Channels *channels, Channel *channel, uint64_t value) {
         put_sized(channels, channel, NUMBER_64 - !(value >> 32), value, value >> 32 ? 8 : 4);
 }
 
-static void put_blob(Channels *channels, Channel *channel, Blob *blob, size_t offset) {
-    put_sized(channels, channel, BINARY_32, blob->size - offset, 4);
+static void put_blob(Channels *channels, Channel *channel, unsigned lead, Blob *blob, size_t offset) {
+    put_sized(channels, channel, lead, blob->size - offset, 4);
     channel_share(channels, channel, blob, offset);
 }
 
@@ -187,20 +193,22 @@ static void grant(Channels *channels, Channel *channel, Reader *reader, bool is_
     put_sized(channels, channel, ARRAY_16, offer->extent_count, 2);
     for (uint64_t index = 0; index < offer->extent_count; index++) {
         const Extent *extent = &offer->extents[index];
-        put_byte(channels, channel, FIXED_ARRAY + 5);
+        put_byte(channels, channel, FIXED_ARRAY + 6);
         put_number(channels, channel, extent->cache);
-        put_blob(channels, channel, extent->blocks, reader->known[index]);
+        put_blob(channels, channel, BINARY_32, extent->blocks, reader->known[index]);
         reader->known[index] = extent->blocks->size;
         put_number(channels, channel, extent->start);
         if (extent->end == NO_END)
             put_byte(channels, channel, NIL);
         else
             put_number(channels, channel, extent->end);
-        put_sized(channels, channel, ARRAY_16, extent->mark_count, 2);
-        for (uint64_t view = 0; view < extent->mark_count; view++) put_number(channels, channel, extent->marks[view]);
+        put_sized(channels, channel, ARRAY_16, extent->marks.count, 2);
+        for (uint64_t view = 0; view < extent->marks.count; view++)
+            put_number(channels, channel, extent->marks.values[view]);
+        put_blob(channels, channel, TEXT_32, extent->name, is_first ? 0 : extent->name->size);
     }
     put_byte(channels, channel, offer->is_final ? TRUE_BYTE : FALSE_BYTE);
-    put_blob(channels, channel, offer->aux, is_first || offer->is_final ? 0 : offer->aux->size);
+    put_blob(channels, channel, BINARY_32, offer->aux, is_first || offer->is_final ? 0 : offer->aux->size);
     channel_end(channels, channel);
 }
 
@@ -261,7 +269,7 @@ static bool on_want(Offers *offers, Channel *channel, Unpacker *message) {
 static bool on_follow(Offers *offers, Channel *channel, Unpacker *message) {
     Reader *reader = reader_of(offers, channel->link, unpack_number(message, 0, MAX_NUMBER));
     if (!reader || !is_whole(message) || reader->follows) return false;
-    if (reader->offer->extents[0].mark_count) grant(&offers->channels, channel, reader, false);
+    if (reader->offer->extents[0].marks.count) grant(&offers->channels, channel, reader, false);
     return reader->follows = true;
 }
 
@@ -274,15 +282,19 @@ static bool on_decline(Offers *offers, Channel *channel, Unpacker *message) {
 
 /* Read. */
 
-static uint64_t written_to(const Offer *offer, const Extent *extent, uint64_t view) {
-    if (offer->is_final) return extent->end == NO_END ? MAX_TOKEN : extent->end; /* The blocks bound it too. */
-    return view < extent->mark_count ? extent->marks[view] : 0;
+/* `plan_complete` judges it. */
+static void unpack_spacing(Unpacker *message, Plan *plan) {
+    uint64_t *fields[] = {&plan->run, &plan->own.stride, &plan->own.step,
+                          &plan->other.start, &plan->other.stride, &plan->other.step};
+    if (!(plan->is_spaced = !unpack_nil(message))) return;
+    unpack_array(message, 6, 6);
+    for (int index = 0; index < 6; index++) *fields[index] = unpack_number(message, 0, MAX_NUMBER);
 }
 
-/* The peer names only views, heads and tokens. The blocks are the offer's own, so it can be sent no others. */
+/* The peer names only views, heads and rows. The blocks are the offer's own, so it can be sent no others. */
 static bool unpack_portion(const Offer *offer, Unpacker *message, Plan *plan, Side *side, size_t *block_bytes) {
     int axes[SEGMENT_AXES];
-    unpack_array(message, 8, 8);
+    unpack_array(message, 9, 9);
     const Extent *extent = &offer->extents[unpack_number(message, 0, offer->extent_count - 1)];
     if (!(plan->layers = extent->layers)) return false;
     plan->view_count = unpack_array(message, 1, plan->layers->count);
@@ -290,20 +302,21 @@ static bool unpack_portion(const Offer *offer, Unpacker *message, Plan *plan, Si
     uint64_t written = MAX_TOKEN;
     for (uint64_t index = 0; index < plan->view_count; index++) {
         plan->views[index] = (uint32_t)unpack_number(message, 0, plan->layers->count - 1);
-        written = least(written, written_to(offer, extent, plan->views[index]));
+        written = least(written, extent->ends.values[plan->views[index] % extent->ends.count]);
     }
     plan->head = unpack_number(message, 0, MAX_AXIS);
     plan->heads = unpack_number(message, 1, MAX_AXIS);
-    plan->start = unpack_number(message, extent->start, MAX_TOKEN);
-    plan->end = unpack_number(message, plan->start + 1, written);
-    plan->grain = unpack_number(message, 1, MAX_AXIS);
+    plan->own.start = unpack_number(message, extent->first, MAX_TOKEN);
+    plan->end = unpack_number(message, plan->own.start + 1, written);
+    plan->other.block_rows = unpack_number(message, 1, MAX_AXIS);
     unpack_array(message, SEGMENT_AXES, SEGMENT_AXES);
     for (int index = 0; index < SEGMENT_AXES; index++) axes[index] = (int)unpack_number(message, 0, SEGMENT_AXES - 1);
+    unpack_spacing(message, plan);
     if (message->has_failed) return false;
 
-    uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS], origin = extent->start / block_tokens;
-    uint64_t first = (plan->start / block_tokens - origin) * sizeof(uint32_t);
-    uint64_t end = ((plan->end - 1) / block_tokens - origin + 1) * sizeof(uint32_t);
+    uint64_t block_rows = plan->layers->shape[TOKEN_AXIS];
+    uint64_t first = (plan->own.start - extent->origin) / block_rows * sizeof(uint32_t);
+    uint64_t end = ((plan->end - 1 - extent->origin) / block_rows + 1) * sizeof(uint32_t);
     if (end > extent->blocks->size || (*block_bytes += end - first) > MAX_BLOCK_BYTES_A_SEND) return false;
     return !plan_complete(plan, extent->blocks->bytes + first, end - first, axes, &side->bytes);
 }
@@ -325,11 +338,8 @@ static bool start_send(Offers *offers, const Channel *channel, Reader *reader, J
 
 static size_t bytes_held_by(const Job *job) {
     size_t bytes = sizeof(Job) + job->source.count * sizeof(Plan);
-    for (const Plan *plan = job->source.plans; plan < job->source.plans + job->source.count; plan++) {
-        uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
-        uint64_t blocks = (plan->end - 1) / block_tokens - plan->start / block_tokens + 1;
-        bytes += (plan->view_count + blocks) * sizeof(uint32_t);
-    }
+    for (const Plan *plan = job->source.plans; plan < job->source.plans + job->source.count; plan++)
+        bytes += (plan->view_count + plan_blocks(plan)) * sizeof(uint32_t);
     return bytes;
 }
 
@@ -413,20 +423,30 @@ static bool answer(Channels *channels, Channel *channel, Span tag, uint64_t fiel
 
 /* What the core decides. */
 
+static bool unpack_numbers(Numbers *numbers, Unpacker *from, uint64_t fewest) {
+    uint64_t count = unpack_array(from, fewest, MAX_LAYERS);
+    if (count > numbers->count) {
+        free(numbers->values);
+        if (!(numbers->values = malloc(count * sizeof(uint64_t)))) return false;
+    }
+    numbers->count = count;
+    for (uint64_t index = 0; index < count; index++) numbers->values[index] = unpack_number(from, 0, MAX_NUMBER);
+    return true;
+}
+
 static int unpack_extents(Offer *offer, Unpacker *sources) {
     for (Extent *extent = offer->extents; extent < offer->extents + offer->extent_count; extent++) {
-        unpack_array(sources, 5, 5);
+        unpack_array(sources, 9, 9);
         extent->cache = unpack_number(sources, 0, MAX_NUMBER);
         if (!(extent->blocks = blob_append(extent->blocks, unpack_binary(sources)))) return ENOMEM;
         extent->start = unpack_number(sources, 0, MAX_TOKEN);
         extent->end = unpack_nil(sources) ? NO_END : unpack_number(sources, 0, MAX_TOKEN);
-        uint64_t count = unpack_array(sources, 0, MAX_LAYERS);
-        if (count > extent->mark_count) {
-            free(extent->marks);
-            if (!(extent->marks = malloc(count * sizeof(uint64_t)))) return ENOMEM;
-        }
-        extent->mark_count = count;
-        for (uint64_t view = 0; view < count; view++) extent->marks[view] = unpack_number(sources, 0, MAX_TOKEN);
+        if (!unpack_numbers(&extent->marks, sources, 0)) return ENOMEM;
+        Span name = unpack_text(sources);
+        if (!extent->name && !(extent->name = blob_append(NULL, name))) return ENOMEM;
+        extent->origin = unpack_number(sources, 0, MAX_TOKEN);
+        extent->first = unpack_number(sources, extent->origin, MAX_TOKEN);
+        if (!unpack_numbers(&extent->ends, sources, 1)) return ENOMEM;
     }
     return is_whole(sources) ? 0 : EINVAL;
 }

@@ -5,6 +5,7 @@
 #include <limits.h>
 
 static const char NO_MEMORY[] = "there is no memory", OUTSIDE_THE_HEADS[] = "the heads are outside the cache";
+static const uint64_t MAX_SPACING = 1ull << 50;
 
 static bool parse_views(Plan *plan, PyObject *views) {
     plan->view_count = (uint64_t)PyTuple_Size(views);
@@ -31,8 +32,7 @@ static const char *check_axes(Plan *plan, const int axes[SEGMENT_AXES]) {
 }
 
 static const char *check_blocks(Plan *plan, const char *packed, size_t size) {
-    uint64_t block_tokens = plan->layers->shape[TOKEN_AXIS];
-    uint64_t count = (plan->end - 1) / block_tokens - plan->start / block_tokens + 1;
+    uint64_t count = plan_blocks(plan);
     if (size % sizeof(uint32_t) || size / sizeof(uint32_t) != count) return "the blocks do not match the tokens";
     if (!(plan->blocks = malloc(size))) return NO_MEMORY;
     memcpy(plan->blocks, packed, size);
@@ -43,14 +43,36 @@ static const char *check_blocks(Plan *plan, const char *packed, size_t size) {
     return NULL;
 }
 
+static bool ascends(const Track *track, uint64_t run) {
+    bool is_in_range = track->stride - 1 < MAX_SPACING && track->step - 1 < MAX_SPACING;
+    return is_in_range && (track->step - 1) / track->stride >= run - 1;
+}
+
+/* As `Spacing.is_sound` and `Spacing.rows_within`. Whatever the spacing, no row lies outside `start` and `end`. */
+static const char *count_rows(Plan *plan) {
+    Track *own = &plan->own, *other = &plan->other;
+    uint64_t length = plan->end - own->start;
+    if (!plan->is_spaced) {
+        plan->rows = plan->run = own->step = other->step = length;
+        own->stride = other->stride = 1;
+        other->start = own->start;
+        return NULL;
+    }
+    if (plan->run - 1 >= MAX_SPACING || other->start > MAX_SPACING || !ascends(own, plan->run) ||
+        !ascends(other, plan->run) || (length - 1) / own->step > MAX_SPACING / other->step)
+        return "the rows are not soundly spaced";
+    plan->rows = (length - 1) / own->step * plan->run + least(plan->run, (length - 1) % own->step / own->stride + 1);
+    return NULL;
+}
+
 static const char *measure(Plan *plan, uint64_t *side_bytes) {
     const Layers *layers = plan->layers;
     uint64_t bytes;
     plan->offset = *side_bytes;
     if (__builtin_mul_overflow(layers->shape[KV_AXIS], plan->heads, &bytes) ||
         __builtin_mul_overflow(bytes, layers->shape[DIM_AXIS], &bytes) ||
-        __builtin_mul_overflow(bytes, layers->itemsize, &plan->token_bytes) ||
-        __builtin_mul_overflow(plan->token_bytes, plan->end - plan->start, &bytes) ||
+        __builtin_mul_overflow(bytes, layers->itemsize, &plan->row_bytes) ||
+        __builtin_mul_overflow(plan->row_bytes, plan->rows, &bytes) ||
         __builtin_mul_overflow(bytes, plan->view_count, &bytes) ||
         __builtin_add_overflow(*side_bytes, bytes, side_bytes))
         return "the plans are too long";
@@ -60,31 +82,39 @@ static const char *measure(Plan *plan, uint64_t *side_bytes) {
 const char *plan_complete(Plan *plan, const char *blocks, size_t size, const int axes[SEGMENT_AXES],
                           uint64_t *side_bytes) {
     if (plan->head + plan->heads > plan->layers->shape[HEAD_AXIS]) return OUTSIDE_THE_HEADS;
+    plan->own.block_rows = plan->layers->shape[TOKEN_AXIS];
     const char *problem = check_blocks(plan, blocks, size);
+    if (!problem) problem = count_rows(plan);
     if (!problem) problem = check_axes(plan, axes);
     return problem ? problem : measure(plan, side_bytes);
 }
 
+static bool parse_spacing(Plan *plan, PyObject *spacing) {
+    if (!PyTuple_Check(spacing)) return raise_value("a spacing is a tuple");
+    return plan->is_spaced = PyArg_ParseTuple(spacing, "kkkkkk", &plan->run, &plan->own.stride, &plan->own.step,
+                                              &plan->other.start, &plan->other.stride, &plan->other.step);
+}
+
 static bool parse_plan(Plan *plan, PyObject *fields, uint64_t *side_bytes) {
-    PyObject *layers, *views;
+    PyObject *layers, *views, *spacing = Py_None;
     const char *blocks;
     Py_ssize_t blocks_size;
     long long head, heads, start, end, grain;
     int axes[SEGMENT_AXES];
     if (!PyTuple_Check(fields)) return raise_value("a plan is a tuple");
-    if (!PyArg_ParseTuple(fields, "O!O!y#LLLLL(iiii)", layers_type, &layers, &PyTuple_Type, &views, &blocks,
+    if (!PyArg_ParseTuple(fields, "O!O!y#LLLLL(iiii)|O", layers_type, &layers, &PyTuple_Type, &views, &blocks,
                           &blocks_size, &head, &heads, &start, &end, &grain, &axes[0], &axes[1], &axes[2],
-                          &axes[3]))
+                          &axes[3], &spacing))
         return false;
     plan->layers = (Layers *)Py_NewRef(layers);
     if (head < 0 || heads < 1) return raise_value(OUTSIDE_THE_HEADS);
     if (start < 0 || end <= start || grain < 1) return raise_value("a plan needs tokens and a grain");
     plan->head = (uint64_t)head;
     plan->heads = (uint64_t)heads;
-    plan->start = (uint64_t)start;
+    plan->own.start = (uint64_t)start;
     plan->end = (uint64_t)end;
-    plan->grain = (uint64_t)grain;
-    if (!parse_views(plan, views)) return false;
+    plan->other.block_rows = (uint64_t)grain;
+    if (!parse_views(plan, views) || (spacing != Py_None && !parse_spacing(plan, spacing))) return false;
     const char *problem = plan_complete(plan, blocks, (size_t)blocks_size, axes, side_bytes);
     return !problem || (problem == NO_MEMORY ? PyErr_NoMemory() : raise_value(problem));
 }

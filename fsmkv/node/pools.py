@@ -18,7 +18,7 @@ from fsmkv.entities.daemon import MAX_DEVICES
 from fsmkv.errors import Error
 from fsmkv.gpu import cuda
 from fsmkv.gpu.memory import adopt, free_bytes, zeros
-from fsmkv.layout.layout import Layout, view_dtype
+from fsmkv.layout.layout import Layout, to_callers_view, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.node import offsets
 from fsmkv.node.segment import EvictedError, Segment, open_file, require_own, system_errors, unlink
@@ -94,7 +94,7 @@ class Pool:
         if blocks > fit:
             raise Error(f"the pool has room for {fit:,} blocks from offset {offset:,}, not {blocks:,}")
         elements = self.memory[offset : offset + blocks * layout.block_bytes].view(dtype)
-        return list(lay_out(elements, layout, blocks, order))
+        return [to_callers_view(layout, view) for view in lay_out(elements, layout, blocks, order)]
 
     def __repr__(self) -> str:
         return f"<fsmkv.node.Pool of {self.nbytes:,} bytes on device {self.device}>"

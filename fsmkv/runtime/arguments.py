@@ -25,14 +25,18 @@ _IDENTITY = re.compile(r"([^/]+)/[0-9a-z_-]{1,64}")
 def key(value: Any) -> str:
     if type(value) is str and value.isascii() and len(value) <= limits.MAX_KEY_BYTES:
         return value
+    return text("key", value, limits.MAX_KEY_BYTES)
+
+
+def text(name: str, value: Any, most_bytes: int) -> str:
     if not isinstance(value, str):
-        raise Error(f"key must be a string, not {type(value).__name__}")
+        raise Error(f"{name} must be a string, not {type(value).__name__}")
     try:
         encoded = value.encode()
     except UnicodeEncodeError:
-        raise Error("key must be valid Unicode") from None
-    if len(encoded) > limits.MAX_KEY_BYTES:
-        raise Error(f"key has {len(encoded):,} bytes; the limit is {limits.MAX_KEY_BYTES:,}")
+        raise Error(f"{name} must be valid Unicode") from None
+    if len(encoded) > most_bytes:
+        raise Error(f"{name} has {len(encoded):,} bytes; the limit is {most_bytes:,}")
     return encoded.decode()  # as a plain str, whatever its class was
 
 

@@ -1,30 +1,29 @@
-"""A pool of KV blocks that an engine can move, as a call lists it, and as a caller's tensors make it."""
+"""A pool of KV blocks that an engine can move, and how a caller's tensors make one."""
 
-import itertools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fsmkv.entities.limits import MAX_CACHES_AN_OPERATION
 from fsmkv.errors import Error
 from fsmkv.gpu.memory import span
 from fsmkv.gpu.tensors import describe
-from fsmkv.layout.extent import MAX_TOKEN, Axes, Extent, Geometry, Progress
+from fsmkv.layout.extent import Axes, Geometry
 from fsmkv.layout.footprint import Footprint
-from fsmkv.layout.layout import MAX_AXIS, MAX_LAYERS, VIEW_DTYPES, Layout, view_dtype, view_shape
-from fsmkv.layout.numbers import (
-    BLOCK_ID_BYTES,
-    as_list,
-    is_listing,
-    pack_blocks,
-    require_distinct,
-    unpack_blocks,
-    whole,
+from fsmkv.layout.layout import (
+    MAX_AXIS,
+    MAX_LAYERS,
+    VIEW_DTYPES,
+    Layout,
+    callers_shape,
+    from_callers_view,
+    to_callers_view,
+    view_dtype,
 )
-from fsmkv.runtime.holds import Reach
+from fsmkv.layout.numbers import as_list, is_listing
+from fsmkv.runtime import listing
+from fsmkv.runtime.listing import CacheArgument
 from fsmkv.runtime.owners import REFUSALS, Alias, Owners, has_memory, is_torch, lasting
 from fsmkv.runtime.service import Service
 from fsmkv.transports.memory import Memory
@@ -42,14 +41,14 @@ class Cache:
         """Only registered memory has `owners`."""
         self._engine = engine  # which would otherwise close itself
         self._service = service
-        self._views = memory.views
+        self._views = tuple(to_callers_view(layout, view) for view in memory.views)
         self._owners = owners
         self._footprint = _footprint_of(memory)
         self._unwritable = _why_unwritable(memory, self._footprint) if owners else None
         self._device = "cpu" if memory.device is None else f"cuda:{memory.device}"
         first = memory.views[0]
         self._geometry = Geometry(service.new_number(), layout, len(first), physical_order(first))
-        self._alone = {writes: CacheArgument([self], writes, is_list=False) for writes in (False, True)}
+        self._alone = {writes: CacheArgument([self], writes, names=None) for writes in (False, True)}
         service.add_cache(self, self._geometry.id, memory, self._footprint)
 
     @property
@@ -71,8 +70,8 @@ class Cache:
     def layers(self) -> tuple[Any, ...]:
         """For each of this rank's layers, a strided view with the axes `[block, kv, head, token, dim]`.
 
-        The views are NumPy's for host memory, and CuPy's on a GPU. They are the caller's, and keep the memory
-        alive until they are dropped, even after `close`.
+        For state they are `[slot, head, *shape]`. The views are NumPy's for host memory, and CuPy's on a GPU.
+        They are the caller's, and keep the memory alive until they are dropped, even after `close`.
         """
         if not self._views:
             raise Error("the cache is closed")
@@ -98,123 +97,25 @@ class Cache:
         return f"<fsmkv.Cache of {self.blocks:,} blocks, {self.layout.block_bytes:,} bytes each>"
 
 
-def cache_argument(service: Service, name: str, value: Any, *, writes: bool) -> "CacheArgument":
-    is_list = isinstance(value, (list, tuple))
-    if is_list and not 1 <= len(value) <= MAX_CACHES_AN_OPERATION:
-        raise Error(f"{name} must list from 1 to {MAX_CACHES_AN_OPERATION} caches, not {len(value):,}")
-    for cache in value if is_list else (value,):
-        if not isinstance(cache, Cache):
-            raise Error(f"{name} must be a Cache or a list of them, not {type(cache).__name__}")
-        if cache._service is not service:
-            raise Error(f"{name} belongs to another engine")
-        if not cache._views:
-            raise Error(f"{name} is closed")
-        if cache._owners:
-            if writes and cache._unwritable:
-                raise Error(f"{name} cannot receive: {cache._unwritable}")
-            cache._owners.require_unmoved(name)
-    return CacheArgument(value, writes, is_list=True) if is_list else cache._alone[writes]
+def cache_argument(service: Service, name: str, value: Any, *, writes: bool) -> CacheArgument:
+    if isinstance(value, Cache):
+        return _usable(service, name, value, writes)._alone[writes]
+    caches, names = listing.entries(name, value)
+    return CacheArgument([_usable(service, name, cache, writes) for cache in caches], writes, names)
 
 
-class CacheArgument:
-    """The `cache` of a call. When it is a list, the arguments that go with it are lists too."""
-
-    __slots__ = ("_footprints", "_is_list", "_writes", "geometries", "owners")
-
-    def __init__(self, caches: Sequence[Cache], writes: bool, *, is_list: bool) -> None:
-        """It keeps none of them alive."""
-        self._is_list, self._writes = is_list, writes
-        self.geometries = [cache._geometry for cache in caches]
-        self.owners = [cache._owners for cache in caches if cache._owners]
-        self._footprints = [cache._footprint for cache in caches]
-
-    def extents(
-        self, blocks: Any, start: Any, end: Any, final: bool, name: str = "blocks", *, distinct: bool = True
-    ) -> tuple[Extent, ...]:
-        if not self._is_list:
-            (cache,) = self.geometries
-            packed = pack_blocks(name, blocks, cache.blocks)
-            if distinct:
-                require_distinct(name, packed)
-            return (_extent(cache, packed, start, end, final),)
-        each = self.geometries, self._blocks(name, blocks), self._each("start", start), self._each("end", end)
-        extents = tuple(map(_extent, *each, itertools.repeat(final)))
-        listed: dict[int, bytes] = {}  # A cache may come more than once.
-        for extent in extents if distinct else ():
-            listed[extent.cache.id] = listed.get(extent.cache.id, b"") + extent.blocks
-            require_distinct(name, listed[extent.cache.id])
-        return extents
-
-    def progress(self, blocks: Any, start: Any, layers: Any, end: Any) -> tuple[Progress, ...]:
-        if self._is_list and isinstance(blocks, list | tuple) and not blocks:
-            blocks = [()] * len(self.geometries)
-        return tuple(
-            Progress(packed, _token("start", first), count, _token("end", last))
-            for packed, first, count, last in zip(
-                self._blocks("blocks", blocks),
-                self._each("start", start),
-                self._layer_counts(layers),
-                self._each("end", end),
-                strict=True,
-            )
-        )
-
-    def reaches(self, extents: Sequence[Extent]) -> list[Reach]:
-        return list(map(Reach, self._footprints, extents, itertools.repeat(self._writes)))
-
-    def _blocks(self, name: str, blocks: Any) -> list[bytes]:
-        if not self._is_list:
-            return [pack_blocks(name, blocks, self.geometries[0].blocks)]
-        if is_listing(blocks):
-            blocks = as_list(name, blocks, MAX_CACHES_AN_OPERATION, "entries")
-        if not (is_listing(blocks) and all(map(is_listing, blocks))):
-            raise Error(f"{name} must hold a list of blocks for each cache, as cache is a list")
-        packed: list[bytes] = []
-        for cache, listed in zip(self.geometries, self._each(name, blocks), strict=True):
-            packed.append(pack_blocks(name, listed, cache.blocks, sum(map(len, packed)) // BLOCK_ID_BYTES))
-        return packed
-
-    def _layer_counts(self, layers: Any) -> list[int | None]:
-        """One count may serve several caches, of which the smaller ones are then wholly written."""
-        sizes = [len(cache.layout.own_layers) for cache in self.geometries]
-        return [
-            None if count is None else min(size, whole("layers", count, 0, max(sizes)))
-            for size, count in zip(sizes, self._each("layers", layers), strict=True)
-        ]
-
-    def _each(self, name: str, value: Any) -> list[Any]:
-        if not (self._is_list and is_listing(value)):
-            return [value] * len(self.geometries)
-        listed = as_list(name, value, MAX_CACHES_AN_OPERATION, "entries")
-        if len(listed) != len(self.geometries):
-            raise Error(f"{name} has {len(listed)} entries, but there are {len(self.geometries)} caches")
-        return listed
-
-
-def _extent(cache: Geometry, blocks: bytes, start: Any, end: Any, final: bool) -> Extent:
-    start = whole("start", start, 0, MAX_TOKEN)
-    if end is not None and (end := whole("end", end, 0, MAX_TOKEN)) < start:
-        raise Error(f"end={end} is before start={start}")
-    return Extent(cache, blocks, start, end, final)
-
-
-def _token(name: str, value: Any) -> int | None:
-    return None if value is None else whole(name, value, 0, MAX_TOKEN)
-
-
-def require_covered(sources: Sequence[Extent]) -> None:
-    for source in sources:
-        if source.end is not None:
-            source.require_room_for(source.end)
-
-
-def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:
-    """A copy runs in no set order, so a block that it both reads and writes would end up as anything."""
-    for source, target in itertools.product(sources, targets):
-        if source.cache.id == target.cache.id:
-            shared = np.intersect1d(unpack_blocks(source.blocks), unpack_blocks(target.blocks))
-            if shared.size:
-                raise Error(f"to_blocks lists block {shared[0]}, which the same copy also reads")
+def _usable(service: Service, name: str, cache: Any, writes: bool) -> Cache:
+    if not isinstance(cache, Cache):
+        raise Error(f"{name} must be a Cache, or a list or a dict of them, not {type(cache).__name__}")
+    if cache._service is not service:
+        raise Error(f"{name} belongs to another engine")
+    if not cache._views:
+        raise Error(f"{name} is closed")
+    if cache._owners:
+        if writes and cache._unwritable:
+            raise Error(f"{name} cannot receive: {cache._unwritable}")
+        cache._owners.require_unmoved(name)
+    return cache
 
 
 def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
@@ -231,10 +132,9 @@ def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
     for index, (view, device) in enumerate(zip(views, devices, strict=True)):
         if device != devices[0]:
             raise Error(f"layers[{index}] is on {_named(device)}, but layers[0] is on {_named(devices[0])}")
-        if view.shape != (expected := view_shape(layout, blocks)):
-            raise Error(
-                f"layers[{index}] has shape {view.shape}, but [block, kv, head, token, dim] is {expected}"
-            )
+        if view.shape != (expected := callers_shape(layout, blocks)):
+            axes = "slot, head, *shape" if layout.shape else "block, kv, head, token, dim"
+            raise Error(f"layers[{index}] has shape {view.shape}, but [{axes}] is {expected}")
     if not 1 <= blocks <= MAX_AXIS:
         raise Error(f"layers must have from 1 to {MAX_AXIS:,} blocks, not {blocks:,}")
     for (name, tensor), view in zip(named.items(), views, strict=True):
@@ -242,6 +142,7 @@ def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
             raise Error(f"{name} is a view of memory that has been moved, resized or freed")
     if devices[0] is None:
         views = tuple(map(lasting, views))
+    views = tuple(from_callers_view(layout, view) for view in views)
     is_stacked = is_torch(layers) or isinstance(layers, np.ndarray)  # then nobody else has its slices
     owners = Owners({"layers": layers} if is_stacked else named)
     check = owners.require_unmoved if devices[0] is None else None  # to ask of a GPU's tensor may wait for it

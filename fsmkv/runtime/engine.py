@@ -7,7 +7,7 @@ import hashlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from fsmkv import transports
@@ -18,22 +18,16 @@ from fsmkv.handlers.routes import without_incarnation
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import arguments, negotiation
-from fsmkv.runtime.cache import (
-    Cache,
-    CacheArgument,
-    as_memory,
-    cache_argument,
-    require_apart,
-    require_covered,
-)
+from fsmkv.runtime.cache import Cache, as_memory, cache_argument
 from fsmkv.runtime.completions import Completion
 from fsmkv.runtime.driver import Driver, Options
+from fsmkv.runtime.listing import CacheArgument, require_apart
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import NO_FENCE, Fence, Service
 from fsmkv.trace.record import MAX_TRACE_BYTES, checked_options
 from fsmkv.transports.memory import allocate_on
 
-Caches = Cache | Sequence[Cache]
+Caches = Cache | Sequence[Cache] | Mapping[str, Cache]
 Addresses = str | Iterable[str]
 
 _GROUP_NAME_DIGITS = 16
@@ -179,7 +173,6 @@ class Transfers:
         goal = cache_argument(self._service, "to_cache", to_cache, writes=True)
         sources = origin.extents(blocks, start, end, final=True, distinct=False)
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
-        require_covered(sources)
         require_apart(sources, targets)
         number, key = self._service.new_number(), arguments.key(key)
         reaches = origin.reaches(sources) + goal.reaches(targets)
@@ -219,8 +212,6 @@ class Transfers:
         fence = NO_FENCE if after is None else self._service.new_fence(after)
         caches = cache_argument(self._service, "cache", cache, writes=False)
         extents = caches.extents(blocks, start, end, ready is True or arguments.flag("ready", ready))
-        if ready:
-            require_covered(extents)
         number, key = self._service.new_number(), arguments.key(key)
         aux, (keep, receivers, lease, timeout) = arguments.aux(aux), terms
         call = events.OfferCalled(
@@ -347,8 +338,9 @@ class Engine(Transfers):
     def register(self, layout: Layout, layers: Iterable[Any]) -> Cache:
         """A cache on the caller's memory: a `[block, kv, head, token, dim]` view a layer, of any strides.
 
-        Nothing is copied. The memory stays the caller's, and the engine keeps a reference to it until the
-        cache or the engine is closed. If a tensor is moved or resized meanwhile, calls on the cache raise.
+        For state, the axes are `[slot, head, *shape]`. Nothing is copied. The memory stays the caller's, and
+        the engine keeps a reference to it until the cache or the engine is closed. If a tensor is moved or
+        resized meanwhile, calls on the cache raise.
         """
         self._service.require_open()
         arguments.require_layout(layout)

@@ -21,19 +21,18 @@ from fsmkv.layout.numbers import BLOCK_ID_BYTES, block_at, block_ids, one_block,
 from fsmkv.native import BlockCounts
 
 Owner = tuple[str, str]  # an operation's kind and key
-Part = tuple[int, int, int]  # a block, and the offsets in it of a first token and of one past the last
+Part = tuple[int, int, int]  # a block, and the offsets in it of a first row and of one past the last
 
 
 class Hold:
-    """The tokens from `start` to `end` of an extent, for the operation that `owner` names."""
+    """Some rows of an extent, counted from the start of its blocks, for the operation that `owner` names."""
 
     __slots__ = ("memory", "owner", "parts", "whole", "writes")
 
     def __init__(self, owner: Owner, reach: "Reach", start: int, end: int) -> None:
         extent, self.owner, self.memory, self.writes = reach.extent, owner, reach.memory, reach.writes
-        size = extent.cache.layout.block_tokens
-        origin = extent.start // size * size
-        (first, head), (last, tail) = divmod(start - origin, size), divmod(end - origin, size)
+        size = extent.cache.block_rows
+        (first, head), (last, tail) = divmod(start, size), divmod(end, size)
         self.whole = bytes(extent.blocks[(first + bool(head)) * BLOCK_ID_BYTES : last * BLOCK_ID_BYTES])
         self.parts: list[Part] = []
         if head or first == last:
@@ -50,17 +49,21 @@ class Reach(Struct, frozen=True):
     writes: bool
 
     @property
-    def end(self) -> int:
+    def rows(self) -> tuple[int, int]:
+        """Counted from the start of its blocks."""
         extent = self.extent
-        end = extent.end if self.writes or extent.final else max(extent.marks, default=extent.start)
-        return extent.capacity if end is None else min(end, extent.capacity)
+        if not (self.writes or extent.begun):
+            return 0, 0
+        end = extent.end if self.writes or extent.final else max(extent.written())
+        origin, first, past = extent.rows(extent.capacity if end is None else min(end, extent.capacity))
+        return first - origin, past - origin
 
     def extends(self, earlier: "Reach") -> bool:
-        return self.extent.start == earlier.extent.start and self.end >= earlier.end
+        return self.extent.start == earlier.extent.start and self.rows[1] >= earlier.rows[1]
 
     def holds(self, owner: Owner, beyond: int = 0) -> list[Hold]:
-        start, end = beyond or self.extent.start, self.end
-        return [Hold(owner, self, start, end)] if start < end else []
+        first, past = self.rows
+        return [Hold(owner, self, max(first, beyond), past)] if first < past > beyond else []
 
 
 def _after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]:
@@ -68,10 +71,7 @@ def _after_ready(reaches: Sequence[Reach], call: ReadyCalled) -> Sequence[Reach]
     before, writes = [reach.extent for reach in reaches], reaches[0].writes
     if extents.repeats_the_last(before, call):
         return reaches
-    after = extents.advanced(before, extents.within(before, call) if writes and not call.final else call)
-    if call.final and not writes:
-        for extent in after:
-            extent.require_room_for(extent.stop)
+    after = extents.advanced(before, call, writes=writes)
     return [Reach(reach.memory, extent, writes) for reach, extent in zip(reaches, after, strict=True)]
 
 
@@ -128,7 +128,7 @@ class Reservations:
         reaches, added = _after_ready(before, call), _added_blocks(reservation, call)
         if all(map(Reach.extends, reaches, before)):
             changes = zip(reaches, before, strict=True)
-            old, new = [], [hold for now, then in changes for hold in now.holds(owner, then.end)]
+            old, new = [], [hold for now, then in changes for hold in now.holds(owner, then.rows[1])]
         else:
             old, new = reservation.holds, [hold for reach in reaches for hold in reach.holds(owner)]
         self.release(old)

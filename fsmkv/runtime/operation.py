@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, cast
 
 from fsmkv.entities.events import CancelCalled, ReadyCalled, WithdrawCalled
 from fsmkv.entities.outcome import Offered, Outcome
 from fsmkv.errors import Error
 from fsmkv.runtime import arguments
-from fsmkv.runtime.cache import CacheArgument
 from fsmkv.runtime.completions import Completion
+from fsmkv.runtime.listing import CacheArgument
 from fsmkv.runtime.service import NO_FENCE, Handover, Service
 
-Blocks = Sequence[int] | Sequence[Sequence[int]] | Any  # arrays and tensors of integers too
-PerCache = int | Sequence[int]
+Blocks = (
+    Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]] | Any
+)  # arrays and tensors of integers too
+PerCache = int | Sequence[int] | Mapping[str, int]
 
 
 class Operation:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import attrs
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from fsmkv.entities import effects, events, limits, messages
 from fsmkv.entities.effects import Send, SendMessage
@@ -216,7 +216,9 @@ class Board:
     def _grant(self, reader: Reader, *, is_first: bool) -> SendMessage:
         offer = self.offers[reader.offer]
         sources = tuple(
-            GrantedExtent(each.cache.id, each.blocks[known:], each.start, each.end, each.marks)
+            GrantedExtent(
+                each.cache.id, each.blocks[known:], each.start, each.end, each.marks, each.name * is_first
+            )
             for each, known in zip(offer.extents, reader.known, strict=True)
         )
         reader.known = [len(extent.blocks) for extent in offer.extents]
@@ -225,9 +227,8 @@ class Board:
 
     def _send(self, reader: Reader, fetch: messages.Fetch) -> Answers | None:
         extents, plans = self.offers[reader.offer].extents, []
-        for p in fetch.portions:
-            span = p.views, p.head, p.heads, p.start, p.end, p.grain, p.axes
-            if not (plan := plan_within(extents[p.position], *span) if p.position < len(extents) else None):
+        for position, *fields in map(astuple, fetch.portions):
+            if not (plan := plan_within(extents[position], *fields) if position < len(extents) else None):
                 return None
             plans.append(plan)
         job, self.next_job = self.next_job, self.next_job + 2
@@ -254,4 +255,4 @@ class Board:
 
 
 def _extent(cache: Geometry, known: bytes, news: GrantedExtent, final: bool) -> Extent:
-    return Extent(cache, known + news.blocks, news.start, news.end, final, news.marks)
+    return Extent(cache, known + news.blocks, news.start, news.end, final, news.marks, news.name)

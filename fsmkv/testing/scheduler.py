@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
-from itertools import pairwise
+from itertools import product
 from typing import Any, Literal, cast, get_args
 
 import attrs
@@ -26,8 +26,7 @@ from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.entities.records import Settings
 from fsmkv.errors import Error
 from fsmkv.handlers.context import EngineContext
-from fsmkv.layout.numbers import unpack_blocks
-from fsmkv.layout.plan import CopyPlan
+from fsmkv.layout.plan import CopyPlan, segments
 from fsmkv.runtime.addresses import HEAD_START_SECONDS
 from fsmkv.runtime.completions import Completions
 from fsmkv.testing.invariants import History
@@ -553,15 +552,9 @@ def _pieces(memories: Mapping[int, Memory], plans: Sequence[CopyPlan]) -> deque[
     """The two sides of a transfer cut their plans at the same tokens, so their pieces pair up."""
     found: deque[Piece] = deque()
     for plan in plans:
-        views = memories[plan.cache].views
-        size, blocks = views[0].shape[3], unpack_blocks(plan.blocks).tolist()
-        edges = [at for at in range(plan.start + 1, plan.end) if at % size == 0 or at % plan.grain == 0]
-        heads = slice(plan.head, plan.head + plan.heads)
-        segments = [
-            (blocks[start // size - plan.start // size], slice(start % size, start % size + end - start))
-            for start, end in pairwise([plan.start, *edges, plan.end])
-        ]
-        found += [views[view][block, :, heads, tokens] for view in plan.views for block, tokens in segments]
+        views, heads = memories[plan.cache].views, slice(plan.head, plan.head + plan.heads)
+        each = product(plan.views, segments(plan, views[0].shape[3]))
+        found += [views[view][block, :, heads, rows] for view, (block, rows) in each]
     return found
 
 

@@ -14,7 +14,8 @@ import attrs
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import LEASES_IN_A_TIMEOUT
 from fsmkv.entities.outcome import Outcome, Status
-from fsmkv.layout.plan import CopyPlan
+from fsmkv.layout.layout import Layout
+from fsmkv.layout.plan import CopyPlan, row_count
 from fsmkv.trace.format import FINAL_STATES, Entry, Header
 from fsmkv.trace.pairing import Pairing
 
@@ -80,7 +81,8 @@ class _Account:
     jobs: dict[int, bool] = attrs.Factory(dict)  # whether each has been told to stop
     fences: set[int] = attrs.Factory(set)  # that have not been passed
     grants: dict[int, messages.Grant] = attrs.Factory(dict)  # the latest on each link
-    cells: int = 0  # layers times heads times tokens, of the reads begun
+    cells: int = 0  # layers times heads times rows, of the reads begun
+    states: dict[tuple[int, bytes, int, int], tuple[int, int | None]] = attrs.Factory(dict)  # see `note_read`
     spoilt: bool = False  # a read did not finish
     confirmations: dict[int, bool] = attrs.Factory(dict)  # whether each link that was asked has answered
     sources: int = 0  # that were asked
@@ -90,34 +92,84 @@ class _Account:
     uncommitted: dict[int, int] = attrs.Factory(dict)  # how many ranks, in each turn that has had a commit
 
     def was_granted(self, job: effects.Read | effects.Send) -> bool:
-        return all(_is_written(plan, self.published or self.grants.get(job.link)) for plan in job.sources)
+        grant = self.published or self.grants.get(job.link)
+        own = job.targets if isinstance(job, effects.Read) else job.sources
+        return grant is not None and all(
+            _is_written(read, plan, self._layout_of(plan), grant)
+            for read, plan in zip(job.sources, own, strict=True)
+        )
+
+    def note_read(self, job: effects.Read) -> None:
+        """State may be read again as its offer grows, so each part's heads are kept with the latest `end`."""
+        for read, plan in zip(job.sources, job.targets, strict=True):
+            if not self._layout_of(plan).shape:
+                self.cells += len(plan.views) * plan.heads * row_count(plan.start, plan.end, plan.spacing)
+            elif grant := self.grants.get(job.link):
+                end = next((each.end for each in grant.sources if each.cache == read.cache), None)
+                self.states |= {
+                    (plan.cache, plan.blocks, view, plan.head): (plan.heads, end) for view in plan.views
+                }
+
+    def _layout_of(self, plan: CopyPlan) -> Layout:
+        layout: Layout = next(each.cache.layout for each in self.call.extents if each.cache.id == plan.cache)
+        return layout
 
     def flaw_in_success(self, outcome: Outcome) -> str | None:
         """Why a pull had no right to this OK."""
-        layouts = [extent.cache.layout for extent in self.call.extents]
-        cells = sum(
-            len(layout.own_layers) * len(layout.own_heads) * (end - start)
-            for layout, (start, end) in zip(layouts, outcome.ranges, strict=False)
-        )
+        ends, with_state = {end for _, end in outcome.ranges}, {cache for cache, *_ in self.states}
+        read, cells = self.cells + sum(heads for heads, end in self.states.values() if end in ends), 0
+        for extent, (start, end) in zip(self.call.extents, outcome.ranges, strict=False):
+            layout = extent.cache.layout
+            rows = (
+                start < end or extent.cache.id in with_state
+                if layout.shape
+                else _own_rows(layout, start, end)
+            )
+            cells += len(layout.own_layers) * len(layout.own_heads) * rows
         grants = [grant for link, grant in self.grants.items() if link in self.confirmations]
         if sum(self.confirmations.values()) < max(1, self.sources, len(self.call.sources)):
             return "without the source's confirmation"
         if not (all(grant.final for grant in grants) and any(grant.aux == outcome.aux for grant in grants)):
             return "without the source's last grant and its aux"
-        return None if cells == self.cells else f"after reading {self.cells} of {cells} cells"
+        return None if read == cells else f"after reading {read} of {cells} cells"
 
 
-def _is_written(plan: CopyPlan, grant: messages.Grant | effects.Publish | effects.Extend | None) -> bool:
-    return grant is not None and any(
-        source.cache == plan.cache
-        and source.start <= plan.start
-        and (
-            (source.end is None or plan.end <= source.end)
-            if grant.final
-            else all(view < len(source.marks) and plan.end <= source.marks[view] for view in plan.views)
-        )
-        for source in grant.sources
-    )
+def _own_rows(layout: Layout, start: int, end: int) -> int:
+    """How many of a rank's rows a range of tokens touches."""
+    size, turn = layout.tokens_per_row, layout.interleave * layout.cp
+
+    def own_tokens(before: int) -> int:
+        in_turn = before % turn - layout.cp_rank * layout.interleave
+        return before // turn * layout.interleave + sorted((0, in_turn, layout.interleave))[1]
+
+    return (own_tokens(end + -end % size) - own_tokens(start - start % size)) // size if start < end else 0
+
+
+def _first_token(layout: Layout, row: int) -> int:
+    turns, in_turn = divmod(row * layout.tokens_per_row, layout.interleave)
+    return (turns * layout.cp + layout.cp_rank) * layout.interleave + in_turn
+
+
+def _is_written(
+    read: CopyPlan, own: CopyPlan, layout: Layout, grant: messages.Grant | effects.Publish | effects.Extend
+) -> bool:
+    """`own` is this engine's side of the copy, and so tells which tokens these are."""
+    first, last = _first_token(layout, own.start), _first_token(layout, own.end - 1)
+    for source in grant.sources:
+        marks = [source.marks[view] if view < len(source.marks) else 0 for view in read.views]
+        if layout.shape:
+            is_written = grant.final or bool(source.marks)
+        elif grant.final:
+            is_written = source.end is None or last < source.end
+        else:
+            is_written = last + layout.tokens_per_row <= min(marks)
+        if (
+            source.cache == read.cache
+            and is_written
+            and (layout.shape or source.start < first + layout.tokens_per_row)
+        ):
+            return True
+    return False
 
 
 @attrs.define
@@ -326,9 +378,7 @@ class EngineCheck:
         if not account.was_granted(job):
             self._breach(WRITTEN_FIRST, f"job {job.job} reads more of {account.key!r} than was granted")
         if type(job) is effects.Read:
-            account.cells += sum(
-                len(plan.views) * plan.heads * (plan.end - plan.start) for plan in job.targets
-            )
+            account.note_read(job)
             if account.confirmations:
                 self._breach(RIGHT_BYTES, f"{account.key!r} was read after it was confirmed")
 

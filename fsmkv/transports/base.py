@@ -7,15 +7,14 @@ some `CopyPlan`s over a connection. Its blocks are the transport's until the job
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import product
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from fsmkv.jobs import Failure
 from fsmkv.layout.extent import Geometry
-from fsmkv.layout.numbers import unpack_blocks
-from fsmkv.layout.plan import CopyPlan
+from fsmkv.layout.plan import CopyPlan, segments
 from fsmkv.transports.copy_engine import CopyEngine
 
 
@@ -110,7 +109,8 @@ class TransportContext:
     def layers(self, cache: int) -> tuple[NDArray[Any], ...]:
         """A cache's `[block, kv, head, token, dim]` views: NumPy's, or CuPy's if it is on a GPU.
 
-        The memory is the engine's until `remove_cache`, and only a job's own blocks may be touched.
+        A slot of state is a block of one token. The memory is the engine's until `remove_cache`, and only a
+        job's own blocks may be touched.
         """
         return self._copy_engine.memory.caches[cache].views
 
@@ -121,14 +121,9 @@ class TransportContext:
         """
         found = []
         for plan in plans:
-            layers, blocks = self.layers(plan.cache), unpack_blocks(plan.blocks)
-            size, heads = layers[0].shape[3], slice(plan.head, plan.head + plan.heads)
-            cuts = {t for n in (size, plan.grain) for t in range((plan.start // n + 1) * n, plan.end, n)}
-            spans = list(pairwise([plan.start, *sorted(cuts), plan.end]))
-            for view in plan.views:
-                for start, end in spans:
-                    block, first = layers[view][int(blocks[start // size - plan.start // size])], start % size
-                    found.append(block[:, heads, first : first + end - start].transpose(plan.axes))
+            layers, heads = self.layers(plan.cache), slice(plan.head, plan.head + plan.heads)
+            for view, (block, rows) in product(plan.views, segments(plan, layers[0].shape[3])):
+                found.append(layers[view][block, :, heads, rows].transpose(plan.axes))
         return found
 
     def begin(self, job: int, stop: Callable[[], object]) -> None:

@@ -15,7 +15,7 @@ from fsmkv.errors import Error
 from fsmkv.gpu import cuda
 from fsmkv.gpu.memory import free_bytes, zeros
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
-from fsmkv.layout.plan import CopyPlan
+from fsmkv.layout.plan import CopyPlan, row_count
 from fsmkv.native import linux
 from fsmkv.native.plans import NativePlan, bind
 from fsmkv.transports import descriptors, room
@@ -68,7 +68,14 @@ class MemoryRegistry:
     def nbytes(self, plan: CopyPlan) -> int:
         view = self.caches[plan.cache].views[0]
         _, kv, _, _, dim = view.shape
-        return int(len(plan.views) * kv * plan.heads * (plan.end - plan.start) * dim * view.itemsize)
+        return int(
+            len(plan.views)
+            * kv
+            * plan.heads
+            * row_count(plan.start, plan.end, plan.spacing)
+            * dim
+            * view.itemsize
+        )
 
     def require_unmoved(self, plans: Sequence[CopyPlan]) -> None:
         """Raises `Error` if the owner of a registered tensor has moved it, so that no copy reaches it."""
@@ -117,6 +124,8 @@ def allocate_on(device: int, layout: Layout, blocks: int, order: Order) -> Memor
 def lay_out(elements: NDArray[Any], layout: Layout, blocks: int, order: Order) -> tuple[NDArray[Any], ...]:
     """Each layer is contiguous, and within it each block."""
     _, kv, heads, tokens, dim = view_shape(layout, blocks)
+    if layout.shape:
+        return tuple(elements.reshape(-1, blocks, heads, kv, tokens, dim).swapaxes(2, 3))
     if order == "HND":
         return tuple(elements.reshape(-1, blocks, kv, heads, tokens, dim))
     return tuple(elements.reshape(-1, blocks, kv, tokens, heads, dim).swapaxes(3, 4))

@@ -1,4 +1,4 @@
-"""The pages on embedding, replay and troubleshooting, against the code."""
+"""The pages on embedding, caches, replay and troubleshooting, against the code."""
 
 import re
 import subprocess
@@ -19,6 +19,15 @@ def test_each_program_prints_what_its_page_says(section):
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stdout) == (0, printed)
     assert "Traceback" not in ran.stderr
+
+
+@pytest.mark.parametrize("section", ["embedding.md#recipes", "caches.md"])
+def test_the_recipes_run_one_after_another(section):
+    recipes = pages.code(section)
+    ran = subprocess.run(
+        [sys.executable, "-c", "".join(recipes)], capture_output=True, text=True, check=False
+    )
+    assert (len(recipes), ran.returncode, ran.stderr) == (6, 0, "")
 
 
 def test_the_replay_program_tells_a_requests_story(tmp_path, monkeypatch, capsys):

@@ -35,14 +35,18 @@ def rig(make_rig):
     return make_rig()
 
 
+def granted(blocks):
+    return (m.GrantedExtent(CACHE, blocks, 0, None, ()),)
+
+
 def source(blocks=bytes(4), marks=()):
-    return (m.GrantedExtent(CACHE, blocks, 0, None, marks),)
+    return (effects.PublishedExtent(CACHE, blocks, 0, None, marks, ends=marks or (len(blocks),)),)
 
 
 def publish(rig, *, blocks=1, aux=b"", turns=0, final=True):
     """Returns the grant for `WANT`."""
     rig.carry_out(effects.Publish(OFFER, WANT.key, turns, source(bytes(4 * blocks)), final, aux))
-    return m.Grant(WANT.pull, source(bytes(4 * blocks)), final, aux)
+    return m.Grant(WANT.pull, granted(bytes(4 * blocks)), final, aux)
 
 
 def kinds(news):
@@ -70,7 +74,7 @@ def test_messages_may_be_split_at_any_byte(rig):
 
 
 def test_a_message_may_be_longer_than_a_read(rig):
-    long = m.Grant(1, source(), True, random.Random(0).randbytes(300 * KIB))
+    long = m.Grant(1, granted(bytes(4)), True, random.Random(0).randbytes(300 * KIB))
     rig.connect(1).say(m.Notice(), long, m.Notice())
     assert [event.message for event in rig.news()] == [m.Notice(), long, m.Notice()]
 
@@ -298,7 +302,7 @@ def c_source(name):
         "MAX_TOKEN": extent.MAX_TOKEN,
         "MAX_NUMBER": m.Number.__metadata__[0].le,
         "MAX_CACHES": limits.MAX_CACHES_AN_OPERATION,
-        "MAX_PORTIONS": limits.MAX_SLICES_A_FETCH,
+        "MAX_PORTIONS": limits.MAX_PLANS_A_FETCH,
         "MAX_TURNS": limits.MAX_RECEIVERS,
         "MAX_SENDS": limits.MAX_SENDS_A_READER,
     }.items(),

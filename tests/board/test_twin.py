@@ -32,7 +32,7 @@ def test_a_complete_turn_that_is_given_back_must_be_completed_again():
     """A withdrawal crosses its commit. The scripts seldom come to this."""
     with contextlib.closing(Rig(twins.LAYERS)) as rig:
         both = twins.Twins(rig, Board(), Choices(b""), is_rough=False)
-        both.decide(effects.Publish(2, "key", 2, (messages.GrantedExtent(2, b"", 0, 0, ()),), True, b""))
+        both.decide(effects.Publish(2, "key", 2, (effects.PublishedExtent(2, b"", 0, 0, ()),), True, b""))
         for pull in range(4):
             both.say(1, messages.Want(pull, "key", 0, 1))
             both.say(1, messages.Confirm(pull, 0))

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 from collections import Counter
 
 import msgspec
@@ -15,8 +16,10 @@ from msgspec.structs import replace
 
 from fsmkv import Error, Layout, Status
 from fsmkv.entities import effects, events, messages
+from fsmkv.layout.dealing import MAX_SPACING, Spacing
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
 from fsmkv.layout.layout import view_dtype, view_shape
+from fsmkv.layout.plan import segments
 from fsmkv.runtime.handshake import CorruptionError
 from fsmkv.testing.board import Board, Channel
 
@@ -28,6 +31,10 @@ AUXES = (b"", b"aux", bytes(range(250)) * 4)  # the last is long enough to be sh
 CACHES = {
     2: Geometry(2, Layout(3, 2, 2, "float16", 4), 16, (0, 1, 2, 3)),
     300: Geometry(300, Layout(1, 1, 3, "uint8", 1, kv=1), 12, (0, 1, 2, 3)),
+    4: Geometry(
+        4, Layout(2, 1, 2, "uint8", 8, tokens_per_row=2, cp=3, cp_rank=1, interleave=4), 12, (0, 1, 2, 3)
+    ),
+    6: Geometry(6, Layout.state(2, 2, (3, 2), "uint8"), 6, (0, 1, 2, 3)),
 }
 POOLS = {
     c.id: HeapPool(view_shape(c.layout, c.blocks), view_dtype(c.layout).itemsize, c.layout.layers, noisy=True)
@@ -202,18 +209,20 @@ class Twins:
     def _offered_bytes(self, offer, plan):
         """From what the core has declared, so that a mistake which the twins share is still seen."""
         (extent,) = (each for each in self._declared[offer] if each.cache.id == plan.cache)
-        start, end, size = plan.start, plan.end, extent.cache.layout.block_tokens
-        assert extent.start <= start
-        assert all(end <= extent.usable()[view] for view in plan.views)
-        blocks = memoryview(bytes(extent.blocks)).cast("I")
-        cuts = [token for token in range(start + 1, end) if token % size == 0 or token % plan.grain == 0]
-        segments = []
-        for view in plan.views:
-            for first, last in zip([start, *cuts], [*cuts, end], strict=True):
-                block = POOLS[plan.cache].views[view][blocks[first // size - extent.start // size]]
-                segment = block[:, plan.head : plan.head + plan.heads, first % size : (last - 1) % size + 1]
-                segments.append(segment.transpose(plan.axes).tobytes())
-        return b"".join(segments)
+        layout, size = extent.cache.layout, extent.cache.block_rows
+        first_listed = 0 if layout.shape else extent.start // (layout.block_tokens * layout.cp)
+        for view in () if layout.shape else plan.views:
+            first, last = (_first_token(layout, row) for row in (plan.start, plan.end - 1))
+            assert extent.start < first + layout.tokens_per_row
+            assert last + (1 if extent.final else layout.tokens_per_row) <= extent.usable()[view]
+        listed = bytes(extent.blocks)[4 * (plan.start // size - first_listed) :]
+        assert extent.begun
+        assert listed.startswith(plan.blocks)
+        heads, views = slice(plan.head, plan.head + plan.heads), POOLS[plan.cache].views
+        cuts = itertools.product(plan.views, segments(plan, size))
+        return b"".join(
+            views[view][block, :, heads, rows].transpose(plan.axes).tobytes() for view, (block, rows) in cuts
+        )
 
     def _connect(self, link):
         if link not in self._rig.peers:
@@ -259,24 +268,42 @@ class Twins:
         """It often lies on a bound, and sometimes one past it."""
         choices = self._choices
         extent = extents[position := choices.below(len(extents))]
-        written, all_heads = extent.usable(), len(extent.cache.layout.own_heads)
+        _, first, ends = extent.readable()
+        written, all_heads = ends * (len(extent.cache.views) // len(ends)), extent.cache.share.heads
         views = tuple(choices.sample(range(len(written)), choices.between(1, len(written))))
         limit, head = min(written[view] for view in views), choices.below(all_heads)
-        start = max(extent.start, limit - choices.between(1, 12))
+        start = max(first, limit - choices.between(1, 12))
         end = limit if choices.one_in(2) else start + 1 + choices.below(max(1, limit - start))
         grain, axes = choices.between(1, 5), tuple(choices.sample(range(4), 4))
-        portion = messages.Portion(position, views, head, all_heads - head, start, end, grain, axes)
+        portion = messages.Portion(
+            position, views, head, all_heads - head, start, end, grain, axes, self._spacing()
+        )
         oversteps = (
-            *({"end": limit + 1}, {"start": extent.start - 1}, {"end": start}, {"end": max(written)}),
+            *({"end": limit + 1}, {"start": first - 1}, {"end": start}, {"end": max(written)}),
             *({"head": head + 1}, {"views": ()}, {"views": (len(written),)}, {"views": views * 2}),
             *({"position": len(extents)}, {"grain": 0}, {"heads": 0}, {"axes": (0, 1, 2, 2)}),
         )
         return replace(portion, **choices.pick(oversteps)) if choices.one_in(4) else portion
 
+    def _spacing(self):
+        choices = self._choices
+        if not choices.one_in(3):
+            return None
+        run, stride, other_stride = (choices.between(1, 3) for _ in range(3))
+        steps = [(run - 1) * each + choices.between(1, 4) for each in (stride, other_stride)]
+        spacing = Spacing(run, stride, steps[0], choices.below(9), other_stride, steps[1])
+        wild = {choices.pick(Spacing._fields): choices.pick((0, 1, -1, MAX_SPACING, MAX_SPACING + 1))}
+        return spacing._replace(**wild) if choices.one_in(4) else spacing
+
     def _extent(self, cache, final):
         choices = self._choices
         start = choices.below(8) + choices.pick((0, 0, 0, 1 << 32, MAX_TOKEN - (1 << 20)))
-        extent = Extent(cache, self._blocks(cache), start, None, final)
+        name = choices.pick(("", "attention", "é" * 128))
+        if cache.layout.shape:
+            return Extent(
+                cache, choices.below(cache.blocks).to_bytes(4, "little"), start, start + 3, final, (), name
+            )
+        extent = Extent(cache, self._blocks(cache), start, None, final, (), name)
         return replace(extent, end=self._token_in(extent)) if choices.one_in(2) else extent
 
     def _progress(self, extent):
@@ -288,9 +315,13 @@ class Twins:
         return Progress(blocks, start, choices.pick((None, 1, 2)), end)
 
     def _token_in(self, extent):
+        if extent.cache.layout.shape:
+            return extent.start + self._choices.below(6)
         return max(extent.start, extent.capacity - self._choices.below(6))
 
     def _blocks(self, cache):
+        if cache.layout.shape:
+            return b""
         ids = self._choices.sample(range(cache.blocks), self._choices.pick((3, 1, 2, 5, 0)))
         return b"".join(each.to_bytes(4, "little") for each in ids) * self._choices.pick((*[1] * 7, 100))
 
@@ -309,8 +340,12 @@ class Twins:
 
 
 def _news(extent, known):
-    blocks = bytes(extent.blocks[len(known) :])
-    return messages.GrantedExtent(extent.cache.id, blocks, extent.start, extent.end, extent.marks)
+    return effects.PublishedExtent.of(extent, len(known))
+
+
+def _first_token(layout, row):
+    turns, in_turn = divmod(row * layout.tokens_per_row, layout.interleave)
+    return (turns * layout.cp + layout.cp_rank) * layout.interleave + in_turn
 
 
 def _begins_with_a_message(data):

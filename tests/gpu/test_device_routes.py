@@ -21,6 +21,7 @@ from support.contents import LAYOUT, PATIENCE, eventually
 from support.double import machine
 from support.frames import frame
 from support.gpus import GPU, double_only, has_arrived, real_only
+from support.hybrids import Rank, Server
 from support.libraries import needs
 from support.pairs import ends, succeed
 
@@ -63,6 +64,20 @@ def test_a_pull(prefill, decode, here, there):
     offer = prefill.offer("key", source, SENT, end=45)
     succeed(offer, decode.pull(prefill.address, "key", target, RECEIVED, start=3))
     assert has_arrived(source, SENT, target, RECEIVED, 3, 45)
+
+
+@pytest.mark.usefixtures("small_slots")
+@pytest.mark.parametrize(("here", "there"), [(GPU, GPU), (GPU, "cpu"), ("cpu", GPU)])
+def test_a_hybrid_model_is_dealt_anew(prefill, decode, here, there):
+    source, target = (
+        Rank(prefill, Server(1, 1, 1, 1, 5), 0, here),
+        Rank(decode, Server(2, 1, 3, 2, 4), 4, there),
+    )
+    source.write(41)
+    prefill.offer("key", source.caches, source.blocks(0, 41), end=41, keep=True)
+    pull = decode.pull(prefill.address, "key", target.caches, target.blocks(3, 41), start=3)
+    succeed(pull)
+    assert pull.nbytes == target.check(3, 41)
 
 
 @pytest.mark.usefixtures("small_slots")

@@ -87,8 +87,8 @@ HAZARDS_OF_THE_BOARD = {
     "the receiver commits before the copy": [
         *_insert(
             "handlers/pulls",
-            "        ctx.emit(Read(job,",
-            "        ctx.send(source.link, Confirm(pull.id, 0))\n",
+            "    ctx.emit(Read(job,",
+            "    ctx.send(source.link, Confirm(pull.id, 0))\n",
         ),
         # Negative `moves` stand for an answer that came during the copy.
         *_insert(
@@ -219,18 +219,16 @@ HANDLERS = {
         "handlers/copies", "copy.result = result\n        ctx.emit(Stop(copy.job))"
     ),
     "a pull confirms before the last ready()": _change(
-        "handlers/pulls", "    if not source.extents[0].final:\n", "    if False:\n"
+        "handlers/pulls", "source.backlog or not source.extents[0].final:", "source.backlog:"
     ),
-    "a pull confirms when one layer is copied": _change(
-        "handlers/pulls", "min(claim.copied)", "max(claim.copied)"
-    ),
+    "a pull confirms when one layer is copied": _change("layout/plan", "min(copied) <", "max(copied) <"),
     "a pull reads what is not yet written": _change(
         "layout/plan", "min(written[layer], room[layer])", "min(source.stop, source.capacity, room[layer])"
     ),
     "a pull writes past its range": _change(
         "layout/plan", "min(written[layer], room[layer])", "written[layer]"
     ),
-    "a plan starts in the wrong block": _change("layout/plan", "origin = extent.start // size", "origin = 0"),
+    "a plan starts in the wrong block": _change("layout/plan", "extent.rows(0)[0]", "0"),
     "every rank reads the first heads": _change("layout/plan", "part.head - held.head", "0"),
     "a grant repeats known blocks": _change("testing/board", "each.blocks[known:]", "each.blocks"),
     "the last grant is not noted": _change("testing/board", "new, more.final)", "new, old.final)"),

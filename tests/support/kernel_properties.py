@@ -67,22 +67,22 @@ def check_a_plan(runner, transfer, chance):
     """It writes its slice and nothing else, directly or through a buffer in the order of the wire."""
     source, target = transfer
     part = common_slice(source[0], target[0])
-    expected = expected_storages(source, target, part, [slice(None)])
-    plans = planner.plans_for(source[0], target[0], part)
-    read, write = (
-        Paged(layers_in(runner, *side[2:]), plan) for side, plan in zip(transfer, plans, strict=True)
-    )
-    size = len(part.layers) * part.heads * (part.end - part.start) * source[3][0][0, :, 0, 0].nbytes
-    if chance.random() < 0.5:
-        runner.run([Move(read, write, *window) for window in windows(size, chance)], chance)
-        runner.fetch()
-    else:
-        buffer = np.zeros(size, np.uint8)
-        address = runner.place(buffer)
-        runner.run([Move(read, Flat(address + a, 0), a, b) for a, b in windows(size, chance)], chance)
-        runner.run([Move(Flat(address + a, 0), write, a, b) for a, b in windows(size, chance)], chance)
-        runner.fetch()
-        assert np.array_equal(buffer, packed_by_the_cursor(source[3], plans[0], size))
+    expected, _ = expected_storages(source, target, part)
+    layers, packed = [layers_in(runner, *side[2:]) for side in transfer], []
+    for plans in planner.plans_for(source[0], target[0], part):
+        read, write = map(Paged, layers, plans)
+        rows = planner.row_count(plans[0].start, plans[0].end, plans[0].spacing)
+        size = len(part.layers) * part.heads * rows * source[3][0][0, :, 0, 0].nbytes
+        if chance.random() < 0.5:
+            runner.run([Move(read, write, *window) for window in windows(size, chance)], chance)
+        else:
+            packed.append((plans[0], buffer := np.zeros(size, np.uint8)))
+            address = runner.place(buffer)
+            runner.run([Move(read, Flat(address + a, 0), a, b) for a, b in windows(size, chance)], chance)
+            runner.run([Move(Flat(address + a, 0), write, a, b) for a, b in windows(size, chance)], chance)
+    runner.fetch()
+    for plan, buffer in packed:
+        assert np.array_equal(buffer, packed_by_the_cursor(source[3], plan, buffer.size))
     assert all(map(np.array_equal, target[2], expected))
 
 

@@ -101,7 +101,7 @@ def check_named(contract, words):
 def test_the_example_passes_as_its_docstring_says_to_run_it():
     run = subprocess.run([sys.executable, "-m", "pytest", "-q", EXAMPLE], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-    assert "14 passed" in run.stdout
+    assert "15 passed" in run.stdout
 
 
 def test_the_example_serves_a_pull_when_it_is_run():

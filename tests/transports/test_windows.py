@@ -35,7 +35,8 @@ def move(jobs, call, plans, offset, buffer, *, stop=False):
 
 def plans(source, target, start, stop):
     layout = target.cache.layout
-    return plan.plans_for(source, target, plan.Slice(layout.own_layers, 0, layout.kv_heads, start, stop))
+    (pair,) = plan.plans_for(source, target, plan.Slice(layout.own_layers, 0, layout.kv_heads, start, stop))
+    return pair
 
 
 @pytest.mark.parametrize("step", [1, 37, 512, 1 << 20])

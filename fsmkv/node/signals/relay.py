@@ -80,7 +80,9 @@ class Relay:
         if not isinstance(layout, Layout):
             raise Error(f"layout must be a Layout, not {type(layout).__name__}")
         timeout = seconds("timeout", timeout, BUSY_POLL_SECONDS)
-        self._core = RelayCore(RelaySettings(len(layout.own_layers), layout.block_tokens, timeout))
+        self._core = RelayCore(
+            RelaySettings(len(layout.own_layers), layout.block_tokens * layout.cp, timeout)
+        )
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)

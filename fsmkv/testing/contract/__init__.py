@@ -69,6 +69,22 @@ class TransportContract:
                 after = source.tokens(source.extent(), 0, 32)
                 require(np.array_equal(before, after), "a read changed its source")
 
+    def test_a_read_takes_only_the_tokens_that_are_dealt_to_it(self) -> None:
+        with self._ends() as (reader, owner):
+            source = owner.exposed_cache(SMALL, 8)
+            for interleave in 1, 2:
+                target = reader.cache(
+                    attrs.evolve(SMALL, block_tokens=6, cp=3, cp_rank=1, interleave=interleave), 2
+                )
+                reader.complete(reader.read((source.extent(), target.extent([1, 0], 0, 30))))
+                own = [token for token in range(30) if token // interleave % 3 == 1]
+                expected = source.tokens(source.extent(), 0, 30)[:, own]
+                require(
+                    np.array_equal(target.tokens(target.extent([1, 0]), 0, 10), expected),
+                    "bytes were misplaced",
+                )
+                require(target.written() == expected.size, "bytes were written outside the range")
+
     def test_one_job_takes_some_heads_and_layers_of_several_caches(self) -> None:
         with self._ends() as (reader, owner):
             share = Layout(3, 2, 8, "bfloat16", 2, tp=2, tp_rank=1, pp=2, pp_rank=1, own_layers=(2, 1))

@@ -125,7 +125,7 @@ class End:
 
     def ask(self, *moves: tuple[Extent, Extent]) -> Read:
         """Start one job that fills each target from its source, and leave the peer idle."""
-        pairs = [plan.plans_for(source, target, _all_of(target)) for source, target in moves]
+        pairs = [pair for source, target in moves for pair in plan.plans_for(source, target, _all_of(target))]
         job, sources = self._new_number(), [read for read, _ in pairs]
         return Read(job, sources, self.connection.read(job, sources, [write for _, write in pairs]))
 

@@ -160,7 +160,7 @@ def run_kernel(device, blocks, rows, plan, moves, tiles):
 def _addresses(plan, moves):
     """One from each side of each move."""
     for fields in MOVE.iter_unpack(ctypes.string_at(plan, moves * MOVE.size)):
-        for layers, *_, origin in fields[-14:-7], fields[-7:]:
+        for layers, *_, origin in fields[-20:-10], fields[-10:]:
             yield (
                 ROW.unpack(ctypes.string_at(plan + layers, ROW.size))[0]
                 if layers
