@@ -13,15 +13,18 @@ from hypothesis import strategies as st
 import fsmkv
 from fsmkv.cli.run.faults import BreachError, Cancel, Cut, Kill, MemoryBudget, Pause, SoakChecker, rounds
 from fsmkv.cli.run.messages import CutLink, Received, Sent
-from fsmkv.cli.run.plan import Options, Parallelism, Role
+from fsmkv.cli.run.models import Parallelism
+from fsmkv.cli.run.plan import Options, Role
 from fsmkv.cli.run.rank import FaultAgent, OpenOperations, SurplusOutcomeError, _sockets
 from fsmkv.cli.run.router import Served
 from fsmkv.cli.workload import Request
 from support.runs import PIPES, wait_until
 
+LAYOUT = fsmkv.Layout(1, 1, 4, "float16", 4)
+
 
 def options(**chosen):
-    return Options(model="tiny", prefill=Parallelism(tp=4), decode=Parallelism(pp=2), **chosen)
+    return Options(model="tiny", prefill=Parallelism(4, 1), decode=Parallelism(1, 2), **chosen)
 
 
 @given(st.integers(1, 30), st.integers(1, 128), st.integers(0, 3000), st.integers(0, 2**32 - 1))
@@ -58,7 +61,7 @@ def test_a_rank_refuses_a_second_outcome_even_of_a_failure(make_engine, monkeypa
     engine = make_engine()
     mover = fsmkv.Transceiver(engine, [engine.address]) if in_a_group else engine
     operations = OpenOperations(mover)
-    operation = operations.add(mover.offer("key", engine.allocate(options().layout, 1), [0]))
+    operation = operations.add(mover.offer("key", engine.allocate(LAYOUT, 1), [0]))
     operations.cancel_one(choice=7)
     assert select.select([mover], [], [], 60)[0]
     assert [outcome.status.name for outcome in operations.collect()] == ["CANCELLED"]
@@ -70,10 +73,10 @@ def test_a_rank_refuses_a_second_outcome_even_of_a_failure(make_engine, monkeypa
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_every_cut_that_a_rank_can_choose_breaks_its_link(make_engine, transport):
     engine = make_engine(transport=transport)
-    cache = engine.allocate(options().layout, 1)
+    cache = engine.allocate(LAYOUT, 1)
     source = (
         f"import fsmkv; from fsmkv import Layout; it = fsmkv.Engine(transport={transport!r})\n"
-        f"it.offer('kept', it.allocate({options().layout!r}, 1), [0], keep=True)\n"
+        f"it.offer('kept', it.allocate({LAYOUT!r}, 1), [0], keep=True)\n"
         "print(it.address, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, **PIPES) as peer:

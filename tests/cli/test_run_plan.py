@@ -5,7 +5,8 @@ from itertools import product
 
 import pytest
 
-from fsmkv.cli.run.plan import PRESETS, Options, Parallelism, PlanError, Role, make_plan
+from fsmkv.cli.run.models import PRESETS, Parallelism
+from fsmkv.cli.run.plan import Options, PlanError, Role, make_plan
 from fsmkv.cli.workload import Request
 from fsmkv.transports.room import Room
 
@@ -53,8 +54,8 @@ def test_every_rank_that_repeats_a_head_needs_room_for_it():
     mla = {"model": "deepseek-v3", "ram": 4 * GIB}
     assert plan_for([16_384], **mla).pool_tokens == 16_384
     with pytest.raises(PlanError, match=r"needs 6 GiB.*fewer ranks"):
-        plan_for([16_384], decode=Parallelism(tp=4), **mla)
-    assert plan_for([16_384], decode=Parallelism(tp=4), here=[Role.PREFILL], **mla).pool_tokens == 16_384
+        plan_for([16_384], decode=Parallelism(4, 1), **mla)
+    assert plan_for([16_384], decode=Parallelism(4, 1), here=[Role.PREFILL], **mla).pool_tokens == 16_384
 
 
 def test_splitting_a_side_leaves_the_pool_and_so_the_hits_alone():
@@ -67,16 +68,24 @@ def test_splitting_a_side_leaves_the_pool_and_so_the_hits_alone():
 @pytest.mark.parametrize("tp", [1, 2, 3, 8, 16])
 def test_a_sides_ranks_hold_the_whole_model_between_them(model, tp, pp):
     options = Options(model=model, decode=Parallelism(tp, pp))
-    whole = options.layout
-    if whole.kv_heads % tp and tp % whole.kv_heads:
+    caches = options.preset.caches
+    if any(whole.kv_heads % tp and tp % whole.kv_heads for whole in caches.values()):
         with pytest.raises(PlanError, match=f"--decode tp={tp},pp={pp} does not fit: tp must divide"):
             options.require_fit()
         return
     options.require_fit()
-    parts = [place.part_of(whole) for place in options.places(Role.DECODE)]
-    held = Counter(pair for part in parts for pair in product(part.own_layers, part.own_heads))
-    everything = product(range(whole.layers), range(whole.kv_heads))
-    assert held == dict.fromkeys(everything, options.decode.replicas(whole))
+    ranks = [place.part_of(options.preset).caches for place in options.places(Role.DECODE)]
+    for name, whole in caches.items():
+        parts = [rank[name] for rank in ranks if name in rank]
+        held = Counter(pair for part in parts for pair in product(part.own_layers, part.own_heads))
+        everything = product(range(whole.layers), range(whole.kv_heads))
+        assert held == dict.fromkeys(everything, max(1, tp // whole.kv_heads))
+
+
+@pytest.mark.parametrize("interleave", [0, 3])
+def test_tokens_are_dealt_within_a_block(interleave):
+    with pytest.raises(PlanError, match="interleave must divide the 64 tokens"):
+        Options(model="tiny", decode=Parallelism(1, 1, 2, interleave)).require_fit()
 
 
 def test_deadlines_allow_for_simulated_compute():

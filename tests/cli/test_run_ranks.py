@@ -33,6 +33,21 @@ def test_tp_4_serves_tp_2_pp_2_and_the_traces_replay(tmp_path):
     assert (replayed.ok, set(replayed.statuses)) == (True, {"OK"})
 
 
+def test_a_hybrid_model_goes_from_stages_without_attention_to_ranks_that_deal_tokens(tmp_path):
+    sides = ["--model=hybrid", "--prefill=pp=3", "--decode=cp=3,interleave=2"]
+    result = result_of(*sides, *SMALL_POOL, "--layerwise", "--chunk-tokens=333", "--record", tmp_path)
+    assert (result["ok"], result["decode"]) == (40, {"tp": 1, "pp": 1, "cp": 3, "interleave": 2})
+    replayed = replay(tmp_path)
+    assert (replayed.ok, set(replayed.statuses)) == (True, {"OK"})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("transport", ["shm", "tcp", *each("ucx", "nixl", "mpi")])
+def test_any_context_parallelism_serves_any_other(transport):
+    sides = ["--model=hybrid", "--prefill=cp=2,interleave=16", "--decode=cp=3"]
+    assert result_of(*sides, *SMALL_POOL, "--push", f"--transport={transport}")["ok"] == 40
+
+
 @pytest.mark.slow
 def test_mla_is_pushed_layer_by_layer_from_uneven_stages_to_ranks_that_each_need_all_of_it(tmp_path):
     trace = runs.write_trace(tmp_path, (0, 600, [1, 2]), (0, 530, [1, 3]))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import fsmkv
+from fsmkv.cli.run.blocks import Caches
 from fsmkv.cli.run.messages import Serve
-from fsmkv.cli.run.plan import Options
+from fsmkv.cli.run.plan import Options, Place, Plan, Role
 from fsmkv.cli.run.rank import Decode, Prefill
 from fsmkv.cli.workload import Request
 
@@ -17,13 +18,20 @@ SHARED = Request(0, 600, (1, 2))
 LONGER = Request(0, 700, (1, 3))
 
 
+def caches_of(engine, options, role):
+    return Caches(
+        engine, Plan(options, POOL_BLOCKS, 60.0, slots=2 * bool(options.preset.state_bytes)), Place(role)
+    )
+
+
 class Pair:
     def __init__(self, sender, receiver, options):
         self.sender, self.receiver = sender, receiver
-        self.source = sender.allocate(options.layout, POOL_BLOCKS)
-        self.target = receiver.allocate(options.layout, POOL_BLOCKS)
-        self.prefill = Prefill(sender, self.source, options, [receiver.address])
-        self.decode = Decode(receiver, self.target, options, [sender.address])
+        sources, targets = caches_of(sender, options, Role.PREFILL), caches_of(receiver, options, Role.DECODE)
+        self.source, self.target = sources.named["attention"], targets.named["attention"]
+        self.prefill = Prefill(sender, sources, options, [receiver.address])
+        self.decode = Decode(receiver, targets, options, [sender.address])
+        self.targets = targets.named
         self.added = 0
 
     def add(self, *requests, to_prefill=True):
@@ -104,13 +112,13 @@ def test_a_failed_transfer_is_reported_and_its_blocks_serve_again(pair):
 def test_a_rank_that_lags_behind_its_sides_failure_reports_it_once(make_engine, scheduler_class):
     engines, options = [make_engine(), make_engine()], Options(model="tiny")
     ahead, behind = (fsmkv.Transceiver(engine, [it.address for it in engines]) for engine in engines)
-    caches, other_side = [engine.allocate(options.layout, POOL_BLOCKS) for engine in engines], make_engine()
+    caches, other_side = [caches_of(engine, options, Role.DECODE) for engine in engines], make_engine()
     scheduler = scheduler_class(behind, caches[1], options, [other_side.address])
     for key in "request-0", "request-of-an-earlier-life":
         if scheduler_class is Prefill:
-            ahead.offer(key, caches[0], [0], timeout=0.01).wait()
+            ahead.offer(key, caches[0].named, {"attention": [0]}, timeout=0.01).wait()
         else:
-            ahead.pull(other_side.address, key, caches[0], [0], timeout=0.01).wait()
+            ahead.pull(other_side.address, key, caches[0].named, {"attention": [0]}, timeout=0.01).wait()
     scheduler.add(Serve(0, SHARED))
     assert select.select([behind], [], [], 60)[0]
     assert [(report.number, report.status) for report in scheduler.step()] == [(0, "TIMEOUT")]
@@ -127,3 +135,18 @@ def test_what_moved_is_checked_although_its_prefix_was_lost(pair):
     first, second = pair.receive(2)
     assert (first.status, first.wrong, second.status) == ("DECLINED", None, "OK")
     assert second.wrong.startswith("wrong bytes in layer 1, K head 5, token 515 ")
+
+
+@pytest.mark.parametrize("name", ["attention", "compressed", "recurrent", "conv"])
+def test_each_cache_of_a_hybrid_is_checked_and_requests_wait_for_a_slot(make_engine, name):
+    pair = Pair(make_engine(), make_engine(), Options(model="hybrid"))
+    pair.add(SHARED, LONGER, Request(0, 3, ()), SHARED)
+    assert [report.failure for report in pair.receive(4)] == [None] * 4
+    pair.add(Request(0, 3, ()))
+    list(pair.decode.step())
+    list(pair.prefill.step())
+    assert select.select([pair.receiver], [], [], 60)[0]
+    pair.targets[name].layers[1][...] = 0
+    (report,) = pair.receive(1)
+    assert report.wrong.startswith("wrong bytes in layer 1")
+    assert name == "attention" or repr(name) in report.wrong

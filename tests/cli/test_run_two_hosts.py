@@ -9,7 +9,8 @@ import pytest
 
 from fsmkv.cli.run.launch import agree
 from fsmkv.cli.run.messages import Proposal
-from fsmkv.cli.run.plan import Options, Parallelism, Plan, PlanError, Role
+from fsmkv.cli.run.models import Parallelism
+from fsmkv.cli.run.plan import Options, Plan, PlanError, Role
 from fsmkv.trace import replay
 from support import hosts, runs
 from support.nursery import Nursery
@@ -125,7 +126,10 @@ def test_the_agreed_plan_fits_the_smaller_host():
     [
         (proposal(Role.PREFILL), "both hosts have --side prefill"),
         (proposal(Role.DECODE, workload=b"another"), "their requests differ"),
-        (proposal(Role.DECODE, decode=Parallelism(2)), "--decode is tp=1,pp=1 for prefill and tp=2,pp=1 for"),
+        (
+            proposal(Role.DECODE, decode=Parallelism(2, 1)),
+            "--decode is tp=1,pp=1 for prefill and tp=2,pp=1 for",
+        ),
         (proposal(Role.DECODE, layer_seconds=2.0), "--layer-seconds is 0.0 for prefill and 2.0 for decode"),
     ],
 )

@@ -46,7 +46,10 @@ def success(done):
     result = json.loads(done.stdout)
     assert (result["ok"], result["failed"]) == (result["requests"], 0)
     moved = result["prompt_tokens"] - result["hit_tokens"]
-    assert result["bytes"] == moved * result["token_bytes"] * result["replicas"]
+    of_tokens = moved * result["token_bytes"] * result["replicas"]
+    assert (
+        result["bytes"] > of_tokens if PRESETS[result["model"]].state_bytes else result["bytes"] == of_tokens
+    )
     return result
 
 

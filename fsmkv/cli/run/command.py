@@ -14,7 +14,8 @@ from fsmkv.cli.run import launch
 from fsmkv.cli.run.faults import soak
 from fsmkv.cli.run.launch import GENERATED_REQUESTS, Invocation
 from fsmkv.cli.run.messages import Summary
-from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, PRESETS, Options, Parallelism, PlanError, Role
+from fsmkv.cli.run.models import ONE_RANK, PRESETS, Parallelism
+from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, Options, PlanError, Role
 from fsmkv.cli.run.report import show_summary
 from fsmkv.cli.workload import MAX_REQUESTS
 from fsmkv.gpu import cuda
@@ -71,11 +72,14 @@ def run(
     prefill: Annotated[
         Parallelism | None,
         typer.Option(
-            metavar="tp=N,pp=N", parser=_parallelism, help="Prefill's ranks. Each size defaults to 1."
+            metavar="tp=N,pp=N,cp=N",
+            parser=_parallelism,
+            help="Prefill's ranks. Each size defaults to 1. With cp, interleave=N deals N tokens at a time.",
         ),
     ] = None,
     decode: Annotated[
-        Parallelism | None, typer.Option(metavar="tp=N,pp=N", parser=_parallelism, help="Decode's ranks.")
+        Parallelism | None,
+        typer.Option(metavar="tp=N,pp=N,cp=N", parser=_parallelism, help="Decode's ranks."),
     ] = None,
     transport: Annotated[
         str,
@@ -171,6 +175,7 @@ def run(
       fsmkv run trace.jsonl --model tiny --transport tcp --json
       fsmkv run --push --layerwise --chunk-tokens 512 --layer-seconds 0.002
       fsmkv run --prefill tp=4 --decode tp=2,pp=2
+      fsmkv run --model hybrid --prefill pp=4 --decode tp=2,cp=2
       fsmkv run --model tiny --faults 10 --seed 1
       fsmkv run --device cuda --layerwise
       fsmkv run --side prefill --listen 10.0.0.1:7000    # on one host
@@ -179,8 +184,8 @@ def run(
     """
     options = Options(
         model=model,
-        prefill=prefill or Parallelism(),
-        decode=decode or Parallelism(),
+        prefill=prefill or ONE_RANK,
+        decode=decode or ONE_RANK,
         transport=transport,
         device=device,
         seed=seed,

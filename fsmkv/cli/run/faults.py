@@ -416,7 +416,7 @@ def _tail_bytes(options: Options, requests: Sequence[Request]) -> int:
     """Enough that a round's process fault is still in every trace when the round ends."""
     tokens = sum(request.tokens for request in requests) / len(requests)
     chunks = 1 + tokens / options.chunk_tokens if options.chunk_tokens else 1
-    pieces = chunks * (options.layout.layers if options.layerwise else 1)
+    pieces = chunks * (options.preset.layers if options.layerwise else 1)
     peers = max(options.side(role).ranks for role in Role)
     a_request = peers * (LINE_BYTES_A_TRANSFER + pieces * LINE_BYTES_A_PIECE)
     return min(MIN_TRACE_BYTES + round(FLIGHTS_IN_A_TAIL * options.in_flight * a_request), MAX_TRACE_BYTES)

@@ -307,7 +307,9 @@ def agree(ours: Proposal, theirs: Proposal) -> Plan:
     if differences:
         raise PlanError(f"both hosts must be given the same run, but {'; '.join(differences)}")
     blocks = min(ours.plan.pool_blocks, theirs.plan.pool_blocks)
-    return msgspec.structs.replace(ours.plan, pool_blocks=blocks)
+    return msgspec.structs.replace(
+        ours.plan, pool_blocks=blocks, slots=min(ours.plan.slots, theirs.plan.slots)
+    )
 
 
 def _proposal(role: Role, plan: Plan, requests: Sequence[Request]) -> Proposal:

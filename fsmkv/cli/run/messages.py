@@ -13,7 +13,8 @@ from typing import TypeVar
 import msgspec
 
 from fsmkv.cli import children
-from fsmkv.cli.run.plan import Parallelism, Place, Plan, Role
+from fsmkv.cli.run.models import Parallelism
+from fsmkv.cli.run.plan import Place, Plan, Role
 from fsmkv.cli.workload import Request
 from fsmkv.trace.record import MAX_TRACE_BYTES
 

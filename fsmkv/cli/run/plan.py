@@ -1,4 +1,4 @@
-"""Everything about a run that is settled before it starts: the model, the ranks, the pools and the traces."""
+"""Everything about a run that is settled before it starts: the ranks, the pools and the traces."""
 
 import contextlib
 import enum
@@ -9,30 +9,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import attrs
 import msgspec
 
 import fsmkv
 from fsmkv.cli import output
+from fsmkv.cli.run.models import MAX_RANKS_A_SIDE, ONE_RANK, PRESETS, Model, Parallelism
 from fsmkv.cli.workload import Request
 from fsmkv.trace.record import MAX_TRACE_BYTES, PRIVATE, is_recorded, newest_name, older_files
 from fsmkv.transports.room import Room
 
-PRESETS = {
-    layout.model: layout
-    for layout in (
-        # 512 bytes a token, so that a whole trace takes a minute. Larger blocks keep its pieces realistic.
-        fsmkv.Layout(layers=4, kv_heads=8, head_dim=4, dtype="float16", block_tokens=64, model="tiny"),
-        # Twelve heads can be split in ways that do not divide each other.
-        fsmkv.Layout(12, kv_heads=12, head_dim=64, dtype="float16", block_tokens=16, model="gpt2"),
-        fsmkv.Layout(32, kv_heads=8, head_dim=128, dtype="bfloat16", block_tokens=16, model="llama3-8b"),
-        fsmkv.Layout(80, kv_heads=8, head_dim=128, dtype="bfloat16", block_tokens=16, model="llama3-70b"),
-        # MLA: a token has one vector a layer, of 512 latent and 64 rotary elements.
-        fsmkv.Layout(61, 1, head_dim=576, dtype="bfloat16", block_tokens=64, kv=1, model="deepseek-v3"),
-    )
-}
-
-MAX_RANKS_A_SIDE = 64
 MAX_IN_FLIGHT = 128
 """Few enough that a rank's unread reports fit its socket, so it and the router never block on each other."""
 
@@ -51,7 +36,6 @@ FLIGHTS_A_FAULT = 30
 
 
 MAX_EARLIER_FILES = 4096
-_SIZE = re.compile(r"\s*(tp|pp)\s*=\s*([0-9]{1,9})\s*")
 _EARLIER = re.compile(r"earlier-([0-9]+)")
 
 
@@ -64,59 +48,15 @@ class Role(enum.StrEnum):
     DECODE = "decode"
 
 
-class Parallelism(msgspec.Struct, frozen=True):
-    tp: int = 1
-    pp: int = 1
-
-    @classmethod
-    def parse(cls, text: str) -> "Parallelism":
-        """Raises `ValueError`."""
-        sizes: dict[str, int] = {}
-        for part in text.lower().split(","):
-            match = _SIZE.fullmatch(part)
-            if match is None:
-                raise ValueError(f"{text!r:.60} is not of the form tp=N, pp=N or tp=N,pp=N")
-            if match[1] in sizes:
-                raise ValueError(f"{match[1]} is given twice")
-            sizes[match[1]] = int(match[2])
-        parsed = cls(**sizes)
-        if not 1 <= parsed.ranks <= MAX_RANKS_A_SIDE:
-            raise ValueError(f"{parsed} makes {parsed.ranks:,} ranks, and a side has 1 to {MAX_RANKS_A_SIDE}")
-        return parsed
-
-    @property
-    def ranks(self) -> int:
-        return self.tp * self.pp
-
-    def replicas(self, model: fsmkv.Layout) -> int:
-        """How many ranks hold each byte: more than one if there are more ranks than heads."""
-        return max(1, self.tp // model.kv_heads)
-
-    def misfit(self, model: fsmkv.Layout) -> str | None:
-        """Why the model cannot be split in this way."""
-        if model.kv_heads % self.tp and self.tp % model.kv_heads:
-            return f"tp must divide the {model.kv_heads} KV heads of {model.model}, or be a multiple of that"
-        if self.pp > model.layers:
-            return f"pp cannot exceed the {model.layers} layers of {model.model}"
-        return None
-
-    def __str__(self) -> str:
-        return f"tp={self.tp},pp={self.pp}"
-
-
 class Place(msgspec.Struct, frozen=True):
     """One rank's. The ranks of a pipeline stage have consecutive numbers."""
 
     role: Role
     number: int = 0
-    side: Parallelism = Parallelism()
+    side: Parallelism = ONE_RANK
 
-    def part_of(self, model: fsmkv.Layout) -> fsmkv.Layout:
-        """Stages have consecutive layers, and differ by one layer at most."""
-        tp, pp = self.side.tp, self.side.pp
-        stage, tp_rank = divmod(self.number, tp)
-        layers = range(stage * model.layers // pp, (stage + 1) * model.layers // pp)
-        return attrs.evolve(model, tp=tp, tp_rank=tp_rank, pp=pp, pp_rank=stage, own_layers=layers)
+    def part_of(self, model: Model) -> Model:
+        return self.side.part_of(model, self.number)
 
     def __str__(self) -> str:
         return f"{self.role}-{self.number}" if self.side.ranks > 1 else str(self.role)
@@ -126,8 +66,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """What the user asked for, by the names of the options."""
 
     model: str
-    prefill: Parallelism = Parallelism()
-    decode: Parallelism = Parallelism()
+    prefill: Parallelism = ONE_RANK
+    decode: Parallelism = ONE_RANK
     transport: str = "auto"
     device: str = "cpu"
     """Plain `cuda` deals the ranks out over each host's GPUs."""
@@ -143,8 +83,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     faults: int = 0
 
     @property
-    def layout(self) -> fsmkv.Layout:
-        """The whole model's."""
+    def preset(self) -> Model:
         return PRESETS[self.model]
 
     @property
@@ -165,7 +104,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def require_fit(self) -> None:
         """Raises `PlanError`."""
         for role in Role:
-            if misfit := self.side(role).misfit(self.layout):
+            if misfit := self.side(role).misfit(self.preset, self.model):
                 raise PlanError(f"--{role} {self.side(role)} does not fit: {misfit}")
         if self.faults and (self.transport not in ("auto", "shm", "tcp") or self.device != "cpu"):
             raise PlanError("--faults needs --device cpu, and --transport auto, shm or tcp")
@@ -176,10 +115,13 @@ class Plan(msgspec.Struct, frozen=True):
 
     options: Options
     pool_blocks: int
+    """Of a side, which its `cp` ranks divide."""
     timeout: float
     """Seconds that no healthy request takes, even at the back of the queue."""
     short_lease: float | None = None
     """With faults: short, as some of their victims can only wait it out."""
+    slots: int = 0
+    """For how many requests a rank has room for state."""
 
     @property
     def lease(self) -> float:
@@ -187,17 +129,19 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def pool_tokens(self) -> int:
-        return self.pool_blocks * self.options.layout.block_tokens
+        return self.pool_blocks * self.options.preset.block_tokens
 
     @property
     def pool_bytes(self) -> int:
         """Of a side's ranks together, if they repeat no head."""
-        return self.pool_blocks * self.options.layout.block_bytes
+        return (
+            self.pool_blocks * self.options.preset.block_bytes + self.slots * self.options.preset.state_bytes
+        )
 
 
 def make_plan(options: Options, here: Sequence[Place], requests: Sequence[Request], ram: Room) -> Plan:
     """Size the pools for the workload, within `ram` for those `here`. Raises `PlanError`."""
-    layout = options.layout
+    model = options.preset
     if len(requests) < options.fewest_requests:
         raise PlanError(
             f"--faults {options.faults} with --in-flight {options.in_flight} needs at least "
@@ -206,10 +150,17 @@ def make_plan(options: Options, here: Sequence[Place], requests: Sequence[Reques
     longest = max(request.tokens for request in requests)
     if options.pool_tokens is not None and options.pool_tokens < longest:
         raise PlanError(f"--pool-tokens {options.pool_tokens} cannot hold the longest prompt, of {longest}")
-    least = blocks_for(options.pool_tokens or longest, layout)
+    least = _blocks_for(options.pool_tokens or longest, model)
     in_host_memory = here if options.device == "cpu" else []  # A rank says so if its GPU has too little.
-    block_bytes = sum(place.part_of(layout).block_bytes for place in in_host_memory)
-    needed, overhead = least * block_bytes, len(here) * PROCESS_BYTES
+    parts = [(place.part_of(model), place.side.cp) for place in in_host_memory]
+    block_bytes = sum(part.block_bytes // cp for part, cp in parts)
+    slots = model.state_bytes and max(
+        1, min(options.in_flight, len(requests), DEFAULT_POOL_BYTES // 2 // model.state_bytes)
+    )
+    needed, overhead = (
+        least * block_bytes,
+        len(here) * PROCESS_BYTES + slots * sum(part.state_bytes for part, _ in parts),
+    )
 
     if needed + overhead > ram.size:
         raise _too_large(options, longest, needed + overhead, ram)
@@ -219,17 +170,17 @@ def make_plan(options: Options, here: Sequence[Place], requests: Sequence[Reques
         room = ram.size - overhead
         # More than the longest prompt is a luxury, which leaves half of the room to others.
         affordable = min(
-            DEFAULT_POOL_BYTES // _larger_side(options, layout.block_bytes), room // 2 // max(block_bytes, 1)
+            DEFAULT_POOL_BYTES // _larger_side(options, model.block_bytes), room // 2 // max(block_bytes, 1)
         )
-        useful = sum(blocks_for(request.tokens, layout) for request in requests)
-        blocks = max(least, min(affordable, useful, blocks_for(DEFAULT_POOL_TOKENS, layout)))
+        useful = sum(_blocks_for(request.tokens, model) for request in requests)
+        blocks = max(least, min(affordable, useful, _blocks_for(DEFAULT_POOL_TOKENS, model)))
     lease = SHORT_LEASE_SECONDS + _queue_seconds(options, longest, SHORT_LEASE_BYTES_A_SECOND)
-    return Plan(options, blocks, _timeout(options, longest), lease if options.faults else None)
+    return Plan(options, blocks, _timeout(options, longest), lease if options.faults else None, slots)
 
 
 def _larger_side(options: Options, size: int) -> int:
     """What this much of the model takes on the side that repeats its heads most."""
-    return size * max(options.side(role).replicas(options.layout) for role in Role)
+    return size * max(options.side(role).replicas(options.preset) for role in Role)
 
 
 def _timeout(options: Options, longest: int) -> float:
@@ -238,14 +189,17 @@ def _timeout(options: Options, longest: int) -> float:
 
 def _queue_seconds(options: Options, longest: int, bytes_a_second: float) -> float:
     passes = -(-longest // (options.chunk_tokens or longest))
-    computing = passes * options.layout.layers * options.layer_seconds
-    moving = _larger_side(options, longest * options.layout.token_bytes) / bytes_a_second
+    computing = passes * options.preset.layers * options.layer_seconds
+    moving = (
+        _larger_side(options, longest * options.preset.token_bytes + options.preset.state_bytes)
+        / bytes_a_second
+    )
     return options.in_flight * (computing + moving)
 
 
 def _too_large(options: Options, longest: int, needed: int, room: Room) -> PlanError:
     tokens = options.pool_tokens or longest
-    token_bytes = options.layout.token_bytes
+    token_bytes = options.preset.token_bytes
     ranks = remedy = ""
     if len(options.places(*Role)) > len(Role):
         each = output.size(PROCESS_BYTES)
@@ -260,8 +214,8 @@ def _too_large(options: Options, longest: int, needed: int, room: Room) -> PlanE
     )
 
 
-def blocks_for(tokens: int, layout: fsmkv.Layout) -> int:
-    return -(-tokens // layout.block_tokens)
+def _blocks_for(tokens: int, model: Model) -> int:
+    return -(-tokens // model.block_tokens)
 
 
 def trace_path(folder: Path, place: Place) -> Path:

@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Protocol
@@ -22,7 +22,7 @@ import numpy as np
 
 import fsmkv
 from fsmkv.cli import children
-from fsmkv.cli.run.blocks import Allocation, BlockPool, Contents, Prompt
+from fsmkv.cli.run.blocks import Allocation, BlockPool, Caches, Prompt
 from fsmkv.cli.run.messages import (
     Addresses,
     Assignment,
@@ -44,7 +44,7 @@ from fsmkv.cli.run.messages import (
     receive,
     send,
 )
-from fsmkv.cli.run.plan import Options, Place, Plan, Role, blocks_for, trace_path
+from fsmkv.cli.run.plan import Options, Place, Plan, Role, trace_path
 from fsmkv.gpu import cuda
 from fsmkv.runtime.arguments import device
 
@@ -129,15 +129,13 @@ class _Computation:
 class Prefill:
     """Admitted requests compute side by side, as in one batch, each on its own simulated clock."""
 
-    def __init__(self, mover: Mover, cache: fsmkv.Cache, options: Options, destinations: list[str]) -> None:
+    def __init__(self, mover: Mover, caches: Caches, options: Options, destinations: list[str]) -> None:
         self._mover = mover
-        self._cache = cache
+        self._caches = caches
         self._options = options
         self._destinations = destinations
-        self._contents = Contents(cache)
-        self._contents.wipe()
         self.operations = OpenOperations(mover)
-        self.pool = BlockPool(cache.blocks, f"prefill {options.seed}")
+        self.pool = caches.pool
         self._queue: dict[str, Serve] = {}
         self._admitted: dict[str, _PrefillTask] = {}
         self._computing: dict[str, _Computation] = {}
@@ -169,7 +167,7 @@ class Prefill:
         # Both sides admit strictly in order of arrival, so their pools cannot wait on each other.
         while self._queue:
             order = next(iter(self._queue.values()))
-            allocation = self.pool.allocate(blocks_for(order.request.tokens, self._cache.layout))
+            allocation = self.pool.allocate(-(-order.request.tokens // self._caches.block_tokens))
             if allocation is None:
                 return
             task = _PrefillTask(self._queue.pop(order.key), allocation)
@@ -189,23 +187,25 @@ class Prefill:
 
     def _prefill(self, task: _PrefillTask) -> Iterator[float]:
         """One request's prefill, which yields the seconds that a model would take before each write."""
-        layout = self._cache.layout
-        prompt = Prompt.of(task.order.request, task.order.number, layout.block_tokens)
-        layers = len(layout.own_layers)
-        stream = self._send(task, ready=False) if self._options.streamed else None
+        caches, options = self._caches, self._options
+        prompt = Prompt.of(task.order.request, task.order.number, caches.block_tokens)
+        own = range(caches.depths[0], caches.depths[-1] + 1)
+        stream = self._send(task, ready=False) if options.streamed else None
 
-        if layout.pp_rank:
-            yield layout.own_layers[0] * self._options.layer_seconds  # Earlier stages have the prompt first.
-        for chunk in _split(prompt.tokens, self._options.chunk_tokens):
-            for stage in _split(layers, 1 if self._options.layerwise else None):
-                yield len(stage) * self._options.layer_seconds
-                written = self._contents.write(prompt, task.allocation.blocks, stage, chunk)
+        if own.start:
+            yield own.start * options.layer_seconds  # Earlier stages have the prompt first.
+        for chunk in _split(range(prompt.tokens), options.chunk_tokens):
+            for layers in _split(own, 1 if options.layerwise else None):
+                yield len(layers) * options.layer_seconds
+                written = caches.write(prompt, task.allocation, layers, chunk)
                 task.last_written_at = time.monotonic()
                 task.first_written_at = task.first_written_at or task.last_written_at
-                if stream is not None and (chunk.stop, stage.stop) != (prompt.tokens, layers):
-                    stream.ready(layers=stage.stop, end=chunk.stop, after=written)
+                if stream is not None and (chunk.stop, layers.stop) != (prompt.tokens, own.stop):
+                    stream.ready(layers=caches.layers_above(layers.stop), end=chunk.stop, after=written)
 
-        aux = prompt.first_token() if layout.pp_rank == layout.pp - 1 else b""  # Only the last stage samples.
+        aux = (
+            prompt.first_token() if own.stop == options.preset.layers else b""
+        )  # Only the last stage samples.
         if stream is not None:
             stream.ready(aux=aux, after=written)
         else:
@@ -218,8 +218,8 @@ class Prefill:
         call = functools.partial(mover.push, self._destinations) if self._options.push else mover.offer
         operation = call(
             order.key,
-            self._cache,
-            task.allocation.blocks,
+            self._caches.named,
+            self._caches.blocks(task.allocation),
             end=order.request.tokens,
             aux=aux,
             ready=ready,
@@ -229,10 +229,10 @@ class Prefill:
         return self.operations.add(operation)
 
 
-def _split(total: int, size: int | None) -> Iterator[range]:
-    """`range(total)` in pieces of `size`, or in one."""
-    size = size or total
-    return (range(start, min(start + size, total)) for start in range(0, total, size))
+def _split(whole: range, size: int | None) -> Iterator[range]:
+    """In pieces of `size`, or in one."""
+    size = size or len(whole)
+    return (whole[start : start + size] for start in range(0, len(whole), size))
 
 
 class _Collected(NamedTuple):
@@ -260,21 +260,19 @@ class Decode:
     to each other.
     """
 
-    def __init__(self, mover: Mover, cache: fsmkv.Cache, options: Options, sources: list[str]) -> None:
+    def __init__(self, mover: Mover, caches: Caches, options: Options, sources: list[str]) -> None:
         self._mover = mover
-        self._cache = cache
+        self._caches = caches
         self._options = options
         self._sources = sources
-        self._contents = Contents(cache)
-        self._contents.wipe()
         self.operations = OpenOperations(mover)
-        self.pool = BlockPool(cache.blocks, f"decode {options.seed}")
+        self.pool = caches.pool
         self._queue: deque[_DecodeTask] = deque()
         self._admitted: deque[tuple[_DecodeTask, Allocation]] = deque()
         self._awaited: dict[str, _DecodeTask] = {}
 
     def add(self, order: Serve) -> None:
-        prompt = Prompt.of(order.request, order.number, self._cache.layout.block_tokens)
+        prompt = Prompt.of(order.request, order.number, self._caches.block_tokens)
         self._queue.append(_DecodeTask(order, prompt, prompt.block_names()))
 
     def idle_seconds(self) -> float | None:
@@ -299,7 +297,7 @@ class Decode:
             self._admitted.append((self._queue.popleft(), allocation))
             task.hit_tokens = min(allocation.hits * task.prompt.block_tokens, task.prompt.tokens)
             task.asked_at = time.monotonic()
-            missing = allocation.blocks[allocation.hits :]
+            missing = self._caches.blocks(allocation, allocation.hits)
             if task.operation is None:
                 self._open(task, missing, ready=True)
             else:
@@ -308,13 +306,13 @@ class Decode:
         # A request that waits for blocks must hold its lease, or prefill would take its own back.
         for task in self._queue:
             if task.operation is None:
-                self._open(task, [], ready=False)
+                self._open(task, {}, ready=False)
 
-    def _open(self, task: _DecodeTask, blocks: Sequence[int], *, ready: bool) -> None:
+    def _open(self, task: _DecodeTask, blocks: dict[str, list[int]], *, ready: bool) -> None:
         order, mover = task.order, self._mover
         call = mover.expect if self._options.push else functools.partial(mover.pull, self._sources)
         operation = call(
-            order.key, self._cache, blocks, start=task.hit_tokens, ready=ready, timeout=order.timeout
+            order.key, self._caches.named, blocks, start=task.hit_tokens, ready=ready, timeout=order.timeout
         )
         task.operation, task.opened_at = self.operations.add(operation), time.monotonic()
         self._awaited[order.key] = task
@@ -339,12 +337,12 @@ class Decode:
     def _check(
         self, task: _DecodeTask, allocation: Allocation, outcome: fsmkv.Outcome, start: int
     ) -> str | None:
-        expected = (task.prompt.tokens - task.hit_tokens) * self._cache.layout.token_bytes
+        expected = self._caches.nbytes(range(task.hit_tokens, task.prompt.tokens))
         if outcome.nbytes != expected:
             return f"the outcome reports {outcome.nbytes:,} bytes, not {expected:,}"
         if outcome.aux != task.prompt.first_token():
             return f"the first token arrived as {outcome.aux!r}, not {task.prompt.first_token()!r}"
-        return self._contents.find_wrong_bytes(task.prompt, allocation.blocks, start)
+        return self._caches.find_wrong_bytes(task.prompt, allocation, start)
 
 
 class FaultAgent:
@@ -445,8 +443,7 @@ def _new_engine(plan: Plan, place: Place, host_options: HostOptions) -> fsmkv.En
 
 
 def _set_up(router: Connection, engine: fsmkv.Engine, plan: Plan, place: Place) -> tuple[Mover, Scheduler]:
-    where = _enter_device(plan.options, place)
-    cache = engine.allocate(place.part_of(plan.options.layout), plan.pool_blocks, device=where)
+    caches = Caches(engine, plan, place, _enter_device(plan.options, place))
     send(router, Listening(engine.address))
     while isinstance(message := receive(router), Clock):
         send(router, Clock(time.monotonic()))
@@ -455,11 +452,11 @@ def _set_up(router: Connection, engine: fsmkv.Engine, plan: Plan, place: Place) 
     scheduler: Scheduler
     if place.role is Role.PREFILL:
         mover = _act_as_one(engine, addresses.prefill)
-        scheduler = Prefill(mover, cache, plan.options, addresses.decode)
+        scheduler = Prefill(mover, caches, plan.options, addresses.decode)
         transports = set()
     else:
         mover = _act_as_one(engine, addresses.decode)
-        scheduler = Decode(mover, cache, plan.options, addresses.prefill)
+        scheduler = Decode(mover, caches, plan.options, addresses.prefill)
         transports = _link(engine, addresses.prefill, plan.timeout / 2)
     send(router, Ready(transports))
     return mover, scheduler

@@ -77,8 +77,8 @@ class Totals:
             prefill=options.prefill,
             decode=options.decode,
             transport=self.transport,
-            token_bytes=options.layout.token_bytes,
-            replicas=options.decode.replicas(options.layout),
+            token_bytes=options.preset.token_bytes,
+            replicas=options.decode.replicas(options.preset),
             pool_tokens=self._plan.pool_tokens,
             peak_in_flight=self._peak_in_flight,
             seconds=round(self._ended_at - self._started_at, 6),
@@ -118,9 +118,10 @@ def show_plan(
     pools = f"{plan.pool_tokens:,} tokens ({output.size(plan.pool_bytes)}) a side"
     if options.device != "cpu":
         pools += f" on {options.device}"
+    state = f" and {output.size(options.preset.state_bytes)} of state a request" if plan.slots else ""
     rows = {
         "Workload": f"{output.count(requests, 'request')} {source}, {pace}",
-        "Model": f"{options.model}, {output.size(options.layout.token_bytes)} a token",
+        "Model": f"{options.model}, {output.size(options.preset.token_bytes)} a token{state}",
         "Ranks": "; ".join(_side(options, role) for role in Role),
         "Pools": f"{pools}, up to {output.count(options.in_flight, 'request')} in flight",
         "Transfer": f"{_manner(options)}, transport {options.transport}",
@@ -225,7 +226,7 @@ def _show_soak(console: Console, summary: Summary, soak: SoakReport) -> None:
 
 def _side(options: Options, role: Role) -> str:
     side = options.side(role)
-    replicas = side.replicas(options.layout)
+    replicas = side.replicas(options.preset)
     return f"{role} {side}" + (f" (each head on {replicas} ranks)" if replicas > 1 else "")
 
 
