@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+from fsmkv.cli.run.models import PRESETS
+
 COMMAND = [sys.executable, "-m", "fsmkv", "run"]
 TINY = ["--model", "tiny"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
