@@ -29,6 +29,7 @@ _CHARTED = {
     ("fsmkv-tcp", "mooncake"): {"A": 4.0, "B": 4.0, "D": 4.0, "C": 2.0},
 }
 _SPEED = _CHARTED | {
+    ("fsmkv-shm", "memcpy"): _CHARTED["fsmkv-shm", "memcpy"] | {"dealt": 0.7},
     ("fsmkv-tcp", "iperf3"): {"delay": 0.8},
     ("fsmkv-recorded", "fsmkv"): {"B": 0.953},  # Under 5% more time.
     ("fsmkv-ucx", "ucxx"): {"B": 0.9, "D": 0.9},

@@ -54,6 +54,7 @@ def bench(
       B          8,192 pieces of 4 KiB
       C          64 pieces of 4 KiB, for latency
       D          65,536 pieces of 512 bytes, a quarter of the heads
+      dealt      32 MiB in rows of 512 bytes, dealt among four ranks
       sweep      32 MiB in pieces of 128B, 768B, 2KiB, 12KiB, 192KiB and 2MiB,
                  each of which is a workload too
       calls      how long offer and pull keep their caller

@@ -184,7 +184,7 @@ class MemcpyReceiver(Receiver):
 
     def pull(self, transfer: Transfer) -> None:
         written = self._workload.piece_indices(transfer.destination)
-        read = self._workload.source.piece_indices(transfer.source) * self._workload.tp
+        read = self._workload.source_piece_indices(transfer.source)
 
         def copy(share: slice) -> None:
             memcpy_pieces(
@@ -265,6 +265,9 @@ class EngineReceiver(_EngineSide, Receiver):
 
 def layout_of(workload: Workload) -> fsmkv.Layout:
     """K and V count as layers of their own: side by side in a block, they would merge into one piece."""
+    if workload.dealt:
+        elements = workload.piece_bytes // np.float16().itemsize
+        return fsmkv.Layout(workload.layers, 1, elements, "float16", workload.rows, kv=1, cp=workload.tp)
     token_elements = workload.source.block_bytes // (_BLOCK_TOKENS * np.float16().itemsize)
     head_dim = math.gcd(token_elements, _MOST_HEAD_DIM)
     return fsmkv.Layout(
@@ -289,9 +292,11 @@ def register(engine: fsmkv.Engine, workload: Workload) -> fsmkv.Cache:
     elements = np.frombuffer(private_memory(workload), np.float16)
     blocks = workload.layers, workload.pool_blocks, 1
     if workload.rows == 1:
-        return engine.register(layout, list(elements.reshape(*blocks, -1, _BLOCK_TOKENS, layout.head_dim)))
+        return engine.register(
+            layout, list(elements.reshape(*blocks, -1, layout.block_tokens, layout.head_dim))
+        )
     return engine.register(
-        layout, list(elements.reshape(*blocks, _BLOCK_TOKENS, -1, layout.head_dim).swapaxes(3, 4))
+        layout, list(elements.reshape(*blocks, layout.block_tokens, -1, layout.head_dim).swapaxes(3, 4))
     )
 
 

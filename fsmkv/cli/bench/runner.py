@@ -46,7 +46,7 @@ from fsmkv.cli.bench.trials import (
     SpeedTrial,
     Trial,
 )
-from fsmkv.cli.bench.workloads import MIB, SWEEP, A, B, C, D, TrialError, Workload
+from fsmkv.cli.bench.workloads import DEALT, MIB, SWEEP, A, B, C, D, TrialError, Workload
 from fsmkv.errors import Error
 from fsmkv.transports import room
 
@@ -115,6 +115,7 @@ _SWEPT = [each for each in CONTENDERS if each.package is None and each is not FS
 SUITE = Suite(
     {
         **{each.name: Measurement(speed_trials(each, CONTENDERS)) for each in (A, B, C, D)},
+        DEALT.name: Measurement(speed_trials(DEALT, _SWEPT), rounds=3),
         **{name: Measurement(speed_trials(each, _SWEPT), rounds=3) for name, each in SWEEP.items()},
         "calls": Measurement([scheduler.CallsTrial(FSMKV_SHM)]),
         "flight": _on_built_in(scheduler.FlightTrial),

@@ -50,6 +50,7 @@ class Workload:
     """Transfers between two pools, each laid out as `[layer][block][row]`. A piece is a destination's row.
 
     With a `tp` above 1 the source's rows are that many times as long, and only the start of each is moved.
+    That is a rank's heads of one token; or if the rows are `dealt`, its token of so many.
     """
 
     name: str
@@ -58,12 +59,15 @@ class Workload:
     piece_bytes: int
     rows: int = 1
     tp: int = 1
+    dealt: bool = False
     pool_bytes: int = 512 * MIB  # Far more than a processor's caches hold.
     transfers_per_round: int = 1
 
     @functools.cached_property
     def source(self) -> "Workload":
         """The shape of the source's pool. All else describes the destination's."""
+        if self.dealt:
+            return attrs.evolve(self, rows=self.rows * self.tp, tp=1)
         return attrs.evolve(self, piece_bytes=self.piece_bytes * self.tp, tp=1)
 
     @property
@@ -86,6 +90,10 @@ class Workload:
         """Where the pieces of these blocks lie in a pool, counted in pieces."""
         indices = self.block_indices(blocks)
         return indices if self.rows == 1 else np.add.outer(indices * self.rows, np.arange(self.rows)).ravel()
+
+    def source_piece_indices(self, blocks: Blocks) -> NDArray[np.int64]:
+        whole_rows = attrs.evolve(self, piece_bytes=self.piece_bytes * self.tp, tp=1)
+        return whole_rows.piece_indices(blocks) * self.tp
 
     def block_indices(self, blocks: Blocks) -> NDArray[np.int64]:
         layer_starts = np.arange(self.layers, dtype=np.int64) * self.pool_blocks
@@ -116,6 +124,7 @@ A = Workload(name="A", blocks=128, piece_bytes=32 * KIB, transfers_per_round=2)
 B = Workload(name="B", blocks=128, piece_bytes=4 * KIB, transfers_per_round=3)
 C = Workload(name="C", blocks=1, piece_bytes=4 * KIB, transfers_per_round=100)
 D = Workload(name="D", blocks=64, rows=16, piece_bytes=512, tp=4, transfers_per_round=3)
+DEALT = attrs.evolve(D, name="dealt", blocks=256, rows=4, dealt=True)
 
 
 def _in_pieces_of(name: str, piece_bytes: int) -> Workload:
