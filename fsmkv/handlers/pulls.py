@@ -410,14 +410,15 @@ def _check_and_copy(ctx: EngineContext, pull: Pull, changed: Collection[PullSour
 
 def _copy_from(ctx: EngineContext, source: PullSource) -> None:
     """Start on whatever the two sides' declarations now allow."""
-    if _has_more(source):
+    if has_more := _has_more(source):
         if source.state is SourceState.COPIED:
             ctx.advance(source, SourceTrigger.MORE_WANTED)
         if not source.backlog and len(source.jobs) < limits.MAX_JOBS_A_SOURCE:
             _plan_more(source)
         while source.backlog and len(source.jobs) < limits.MAX_JOBS_A_SOURCE:
             _start_job(ctx, source)
-    if source.state is SourceState.GRANTED and not _has_more(source):
+        has_more = bool(source.jobs) or _has_more(source)  # It may hold none of the tokens that were left.
+    if source.state is SourceState.GRANTED and not has_more:
         ctx.advance(source, SourceTrigger.NOTHING_LEFT)
 
 

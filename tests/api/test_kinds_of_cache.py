@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fsmkv
 from fsmkv import Error, Layout, Status
 from fsmkv.entities import limits
-from fsmkv.testing import Simulation
+from fsmkv.testing import Faults, Simulation
 from support.contents import PATIENCE
 from support.hybrids import Rank, Server
 
@@ -101,7 +101,9 @@ def transfer(make_engine, source, target, start, end, *, chunk=None, pushes=Fals
 def test_any_hybrid_server_fills_any_other(source, target, data):
     start, end = sorted(data.draw(st.lists(st.integers(0, 70), min_size=2, max_size=2)))
     ways = {"chunk": st.none() | st.integers(9, 40), "pushes": st.booleans(), "in_groups": st.booleans()}
-    with Simulation(seed=data.draw(st.integers(0, 99))) as simulation:
+    with Simulation(
+        data.draw(st.integers(0, 99)), Faults(delay=0.2, slow_copy=0.3, longest_delay=0.01)
+    ) as simulation:
         transfer(simulation.engine, source, target, start, end + 1, **data.draw(st.fixed_dictionaries(ways)))
 
 
