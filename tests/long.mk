@@ -220,7 +220,6 @@ test-transformers: $(EXTRA_TOOLS) ## Transformers, with a real model of 270 MB f
 	FSMKV_TEST_MODEL=$(MODEL) $(BIN)/pytest tests/huggingface --timeout=600
 
 # vLLM has an environment of its own, which borrows PyTorch, pytest and fsmkv from the usual one.
-# To test the oldest release that the connector takes: make test-connector VLLM=0.35.0
 VLLM ?= 0.36.0
 VLLM_VENV ?= .venv-vllm-$(VLLM)
 VLLM_TESTS := tests/vllm_connector
@@ -230,13 +229,13 @@ VLLM_PYTEST := $(VLLM_PYTHON) -m pytest --confcutdir $(VLLM_TESTS)
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 test-connector: $(VLLM_VENV)/.importable ## The vLLM connector, against vLLM's own classes (VLLM)
-	$(VLLM_PYTEST) $(VLLM_TESTS) --ignore $(VLLM_TESTS)/test_real_servers.py
+	$(VLLM_PYTEST) $(VLLM_TESTS) --ignore-glob '*/test_real_*'
 
 test-vllm: test-connector $(VLLM_VENV)/.serving ## The same, and real vLLM servers
-	$(VLLM_PYTEST) $(VLLM_TESTS)/test_real_servers.py
+	$(VLLM_PYTEST) $(VLLM_TESTS)/test_real_*.py
 
-bench-vllm: $(VLLM_VENV)/.serving ## Time to the first token on real vLLM servers
-	$(VLLM_PYTHON) $(VLLM_TESTS)/first_token.py
+bench-vllm: $(VLLM_VENV)/.serving ## Time to the first token on real vLLM servers, idle and under load (TURNS)
+	$(VLLM_PYTHON) $(VLLM_TESTS)/first_token.py $(if $(TURNS),--turns $(TURNS))
 
 # With their dependencies, these would bring gigabytes of CUDA.
 $(VLLM_VENV)/.importable: $(VLLM_TESTS)/requirements.txt | $(EXTRA_TOOLS)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import re
 import shlex
 import signal
@@ -21,9 +22,12 @@ _HTTP = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepal
 _ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set at all, it lets data-parallel ranks share a NUMA node
     "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # compiling vLLM anew would double each server's start
+    "PYTHONPYCACHEPREFIX": str(Path(sys.prefix, "bytecode")),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -97,15 +101,18 @@ class Server:
     def tokens(self, prompt, **body):
         return self.complete(prompt, **body).raise_for_status().json()["choices"][0]["token_ids"]
 
-    def prefill(self, prompt):
+    def prefill(self, prompt, params=()):
         """The router's first step. It gives the `kv_transfer_params` for D."""
-        reply = self.complete(prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+        reply = self.complete(prompt, max_tokens=1, kv_transfer_params=dict(params, do_remote_decode=True))
         return reply.raise_for_status().json()["kv_transfer_params"]
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(_HTTP.get(f"{self.url}/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def prompt_tokens(self, source):
+        return self.metric("vllm:prompt_tokens_by_source_total", source=source)
 
     def _is_healthy(self):
         assert self._process.poll() is None, self.log.read_text()[-6000:]
@@ -114,20 +121,18 @@ class Server:
 
 
 class Fleet(contextlib.ExitStack):
-    """Its servers log into `folder`, and end with it."""
+    """Its servers log into `folder`, and end with it. `plugin` is the module that has their kernels."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, plugin="cpu_kernels"):
         super().__init__()
-        self._folder = folder
-        plugin = folder / "cpu_kernels-0.dist-info"
-        plugin.mkdir(exist_ok=True)
-        (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_kernels\nVersion: 0\n")
-        (plugin / "entry_points.txt").write_text(
-            "[vllm.general_plugins]\ncpu_kernels = cpu_kernels:install\n"
-        )
+        self.folder = folder
+        package = folder / "kernels-0.dist-info"
+        package.mkdir(exist_ok=True)
+        (package / "METADATA").write_text("Metadata-Version: 2.1\nName: kernels\nVersion: 0\n")
+        (package / "entry_points.txt").write_text(f"[vllm.general_plugins]\nkernels = {plugin}:install\n")
         here = Path(__file__).parent
         path = os.pathsep.join(map(str, [folder, here, here.parents[1]]))
-        self._environment = os.environ | _ON_A_CPU | {"PYTHONPATH": path}
+        self._environment = os.environ | _ON_A_CPU | {"PYTHONPATH": path, "PROBES": str(folder)}
 
     def serve(self, name, transfer=None, *arguments, model=MODEL):
         """`transfer` is its `--kv-transfer-config`."""
@@ -148,7 +153,7 @@ class Fleet(contextlib.ExitStack):
         port = free_port()
         environment = self._environment | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
         server = Server(
-            [*command, "--port", str(port)], port, environment, self._folder / f"{name}.log", model
+            [*command, "--port", str(port)], port, environment, self.folder / f"{name}.log", model
         )
         self.callback(server.kill)
         return server
@@ -158,3 +163,25 @@ def documented_transfer(role, **changes):
     """The `--kv-transfer-config` with which the page starts its first server in that role."""
     configs = (json.loads(words[-1]) for words in documented_commands() if words[:2] == ["vllm", "serve"])
     return next(config for config in configs if config["kv_role"] == role) | changes
+
+
+def prompt_of(length, seed):
+    """Random words that repeat. The model goes on with them, which takes attention to the early ones."""
+    words = random.Random(seed).sample(range(1000, 20000), 2 * length // 3 + 1)
+    return (words * 2)[:length]
+
+
+def assert_freed(*servers):
+    until(
+        lambda: not any(server.metric("vllm:kv_cache_usage_perc") for server in servers), "free blocks", 120
+    )
+
+
+def answers_without_prefill(router, decode, prompts):
+    count = decode.prompt_tokens
+    computed, loaded = count("local_compute"), count("external_kv_transfer")
+    answers = [router.tokens(prompt) for prompt in prompts]
+    until(lambda: count("local_compute") >= computed + len(prompts), "D's statistics", 30)
+    assert count("local_compute") == computed + len(prompts), "D computes only each prompt's last token"
+    assert count("external_kv_transfer") > loaded
+    return answers

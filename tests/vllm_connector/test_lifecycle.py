@@ -6,25 +6,25 @@ from unittest import mock
 
 import pytest
 import torch
-from shells import chunked, full, run, sliding
+from kinds import chunked, full, mamba2, sliding
+from shells import DONE, FAILED, run
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import fsmkv
-from fsmkv.integrations.vllm import scheduler
-from fsmkv.integrations.vllm.scheduler import Load, Offer
+from fsmkv.integrations.vllm import offers
+from fsmkv.integrations.vllm.orders import Load, Offer
 
 PROMPT = range(100)
-DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 POLICIES = pytest.mark.parametrize(("policy", "status"), [("fail", FAILED), ("recompute", DONE)])
 
 
-def queue_behind_a_full_cache(decode, params):
+def queue_behind_a_full_cache(decode, params, prompt=PROMPT):
     pool = decode.scheduler.kv_cache_manager.block_pool
     taken = pool.get_new_blocks(pool.get_num_free_blocks())
-    request = decode.submit(PROMPT, params)
+    request = decode.submit(prompt, params)
     decode.step()
     return request, lambda: pool.free_blocks(taken)
 
@@ -101,7 +101,7 @@ def test_p_is_released_when_d_goes_away(make_shell):
 
 
 @POLICIES
-@pytest.mark.parametrize("kinds", [[full], [sliding, full]], ids=["one group", "two groups"])
+@pytest.mark.parametrize("kinds", [[full], [sliding, full], [mamba2, full]], ids=["full", "sliding", "state"])
 def test_blocks_that_p_has_reused_are_never_decoded(make_shell, policy, status, kinds):
     prefill, decode = make_shell(kinds, lease=0.05), make_shell(kinds, tp=2, policy=policy)
     params = prefill.prefill(PROMPT)
@@ -133,7 +133,7 @@ def test_p_goes_away_while_d_has_the_request_queued_and_comes_back(make_shell, p
 @pytest.fixture
 def restarted(make_shell, monkeypatch):
     """P after a restart, with a ticket from before and one from after. Both have the same key."""
-    monkeypatch.setattr(scheduler, "uuid", mock.Mock(**{"uuid4.return_value.hex": "0"}))
+    monkeypatch.setattr(offers, "uuid", mock.Mock(**{"uuid4.return_value.hex": "0"}))
     before = make_shell()
     stale = before.prefill(PROMPT)
     before.close()
@@ -244,7 +244,7 @@ def test_the_shortest_prompts_of_embeddings(make_shell, tokens):
     prefill = make_shell()
     embeddings = torch.ones(tokens, 64, dtype=torch.bfloat16)
     request = prefill.submit([0] * tokens, {"do_remote_decode": True}, prompt_embeds=embeddings)
-    assert request.kv_transfer_params["offering"].tokens == tokens - 1
+    assert prefill.answer(request)["fsmkv"]["tokens"] == tokens - 1
 
 
 def test_no_mixture_of_two_tickets_loads_the_wrong_prompt(make_shell):
@@ -332,7 +332,7 @@ def test_a_bad_ticket_harms_only_its_own_request(make_shell, warnings, change, s
 
 @pytest.mark.parametrize(
     "params",
-    [None, {}, "text", {"do_remote_prefill": True, "remote_port": 5600}, {"pulling": 1, "offering": 1}],
+    [None, {}, "text", {"do_remote_prefill": True, "remote_port": 5600}, {"fsmkv": 1}],
 )
 def test_a_request_without_a_ticket_is_computed(make_shell, params):
     server = make_shell()
@@ -341,7 +341,7 @@ def test_a_request_without_a_ticket_is_computed(make_shell, params):
     assert (request.status, server.computed[request]) == (DONE, 102)
 
 
-@pytest.mark.parametrize("kinds", [[full], [sliding, full]], ids=["one group", "two groups"])
+@pytest.mark.parametrize("kinds", [[full], [sliding, full], [mamba2, full]], ids=["full", "sliding", "state"])
 def test_a_crowd_with_shared_prefixes_and_aborts(make_shell, kinds):
     prefill, decode = make_shell(kinds, tp=2), make_shell(kinds, seats=16, batch=64)
     dice, requests = random.Random(1), []
@@ -376,10 +376,10 @@ def test_blocks_that_an_engine_will_not_take_fail_only_that_load(make_shell, pol
 def watch_for_clashes(shell, dice):
     """Transfers seem slow, and no block that one of them writes may be in another, whatever its group."""
     worker, open_now = shell.ranks[0].connector._worker, {}
-    obey, results = worker.obey, worker.results
+    obey, results = worker.before_step, worker.results
 
     def obey_and_check(orders):
-        for order in (order for order in orders if isinstance(order, Offer | Load)):
+        for order in (order for order in orders.listed if isinstance(order, Offer | Load)):
             blocks, writes = [block for span in order.spans for block in span.blocks], isinstance(order, Load)
             assert len(set(blocks)) == len(blocks)
             assert 0 not in blocks
@@ -394,11 +394,13 @@ def watch_for_clashes(shell, dice):
             del open_now[request]
         return ended
 
-    worker.obey, worker.results = obey_and_check, results_or_none_yet
+    worker.before_step, worker.results = obey_and_check, results_or_none_yet
 
 
 @pytest.mark.parametrize(
-    "kinds", [[full], [sliding, full], [chunked, full]], ids=["full", "sliding", "chunked"]
+    "kinds",
+    [[full], [sliding, full], [chunked, full], [mamba2, full]],
+    ids=["full", "sliding", "chunked", "state"],
 )
 def test_no_two_transfers_clash_on_servers_that_both_offer_and_load(make_shell, warnings, kinds):
     servers, dice, requests = [make_shell(kinds, batch=64), make_shell(kinds, batch=64)], random.Random(2), []

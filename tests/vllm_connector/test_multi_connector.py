@@ -1,12 +1,11 @@
 """fsmkv's connector as a child of vLLM's `MultiConnector`, beside a store."""
 
 import pytest
-from shells import BLOCK, full, run, sliding
+from kinds import BLOCK, full, gated_delta, sliding
+from shells import DONE, run
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.v1.request import RequestStatus
 
 PROMPT = range(100)
-DONE = RequestStatus.FINISHED_LENGTH_CAPPED
 
 
 class Store(base.KVConnectorBase_V1):
@@ -45,7 +44,9 @@ def child(store):
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
-@pytest.mark.parametrize(("store", "kinds"), [(Store, [full]), (HybridStore, [sliding, full])])
+@pytest.mark.parametrize(
+    ("store", "kinds"), [(Store, [full]), (HybridStore, [sliding, full]), (HybridStore, [gated_delta, full])]
+)
 def test_a_prompt_is_loaded_beside_a_store(make_shell, store, kinds, order):
     among = [None, child(store)][::order]
     prefill, decode = (make_shell(kinds, tp=tp, among=among, secret="ours") for tp in (2, 1))

@@ -1,4 +1,4 @@
-"""Configuration, statistics, and the order of transfers on a GPU."""
+"""Configuration, statistics, and sleep."""
 
 import importlib
 import inspect
@@ -6,15 +6,18 @@ import json
 import re
 from functools import partial
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-import torch
 import vllm
+from kinds import full, mamba2
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from servers import documented_commands, documented_transfer
-from shells import CONNECTOR, run
+from shells import CONNECTOR, assert_loaded, run
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+from vllm.plugins import load_plugins_by_group
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import fsmkv
@@ -62,6 +65,23 @@ def test_an_unknown_option_is_refused_by_name(make_shell):
         make_shell(kv_lease_duration=30)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"transfer_mode": "write"}, {"decoder_kv_blocks_ttl": 0}, {"bidirectional_kv_xfer": "maybe"}],
+    ids=str,
+)
+def test_a_wrong_value_is_refused_by_name(make_shell, option):
+    with pytest.raises(fsmkv.Error, match=f"wrong value.*{next(iter(option))}"):
+        make_shell(**option)
+
+
+def test_vllm_finds_the_connector_by_its_name_alone(monkeypatch):
+    monkeypatch.setattr(KVConnectorFactory, "_registry", {})
+    load_plugins_by_group("vllm.general_plugins")["fsmkv"]()
+    transfer = KVTransferConfig(kv_connector="FsmkvConnector", kv_role="kv_both")
+    assert KVConnectorFactory.get_connector_class(transfer) is fsmkv.integrations.vllm.FsmkvConnector
+
+
 def test_the_secret_comes_from_the_environment(make_shell, monkeypatch):
     stranger = make_shell()
     monkeypatch.setenv("FSMKV_SECRET", "ours")
@@ -78,7 +98,7 @@ def test_ports_count_up_over_ranks_and_replicas():
 
 
 def test_the_page_names_this_connector_and_its_options_for_several_hosts_work(monkeypatch):
-    assert CONNECTOR.items() <= documented_transfer("kv_consumer").items()
+    assert documented_transfer("kv_consumer")["kv_connector"] == CONNECTOR["kv_connector"]
     *_, several_hosts = (words[-1] for words in documented_commands() if words[:2] == ["vllm", "serve"])
     monkeypatch.setenv("VLLM_HOST_IP", "10.0.0.5")
     monkeypatch.setenv("FSMKV_SECRET", "ours")
@@ -91,13 +111,13 @@ def import_under(version, monkeypatch):
     importlib.reload(fsmkv.integrations.vllm)
 
 
-@pytest.mark.parametrize("version", ["0.34.9", "0.9.2", "0.34.1.dev7+g1a2b3c4"])
+@pytest.mark.parametrize("version", ["0.35.9", "0.9.2", "0.35.1.dev7+g1a2b3c4"])
 def test_an_older_release_of_vllm_is_refused_by_name(monkeypatch, version):
-    with pytest.raises(fsmkv.Error, match=f"vLLM 0.35 or newer, and this is vLLM {re.escape(version)}"):
+    with pytest.raises(fsmkv.Error, match=f"vLLM 0.36 or newer, and this is vLLM {re.escape(version)}"):
         import_under(version, monkeypatch)
 
 
-@pytest.mark.parametrize("version", [vllm.__version__, "0.35.0rc1", "0.36.2+cu129", "0.36.1.dev7+g1a2b3c4"])
+@pytest.mark.parametrize("version", [vllm.__version__, "0.36.0rc1", "0.36.2+cu129", "0.36.1.dev7+g1a2b3c4"])
 def test_a_tested_release_of_vllm_is_taken_in_silence(monkeypatch, warnings, version):
     import_under(version, monkeypatch)
     assert not warnings.text
@@ -108,7 +128,7 @@ def test_a_tested_release_of_vllm_is_taken_in_silence(monkeypatch, warnings, ver
 )
 def test_a_newer_or_unknown_release_of_vllm_is_taken_with_a_warning(monkeypatch, warnings, version):
     import_under(version, monkeypatch)
-    assert f"tested with vLLM 0.35 to 0.36, and this is vLLM {version}" in warnings.text
+    assert f"tested with vLLM 0.36, and this is vLLM {version}" in warnings.text
 
 
 @pytest.mark.parametrize("among", [(), [None]], ids=["alone", "in a MultiConnector"])
@@ -124,30 +144,42 @@ def test_outcomes_reach_the_log_and_the_metrics(make_shell, monkeypatch, among):
         metrics.observe(report)
         log.observe(report)
     log.log(lambda _, summary: summaries.append(summary))
-    assert re.search(r"pull OK\W+2\W+MiB\W+0\.1\W+median load \(ms\)", summaries[0])
+    assert re.search(r"pull OK\W+2\W+MiB\W+0\.0\W+median load \(ms\)", summaries[0])
 
     value, pulls = registry.get_sample_value, {"engine": "0", "kind": "pull"}
     assert value("vllm:fsmkv_outcomes_total", pulls | {"status": "OK"}) == 2
-    assert value("vllm:fsmkv_payload_bytes_total", pulls) == 7 * 8192
+    assert value("vllm:fsmkv_payload_bytes_total", pulls) == 99 * 512
     assert value("vllm:fsmkv_load_seconds_count", {"engine": "0"}) == 2
 
 
-def test_on_a_gpu_offers_and_loads_wait_for_an_event_of_the_models_stream(make_shell, monkeypatch):
-    prefill, decode, stream, waits = make_shell(), make_shell(), mock.Mock(), []
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    for shell in prefill, decode:
-        shell.ranks[0].connector._worker._device = torch.device("cuda:0")
+@pytest.mark.parametrize(("transport", "can_sleep"), [("auto", False), ("shm", False), ("tcp", True)])
+def test_sleep_needs_a_transport_on_which_no_peer_maps_the_cache(transport, can_sleep):
+    transfer = KVTransferConfig(
+        **CONNECTOR, kv_role="kv_both", kv_connector_extra_config={"transport": transport}
+    )
+    assert fsmkv.integrations.vllm.FsmkvConnector.supports_sleep_mode(transfer) == can_sleep
 
-    def note_the_event(owner, name):
-        call = getattr(owner, name)
 
-        def noting(*arguments, after, **options):
-            waits.append((name, after))
-            return call(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, noting)
-
-    note_the_event(fsmkv.Engine, "offer")
-    note_the_event(fsmkv.Operation, "ready")
-    assert serve(prefill, decode) == RequestStatus.FINISHED_LENGTH_CAPPED
-    assert waits == [("offer", stream.record_event()), ("ready", stream.record_event())]
+def test_both_servers_load_again_after_a_sleep(make_shell):
+    prefill, decode = (
+        make_shell([mamba2, full], tp=tp, transport="tcp", policy="recompute") for tp in (2, 1)
+    )
+    assert_loaded(prefill, decode, PROMPT)
+    decode.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    queued = decode.submit(range(500, 600), prefill.prefill(range(500, 600)))
+    decode.step()
+    for shell in decode, prefill:
+        for rank in shell.ranks:
+            caches = [part.cache for part in rank.connector._worker._parts.values()]
+            rank.connector.unregister_kv_caches()
+            rank.connector.unregister_kv_caches()
+            with pytest.raises(fsmkv.Error, match="closed"):
+                rank.connector._worker.engine.offer("asleep", caches[0], [1])
+        run(prefill)
+    for rank in prefill.ranks + decode.ranks:
+        rank.connector.restore_kv_caches()
+        rank.connector.restore_kv_caches()
+    decode.scheduler.set_pause_state(PauseState.UNPAUSED)
+    request = decode.submit(range(700, 800), prefill.prefill(range(700, 800)))
+    run(prefill, decode)
+    assert (decode.computed[queued], decode.computed[request]) == (102, 3)

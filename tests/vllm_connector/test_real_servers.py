@@ -13,24 +13,30 @@ import httpx
 import pytest
 import torch
 import transformers
-from servers import MODEL, Fleet, documented_commands, documented_transfer, until
+from servers import (
+    MODEL,
+    Fleet,
+    answers_without_prefill,
+    assert_freed,
+    documented_commands,
+    documented_transfer,
+    prompt_of,
+    until,
+)
 
 pytestmark = pytest.mark.timeout(2400)
 
 PRODUCER, CONSUMER = documented_transfer("kv_producer"), documented_transfer("kv_consumer")
-RECOMPUTING = CONSUMER | {"kv_load_failure_policy": "recompute"}
+RECOMPUTING = CONSUMER | {
+    "kv_load_failure_policy": "recompute",
+    "kv_connector_module_path": "fsmkv.integrations.vllm",
+}
 WITH_A_SECRET = {"kv_connector_extra_config": {"secret": "known to both servers"}}
 
 
 def in_a_multi_connector(transfer):
     children = {"connectors": [transfer]}
     return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
-
-
-def prompt_of(length, seed):
-    """Random words that repeat. The model goes on with them, which takes attention to the early ones."""
-    words = random.Random(seed).sample(range(1000, 20000), 2 * length // 3 + 1)
-    return (words * 2)[:length]
 
 
 @pytest.fixture(scope="module")
@@ -53,24 +59,6 @@ def servers(fleet):
 @pytest.fixture(scope="module")
 def route(fleet, servers):
     return functools.cache(lambda prefill, decode: fleet.route(servers[prefill], servers[decode]))
-
-
-def assert_freed(*servers):
-    until(
-        lambda: not any(server.metric("vllm:kv_cache_usage_perc") for server in servers), "free blocks", 120
-    )
-
-
-def answers_without_prefill(router, decode, prompts):
-    def count(source):
-        return decode.metric("vllm:prompt_tokens_by_source_total", source=source)
-
-    computed, loaded = count("local_compute"), count("external_kv_transfer")
-    answers = [router.tokens(prompt) for prompt in prompts]
-    until(lambda: count("local_compute") >= computed + len(prompts), "D's statistics", 30)
-    assert count("local_compute") == computed + len(prompts), "D computes only each prompt's last token"
-    assert count("external_kv_transfer") > loaded
-    return answers
 
 
 def test_a_model_with_sliding_and_full_layers_a_secret_and_a_multi_connector(fleet, tmp_path):

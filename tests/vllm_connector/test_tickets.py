@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from routers import FOR_DECODE, in_turn, kept_by_the_router
 from shells import run
 from vllm.v1.request import RequestStatus
 
@@ -79,6 +80,8 @@ def test_d_ignores_a_ticket_with_any_part_altered(make_shell, dialled, warnings)
         {"key": other["key"]},
         {"key": "\ud800"},
         {"tokens": 98},
+        {"samples": [0, 1]},
+        {"kind": "stream"},
         {"tokens": 2**64 - 1},
         {"signature": other.get("signature")},
         {"signature": "00"},
@@ -137,3 +140,33 @@ def test_d_dials_loopback_with_no_secret_and_anywhere_with_false(make_shell, dia
     decode.submit(PROMPT, altered(make_shell().prefill(PROMPT), sources=sources))
     run(decode)
     assert dialled == sources
+
+
+def test_d_ignores_forged_coordinates(make_shell, dialled, warnings):
+    known = kept_by_the_router(in_turn(make_shell(secret=SECRET, transfer_mode="push"), [PROMPT]), "id")
+    _, address, signature = known["remote_engine_id"].split("+")
+    bare = known | {"remote_engine_id": "prefill", "transfer_id": "id"}
+    decode = make_shell(secret=SECRET)
+    for forged, cause in (
+        (known | {"remote_engine_id": f"fsmkv+127.0.0.1:7000+{signature}"}, "altered"),
+        (known | {"remote_engine_id": f"fsmkv+{address}+127.0.0.1:7000+{signature}"}, "altered"),
+        (known | {"remote_engine_id": f"fsmkv+{address}+é"}, "altered"),
+        (known | {"remote_engine_id": f"fsmkv+{address}+"}, "not signed"),
+        (known | {"remote_engine_id": "fsmkv+"}, "no rank"),
+        (bare, "not signed"),
+        (bare | {"tp_size": 1024, "pp_size": 1024}, "more than"),
+        (bare | {"remote_port": "none"}, "no ticket"),
+    ):
+        assert_ignored(decode, forged, dialled, warnings, cause)
+    assert_ignored(make_shell(), bare | {"remote_host": "192.0.2.1"}, dialled, warnings, "not a loopback")
+    decode.submit(PROMPT, known | {"remote_host": "192.0.2.1"})
+    run(decode)
+    assert dialled == [address]
+
+
+def test_p_ignores_a_forged_conversation(make_shell, dialled, warnings):
+    prefill = make_shell(secret=SECRET, bidirectional_kv_xfer=True)
+    forged = {"key": "k", "sources": ["127.0.0.1:7000"], "kind": "conversation"}
+    assert prefill.answer(prefill.submit(PROMPT, FOR_DECODE | {"fsmkv": forged}, 1))["do_remote_prefill"]
+    assert not dialled
+    assert "not signed" in warnings.text

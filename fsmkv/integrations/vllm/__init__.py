@@ -1,6 +1,7 @@
-"""The vLLM connector. `kv_connector_module_path` names this package, and `kv_connector` its one class."""
+"""The vLLM connector. `kv_connector` names its one class.
 
-import contextlib
+P is the server that computes a prompt, and D the one that decodes it.
+"""
 
 import vllm
 from packaging.version import InvalidVersion, Version
@@ -8,7 +9,7 @@ from vllm.logger import init_logger
 
 import fsmkv
 
-_OLDEST, _NEWEST_TESTED = Version("0.35"), Version("0.36")
+_OLDEST, _NEWEST_TESTED = Version("0.36"), Version("0.36")
 
 _logger = init_logger("vllm.fsmkv")
 
@@ -19,9 +20,8 @@ def _check_release(version: str) -> None:
     if series and series < _OLDEST:
         raise fsmkv.Error(f"fsmkv's connector needs vLLM {_OLDEST} or newer, and this is vLLM {version}")
     if not series or series > _NEWEST_TESTED:
-        tested = f"{_OLDEST} to {_NEWEST_TESTED}"
         _logger.warning(
-            "fsmkv's connector has been tested with vLLM %s, and this is vLLM %s", tested, version
+            "fsmkv's connector has been tested with vLLM %s, and this is vLLM %s", _NEWEST_TESTED, version
         )
 
 
@@ -38,12 +38,10 @@ def _series(version: str) -> Version | None:
 # Before anything is imported from vLLM's connector interface, of which an older release lacks parts.
 _check_release(vllm.__version__)
 
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory  # noqa: E402
-
 from fsmkv.integrations.vllm.connector import FsmkvConnector  # noqa: E402
+from fsmkv.integrations.vllm_plugin import register  # noqa: E402
 
 __all__ = ["FsmkvConnector"]
 
-# In the API server, `MultiConnector` looks its children up by name, to rebuild their statistics.
-with contextlib.suppress(ValueError):  # a plugin has registered it already
-    KVConnectorFactory.register_connector(FsmkvConnector.__name__, __name__, FsmkvConnector.__name__)
+# `MultiConnector` looks its children up by name even if they have a module path, and plugins may be off.
+register()

@@ -1,0 +1,98 @@
+"""What the connectors of inference servers share: each rank's engine, and whose word makes it dial.
+
+A ticket goes from one server to another through a router. Any client can write one, and it names addresses.
+"""
+
+import hmac
+import inspect
+import ipaddress
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import fsmkv
+
+ENGINE_OPTIONS = tuple(inspect.signature(fsmkv.Engine).parameters)
+
+_SECRET_VARIABLE = "FSMKV_SECRET"
+_WILDCARDS = ("0.0.0.0:", "[::]:")
+
+Secret = str | bytes | Literal[False] | None
+
+
+def secret_of(options: Mapping[str, Any]) -> Secret:
+    chosen: Secret = options.get("secret", os.environ.get(_SECRET_VARIABLE))
+    return chosen
+
+
+def options_for_rank(given: Mapping[str, Any], rank: int, own_host: Callable[[], str]) -> dict[str, Any]:
+    """The `Engine`'s among a server's options. Each rank takes the next port, and has a trace of its own."""
+    options = {name: value for name, value in given.items() if name in ENGINE_OPTIONS}
+    options["secret"] = secret_of(given)
+    if str(options.get("listen")).startswith(_WILDCARDS) and not options.get("advertise"):
+        options["advertise"] = bracketed(own_host())
+    for name in ("listen", "advertise"):
+        host, colon, port = str(options.get(name)).rpartition(":")
+        if colon and port.isdecimal() and int(port):
+            options[name] = f"{host}:{int(port) + rank}"
+    if isinstance(options.get("record"), str):
+        path = Path(options["record"])
+        options["record"] = path.with_stem(f"{path.stem}-{rank}")
+    return options
+
+
+def bracketed(host: str) -> str:
+    """A host as it stands before a port."""
+    return f"[{host}]" if ":" in host and not host.startswith("[") else host
+
+
+def address_of(source: str) -> str:
+    """The part of an identity that is dialled."""
+    return source.partition("/")[0]
+
+
+def host_of(source: str) -> str:
+    return address_of(source).rpartition(":")[0].removeprefix("[").removesuffix("]")
+
+
+class Signer:
+    """Signs a ticket's values and not their text, which a router is free to rewrite.
+
+    The handshake keys the same HMAC with the same secret, so `purpose` must begin none of its messages.
+    """
+
+    def __init__(self, secret: Secret, purpose: str) -> None:
+        self._secret, self._purpose = secret, purpose
+
+    def sign(self, values: object) -> str:
+        """Empty without a secret."""
+        if not (secret := self._secret):
+            return ""
+        key = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
+        return hmac.digest(key, f"{self._purpose}\0{json.dumps(values)}".encode(), "sha256").hex()
+
+    def require_trusted(self, sources: Iterable[str], values: object, signature: str) -> None:
+        """Raise unless `sources`, which are among the signed `values`, may be dialled."""
+        if self._secret:
+            if not signature:
+                raise fsmkv.Error("its ticket is not signed: give both servers the same secret")
+            if not hmac.compare_digest(signature.encode(errors="replace"), self.sign(values).encode()):
+                raise fsmkv.Error("its ticket has been altered, or was signed with another secret")
+        elif self._secret is None and (beyond := [each for each in sources if not _is_loopback(each)]):
+            raise fsmkv.Error(
+                f"its ticket names {beyond[0]!r:.80}, which is not a loopback address, and there is no "
+                'secret: give both servers one in FSMKV_SECRET, or set "secret": false to trust the network'
+            )
+
+
+def _is_loopback(source: str) -> bool:
+    """No name is looked up, since its owner could give another answer to the dial."""
+    host = host_of(source)
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    # Older releases of ipaddress do not look inside ::ffff:127.0.0.1.
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback

@@ -1,0 +1,29 @@
+"""`kv_connector_extra_config`: the engine's options, and the connector's own."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from vllm.config import KVTransferConfig
+
+import fsmkv
+from fsmkv.integrations.servers import ENGINE_OPTIONS
+
+
+class Options(msgspec.Struct, frozen=True):
+    """All but `model` have the names and the defaults that `NixlConnector` gives them."""
+
+    model: str | None = None
+    transfer_mode: Literal["pull", "push"] = "pull"
+    bidirectional_kv_xfer: bool = False
+    decoder_kv_blocks_ttl: Annotated[float, msgspec.Meta(gt=0)] = 480
+    kv_recompute_threshold: Annotated[int, msgspec.Meta(ge=0)] = 64
+
+
+def options_of(transfer: KVTransferConfig) -> Options:
+    given, known = transfer.kv_connector_extra_config, [*ENGINE_OPTIONS, *Options.__struct_fields__]
+    if unknown := [name for name in given if name not in known]:
+        raise fsmkv.Error(f"kv_connector_extra_config has {unknown[0]!r}, but fsmkv takes {', '.join(known)}")
+    try:
+        return msgspec.convert(given, Options, strict=False)
+    except msgspec.ValidationError as problem:
+        raise fsmkv.Error(f"kv_connector_extra_config has a wrong value: {problem}") from None

@@ -1,0 +1,113 @@
+"""What the scheduler tells its workers with each step, and what they answer beyond vLLM's own reports.
+
+A *stream* is an offer that is made before its prompt is computed, and grows with each chunk.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+
+# An offer that has been announced may still be a step away from its source's workers.
+MAX_LOOK_UP_SECONDS = 5
+
+
+class Span(NamedTuple):
+    """A range of tokens in one cache group. `blocks` begins with the one that covers `start`."""
+
+    start: int
+    end: int
+    blocks: list[int]
+
+
+class Offer(NamedTuple):
+    """Offer a finished request's blocks under each of `keys`, once `step` has written them."""
+
+    request: str
+    keys: list[str]
+    spans: list[Span]
+    step: int
+    aux: bytes = b""
+    lease: float | None = None
+
+
+class Open(NamedTuple):
+    """Begin a stream."""
+
+    key: str
+    starts: list[int]
+    aux: bytes
+
+
+class Extend(NamedTuple):
+    """Add to a stream what the step that carries this order writes."""
+
+    key: str
+    spans: list[Span]
+
+
+class Finish(NamedTuple):
+    """Add to each of a finished request's streams the rest of it, once `step` has written that."""
+
+    request: str
+    rests: dict[str, list[Span]]
+    step: int
+
+
+class Retract(NamedTuple):
+    key: str
+
+
+class Refuse(NamedTuple):
+    key: str
+
+
+class Hold(NamedTuple):
+    """Keep the source's lease while the request is queued.
+
+    With `patience`, it is also a look-up: the worker reports what is on offer within that time.
+    """
+
+    request: str
+    sources: list[str]
+    key: str
+    patience: float | None = None
+    is_stream: bool = False
+
+
+class Load(NamedTuple):
+    """Give a held pull its blocks. After a full prefix hit there are none, and vLLM does not wait."""
+
+    request: str
+    spans: list[Span]
+    is_awaited: bool
+
+
+class Cancel(NamedTuple):
+    request: str
+
+
+class Decline(NamedTuple):
+    sources: list[str]
+    key: str
+
+
+Order = Offer | Open | Extend | Finish | Retract | Refuse | Hold | Load | Cancel | Decline
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    """`step` is this step's number, if it writes blocks that may be offered."""
+
+    listed: list[Order]
+    step: int | None
+
+
+@dataclass
+class Findings(KVConnectorWorkerMetadata):
+    """Look-ups' answers from each rank: a request, and the offer's `aux` or None if there is no offer."""
+
+    listed: list[tuple[str, bytes | None]] = field(default_factory=list)
+
+    def aggregate(self, other: "Findings") -> Self:
+        return type(self)(self.listed + other.listed)

@@ -1,0 +1,191 @@
+"""With a router that sends both requests at once, chunks move while P still computes."""
+
+import pytest
+from kinds import PAGED, compressed, full, gated_delta, latent, sliding
+from routers import FOR_DECODE, computed, in_turn, kept_by_the_router, post
+from shells import DECODED, DONE, FAILED, run
+from test_multi_connector import Store, child
+from vllm.v1.request import RequestStatus
+
+PROMPT, OTHER = range(200), range(1000, 1070)
+PUSH = {"transfer_mode": "push", "batch": 48}
+LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+def introduce(prefill, decode):
+    """The router's first request goes to one server after the other, and teaches it where P is."""
+    params = in_turn(prefill, [[1, 2, 3]], http_id="first")
+    (request,) = post([decode], [[1, 2, 3]], kept_by_the_router(params, "first"), http_id="first")
+    run(prefill, decode)
+    assert decode.computed[request] == DECODED
+    prefill.reports.clear()
+    return params
+
+
+def at_once(prefill, decodes, known, prompts=(PROMPT,), n=1, http_id="next"):
+    on_d = post(decodes, prompts, kept_by_the_router(known, http_id), n, http_id)
+    return post([prefill], prompts, FOR_DECODE, n, http_id, max_tokens=1), on_d
+
+
+def bytes_so_far(decode):
+    return sum(each.nbytes for each in decode.ranks[0].connector._worker._receiver.operations)
+
+
+CASES = {
+    "full": ([full], {"tp": 2}, {}),
+    "unequal blocks and stages": ([full], {"pp": 2}, {"block_size": 64, "tp": 2}),
+    "sliding": ([sliding, full], {}, {"block_size": 32}),
+    "state": ([gated_delta, full], {"tp": 2}, {}),
+    "compressed and dealt out": ([compressed], {}, {"tp": 2, "dcp": 2, "interleave": 4}),
+    "whole pages": ([latent], *[{"backend": PAGED, "tp": 2, "dcp": 2}] * 2),
+    "asynchronous, on tcp": (
+        [full],
+        {"is_async": True, "transport": "tcp", "secret": "ours"},
+        {"secret": "ours"},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_chunks_move_while_p_computes(make_shell, case):
+    layers, on_p, on_d = CASES[case]
+    prefill, decode = make_shell(layers, **PUSH | on_p), make_shell(layers, **on_d)
+    (first,), (second,) = at_once(prefill, [decode], introduce(prefill, decode))
+    moved = 0
+    for _ in range(3):
+        prefill.step()
+        run(decode, until=lambda before=moved: bytes_so_far(decode) > before)
+        moved = bytes_so_far(decode)
+    assert not first.is_finished()
+    run(prefill, decode)
+    assert (second.status, decode.computed[second], set(prefill.statuses())) == (DONE, DECODED, {"OK"})
+
+
+@pytest.mark.parametrize("layers", [[full], [gated_delta, full]], ids=["full", "state"])
+def test_samples_and_prompts_on_two_replicas(make_shell, layers):
+    prefill, decodes = make_shell(layers, **PUSH), [make_shell(layers), make_shell(layers)]
+    _, requests = at_once(prefill, decodes, introduce(prefill, decodes[0]), [PROMPT, OTHER], n=3)
+    run(prefill, *decodes)
+    assert computed(decodes, requests) == [DECODED] * 6
+    assert prefill.statuses() == ["OK"] * 6
+
+
+def test_a_sample_that_joins_late_is_sent_the_earlier_chunks(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell(has_prefix_cache=False)
+    requests = post([decode], [PROMPT], kept_by_the_router(introduce(prefill, decode), "x"), n=2)
+    for sample in range(2):
+        prefill.submit(PROMPT, FOR_DECODE, 1, f"{sample}_cmpl-x-0-0a1b2c3d")
+        prefill.step()
+    run(prefill, decode)
+    assert computed([decode], requests) == [DECODED] * 2
+
+
+def test_the_push_proxy_names_p_by_its_host_and_port(make_shell):
+    """It has a `transfer_id` on both requests, with which neither server needs a setting."""
+    prefill, decode = make_shell(batch=48), make_shell(tp=2, among=[None, child(Store)])
+    host, port = prefill.ranks[0].connector._worker.engine.address.split(":")
+    on_d = {"remote_engine_id": "prefill-001", "remote_host": host, "remote_port": int(port), "tp_size": 1}
+    on_d |= {"do_remote_prefill": True, "remote_request_id": "its own", "transfer_id": "xfer-1"}
+    requests = post([decode], [PROMPT, OTHER], on_d)
+    post([prefill], [PROMPT, OTHER], FOR_DECODE | {"transfer_id": "xfer-1"}, max_tokens=1)
+    run(prefill, decode)
+    assert computed([decode], requests) == [DECODED] * 2
+
+
+def test_a_router_that_passes_on_the_whole_answer(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    requests = post([decode], [PROMPT, OTHER], in_turn(prefill, [PROMPT, OTHER], n=2), n=2)
+    run(prefill, decode)
+    assert computed([decode], requests) == [DECODED] * 4
+
+
+def test_d_that_has_the_whole_prompt_releases_p(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    known = introduce(prefill, decode)
+    for http_id in "ab":
+        at_once(prefill, [decode], known, [range(129)], http_id=http_id)
+        run(prefill, decode)
+    assert [(status, nbytes // 512) for _, status, nbytes, _ in prefill.outcomes] == [("OK", 128), ("OK", 0)]
+
+
+@pytest.mark.parametrize("layers", [[full], [gated_delta, full]], ids=["full", "state"])
+@pytest.mark.parametrize("is_loading", [False, True])
+def test_p_may_preempt_a_request_whose_chunks_have_left(make_shell, layers, is_loading):
+    prefill = make_shell(layers, has_prefix_cache=False, tp=2, **PUSH)
+    decode = make_shell(layers, tp=2)
+    (first,), (second,) = at_once(prefill, [decode], introduce(prefill, decode))
+    for _ in range(2):
+        prefill.step()
+        if is_loading:
+            run(decode, until=lambda: second.status == LOADING)
+        prefill.preempt(first)
+        for rank in prefill.ranks:
+            for tensor in rank.tensors.values():
+                tensor.zero_()
+    run(prefill, decode)
+    assert (second.status, decode.computed[second]) == (DONE, DECODED)
+
+
+@pytest.mark.parametrize(("steps", "status"), [(0, DONE), (2, FAILED)])
+def test_an_abort_on_p_ends_the_wait_on_d(make_shell, steps, status):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    (first,), (second,) = at_once(prefill, [decode], introduce(prefill, decode))
+    for _ in range(steps):
+        prefill.step()
+        run(decode, until=lambda: second.status == LOADING)
+    prefill.abort(first)
+    prefill.step()
+    run(prefill, decode)
+    assert second.status == status
+
+
+@pytest.mark.parametrize("is_rejected", [False, True])
+def test_d_that_gives_up_releases_p(make_shell, is_rejected):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    params = kept_by_the_router(introduce(prefill, decode), "next")
+    post([prefill], [PROMPT, OTHER][: 1 + is_rejected], FOR_DECODE, http_id="next", max_tokens=1)
+    prefill.step()
+    request = decode.submit([0] if is_rejected else PROMPT, params, abort_immediately=is_rejected)
+    run(decode, until=lambda: is_rejected or request.status == LOADING)
+    decode.abort(request)
+    run(prefill, decode)
+    assert "OK" not in prefill.statuses()
+
+
+def test_d_computes_a_prompt_that_never_reaches_p(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell(timeout=0.5)
+    (request,) = post([decode], [PROMPT], kept_by_the_router(in_turn(prefill, [OTHER]), "lost"))
+    run(decode)
+    assert (request.status, decode.computed[request]) == (DONE, 199 + DECODED)
+
+
+def test_what_the_router_remembers_outlasts_a_restart_of_p(make_shell):
+    before, decode = make_shell(secret="ours", **PUSH), make_shell(secret="ours")
+    known = introduce(before, decode)
+    before.close()
+    prefill = make_shell(secret="ours", listen=f"127.0.0.1:{known['remote_port']}", **PUSH)
+    _, (request,) = at_once(prefill, [decode], known)
+    run(prefill, decode)
+    assert decode.computed[request] == DECODED
+
+
+@pytest.mark.parametrize(
+    ("layers", "loaded"), [([full], 50), ([gated_delta, full], 0)], ids=["full", "state"]
+)
+def test_another_prompt_under_the_same_id_is_never_loaded(make_shell, layers, loaded):
+    prefill, decode = make_shell(layers, **PUSH), make_shell(layers)
+    params = kept_by_the_router(introduce(prefill, decode), "same")
+    post([prefill], [PROMPT], FOR_DECODE, http_id="same", max_tokens=1)
+    (request,) = post([decode], [[*PROMPT[:50], *OTHER]], params)
+    run(prefill, decode)
+    assert decode.computed[request] == 119 - loaded + DECODED
+
+
+def test_a_second_request_with_an_id_that_is_in_use_gets_a_ticket_of_its_own(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    tickets = [in_turn(prefill, [prompt], http_id="same") for prompt in (PROMPT, OTHER)]
+    requests = [
+        post([decode], [each], ticket)[0] for each, ticket in zip((PROMPT, OTHER), tickets, strict=True)
+    ]
+    run(prefill, decode)
+    assert computed([decode], requests) == [DECODED] * 2
