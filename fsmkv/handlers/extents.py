@@ -51,9 +51,12 @@ def advanced(extents: Sequence[Extent], call: ReadyCalled, *, writes: bool) -> t
     if extents[0].final:
         raise Error("ready() was given arguments after the last ready(), which fixed the range")
     progress = map(_within, extents, call.progress) if writes and not call.final else call.progress
-    grown = [extent.advanced(each, call.final) for extent, each in zip(extents, progress, strict=True)]
-    if not call.final and any(extent.cache.layout.shape for extent in grown):
-        grown = _with_state_behind(extents, call.progress, grown)
+    changes = list(zip(extents, progress, strict=True))
+    grown = [old if old.cache.layout.shape else old.advanced(said, call.final) for old, said in changes]
+    tokens = [(old, new) for old, new in zip(extents, grown, strict=True) if not old.cache.layout.shape]
+    for position, (state, said) in enumerate(changes) if len(tokens) < len(extents) else ():
+        if state.cache.layout.shape:
+            grown[position] = _advanced_state(state, said, tokens, final=call.final, writes=writes)
     if sum(extent.block_count for extent in grown) > MAX_LISTED_BLOCKS:
         raise Error(f"blocks would grow past the limit of {MAX_LISTED_BLOCKS:,} for one operation")
     return checked(tuple(grown), writes=writes)
@@ -66,19 +69,28 @@ def _within(target: Extent, progress: Progress) -> Progress:
     return replace(progress, end=min(progress.end, target.end))
 
 
-def _with_state_behind(
-    before: Sequence[Extent], progress: Sequence[Progress], after: list[Extent]
-) -> list[Extent]:
-    """With no `end`, state is declared no further than the blocks of tokens reach, as chunks must follow."""
-    known = min(
-        (each.capacity for each in after if each.blocks and not each.cache.layout.shape), default=MAX_TOKEN
+def _advanced_state(
+    state: Extent, said: Progress, tokens: list[tuple[Extent, Extent]], *, final: bool, writes: bool
+) -> Extent:
+    """Unless it is given an `end`, it keeps step with its call's tokens, each before and after."""
+    if writes and final:
+        state = replace(state, marks=())  # Room for a slot says nothing of where the request ends.
+    if said.end is not None:
+        return state.advanced(said, final)
+    if state.end is not None:
+        ends = [new.stop for old, new in tokens if state.end == old.end != new.end]
+        state = replace(state, end=min(ends, default=state.end))
+    if not final:
+        reach = (new.capacity for _, new in tokens if new.blocks)  # Beyond that, more chunks must follow.
+        return state.advanced(
+            replace(said, end=min([MAX_TOKEN if writes and state.end is None else state.stop, *reach])), final
+        )
+    declared = max(state.marks, default=0)
+    was_the_last_chunk = all(
+        declared > new.stop - new.cache.layout.block_tokens * new.cache.layout.cp for _, new in tokens
     )
-    return [
-        old.advanced(replace(said, end=known), final=False)
-        if new.cache.layout.shape and said.end is None and known < new.stop
-        else new
-        for old, said, new in zip(before, progress, after, strict=True)
-    ]
+    is_known = state.end is None and declared > state.start and was_the_last_chunk
+    return state.advanced(replace(said, end=declared) if is_known else said, final)
 
 
 def declare(ctx: EngineContext, record: Offer | Pull, extents: tuple[Extent, ...], fence: int) -> bool:

@@ -299,8 +299,8 @@ def _granted_extent(link: Link, before: Extent | None, granted: GrantedExtent, f
     extent = Extent(cache, blocks, start, granted.end, final, marks, name)
     written = (granted.end,) if final and granted.end is not None else marks
     if cache.layout.shape:
-        if extent.block_count > 1 or (final and not (blocks and written)):
-            raise ProtocolError("state that is not one slot with an end")
+        if extent.block_count > 1 or (final and not blocks):
+            raise ProtocolError("state that is not one slot")
     elif written and not start <= min(written) <= max(written) <= extent.capacity:
         raise ProtocolError("a range outside the blocks that it lists")
     return extent
@@ -505,10 +505,12 @@ def _ends_differ(pull: Pull) -> Result | None:
     firsts: dict[int, tuple[PullSource, int]] = {}
     for source in pull.sources.values():
         for position, index in source.pairs.items():
-            stop = source.extents[index].stop
-            first, first_stop = firsts.setdefault(position, (source, stop))
-            if pull.extents[position].end is None and stop != first_stop:
-                ends = f"ends at token {first_stop}, and {source.link.address} at {stop}"
+            extent = source.extents[index]
+            if extent.end is None and extent.cache.layout.shape:
+                continue  # A stage that has only state cannot tell.
+            first, stop = firsts.setdefault(position, (source, extent.stop))
+            if pull.extents[position].end is None and extent.stop != stop:
+                ends = f"ends at token {stop}, and {source.link.address} at {extent.stop}"
                 return Result(Status.INVALID, f"{first.link.address} {ends}")
     return None
 
@@ -663,7 +665,8 @@ def _ranges(pull: Pull) -> tuple[tuple[int, int], ...]:
     for source in pull.sources.values():
         for claim in source.claims:
             position = claim.position
-            found[position] = extents.agreed(source.extents[source.pairs[position]], pull.extents[position])
+            agreed = extents.agreed(source.extents[source.pairs[position]], pull.extents[position])
+            found[position] = max(found[position], agreed)
     return tuple(found)
 
 

@@ -212,9 +212,10 @@ def checked(extents: tuple[Extent, ...], *, writes: bool) -> tuple[Extent, ...]:
             lacks_an_end |= is_sealed and extent.end is None
         elif is_sealed and extent.end is not None:
             extent.require_room_for(extent.end)
-    if not lacks_an_end:
+    stops = [extent.stop for extent in extents if not extent.cache.layout.shape] if lacks_an_end else ()
+    if not stops:
         return extents
-    end = min((extent.stop for extent in extents if not extent.cache.layout.shape), default=0)
+    end = min(stops)
     return tuple(
         replace(each, end=max(each.start, end)) if each.cache.layout.shape and each.end is None else each
         for each in extents

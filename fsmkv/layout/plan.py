@@ -141,8 +141,7 @@ def misfit(source: Extent, target: Extent) -> str | None:
         return shortfall(target, target.end or 0)
     start, end = target.start, target.end
     if source.cache.layout.shape:
-        is_stale = source.final and end not in (None, source.end) and (target.blocks or not target.final)
-        return f"the state is valid for exactly {source.end} tokens, and not for {end}" if is_stale else None
+        return _misfit_of_state(source, target) if source.final and end is not None else None
     if source.final:
         stop = source.stop
         end = stop if end is None else end
@@ -151,6 +150,19 @@ def misfit(source: Extent, target: Extent) -> str | None:
     if start < source.start and end != start:
         return f"the range starts at token {start}, but the source starts at {source.start}"
     return shortfall(target, max(source.marks) if end is None else end)
+
+
+def _misfit_of_state(source: Extent, target: Extent) -> str | None:
+    takes_none = target.final and not target.blocks
+    if source.end is None:
+        return (
+            None
+            if takes_none
+            else f"the offer gave no end, so its state may not be that of {target.end} tokens"
+        )
+    if target.end == source.end or (takes_none and target.stop < source.end):
+        return None
+    return f"the state is valid for exactly {source.end} tokens, and not for {target.end}"
 
 
 def frontier(source: Extent, target: Extent, share: Share, copied: Frontier) -> Frontier:
@@ -165,7 +177,7 @@ def frontier(source: Extent, target: Extent, share: Share, copied: Frontier) -> 
 
 def _state_frontier(source: Extent, target: Extent, share: Share, copied: Frontier) -> Frontier:
     """Every chunk rewrites the slot, so a layer moves only when it has reached the offer's end."""
-    if source.end is None or not (source.blocks and target.blocks):
+    if not (source.blocks and target.blocks):
         return copied
     written, room = _by_layer(source, source.usable()), _by_layer(target, target.usable())
 
@@ -173,7 +185,7 @@ def _state_frontier(source: Extent, target: Extent, share: Share, copied: Fronti
         is_written = source.final or 0 < written[layer] == source.end
         return is_written and (target.final or room[layer] >= max(1, source.stop))
 
-    return tuple(source.end if can_move(layer) else was for layer, was in zip(share.layers, cycle(copied)))
+    return tuple(source.stop if can_move(layer) else was for layer, was in zip(share.layers, cycle(copied)))
 
 
 def nothing_copied(target: Extent) -> Frontier:

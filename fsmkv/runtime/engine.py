@@ -21,7 +21,7 @@ from fsmkv.runtime import arguments, negotiation
 from fsmkv.runtime.cache import Cache, as_memory, cache_argument
 from fsmkv.runtime.completions import Completion
 from fsmkv.runtime.driver import Driver, Options
-from fsmkv.runtime.listing import CacheArgument, require_apart
+from fsmkv.runtime.listing import CacheArgument, narrowed, require_apart
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import NO_FENCE, Fence, Service
 from fsmkv.trace.record import MAX_TRACE_BYTES, checked_options
@@ -172,6 +172,7 @@ class Transfers:
         origin = cache_argument(self._service, "cache", cache, writes=False)
         goal = cache_argument(self._service, "to_cache", to_cache, writes=True)
         sources = origin.extents(blocks, start, end, final=True, distinct=False)
+        start, end = narrowed(start, to_cache), narrowed(end, to_cache)
         targets = goal.extents(to_blocks, start, end, final=True, name="to_blocks")
         require_apart(sources, targets)
         number, key = self._service.new_number(), arguments.key(key)

@@ -125,7 +125,9 @@ class CacheArgument:
         if self._are_named and isinstance(end, Mapping) and not isinstance(layers, Mapping):
             counts = [count if name in end else 0 for name, count in zip(self._names, counts, strict=True)]
         return [
-            None if count is None else min(size, whole("layers", count, 0, max(sizes)))
+            None
+            if count is None
+            else min(size, whole("layers", count, 0, size if isinstance(layers, Mapping) else max(sizes)))
             for size, count in zip(sizes, counts, strict=True)
         ]
 
@@ -154,6 +156,13 @@ def _extent(cache: Geometry, blocks: bytes, start: Any, end: Any, final: bool, n
 
 def _token(name: str, value: Any) -> int | None:
     return None if value is None else whole(name, value, 0, MAX_TOKEN)
+
+
+def narrowed(value: Any, caches: Any) -> Any:
+    """A copy's `start` or `end`, for a target that takes only some of the names."""
+    if isinstance(value, Mapping) and isinstance(caches, Mapping):
+        return {name: each for name, each in value.items() if name in caches}
+    return value
 
 
 def require_apart(sources: Sequence[Extent], targets: Sequence[Extent]) -> None:

@@ -83,6 +83,7 @@ class _Account:
     grants: dict[int, messages.Grant] = attrs.Factory(dict)  # the latest on each link
     cells: int = 0  # layers times heads times rows, of the reads begun
     states: dict[tuple[int, bytes, int, int], tuple[int, int | None]] = attrs.Factory(dict)  # see `note_read`
+    slots: set[int] = attrs.Factory(set)  # the positions of the caches for which it has listed a block
     spoilt: bool = False  # a read did not finish
     confirmations: dict[int, bool] = attrs.Factory(dict)  # whether each link that was asked has answered
     sources: int = 0  # that were asked
@@ -116,15 +117,13 @@ class _Account:
 
     def flaw_in_success(self, outcome: Outcome) -> str | None:
         """Why a pull had no right to this OK."""
-        ends, with_state = {end for _, end in outcome.ranges}, {cache for cache, *_ in self.states}
+        ends = {None, *(end for _, end in outcome.ranges)}
         read, cells = self.cells + sum(heads for heads, end in self.states.values() if end in ends), 0
-        for extent, (start, end) in zip(self.call.extents, outcome.ranges, strict=False):
+        for position, (extent, (start, end)) in enumerate(
+            zip(self.call.extents, outcome.ranges, strict=False)
+        ):
             layout = extent.cache.layout
-            rows = (
-                start < end or extent.cache.id in with_state
-                if layout.shape
-                else _own_rows(layout, start, end)
-            )
+            rows = position in self.slots if layout.shape else _own_rows(layout, start, end)
             cells += len(layout.own_layers) * len(layout.own_heads) * rows
         grants = [grant for link, grant in self.grants.items() if link in self.confirmations]
         if sum(self.confirmations.values()) < max(1, self.sources, len(self.call.sources)):
@@ -243,6 +242,7 @@ class EngineCheck:
             default = math.inf if call.keep else LEASES_IN_A_TIMEOUT * (call.lease or self._settings.lease)
             self._set_deadline(account, default if call.timeout is None else call.timeout)
         elif isinstance(call, events.PullCalled):
+            account.slots = {position for position, each in enumerate(call.extents) if each.blocks}
             if call.extents[0].final:
                 self._start_pull(account)
         elif not isinstance(call, events.CopyCalled):
@@ -260,6 +260,7 @@ class EngineCheck:
     def _on_ready(self, call: events.ReadyCalled) -> None:
         if account := self._accounts.get(call.operation):
             account.final |= call.final
+            account.slots |= {position for position, each in enumerate(call.progress) if each.blocks}
             self._note_fence(account, call)
             if isinstance(account.call, events.PullCalled) and account.deadline == math.inf:
                 self._start_pull(account)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -243,6 +244,24 @@ def test_a_cache_that_ready_leaves_out_is_not_read(sim, declared):
     assert [cache.layers[1][0].max() for cache in wanted.values()] == [1, 0]
 
 
+def test_a_count_of_layers_by_name_is_held_to_its_own_cache(sim):
+    engine = sim.engine()
+    offer = engine.offer("key", {"a": filled(engine, PAGES), "b": filled(engine, ROWS)}, {}, ready=False)
+    with pytest.raises(Error, match="layers must be from 0 to 1, not 2"):
+        offer.ready(layers={"b": 2})
+
+
+def test_a_copy_may_take_some_names(sim):
+    engine = sim.engine()
+    blocks, end, wanted = (
+        {"attention": [0], "state": [0]},
+        {"attention": 3, "state": 3},
+        filled(engine, STATE),
+    )
+    assert ended(engine.copy("key", hybrid(engine, 1), blocks, {"state": wanted}, {"state": [2]}, end=end)).ok
+    assert wanted.layers[1][2].min() == 1
+
+
 # State.
 
 
@@ -293,6 +312,77 @@ def test_the_state_of_an_earlier_chunk_never_stands(sim, first_end, says_the_end
     offer.ready()
     assert ended(pull).nbytes == 3 * PAGES.block_bytes + STATE.block_bytes
     assert [set(layer[0].flat) for layer in wanted["state"].layers] == [{3}, {3}]
+
+
+def test_state_grows_with_the_tokens_when_only_they_are_named(sim):
+    source, target = sim.engine(), sim.engine()
+    held, wanted = hybrid(source, 1), hybrid(target)
+    offer = source.offer("key", held, {"attention": [0], "state": [0]}, end=4, ready=False)
+    pull = target.pull(source.address, "key", wanted, {"attention": [0, 1], "state": [0]})
+    offer.ready(end=4)
+    assert pull.wait(1) is None
+    held["state"].layers[0][0] = 2
+    offer.ready(blocks={"attention": [1]}, end={"attention": 6})
+    offer.ready()
+    assert (ended(pull).ranges, wanted["state"].layers[0][0].min()) == (((0, 6), (0, 6)), 2)
+
+
+@pytest.mark.parametrize(
+    ("names", "declared", "end"),
+    [(["state"], 6, 6), (["attention", "state"], 6, 6), (["attention", "state"], 4, 8)],
+)
+def test_state_ends_with_the_last_chunk_that_was_declared(sim, names, declared, end):
+    source, target = sim.engine(), sim.engine()
+    blocks = {name: [0] if name == "state" else [0, 1] for name in names}
+    held, wanted = ({name: hybrid(engine)[name] for name in names} for engine in (source, target))
+    offer = source.offer("key", held, blocks, ready=False)
+    offer.ready(end=declared)
+    offer.ready()
+    assert ended(target.pull(source.address, "key", wanted, blocks)).ranges[-1] == (0, end)
+
+
+@pytest.mark.parametrize("end", [None, 8])
+def test_a_stage_with_only_state_may_not_know_the_end(sim, end):
+    stages, target, blocks = [sim.engine(), sim.engine()], sim.engine(), {"attention": [0, 1], "state": [0]}
+    for stage, engine in enumerate(stages):
+        held = {"state": filled(engine, attrs.evolve(STATE, pp=2, pp_rank=stage, own_layers=[stage]), 1)}
+        held |= {"attention": filled(engine, attrs.evolve(PAGES, pp=2, pp_rank=1))} if stage else {}
+        engine.offer("key", held, {name: blocks[name] for name in held})
+    outcome = ended(
+        target.pull([engine.address for engine in stages], "key", hybrid(target), blocks, end=end)
+    )
+    assert (
+        "the offer gave no end" in outcome.reason
+        if end
+        else (outcome.ok, outcome.ranges) == (True, ((0, 8), (0, 8)))
+    )
+
+
+@pytest.mark.parametrize("names", [["state"], ["attention", "state"]])
+def test_a_receiver_may_make_room_for_state_layer_by_layer(sim, names):
+    source, target = sim.engine(), sim.engine()
+    source.offer("key", hybrid(source, 1), blocks := {"attention": [0, 1], "state": [0]}, end=7)
+    wanted = {name: hybrid(target)[name] for name in names}
+    pull = target.pull(source.address, "key", wanted, {name: blocks[name] for name in names}, ready=False)
+    pull.ready(layers=1)
+    assert pull.wait(1) is None
+    assert [layer[0].min() for layer in wanted["state"].layers] == [1, 0]
+    pull.ready(layers=2)
+    assert ended(pull).ok
+
+
+def test_one_cache_may_give_a_slot_under_one_name_and_none_under_another(sim):
+    source, target = sim.engine(), sim.engine()
+    source.offer("key", dict.fromkeys("ab", filled(source, STATE)), {"a": [0], "b": [1]}, end=5, keep=True)
+    wanted, blocks = dict.fromkeys("ab", filled(target, STATE)), {"a": [0], "b": []}
+    assert (
+        ended(target.pull(source.address, "key", wanted, blocks, start=5, end=5)).nbytes == STATE.block_bytes
+    )
+    beyond = {"a": 5, "b": 6}
+    assert (
+        ended(target.pull(source.address, "key", wanted, blocks, start=beyond, end=beyond)).status
+        is Status.INVALID
+    )
 
 
 def test_state_waits_for_the_receivers_slot_and_leave(sim):

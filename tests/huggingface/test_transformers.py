@@ -227,3 +227,13 @@ def test_the_page_generates_what_one_process_does(prefill, decode):
     names = {"model": model, "input_ids": prompts, "prefill": prefill, "decode": decode}
     exec(*pages.code("integrations.md#transformers"), names)
     assert torch.equal(names["output"], model.generate(prompts, max_new_tokens=21, do_sample=False))
+
+
+def test_a_model_of_other_sizes_is_turned_away_even_under_the_same_name(prefill, decode):
+    model, other = make_model(), make_model(num_key_value_heads=1)
+    with (
+        offer_cache(prefill, "key", model, prefilled(model)) as offered,
+        pull_cache(decode, offered.ticket, other) as pulled,
+    ):
+        assert pulled.operation.wait(30).status is fsmkv.Status.INCOMPATIBLE
+        offered.operation.wait(30)

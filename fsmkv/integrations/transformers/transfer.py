@@ -3,6 +3,8 @@
 Tensors of one shape and type make one fsmkv cache, whatever they hold. Both sides have the whole of each.
 """
 
+import hashlib
+import re
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,6 +21,8 @@ from fsmkv.integrations.transformers.ticket import Packer, Ticket, Unpacker, dty
 DEFAULT_MAX_BYTES = 32 << 30
 MAX_TENSOR_SHAPES = 256
 MAX_CACHE_BATCH = 65536
+
+_NOT_A_SIZE = re.compile("token|^max_")  # which a server may set as it likes
 
 
 class _Transfer:
@@ -191,7 +195,16 @@ def _all_blocks(caches: Sequence[Cache]) -> list[range]:
 def _label(model: Any, name: str | None, ticket: Ticket) -> str:
     """The engine compares the two sides' labels before it copies, which turns away any other ticket."""
     name = model.name_or_path if name is None else name
-    return f"{name}, {model.config.model_type}, {model.dtype}, ticket {ticket.digest()}"
+    return (
+        f"{name}, {model.config.model_type}, {model.dtype}, sizes {_sizes(model)}, ticket {ticket.digest()}"
+    )
+
+
+def _sizes(model: Any) -> str:
+    """A digest of the whole numbers that shape a model, since one that is made from a config has no name."""
+    config = vars(model.config.get_text_config(decoder=True))
+    sizes = {key: size for key, size in config.items() if type(size) is int and not _NOT_A_SIZE.search(key)}
+    return hashlib.sha256(repr(sorted(sizes.items())).encode()).hexdigest()[:8]
 
 
 def _check_engine(engine: Engine) -> None:
