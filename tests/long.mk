@@ -229,7 +229,7 @@ VLLM_PYTEST := $(VLLM_PYTHON) -m pytest --confcutdir $(VLLM_TESTS)
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 test-connector: $(VLLM_VENV)/.importable ## The vLLM connector, against vLLM's own classes (VLLM)
-	$(VLLM_PYTEST) $(VLLM_TESTS) --ignore-glob '*/test_real_*'
+	$(VLLM_PYTEST) $(SIDE_BY_SIDE) $(VLLM_TESTS) --ignore-glob '*/test_real_*'
 
 test-vllm: test-connector $(VLLM_VENV)/.serving ## The same, and real vLLM servers
 	$(VLLM_PYTEST) $(VLLM_TESTS)/test_real_*.py

@@ -29,7 +29,6 @@ SOURCE_PATH = re.compile(r"[a-z.][\w./-]*(/|\.(py|c|h|cu|md|txt|pml))|\.ci/\w+")
 FILES_FROM_ELSEWHERE = {"server.py", "cuda.h"}
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--disable-hybrid-kv-cache-manager", "--kv-connector", "--kv-transfer-config"),  # vLLM
-    "--intra-node-data-parallel-size",  # its router
     *("-n", "--rewrite"),  # mpiexec and the scripted races
 }
 

@@ -13,7 +13,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
 BLOCK, WINDOW, LONGEST = 16, 32, 256
-PAGED = "PAGED_ATTN"  # a back end that keeps a page's bytes in an order of its own
+PAGED = "PAGED_ATTN"  # a back end that keeps a page's bytes in an order of its own, and uses its padding
 _TAPS, _GROUP_CHANNELS, _STATE_HEADS = 3, 4, 4
 
 
@@ -170,6 +170,8 @@ class Kernels:
         slots = (table[own // group.block_size] * group.block_size + own % group.block_size) // row
         _, heads, rows, size = pages.shape
         if self.backend == PAGED:
+            padding = spec.page_size_bytes - spec.unpadded_page_size_bytes if row > 1 else 0
+            pages = pages.as_strided(pages.shape, pages.stride(), pages.storage_offset() + padding)
             pages = pages.view(-1, heads, size, rows).transpose(2, 3)
         first_head = 0 if isinstance(spec, MLAAttentionSpec) else self.tp_rank * self.heads // self.tp
         first_head *= max(1, heads // spec.num_kv_heads)

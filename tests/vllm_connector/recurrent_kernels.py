@@ -39,6 +39,16 @@ def scan_one(states, x, dt, a, b, c, d, _z, dt_bias, _softplus, slots, _to_slots
         out[t] = scan_step(states[slot], x[t], functional.softplus(dt[t] + dt_bias), a, b[t], c[t], d)
 
 
+def keep_checkpoints(_exporter, checkpoints, *, raw_qkv, conv_state, cu_seqlens, **recurrent):
+    """The state that a prompt had partway through a step, for the prefix cache."""
+    slots, offsets = checkpoints.state_indices.tolist(), checkpoints.checkpoint_offsets.tolist()
+    for place, (slot, offset) in enumerate(zip(slots, offsets, strict=True)):
+        if slot and offset:
+            conv_state[slot] = raw_qkv[: cu_seqlens[place] + offset][-conv_state.shape[-1] :].T
+            chunk = recurrent["recurrent_rows"][place]
+            recurrent["recurrent_state"][slot] = recurrent["recurrent_checkpoint"][chunk]
+
+
 def gated_delta(qkv, b, a, out, name):
     from vllm.forward_context import get_forward_context
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -78,9 +88,11 @@ def install():
         mamba_chunk_scan_fwd_cpu=scan,
         selective_state_update_cpu=scan_one,
     )
+    from vllm.model_executor.layers.mamba import checkpoint
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.model_executor.models import qwen3_next
 
+    checkpoint.MambaPrefillCheckpointExporter.export = keep_checkpoints
     gdn_attention.register_cpu_gdn_attention_ops()
     vars(torch.ops.vllm).update(cpu_gdn_attention_core=gated_delta)
     # It insists on a layer of experts, which would need further kernels.

@@ -101,9 +101,11 @@ class Server:
     def tokens(self, prompt, **body):
         return self.complete(prompt, **body).raise_for_status().json()["choices"][0]["token_ids"]
 
-    def prefill(self, prompt, params=()):
+    def prefill(self, prompt, params=(), **body):
         """The router's first step. It gives the `kv_transfer_params` for D."""
-        reply = self.complete(prompt, max_tokens=1, kv_transfer_params=dict(params, do_remote_decode=True))
+        reply = self.complete(
+            prompt, max_tokens=1, kv_transfer_params=dict(params, do_remote_decode=True), **body
+        )
         return reply.raise_for_status().json()["kv_transfer_params"]
 
     def metric(self, name, **labels):

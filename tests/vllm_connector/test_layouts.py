@@ -122,6 +122,11 @@ def test_state_without_components(make_shell, kind, tps):
     assert_loaded(*(make_shell([kind, full], tp=tp) for tp in tps), range(100))
 
 
+@pytest.mark.parametrize("model", ["DeepSeek V4", "GLM5-Next"])
+def test_compressed_caches_in_whole_pages(make_shell, model):
+    assert_loaded(*pair(make_shell, model, {"tp": 2}, {}, backend=PAGED), range(103))
+
+
 def test_a_window_that_the_prefix_cache_leaves_out_is_loaded_and_not_replayed(make_shell):
     assert_loaded(*(make_shell([kinds.replayed_window, latent], tp=tp) for tp in (1, 2)), range(100))
 
@@ -139,6 +144,9 @@ DEALT = {
     "whole pages, dealt alike": ([latent], *[{"backend": PAGED, "tp": 2, "dcp": 2}] * 2),
     "whole pages, dealt whole": (
         [latent], {"backend": PAGED}, {"backend": PAGED, "tp": 2, "dcp": 2, "interleave": BLOCK}
+    ),
+    "whole padded pages": (
+        [compressed], {"backend": PAGED}, {"backend": PAGED, "tp": 2, "dcp": 2, "interleave": BLOCK}
     ),
     "prefill ranks with copies": ([full], {"pcp": 2, "tp": 2, "role": "kv_producer"}, {}),
     "prefill ranks with shares": ([full], {"pcp": 2, "dcp": 2, "tp": 2, "role": "kv_producer"}, {}),

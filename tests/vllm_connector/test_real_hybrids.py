@@ -111,21 +111,28 @@ def test_leaving_the_state_out_changes_the_tokens(servers):
 
 
 @pytest.mark.parametrize("prefill", ["P1", "T2"], ids=["in turn", "at once"])
-def test_samples_and_prompts_on_data_parallel_ranks(servers, prefill):
+@pytest.mark.parametrize("ranks", [1, 2], ids=["the router chooses a rank", "vLLM deals them out"])
+def test_samples_and_prompts_on_data_parallel_ranks(servers, prefill, ranks):
     router, decode = servers.route(prefill, "D1"), servers["D1"]
-    prompts, n = [prompt_of(length, prefill) for length in (150, 40, 300)], 3
+    prompts = [prompt_of(length, f"{prefill}{ranks}") for length in (150, 40, 300)]
+    # The stand-in for the sampler is greedy at any temperature, and vLLM refuses several greedy samples.
+    sampling = {"n": 3, "temperature": 1}
 
     def pulls():
         return [decode.metric("vllm:fsmkv_outcomes_total", engine=rank, status="OK") for rank in "01"]
 
     pulls_before, computed = pulls(), decode.prompt_tokens(COMPUTED)
-    # The stand-in for the sampler is greedy at any temperature, and vLLM refuses several greedy samples.
-    reply = router.complete(prompts, n=n, temperature=1).raise_for_status().json()
-    right = [tokens for prompt in prompts for tokens in [servers.alone(prompt)] * n]
-    assert [choice["token_ids"] for choice in reply["choices"]] == right
+    if ranks == 1:
+        reply = router.complete(prompts, **sampling)
+    else:
+        reply = decode.complete(
+            prompts, kv_transfer_params=servers[prefill].prefill(prompts, **sampling), **sampling
+        )
+    right = [tokens for prompt in prompts for tokens in [servers.alone(prompt)] * sampling["n"]]
+    assert [choice["token_ids"] for choice in reply.raise_for_status().json()["choices"]] == right
     until(lambda: decode.prompt_tokens(COMPUTED) >= computed + len(right), "D's statistics", 30)
     assert decode.prompt_tokens(COMPUTED) == computed + len(right)
-    assert all(after > before for after, before in zip(pulls(), pulls_before, strict=True))
+    assert sum(after > before for after, before in zip(pulls(), pulls_before, strict=True)) == ranks
     assert_nothing_waited_for_a_lease(servers[prefill], decode)
 
 

@@ -7,7 +7,7 @@ each set of like layers becomes a named cache, on the memory where it lies.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,7 +95,7 @@ class Part(NamedTuple):
     """
 
     cache: fsmkv.Cache
-    views: list[Any]
+    views: Sequence[Any]
     group: int
     pages: int = 1
     page_tokens: int = 0
@@ -107,33 +107,43 @@ class Part(NamedTuple):
             return span
         start, end = round_down(start, self.unit), round_up(end, self.unit)
         first = start // self.page_tokens
-        listed = self._pages_of(blocks)[first % self.pages :]
-        return Span(start, end, listed[: cdiv(end, self.page_tokens) - first])
+        if self.pages > 1:
+            blocks = [block * self.pages + page for block in blocks for page in range(self.pages)]
+        return Span(start, end, blocks[first % self.pages :][: cdiv(end, self.page_tokens) - first])
 
-    def unfilled(self, spans: list[Span]) -> list[int]:
-        """The pages of a load's blocks that it does not write in full."""
+    def unfilled(self, spans: list[Span]) -> list[Any]:
+        """Views of the pages that a load does not write in full, in its first block and its last."""
         if not self.page_tokens or not (blocks := spans[self.group].blocks):
             return []
-        start, end, _ = self.extent(spans)
-        origin = round_down(start, self.pages * self.page_tokens)
-        pages = self._pages_of(blocks)
-        head, tail = (cdiv(start - origin, self.page_tokens), (end - origin) // self.page_tokens)
-        return pages[:head] + pages[max(head, tail) :]
-
-    def _pages_of(self, blocks: list[int]) -> list[int]:
-        if self.pages == 1:
-            return blocks
-        return [block * self.pages + page for block in blocks for page in range(self.pages)]
+        (start, end, _), block_tokens = self.extent(spans), self.pages * self.page_tokens
+        first, past_last = blocks[0] * self.pages, (blocks[-1] + 1) * self.pages
+        head, tail = (cdiv(tokens % block_tokens, self.page_tokens) for tokens in (start, -end))
+        ranges = (first, first + head), (past_last - tail, past_last)
+        return [view[low:high] for low, high in ranges if low < high for view in self.views]
 
 
 class _Layers(NamedTuple):
-    """This rank's share of the layers of one cache group that are alike, and a byte view of each."""
+    """This rank's share of the layers of one cache group that are alike, and a byte view of each.
 
+    They are named after the first of them in the whole model, on which all stages agree.
+    """
+
+    name: str
     spec: KVCacheSpec
     group: int
     numbers: list[int]
     tensors: list[Any]
     backend: str
+
+
+class _Paging(NamedTuple):
+    """How a cache's rows follow its tokens. `facts` are what a peer must agree on for that."""
+
+    tensors: list[Any]
+    row: int
+    interleave: int
+    unit: int
+    facts: list[str]
 
 
 class Registrar:
@@ -148,50 +158,61 @@ class Registrar:
 
     def register(self, engine: fsmkv.Engine, tensors: dict[str, Any]) -> dict[str, Part]:
         parts = {}
-        for name, layers in self._like_layers(tensors):
+        for layers in self._like_layers(tensors):
             is_state = self._caches.transfer_groups[layers.group].manager_cls in STATE_MANAGERS
-            describe = self._state if is_state else self._rows
-            for component, part in describe(engine, name, layers):
-                parts[f"{name}/{component}".rstrip("/")] = part
+            for component, part in (self._state if is_state else self._rows)(engine, layers):
+                parts[f"{layers.name}/{component}".rstrip("/")] = part
         return parts
 
-    def _like_layers(self, tensors: dict[str, Any]) -> Iterator[tuple[str, _Layers]]:
-        """Each set is named after its first layer in the whole model, on which all stages agree."""
-        context = self._config.compilation_config.static_forward_context
+    def _like_layers(self, tensors: dict[str, Any]) -> Iterator[_Layers]:
+        modules = self._config.compilation_config.static_forward_context
         for place, group in enumerate(self._caches.transfer_group_ids):
-            alike = defaultdict(list)
+            alike, here = defaultdict(list), self._caches.kv_cache_groups[group].kv_cache_specs
             for name, spec in self._groups[group].kv_cache_specs.items():
                 alike[_LAYER_NUMBER.sub("*", name, count=1), spec].append(name)
             for (_, spec), names in alike.items():
-                if own := [
-                    name for name in names if name in self._caches.kv_cache_groups[group].kv_cache_specs
-                ]:
-                    views = [tensors[name].view(torch.uint8) for name in own]
-                    backends = {
-                        context[name].get_attn_backend().get_name() for name in own if name in context
-                    }
-                    numbers = [_number_of(name) for name in own]
-                    yield (
+                if own := [name for name in names if name in here]:
+                    yield _Layers(
                         min(names, key=_number_of),
-                        _Layers(spec, place, numbers, views, "+".join(sorted(backends))),
+                        spec,
+                        place,
+                        [_number_of(name) for name in own],
+                        [tensors[name].view(torch.uint8) for name in own],
+                        "+".join(sorted({modules[name].get_attn_backend().get_name() for name in own})),
                     )
 
-    def _state(self, engine: fsmkv.Engine, name: str, layers: _Layers) -> Iterator[tuple[str, Part]]:
+    def _state(self, engine: fsmkv.Engine, layers: _Layers) -> Iterator[tuple[str, Part]]:
         spec, ranks = layers.spec, self._ranks
         types = spec.dtypes if isinstance(spec, specs.MambaSpec) else spec.dtype
-        for component, leaf, views in _components(layers):
+        common = self._keywords(layers, ranks, [f"state of {types}"])
+        for component, leaf, views in _components(spec, layers.tensors):
             heads = self._shards_of_state(spec, leaf) or views[0].shape[1] * ranks.tp
             views = [_as_state(view, max(1, heads // ranks.tp)) for view in views]
-            described: dict[str, Any] = ranks._asdict() | {"model": f"{self._model}; state of {types}"}
-            layout = fsmkv.Layout.state(
-                _LAYER_NUMBERS,
-                heads,
-                tuple(views[0].shape[2:]),
-                views[0].dtype,
-                own_layers=layers.numbers,
-                **described,
-            )
+            layout = fsmkv.Layout.state(_LAYER_NUMBERS, heads, views[0].shape[2:], views[0].dtype, **common)
             yield component, Part(engine.register(layout, views), views, layers.group)
+
+    def _rows(self, engine: fsmkv.Engine, layers: _Layers) -> Iterator[tuple[str, Part]]:
+        spec, cache_config = layers.spec, self._config.cache_config
+        ranks = self._dealt if spec.dcp_sharded else self._ranks
+        paging = _paging(layers, ranks.cp, self._config.parallel_config.cp_kv_cache_interleave_size)
+        facts = [layers.backend, f"{spec.dtype} as {cache_config.cache_dtype}", *paging.facts]
+        if _is_packed(spec):
+            facts.append(f"packed as {cache_config.kv_cache_layout} for tp={ranks.tp}")
+        common = self._keywords(layers, ranks, facts)
+        common |= {"kv": 1, "tokens_per_row": paging.row, "interleave": paging.interleave}
+        for component, _, views in _components(spec, paging.tensors):
+            heads = self._shards_of_rows(spec, ranks.tp) or views[0].shape[1] * ranks.tp
+            planes = list(zip(*(_as_planes(view, max(1, heads // ranks.tp)) for view in views), strict=True))
+            for number, plane in enumerate(planes):
+                page, size = plane[0].shape[-2] * paging.row, plane[0].shape[-1]
+                cache = engine.register(
+                    fsmkv.Layout(_LAYER_NUMBERS, heads, size, "uint8", page, **common), plane
+                )
+                part = Part(cache, plane, layers.group, spec.block_size // page, page * ranks.cp, paging.unit)
+                yield component + (f"#{number}" if len(planes) > 1 else ""), part
+
+    def _keywords(self, layers: _Layers, ranks: Ranks, facts: list[str]) -> dict[str, Any]:
+        return ranks._asdict() | {"own_layers": layers.numbers, "model": f"{self._model}; {', '.join(facts)}"}
 
     def _shards_of_state(self, spec: KVCacheSpec, leaf: KVCacheSpec) -> int | None:
         """None if no two ranks are known to hold the same."""
@@ -200,46 +221,6 @@ class Registrar:
         # A ring holds the raw rows of a compressed cache's unfinished group, and is shared out as that is.
         every = (each for group in self._groups for each in group.kv_cache_specs.values())
         return _declared_shards(spec) or (1 if any(_declared_shards(each) == 1 for each in every) else None)
-
-    def _rows(self, engine: fsmkv.Engine, name: str, layers: _Layers) -> Iterator[tuple[str, Part]]:
-        spec, row = layers.spec, layers.spec.tokens_per_state
-        ranks = self._dealt if spec.dcp_sharded else self._ranks
-        interleave = self._config.parallel_config.cp_kv_cache_interleave_size if ranks.cp > 1 else row
-        page = layers.tensors[0].shape[2] * row
-        if layers.tensors[0].ndim != 4 or page < 1 or spec.block_size % page:
-            raise fsmkv.Error(
-                f"fsmkv's connector does not support the shape {layers.tensors[0].shape} of {name}"
-            )
-
-        facts, unit = [layers.backend, f"{spec.dtype} as {self._config.cache_config.cache_dtype}"], 1
-        if (
-            isinstance(spec, specs.MultiComponentSpec)
-            or interleave % row
-            or not _TOKEN_BY_TOKEN.fullmatch(layers.backend)
-        ):
-            facts, unit = [*facts, f"whole pages of {page} tokens"], page
-            if ranks.cp > 1 and interleave % page:
-                # Such a page is of use only to a rank that is dealt the very same tokens.
-                facts.append(f"dealt {interleave} at a time among {ranks.cp} ranks")
-                interleave, unit = page, page * ranks.cp
-        if _is_packed(spec):
-            facts.append(f"packed as {self._config.cache_config.kv_cache_layout} for tp={ranks.tp}")
-        described: dict[str, Any] = ranks._asdict() | {"model": f"{self._model}; {', '.join(facts)}"}
-
-        for component, _, views in _components(layers):
-            heads = self._shards_of_rows(spec, ranks.tp) or views[0].shape[1] * ranks.tp
-            if page % interleave:
-                views = [_pages_joined(name, view, spec.block_size // page) for view in views]
-            planes = list(zip(*(_as_planes(view, max(1, heads // ranks.tp)) for view in views), strict=True))
-            for number, plane in enumerate(planes):
-                *_, rows, size = plane[0].shape
-                layout = fsmkv.Layout(
-                    _LAYER_NUMBERS, heads, size, "uint8", rows * row, kv=1, tokens_per_row=row,
-                    interleave=interleave, own_layers=layers.numbers, **described,
-                )  # fmt: skip
-                cache, pages = engine.register(layout, plane), spec.block_size // (rows * row)
-                part = Part(cache, list(plane), layers.group, pages, rows * row * ranks.cp, unit)
-                yield component + (f"#{number}" if len(planes) > 1 else ""), part
 
     def _shards_of_rows(self, spec: KVCacheSpec, tp: int) -> int | None:
         """None if no two ranks are known to hold the same. One head on a rank may be a replica or not."""
@@ -259,10 +240,34 @@ def _number_of(name: str) -> int:
     return int(found[0]) if (found := _LAYER_NUMBER.search(name)) else 0
 
 
-def _components(layers: _Layers) -> Iterator[tuple[str, KVCacheSpec, list[Any]]]:
+def _paging(layers: _Layers, cp: int, interleave: int) -> _Paging:
+    name, spec, tensors, row = layers.name, layers.spec, layers.tensors, layers.spec.tokens_per_state
+    if tensors[0].ndim != 4 or row < 1 or spec.block_size % (page := tensors[0].shape[2] * row):
+        raise fsmkv.Error(f"fsmkv's connector does not support the shape {tuple(tensors[0].shape)} of {name}")
+    pages, interleave = spec.block_size // page, interleave if cp > 1 else page
+    is_token_by_token = (
+        _TOKEN_BY_TOKEN.fullmatch(layers.backend)
+        and not isinstance(spec, specs.MultiComponentSpec)
+        and (spec.uses_slot_mapping or not spec.page_size_padded)
+        and interleave % row == 0
+    )
+    facts, unit = ([], 1) if is_token_by_token else ([f"whole pages of {page} tokens"], page)
+    if not is_token_by_token:
+        if interleave % page:
+            # Such a page is of use only to a rank that is dealt the very same tokens.
+            facts.append(f"dealt {interleave} at a time among {cp} ranks")
+            interleave, unit = page, page * cp
+        if spec.page_size_padded and spec.num_heads == 1 and (row > 1 or not spec.uses_slot_mapping):
+            # Its kernel may cut the page again, and spread the pieces over the padding.
+            tensors, row = [_with_padding(each, spec.page_size_padded // pages) for each in tensors], page
+    if page % interleave:
+        tensors = [_pages_joined(name, each, pages) for each in tensors]
+    return _Paging(tensors, row, interleave, unit, facts)
+
+
+def _components(spec: KVCacheSpec, tensors: list[Any]) -> Iterator[tuple[str, KVCacheSpec, list[Any]]]:
     """The name of each component, its own spec, and its view of each layer."""
-    spec = layers.spec
-    sliced = [{"": each} if _is_packed(spec) else spec.slice_for_tp_transfer(each) for each in layers.tensors]
+    sliced = [{"": each} if _is_packed(spec) else spec.slice_for_tp_transfer(each) for each in tensors]
     for name in sliced[0]:
         leaf = spec
         for step in name.split("/"):
@@ -307,8 +312,13 @@ def _as_planes(view: Any, own_heads: int) -> list[Any]:
     return [plane.unsqueeze(1) for plane in slots.unflatten(1, (own_heads, -1)).unbind(2)]
 
 
+def _with_padding(view: Any, size: int) -> Any:
+    """Each page as one row."""
+    return view.as_strided((len(view), 1, 1, size), (view.stride(0), size, size, 1))
+
+
 def _pages_joined(name: str, view: Any, pages: int) -> Any:
     """For tokens that are dealt out more than a page at a time."""
-    if view.ndim != 4 or view.stride(0) != view.shape[2] * view.stride(2):
+    if view.stride(0) != view.shape[2] * view.stride(2):
         raise fsmkv.Error(f"fsmkv's connector needs a cp_kv_cache_interleave_size within a page of {name}")
     return view.unflatten(0, (-1, pages)).movedim(1, 2).flatten(2, 3)

@@ -184,7 +184,7 @@ class Prompts:
             )
             if any(span.blocks for span in spans):
                 stream.ends = [span.end for span in spans]
-                self._server.orders.append(Extend(stream.key, spans))
+                self._server.orders.append(Extend(stream.key, spans, prompt.last_step))
 
     def _begin_again(self, prompt: _Prompt) -> None:
         """The blocks that were declared have gone to other requests."""

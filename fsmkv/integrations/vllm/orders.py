@@ -40,10 +40,11 @@ class Open(NamedTuple):
 
 
 class Extend(NamedTuple):
-    """Add to a stream what the step that carries this order writes."""
+    """Add to a stream what `step` writes, which is the one that carries this order."""
 
     key: str
     spans: list[Span]
+    step: int
 
 
 class Finish(NamedTuple):

@@ -16,7 +16,7 @@ from vllm.logger import init_logger
 import fsmkv
 from fsmkv.integrations.vllm import tickets
 from fsmkv.integrations.vllm.caches import Part
-from fsmkv.integrations.vllm.orders import MAX_LOOK_UP_SECONDS, Finish, Hold, Load, Offer, Open, Span
+from fsmkv.integrations.vllm.orders import MAX_LOOK_UP_SECONDS, Extend, Finish, Hold, Load, Offer, Open, Span
 
 logger = init_logger("vllm.fsmkv")
 
@@ -66,9 +66,9 @@ class Sender:
             order.key, blocks=blocks, start=starts, aux=order.aux, ready=False, timeout=MAX_STREAM_SECONDS
         )
 
-    def extend(self, key: str, spans: list[Span], after: object) -> None:
-        if grown := {name: part for name, part in self._parts.items() if spans[part.group].blocks}:
-            self._declare(key, _extents(grown, spans), after, is_last=False)
+    def extend(self, order: Extend, after: object) -> None:
+        if grown := {name: part for name, part in self._parts.items() if order.spans[part.group].blocks}:
+            self._declare(order.key, _extents(grown, order.spans), after, is_last=False)
 
     def finish(self, order: Finish, after: object) -> None:
         for key, spans in order.rests.items():

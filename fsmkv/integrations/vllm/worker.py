@@ -120,8 +120,8 @@ class Worker:
                 sender.offer(order, self._event_after(order.step))
             case orders.Open():
                 sender.open(order)
-            case orders.Extend(key, spans):
-                sender.extend(key, spans, self._event_after(self._step or 0))
+            case orders.Extend():
+                sender.extend(order, self._event_after(order.step))
             case orders.Finish():
                 sender.finish(order, self._event_after(order.step))
             case orders.Retract(key):
@@ -158,8 +158,7 @@ class Worker:
 
         It does not zero them, so what another kind of cache left in the rest of a page could read as NaN.
         """
-        unfilled = [(part, part.unfilled(spans)) for part in self._parts.values() if self._must_zero]
-        pages = [view[page] for part, listed in unfilled for view in part.views for page in listed]
+        pages = [each for part in self._parts.values() if self._must_zero for each in part.unfilled(spans)]
         if self._has_unordered_loads and not pages:
             return None
         is_aside = self._has_unordered_loads and self._device.type == "cuda"
