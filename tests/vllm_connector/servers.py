@@ -127,6 +127,10 @@ class Fleet(contextlib.ExitStack):
 
     def __init__(self, folder, plugin="cpu_kernels"):
         super().__init__()
+        # The servers have sessions of their own, so they would outlive a run that is told to stop.
+        self.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+        )
         self.folder = folder
         package = folder / "kernels-0.dist-info"
         package.mkdir(exist_ok=True)

@@ -1,5 +1,8 @@
 """With a router that sends both requests at once, chunks move while P still computes."""
 
+import itertools
+import random
+
 import pytest
 from kinds import PAGED, compressed, full, gated_delta, latent, sliding
 from routers import FOR_DECODE, computed, in_turn, kept_by_the_router, post
@@ -90,6 +93,19 @@ def test_the_push_proxy_names_p_by_its_host_and_port(make_shell):
     post([prefill], [PROMPT, OTHER], FOR_DECODE | {"transfer_id": "xfer-1"}, max_tokens=1)
     run(prefill, decode)
     assert computed([decode], requests) == [DECODED] * 2
+
+
+def test_with_a_secret_the_push_proxy_names_p_by_its_signed_engine_id(make_shell):
+    prefill, decode = make_shell(secret="ours", tp=2), make_shell(secret="ours")
+    answer = prefill.answer(prefill.submit(PROMPT, FOR_DECODE | {"transfer_id": "xfer-1"}, 1))
+    on_d = {
+        "do_remote_prefill": True,
+        "remote_engine_id": answer["remote_engine_id"],
+        "transfer_id": "xfer-1",
+    }
+    request = decode.submit(PROMPT, on_d)
+    run(prefill, decode)
+    assert decode.computed[request] == DECODED
 
 
 def test_a_router_that_passes_on_the_whole_answer(make_shell):
@@ -189,3 +205,29 @@ def test_a_second_request_with_an_id_that_is_in_use_gets_a_ticket_of_its_own(mak
     ]
     run(prefill, decode)
     assert computed([decode], requests) == [DECODED] * 2
+
+
+@pytest.mark.parametrize("layers", [[full], [gated_delta, full]], ids=["full", "state"])
+def test_a_crowd_with_preemptions_and_aborts_on_both_sides(make_shell, layers):
+    dice, kept = random.Random(3), []
+    # An abort that crosses a preemption misses the stream's next attempt, which is left to its lease.
+    prefill = make_shell(layers, is_async=True, lease=2, **PUSH)
+    decodes = [make_shell(layers, is_async=True, block_size=size, policy="recompute") for size in (16, 32)]
+    known, shells = introduce(prefill, decodes[0]), [prefill, *decodes]
+    for number in range(16):
+        prompts = [[*range(dice.randrange(60)), *[1000 + number] * dice.randrange(1, 120)] for _ in range(2)]
+        on_p, on_d = at_once(
+            prefill, decodes, known, prompts[: dice.randint(1, 2)], dice.randint(1, 2), str(number)
+        )
+        for _ in range(dice.randrange(12)):
+            (shell := dice.choice(shells)).step()
+            if shell.scheduler.running and dice.random() < 0.2:
+                shell.preempt(dice.choice(shell.scheduler.running))
+        if dice.random() < 0.3:
+            for request, shell in itertools.product(on_p + on_d, shells):
+                shell.abort(request)
+        else:
+            kept += on_d
+    run(*shells)
+    assert computed(decodes, kept).count(DECODED) > len(kept) / 2
+    assert {request.status for request in kept} == {DONE}

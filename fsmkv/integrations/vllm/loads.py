@@ -86,7 +86,7 @@ class Loads:
             return
         pull.ranks_that_found += 1
         if pull.ranks_that_found == len(self._server.sources):
-            shared = contents.shared_with(pull.request, self._knows_media(pull.request))
+            shared = contents.shared_with(pull.request)
             usable = min(shared, pull.request.num_prompt_tokens - 1)
             if usable == contents.tokens or self._server.tables.serves_any_prefix:
                 pull.usable = usable

@@ -125,7 +125,8 @@ class Prompts:
         return False, self._params(prompt) if is_served else None
 
     def release(self, request: str) -> None:
-        if prompt := self._by_request.pop(request, None):
+        if (prompt := self._by_request.get(request)) and prompt.stage is not _Stage.RUNNING:
+            del self._by_request[request]
             self._taken_keys.difference_update(prompt.keys)
             prompt.aux = b""  # the rest is remembered with its batch
 
@@ -220,9 +221,10 @@ class Prompts:
         server, ticket = self._server, msgspec.structs.replace(prompt.ticket, samples=list(prompt.samples))
         params = {"do_remote_prefill": True, "fsmkv": ticket.write(server.signer)}
         if server.options.transfer_mode == "push":
+            params["transfer_mode"] = "push"
+        if ticket.kind == "stream" or "transfer_mode" in params:
             stages = server.config.parallel_config.pipeline_parallel_size
-            coordinates = Coordinates.of(server.sources, stages, server.signer)
-            params |= {"transfer_mode": "push", **msgspec.structs.asdict(coordinates)}
+            params |= msgspec.structs.asdict(Coordinates.of(server.sources, stages, server.signer))
         return params
 
 

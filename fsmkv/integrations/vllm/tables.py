@@ -37,6 +37,9 @@ class _Group(NamedTuple):
         """The first token that is still read once so many have been computed."""
         return 0 if self.is_state else int(self.manager.get_num_skipped_tokens(tokens))
 
+    def blocks_for(self, tokens: int) -> int:
+        return 1 if self.is_state else int(cdiv(tokens - self.first_needed(tokens), self.block_tokens))
+
     def span(self, table: Sequence[int], start: int, end: int) -> Span:
         if self.is_state:
             # With a prefix cache, recurrent state moves along its table. A drafter's slots lie beyond it.
@@ -107,8 +110,6 @@ class Tables:
 
     def free_share(self, tokens: int) -> float:
         """The share of the cache that would be free beside a new request of so many tokens."""
-        needed = sum(
-            len(range(0, tokens - group.first_needed(tokens), group.block_tokens)) for group in self._groups
-        )
+        needed = sum(group.blocks_for(tokens) for group in self._groups)
         pool = self._manager.block_pool
         return float((pool.get_num_free_blocks() - needed) / pool.num_gpu_blocks)

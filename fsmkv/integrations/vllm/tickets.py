@@ -105,13 +105,13 @@ class Contents(msgspec.Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
-    def shared_with(self, request: Request, with_media: bool) -> int:
-        """How many of its first tokens are also the request's."""
+    def shared_with(self, request: Request) -> int:
+        """How many of its first tokens are also the request's. D may be sent no media at all."""
         if self.beyond_ids != _beyond_ids(request, self.tokens):
             return 0
         length = min(self.tokens, request.num_prompt_tokens)
         theirs, ours = (np.frombuffer(ids, np.intc, length) for ids in (self.ids, _ids(request, length)))
-        other_media = set(self.media) ^ set(_media(request)) if with_media else set()
+        other_media = set(self.media) ^ set(_media(request)) if request.mm_features else set()
         first_other_id = np.flatnonzero(theirs != ours)[:1].tolist()
         return int(min([length, *first_other_id, *(offset for offset, _ in other_media)]))
 
