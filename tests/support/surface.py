@@ -174,12 +174,18 @@ def _arguments(function):
             words.append("*")
         default = each.default
         if isinstance(default, griffe.ExprName | griffe.ExprAttribute):
-            default = repr(pkgutil.resolve_name(default.canonical_path))
+            default = repr(_constant(default.canonical_path))
         if each.name == "mode":
             default = oct(int(default, 0))
         if each.name != "self":
             words.append(each.name if default is None else f"{each.name}={default}")
     return f"({', '.join(words)})"
+
+
+def _constant(path):
+    if path.startswith("fsmkv.integrations."):
+        return eval(str(_package()[path.removeprefix("fsmkv.")].value), {})
+    return pkgutil.resolve_name(path)
 
 
 def _flags(command):
