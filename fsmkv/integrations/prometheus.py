@@ -15,11 +15,15 @@ except ImportError as problem:
 __all__ = ["Collector"]
 
 _FAMILIES = {
+    "health": ("gauge", "1 for the state that the engine is in, and 0 for the others."),
     "operations": ("counter", "Operations that have ended."),
     "transferred_bytes": ("counter", "Payload moved."),
     "transfer_duration_seconds": ("histogram", "From the call to the outcome, in transfers that succeeded."),
     "transfer_phase_seconds": ("histogram", "The phases of transfers that succeeded."),
     "open_operations": ("gauge", "Operations that have not ended."),
+    "oldest_operation_age_seconds": ("gauge", "For how long the oldest has been open, or 0."),
+    "held_blocks": ("gauge", "Blocks that open operations list."),
+    "refused_connections": ("counter", "Connections that this engine has turned away."),
     "uncollected_outcomes": ("gauge", "Outcomes that wait for poll."),
     "linked_peers": ("gauge", "Peers with a live link."),
     "staging_slots": ("gauge", "Slots in the staging pool."),
@@ -63,6 +67,8 @@ def _empty_families() -> dict[str, Metric]:
 
 
 def _samples(stats: dict[str, Any]) -> Iterator[Sample]:
+    for state in "running", "closing", "closed", "failed":
+        yield "health", "", {"state": state}, int(state == stats["health"])
     for kind, statuses in stats["by_kind"].items():
         for status, count in statuses.items():
             yield "operations", "_total", {"kind": kind, "status": status}, count
@@ -75,6 +81,11 @@ def _samples(stats: dict[str, Any]) -> Iterator[Sample]:
             else:
                 yield from _histogram("transfer_phase_seconds", labels | {"phase": span}, histogram)
     yield "open_operations", "", {}, stats["open"]
+    for kind, seconds in stats["oldest"].items():
+        yield "oldest_operation_age_seconds", "", {"kind": kind}, seconds
+    yield "held_blocks", "", {}, stats["held_blocks"]
+    for status, count in stats["refused"].items():
+        yield "refused_connections", "_total", {"status": status}, count
     yield "uncollected_outcomes", "", {}, stats["uncollected"]
     # A series that vanished with its last peer could not raise an alert.
     linked = Counter(stats["transports"].values())

@@ -14,6 +14,7 @@ from fsmkv.gpu import cuda
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import addresses
+from fsmkv.runtime.handshake import MAX_SECRETS
 from fsmkv.transports.memory import Order
 
 Terms = tuple[bool, int, float | None, float | None]  # keep, receivers, lease and timeout
@@ -110,13 +111,16 @@ def settings(lease: Any, timeout: Any, max_links: Any) -> Settings:
     )
 
 
-def secret(value: Any) -> bytes:
-    """No secret is the empty one. An empty string is refused, as it is usually an unset variable."""
+def secrets(value: Any) -> tuple[bytes, ...]:
+    """An empty one is refused, as it is usually an unset variable."""
     if value is None or value is False:
-        return b""
-    if not isinstance(value, str | bytes) or not value:
-        raise Error("secret must be a string or bytes and not empty, or False for none")
-    return value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        return ()
+    listed = value if isinstance(value, list | tuple) else [value]
+    if not (listed and all(isinstance(each, str | bytes) and each for each in listed)):
+        raise Error("secret must be a string or bytes and not empty, a list of those, or False for none")
+    if len(listed) > MAX_SECRETS:
+        raise Error(f"secret lists {len(listed):,} secrets, and the limit is {MAX_SECRETS}")
+    return tuple(each.encode(errors="surrogatepass") if isinstance(each, str) else each for each in listed)
 
 
 def advertised(value: Any) -> tuple[str, int] | None:

@@ -1,7 +1,7 @@
 """The operations that are open, and the outcomes that wait to be collected."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from fsmkv.entities.records import Operation
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
 from fsmkv.native import OutcomeCell, OutcomeQueue, Poller
-from fsmkv.runtime.holds import Reach, Reservation, Reservations
+from fsmkv.runtime.holds import Reach, Reservation, Reservations, count_blocks
 from fsmkv.runtime.stats import Statistics
 from fsmkv.transports import descriptors
 
@@ -54,8 +54,15 @@ class Completions:
         descriptors.on_fork(self, Completions._close_queues)
 
     def summary(self) -> dict[str, Any]:
-        uncollected = sum(map(len, self.queues.values()))
-        return {"open": len(self._open), "uncollected": uncollected} | self._statistics.summary()
+        return {
+            "open": len(self._open),
+            "uncollected": sum(map(len, self.queues.values())),
+            "held_blocks": count_blocks(self._open.values()),
+            **self._statistics.summary(),
+        }
+
+    def oldest_of_each_kind(self) -> Iterable[Completion]:
+        return {completion.kind: completion for completion in reversed(self._open.values())}.values()
 
     def add_queue(self, group: str) -> None:
         if group not in self.queues:

@@ -69,7 +69,7 @@ class Network:
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._look_ups: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._acceptor = Acceptor(listener, identity, service.new_number, self._on_accepted)
+        self._acceptor = Acceptor(listener, identity, service.new_number, self._on_accepted, self._on_refusal)
 
     def disconnect(self, link: int) -> None:
         if control := self._sockets.pop(link, None):
@@ -141,6 +141,9 @@ class Network:
 
     def _on_accepted(self, link: int, negotiated: Negotiated) -> None:
         self._service.locked(self._keep, negotiated, Accepted(link, negotiated.peer))
+
+    def _on_refusal(self, status: Status) -> None:
+        self._service.locked(self._service.count_refusal, status)
 
 
 async def _linger(control: socket.socket, unsent: bytes) -> None:

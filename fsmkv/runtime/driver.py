@@ -26,7 +26,7 @@ import attrs
 from fsmkv import native, transports
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import MAX_SECONDS
-from fsmkv.entities.messages import AnyMessage, Confirm, Fetch, Want
+from fsmkv.entities.messages import AnyMessage, Confirm, Fetch, TurnAway, Want
 from fsmkv.entities.records import Core, Settings
 from fsmkv.errors import Error
 from fsmkv.gpu.events import as_event
@@ -56,6 +56,12 @@ LARGE_JOB_BYTES = 1 << 20
 PATIENCE_SECONDS = 0.004  # for which news of readers may wait, unless a caller is waiting for an outcome
 LAST_DIAL_SECONDS = 0.5
 
+SAFE_SECRET_BYTES = 16
+_SHORT_SECRET = (
+    f"This engine has a secret that is shorter than {SAFE_SECRET_BYTES} bytes, and whoever has seen one "
+    "handshake can test guesses at it. Use a long random one, as from `openssl rand -hex 32`."
+)
+
 log = logging.getLogger("fsmkv.runtime")
 
 
@@ -66,7 +72,7 @@ class Options:
     settings: Settings
     address: str
     transports: tuple[transports.TransportFactory, ...]
-    secret: bytes = attrs.field(repr=False)
+    secrets: tuple[bytes, ...] = attrs.field(repr=False)
     trusts_all: bool
     checksum: bool
     trace: tuple[Path, int] | None
@@ -119,7 +125,7 @@ class Driver(Service):
         self._copy_engine = CopyEngine()
         on_failure.callback(self._copy_engine.close)
         # Where it listens says nothing of where its peers are, since it may dial them.
-        loopback_only = not (options.secret or options.trusts_all)
+        loopback_only = not (options.secrets or options.trusts_all)
         self._transports = transports.start(
             options.transports, self._copy_engine, loopback_only=loopback_only, checksum=options.checksum
         )
@@ -139,7 +145,9 @@ class Driver(Service):
             on_failure.callback(self._recorder.close, "the engine did not start")
             descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
             self._recorder.begin(self.core, hello.incarnation, self.address, self._now, time.time())
-        return Identity(hello, options.secret, self._transports, options.trusts_all)
+        if any(len(secret) < SAFE_SECRET_BYTES for secret in options.secrets):
+            log.warning(_SHORT_SECRET)
+        return Identity(hello, options.secrets, self._transports, options.trusts_all)
 
     # For callers.
 
@@ -164,6 +172,9 @@ class Driver(Service):
         if (has_enough := is_over()) or timeout == 0:
             self._poller.catch_up(0.0 if has_enough else POLL_SPIN_SECONDS)
         return MAX_SECONDS if timeout is None else timeout
+
+    def now(self) -> float:
+        return self._clock()
 
     def progress_of(self, job: int) -> int:
         return self._copy_engine.workers.moved(job) if self.phase < Phase.HALTED else 0
@@ -475,6 +486,8 @@ class Driver(Service):
                 self._board.flush(link)
 
     def _disconnect(self, disconnect: effects.Disconnect) -> None:
+        if isinstance(last_word := self._unflushed.get(disconnect.link), TurnAway):
+            self.count_refusal(last_word.status)
         self._flush()
         self._network.disconnect(disconnect.link)
         if disconnect.fault:

@@ -29,6 +29,7 @@ from fsmkv.transports.memory import allocate_on
 
 Caches = Cache | Sequence[Cache] | Mapping[str, Cache]
 Addresses = str | Iterable[str]
+Secret = str | bytes | Sequence[str | bytes] | Literal[False] | None
 
 _GROUP_NAME_DIGITS = 16
 
@@ -277,7 +278,9 @@ class Engine(Transfers):
     Blocks given to an operation are the engine's until its outcome, and no peer ever writes them.
 
     It listens on `listen`, and tells peers `advertise` if that is given. Without a `secret` it serves only
-    its own user, on loopback; `secret=False` trusts everyone. `lease` is how long a written offer waits for a
+    its own user, on loopback; `secret=False` trusts everyone, and of a list a peer needs any one.
+
+    `lease` is how long a written offer waits for a
     reader, and `timeout` is a pull's default. `record` is the path of a trace of at most `record_limit`
     bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct`, `mpi` or your own subclass of
     `fsmkv.transports.Transport`, and `max_links` bounds the number of peers. What crosses a network is
@@ -294,20 +297,20 @@ class Engine(Transfers):
         transport: str | type[transports.Transport] = "auto",
         lease: float = 30.0,
         timeout: float = 60.0,
-        secret: str | bytes | Literal[False] | None = None,
+        secret: Secret = None,
         record: str | os.PathLike[str] | None = None,
         record_limit: int = MAX_TRACE_BYTES,
         max_links: int = limits.MAX_LINKS,
         checksum: bool = True,
     ) -> None:
         factories, settings = transports.resolve(transport), arguments.settings(lease, timeout, max_links)
-        key, advertised = arguments.secret(secret), arguments.advertised(advertise)
+        secrets, advertised = arguments.secrets(secret), arguments.advertised(advertise)
         trace, checksum = checked_options(record, record_limit), arguments.flag("checksum", checksum)
         listener = negotiation.listen(
             listen, has_chosen_a_secret=secret is not None, advertises=bool(advertised)
         )
         address = arguments.own_address(listener, advertised)
-        options = Options(settings, address, factories, key, secret is False, checksum, trace)
+        options = Options(settings, address, factories, secrets, secret is False, checksum, trace)
         self._service = Driver(self, options, listener, self._clock)
 
     @property
@@ -365,7 +368,7 @@ class Engine(Transfers):
         return self._start(Completion(number, "unlink", call.key, ""), call)
 
     def stats(self) -> dict[str, Any]:
-        """Plain data: what is open, the live links, and counts, bytes and timings in all and by link."""
+        """Plain data: health, what is open, the links, and counts, bytes and timings in all and by link."""
         return self._service.look(self._service.statistics)
 
     def close(self, timeout: float | None = 0) -> None:

@@ -9,6 +9,7 @@ import hmac
 import secrets
 import socket
 import struct
+from collections.abc import Sequence
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -57,12 +58,14 @@ def verify(payload: Bytes, checksum: int) -> None:
 PROTOCOL_VERSION = 2
 MAGIC = b"fsmkv\0"
 MAX_GREETING_BYTES = 4096
+MAX_SECRETS = 8
 
 # A feature is used on a link only if both ends list it, and one that an engine does not know is ignored.
 UNCHECKED_PAYLOAD = "unchecked_payload"
 
 _VERSION = struct.Struct("<H")
 _NONCE_BYTES = 32
+_PROOF_BYTES = 32
 _WRONG_SECRET = "the two engines do not have the same secret"
 
 Greeting = TypeVar("Greeting")
@@ -137,24 +140,39 @@ class Line:
             raise RefusedError(Status.INCOMPATIBLE, f"its greeting is malformed: {problem!r:.200}") from None
 
 
-async def prove_as_dialer(line: Line, secret: bytes) -> None:
+async def prove_as_dialer(line: Line, *held: bytes) -> bytes:
+    """Prove each of these secrets. Returns the listener's name, which tells it from others at its address."""
     ours = await _open(line)
     _require_same_version(await _read_version(line))
     nonces = ours + await line.hear()
-    await line.say(_proof(secret, b"dialer", nonces))
-    if not hmac.compare_digest(await line.hear(), _proof(secret, b"listener", nonces)):
+    await line.say(b"".join(_proof(secret, b"dialer", nonces) for secret in held or (b"",)))
+    answer = await line.hear()
+    if _proved_by(answer[:_PROOF_BYTES], held, b"listener", nonces) is None:
         raise RefusedError(Status.DENIED, _WRONG_SECRET)
+    return answer[_PROOF_BYTES:]
 
 
-async def prove_as_listener(line: Line, secret: bytes) -> None:
+async def prove_as_listener(line: Line, *held: bytes, name: bytes = b"") -> None:
+    """Any one of these secrets admits the dialer, and is then proved in return."""
     version = await _read_version(line)
     ours = await _open(line)  # even to another version, which can then name both
     _require_same_version(version)
     nonces = await line.hear() + ours
-    if not hmac.compare_digest(await line.hear(), _proof(secret, b"dialer", nonces)):
+    shared = _proved_by(await line.hear(), held, b"dialer", nonces)
+    if shared is None:
         await line.say(b"")
         raise RefusedError(Status.DENIED, _WRONG_SECRET)
-    await line.say(_proof(secret, b"listener", nonces))
+    await line.say(_proof(shared, b"listener", nonces) + name)
+
+
+def _proved_by(proofs: bytes, held: Sequence[bytes], role: bytes, nonces: bytes) -> bytes | None:
+    """Only so many count, or one connection could try a hundred guesses."""
+    places = range(0, min(len(proofs), MAX_SECRETS * _PROOF_BYTES), _PROOF_BYTES)
+    for secret in held or (b"",):
+        expected = _proof(secret, role, nonces)
+        if any(hmac.compare_digest(proofs[at : at + _PROOF_BYTES], expected) for at in places):
+            return secret
+    return None
 
 
 async def _open(line: Line) -> bytes:

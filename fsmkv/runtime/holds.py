@@ -6,9 +6,11 @@ nanoseconds for each block, however many operations are open.
 
 import weakref
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import attrs
+import numpy as np
 from msgspec import Struct
 
 from fsmkv.entities.events import ReadyCalled
@@ -17,7 +19,7 @@ from fsmkv.handlers import extents
 from fsmkv.layout.extent import Extent
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.layout import MAX_AXIS
-from fsmkv.layout.numbers import BLOCK_ID_BYTES, block_at, block_ids, one_block, require_distinct
+from fsmkv.layout.numbers import BLOCK_ID, BLOCK_ID_BYTES, block_at, block_ids, one_block, require_distinct
 from fsmkv.native import BlockCounts
 
 Owner = tuple[str, str]  # an operation's kind and key
@@ -103,6 +105,15 @@ class Reservation:
         self.owner, self.reaches = owner, reaches
         self.holds: list[Hold] = []
         self.listed: dict[int, set[int]] | None = None  # each cache's blocks, once `ready()` has added any
+
+
+def count_blocks(reservations: Iterable[Reservation]) -> int:
+    """Those that are listed, whether or not they are declared yet. One that is shared counts once."""
+    listed: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    for reservation in reservations:
+        for reach in reservation.reaches:
+            listed[reach.memory.identity].append(reach.extent.blocks)
+    return sum(np.unique(np.frombuffer(b"".join(packed), BLOCK_ID)).size for packed in listed.values())
 
 
 class Reservations:

@@ -40,6 +40,10 @@ SECONDS_BETWEEN_WARNINGS = 1.0
 _HELLO = msgspec.msgpack.Decoder(Hello)
 _GREETING = msgspec.msgpack.Decoder(Hello | DataHello)
 _PORTS = struct.Struct("<HH")
+_SEVERAL_ENGINES = (
+    "more than one engine answers at that address, as behind a round-robin proxy or a load balancer, "
+    "but all of a link's connections must reach the same one: give each engine an address of its own"
+)
 
 log = logging.getLogger("fsmkv.runtime")
 
@@ -49,7 +53,7 @@ class Identity:
     """What this engine brings to every negotiation."""
 
     hello: Hello
-    secret: bytes = attrs.field(repr=False)
+    secrets: Sequence[bytes] = attrs.field(repr=False)
     transports: Sequence[Transport]
     trusts_all: bool = False  # or else, without a secret, only its own user
 
@@ -131,18 +135,20 @@ class TcpNegotiation:
 
 
 async def dial(identity: Identity, link: int, address: str) -> Negotiated:
-    line = await _open_line(identity, await resolve(address))
+    line, listener = await _open_line(identity, await resolve(address))
     with ExitStack() as on_failure:
         on_failure.enter_context(line.socket)
         await line.greet(identity.hello)
-        is_trusted = bool(identity.secret) or await handshake.vouch_as_dialer(line) or identity.trusts_all
+        is_trusted = bool(identity.secrets) or await handshake.vouch_as_dialer(line) or identity.trusts_all
         theirs = await line.greeting(_HELLO)
         endpoint = line.socket.family, line.socket.getpeername()
 
         async def join() -> socket.socket:
-            lane = await _open_line(identity, [endpoint])
+            lane, reached = await _open_line(identity, [endpoint])
             with ExitStack() as lane_on_failure:
                 lane_on_failure.enter_context(lane.socket)
+                if reached != listener:  # It is worth another dial, as the engine may just have restarted.
+                    raise ConnectionError(_SEVERAL_ENGINES)
                 await lane.greet(DataHello(theirs.ticket))
                 lane_on_failure.pop_all()
             return lane.socket
@@ -170,13 +176,13 @@ async def answer(
     return await negotiation.conclude(identity, theirs, address)
 
 
-async def _open_line(identity: Identity, endpoints: Sequence[Endpoint]) -> Line:
-    """A proved connection to the first endpoint that takes one."""
+async def _open_line(identity: Identity, endpoints: Sequence[Endpoint]) -> tuple[Line, bytes]:
+    """A proved connection to the first endpoint that takes one, and the name of the engine there."""
     with ExitStack() as on_failure:
         line = Line(on_failure.enter_context(await connect(endpoints)))
-        await prove_as_dialer(line, identity.secret)
+        listener = await prove_as_dialer(line, *identity.secrets)
         on_failure.pop_all()
-        return line
+        return line, listener
 
 
 def listen(address: str, *, has_chosen_a_secret: bool, advertises: bool) -> socket.socket:
@@ -212,11 +218,12 @@ class Acceptor:
         identity: Identity,
         new_number: Callable[[], int],
         on_link: Callable[[int, Negotiated], None],
+        on_refusal: Callable[[Status], None],
     ) -> None:
         self._listener = listener
         self._identity = identity
         self._new_number = new_number
-        self._on_link = on_link
+        self._on_link, self._on_refusal = on_link, on_refusal
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproved: dict[socket.socket, asyncio.Task[None]] = {}  # oldest first
@@ -258,9 +265,10 @@ class Acceptor:
     def _evict_oldest(self) -> None:
         if self._unproved:
             self._unproved.pop(next(iter(self._unproved))).cancel()
+            self._on_refusal(Status.LIMIT)
 
     async def _serve(self, connection: socket.socket) -> None:
-        origin = "a peer"
+        origin, identity = "a peer", self._identity
         with ExitStack() as on_failure:
             on_failure.enter_context(connection)
             on_failure.callback(self._unproved.pop, connection, None)
@@ -268,16 +276,17 @@ class Acceptor:
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     origin = addresses.join(*connection.getpeername()[:2])
                     line = Line(connection)
-                    await prove_as_listener(line, self._identity.secret)
+                    await prove_as_listener(line, *identity.secrets, name=identity.hello.incarnation.encode())
                     greeting = await line.greeting(_GREETING)
-                    if isinstance(greeting, Hello) and not self._identity.secret:
-                        await handshake.vouch_as_listener(line, trusts_all=self._identity.trusts_all)
+                    if isinstance(greeting, Hello) and not identity.secrets:
+                        await handshake.vouch_as_listener(line, trusts_all=identity.trusts_all)
                     del self._unproved[connection]
                     if isinstance(greeting, DataHello):
                         kept = self._join(line, greeting)
                     else:
                         kept = await self._negotiate(line, greeting)
             except RefusedError as refusal:
+                self._on_refusal(refusal.status)
                 self._warn(f"A connection from {origin} was refused: {refusal}")
             except OSError as problem:  # port probes and abandoned dials end this way
                 log.debug("A connection from %s ended before it was a link: %r", origin, problem)
@@ -294,6 +303,7 @@ class Acceptor:
 
     async def _negotiate(self, line: Line, theirs: Hello) -> bool:
         if len(self._tickets) >= MAX_NEGOTIATIONS:
+            self._on_refusal(Status.LIMIT)
             return False  # the peer dials again
         link, ticket = self._new_number(), secrets.token_bytes(16)
         joined = self._tickets[ticket] = asyncio.Queue(MAX_LANES)

@@ -10,15 +10,16 @@ import enum
 import itertools
 import operator
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, get_args
 
 from fsmkv import native
 from fsmkv.entities import events
 from fsmkv.entities.limits import MAX_OPEN_CACHES
-from fsmkv.entities.outcome import Offered, Outcome
+from fsmkv.entities.outcome import Kind, Offered, Outcome, Status
 from fsmkv.entities.records import Copy, Core, Offer, Pull, Settings
 from fsmkv.errors import Error
 from fsmkv.handlers import extents, pulls
@@ -41,6 +42,10 @@ class Phase(enum.IntEnum):
     CANCELLING = enum.auto()
     HALTED = enum.auto()  # The core takes no more events.
     FORKED = enum.auto()  # This is a child's copy of the engine.
+
+
+_HEALTH = {Phase.RUNNING: "running", Phase.HALTED: "closed"}
+_REFUSALS = Status.DENIED, Status.INCOMPATIBLE, Status.LIMIT
 
 
 class Fence(NamedTuple):
@@ -78,6 +83,7 @@ class Service(ABC):
         self.settings, self.completions = settings, completions
         self.phase = Phase.RUNNING
         self.new_number = itertools.count(2, 2).__next__
+        self._refusals: Counter[Status] = Counter()
 
     # For callers, on any thread.
 
@@ -192,8 +198,27 @@ class Service(ABC):
 
     def statistics(self) -> dict[str, Any]:
         links = [link for links in self.core.peers.values() for link in links]
-        transports = {link.address: link.peer.transport for link in links if link.peer}
-        return self.completions.summary() | {"links": len(self.core.peers), "transports": transports}
+        return {
+            "health": "failed" if self.fault else _HEALTH.get(self.phase, "closing"),
+            "fault": self.fault,
+            **self.completions.summary(),
+            "oldest": self._oldest(),
+            "links": len(self.core.peers),
+            "transports": {link.address: link.peer.transport for link in links if link.peer},
+            "refused": {status.name: self._refusals[status] for status in _REFUSALS},
+        }
+
+    def count_refusal(self, status: Status) -> None:
+        """Of a connection that a peer or a stranger has made."""
+        self._refusals[status] += 1
+
+    def _oldest(self) -> dict[str, float]:
+        """By kind, so that an offer which is kept on purpose hides no pull that is stuck."""
+        ages, now = dict.fromkeys(get_args(Kind), 0.0), self.now()
+        for completion in self.completions.oldest_of_each_kind():
+            if record := self.core.record_of(completion.number):
+                ages[completion.kind] = now - record.began_at
+        return ages
 
     def state_of(self, completion: Completion) -> str:
         record = self.core.record_of(completion.number)
@@ -286,6 +311,10 @@ class Service(ABC):
         return
 
     # What every driver provides.
+
+    @abstractmethod
+    def now(self) -> float:
+        """By the core's clock."""
 
     @abstractmethod
     def feed(self, event: events.Event) -> bool:

@@ -148,7 +148,7 @@ class Options:
     address: str
     settings: Settings
     transports: tuple[str, ...]
-    secret: bytes
+    secrets: tuple[bytes, ...]
     checksum: bool
 
 
@@ -291,7 +291,8 @@ class SeededProcess(Process):
         if self.dials.get(dial.link) is not dial:
             return
         common = [name for name in self.options.transports if name in server.options.transports]
-        if self.options.secret != server.options.secret:
+        ours, theirs = set(self.options.secrets), set(server.options.secrets)
+        if ours != theirs and not ours & theirs:
             self._refuse(dial, Status.DENIED, "the secrets differ")
         elif not common:
             self._refuse(dial, Status.INCOMPATIBLE, "the two engines have no transport in common")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
 from fsmkv.runtime.completions import Completions
-from fsmkv.runtime.engine import Engine
+from fsmkv.runtime.engine import Engine, Secret
 from fsmkv.runtime.operation import Operation
 from fsmkv.runtime.service import Answer, Fence, Phase, Service
 from fsmkv.testing.breach import BreachError
@@ -117,7 +117,7 @@ class Simulation:
         transport: str = "auto",
         lease: float = 30.0,
         timeout: float = 60.0,
-        secret: str | bytes | Literal[False] | None = None,
+        secret: Secret = None,
         max_links: int = limits.MAX_LINKS,
         checksum: bool = True,
     ) -> SimulatedEngine:
@@ -125,8 +125,8 @@ class Simulation:
         host, port = addresses.split("listen", listen, any_port=True)
         address = addresses.join(host, port) if port else self._free_address(host)
         settings = arguments.settings(lease, timeout, max_links)
-        names, key = _transport_names(transport), arguments.secret(secret)
-        return self._start(Options(address, settings, names, key, arguments.flag("checksum", checksum)))
+        names, secrets = _transport_names(transport), arguments.secrets(secret)
+        return self._start(Options(address, settings, names, secrets, arguments.flag("checksum", checksum)))
 
     def event(self) -> SimulatedEvent:
         """Stands for a GPU event, for any engine's `after`."""
@@ -254,6 +254,9 @@ class _SimulatedService(Service):
     def fault(self) -> str | None:  # type: ignore[override]
         return self._process.fault
 
+    def now(self) -> float:
+        return self._process.clock
+
     def feed(self, event: events.Event) -> bool:
         is_alive = self._process.is_alive
         self._process.submit(event)
@@ -305,6 +308,7 @@ class _SimulatedService(Service):
             if self.feed(events.ShutdownCalled()):
                 self._block(None, lambda: process.has_stopped)
             process.exit()
+            self.phase = Phase.HALTED
 
     def _block(self, timeout: float | None, until: Callable[[], object]) -> None:
         scheduler = self._process.scheduler

@@ -17,7 +17,7 @@ from fsmkv.runtime.handshake import DataHello, Hello, RefusedError
 
 GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), DataHello(b"ticket"))
 # With no transport of its own, every negotiation ends in a refusal before it needs a socket.
-IDENTITY = negotiation.Identity(Hello("ff00", "127.0.0.1:8", 30.0, ()), b"secret", transports=())
+IDENTITY = negotiation.Identity(Hello("ff00", "127.0.0.1:8", 30.0, ()), [b"secret"], transports=())
 DECODER = msgspec.msgpack.Decoder(Hello | DataHello)
 
 
@@ -47,7 +47,7 @@ async def _guess_the_secret(choices):
     preamble = handshake.MAGIC + struct.pack("<H", handshake.PROTOCOL_VERSION) + _packet(bytes(32))
     prove = choices.pick((handshake.prove_as_listener, handshake.prove_as_dialer))
     script = spoil_bytes(choices, preamble + _packet(bytes(32))) + choices.blob()
-    await prove(ScriptedLine(script), IDENTITY.secret)
+    await prove(ScriptedLine(script), *IDENTITY.secrets)
     raise AssertionError("the secret was proved without it")
 
 

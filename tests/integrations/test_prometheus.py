@@ -38,6 +38,16 @@ def transfer(prefill, decode, key="key"):
     return pulled
 
 
+def test_a_closed_engine_is_not_taken_for_an_idle_one(make_engine):
+    engine = make_engine()
+    idle = scrape(engine)
+    engine.close()
+    assert dict(scrape(engine).items() - idle.items()) == {
+        ("fsmkv_health", "running"): 0,
+        ("fsmkv_health", "closed"): 1,
+    }
+
+
 def test_the_metrics_say_what_the_engine_did(prefill, decode, transport):
     pulled = transfer(prefill, decode)
     cache = decode.allocate(LAYOUT, 2)
@@ -48,7 +58,9 @@ def test_the_metrics_say_what_the_engine_did(prefill, decode, transport):
         ("fsmkv_operations_total", "OK", "pull"): 1,
         ("fsmkv_operations_total", "CANCELLED", "expect"): 1,
         ("fsmkv_transferred_bytes_total", "received"): 3 * LAYOUT.block_bytes,
+        ("fsmkv_health", "running"): 1,
         ("fsmkv_open_operations",): 1,
+        ("fsmkv_held_blocks",): 1,
         ("fsmkv_uncollected_outcomes",): 1,
         ("fsmkv_linked_peers", transport): 1,
     }

@@ -1,6 +1,7 @@
 """A TCP proxy on loopback that stalls, loses and cuts what passes between two engines."""
 
 import contextlib
+import itertools
 import socket
 import threading
 
@@ -14,9 +15,10 @@ _CHUNK_BYTES = 64 << 10
 class Proxy:
     """The first connection is a link's control connection, as is the first after a cut. Data ones follow."""
 
-    def __init__(self, destination):
-        host, port = destination.rsplit(":", 1)
-        self._destination = host, int(port)
+    def __init__(self, *destinations):
+        """Connections go to each destination in turn."""
+        places = [each.rsplit(":", 1) for each in destinations]
+        self._destinations = itertools.cycle([(host, int(port)) for host, port in places])
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.control_traffic, self.data_traffic = bytearray(), bytearray()
@@ -80,7 +82,7 @@ class Proxy:
             while True:
                 near = self._listener.accept()[0]
                 try:
-                    far = socket.create_connection(self._destination)
+                    far = socket.create_connection(next(self._destinations))
                 except ConnectionRefusedError:
                     near.close()
                     continue

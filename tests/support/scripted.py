@@ -80,7 +80,7 @@ class Wire:
         nonces = ours[-_NONCE_BYTES:] + self.read(len(ours))[-_NONCE_BYTES:]
         self.write(framed(hmac.digest(secret, MAGIC + b"dialer" + nonces, "sha256")))
         proof = self.read_frame()
-        assert proof in (b"", hmac.digest(secret, MAGIC + b"listener" + nonces, "sha256"))
+        assert proof[:32] in (b"", hmac.digest(secret, MAGIC + b"listener" + nonces, "sha256"))
         return bool(proof)
 
     def show_user(self):
