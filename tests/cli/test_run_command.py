@@ -60,6 +60,27 @@ def test_equal_hash_ids_are_hits_while_the_pool_holds_them(tmp_path):
     assert result_of(trace, *TINY, "--pool-tokens=1280")["hit_tokens"] == 1100 + 512
 
 
+@pytest.mark.slow
+def test_a_recorded_run_is_a_workload_with_the_same_lengths_and_hits(tmp_path):
+    recorded = result_of(*TINY, "--requests=60", "--decode=tp=2", "--record", tmp_path)
+    again = result_of(tmp_path, *TINY, "--record", tmp_path, "--speed=10")
+    counts = "requests", "prompt_tokens", "hit_tokens"
+    assert [again[name] for name in counts] == [recorded[name] for name in counts]
+    assert recorded["hit_tokens"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "hit"), [(["--model=tiny"], 64), (["--model=gpt2", "--decode=cp=2"], 96)]
+)
+def test_hashes_finer_than_a_block_give_hits_of_whole_blocks(tmp_path, options, hit):
+    rows = [
+        {"chat_id": n, "timestamp": n, "input_length": 140, "hash_ids": [*range(7), n, n]} for n in (8, 9)
+    ]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert result_of(path, *options)["hit_tokens"] == hit
+
+
 def test_a_spreadsheets_table_is_served_as_far_as_asked(tmp_path):
     rows = "".join(f"25.03.2024 10:{minute:02}:00;{minute + 1};7\r\n" for minute in range(60))
     table = tmp_path / "saved.txt"
@@ -95,7 +116,7 @@ def test_a_terminal_shows_the_result_and_a_files_name_as_plain_text(tmp_path):
 def test_a_wrong_byte_gives_exit_status_1(tmp_path):
     environment = with_startup_code(
         tmp_path,
-        "from fsmkv.cli.run.blocks import Contents\n"
+        "from fsmkv.workload.contents import Contents\n"
         "write = Contents.write\n"
         "Contents.write = lambda self, prompt, blocks, layers, tokens: (\n"
         "    write(self, prompt, blocks, layers, tokens[:-1] if prompt.tokens == 99 else tokens))\n",

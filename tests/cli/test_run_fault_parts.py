@@ -17,7 +17,7 @@ from fsmkv.cli.run.models import Parallelism
 from fsmkv.cli.run.plan import Options, Role
 from fsmkv.cli.run.rank import FaultAgent, OpenOperations, SurplusOutcomeError, _sockets
 from fsmkv.cli.run.router import Served
-from fsmkv.cli.workload import Request
+from fsmkv.workload.requests import Request
 from support.runs import PIPES, wait_until
 
 LAYOUT = fsmkv.Layout(1, 1, 4, "float16", 4)

@@ -23,7 +23,8 @@ PLANTER = """
 import mmap, os, threading, time
 import fsmkv
 from fsmkv.cli.run import faults, plan
-from fsmkv.cli.run.blocks import BlockPool, Contents
+from fsmkv.cli.run.blocks import BlockPool
+from fsmkv.workload.contents import Contents
 
 faults.SETTLE_SECONDS = 1
 kept = []

@@ -7,8 +7,8 @@ import pytest
 
 from fsmkv.cli.run.models import PRESETS, Parallelism
 from fsmkv.cli.run.plan import Options, PlanError, Role, make_plan
-from fsmkv.cli.workload import Request
 from fsmkv.transports.room import Room
+from fsmkv.workload.requests import Request
 
 MIB, GIB = 1 << 20, 1 << 30
 

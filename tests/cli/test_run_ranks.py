@@ -89,7 +89,7 @@ def test_one_ranks_wrong_byte_fails_the_request_and_is_placed_in_the_whole_model
     environment = runs.with_startup_code(
         tmp_path,
         "import sys\n"
-        "from fsmkv.cli.run.blocks import Contents\n"
+        "from fsmkv.workload.contents import Contents\n"
         "write = Contents.write\n"
         "if 'prefill-1' in sys.orig_argv:\n"
         "    Contents.write = lambda self, prompt, blocks, layers, tokens: (\n"

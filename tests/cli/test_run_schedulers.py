@@ -11,7 +11,7 @@ from fsmkv.cli.run.blocks import Caches
 from fsmkv.cli.run.messages import Serve
 from fsmkv.cli.run.plan import Options, Place, Plan, Role
 from fsmkv.cli.run.rank import Decode, Prefill
-from fsmkv.cli.workload import Request
+from fsmkv.workload.requests import Request
 
 POOL_BLOCKS = 32
 SHARED = Request(0, 600, (1, 2))

@@ -6,7 +6,7 @@ from fsmkv.cli.run.messages import Received, Sent
 from fsmkv.cli.run.plan import Options, Plan
 from fsmkv.cli.run.report import Totals, covered_seconds
 from fsmkv.cli.run.router import Served
-from fsmkv.cli.workload import Request
+from fsmkv.workload.requests import Request
 
 REQUEST = Request(0, 10)
 

@@ -17,10 +17,10 @@ from fsmkv.cli.run.messages import Summary
 from fsmkv.cli.run.models import ONE_RANK, PRESETS, Parallelism
 from fsmkv.cli.run.plan import MAX_FAULTS, MAX_IN_FLIGHT, Options, PlanError, Role
 from fsmkv.cli.run.report import show_summary
-from fsmkv.cli.workload import MAX_REQUESTS
 from fsmkv.gpu import cuda
 from fsmkv.runtime import addresses
 from fsmkv.runtime.arguments import device
+from fsmkv.workload.requests import MAX_REQUESTS
 
 MAX_LAYER_SECONDS = 10
 MAX_OPTION_TOKENS = 10**9
@@ -54,7 +54,7 @@ def run(
         Path | None,
         typer.Argument(
             metavar="WORKLOAD",
-            help="A request trace: Mooncake's JSON lines or Azure's CSV. Without it, one is generated.",
+            help="Requests as CSV or JSON lines, or recorded traces. Without it, they are generated.",
         ),
     ] = None,
     requests: Annotated[

@@ -53,12 +53,12 @@ from fsmkv.cli.run.router import (
     start_one,
     stop_all,
 )
-from fsmkv.cli.workload import Request
 from fsmkv.entities.limits import LAST_WORDS_SECONDS, MAX_REMEMBERED_KEYS, MEMORY_OF_A_FAILURE_SECONDS
 from fsmkv.runtime import addresses
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import closed
 from fsmkv.trace.record import MAX_TRACE_BYTES, MIN_TRACE_BYTES, older_files
+from fsmkv.workload.requests import Request
 
 WARM_UP_SHARE = 0.05
 LAST_CALM_SHARE = 0.1

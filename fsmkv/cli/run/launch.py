@@ -48,13 +48,14 @@ from fsmkv.cli.run.plan import Options, Place, Plan, PlanError, Role, make_plan,
 from fsmkv.cli.run.rank import run_rank
 from fsmkv.cli.run.report import Totals, show_note, show_plan, show_progress
 from fsmkv.cli.run.router import Rank, RankLostError, RankProcess, Router, make_ready, start_here, stop_all
-from fsmkv.cli.workload import MAX_REQUESTS, Request, WorkloadError, generate_workload, read_workload
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
 from fsmkv.runtime import addresses, handshake, negotiation
 from fsmkv.runtime.handshake import Line, RefusedError, prove_as_dialer, prove_as_listener
 from fsmkv.transports import mpi, room
+from fsmkv.workload.files import read_workload
+from fsmkv.workload.requests import MAX_REQUESTS, Request, WorkloadError, generate_workload
 
 GENERATED_REQUESTS = 200
 
@@ -89,21 +90,24 @@ class Invocation:
 
         The traces of these `roles` are to be in this host's folder. Raises `PlanError`.
         """
-        source, requests = self._read_workload()
+        notes: list[str] = []
+        source, requests = self._read_workload(notes)
         plan = make_plan(self.options, here, requests, room.free_memory())
         earlier = self.record and prepare_trace_folder(self.record, roles)
-        show_plan(plan, source, len(requests), self.record, earlier)
+        show_plan(plan, source, len(requests), notes, self.record, earlier)
         return plan, requests
 
-    def _read_workload(self) -> tuple[str, Sequence[Request]]:
+    def _read_workload(self, notes: list[str]) -> tuple[str, Sequence[Request]]:
         if self.workload is None:
             seed, enough = self.options.seed, min(self.options.fewest_requests, MAX_REQUESTS)
             count = self.requests or max(GENERATED_REQUESTS, enough)
             return f"from seed {seed}", generate_workload(count, seed)
         try:
-            return f"from {self.workload}", read_workload(self.workload, self.requests)
+            is_paced = self.options.speed is not None
+            requests = read_workload(self.workload, self.requests, needs_times=is_paced, note=notes.append)
         except WorkloadError as error:
             raise PlanError(f"{self.workload}: {error}") from None
+        return f"from {self.workload}", requests
 
 
 def on_one_host(invocation: Invocation) -> Summary:

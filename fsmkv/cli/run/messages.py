@@ -15,8 +15,8 @@ import msgspec
 from fsmkv.cli import children
 from fsmkv.cli.run.models import Parallelism
 from fsmkv.cli.run.plan import Place, Plan, Role
-from fsmkv.cli.workload import Request
 from fsmkv.trace.record import MAX_TRACE_BYTES
+from fsmkv.workload.requests import Request
 
 MAX_MESSAGE_BYTES = 16 << 20
 

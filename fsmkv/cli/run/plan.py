@@ -14,9 +14,9 @@ import msgspec
 import fsmkv
 from fsmkv.cli import output
 from fsmkv.cli.run.models import MAX_RANKS_A_SIDE, ONE_RANK, PRESETS, Model, Parallelism
-from fsmkv.cli.workload import Request
 from fsmkv.trace.record import MAX_TRACE_BYTES, PRIVATE, is_recorded, newest_name, older_files
 from fsmkv.transports.room import Room
+from fsmkv.workload.requests import Request
 
 MAX_IN_FLIGHT = 128
 """Few enough that a rank's unread reports fit its socket, so it and the router never block on each other."""

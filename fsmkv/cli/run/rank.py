@@ -22,7 +22,7 @@ import numpy as np
 
 import fsmkv
 from fsmkv.cli import children
-from fsmkv.cli.run.blocks import Allocation, BlockPool, Caches, Prompt
+from fsmkv.cli.run.blocks import Allocation, BlockPool, Caches
 from fsmkv.cli.run.messages import (
     Addresses,
     Assignment,
@@ -47,6 +47,7 @@ from fsmkv.cli.run.messages import (
 from fsmkv.cli.run.plan import Options, Place, Plan, Role, trace_path
 from fsmkv.gpu import cuda
 from fsmkv.runtime.arguments import device
+from fsmkv.workload.contents import Prompt
 
 Mover = fsmkv.Engine | fsmkv.Transceiver
 """What a scheduler makes its transfer calls on."""

@@ -20,8 +20,8 @@ from fsmkv.cli import output
 from fsmkv.cli.run.messages import Percentiles, SoakCheck, SoakReport, Summary
 from fsmkv.cli.run.plan import Options, Plan, Role
 from fsmkv.cli.run.router import Served
-from fsmkv.cli.workload import Request
 from fsmkv.handlers.reasons import printable
+from fsmkv.workload.requests import Request
 
 MAX_LISTED_FAILURES = 10
 LOG_INTERVAL_SECONDS = 5.0
@@ -111,7 +111,12 @@ def show_note(message: str) -> None:
 
 
 def show_plan(
-    plan: Plan, source: str, requests: int, record: Path | None, earlier_traces: Path | None
+    plan: Plan,
+    source: str,
+    requests: int,
+    notes: Sequence[str],
+    record: Path | None,
+    earlier_traces: Path | None,
 ) -> None:
     options = plan.options
     pace = "as fast as they are served" if options.speed is None else f"at {options.speed:g}x their own pace"
@@ -120,7 +125,7 @@ def show_plan(
         pools += f" on {options.device}"
     state = f" and {output.size(options.preset.state_bytes)} of state a request" if plan.slots else ""
     rows = {
-        "Workload": f"{output.count(requests, 'request')} {source}, {pace}",
+        "Workload": ". ".join([f"{output.count(requests, 'request')} {source}, {pace}", *notes]),
         "Model": f"{options.model}, {output.size(options.preset.token_bytes)} a token{state}",
         "Ranks": "; ".join(_side(options, role) for role in Role),
         "Pools": f"{pools}, up to {output.count(options.in_flight, 'request')} in flight",

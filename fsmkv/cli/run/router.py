@@ -33,7 +33,7 @@ from fsmkv.cli.run.messages import (
     set_timeout,
 )
 from fsmkv.cli.run.plan import Place, Plan, PlanError, Role
-from fsmkv.cli.workload import Request
+from fsmkv.workload.requests import Request
 
 EXIT_GRACE_SECONDS = 3.0
 EXIT_GRACE_SECONDS_A_RANK = 0.25

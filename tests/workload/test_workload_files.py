@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsmkv.cli import workload
-from fsmkv.cli.workload import MAX_LINE_CHARACTERS, Request, WorkloadError, read_workload
+from fsmkv.workload import files
+from fsmkv.workload.files import MAX_LINE_CHARACTERS, read_workload
+from fsmkv.workload.requests import Request, WorkloadError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 TABLE = HEADER + (
@@ -180,14 +181,14 @@ def test_reading_stops_at_the_limit(read, text, expected):
 
 @either_format
 def test_too_many_requests_are_refused(read, text, expected, monkeypatch):
-    monkeypatch.setattr(workload, "MAX_REQUESTS", len(expected) - 1)
+    monkeypatch.setattr(files, "MAX_REQUESTS", len(expected) - 1)
     with pytest.raises(WorkloadError, match="take fewer with --requests"):
         read(text)
 
 
 UNUSABLE = [
     ("", "the file is empty"),
-    ("\nDear diary\n", "line 2: expected a header with TIMESTAMP and ContextTokens"),
+    ("\nDear diary\n", "line 2: expected a header or a JSON object with ContextTokens, Request tokens,"),
     (gzip.compress(TABLE.encode()), "compressed with gzip"),
     (b"\x7fELF\x02\x01\x01\0\0\0", "line 1: it holds NUL bytes"),
     (HEADER + "9" * (MAX_LINE_CHARACTERS + 1), "line 2: it is longer than"),

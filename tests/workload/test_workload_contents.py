@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fsmkv
-from fsmkv.cli.run.blocks import Contents, Prompt
-from fsmkv.cli.workload import Request
+from fsmkv.workload.contents import Contents, Prompt
+from fsmkv.workload.requests import Request
 
 LAYERS = range(3)
 BLOCKS = [9, 2, 40, 7]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from fsmkv.cli.workload import SEGMENT_TOKENS, generate_workload
+from fsmkv.workload.requests import HASH_TOKENS, generate_workload
 
 
 def test_the_seed_decides_the_workload():
@@ -16,7 +16,7 @@ def test_requests_arrive_in_order_with_an_id_for_each_segment():
     arrivals = [request.arrival for request in requests]
     assert len(requests) == 200
     assert arrivals == sorted(arrivals)
-    assert all(len(it.hash_ids) == math.ceil(it.tokens / SEGMENT_TOKENS) > 0 for it in requests)
+    assert all(len(it.hash_ids) == math.ceil(it.tokens / HASH_TOKENS) > 0 for it in requests)
 
 
 def test_some_prompts_share_a_prefix_and_some_repeat_in_full():
