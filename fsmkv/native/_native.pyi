@@ -150,6 +150,8 @@ class OutcomeQueue:
         """As `put`, in the place of `earlier`. If that is not in the queue, this counts as collected."""
     def poll(self, timeout: float, at_least: int, at_most: int, /) -> list[Any]:
         """It waits no more once the queue is closed. If a signal's handler raises, it collects nothing."""
+    def peek(self) -> list[Any]:
+        """What `poll` would give, without collecting it."""
     def wait(self, cell: OutcomeCell, timeout: float, /) -> Any:
         """Collects the cell's outcome, which `poll` does not get meanwhile; or returns None."""
     def claim(self, cell: OutcomeCell, wake: Callable[[], object], /) -> None:

@@ -121,6 +121,14 @@ static PyObject *queue_poll(PyObject *self, PyObject *arguments) {
     return outcomes;
 }
 
+static PyObject *queue_peek(PyObject *self, PyObject *Py_UNUSED(ignored)) {
+    List *cells = &((Queue *)self)->cells;
+    PyObject *outcomes = PyList_New(0);
+    for (List *node = cells->next; outcomes && node != cells; node = node->next)
+        if (PyList_Append(outcomes, cell_at(node)->outcome)) Py_CLEAR(outcomes);
+    return outcomes;
+}
+
 static PyObject *queue_wait(PyObject *self, PyObject *arguments) {
     Cell *cell;
     double timeout;
@@ -202,6 +210,7 @@ static PyMethodDef queue_methods[] = {
     {"put", queue_put, METH_VARARGS, NULL},
     {"replace", queue_replace, METH_VARARGS, NULL},
     {"poll", queue_poll, METH_VARARGS, NULL},
+    {"peek", queue_peek, METH_NOARGS, NULL},
     {"wait", queue_wait, METH_VARARGS, NULL},
     {"claim", queue_claim, METH_VARARGS, NULL},
     {"unclaim", queue_unclaim, METH_VARARGS, NULL},

@@ -7,6 +7,12 @@ class BreachError(AssertionError):
     __module__ = "fsmkv.testing"
 
 
+class MisuseError(AssertionError):
+    """The code under test broke a rule that an engine's callers must keep."""
+
+    __module__ = "fsmkv.testing"
+
+
 def require(condition: object, breach: str) -> None:
     __tracebackhide__ = True
     if not condition:

@@ -5,9 +5,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from fsmkv.entities.effects import Report
 from fsmkv.entities.events import Event
 from fsmkv.entities.messages import Forget, TurnAway
-from fsmkv.entities.outcome import Status
+from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.entities.records import Core, Offer, Pull, Settings
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout.extent import Extent
@@ -37,7 +38,7 @@ class History:
 
     def __init__(self) -> None:
         self.traces: list[tuple[Header, list[Entry]]] = []
-        self._checker = Checker()
+        self._order: list[int] = []  # for each step, the place of its trace
 
     def add(
         self, incarnation: str, address: str, settings: Settings, time: float, wall_time: float
@@ -52,21 +53,30 @@ class History:
             wall_time=wall_time,
         )
         entries: list[Entry] = []
+        place = len(self.traces)
         self.traces.append((header, entries))
-        check = self._checker.add_engine(header)
 
         def record(event: Event, ctx: EngineContext) -> None:
             entries.append(Entry(len(entries), ctx.now, event, ctx.steps, ctx.effects))
-            check.see(entries[-1])
+            self._order.append(place)
 
         return record
 
     def check(self) -> None:
-        if breaches := self._checker.finish():
+        """The run may go on afterwards, so each check begins afresh."""
+        checker = Checker()
+        unseen = [(checker.add_engine(header), iter(entries)) for header, entries in self.traces]
+        for check, rest in map(unseen.__getitem__, self._order):
+            check.see(next(rest))
+        if breaches := checker.finish():
             raise BreachError("\n".join(map(str, breaches[:_BREACHES_SHOWN])))
         for header, entries in self.traces:
             _require_steps_along_rows(header, entries)
             _require_no_false_accusation(header, entries)
+
+    def outcomes(self) -> list[Outcome]:
+        effects = (effect for _, entries in self.traces for entry in entries for effect in entry.effects)
+        return [effect.outcome for effect in effects if isinstance(effect, Report)]
 
     def rows(self) -> set[Row]:
         return rows_taken(step for _, entries in self.traces for entry in entries for step in entry.steps)

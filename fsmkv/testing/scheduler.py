@@ -30,6 +30,7 @@ from fsmkv.layout.plan import CopyPlan, segments
 from fsmkv.runtime.addresses import HEAD_START_SECONDS
 from fsmkv.runtime.completions import Completions
 from fsmkv.testing.invariants import History
+from fsmkv.testing.watch import Watch
 from fsmkv.testing.world import CONNECTION_BROKE, End, Job, Process, is_beat, is_tick
 from fsmkv.transports.memory import Memory
 
@@ -85,9 +86,11 @@ class Scheduler:
     """What the processes of one simulation share: virtual time, the seed's draws, and their addresses."""
 
     def __init__(self, seed: int) -> None:
+        self.seed = seed
         self.now = 0.0
         self.random = random.Random(seed)
         self.history = History()
+        self.misuses: list[str] = []  # by the engines' callers
         self.listeners: dict[str, SeededProcess] = {}  # by address
         self._due: list[tuple[float, int, SeededProcess | None, Action]] = []
         self._next_place = itertools.count().__next__
@@ -169,7 +172,8 @@ class SeededProcess(Process):
         self.options = options
         self.fault: str | None = None  # that ended it
         self.postponed: list[Action] = []
-        self.watchers: dict[int, Action] = {}  # by operation, called at each sign that it may have ended
+        self.on_end: dict[int, Action] = {}  # by operation, called at each sign that it may have ended
+        self.watch = Watch(self.address, self.memories, scheduler.misuses.append)
         self.movers: dict[int, _Mover] = {}  # by job
         self.copies_to_fail = self.pieces_to_corrupt = 0
         self._state = _RunState.RUNNING
@@ -264,8 +268,9 @@ class SeededProcess(Process):
             self.tick()
 
     def on_report(self, operation: int, outcome: Outcome) -> None:
-        if watcher := self.watchers.get(operation):
-            watcher()
+        self.watch.look(operation)
+        if action := self.on_end.get(operation):
+            action()
 
     on_group_outcome = on_report
 
@@ -419,8 +424,9 @@ class SeededProcess(Process):
             del self.scheduler.listeners[self.address]
             super().exit()
             self.completions.close(fault)
-            for watcher in reversed([*self.watchers.values()]):
-                watcher()
+            self.watch.look()
+            for action in reversed([*self.on_end.values()]):
+                action()
 
     def _inject(self, fault: Fault) -> None:
         if not getattr(self.scheduler.faults, fault):
@@ -491,8 +497,9 @@ class _Mover:
         if self._process.copies_to_fail and not self._failure:
             self._process.copies_to_fail -= 1
             self._failure, count = "a simulated fault", count // 2
-        for _ in range(count):
-            self._targets.popleft()[...] = self._sources.popleft()
+        with self._process.watch.engine_writing(self._job.operation, self._job.targets):
+            for _ in range(count):
+                self._targets.popleft()[...] = self._sources.popleft()
         if self._failure or not self._targets:
             self._end(is_complete=not (self._targets or self._has_bad_bytes))
         elif self._sources:

@@ -18,23 +18,26 @@ from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
-from fsmkv.runtime.completions import Completions
+from fsmkv.runtime.completions import Completion, Completions
 from fsmkv.runtime.engine import Engine, Secret
 from fsmkv.runtime.operation import Operation
 from fsmkv.runtime.service import Answer, Fence, Phase, Service
-from fsmkv.testing.breach import BreachError
+from fsmkv.testing.breach import BreachError, MisuseError
 from fsmkv.testing.scheduler import CRASHED, USUAL_SECONDS, Faults, Options, Scheduler, SeededProcess
+from fsmkv.testing.watch import why_open
 from fsmkv.transports.memory import Memory, Order, lay_out
 
 _LAST_SEED = (1 << 63) - 1
 _FIRST_PORT = 7000
+_MOST_NAMED = 10
 _LONGEST_WAIT_SECONDS = 3600.0  # for a wait with no timeout, which would otherwise hang the test
 
 
 class SimulatedEngine(Engine):
     """Made by `Simulation.engine`. Its `poll`, `wait` and `close` let virtual time pass.
 
-    Its caches are real memory, and blocks are the engine's until the outcome, as with any `Engine`.
+    Its caches are real memory, and blocks are the engine's until the outcome, as with any `Engine`. If the
+    caller writes to one meanwhile, `MisuseError` is raised by the time of that outcome.
     """
 
     def __init__(self, process: SeededProcess) -> None:
@@ -48,14 +51,14 @@ class SimulatedEngine(Engine):
 
     def _when_ended(self, operation: Operation, action: Callable[[], object]) -> None:
         """Act at the very moment of the outcome, as the quickest caller would."""
-        number, watchers = operation._completion.number, self._process.watchers
+        number, actions = operation._completion.number, self._process.on_end
 
         def act_if_ended() -> None:
             if operation.outcome or not self._process.is_alive:
-                del watchers[number]
+                del actions[number]
                 action()
 
-        watchers[number] = act_if_ended
+        actions[number] = act_if_ended
         act_if_ended()
 
 
@@ -135,6 +138,7 @@ class Simulation:
     def run(self, seconds: float) -> None:
         """Let virtual time pass."""
         self._scheduler.run(arguments.seconds("seconds", seconds))
+        _require_no_misuse(self._scheduler)
 
     def crash(self, engine: SimulatedEngine) -> None:
         """Kill the engine's process. Its peers see their connections close."""
@@ -191,8 +195,16 @@ class Simulation:
         for process in self._processes:
             process.heal()
 
-    def check(self) -> None:
-        """Judge the finished run by the invariants, as leaving a `with` block does. Raises `BreachError`."""
+    def check(self, *, settled: bool = False) -> None:
+        """Judge the run so far, as leaving a `with` block does. Raises `MisuseError` or `BreachError`.
+
+        With `settled`, no engine but a crashed one may have an open operation or an uncollected outcome.
+        """
+        for process in self._processes:
+            process.watch.look()
+        _require_no_misuse(self._scheduler)
+        if settled:
+            self._require_settled()
         self._scheduler.history.check()
 
     def write_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
@@ -208,9 +220,28 @@ class Simulation:
         elif failure is None:
             try:
                 self.check()
-            except BreachError as breach:
-                self._explain(breach)
+            except (BreachError, MisuseError) as finding:
+                self._explain(finding)
                 raise
+
+    def _require_settled(self) -> None:
+        __tracebackhide__ = True
+        if left := self._unsettled():
+            more = f"; and {len(left) - _MOST_NAMED:,} more" if len(left) > _MOST_NAMED else ""
+            listed = "; ".join(left[:_MOST_NAMED])
+            raise MisuseError(f"The caller has not settled: {listed}{more}. The seed was {self.seed}.")
+
+    def _unsettled(self) -> list[str]:
+        left = []
+        for process in (each for each in self._processes if not each.fault):
+            outcomes = [outcome for queue in process.completions.queues.values() for outcome in queue.peek()]
+            uncollected = [
+                f"nobody has collected the outcome of the {it.kind} of key {it.key!r}" for it in outcomes
+            ]
+            left += [
+                f"at {process.address}, {each}" for each in (*map(why_open, process.watch.open), *uncollected)
+            ]
+        return left
 
     def _explain(self, failure: Exception) -> None:
         """Write the traces to a new temporary folder, and add a note of it and the seed to the failure."""
@@ -262,6 +293,19 @@ class _SimulatedService(Service):
         self._process.submit(event)
         return is_alive
 
+    def start(self, completion: Completion, call: events.Event, fence: Fence) -> None:
+        super().start(completion, call, fence)
+        self._watch(completion, fence)
+
+    def declare(self, completion: Completion, call: events.ReadyCalled, fence: Fence) -> None:
+        super().declare(completion, call, fence)
+        self._watch(completion, fence)
+
+    def _watch(self, completion: Completion, fence: Fence) -> None:
+        on_passed = self._process.watch.declare(completion, has_event=bool(fence.number))
+        if fence.number:
+            fence.event._when_passed(on_passed)
+
     def locked(self, action: Callable[..., Answer], *arguments: object) -> Answer:
         """As in a live engine, the board's answer to a cancel is heard before the call returns."""
         process, had_news = self._process, bool(self._process.board.inbox)
@@ -296,6 +340,7 @@ class _SimulatedService(Service):
 
     def time_to_wait(self, timeout: float | None, is_over: Callable[[], object]) -> float:
         self._block(timeout, is_over)
+        _require_no_misuse(self._process.scheduler)
         return 0
 
     def close(self, timeout: float | None) -> None:
@@ -318,6 +363,13 @@ class _SimulatedService(Service):
         limit = _LONGEST_WAIT_SECONDS if timeout is None or timeout >= limits.MAX_SECONDS else timeout
         if not scheduler.run(limit, lambda: until() or not self._process.is_alive) and limit != timeout:
             raise Error(f"this wait has no timeout, and has lasted {limit:.0f} simulated seconds")
+
+
+def _require_no_misuse(scheduler: Scheduler) -> None:
+    """It is raised only on the way back to the caller, so that the simulation stays whole."""
+    __tracebackhide__ = True
+    if scheduler.misuses:
+        raise MisuseError(f"{scheduler.misuses[0]} The seed was {scheduler.seed}.")
 
 
 def _transport_names(option: object) -> tuple[str, ...]:

@@ -101,10 +101,11 @@ def _hash_ids(uses: Sequence[_Use], size: int) -> list[tuple[int, ...]]:
         parents.append(parent)
         if parent != number:
             shared[number], needed[parent] = count, max(needed[parent], count)
-        while longest and uses[longest[-1]].tokens <= use.tokens:
-            longest.pop()
-        longest.append(number)
-        latest_of_length[use.tokens] = number
+        if use.patience is None:  # else decode may never have had it
+            while longest and uses[longest[-1]].tokens <= use.tokens:
+                longest.pop()
+            longest.append(number)
+            latest_of_length[use.tokens] = number
     ids: list[tuple[int, ...]] = []
     for number, parent in enumerate(parents):
         taken = ids[parent][: shared[number]] if shared[number] else ()

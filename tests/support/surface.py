@@ -32,6 +32,7 @@ MODULES = [
     "fsmkv.node.signals",
     "fsmkv.testing",
     "fsmkv.testing.contract",
+    "fsmkv.testing.schedulers",
     "fsmkv.trace",
     "fsmkv.transports",
     "fsmkv.integrations.prometheus",

@@ -254,5 +254,6 @@ def test_fsmkv_does_not_load_it_and_it_needs_no_extra():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 def test_the_example_passes():
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", EXAMPLE], check=True)

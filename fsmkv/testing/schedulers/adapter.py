@@ -1,0 +1,105 @@
+"""What passes between the tests and a scheduler: the requests, and the adapter that takes them."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from fsmkv.errors import Error
+from fsmkv.layout.layout import Layout, view_dtype
+from fsmkv.runtime.cache import Cache
+from fsmkv.workload.contents import Contents, Prompt
+
+_contents: weakref.WeakKeyDictionary[Cache, Contents] = weakref.WeakKeyDictionary()
+
+
+class Ending(Enum):
+    SERVED = auto()
+    FAILED = auto()
+    ABORTED = auto()
+    LOST = auto()  # with the process that had it
+
+
+class Request:
+    """A prompt to transfer under `key`, from the engine at `prefill` to the one at `decode`.
+
+    It also stands in for the model. In its methods, `blocks` is the whole prompt's, or the one slot of state.
+    """
+
+    def __init__(
+        self, key: str, prompt: Prompt, prefill: str, decode: str, complain: Callable[[str], None]
+    ) -> None:
+        self.key, self.prefill, self.decode = key, prefill, decode
+        self._prompt, self._complain = prompt, complain
+        self._is_slow = False  # to generate
+        self._ending: Ending | None = None
+
+    @cached_property
+    def tokens(self) -> tuple[int, ...]:
+        """The prompt's token ids. Two prompts have the same keys and values just as far as these agree."""
+        return tuple((self._prompt.tags(np.arange(self._prompt.tokens)) >> np.uint64(33)).tolist())
+
+    def compute(
+        self,
+        cache: Cache,
+        blocks: Sequence[int],
+        *,
+        start: int = 0,
+        end: int | None = None,
+        layers: Iterable[int] | None = None,
+    ) -> None:
+        """A forward pass, which writes those tokens in those of the cache's layers; by default, all."""
+        tokens = range(self._prompt.tokens)[start:end]
+        contents = self._contents_of(cache, blocks, tokens.stop)
+        contents.write(self._prompt, blocks, range(len(cache.layers)) if layers is None else layers, tokens)
+
+    def generate(self, cache: Cache, blocks: Sequence[int], *, start: int = 0) -> bool:
+        """A step of decoding, which checks every byte from token `start`. Repeat it until it returns True."""
+        contents = self._contents_of(cache, blocks, self._prompt.tokens)
+        if wrong := contents.find_wrong_bytes(self._prompt, blocks, start):
+            self._complain(f"The request with key {self.key!r} was decoded from {wrong}.")
+        if not self._is_slow:
+            self._end(Ending.SERVED)
+        return not self._is_slow
+
+    def fail(self) -> None:
+        """Give its client an error."""
+        self._end(Ending.FAILED)
+
+    def _end(self, ending: Ending) -> None:
+        self._ending = self._ending or ending
+
+    def _contents_of(self, cache: Cache, blocks: Sequence[int], end: int) -> Contents:
+        if not isinstance(cache, Cache):
+            raise Error(f"cache must be one Cache, not {type(cache).__name__}")
+        if len(blocks) < (needed := blocks_for(end, cache.layout)):
+            raise Error(f"blocks must list {needed} for {end} tokens of {self.key!r}, not {len(blocks)}")
+        if cache not in _contents:
+            _contents[cache] = Contents(cache, view_dtype(cache.layout).itemsize)
+        return _contents[cache]
+
+    def __repr__(self) -> str:
+        return f"<Request {self.key!r} of {self._prompt.tokens} tokens>"
+
+
+class Adapter(Protocol):
+    """The scheduler of one side, as the tests drive it."""
+
+    def add(self, request: Request) -> None:
+        """A request has arrived."""
+
+    def abort(self, request: Request) -> None:
+        """Its client has given up. It has been added, but may be over on this side."""
+
+    def step(self) -> None:
+        """One turn of the scheduler's loop, in which it polls its engine."""
+
+    def free_blocks(self) -> Iterable[int] | Mapping[str, Iterable[int]]:
+        """Those that it may hand out or evict. If its caches have pools of their own, by their names."""
+
+
+def blocks_for(tokens: int, layout: Layout) -> int:
+    return 1 if layout.shape else -(-tokens // (layout.block_tokens * layout.cp))
