@@ -147,7 +147,7 @@ class Contents:
         return prompt.tags(tokens.clip(end - 1 if self._layout.shape else 0, end - 1))
 
     def _expected(self, prompt: Prompt, tags: Words, layer: int, offsets: slice) -> NDArray[Any]:
-        words = self._scratch[: len(tags), :, :, offsets]
+        words: Words = self._scratch[: len(tags), :, :, offsets]
         untagged = self._untagged[layer, :, :, offsets] if self._is_regular(prompt) else self._lanes[layer]
         np.add(tags[:, None, None, :, None], untagged, out=words)
         return words.astype(self._word, copy=False)

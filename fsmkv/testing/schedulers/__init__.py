@@ -125,10 +125,10 @@ class SchedulerContract:
 
     def _block_tokens(self) -> int:
         layout = getattr(self, "layout", None)
-        layouts = list(layout.values()) if isinstance(layout, Mapping) else [layout]
+        layouts: list[Any] = list(layout.values()) if isinstance(layout, Mapping) else [layout]
         if not (layouts and all(isinstance(each, Layout) for each in layouts)):
             raise Error(f"layout must be a Layout or a dict of them, not {layout!r:.60}")
-        return max(each.block_tokens for each in layouts)
+        return int(max(each.block_tokens for each in layouts))
 
     def _longest_prompt(self) -> int:
         by_default = _BLOCKS_IN_A_PROMPT * self._block_tokens()
