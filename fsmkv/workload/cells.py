@@ -14,12 +14,12 @@ import numpy as np
 from fsmkv.workload.requests import WorkloadError
 
 MAX_TIME_CHARACTERS = 100
-MAX_QUOTED_CHARACTERS = 60
+QUOTED_CHARACTERS = 60
 MAX_PROMPT_TOKENS = 10**15
 """Only a guard on arithmetic: memory is the real limit, and is checked when the run is planned."""
 
 TOO_SHORT = "but a prompt has at least 1 token"
-_NOT_A_TIME = "which is not a time like 2023-11-16 18:15:46.68"
+_NOT_A_TIME = "which is not a time like 61.5 or 2023-11-16 18:15:46.68"
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -195,7 +195,7 @@ def _unix_time(moment: datetime) -> float:
 def quote(value: object) -> str:
     """A short, printable rendering of something from the file, for a message."""
     text = repr(value)
-    return text if len(text) <= MAX_QUOTED_CHARACTERS else text[:MAX_QUOTED_CHARACTERS] + "..."
+    return text if len(text) <= QUOTED_CHARACTERS else text[:QUOTED_CHARACTERS] + "..."
 
 
 def tidy(text: str) -> str:

@@ -13,7 +13,7 @@ MAX_REQUESTS = 2_000_000
 
 REQUESTS_A_SECOND = 20
 MEDIAN_QUESTION_TOKENS = 256
-MAX_QUESTION_TOKENS = 1536
+LONGEST_QUESTION_TOKENS = 1536
 SYSTEM_PROMPTS = 3
 SYSTEM_PROMPT_SHARE = 0.4
 REPEAT_SHARE = 0.05
@@ -57,7 +57,7 @@ def generate_workload(count: int, seed: int) -> list[Request]:
         else:
             shared = (chance.randrange(SYSTEM_PROMPTS),) if chance.random() < SYSTEM_PROMPT_SHARE else ()
             question = math.ceil(MEDIAN_QUESTION_TOKENS * chance.lognormvariate(0, 0.8))
-            question = min(question, MAX_QUESTION_TOKENS)
+            question = min(question, LONGEST_QUESTION_TOKENS)
             tokens = len(shared) * HASH_TOKENS + question
             hash_ids = (*shared, *itertools.islice(fresh_ids, math.ceil(question / HASH_TOKENS)))
         requests.append(Request(arrival, tokens, hash_ids))

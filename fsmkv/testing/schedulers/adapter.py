@@ -24,10 +24,14 @@ class Ending(Enum):
 
 
 class Request:
-    """A prompt to transfer under `key`, from the engine at `prefill` to the one at `decode`.
+    """Made by the tests: a prompt to transfer under `key`, from the engine at `prefill` to that at `decode`.
 
     It also stands in for the model. In its methods, `blocks` is the whole prompt's, or the one slot of state.
     """
+
+    key: str
+    prefill: str
+    decode: str
 
     def __init__(
         self, key: str, prompt: Prompt, prefill: str, decode: str, complain: Callable[[str], None]

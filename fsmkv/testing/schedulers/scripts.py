@@ -12,7 +12,7 @@ from fsmkv.testing.scheduler import Faults
 from fsmkv.testing.schedulers.router import LASTING, Fault, Role, Router
 from fsmkv.workload.requests import Request
 
-MAX_ACTIONS = 10
+MOST_ACTIONS = 10
 _QUEUE = 4
 _OUTLASTING = 5  # leases, after which a peer is taken for dead
 _EARLIER = st.integers(0, _QUEUE - 1)  # counted back from the latest request
@@ -146,7 +146,7 @@ def scripts(longest_prompt: int, block_tokens: int) -> st.SearchStrategy[Script]
     strikes = st.builds(Strike, st.sampled_from(get_args(Fault)), roles, st.sampled_from([0.25, _OUTLASTING]))
 
     def actions(kinds: st.SearchStrategy[Any]) -> st.SearchStrategy[list[Any]]:
-        rest = st.lists(st.tuples(kinds, pauses), max_size=MAX_ACTIONS - 1)
+        rest = st.lists(st.tuples(kinds, pauses), max_size=MOST_ACTIONS - 1)
         return st.builds(lambda first, rest: [first, *rest], st.tuples(arrivals, pauses), rest)
 
     return st.builds(
