@@ -77,10 +77,10 @@ test-install: $(TEST_TOOLS) ## Every way to install, in new environments (INSTAL
 
 SOAK_TRANSFERS ?= 500000
 SOAK_FAULTS ?= 200
-SOAK_1 = --transport shm --prefill tp=2 --layerwise
-SOAK_2 = --transport tcp --decode tp=2 --layerwise --push
-SOAK_3 = --transport shm --prefill pp=2 --decode tp=2 --chunk-tokens 512 --push
-SOAK_4 = --transport tcp --prefill tp=2 --decode pp=2
+SOAK_1 = --model tiny --transport shm --prefill tp=2 --layerwise
+SOAK_2 = --model tiny --transport tcp --decode receivers=2 --layerwise --push
+SOAK_3 = --model hybrid --transport shm --prefill pp=2 --decode cp=2 --chunk-tokens 512 --push
+SOAK_4 = --model tiny --transport tcp --prefill cp=2 --decode pp=2,receivers=2
 SOAKS = soak-1 soak-2 soak-3 soak-4
 
 soak: $(SOAKS) ## Real processes under faults (SOAK_TRANSFERS, SOAK_FAULTS, SEED)
@@ -88,7 +88,7 @@ soak: $(SOAKS) ## Real processes under faults (SOAK_TRANSFERS, SOAK_FAULTS, SEED
 # The four runs share the transfers and the faults evenly.
 .PHONY: $(SOAKS)
 $(SOAKS): soak-%: $(INSTALLED)
-	$(BIN)/fsmkv run --model tiny --pool-tokens 4096 $(SOAK_$*) --seed $$((4 * $(SEED) + $*)) \
+	$(BIN)/fsmkv run --pool-tokens 4096 $(SOAK_$*) --seed $$((4 * $(SEED) + $*)) \
 		--requests $$((($(SOAK_TRANSFERS) + 3) / 4)) --faults $$((($(SOAK_FAULTS) + 3) / 4))
 
 ##@ Simulation and models (docs/testing.md)

@@ -81,6 +81,13 @@ def test_hashes_finer_than_a_block_give_hits_of_whole_blocks(tmp_path, options, 
     assert result_of(path, *options)["hit_tokens"] == hit
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("manner", ["--push", "--layerwise"])
+def test_each_of_several_receivers_gets_every_request(manner):
+    result = result_of(*TINY, "--requests=30", "--decode=tp=2,receivers=2", manner)
+    assert (result["replicas"], result["decode"]) == (2, {"tp": 2, "pp": 1, "receivers": 2})
+
+
 def test_a_spreadsheets_table_is_served_as_far_as_asked(tmp_path):
     rows = "".join(f"25.03.2024 10:{minute:02}:00;{minute + 1};7\r\n" for minute in range(60))
     table = tmp_path / "saved.txt"
@@ -140,6 +147,7 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
         ("--requests 0", "--requests"),
         ("--model huge", "'huge' is not one of tiny, gpt2, llama3-8b"),
         ("--transport pigeon", "'pigeon' is not one of auto, shm, tcp"),
+        ("--prefill receivers=2", "receivers=N is for --decode"),
         ("--prefill 4", "'4' is not of the form tp=N"),
         ("--prefill tp=2,tp=2", "tp is given twice"),
         ("--decode tp=0", "makes 0 ranks"),

@@ -11,11 +11,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fsmkv
-from fsmkv.cli.run.faults import BreachError, Cancel, Cut, Kill, MemoryBudget, Pause, SoakChecker, rounds
-from fsmkv.cli.run.messages import CutLink, Received, Sent
+from fsmkv.cli.run.agent import FaultAgent, _sockets
+from fsmkv.cli.run.faults import (
+    BreachError,
+    Busy,
+    Cancel,
+    Cut,
+    Kill,
+    MemoryBudget,
+    Pause,
+    SoakChecker,
+    rounds,
+)
+from fsmkv.cli.run.messages import CutLink, CutManner, Received, Sent
 from fsmkv.cli.run.models import Parallelism
 from fsmkv.cli.run.plan import Options, Role
-from fsmkv.cli.run.rank import FaultAgent, OpenOperations, SurplusOutcomeError, _sockets
+from fsmkv.cli.run.rank import OpenOperations, SurplusOutcomeError
 from fsmkv.cli.run.router import Served
 from fsmkv.workload.requests import Request
 from support.runs import PIPES, wait_until
@@ -38,7 +49,7 @@ def test_each_round_ends_calm_after_its_one_process_fault(faults, in_flight, ext
     for before, this in itertools.pairwise(schedule[:-1]):
         *lesser, last = this.faults
         assert isinstance(last.fault, Kill | Pause)
-        assert {type(each.fault) for each in lesser} == {Cut, Cancel}
+        assert {type(each.fault) for each in lesser} == {Cut, Cancel, Busy}
         assert before.stop < lesser[0].after <= lesser[-1].after < last.after <= this.calm_from < this.stop
 
 
@@ -82,7 +93,7 @@ def test_every_cut_that_a_rank_can_choose_breaks_its_link(make_engine, transport
     with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, **PIPES) as peer:
         agent, unlinked = FaultAgent(engine), set(_sockets().values())
         address = peer.stdout.readline().strip()
-        for order in [*(CutLink(choice, False) for choice in range(4)), CutLink(0, True)]:
+        for order in itertools.starmap(CutLink, itertools.product(range(3), CutManner)):
             assert engine.link(address, timeout=60).wait().ok
             pull = engine.pull(address, "kept", cache, [0], ready=False)
             wait_until(lambda pull=pull: pull.state == "MATCHED")

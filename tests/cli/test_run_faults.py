@@ -152,6 +152,7 @@ def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
     result = json.loads(done.stdout)
     soak = result["faults"]
     assert (soak["kills"], soak["pauses"], soak["cuts"], soak["cancels"], soak["audits"]) == (2, 2, 4, 4, 6)
+    assert soak["busy_spells"] == 4
     assert (soak["breaches"], soak["traces"], result["error"]) == ({}, None, None)
     assert 540 <= result["ok"] == soak["statuses"]["OK"] < 600 == sum(soak["statuses"].values())
     assert soak["statuses"]["KILLED"] > 0
@@ -235,8 +236,8 @@ def test_a_cut_just_before_the_calm_is_over_by_then(tmp_path):
             decode = options.places(*faults.Role)[-1]
             yield faults.Round((), 0, 100)
             for choice, start in enumerate(range(100, requests, 500)):
-                cut = faults.ScheduledFault(start + 10, faults.Cut(decode, choice, by_unlinking=False))
-                yield faults.Round([cut], start + 10, start + 500)
+                cut = faults.Cut(decode, choice, faults.CutManner.SHUT_DOWN)
+                yield faults.Round([faults.ScheduledFault(start + 10, cut)], start + 10, start + 500)
 
         faults.rounds = rounds
     """)

@@ -79,7 +79,11 @@ def run(
     ] = None,
     decode: Annotated[
         Parallelism | None,
-        typer.Option(metavar="tp=N,pp=N,cp=N", parser=_parallelism, help="Decode's ranks."),
+        typer.Option(
+            metavar="tp=N,pp=N,cp=N",
+            parser=_parallelism,
+            help="Decode's ranks. With receivers=N, N such servers each get every request.",
+        ),
     ] = None,
     transport: Annotated[
         str,

@@ -1,8 +1,8 @@
 """`fsmkv run --faults`: the run harms its own ranks, and holds the engine to its promises meanwhile.
 
-The seed alone divides the workload into `rounds`, each with one kill or pause and some cuts and cancels.
+The seed alone divides the workload into `rounds`, each with one kill or pause and some lesser faults.
 After each round comes an audit of what the ranks hold, and a replay of their traces. A rank's own part in
-this is its `FaultAgent`.
+this is in `agent`.
 """
 
 import contextlib
@@ -27,8 +27,10 @@ from fsmkv.cli import children, output
 from fsmkv.cli.run.launch import Invocation
 from fsmkv.cli.run.messages import (
     Addresses,
+    BeBusy,
     CancelOne,
     CutLink,
+    CutManner,
     HostOptions,
     Leftovers,
     SoakCheck,
@@ -67,6 +69,7 @@ REQUESTS_A_CUT = 1000
 SHORTEST_ABSENCE_SECONDS = 0.01
 LONGEST_DEATH_SECONDS = 4.0  # longer than a transfer redials
 LONGEST_PAUSE_SECONDS = 10.0  # longer than a peer may be silent
+LONGEST_BUSY_SECONDS = 0.5  # too short to fail a request
 
 MEMORY_SLACK_BYTES = 8 << 20
 BYTES_A_REMEMBERED_FAILURE = 5 << 10
@@ -106,7 +109,7 @@ class Cut:
     place: Place
     choice: int
     """Of the connection or peer, among those that the rank then has."""
-    by_unlinking: bool
+    manner: CutManner
 
 
 @attrs.frozen
@@ -116,7 +119,13 @@ class Cancel:
     """Of the operation, among those that the rank then has open."""
 
 
-Fault = Kill | Pause | Cut | Cancel
+@attrs.frozen
+class Busy:
+    place: Place
+    seconds: float
+
+
+Fault = Kill | Pause | Cut | Cancel | Busy
 
 
 class ScheduledFault(NamedTuple):
@@ -170,10 +179,11 @@ def _absence(chance: random.Random, longest: float) -> float:
     return float(SHORTEST_ABSENCE_SECONDS * (longest / SHORTEST_ABSENCE_SECONDS) ** chance.random())
 
 
-def _lesser_faults(options: Options, chance: random.Random, requests: int) -> Iterator[Cut | Cancel]:
+def _lesser_faults(options: Options, chance: random.Random, requests: int) -> Iterator[Cut | Cancel | Busy]:
     everyone = options.places(*Role)
     for _ in range(-(-requests // REQUESTS_A_CUT)):
-        yield Cut(chance.choice(everyone), chance.getrandbits(16), by_unlinking=chance.random() < 0.25)
+        yield Cut(chance.choice(everyone), chance.getrandbits(16), chance.choice(list(CutManner)))
+        yield Busy(chance.choice(everyone), _absence(chance, LONGEST_BUSY_SECONDS))
     for _ in range(-(-requests // REQUESTS_A_CANCEL)):
         yield Cancel(chance.choice(everyone), chance.getrandbits(16))
 
@@ -541,8 +551,10 @@ class _Soak:
             case Pause(place, seconds):
                 with self._ranks.paused(place):
                     time.sleep(seconds)
-            case Cut(_, choice, by_unlinking):
-                rank.send(CutLink(choice, by_unlinking))
+            case Busy(_, seconds):
+                rank.send(BeBusy(seconds))
+            case Cut(_, choice, manner):
+                rank.send(CutLink(choice, manner))
                 self._calm_at = time.monotonic() + SECONDS_A_CUT_LINGERS
             case Cancel(_, choice):
                 rank.send(CancelOne(choice))
@@ -589,6 +601,7 @@ class _Soak:
             pauses=self._injected[Pause],
             cuts=self._injected[Cut],
             cancels=self._injected[Cancel],
+            busy_spells=self._injected[Busy],
             statuses=dict(checker.statuses.most_common()),
             calm_requests=checker.calm_requests,
             audits=self._audits,

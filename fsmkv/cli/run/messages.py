@@ -43,6 +43,12 @@ class SoakCheck(enum.StrEnum):
     TRACES = "traces"
 
 
+class CutManner(enum.StrEnum):
+    SHUT_DOWN = enum.auto()
+    UNLINK = enum.auto()
+    CORRUPT = enum.auto()
+
+
 class Usage(msgspec.Struct):
     """Of one process."""
 
@@ -59,6 +65,7 @@ class SoakReport(msgspec.Struct, frozen=True, kw_only=True):
     pauses: int
     cuts: int
     cancels: int
+    busy_spells: int
     statuses: dict[str, int]
     calm_requests: int
     audits: int
@@ -176,6 +183,8 @@ class Serve(Message, frozen=True):
     number: int
     request: Request
     timeout: float | None = None
+    withdraws: bool = False
+    """Whether decode gives its turn back once, and pulls again."""
 
     @property
     def key(self) -> str:
@@ -192,7 +201,13 @@ class CutLink(Message, frozen=True):
     """To one rank."""
 
     choice: int
-    by_unlinking: bool
+    manner: CutManner
+
+
+class BeBusy(Message, frozen=True):
+    """To one rank: for so long, run Python beside the engine, and raise from a signal's handler."""
+
+    seconds: float
 
 
 class UnlinkAll(Message, frozen=True):
@@ -244,7 +259,7 @@ AnyMessage = (
     (Assignment | Joining | Proposal | Finished)
     | (Start | Listening | Clock | Addresses | Ready)
     | (Serve | Sent | Received | Stopped)
-    | (CancelOne | CutLink | UnlinkAll | Leftovers)
+    | (CancelOne | CutLink | BeBusy | UnlinkAll | Leftovers)
 )
 Expected = TypeVar("Expected", bound=Message)
 

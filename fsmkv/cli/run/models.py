@@ -11,7 +11,7 @@ from fsmkv import Layout
 
 MAX_RANKS_A_SIDE = 64
 
-_SIZE = re.compile(r"\s*(tp|pp|cp|interleave)\s*=\s*([0-9]{1,9})\s*")
+_SIZE = re.compile(r"\s*(tp|pp|cp|interleave|receivers)\s*=\s*([0-9]{1,9})\s*")
 
 
 @attrs.frozen
@@ -93,6 +93,8 @@ class Parallelism(msgspec.Struct, frozen=True, omit_defaults=True):
     pp: int
     cp: int = 1
     interleave: int = 1
+    receivers: int = 1
+    """Whole servers, each of which gets every request."""
 
     @classmethod
     def parse(cls, text: str) -> "Parallelism":
@@ -102,7 +104,7 @@ class Parallelism(msgspec.Struct, frozen=True, omit_defaults=True):
             match = _SIZE.fullmatch(part)
             if match is None:
                 raise ValueError(
-                    f"{text!r:.60} is not of the form tp=N,pp=N,cp=N,interleave=N, or some of those"
+                    f"{text!r:.60} is not of the form tp=N,pp=N,cp=N,interleave=N,receivers=N, or part of it"
                 )
             if match[1] in sizes:
                 raise ValueError(f"{match[1]} is given twice")
@@ -114,11 +116,15 @@ class Parallelism(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def ranks(self) -> int:
+        return self.ranks_a_server * self.receivers
+
+    @property
+    def ranks_a_server(self) -> int:
         return self.tp * self.pp * self.cp
 
     def replicas(self, model: Model) -> int:
-        """How many ranks hold each byte of attention: more than one if there are more ranks than heads."""
-        return max(1, self.tp // model.caches["attention"].kv_heads)
+        """How many ranks hold each byte of attention. A server has several if its ranks outnumber heads."""
+        return max(1, self.tp // model.caches["attention"].kv_heads) * self.receivers
 
     def misfit(self, model: Model, name: str) -> str | None:
         """Why the model cannot be split in this way."""
@@ -135,7 +141,7 @@ class Parallelism(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def part_of(self, model: Model, rank: int) -> Model:
         """The ranks of a stage are consecutive. So are its layers, and stages differ by one layer at most."""
-        stage, in_stage = divmod(rank, self.tp * self.cp)
+        stage, in_stage = divmod(rank % self.ranks_a_server, self.tp * self.cp)
         tp_rank, cp_rank = divmod(in_stage, self.cp)
         own = range(stage * model.layers // self.pp, (stage + 1) * model.layers // self.pp)
         part = Model({}, {})
@@ -156,10 +162,8 @@ class Parallelism(msgspec.Struct, frozen=True, omit_defaults=True):
         return part
 
     def __str__(self) -> str:
-        dealing = f",cp={self.cp}" * (self.cp != 1) + f",interleave={self.interleave}" * (
-            self.interleave != 1
-        )
-        return f"tp={self.tp},pp={self.pp}{dealing}"
+        sizes = msgspec.structs.asdict(self).items()
+        return ",".join(f"{name}={size}" for name, size in sizes if size != 1 or name in ("tp", "pp"))
 
 
 ONE_RANK = Parallelism(tp=1, pp=1)

@@ -58,6 +58,11 @@ class Place(msgspec.Struct, frozen=True):
     def part_of(self, model: Model) -> Model:
         return self.side.part_of(model, self.number)
 
+    def own_server(self, side: list[str]) -> list[str]:
+        """Of the addresses of its side."""
+        first = self.number - self.number % self.side.ranks_a_server
+        return side[first : first + self.side.ranks_a_server]
+
     def __str__(self) -> str:
         return f"{self.role}-{self.number}" if self.side.ranks > 1 else str(self.role)
 
@@ -106,6 +111,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         for role in Role:
             if misfit := self.side(role).misfit(self.preset, self.model):
                 raise PlanError(f"--{role} {self.side(role)} does not fit: {misfit}")
+        if self.prefill.receivers > 1:
+            raise PlanError("receivers=N is for --decode")
         if self.faults and (self.transport not in ("auto", "shm", "tcp") or self.device != "cpu"):
             raise PlanError("--faults needs --device cpu, and --transport auto, shm or tcp")
 

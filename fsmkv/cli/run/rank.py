@@ -8,7 +8,6 @@ import functools
 import os
 import selectors
 import signal
-import socket
 import threading
 import time
 from collections import OrderedDict, deque
@@ -22,15 +21,16 @@ import numpy as np
 
 import fsmkv
 from fsmkv.cli import children
+from fsmkv.cli.run.agent import FaultAgent, Interrupts, keep_python_busy
 from fsmkv.cli.run.blocks import Allocation, BlockPool, Caches
 from fsmkv.cli.run.messages import (
     Addresses,
     Assignment,
+    BeBusy,
     CancelOne,
     Clock,
     CutLink,
     HostOptions,
-    Leftovers,
     Listening,
     Message,
     Ready,
@@ -65,6 +65,7 @@ class OpenOperations:
     """A rank's operations, kept so as to show that none gets a second outcome."""
 
     def __init__(self, mover: Mover) -> None:
+        self.interrupts = Interrupts()
         self._mover = mover
         self._open: dict[str, fsmkv.Operation] = {}
         self._ended: OrderedDict[str, fsmkv.Outcome] = OrderedDict()
@@ -82,7 +83,7 @@ class OpenOperations:
 
         A group also reports the failure of a request that this rank has not begun, or has long finished.
         """
-        for outcome in self._mover.poll():
+        for outcome in self.interrupts.poll(self._mover.poll):
             key = outcome.key
             if key in self._open and self._open[key].outcome is outcome:
                 del self._open[key]
@@ -225,6 +226,7 @@ class Prefill:
             aux=aux,
             ready=ready,
             after=after,
+            receivers=self._options.decode.receivers,
             timeout=order.timeout,
         )
         return self.operations.add(operation)
@@ -250,6 +252,8 @@ class _DecodeTask:
     opened_at: float = 0.0
     asked_at: float = 0.0
     hit_tokens: int = 0
+    missing: dict[str, list[int]] | None = None  # the blocks to fill, once it has any
+    pulls: int = 0
     collected: _Collected | None = None
 
 
@@ -271,6 +275,7 @@ class Decode:
         self._queue: deque[_DecodeTask] = deque()
         self._admitted: deque[tuple[_DecodeTask, Allocation]] = deque()
         self._awaited: dict[str, _DecodeTask] = {}
+        self._to_withdraw: list[fsmkv.Operation] = []
 
     def add(self, order: Serve) -> None:
         prompt = Prompt.of(order.request, order.number, self._caches.block_tokens)
@@ -281,9 +286,15 @@ class Decode:
 
     def step(self) -> Iterator[Received]:
         """Check one request at most, so that the next transfers start without delay."""
+        while self._to_withdraw:  # a step after the call, so that it may have got anywhere
+            self._to_withdraw.pop().withdraw()
         self._admit()  # First, so that a request's call is made before its group's outcome is collected.
         for outcome in self.operations.collect():
-            if task := self._awaited.pop(outcome.key, None):
+            if not (task := self._awaited.pop(outcome.key, None)):
+                continue
+            if task.order.withdraws and task.pulls == 1 and outcome.status is fsmkv.Status.CANCELLED:
+                self._open(task)
+            else:
                 task.collected = _Collected(outcome, time.monotonic())
         if self._admitted and (collected := self._admitted[0][0].collected):
             yield self._retire(*self._admitted.popleft(), collected)
@@ -298,25 +309,36 @@ class Decode:
             self._admitted.append((self._queue.popleft(), allocation))
             task.hit_tokens = min(allocation.hits * task.prompt.block_tokens, task.prompt.tokens)
             task.asked_at = time.monotonic()
-            missing = self._caches.blocks(allocation, allocation.hits)
+            task.missing = self._caches.blocks(allocation, allocation.hits)
             if task.operation is None:
-                self._open(task, missing, ready=True)
+                self._open(task)
             else:
-                task.operation.ready(blocks=missing, start=task.hit_tokens)
+                task.operation.ready(blocks=task.missing, start=task.hit_tokens)
 
         # A request that waits for blocks must hold its lease, or prefill would take its own back.
         for task in self._queue:
             if task.operation is None:
-                self._open(task, {}, ready=False)
+                self._open(task)
 
-    def _open(self, task: _DecodeTask, blocks: dict[str, list[int]], *, ready: bool) -> None:
-        order, mover = task.order, self._mover
-        call = mover.expect if self._options.push else functools.partial(mover.pull, self._sources)
+    def _open(self, task: _DecodeTask) -> None:
+        """An expect that was withdrawn is not invited again."""
+        order, mover, is_first = task.order, self._mover, not task.pulls
+        call = (
+            mover.expect if self._options.push and is_first else functools.partial(mover.pull, self._sources)
+        )
         operation = call(
-            order.key, self._caches.named, blocks, start=task.hit_tokens, ready=ready, timeout=order.timeout
+            order.key,
+            self._caches.named,
+            task.missing or {},
+            start=task.hit_tokens,
+            ready=task.missing is not None,
+            timeout=order.timeout,
         )
         task.operation, task.opened_at = self.operations.add(operation), time.monotonic()
+        task.pulls += 1
         self._awaited[order.key] = task
+        if order.withdraws and is_first:
+            self._to_withdraw.append(operation)
 
     def _retire(self, task: _DecodeTask, allocation: Allocation, collected: _Collected) -> Received:
         outcome, lost_prefix = collected.outcome, self.pool.lost_prefix(allocation)
@@ -344,57 +366,6 @@ class Decode:
         if outcome.aux != task.prompt.first_token():
             return f"the first token arrived as {outcome.aux!r}, not {task.prompt.first_token()!r}"
         return self._caches.find_wrong_bytes(task.prompt, allocation, start)
-
-
-class FaultAgent:
-    """A rank's part in a run with faults: it cuts its own links, and says what it still holds.
-
-    Make it before the engine has a link. The sockets that are open by then are not for cutting.
-    """
-
-    def __init__(self, engine: fsmkv.Engine) -> None:
-        self._engine = engine
-        self._spared = set(_sockets().values())
-
-    def cut(self, order: CutLink) -> None:
-        """Break one connection under the engine's feet, or unlink one peer by force."""
-        if order.by_unlinking:
-            if peers := list(self._engine.stats()["transports"]):
-                self._engine.unlink(peers[order.choice % len(peers)], force=True).wait()
-            return
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):  # The peer may have closed it.
-            if connections := self._connections(stack):
-                connections[order.choice % len(connections)].shutdown(socket.SHUT_RDWR)
-
-    def unlink_all(self, blocks: int, timeout: float) -> Leftovers:
-        """For when every request has ended. With no links, descriptors and segments can be counted."""
-        stats = self._engine.stats()
-        peers = list(stats["transports"])
-        unlinked = self._engine.unlink(peers, timeout=timeout).wait() if peers else None
-        stuck = unlinked.peers.values() if unlinked else ()
-        busy_links = sum(status is fsmkv.Status.TIMEOUT for status in stuck)
-        return Leftovers(stats["open"], blocks, busy_links)
-
-    def _connections(self, owner: contextlib.ExitStack) -> list[socket.socket]:
-        """A copy of each that carries a link's messages or bytes."""
-        found = []
-        for descriptor in [number for number, name in _sockets().items() if name not in self._spared]:
-            with contextlib.suppress(OSError):
-                copy = owner.enter_context(socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM))
-                option = functools.partial(copy.getsockopt, socket.SOL_SOCKET)
-                if option(socket.SO_TYPE) == socket.SOCK_STREAM and not option(socket.SO_ACCEPTCONN):
-                    found.append(copy)
-        return found
-
-
-def _sockets() -> dict[int, str]:
-    """This process's, by descriptor, each with a name that the kernel gives to no other."""
-    found = {}
-    for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if (name := os.readlink(f"/proc/self/fd/{number}")).startswith("socket:"):
-                found[int(number)] = name
-    return found
 
 
 def main() -> None:
@@ -456,7 +427,7 @@ def _set_up(router: Connection, engine: fsmkv.Engine, plan: Plan, place: Place) 
         scheduler = Prefill(mover, caches, plan.options, addresses.decode)
         transports = set()
     else:
-        mover = _act_as_one(engine, addresses.decode)
+        mover = _act_as_one(engine, place.own_server(addresses.decode))
         scheduler = Decode(mover, caches, plan.options, addresses.prefill)
         transports = _link(engine, addresses.prefill, plan.timeout / 2)
     send(router, Ready(transports))
@@ -498,6 +469,9 @@ def _serve(router: Connection, agent: FaultAgent, plan: Plan, mover: Mover, sche
                         scheduler.operations.cancel_one(choice)
                     case CutLink() as order:
                         agent.cut(order)
+                    case BeBusy(seconds):
+                        keep_python_busy(seconds)
+                        scheduler.operations.interrupts.begin(seconds)
                     case UnlinkAll():
                         send(router, agent.unlink_all(scheduler.pool.in_use, 2 * plan.lease))
                     case order:

@@ -199,6 +199,7 @@ def show_summary(summary: Summary) -> None:
 
 def _show_soak(console: Console, summary: Summary, soak: SoakReport) -> None:
     struck = {"kill": soak.kills, "pause": soak.pauses, "cut": soak.cuts, "cancel": soak.cancels}
+    struck["busy spell"] = soak.busy_spells
     rows = {
         "Faults": ", ".join(output.count(count, noun) for noun, count in struck.items()),
         "Endings": ", ".join(f"{count:,} {status}" for status, count in soak.statuses.items()) or "none",

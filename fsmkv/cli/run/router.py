@@ -38,6 +38,7 @@ from fsmkv.workload.requests import Request
 EXIT_GRACE_SECONDS = 3.0
 EXIT_GRACE_SECONDS_A_RANK = 0.25
 CLOCK_READINGS = 8
+REQUESTS_A_WITHDRAWAL = 50
 MAX_SLEEP_SECONDS = 3600.0
 
 
@@ -300,8 +301,9 @@ class Router:
         self._dispatched += 1
         arrived_at = self._arrival_of(request, time.monotonic())
         self._in_flight[number] = _InFlight(request, arrived_at, len(self._in_flight) + 1)
+        withdraws = timeout is not None and number % REQUESTS_A_WITHDRAWAL == 0  # only while faults strike
         for rank in self._ranks:
-            rank.send(Serve(number, request, timeout))
+            rank.send(Serve(number, request, timeout, withdraws))
 
     def _hear(self, rank: Rank, report: Message) -> Served | None:
         if isinstance(report, Stopped):
