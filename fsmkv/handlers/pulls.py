@@ -581,12 +581,21 @@ def on_due(ctx: EngineContext, pull: Pull) -> None:
         cause = f"no link was made {within}: {slowest.link.dial_failure or 'the peer did not answer'}"
         result = Result(Status.PEER_LOST, reasons.after_loss(slowest.link, cause))
     else:
-        result = Result(Status.TIMEOUT, f"{_lacking(pull, slowest)} {within}")
+        result = Result(Status.TIMEOUT, f"{_lacking(pull, slowest)} {within}{_misdirection(slowest)}")
     fail(ctx, pull, PullTrigger.DEADLINE, result, slowest)
 
 
 def _progress(source: PullSource) -> tuple[int, bool, bool]:
     return list(_LACKING).index(source.state), not source.link.dial_failure, _is_written(source)
+
+
+def _misdirection(source: PullSource | None) -> str:
+    if not (source and source.state is SourceState.ASKING and source.link.peer and source.link.peer.aliases):
+        return ""
+    *found_at, own = source.link.peer.aliases
+    if own in (source.link.address, *found_at):
+        return ""
+    return f"; it calls itself {reasons.printable(own)}, so a proxy or a load balancer may have chosen it"
 
 
 def _lacking(pull: Pull, slowest: PullSource | None) -> str:

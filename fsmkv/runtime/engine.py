@@ -280,11 +280,10 @@ class Engine(Transfers):
     It listens on `listen`, and tells peers `advertise` if that is given. Without a `secret` it serves only
     its own user, on loopback; `secret=False` trusts everyone, and of a list a peer needs any one.
 
-    `lease` is how long a written offer waits for a
-    reader, and `timeout` is a pull's default. `record` is the path of a trace of at most `record_limit`
-    bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`, `nixl-direct`, `mpi` or your own subclass of
-    `fsmkv.transports.Transport`, and `max_links` bounds the number of peers. What crosses a network is
-    checked; `checksum=False` on both ends exempts the payload.
+    `lease` is how long a written offer waits for a reader, and `timeout` is a pull's default. `record` is the
+    path of a trace of at most `record_limit` bytes. `transport` is `auto`, `shm`, `tcp`, `ucx`, `nixl`,
+    `nixl-direct`, `mpi` or your own subclass of `fsmkv.transports.Transport`, and `max_links` bounds the
+    number of peers. What crosses a network is checked; `checksum=False` on both ends exempts the payload.
     """
 
     _clock = staticmethod(time.monotonic)

@@ -486,12 +486,22 @@ class _Mover:
     def _work(self) -> None:
         if self._has_ended:
             return
+        self._note_reading()
         most = 2 * len(self._targets or self._sources)
         count = min(len(self._sources), int(self._process.scheduler.random.random() * most) + 1)
         if self._job.end and self._job.tag is not None:
             self._send(count, self._job.end, self._job.tag)
         else:
             self._write(count)
+
+    def _note_reading(self) -> None:
+        job, process = self._job, self._process
+        if job.end is None or job.tag is not None:
+            process.watch.engine_reads(job.operation, job.sources)
+        elif not job.is_streamed and (pull := process.core.operations.get(job.operation)):
+            source = _peer_at(job.end)
+            if offer := source.core.offers.get(pull.key):
+                source.watch.engine_reads(offer.id, job.sources)
 
     def _write(self, count: int) -> None:
         if self._process.copies_to_fail and not self._failure:

@@ -77,6 +77,10 @@ class SimulatedEvent:
             while self._watchers:
                 self._watchers.pop(0)(failure)
 
+    def query(self) -> bool:
+        """Whether it has passed."""
+        return self._is_over
+
     def _when_passed(self, report: Callable[[str | None], object]) -> None:
         if self._is_over:
             report(self._failure)

@@ -1,7 +1,7 @@
 """Watches what the caller of a simulated engine does to the blocks that it has handed over.
 
-Each operation keeps a copy of the rows that it holds. They are compared with the cache before the engine
-itself writes to them, and at the outcome. So any write that changes a byte is found by then.
+Each operation keeps a copy of the rows that it holds. They are compared with the cache whenever the engine
+is about to use them, and at the outcome. So any write that could matter is found by then.
 """
 
 import contextlib
@@ -88,15 +88,16 @@ class Watch:
             self._catch_up(completion.number)
         return on_passed
 
+    def engine_reads(self, number: int, plans: Sequence[CopyPlan]) -> None:
+        self._compare(number, [place for place, rows in self._used(number, plans) if not rows.is_provisional])
+
     @contextlib.contextmanager
     def engine_writing(self, number: int, plans: Sequence[CopyPlan]) -> Iterator[None]:
-        written = {(plan.cache, view) for plan in plans for view in plan.views}
-        held = self._open[number].held if number in self._open else {}
-        places = [place for place, rows in held.items() if (rows.extent.cache.id, place.view) in written]
-        self._compare(number, places)
+        used = self._used(number, plans)
+        self._compare(number, [place for place, _ in used])
         yield
-        for place in places:
-            held[place].accept()
+        for _, rows in used:
+            rows.accept()
 
     def look(self, *numbers: int) -> None:
         """At those operations, or else at all. Any that has its outcome is watched no more."""
@@ -107,6 +108,11 @@ class Watch:
             )
             if operation.completion.cell.outcome:
                 del self._open[number]
+
+    def _used(self, number: int, plans: Sequence[CopyPlan]) -> list[tuple[_Place, _Rows]]:
+        views = {(plan.cache, view) for plan in plans for view in plan.views}
+        held = self._open[number].held if number in self._open else {}
+        return [(place, rows) for place, rows in held.items() if (rows.extent.cache.id, place.view) in views]
 
     def _catch_up(self, number: int) -> None:
         operation = self._open.get(number)

@@ -15,7 +15,7 @@ from fsmkv.entities.messages import Grant
 FORMAT_VERSION = 2
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
-HANDLERS_REVISION = 7
+HANDLERS_REVISION = 8
 
 FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
 

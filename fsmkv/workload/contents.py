@@ -7,7 +7,7 @@ or a slot of state, has the tag of the latest token that went into it.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -95,12 +95,12 @@ class Contents:
         for layer in [] if self._cupy else self._layers:
             layer.fill(0)
 
-    def write(self, prompt: Prompt, blocks: Sequence[int], layers: Iterable[int], tokens: range) -> object:
+    def write(self, prompt: Prompt, blocks: Sequence[int], layers: Sequence[int], tokens: range) -> object:
         """Write exactly those tokens of those layers. `blocks` holds the whole prompt.
 
         On a GPU the writes are only enqueued, and this returns an event that follows them.
         """
-        ids, layers = np.asarray(blocks), list(layers)
+        ids = np.asarray(blocks)
         for batch, offsets in self._batches(tokens):
             tags = self._tags(prompt, batch, offsets, tokens.stop)
             for layer in layers:

@@ -108,9 +108,11 @@ def requests_of(
         if len(rows) == limit:
             break
     if failures:
-        note(f"{failures:,} of its rows have a prompt of no tokens, and were left out.")
-    if needs_times and rows and not any(row.time or row.delay for row in rows):
-        raise WorkloadError(f"it has no {form.time}, so there are no times for --speed to follow")
+        note(f"Rows with a prompt of no tokens were left out: {failures:,}.")
+    if rows and not any(row.time or row.delay for row in rows):
+        if needs_times:
+            raise WorkloadError(f"it has no {form.time}, so there are no times for --speed to follow")
+        note(f"It has no {form.time}, so all are taken to arrive at once.")
     size = _hash_tokens(rows, form.hash_tokens or HASH_TOKENS)
     arrivals = _arrivals(rows, form, decimal_mark)
     return [Request(at, row.tokens, row.hash_ids, size) for at, row in zip(arrivals, rows, strict=True)]

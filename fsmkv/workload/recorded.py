@@ -40,7 +40,7 @@ def recorded_requests(path: Path, limit: int, note: Note) -> list[Request]:
     if not sized:
         raise WorkloadError("it records no transfer that ended with a known length")
     if unsized := len(uses) - len(sized):
-        note(f"{unsized:,} of its transfers have no known length, and were left out.")
+        note(f"Transfers of no known length were left out: {unsized:,}.")
     del sized[limit:]
     hits = (use.hit for use in sized if use.hit < use.tokens)
     size = max(math.gcd(HASH_TOKENS, *hits), FINEST_HASH_TOKENS)

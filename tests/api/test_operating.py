@@ -71,6 +71,18 @@ def test_a_pull_through_a_round_robin_proxy_names_it(make_engine):
     assert "more than one engine answers at that address, as behind a round-robin proxy" in outcome.reason
 
 
+def test_a_link_that_a_proxy_has_led_to_the_wrong_engine_is_named_too(make_engine, transport):
+    wrong, decode = make_engine(transport=transport), make_engine(transport=transport)
+    cache = decode.allocate(LAYOUT, 1)
+    with contextlib.closing(Proxy(wrong.address)) as proxy:
+        reasons = []
+        for address in proxy.address, wrong.address.replace("127.0.0.1", "localhost"):
+            assert decode.link(address, timeout=PATIENCE).wait().ok
+            reasons.append(decode.pull(address, "key", cache, [0], timeout=0.05).wait().reason)
+    assert f"it calls itself {wrong.address}, so a proxy or a load balancer may have chosen it" in reasons[0]
+    assert reasons[1].endswith("within its timeout of 0.05 s.")
+
+
 def test_refused_connections_are_counted_by_their_cause(make_engine):
     engine = make_engine(secret=NEW, max_links=1)
     assert engine.stats()["refused"] == {"DENIED": 0, "INCOMPATIBLE": 0, "LIMIT": 0}

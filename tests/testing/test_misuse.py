@@ -1,5 +1,6 @@
 """A simulation finds a caller that writes to the engine's blocks, or leaves something behind."""
 
+import contextlib
 import tempfile
 
 import numpy as np
@@ -68,6 +69,16 @@ def test_a_block_that_is_reused_for_another_offer_does_not_hide_the_write(pair):
     pair.offer()
     pair.source.layers[1][3] = 7
     pair.offer([3], key="the next")
+    with found(3, 1, "offer"):
+        pair.simulation.check()
+
+
+def test_a_write_that_was_read_is_found_although_it_is_undone(pair):
+    pair.offer(receivers=2)
+    pair.source.layers[1][3] = 7
+    with contextlib.suppress(MisuseError):
+        pair.pull().wait()
+    pair.source.layers[1][3] = np.nan
     with found(3, 1, "offer"):
         pair.simulation.check()
 

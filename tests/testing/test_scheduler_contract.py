@@ -9,7 +9,7 @@ import pytest
 
 import fsmkv
 from fsmkv.testing import MisuseError, Simulation
-from fsmkv.testing.schedulers import SchedulerContract
+from fsmkv.testing.schedulers import SchedulerContract, stand_ins
 from fsmkv.trace import replay
 
 SOURCE = (Path(__file__).parents[2] / "examples" / "test_my_scheduler.py").read_text()
@@ -96,6 +96,21 @@ BUGS = {
         r"The caller wrote to block \d, in layer 0, while the offer of key 'request-0' at \S+ held it",
         {COMPUTE + DECLARE: DECLARE + COMPUTE},
     ),
+    "a layer is declared while the GPU still writes it": (
+        r"The caller wrote to block \d, in layer 0, while the offer|decoded from wrong bytes",
+        {"layers=[layer])": "layers=[layer], wait=False)"},
+    ),
+    "a pull that was cancelled leaves a prefix": (
+        r"The request with key 'request-1' was decoded from wrong bytes",
+        {
+            "self.wanted.pop(request.key, None)": "if self.wanted.pop(request.key, 0) and"
+            " request.key in self.blocks: self.keep_prefix(request, self.blocks[request.key])"
+        },
+    ),
+    "every hit is failed": (
+        r"The request with key 'request-1' failed, with no fault, abort or rival",
+        {ADMIT: ADMIT + "            if hits: request.fail()\n"},
+    ),
     "a request that failed in the queue is forgotten": (
         r"The request with key 'request-\d' was neither served nor failed",
         {"self.start_generating(request, is_loaded=False)": "self.free += self.blocks.pop(request.key)"},
@@ -180,6 +195,34 @@ def test_any_kind_of_cache_can_be_tested(pushes):
 
     Contract.pushes = pushes
     Contract().test_random_traffic()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pushes", [False, True])
+def test_the_stand_ins_pass_the_drills(pushes):
+    example(prefill=SchedulerContract.prefill, decode=SchedulerContract.decode, pushes=pushes).test_drills()
+
+
+def test_a_prefill_that_waits_for_its_gpu_passes():
+    on_a_gpu = {COMPUTE: "            written = " + COMPUTE.lstrip().replace("])", "], wait=False)")}
+    example(on_a_gpu | {"LAYOUT.layers)": "LAYOUT.layers, after=written)"}, examples=15).test_random_traffic()
+
+
+def test_a_prefill_of_hundreds_of_steps_is_not_taken_for_stuck():
+    class InChunks(stand_ins.Prefill):
+        def add(self, request):
+            self.left, self.request, self.scratch = 300, request, self._allocate(request)[""]
+
+        def step(self):
+            if getattr(self, "left", 0):
+                self.request.compute(self.scratch, [0], end=1)
+                self.left -= 1
+                if not self.left:
+                    super().add(self.request)
+            super().step()
+
+    contract = example(prefill=lambda self, engine: InChunks(engine, self.layout, pushes=False), examples=1)
+    contract.test_random_traffic()
 
 
 def test_a_scheduler_that_swallows_the_finding_still_fails():

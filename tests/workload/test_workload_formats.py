@@ -65,7 +65,9 @@ def test_times_in_seconds_are_read_as_seconds(read, start):
     [([vidur(30), vidur(9.0)], "arrived_at"), ([{"input_length": 30}, {"input_length": 9}], "timestamp")],
 )
 def test_a_file_with_no_times_keeps_its_order_and_cannot_be_paced(read, records, field):
-    assert read(records) == [Request(0, 30), Request(0, 9)]
+    notes = []
+    assert read(records, note=notes.append) == [Request(0, 30), Request(0, 9)]
+    assert notes == [f"It has no {field}, so all are taken to arrive at once."]
     with pytest.raises(WorkloadError, match=f"it has no {field}, so there are no times for --speed"):
         read(records, needs_times=True)
 
@@ -74,7 +76,7 @@ def test_burstgpts_failed_requests_are_left_out_with_a_note(read):
     notes = []
     records = [burst(1, 0), burst(2, 5), burst(3, 0), burst(4, 6), burst(5, 0), burst(6, 7)]
     assert read(records, 2, note=notes.append) == [Request(0, 5), Request(2, 6)]
-    assert notes == ["2 of its rows have a prompt of no tokens, and were left out."]
+    assert notes == ["Rows with a prompt of no tokens were left out: 2."]
 
 
 def test_bailian_has_a_hash_for_each_sixteen_tokens(read):

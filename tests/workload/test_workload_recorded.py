@@ -70,7 +70,7 @@ def test_a_request_that_was_called_off_keeps_its_patience_and_one_of_no_length_i
     notes = []
     requests = read_workload(tmp_path, note=notes.append)
     assert [(it.tokens, it.patience) for it in requests] == [(30, None), (50, pytest.approx(2, rel=0.06))]
-    assert notes == ["1 of its transfers have no known length, and were left out."]
+    assert notes == ["Transfers of no known length were left out: 1."]
 
 
 def test_traces_that_hold_no_traffic_or_are_damaged_are_refused(tmp_path):

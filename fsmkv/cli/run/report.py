@@ -125,7 +125,8 @@ def show_plan(
         pools += f" on {options.device}"
     state = f" and {output.size(options.preset.state_bytes)} of state a request" if plan.slots else ""
     rows = {
-        "Workload": ". ".join([f"{output.count(requests, 'request')} {source}, {pace}", *notes]),
+        "Workload": f"{output.count(requests, 'request')} {source}, {pace}",
+        **({"Note": " ".join(notes)} if notes else {}),
         "Model": f"{options.model}, {output.size(options.preset.token_bytes)} a token{state}",
         "Ranks": "; ".join(_side(options, role) for role in Role),
         "Pools": f"{pools}, up to {output.count(options.in_flight, 'request')} in flight",

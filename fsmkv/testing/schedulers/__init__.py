@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import random
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -35,8 +36,9 @@ class SchedulerContract:
     correct server stands in for the other. Prompts have up to `longest_prompt` tokens, by default 4 blocks.
 
     Set `pushes` if prefill pushes, and `sequential` if decode must not get a request until it is on offer.
-    `options` go to `Simulation.engine`, and `examples` is how many random runs to try. A scheduler's blocks
-    are the engine's until the outcome, and a test fails if it frees or writes them sooner.
+    `options` go to `Simulation.engine`, in place of a lease of 2 s and a timeout of 8. `examples` is how many
+    random runs to try, and the same `seed` gives the same ones. A scheduler's blocks are the engine's until
+    the outcome, and a test fails if it frees or writes them sooner.
     """
 
     layout: ClassVar[Layout | Mapping[str, Layout]]
@@ -45,6 +47,7 @@ class SchedulerContract:
     sequential: ClassVar[bool] = False
     options: ClassVar[Mapping[str, Any]] = {}
     examples: ClassVar[int] = 200
+    seed: ClassVar[int] = 0
 
     def prefill(self, engine: Engine) -> Adapter:
         """A new scheduler on this engine, which computes each request and offers it."""
@@ -68,9 +71,10 @@ class SchedulerContract:
             max_examples=self.examples, deadline=None, database=None, phases=phases
         )
         with self._trials() as fails, contextlib.suppress(NoSuchExample):
-            hypothesis.find(scripts(self._longest_prompt(), self._block_tokens()), fails, settings=settings)
+            strategy = scripts(self._longest_prompt(), self._block_tokens())
+            hypothesis.find(strategy, fails, settings=settings, random=random.Random(self.seed))
 
-    def serve(self, workload: str | os.PathLike[str], requests: int | None = None, *, seed: int = 0) -> None:
+    def serve(self, workload: str | os.PathLike[str], requests: int | None = None) -> None:
         """Serve recorded traces or a workload's file, or the first `requests` of it, at its own pace."""
         try:
             asked = read_workload(Path(workload), requests)
@@ -84,7 +88,7 @@ class SchedulerContract:
         moments += [
             (it.arrival + it.patience, n, True) for n, it in enumerate(asked) if it.patience is not None
         ]
-        with Simulation(seed) as simulation:
+        with Simulation(self.seed) as simulation:
             router = self._router(simulation, "auto")
             for moment, number, is_an_abort in sorted(moments):
                 router.run_until(moment)
@@ -101,7 +105,7 @@ class SchedulerContract:
         latest: list[tuple[Simulation, Exception]] = []
 
         def fails(script: Script) -> bool:
-            simulation, steps = Simulation(script.seed), [f"These steps lead to it, on {script.transport}:"]
+            simulation, steps = Simulation(self.seed), [f"These steps lead to it, on {script.transport}:"]
             router = self._router(simulation, script.transport)
             try:
                 for step in script.play(router):

@@ -1,9 +1,10 @@
 """What passes between the tests and a scheduler: the requests, and the adapter that takes them."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.runtime.cache import Cache
+from fsmkv.testing.simulation import SimulatedEvent
 from fsmkv.workload.contents import Contents, Prompt
 
 _contents: weakref.WeakKeyDictionary[Cache, Contents] = weakref.WeakKeyDictionary()
@@ -23,6 +25,26 @@ class Ending(Enum):
     LOST = auto()  # with the process that had it
 
 
+class Model:
+    """What the requests of one run share: a GPU with one stream, and somebody to tell of wrong bytes."""
+
+    def __init__(self, complain: Callable[[str], None]) -> None:
+        self.complain = complain
+        self.passes = 0  # that have been made
+        self.stream: deque[tuple[Callable[[], object], SimulatedEvent]] = deque()
+
+    def run_one(self) -> None:
+        if self.stream:
+            write, written = self.stream.popleft()
+            write()
+            self.passes += 1
+            written.complete()
+
+    def synchronise(self) -> None:
+        while self.stream:
+            self.run_one()
+
+
 class Request:
     """Made by the tests: a prompt to transfer under `key`, from the engine at `prefill` to that at `decode`.
 
@@ -33,11 +55,9 @@ class Request:
     prefill: str
     decode: str
 
-    def __init__(
-        self, key: str, prompt: Prompt, prefill: str, decode: str, complain: Callable[[str], None]
-    ) -> None:
+    def __init__(self, key: str, prompt: Prompt, prefill: str, decode: str, model: Model) -> None:
         self.key, self.prefill, self.decode = key, prefill, decode
-        self._prompt, self._complain = prompt, complain
+        self._prompt, self._model = prompt, model
         self._is_slow = False  # to generate
         self._ending: Ending | None = None
 
@@ -54,17 +74,27 @@ class Request:
         start: int = 0,
         end: int | None = None,
         layers: Iterable[int] | None = None,
-    ) -> None:
-        """A forward pass, which writes those tokens in those of the cache's layers; by default, all."""
-        tokens = range(self._prompt.tokens)[start:end]
+        wait: bool = True,
+    ) -> SimulatedEvent:
+        """A forward pass, which writes those tokens in those of the cache's layers; by default, all.
+
+        Without `wait` it is only queued, as on a GPU, and is done when the event that it returns has passed.
+        """
+        tokens, written = range(self._prompt.tokens)[start:end], SimulatedEvent()
         contents = self._contents_of(cache, blocks, tokens.stop)
-        contents.write(self._prompt, blocks, range(len(cache.layers)) if layers is None else layers, tokens)
+        chosen = list(range(len(cache.layers)) if layers is None else layers)
+        self._model.stream.append(
+            (partial(contents.write, self._prompt, list(blocks), chosen, tokens), written)
+        )
+        if wait:
+            self._model.synchronise()
+        return written
 
     def generate(self, cache: Cache, blocks: Sequence[int], *, start: int = 0) -> bool:
         """A step of decoding, which checks every byte from token `start`. Repeat it until it returns True."""
         contents = self._contents_of(cache, blocks, self._prompt.tokens)
         if wrong := contents.find_wrong_bytes(self._prompt, blocks, start):
-            self._complain(f"The request with key {self.key!r} was decoded from {wrong}.")
+            self._model.complain(f"The request with key {self.key!r} was decoded from {wrong}.")
         if not self._is_slow:
             self._end(Ending.SERVED)
         return not self._is_slow

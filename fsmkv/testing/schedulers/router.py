@@ -12,13 +12,14 @@ from fsmkv.layout.numbers import block_ids
 from fsmkv.runtime.engine import Engine
 from fsmkv.testing.breach import MisuseError
 from fsmkv.testing.scheduler import USUAL_SECONDS
-from fsmkv.testing.schedulers.adapter import Adapter, Ending, Request
+from fsmkv.testing.schedulers.adapter import Adapter, Ending, Model, Request
 from fsmkv.testing.simulation import SimulatedEngine, Simulation
 from fsmkv.workload import requests as workload
 from fsmkv.workload.contents import Prompt
 
 QUICK_STEPS = 20  # after each sign of life, before time is let pass more quickly
 PATIENCE_STEPS = 200
+STEPS_A_PASS = 10  # on the GPU: long enough for a transfer that does not wait to overtake it
 PATIENCE_SECONDS = 180.0  # with no sign of life, while an operation is open that may yet time out
 
 Role = Literal["prefill", "decode"]
@@ -26,6 +27,10 @@ Fault = Literal["cut", "corrupt", "fail_copy", "pause", "stall", "partition", "r
 LASTING = "pause", "stall", "partition"
 
 _BY_CHOICE = Status.OK, Status.CANCELLED, Status.DECLINED, Status.NOT_FOUND
+_CROSSED_QUEUES = (
+    " One side may have dropped it without a word. Or each has filled up with requests for which the other"
+    " has no room, which cannot happen if your router is `sequential`."
+)
 
 
 class Server:
@@ -101,7 +106,8 @@ class Router:
         self.simulation = simulation
         self.requests: list[Request] = []
         self._servers = {role: Server(role, simulation.engine(**options), makers[role]) for role in makers}
-        self._is_sequential = sequential
+        self._model, self._is_sequential = Model(self._complain), sequential
+        self._untroubled: set[Request] = set()  # that had both servers to themselves, and met no abort
         self._lease = self._servers["prefill"].process.options.settings.lease
         self._unoffered: dict[Request, bool] = {}  # with whether decode is still to be given it
         self._unanswered: dict[Request, None] = {}
@@ -115,8 +121,11 @@ class Router:
         """It goes to decode after prefill if `in_turn`. A slow one generates until the router settles."""
         prefill, decode = self._servers.values()
         number, addresses = len(self.requests), (prefill.engine.address, decode.engine.address)
-        request = Request(f"request-{number}", Prompt.of(asked, number, 1), *addresses, self._complain)
+        request = Request(f"request-{number}", Prompt.of(asked, number, 1), *addresses, self._model)
         request._is_slow = is_slow
+        self._untroubled.difference_update(self._unanswered)
+        if self._is_idle and not (self._unanswered or self._leak()):
+            self._untroubled.add(request)
         self.requests.append(request)
         self._unanswered[request] = None
         self._unoffered[request] = in_turn or self._is_sequential
@@ -128,6 +137,7 @@ class Router:
 
     def abort(self, request: Request, only: Role | None = None) -> None:
         """A real router does not tell a prefill that has answered, and prefill may give up by itself."""
+        self._untroubled.discard(request)
         if only != "prefill" or self._unoffered.get(request):
             request._end(Ending.ABORTED)
         for server in [self._servers[only]] if only else self._servers.values():
@@ -157,6 +167,8 @@ class Router:
         )
         self.simulation.run(max(0.0, min(seconds, until - self.simulation.now)))
         self._quiet_steps += 1
+        if self._quiet_steps > STEPS_A_PASS:
+            self._model.run_one()
         self._look()
 
     def run_until_copying(self) -> None:
@@ -192,8 +204,9 @@ class Router:
             self._require_no_needless_failure()
         last = self.add(workload.Request(0, 1))
         self._drain()
-        if last._ending is not Ending.SERVED:
-            self._complain(f"With no fault left, the new request with key {last.key!r} was not served.")
+        for request in [last] if self._has_had_a_fault else self.requests:
+            if request in self._untroubled and request._ending is not Ending.SERVED:
+                self._complain(f"The request with key {request.key!r} failed, with no fault, abort or rival.")
         self.simulation.check()
 
     def _drain(self) -> None:
@@ -211,9 +224,9 @@ class Router:
         excused = {it.key for it in outcomes if it.status is Status.TIMEOUT and self._has_lingered}
         for it in outcomes:
             if it.status not in _BY_CHOICE and it.key not in excused:
-                self._complain(
-                    f"With no fault, the {it.kind} of key {it.key!r} ended {it.status}. {it.reason}"
-                )
+                hint = _CROSSED_QUEUES if it.status is Status.TIMEOUT and not self._is_sequential else ""
+                ending = f"the {it.kind} of key {it.key!r} ended {it.status}"
+                self._complain(f"With no fault, {ending}. {it.reason}{hint}")
 
     @property
     def _is_idle(self) -> bool:
@@ -248,7 +261,8 @@ class Router:
         self._unanswered = {request: None for request in self._unanswered if not request._ending}
         processes = [server.process for server in self._servers.values()]
         reaches = [[each.reaches for each in process.watch.open] for process in processes]
-        sign = len(self._unanswered), reaches, [len(process.completions.queues[""]) for process in processes]
+        uncollected = [len(process.completions.queues[""]) for process in processes]
+        sign = len(self._unanswered), self._model.passes, reaches, uncollected
         if sign != self._last_sign:
             self._last_sign, self._quiet_steps, self._quiet_since = sign, 0, self.simulation.now
             for server in self._servers.values():

@@ -88,7 +88,6 @@ class Script:
     actions: list[tuple[Arrivals | Abort | Strike, Pause]]
     has_slow_copies: bool = False
     transport: str = "tcp"
-    seed: int = 0
 
     def play(self, router: Router) -> Iterator[str]:
         """It tells of each step just before it takes it."""
@@ -108,19 +107,18 @@ class Script:
 def drills(longest_prompt: int) -> Iterator[Script]:
     """Each kind of hit, abort and fault, for a request that is alone or in a queue. None is left to luck."""
     alone, queue = Arrivals(1, longest_prompt), Arrivals(_QUEUE, longest_prompt, is_slow=True)
+    again = Arrivals(1, None), Pause.NONE  # which may hit what a failure has left behind
     aborted_at = None, *get_args(Role)
     for shared in longest_prompt, longest_prompt // 2:
         yield Script([(alone, Pause.MOMENT), (Arrivals(1, longest_prompt, shared), Pause.NONE)])
     yield Script([(queue, Pause.LEASE)])
     for pause, only in product(Pause, aborted_at):
-        yield Script(
-            [(alone, pause), (Abort(0, only), Pause.NONE), (alone, Pause.NONE)], pause is Pause.COPYING
-        )
+        yield Script([(alone, pause), (Abort(0, only), Pause.MOMENT), again], pause is Pause.COPYING)
     for earlier, only in product(range(_QUEUE), aborted_at):
         yield Script([(queue, Pause.MOMENT), (Abort(earlier, only), Pause.MOMENT)])
     for fault, role in product(get_args(Fault), get_args(Role)):
         strike = Strike(fault, role, _OUTLASTING), Pause.LEASE
-        yield Script([(alone, Pause.COPYING), strike], has_slow_copies=True)
+        yield Script([(alone, Pause.COPYING), strike, again], has_slow_copies=True)
         yield Script([(queue, Pause.MOMENT), strike])
 
 
@@ -154,5 +152,4 @@ def scripts(longest_prompt: int, block_tokens: int) -> st.SearchStrategy[Script]
         actions(arrivals | aborts) | actions(arrivals | aborts | strikes),
         st.booleans(),
         st.sampled_from(["shm", "tcp"]),
-        st.integers(0, 255),
     )

@@ -61,6 +61,11 @@ class Decode(_StandIn):
         pull = receive(request.key, *_cache_and_blocks(caches), end=len(request.tokens))
         self._open[request.key] = request, caches, pull
 
+    def abort(self, request: Request) -> None:
+        super().abort(request)
+        if self._pushes and request.key in self._open:
+            self._engine.decline(request.prefill, request.key)
+
     def _on_outcome(self, request: Request, caches: dict[str, Cache], outcome: Outcome) -> None:
         if outcome.ok:
             request._is_slow = False
