@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +132,13 @@ def _send(name: str) -> None:
         rows = native.HostLayers(cache.layers).rows() if trial.is_registered else b""
         _say(_Offered(engine.address, os.getpid(), rows))
         offer.wait()
+        _outlast_the_link(engine)
+
+
+def _outlast_the_link(engine: Engine) -> None:
+    """The receiver can name its route only while they are linked."""
+    while engine.stats()["links"]:
+        time.sleep(0.01)
 
 
 def _receive(name: str) -> Finding:
@@ -141,15 +149,16 @@ def _receive(name: str) -> Finding:
         cache = engine.register(LAYOUT, np.zeros_like(_pattern()))
         target = cache if trial.device == "cpu" else engine.allocate(LAYOUT, BLOCKS, device=trial.device)
         _finish(engine.pull(offered.address, KEY, target, range(BLOCKS)))
+        route = engine.stats()["routes"].get(offered.address, "unknown")
         if target is not cache:
             _finish(engine.copy(KEY, target, range(BLOCKS), cache, range(BLOCKS)))
         if not np.array_equal(cache.layers, _pattern()):
             raise Error("the bytes that arrived are not those that were sent")
-    moved = f"{BLOCKS * LAYOUT.block_bytes >> 20} MiB went between two processes {trial.way}"
+    moved = f"{BLOCKS * LAYOUT.block_bytes >> 20} MiB went between two processes {trial.way} ({route})"
     if obstacle:
         detail = f"{moved}, but by two copies, which is slower: process_vm_readv fails ({obstacle})."
         return Finding(name, Grade.WARNING, detail, _how_to_allow_reading())
-    return Finding(name, Grade.OK, f"{moved}{', with process_vm_readv' * trial.is_registered}.")
+    return Finding(name, Grade.OK, f"{moved}.")
 
 
 def _by_rank(name: str) -> Finding | None:
@@ -167,7 +176,8 @@ def _link(name: str, address: str, transport: str, near: str) -> Finding:
     is_local = addresses.is_loopback(near)  # if so, a library need open no other interface
     with Engine(transport=transport, secret=given_secret() or (None if is_local else False)) as engine:
         outcome = engine.link(address, timeout=HANDSHAKE_SECONDS).wait()
-        chosen = engine.stats()["transports"].values()
+        stats = engine.stats()
+        chosen = [f"{transport} ({stats['routes'][peer]})" for peer, transport in stats["transports"].items()]
         if outcome and not outcome.ok:
             remedy = _UNLIKE_TRANSPORTS if outcome.status is Status.INCOMPATIBLE else ""
             return Finding(name, Grade.FAILED, outcome.reason, remedy)

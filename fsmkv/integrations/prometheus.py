@@ -26,11 +26,13 @@ _FAMILIES = {
     "refused_connections": ("counter", "Connections that this engine has turned away."),
     "uncollected_outcomes": ("gauge", "Outcomes that wait for poll."),
     "linked_peers": ("gauge", "Peers with a live link."),
+    "peers_by_fabric": ("gauge", "Linked peers, by the fabric that their bytes take."),
     "staging_slots": ("gauge", "Slots in the staging pool."),
     "staging_slots_in_use": ("gauge", "Staging slots that are taken."),
     "staging_slots_quarantined": ("gauge", "Staging slots that the library may still write."),
     "trace_recording": ("gauge", "1 while the trace is being written, and 0 once it has stopped."),
 }
+_FABRICS = "shm", "cuda-ipc", "rdma", "tcp"
 
 Sample = tuple[str, str, dict[str, str], float]  # its family, a suffix to that name, labels and value
 
@@ -91,6 +93,10 @@ def _samples(stats: dict[str, Any]) -> Iterator[Sample]:
     linked = Counter(stats["transports"].values())
     for transport in dict.fromkeys(("shm", "tcp", "ucx", "nixl", "mpi", *linked)):
         yield "linked_peers", "", {"transport": transport}, linked[transport]
+    fabrics = (route.partition(":")[0] for route in stats["routes"].values())
+    by_fabric = Counter(fabric if fabric in _FABRICS else "other" for fabric in fabrics)
+    for fabric in *_FABRICS, "other":
+        yield "peers_by_fabric", "", {"fabric": fabric}, by_fabric[fabric]
     if staging := stats.get("staging"):
         yield "staging_slots", "", {}, staging["slots"]
         yield "staging_slots_in_use", "", {}, staging["in_use"]

@@ -179,6 +179,10 @@ class Driver(Service):
     def progress_of(self, job: int) -> int:
         return self._copy_engine.workers.moved(job) if self.phase < Phase.HALTED else 0
 
+    def route_of(self, link: int) -> str | None:
+        connection = self._network.connections.get(link)
+        return connection.route if connection else None
+
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
         return allocate(layout, blocks, order, shared=self._maps_caches)
 

@@ -205,6 +205,7 @@ class Service(ABC):
             "oldest": self._oldest(),
             "links": len(self.core.peers),
             "transports": {link.address: link.peer.transport for link in links if link.peer},
+            "routes": {it.address: self.route_of(it.id) or it.peer.transport for it in links if it.peer},
             "refused": {status.name: self._refusals[status] for status in _REFUSALS},
         }
 
@@ -305,6 +306,9 @@ class Service(ABC):
 
     def progress_of(self, job: int) -> int:
         return 0
+
+    def route_of(self, link: int) -> str | None:
+        return None
 
     def close_when_dropped(self, cache: object, number: int) -> None:
         """A simulated engine does not, as the garbage collector would then have a say in its run."""

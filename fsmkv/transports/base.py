@@ -54,7 +54,12 @@ class Connection(ABC):
 
     A two-sided transport answers `read` with True, and the peer's engine then calls `send`. A one-sided one
     learns of the peer's memory through `expose` and `attach`, and answers False.
+
+    `route` says how the bytes really go, for `Engine.stats()`: a fabric, and then perhaps a colon and a few
+    words, as in `"shm: mapped"`. Keep it current. The metrics know `shm`, `cuda-ipc`, `rdma` and `tcp`.
     """
+
+    route = "unknown"
 
     def expose(self, cache: int) -> None:
         """Let the peer read one of this engine's caches. It returns before the peer is told of the cache.

@@ -76,6 +76,13 @@ class _IsolatedConnection(Connection):
         self._name, self._inner, self._link, self._context = name, inner, link, context
         context.links[link] = self
 
+    @property
+    def route(self) -> str:  # type: ignore[override]
+        try:
+            return str(self._inner.route)
+        except Exception as problem:
+            return f"unknown: {_log_fault(self._name, problem)}"
+
     def expose(self, cache: int) -> None:
         self._call(self._inner.expose, cache)
 

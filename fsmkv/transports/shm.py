@@ -157,6 +157,8 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
 class ShmConnection(StreamConnection):
     """What it cannot read in place, it has the peer send on the stream."""
 
+    route = "shm"  # until this end has read
+
     def __init__(self, copy_engine: CopyEngine, negotiation: Negotiation, shared: _Shared) -> None:
         self._exposures = shared.exposures
         self._pid = unix.credentials(shared.exposures)[0]
@@ -208,11 +210,13 @@ class ShmConnection(StreamConnection):
         # One job reads host memory in one way.
         is_remote = on_host <= self._host_layers.keys() and on_host.isdisjoint(self._mapped)
         if on_host <= self._mapped or (is_remote and not self._is_worth_packing(sources, targets)):
+            self.route = "shm: mapped" if on_host <= self._mapped else "shm: process_vm_readv"
             if on_host == caches and not engine.needs_gpu(targets):
                 engine.workers.copy(job, bind(self._host_layers, sources), engine.memory.bind(targets))
                 return False
             if self._read_with_gpu(job, sources, targets):
                 return False
+        self.route = "shm: sent by the source"
         return super().read(job, sources, targets)
 
     def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
@@ -220,7 +224,7 @@ class ShmConnection(StreamConnection):
         ours = self._copy_engine.memory.host_layers.get(target.cache)
         if len(sources) > 1 or source.cache not in self._mapped or ours is None:
             return False
-        theirs = self._host_layers[source.cache]
+        theirs, self.route = self._host_layers[source.cache], "shm: mapped"
         return native.copy_at_once([native_plan(theirs, source)], [native_plan(ours, target)], AT_ONCE_BYTES)
 
     def close(self) -> None:

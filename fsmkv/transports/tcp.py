@@ -64,6 +64,8 @@ class TcpTransport(Transport):
 class StreamConnection(Connection):
     """With `rings`, a file that both ends map, the payload goes through that and not through the lanes."""
 
+    route = "tcp"
+
     def __init__(
         self,
         copy_engine: CopyEngine,

@@ -63,6 +63,7 @@ def test_the_metrics_say_what_the_engine_did(prefill, decode, transport):
         ("fsmkv_held_blocks",): 1,
         ("fsmkv_uncollected_outcomes",): 1,
         ("fsmkv_linked_peers", transport): 1,
+        ("fsmkv_peers_by_fabric", transport): 1,
     }
     assert found["fsmkv_transfer_duration_seconds_count", "received"] == 1
     assert found["fsmkv_transfer_duration_seconds_sum", "received"] == pulled.seconds
