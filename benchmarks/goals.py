@@ -106,7 +106,7 @@ def judge(report: AnyReport) -> list[Result]:
         return [
             _result(each.workload, each.contender, each.timing, each.ratio, goal, is_a_floor=True)
             for each in report.speed
-            if (goal := _GPU.get(each.contender, {}).get(each.workload))
+            if each.timing != "step" and (goal := _GPU.get(each.contender, {}).get(each.workload))
         ]
     return [*_judge_speeds(report), *judge_timings(report.timings), *_judge_others(report)]
 

@@ -62,6 +62,10 @@ class JobQueue:
         """For a job that no runner has. `stop` must not block, and must lead to `report`."""
         self._stops[job] = stop
 
+    def hand_over(self, job: int) -> bool:
+        """Undo `begin`, so that a runner may have the job. False if it has been stopped."""
+        return self._stops.pop(job, None) is not None
+
     def report(self, number: int, failure: Failure = 0) -> None:
         """Such a job will touch no more memory, or the link of that number has broken."""
         self._stops.pop(number, None)

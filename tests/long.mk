@@ -120,6 +120,7 @@ ASAN_TESTS ?= tests
 # The burst starts no job in C, and its 320 MiB of messages crawl under this sanitizer.
 TSAN_TESTS ?= tests/hardship/test_threads.py tests/node/test_atomics.py tests/node/test_workers.py tests/signals/test_word_producer.py \
 	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py tests/board \
+	tests/gpu/test_device_launches.py tests/gpu/test_device_events.py \
 	--deselect tests/api/test_transfers.py::test_a_burst_of_large_aux_keeps_its_link
 
 test-asan: ## The tests under AddressSanitizer (ASAN_TESTS)

@@ -5,6 +5,7 @@ on standard output, as that is all that every `mpiexec` passes on.
 """
 
 import errno
+import logging.handlers
 import os
 import resource
 import signal
@@ -22,7 +23,7 @@ from fsmkv import Cache, Engine, Error, Layout, Operation, Status, native
 from fsmkv.cli import given_secret
 from fsmkv.cli.output import Grade
 from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_LINKS
-from fsmkv.gpu import cuda
+from fsmkv.gpu import cuda, obstacles
 from fsmkv.layout.layout import view_shape
 from fsmkv.runtime import addresses
 from fsmkv.transports import mpi
@@ -42,6 +43,11 @@ MORE_DESCRIPTORS = (
 
 _UNIX_SOCKETS = "Let processes of this user make Unix sockets, and connect to each other on 127.0.0.1."
 _UCX = "Check the UCX_ variables, and run again with UCX_LOG_LEVEL=info. To reinstall: "
+_CUDA = (
+    "Install the extra for the CUDA version that nvidia-smi shows, and only that one: ",
+    ("cupy",),
+    "pip install '.[cuda12]' or '.[cuda13]'",
+)
 _UNLIKE_TRANSPORTS = 'Give both engines one transport, or "auto". To try another here, use --transport.'
 
 KEY = "doctor"
@@ -73,6 +79,7 @@ class Trial:
     install: str = ""
     is_registered: bool = False
     device: str = "cpu"
+    target_device: str = "cpu"
 
 
 TRIALS = {
@@ -88,14 +95,8 @@ TRIALS = {
         ("mpi4py",),
         "pip install '.[mpi]' mpich",
     ),
-    "gpu": Trial(
-        "shm",
-        "from cuda:0 to cuda:0",
-        "Install the extra for the CUDA version that nvidia-smi shows, and only that one: ",
-        ("cupy",),
-        "pip install '.[cuda12]' or '.[cuda13]'",
-        device="cuda:0",
-    ),
+    "gpu": Trial("shm", "from cuda:0 to cuda:0", *_CUDA, device="cuda:0", target_device="cuda:0"),
+    "two-gpus": Trial("shm", "from cuda:0 to cuda:1", *_CUDA, device="cuda:0", target_device="cuda:1"),
 }
 
 
@@ -143,11 +144,14 @@ def _outlast_the_link(engine: Engine) -> None:
 
 def _receive(name: str) -> Finding:
     trial = TRIALS[name]
+    obstacles.log.addHandler(gpu_warnings := logging.handlers.BufferingHandler(len(obstacles.Cause) + 1))
     with _engine(trial) as engine:
         offered = msgspec.json.decode(sys.stdin.buffer.readline(), type=_Offered)
         obstacle = _why_unreadable(offered) if trial.is_registered else None
         cache = engine.register(LAYOUT, np.zeros_like(_pattern()))
-        target = cache if trial.device == "cpu" else engine.allocate(LAYOUT, BLOCKS, device=trial.device)
+        target = (
+            cache if trial.device == "cpu" else engine.allocate(LAYOUT, BLOCKS, device=trial.target_device)
+        )
         _finish(engine.pull(offered.address, KEY, target, range(BLOCKS)))
         route = engine.stats()["routes"].get(offered.address, "unknown")
         if target is not cache:
@@ -158,6 +162,11 @@ def _receive(name: str) -> Finding:
     if obstacle:
         detail = f"{moved}, but by two copies, which is slower: process_vm_readv fails ({obstacle})."
         return Finding(name, Grade.WARNING, detail, _how_to_allow_reading())
+    if gpu_warnings.buffer:
+        hindrance: obstacles.Obstacle = vars(gpu_warnings.buffer[0])["obstacle"]
+        return Finding(
+            name, Grade.WARNING, f"{moved}, which is slower: {hindrance.detail}.", hindrance.remedy
+        )
     return Finding(name, Grade.OK, f"{moved}.")
 
 
@@ -190,6 +199,10 @@ def _link(name: str, address: str, transport: str, near: str) -> Finding:
 def _engine(trial: Trial) -> Engine:
     if trial.device != "cpu":
         _require_a_gpu()
+        if trial.target_device != trial.device and cuda.runtime().getDeviceCount() < 2:
+            raise _AbsentError(
+                "CUDA sees only one GPU.", "If this host has more, check CUDA_VISIBLE_DEVICES."
+            )
     return Engine(transport=trial.transport, lease=NEVER, timeout=NEVER)
 
 

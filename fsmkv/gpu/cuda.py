@@ -8,17 +8,22 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import os
-import threading
-import weakref
-from collections.abc import Callable, Iterator
-from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+import struct
+from collections.abc import Iterator
+from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from fsmkv import native
 from fsmkv.errors import Error
 
 HANDLE_BYTES = 64
+NOT_READY = 600
+BY_DESCRIPTOR = 1
+ON_A_DEVICE = 1
+READ_ONLY = 1
+_BUFFER_ID = 7
+_INVALID_VALUE = 1
+_NOT_FOUND = 500
+_UUID_BYTES = 16
 _LAZY_PEER_ACCESS = 1
 _RELAXED_CAPTURE_MODE = 2
 _PEER_ACCESS_ALREADY_ENABLED = 704
@@ -30,26 +35,54 @@ class Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * HANDLE_BYTES),)
 
 
-# These keep the GIL. They take a microsecond or two, and beside busy Python it takes 5 ms to win it back.
+class Access(ctypes.Structure):
+    """`CUmemAccessDesc`"""
+
+    _fields_ = (("location_type", c_int), ("location", c_int), ("flags", c_int))
+
+
+# These keep the GIL. They wait for no kernel, and beside busy Python it takes 5 ms to win it back.
 QUICK_CALLS = {
     "cuCtxGetCurrent": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuStreamWriteValue32_v2": (c_void_p, c_uint64, c_uint32, c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuPointerGetAttribute": (POINTER(c_uint64), c_int, c_uint64),
+    "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
+    "cuMemRetainAllocationHandle": (POINTER(c_uint64), c_void_p),
+    "cuMemExportToShareableHandle": (POINTER(c_int), c_uint64, c_int, c_uint64),
+    "cuMemImportFromShareableHandle": (POINTER(c_uint64), c_void_p, c_int),
+    "cuMemRelease": (c_uint64,),
+    "cuMemMap": (c_uint64, c_size_t, c_size_t, c_uint64, c_uint64),
 }
 SLOW_CALLS = {
     "cuInit": (c_uint,),
     "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetUuid_v2": (c_void_p, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
     "cuCtxSetCurrent": (c_void_p,),
     "cuEventSynchronize": (c_void_p,),
-    "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
     "cuIpcOpenMemHandle_v2": (POINTER(c_uint64), Handle, c_uint),
     "cuIpcCloseMemHandle": (c_uint64,),
+    "cuMemAddressReserve": (POINTER(c_uint64), c_size_t, c_size_t, c_uint64, c_uint64),
+    "cuMemSetAccess": (c_uint64, c_size_t, POINTER(Access), c_size_t),
+    "cuMemUnmap": (c_uint64, c_size_t),
+    "cuMemAddressFree": (c_uint64, c_size_t),
 }
-WAITER_CALLS = "cuThreadExchangeStreamCaptureMode", "cuCtxSetCurrent", "cuEventSynchronize"
-
-_releasing: set[threading.Thread] = set()
+WAITER_CALLS = (  # as `Driver` in `cuda_wait.c` lists them
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuThreadExchangeStreamCaptureMode",
+    "cuMemcpyHtoDAsync_v2",
+    "cuLaunchKernel",
+    "cuStreamWriteValue32_v2",
+    "cuEventRecord",
+    "cuEventSynchronize",
+)
 
 
 @functools.cache
@@ -83,13 +116,13 @@ def on(device: int) -> Iterator[None]:
     Calls made within it spoil no graph that some thread is capturing.
     """
     mode = byref(c_int(_RELAXED_CAPTURE_MODE))
-    _call("cuCtxPushCurrent_v2", _context(device))
+    call("cuCtxPushCurrent_v2", _context(device))
     _function("cuThreadExchangeStreamCaptureMode")(mode)
     try:
         yield
     finally:
         _function("cuThreadExchangeStreamCaptureMode")(mode)
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 def on_for_kernels(device: int) -> contextlib.AbstractContextManager[None]:
@@ -99,16 +132,16 @@ def on_for_kernels(device: int) -> contextlib.AbstractContextManager[None]:
     """
     if device == 0:
         context, current = _context(device), c_void_p()
-        _call("cuCtxGetCurrent", byref(current))
+        call("cuCtxGetCurrent", byref(current))
         if not current:
-            _call("cuCtxSetCurrent", context)
+            call("cuCtxSetCurrent", context)
     return on(device)
 
 
 def stay_on(device: int) -> None:
     """For a thread of the engine's own, on which some library will use the device."""
-    _call("cuCtxSetCurrent", _context(device))
-    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE_MODE)))
+    call("cuCtxSetCurrent", _context(device))
+    call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE_MODE)))
 
 
 def new_stream(priority: int = 0) -> int:
@@ -121,12 +154,11 @@ def new_event() -> int:
     return int(runtime().eventCreateWithFlags(runtime().eventBlockingSync | runtime().eventDisableTiming))
 
 
-def post_after(device: int, event: int, waiter: native.CudaEventWaiter, number: int) -> None:
-    """A fault on the device ends the wait too, so the waiter always reports the number."""
-    try:
-        waiter.post_after(number, _context(device), event, _addresses(WAITER_CALLS))
-    except OSError as problem:
-        raise CudaError(f"no thread to wait on: {problem}") from None
+@functools.cache
+def for_the_waiter(device: int) -> tuple[bytes, int]:
+    """What `native.CudaEventWaiter` needs in order to use a device: the driver's functions, and a context."""
+    addresses = [ctypes.cast(_function(name), c_void_p).value for name in WAITER_CALLS]
+    return struct.pack(f"{len(addresses)}P", *addresses), _context(device)
 
 
 def explain(status: int) -> str:
@@ -139,18 +171,37 @@ def failure(problem: Exception) -> str:
 
 def allocation_holding(address: int) -> range:
     start, size = c_uint64(), c_size_t()
-    _call("cuMemGetAddressRange_v2", byref(start), byref(size), address)
+    call("cuMemGetAddressRange_v2", byref(start), byref(size), address)
     return range(start.value, start.value + size.value)
+
+
+def identity_of(address: int) -> int | None:
+    """A number that no other allocation of this process ever has. None if there is none at that address."""
+    number = c_uint64()
+    try:
+        call("cuPointerGetAttribute", byref(number), _BUFFER_ID, address)
+    except CudaError as problem:
+        if getattr(problem, "status", None) in (_INVALID_VALUE, _NOT_FOUND):
+            return None
+        raise
+    return number.value
+
+
+@functools.cache
+def uuid_of(device: int) -> bytes:
+    uuid = ctypes.create_string_buffer(_UUID_BYTES)
+    call("cuDeviceGetUuid_v2", uuid, _handle_of(device))
+    return uuid.raw
 
 
 def open_handle(handle: bytes) -> int:
     address = c_uint64()
-    _call("cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
+    call("cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
     return address.value
 
 
 def close_handle(address: int) -> None:
-    _call("cuIpcCloseMemHandle", address)
+    call("cuIpcCloseMemHandle", address)
 
 
 @functools.cache
@@ -166,36 +217,6 @@ def can_read(reader: int, owner: int) -> bool:
     return True
 
 
-def release_with(owner: object, device: int, release: Callable[[], object]) -> None:
-    """Once `owner` is collected, give its memory back on a thread of its own.
-
-    CUDA makes such calls wait for whatever the device is running.
-    """
-    process = os.getpid()
-
-    def run() -> None:
-        with contextlib.suppress(CudaError), on(device):  # after a fault, only an exit frees anything
-            release()
-        _releasing.discard(threading.current_thread())
-
-    def start() -> None:
-        if os.getpid() == process:
-            thread = threading.Thread(target=run, name="fsmkv-release", daemon=False)
-            _releasing.add(thread)
-            try:
-                thread.start()
-            except RuntimeError:  # the interpreter is ending, or has no thread left
-                _releasing.discard(thread)
-
-    weakref.finalize(owner, start).atexit = False
-
-
-def wait_for_releases(seconds: float) -> None:
-    for thread in list(_releasing):
-        if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(seconds)
-
-
 def open_library(*, keep_gil: bool) -> Any:
     return (ctypes.PyDLL if keep_gil else ctypes.CDLL)("libcuda.so.1")
 
@@ -207,12 +228,8 @@ def _function(name: str) -> Any:
     return function
 
 
-@functools.cache
-def _addresses(names: tuple[str, ...]) -> tuple[int, ...]:
-    return tuple(ctypes.cast(_function(name), c_void_p).value or 0 for name in names)
-
-
-def _call(name: str, *arguments: object) -> None:
+def call(name: str, *arguments: object) -> None:
+    """One of the functions that are listed above. Raises `CudaError`."""
     if status := _function(name)(*arguments):
         raise cupy().cuda.driver.CUDADriverError(status)
 
@@ -220,8 +237,13 @@ def _call(name: str, *arguments: object) -> None:
 @functools.cache
 def _context(device: int) -> int:
     """The one that CuPy and PyTorch use."""
-    handle, context = c_int(), c_void_p()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", byref(handle), device)
-    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    context = c_void_p()
+    call("cuDevicePrimaryCtxRetain", byref(context), _handle_of(device))
     return context.value or 0
+
+
+def _handle_of(device: int) -> int:
+    handle = c_int()
+    call("cuInit", 0)
+    call("cuDeviceGet", byref(handle), device)
+    return handle.value

@@ -130,9 +130,13 @@ class EventWatcher:
                     cuda.runtime().eventDestroy(self._spare_copies.pop())
 
     def _capture(self, number: int, event: Event) -> None:
-        if cuda.runtime().eventQuery(event.handle) == 0:
+        if (status := cuda.runtime().eventQuery(event.handle)) == 0:
             self._waiter.post(number)
             return
+        if (
+            status != cuda.NOT_READY
+        ):  # to wait for an event of a graph's capture would draw the stream into it
+            raise cuda.runtime().CUDARuntimeError(status)
         queue = min(self._queues, key=lambda each: (each.last is not event.owner, len(each)))
         cuda.runtime().streamWaitEvent(queue.stream, event.handle)
         queue.last = event.owner
@@ -144,10 +148,12 @@ class EventWatcher:
             self._record(queue)
         while queue.watches and (first := queue.watches[0]).numbers[0] not in self._awaited:
             try:
-                cuda.post_after(self._device, first.copy, self._waiter, first.numbers[0])
+                self._waiter.post_after(first.numbers[0], *cuda.for_the_waiter(self._device), first.copy)
                 self._awaited[first.numbers[0]] = queue
-            except cuda.CudaError as problem:
-                self._fail(queue.watches.popleft().numbers, problem)
+            except OSError as problem:
+                self._fail(
+                    queue.watches.popleft().numbers, cuda.CudaError(f"no thread to wait on: {problem}")
+                )
         if not queue.watches:
             queue.last = None
 

@@ -7,6 +7,7 @@
 typedef unsigned long long u64;
 typedef unsigned u32;
 
+enum { ARGUMENT_BYTES = 4096 }; /* the most that every CUDA lets a kernel take */
 enum { TILE_BYTES = 8192, LOADS_IN_FLIGHT = 8, AXES = 4, HEAD_AXIS = 1, TOKEN_AXIS = 2 };
 
 /* A GPU has no instruction that divides, and finding addresses would otherwise take longer than copying. */
@@ -15,12 +16,13 @@ template <typename Word> struct Divisor {
 };
 
 /* Unsigned, so that a negative stride wraps around to the right address. */
-struct Layer {
-    u64 address, block_stride, strides[AXES];
+struct Strides {
+    u64 block, within[AXES];
 };
 
 struct Side {
-    u64 layers, blocks; /* where these lists lie in the table; 0 for a flat buffer */
+    u64 addresses, strides, blocks; /* where these lists lie in the table; 0 for a flat buffer */
+    u64 strides_differ;             /* or else the layers share one entry */
     Divisor<u64> block_rows;
     Divisor<u64> stride; /* between the rows of a run */
     u64 step;            /* from one run to the next */
@@ -80,13 +82,13 @@ INLINE const Move &move_holding(const Move *moves, u32 count, u64 tile) {
 INLINE Place place_of(const char *table, const Move &move, const Side &side, const Segment &segment, u64 view,
                       u64 listed, u64 in_block) {
     Place place;
-    if (side.layers) {
-        const Layer &layer = ((const Layer *)(table + side.layers))[view];
-        place.address = layer.address + ((const u32 *)(table + side.blocks))[listed] * layer.block_stride +
-                        side.head * layer.strides[HEAD_AXIS] + in_block * layer.strides[TOKEN_AXIS];
+    if (side.addresses) {
+        const Strides &strides = ((const Strides *)(table + side.strides))[side.strides_differ ? view : 0];
+        place.address = ((const u64 *)(table + side.addresses))[view] + ((const u32 *)(table + side.blocks))[listed] * strides.block +
+                        side.head * strides.within[HEAD_AXIS] + in_block * strides.within[TOKEN_AXIS];
 #pragma unroll
         for (int level = 0; level < AXES; level++)
-            place.strides[level] = layer.strides[move.axes[level]] * (move.axes[level] == TOKEN_AXIS ? side.stride.value : 1);
+            place.strides[level] = strides.within[move.axes[level]] * (move.axes[level] == TOKEN_AXIS ? side.stride.value : 1);
     } else {
         u64 stride = move.itemsize;
         place.address = side.origin + segment.offset;
@@ -219,7 +221,7 @@ INLINE void copy_part(const Segment &segment, u64 from, u64 to) {
         copy_units<unsigned char, 1>(segment, nest, from, to);
 }
 
-extern "C" __global__ void copy_moves(const char *table, u64 moves, u64 tiles) {
+INLINE void copy_moves(const char *table, u64 moves, u64 tiles) {
     u64 rows = (u64)gridDim.x * blockDim.y;
     for (u64 tile = (u64)blockIdx.x * blockDim.y + threadIdx.y; tile < tiles; tile += rows) {
         const Move &move = move_holding((const Move *)table, moves, tile);
@@ -232,3 +234,24 @@ extern "C" __global__ void copy_moves(const char *table, u64 moves, u64 tiles) {
         }
     }
 }
+
+/* Most tables travel in the launch itself. An upload would queue behind the model's, whatever its stream's priority. */
+struct Carried {
+    u64 moves, tiles;
+    u64 table[ARGUMENT_BYTES / sizeof(u64) - 2];
+};
+
+struct Uploaded {
+    u64 moves, tiles;
+    const char *table;
+};
+
+/* Without this, to take the argument's address gives each thread a copy of it. */
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
+
+extern "C" __global__ void copy_carried(const IN_PLACE Carried work) { copy_moves((const char *)work.table, work.moves, work.tiles); }
+extern "C" __global__ void copy_uploaded(const Uploaded work) { copy_moves(work.table, work.moves, work.tiles); }

@@ -1,38 +1,31 @@
-"""The copy kernel's side in Python: its work, checked and packed for `kernel.cu`, and its launches."""
+"""The copy kernel's side in Python: its work, checked and packed for `kernel.cu`."""
 
-import contextlib
-import errno
 import functools
 import struct
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
-from fsmkv import native
-from fsmkv.errors import Error
 from fsmkv.gpu import cuda
-from fsmkv.gpu.memory import ROW, Buffer, DeviceLayers, allocate_on_device, allocate_pinned
-from fsmkv.jobs import Failure
+from fsmkv.gpu.memory import ROW, DeviceLayers
 from fsmkv.layout.numbers import BLOCK_ID
 from fsmkv.layout.plan import CopyPlan, spacing_of
 
-MAX_COPY_STREAMS = 8
-# A few blocks fill the bus, and a copy that crosses it should leave the rest of the device to the model.
-MAX_BLOCKS_ACROSS_THE_BUS = 32
 MAX_BLOCKS = (1 << 31) - 1
+# To the host or another GPU, a few blocks fill the bus. More would only wait for it, in the model's place.
+MAX_BLOCKS_ACROSS_THE_BUS = 32
+MAX_BLOCKS_OF_A_SHORT_CROSSING = 4
+SHORT_CROSSING_TILES = 128
+MAX_CARRIED_TABLE_BYTES = 4080  # what the kernel's argument has room for
 BLOCK = (32, 4)  # a warp for each tile
 
-_TABLE_BYTES = 64 << 10
-# Above the model's kernels, so that a copy starts as soon as any of their blocks ends.
-_PRIORITY = -1
-
 TILE_BYTES = 8192
-MOVE = struct.Struct("=38Q")
+MOVE = struct.Struct("=42Q")
+_CARRIED = struct.Struct(f"=2Q{MAX_CARRIED_TABLE_BYTES}s")
+_UPLOADED = struct.Struct("=3Q")
+_ADDRESS_BYTES = 8
 _LARGEST_WORD = (1 << 64) - 1
 
 
@@ -44,7 +37,8 @@ class Paged(NamedTuple):
 
     @property
     def device(self) -> int | None:
-        return self.layers.device
+        """None unless the memory is on the device that has its address."""
+        return None if self.layers.is_remote else self.layers.device
 
 
 class Flat(NamedTuple):
@@ -64,31 +58,58 @@ class Move(NamedTuple):
 
 
 class MoveTable(NamedTuple):
-    """The kernel's arguments."""
+    """The work of one launch."""
 
     packed: bytes
     moves: int
     tiles: int
     crosses_the_bus: bool
 
+    @property
+    def is_carried(self) -> bool:
+        """Whether it goes in the kernel's argument, or must be uploaded first."""
+        return len(self.packed) <= MAX_CARRIED_TABLE_BYTES
+
+    @property
+    def fills_the_bus(self) -> bool:
+        return self.crosses_the_bus and self.tiles > SHORT_CROSSING_TILES
+
+    @property
+    def blocks(self) -> int:
+        across = MAX_BLOCKS_ACROSS_THE_BUS if self.fills_the_bus else MAX_BLOCKS_OF_A_SHORT_CROSSING
+        return min(-(-self.tiles // BLOCK[1]), across if self.crosses_the_bus else MAX_BLOCKS)
+
+    def argument(self, uploaded_at: int) -> bytes:
+        if self.is_carried:
+            return _CARRIED.pack(self.moves, self.tiles, self.packed)
+        return _UPLOADED.pack(self.moves, self.tiles, uploaded_at)
+
 
 def pack(moves: Sequence[Move]) -> MoveTable:
     """Raises ValueError unless every move stays inside its caches."""
     headers, lists, tiles = [], bytearray(), 0
+    places: dict[bytes, int] = {}  # the windows of one plan share its lists
+
+    def place(listed: bytes) -> int:
+        if listed not in places:
+            places[listed] = len(moves) * MOVE.size + len(lists)
+            lists.extend(listed)
+        return places[listed]
 
     def describe(side: Paged | Flat, plan: CopyPlan, start: int) -> tuple[int, ...]:
         if isinstance(side, Flat):
             other = spacing_of(plan)
             track = _track(plan.grain, other.other_start, other.other_stride, other.other_step)
-            return 0, 0, *track, 0, (side.address - start) & _LARGEST_WORD
-        rows = len(moves) * MOVE.size + len(lists)
-        lists.extend(_rows(side))
-        blocks, own = len(moves) * MOVE.size + len(lists), spacing_of(side.plan)
-        lists.extend(_blocks(side))
+            return 0, 0, 0, 0, *track, 0, (side.address - start) & _LARGEST_WORD
+        (addresses, strides), own = _list_layers(side.layers.rows, side.plan.views), spacing_of(side.plan)
+        strides_differ = len(strides) > ROW.size
+        track = _track(side.layers.shape[3], side.plan.start, own.stride, own.step)
         return (
-            rows,
-            blocks,
-            *_track(side.layers.shape[3], side.plan.start, own.stride, own.step),
+            place(addresses),
+            place(strides),
+            place(_blocks(side)),
+            strides_differ,
+            *track,
             side.plan.head,
             0,
         )
@@ -104,7 +125,7 @@ def pack(moves: Sequence[Move]) -> MoveTable:
             )
         )
         tiles += (stop - 1) // TILE_BYTES - start // TILE_BYTES + 1
-    crosses = any(move.source.device is None or move.target.device is None for move in moves)
+    crosses = any(move.source.device is None or move.source.device != move.target.device for move in moves)
     return MoveTable(b"".join([*headers, lists]), len(moves), tiles, crosses)
 
 
@@ -139,18 +160,18 @@ def _measure(side: Paged) -> tuple[int, ...]:
     return len(plan.views), spacing.rows_within(length), spacing.run, row_bytes, layers.itemsize, *nest
 
 
-def _rows(side: Paged) -> bytes:
-    rows, views = side.layers.rows, side.plan.views
-    count = len(rows) // ROW.size
-    if views == tuple(range(count)):
-        return rows
-    if not all(0 <= view < count for view in views):
+@functools.lru_cache(maxsize=1024)
+def _list_layers(rows: bytes, views: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """Their addresses, and their strides: just once if all agree, so that the table stays small."""
+    if not all(0 <= view < len(rows) // ROW.size for view in views):
         raise ValueError("a view is outside the cache")
-    return b"".join([rows[view * ROW.size : (view + 1) * ROW.size] for view in views])
+    chosen = [rows[view * ROW.size : (view + 1) * ROW.size] for view in views]
+    addresses, strides = [row[:_ADDRESS_BYTES] for row in chosen], [row[_ADDRESS_BYTES:] for row in chosen]
+    return b"".join(addresses), strides[0] if len(set(strides)) == 1 else b"".join(strides)
 
 
 def _blocks(side: Paged) -> bytes:
-    """Padded, so that the rows that follow are aligned."""
+    """Padded, so that the lists that follow are aligned."""
     (blocks, _, _, block_tokens, _), plan = side.layers.shape, side.plan
     listed = np.frombuffer(plan.blocks, BLOCK_ID)
     if len(listed) != (plan.end - 1) // block_tokens - plan.start // block_tokens + 1:
@@ -160,161 +181,17 @@ def _blocks(side: Paged) -> bytes:
     return plan.blocks + bytes(len(plan.blocks) % 8)
 
 
-@attrs.define(eq=False)
-class CopyStream:
-    """A stream that runs one launch at a time, and the memory through which the table reaches it."""
-
-    ptr: int  # so named because CuPy takes any object with this attribute for a stream
-    done: int  # an event
-    outbound: Buffer
-    table: Buffer
-
-
-class Device:
-    """One engine's streams on one GPU. Making the first may take a second, to compile the kernel."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self._held: list[Buffer] = []  # until the end, since freeing would wait for the whole device
-        outbound, tables = self._allocate_table_buffers(MAX_COPY_STREAMS * _TABLE_BYTES)
-        with cuda.on_for_kernels(number):
-            self._kernel = compiled().kernel
-            parts = [
-                (outbound.part(at, _TABLE_BYTES), tables.part(at, _TABLE_BYTES))
-                for at in range(0, tables.nbytes, _TABLE_BYTES)
-            ]
-            self._streams = [
-                CopyStream(cuda.new_stream(_PRIORITY), cuda.new_event(), *pair) for pair in parts
-            ]
-        self.idle = list(self._streams)
-
-    def launch(self, stream: CopyStream, table: MoveTable, waiter: native.CudaEventWaiter, job: int) -> None:
-        """If this raises, the waiter will not hear of the job, and the kernel is not running."""
-        size, runtime = len(table.packed), cuda.runtime()
-        if size > stream.table.nbytes:
-            stream.outbound, stream.table = self._allocate_table_buffers(1 << size.bit_length())
-        stream.outbound.memory[:size] = table.packed
-        with cuda.on_for_kernels(self.number):
-            try:
-                upload = runtime.memcpyHostToDevice
-                runtime.memcpyAsync(stream.table.address, stream.outbound.address, size, upload, stream.ptr)
-                self._kernel(
-                    grid(table), BLOCK, (stream.table.address, table.moves, table.tiles), stream=stream
-                )
-                runtime.eventRecord(stream.done, stream.ptr)
-                cuda.post_after(self.number, stream.done, waiter, job)
-            except cuda.CudaError:
-                runtime.streamSynchronize(stream.ptr)
-                raise
-
-    def close(self) -> None:
-        """Call it once every launch has ended."""
-        with contextlib.suppress(cuda.CudaError), cuda.on(self.number):
-            for stream in self._streams:
-                cuda.runtime().eventDestroy(stream.done)
-                cuda.runtime().streamDestroy(stream.ptr)
-
-    def _allocate_table_buffers(self, nbytes: int) -> tuple[Buffer, Buffer]:
-        pair = allocate_pinned(self.number, nbytes), allocate_on_device(self.number, nbytes)
-        self._held += pair
-        return pair
-
-
 def source() -> str:
     return Path(__file__).with_name("kernel.cu").read_text()
 
 
+def load(device: int) -> dict[bool, int]:
+    """The kernel's functions, by whether the table `is_carried`. The first call may take seconds."""
+    with cuda.on_for_kernels(device):
+        return {True: _compiled("copy_carried").kernel.ptr, False: _compiled("copy_uploaded").kernel.ptr}
+
+
 @functools.cache
-def compiled() -> Any:
-    return cuda.cupy().RawKernel(source(), "copy_moves")
-
-
-def grid(table: MoveTable) -> tuple[int]:
-    most = MAX_BLOCKS_ACROSS_THE_BUS if table.crosses_the_bus else MAX_BLOCKS
-    return (min(-(-table.tiles // BLOCK[1]), most),)
-
-
-class _Launch(NamedTuple):
-    device: Device
-    table: MoveTable
-    moves: Sequence[Move]  # which keep the memory alive
-
-
-class Launcher:
-    """Runs jobs on the devices, a launch for each, and reports each exactly once. It is thread-safe.
-
-    `news` is an eventfd, which it makes readable when `finished` has something to say.
-    """
-
-    def __init__(self, news: int) -> None:
-        self.devices: dict[int, Device] = {}
-        self._waiter = native.CudaEventWaiter(news)
-        self._lock = threading.RLock()
-        self._queues: dict[Device, OrderedDict[int, _Launch]] = {}
-        self._running: dict[int, tuple[_Launch, CopyStream]] = {}
-        self._failures: dict[int, Failure] = {}
-        self._is_closed = False
-
-    def open(self, number: int) -> None:
-        """It may wait for the device. Calls must not overlap."""
-        if self._is_closed:
-            raise Error("the engine is closed")
-        if number not in self.devices:
-            cuda.require_device(number)
-            try:
-                device = Device(number)
-            except Exception as problem:  # CuPy has several kinds for a compiler that is missing or fails
-                raise Error(f"cuda:{number} cannot be used: {problem}") from problem
-            with self._lock:
-                self._queues[device], self.devices[number] = OrderedDict(), device
-
-    def copy(self, device: int, moves: Sequence[Move], job: int) -> None:
-        """All in one launch."""
-        launch = _Launch(self.devices[device], pack(moves), moves)
-        with self._lock:
-            self._queues[launch.device][job] = launch
-            self._launch_queued(launch.device)
-
-    def stop(self, job: int) -> None:
-        """A kernel cannot be stopped, so a job that has been launched is reported when it ends."""
-        with self._lock:
-            if any(queue.pop(job, None) for queue in self._queues.values()):
-                self._fail(job, errno.ECANCELED)
-
-    def finished(self) -> list[tuple[int, Failure]]:
-        news: list[tuple[int, Failure]] = []
-        for job, status in self._waiter.finished():
-            with self._lock:
-                if job in self._failures:
-                    news.append((job, self._failures.pop(job)))
-                    continue
-                launch, stream = self._running.pop(job)
-                news.append((job, cuda.explain(status) if status else 0))
-                launch.device.idle.append(stream)
-                self._launch_queued(launch.device)
-        return news
-
-    def close(self) -> None:
-        """No kernel touches any cache once this returns."""
-        with self._lock:
-            self._is_closed = True
-            self._waiter.close(True)
-            while self.devices:
-                self.devices.popitem()[1].close()
-            self._queues.clear()
-            self._running.clear()
-
-    def _launch_queued(self, device: Device) -> None:
-        queue = self._queues[device]
-        while queue and device.idle:
-            job, launch = queue.popitem(last=False)
-            try:
-                device.launch(device.idle[-1], launch.table, self._waiter, job)
-            except cuda.CudaError as problem:
-                self._fail(job, cuda.failure(problem))
-            else:
-                self._running[job] = launch, device.idle.pop()
-
-    def _fail(self, job: int, failure: Failure) -> None:
-        self._failures[job] = failure
-        self._waiter.post(job)
+def _compiled(name: str) -> Any:
+    """It keeps each device's module loaded."""
+    return cuda.cupy().RawKernel(source(), name)

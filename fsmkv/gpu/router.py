@@ -5,6 +5,7 @@ send:     cache ──kernel──> slot ──> socket
 receive:  socket ──> receive buffer ──kernel──> cache
 """
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +16,11 @@ from numpy.typing import NDArray
 
 from fsmkv import native
 from fsmkv.errors import Error
-from fsmkv.gpu import cuda, kernel
-from fsmkv.gpu.kernel import Launcher
-from fsmkv.gpu.memory import Buffer, DeviceLayers, Export, allocate_pinned, export, is_pinned, layers_of, pin
+from fsmkv.gpu import background, cuda, kernel
+from fsmkv.gpu.launcher import Launcher
+from fsmkv.gpu.memory import Buffer, DeviceLayers, allocate_pinned, is_pinned, layers_of, pin
+from fsmkv.gpu.obstacles import Cause, Obstacle, Warnings
+from fsmkv.gpu.sharing import Shareable, obstacle_between
 from fsmkv.jobs import Chunk, ChunkedJob, CompositeJob, Failure, JobQueue, SlotPipeline, Start
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native.plans import Checksum, NativePlan, flat, native_plan
@@ -63,26 +66,32 @@ class DeviceRouter:
 
     def __init__(self, jobs: JobQueue, workers: native.Workers) -> None:
         self.layers: dict[int, DeviceLayers] = {}  # of device caches, and of host caches that are pinned
-        self.exports: dict[int, Export] = {}  # of device caches
+        self.device_caches: dict[int, Shareable] = {}
         self.launcher = Launcher(jobs.fileno())
-        self.slots = _PinnedSlots()
+        self.slots = _PinnedSlots(self.call_soon)
+        self.warnings = Warnings()
         self._jobs, self._workers = jobs, workers
         self._local = SlotPipeline(self.slots, MAX_LOCAL_SLOTS)
         self._receive_buffers: _ReceiveBuffers | None = None
         self._to_pin: dict[int, tuple[DeviceLayers, NDArray[Any] | None]] = {}  # once there is a device
         self._lock = threading.RLock()
+        self._closing = threading.RLock()  # never held for long
+        self._is_closed = False
 
     def open(self, device: int) -> None:
         """It may wait for the device. The first one also serves to pin host memory."""
         with self._lock:
             self.launcher.open(device)
+            for reader, owner in itertools.permutations(self.launcher.devices, 2):
+                cuda.can_read(reader, owner)  # which is slow the first time
             if self.slots.device is None:
                 self._receive_buffers = _ReceiveBuffers(self._jobs, self._workers, device)
                 self.slots.device = device
 
     def add_device_cache(self, cache: int, views: Sequence[Any]) -> None:
         with self._lock:
-            self.layers[cache], self.exports[cache] = export(layers_of(views))
+            shareable = Shareable(layers_of(views))
+            self.layers[cache], self.device_caches[cache] = shareable.layers, shareable
             self._pin_host_caches()
 
     def add_host_cache(
@@ -98,7 +107,7 @@ class DeviceRouter:
 
     def remove_cache(self, cache: int) -> None:
         with self._lock:
-            for table in self._to_pin, self.layers, self.exports:
+            for table in self._to_pin, self.layers, self.device_caches:
                 table.pop(cache, None)
 
     def copy(self, sources: Sequence[BoundPlan], targets: Sequence[BoundPlan], job: int) -> None:
@@ -107,7 +116,7 @@ class DeviceRouter:
         for source, target in zip(sources, targets, strict=True):
             if source.cpu and target.cpu:
                 on_host.append((source, target))
-            elif (device := _device_between(source, target)) is None:
+            elif (device := self._device_between(source, target)) is None:
                 staged.append((source, target))
             else:
                 launches[device].append(kernel.Move(source.for_kernel, target.for_kernel, 0, target.nbytes))
@@ -171,6 +180,12 @@ class DeviceRouter:
 
         self._bounce(self._local, buffer.nbytes, fill, drain, job)
 
+    def call_soon(self, call: Callable[[], object]) -> None:
+        """As the queue's, for a thread in the background, which may outlast the engine."""
+        with self._closing:
+            if not self._is_closed:
+                self._jobs.call_soon(call)
+
     def stop(self, job: int) -> None:
         self.launcher.stop(job)
 
@@ -183,10 +198,13 @@ class DeviceRouter:
 
     def close(self) -> None:
         """No kernel touches any cache once this returns."""
+        with self._closing:
+            self._is_closed = True
         with self._lock:
             self.launcher.close()
+            self.slots.waiting.clear()
             self._receive_buffers, self._local = None, SlotPipeline(self.slots, 0)
-            for held in self._to_pin, self.layers, self.exports, self.slots.spare:
+            for held in self._to_pin, self.layers, self.device_caches, self.slots.spare:
                 held.clear()
 
     def after_fork(self) -> None:
@@ -196,10 +214,23 @@ class DeviceRouter:
     def _pin_host_caches(self) -> None:
         while (device := self.slots.device) is not None and self._to_pin:
             cache, (layers, allocation) = self._to_pin.popitem()
-            if allocation is not None:
-                pin(device, allocation)
+            try:
+                if allocation is not None:
+                    pin(device, allocation)
+            except cuda.CudaError as problem:
+                self.warnings.give(Obstacle(Cause.PINNING, f"a host cache cannot be pinned ({problem})"))
             if is_pinned(device, layers):
                 self.layers[cache] = layers
+
+    def _device_between(self, source: BoundPlan, target: BoundPlan) -> int | None:
+        """One whose kernel reaches both. The target's comes first, so only an owner writes its memory."""
+        for own, other in (target.gpu, source.gpu), (source.gpu, target.gpu):
+            if own and other and own.device is not None:
+                if obstacle := obstacle_between(own.device, other):
+                    self.warnings.give(obstacle)
+                    return None
+                return own.device
+        return None
 
     def _copy_on_host(self, pairs: list[tuple[BoundPlan, BoundPlan]], job: int) -> None:
         sources, targets = ([bound.for_threads for bound in side] for side in zip(*pairs, strict=True))
@@ -236,21 +267,6 @@ class DeviceRouter:
         self._workers.copy_window(job, *(sides if packs else sides[::-1]), start)
 
 
-def reaches(device: int, layers: DeviceLayers | None) -> bool:
-    """Whether a kernel on that device can use the memory."""
-    if layers is None:
-        return False
-    return layers.device in (None, device) or (layers.is_plain and cuda.can_read(device, layers.device))
-
-
-def _device_between(source: BoundPlan, target: BoundPlan) -> int | None:
-    """One whose kernel reaches both. The target's comes first, so that only an owner writes its memory."""
-    for own, other in (target.gpu, source.gpu), (source.gpu, target.gpu):
-        if own and own.device is not None:
-            return own.device if reaches(own.device, other) else None
-    return None
-
-
 def _total_bytes(plans: Sequence[BoundPlan]) -> int:
     return sum(bound.nbytes for bound in plans)
 
@@ -267,21 +283,48 @@ def _cut(plans: Sequence[BoundPlan], offset: int, nbytes: int) -> Iterator[tuple
 
 
 class _PinnedSlots:
-    """Made as the pipelines need them, and never freed early, as that would wait for the whole device."""
+    """Made in the background, and never freed early, as that would wait for the whole device."""
 
-    def __init__(self) -> None:
+    def __init__(self, call_soon: Callable[[Callable[[], object]], None]) -> None:
         self.device: int | None = None  # through which host memory is pinned
         self.spare: list[Buffer] = []
+        self.waiting: dict[Callable[[], object], None] = {}  # pipelines, in order
+        self._call_soon = call_soon
+        self._coming = 0
+        self._refusal: str | None = None  # only while those that waited are told
 
-    def take(self, held: int, retry: Callable[[], object], *, on_device: bool) -> Buffer:
-        assert self.device is not None
-        try:
-            return self.spare.pop() if self.spare else allocate_pinned(self.device, SLOT_BYTES)
-        except cuda.CudaError as problem:
-            raise Error(cuda.failure(problem)) from None
+    def stock(self, count: int) -> None:
+        """Have that many to spare soon."""
+        for _ in range(count - len(self.spare) - self._coming):
+            self._coming += 1
+            background.run(self._pin, "pin")
+
+    def take(self, held: int, retry: Callable[[], object], *, on_device: bool) -> Buffer | None:
+        if self.spare:
+            return self.spare.pop()
+        if self._refusal:
+            raise Error(self._refusal)
+        self.waiting[retry] = None
+        self.stock(len(self.waiting))
+        return None
 
     def give_back(self, slot: Buffer) -> None:
         self.spare.append(slot)
+
+    def _pin(self) -> None:
+        assert self.device is not None
+        try:
+            self._call_soon(partial(self._hand_out, [allocate_pinned(self.device, SLOT_BYTES)], None))
+        except cuda.CudaError as problem:
+            self._call_soon(partial(self._hand_out, [], cuda.failure(problem)))
+
+    def _hand_out(self, made: list[Buffer], refusal: str | None) -> None:
+        self._coming -= 1
+        self.spare += made
+        waited, self.waiting, self._refusal = self.waiting, {}, refusal
+        for retry in waited:
+            retry()
+        self._refusal = None
 
 
 class _BouncedJob(ChunkedJob[Buffer]):

@@ -167,7 +167,14 @@ class Poller:
 
     def __new__(cls, loop: int, /) -> Poller:
         """That is the descriptor of the event loop's selector."""
-    def listen(self, board: Board, mutex: Mutex, on_news: Callable[[bool], object] | None, /) -> None:
+    def listen(
+        self,
+        board: Board,
+        launches: CudaEventWaiter,
+        mutex: Mutex,
+        on_news: Callable[[bool], object] | None,
+        /,
+    ) -> None:
         """If callers may attend, they run `on_news` under the mutex, saying whether jobs may have ended."""
     def ignore(self) -> None:
         """Once this returns, no caller touches the board's or the workers' descriptors."""
@@ -297,8 +304,24 @@ class CudaEventWaiter:
     def __new__(cls, news: int, /) -> CudaEventWaiter: ...
     def post(self, number: int, /) -> None:
         """Have `finished` give this number, with no wait."""
-    def post_after(self, number: int, context: int, event: int, functions: tuple[int, ...], /) -> None:
-        """`functions` are the addresses of `gpu.cuda.WAITER_CALLS`. Raises OSError if no thread can start."""
+    def post_after(self, number: int, driver: bytes, context: int, event: int, /) -> None:
+        """`driver` is the addresses of `gpu.cuda.WAITER_CALLS`. Raises OSError if no thread can start."""
+    def launch(
+        self,
+        number: int,
+        driver: bytes,
+        context: int,
+        stream: tuple[int, int, int],
+        kernel: tuple[int, int, tuple[int, int], bytes],
+        upload: tuple[int, int, int],
+        /,
+    ) -> int:
+        """Enqueue a kernel, keeping the GIL, and then as `post_after`, unless CUDA's status is not 0.
+
+        `stream` has a stream, an event, and a pinned word, which are this launch's until it is reported.
+        `kernel` has a function, its count of blocks, their shape, and its one argument. `upload` has the
+        target, source and size of a copy to make first, unless the size is 0.
+        """
     def finished(self) -> list[tuple[int, int]]:
         """The number and CUDA status of each wait that has ended since the last call."""
     def close(self, waits: bool, /) -> None:

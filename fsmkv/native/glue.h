@@ -13,7 +13,8 @@
 extern PyType_Spec waiter_spec, heartbeat_sender_spec, heartbeat_monitor_spec, mapping_spec, signal_writer_spec;
 extern PyType_Spec block_counts_spec, board_spec, mutex_spec, outcome_cell_spec, outcome_queue_spec;
 extern PyType_Spec poller_spec, layers_spec, words_spec, workers_spec;
-extern PyTypeObject *board_type, *layers_type, *mutex_type, *outcome_cell_type, *poller_type, *words_type, *workers_type;
+extern PyTypeObject *board_type, *layers_type, *mutex_type, *outcome_cell_type, *poller_type;
+extern PyTypeObject *waiter_type, *words_type, *workers_type;
 
 static inline PyObject *raise_errno(int error) {
     errno = error;

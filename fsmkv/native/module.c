@@ -4,7 +4,7 @@
 #include "guard.h"
 #include "workers.h"
 
-PyTypeObject *layers_type, *mutex_type, *poller_type, *workers_type;
+PyTypeObject *layers_type, *mutex_type, *poller_type, *waiter_type, *workers_type;
 
 /* The reference is never dropped: the types last as long as the process. */
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
@@ -44,7 +44,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && !(PyModule_AddIntMacro(module, RING_BYTES) == 0 &&
                     deferral_init() && (board_type = add_type(module, &board_spec)) &&
                     (layers_type = add_type(module, &layers_spec)) && add_type(module, &mapping_spec) &&
-                    add_type(module, &waiter_spec) && add_type(module, &signal_writer_spec) &&
+                    (waiter_type = add_type(module, &waiter_spec)) && add_type(module, &signal_writer_spec) &&
                     (poller_type = add_type(module, &poller_spec)) && (mutex_type = add_type(module, &mutex_spec)) &&
                     add_type(module, &block_counts_spec) &&
                     (outcome_cell_type = add_type(module, &outcome_cell_spec)) &&

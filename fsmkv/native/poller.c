@@ -6,6 +6,7 @@
 #include "poller.h"
 #include "board.h"
 #include "clock.h"
+#include "cuda_wait.h"
 #include "deferral.h"
 #include "yield_policy.h"
 
@@ -33,6 +34,7 @@ typedef struct {
     double no_loan_until;
 
     Board *board;
+    PyObject *launches;        /* their waiter, at which a thread that is awake looks for itself */
     PyObject *mutex, *on_news; /* the latter only while callers may attend */
     unsigned long thread;
     Condition *attended; /* for which the attendant waits, if there is one */
@@ -49,6 +51,7 @@ static int watch(Poller *poller, int operation, int descriptor, uint32_t events,
 
 static uint32_t ready_now(Poller *poller) {
     struct epoll_event events[KINDS];
+    if (poller->launches) waiter_look(poller->launches);
     uint32_t ready = 0;
     for (int count = epoll_wait(poller->epoll, events, KINDS, 0); count > 0; count--) ready |= events[count - 1].data.u32;
     return ready & ~(uint32_t)WAKEUP;
@@ -153,10 +156,12 @@ static PyObject *poller_lend_gil(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 typedef enum { NO_NEWS, IN_THE_INBOX, ANNOUNCED } News; /* Only what is announced can be of a job. */
 
-static News wait_for_news(Board *board, double spin_until, double deadline) {
+static News wait_for_news(const Poller *poller, double spin_until, double deadline) {
+    Board *board = poller->board;
     struct pollfd watched[] = {{.fd = board->news, .events = POLLIN}, {board->offers.channels.epoll, POLLIN, 0}};
     while (!board->offers.channels.has_news) {
         bool spins = spin_once(spin_until);
+        waiter_look(poller->launches);
         double left = spins ? 0 : deadline - monotonic_seconds();
         struct timespec timeout = as_timespec(left > 0 ? left : 0);
         int count = ppoll(watched, 2, &timeout, NULL);
@@ -171,9 +176,9 @@ static News wait_for_news(Board *board, double spin_until, double deadline) {
 static News attend(Poller *poller, Board *board, double deadline) {
     double soon = answer_due_at < deadline ? answer_due_at : deadline;
     board_attend(board, true);
-    News news = soon > monotonic_seconds() ? wait_for_news(board, soon, soon) : NO_NEWS;
+    News news = soon > monotonic_seconds() ? wait_for_news(poller, soon, soon) : NO_NEWS;
     PyThreadState *thread = news ? NULL : PyEval_SaveThread();
-    if (thread) news = wait_for_news(board, 0, monotonic_seconds() + seconds_to_sleep(deadline));
+    if (thread) news = wait_for_news(poller, 0, monotonic_seconds() + seconds_to_sleep(deadline));
     board_attend(board, false);
     poller->is_attendant_waiting = false;
     if (thread) PyEval_RestoreThread(thread);
@@ -227,7 +232,7 @@ static bool hear_and_follow_up(Poller *poller, News news, double seconds) {
         double soon = answer_due_at < until ? answer_due_at : until;
         if (soon <= monotonic_seconds()) break;
         board_attend(poller->board, true);
-        news = wait_for_news(poller->board, soon, soon);
+        news = wait_for_news(poller, soon, soon);
         board_attend(poller->board, false);
     }
     return true;
@@ -239,7 +244,7 @@ static PyObject *poller_catch_up(PyObject *self, PyObject *spin_seconds) {
     if (PyErr_Occurred()) return NULL;
     if (may_attend(poller)) {
         /* To take the jobs' news clears the descriptor, which may also bear a call to the attendant. */
-        bool takes_jobs = poller->board->offers.workers->jobs.has_news && !poller->attended;
+        bool takes_jobs = (waiter_look(poller->launches) || poller->board->offers.workers->jobs.has_news) && !poller->attended;
         News news = takes_jobs ? ANNOUNCED : poller->board->offers.channels.has_news;
         if (!hear_and_follow_up(poller, news, seconds)) return NULL;
     }
@@ -249,11 +254,13 @@ static PyObject *poller_catch_up(PyObject *self, PyObject *spin_seconds) {
 
 static PyObject *poller_listen(PyObject *self, PyObject *arguments) {
     Poller *poller = (Poller *)self;
-    PyObject *board, *mutex, *on_news;
-    if (!PyArg_ParseTuple(arguments, "O!O!O", board_type, &board, mutex_type, &mutex, &on_news)) return NULL;
+    PyObject *board, *launches, *mutex, *on_news;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O", board_type, &board, waiter_type, &launches, mutex_type, &mutex, &on_news))
+        return NULL;
     if (poller->board || !((Board *)board)->is_open) return raise_value("it listens once, to an open board");
     if (watch(poller, EPOLL_CTL_ADD, ((Board *)board)->news, EPOLLIN, NEWS)) return raise_errno(errno);
     poller->board = (Board *)Py_NewRef(board);
+    poller->launches = Py_NewRef(launches);
     poller->mutex = Py_NewRef(mutex);
     poller->on_news = on_news == Py_None ? NULL : Py_NewRef(on_news);
     return Py_NewRef(Py_None);
@@ -310,6 +317,7 @@ static void poller_dealloc(PyObject *self) {
     close_descriptors(poller);
     Py_XDECREF(poller->calls);
     Py_XDECREF((PyObject *)poller->board);
+    Py_XDECREF(poller->launches);
     Py_XDECREF(poller->mutex);
     Py_XDECREF(poller->on_news);
     free_object(self);

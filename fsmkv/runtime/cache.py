@@ -115,6 +115,8 @@ def _usable(service: Service, name: str, cache: Any, writes: bool) -> Cache:
         if writes and cache._unwritable:
             raise Error(f"{name} cannot receive: {cache._unwritable}")
         cache._owners.require_unmoved(name)
+        if cache._device != "cpu" and not writes:
+            service.require_same_memory(cache._geometry.id, name)
     return cache
 
 

@@ -124,6 +124,7 @@ class Driver(Service):
         super().__init__(options.settings, Completions(self._polled.append, self._poller))
         self._copy_engine = CopyEngine()
         on_failure.callback(self._copy_engine.close)
+        self._launcher = self._copy_engine.gpu.launcher
         # Where it listens says nothing of where its peers are, since it may dial them.
         loopback_only = not (options.secrets or options.trusts_all)
         self._transports = transports.start(
@@ -182,6 +183,10 @@ class Driver(Service):
     def route_of(self, link: int) -> str | None:
         connection = self._network.connections.get(link)
         return connection.route if connection else None
+
+    def require_same_memory(self, cache: int, name: str) -> None:
+        if shareable := self._copy_engine.gpu.device_caches.get(cache):
+            shareable.require_same_memory(name)
 
     def allocate(self, layout: Layout, blocks: int, order: Order) -> Memory:
         return allocate(layout, blocks, order, shared=self._maps_caches)
@@ -252,7 +257,8 @@ class Driver(Service):
     async def _serve(self, listener: socket.socket, identity: Identity) -> None:
         try:
             self._network = Network(listener, identity, self._board, self)
-            self._poller.listen(self._board, self._mutex, self._hear if self._callers_attend else None)
+            launches, on_news = self._launcher.waiter, self._hear if self._callers_attend else None
+            self._poller.listen(self._board, launches, self._mutex, on_news)
             self._has_started.set()
             await self._halted.wait()
             await self._network.close()
@@ -358,6 +364,8 @@ class Driver(Service):
             self.on_polled(self._polled.popleft())
         for kind, fields in notices:
             self.feed(EVENT_FOR_A_NOTICE[kind](*fields))
+        while self._copy_engine.sends_needed:
+            self.feed(events.SendNeeded(self._copy_engine.sends_needed.popleft()))
         for number, failure in ended:
             self._on_ended(number, failure)
         self._perform()
@@ -503,10 +511,11 @@ class Driver(Service):
             self._now = self._clock()
             self.feed(self._filled(read.job, read.targets))
             return
-        self._make_room_for(read.job, read.targets)
         self._targets[read.job] = read.targets
         if connection.read(read.job, read.sources, read.targets):
             self.feed(events.SendNeeded(read.job))
+        if not self._spin_for(read.job):
+            self._make_room_for(read.job, read.targets)
 
     def _send(self, send: effects.Send) -> None:
         self._make_room_for(send.job, send.sources)
@@ -515,6 +524,13 @@ class Driver(Service):
     def _copy(self, copy: effects.CopyLocally) -> None:
         self._targets[copy.job] = copy.targets
         self._copy_engine.copy(copy.job, copy.sources, copy.targets)
+        self._spin_for(copy.job)
+
+    def _spin_for(self, job: int) -> bool:
+        """A kernel needs no core, and most end sooner than a thread could be woken."""
+        if ends_soon := self._launcher.ends_soon(job):
+            self._poller.expect(SPIN_SECONDS, 0.0)
+        return ends_soon
 
     def _make_room_for(self, job: int, plans: Sequence[CopyPlan]) -> None:
         if sum(map(self._copy_engine.memory.nbytes, plans)) > LARGE_JOB_BYTES:

@@ -310,6 +310,10 @@ class Service(ABC):
     def route_of(self, link: int) -> str | None:
         return None
 
+    def require_same_memory(self, cache: int, name: str) -> None:
+        """Raises `Error`, with that name, if peers would map memory that a device cache no longer has."""
+        return
+
     def close_when_dropped(self, cache: object, number: int) -> None:
         """A simulated engine does not, as the garbage collector would then have a say in its run."""
         return

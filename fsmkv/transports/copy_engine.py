@@ -1,6 +1,7 @@
 """Copies between one engine's caches and buffers: on the C threads, or on a GPU if either side needs one."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
 
 from fsmkv import native
@@ -30,6 +31,7 @@ class CopyEngine:
         self.workers = native.Workers(min(len(os.sched_getaffinity(0)), MAX_WORKER_THREADS))
         self.jobs = JobQueue(self.workers.fileno)
         self.gpu = DeviceRouter(self.jobs, self.workers)
+        self.sends_needed: deque[int] = deque()  # reads that `jobs.finished` found they cannot make in place
         self._events = EventWatcher(self.jobs.fileno())
         self.jobs.runners += self.workers, self.gpu, self._events
         descriptors.on_fork(self, CopyEngine._after_fork)
@@ -40,15 +42,16 @@ class CopyEngine:
             self.gpu.add_host_cache(cache, memory.views, layers.rows(), memory.allocation)
         else:
             assert memory.device is not None
-            self._open_device(memory.device)
-            self.gpu.add_device_cache(cache, memory.views)
+            self._add_device_cache(cache, memory.device, memory)
 
     def remove_cache(self, cache: int) -> None:
         self.gpu.remove_cache(cache)
         self.memory.remove(cache)
 
     def needs_gpu(self, plans: Sequence[CopyPlan]) -> bool:
-        return bool(self.gpu.exports) and any(plan.cache not in self.memory.host_layers for plan in plans)
+        return bool(self.gpu.device_caches) and any(
+            plan.cache not in self.memory.host_layers for plan in plans
+        )
 
     def bind_for_gpu(self, plans: Sequence[CopyPlan]) -> list[BoundPlan]:
         nbytes, on_host, on_gpu = self.memory.nbytes, self.memory.host_layers, self.gpu.layers
@@ -108,11 +111,12 @@ class CopyEngine:
         self._close_descriptors()
         self.jobs.close()
 
-    def _open_device(self, device: int) -> None:
-        """All that could otherwise make a later call wait for the device."""
+    def _add_device_cache(self, cache: int, device: int, memory: Memory) -> None:
+        """It does all that could otherwise make a later call wait for the device."""
         try:
             self.gpu.open(device)
             self._events.open(device)
+            self.gpu.add_device_cache(cache, memory.views)
         except cuda.CudaError as problem:
             raise Error(f"cuda:{device} cannot be used: {problem}") from problem
 

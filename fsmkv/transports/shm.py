@@ -1,34 +1,45 @@
 """Between processes of one user on one host, the receiver reads the source's memory itself.
 
-It maps an allocated cache, read-only, reads a registered one with `process_vm_readv`, and reads a device
-cache by CUDA IPC. Where it cannot, or that call would be slow, the source packs the bytes into a shared ring.
+It maps an allocated cache, read-only, reads a registered one with `process_vm_readv`, and has CUDA map a
+device cache. Where it cannot, or that call would be slow, the source packs the bytes into a shared ring.
 Segments have no name: their descriptors travel on a Unix socket. That it can be reached at all is the proof
 that the two share a host.
 """
 
 import contextlib
+import errno
 import hashlib
 import io
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from fsmkv import native
-from fsmkv.gpu.memory import Export, Import
-from fsmkv.gpu.router import BoundPlan, reaches
+from fsmkv.gpu.obstacles import Obstacle
+from fsmkv.gpu.router import BoundPlan
+from fsmkv.gpu.sharing import Export, Import
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native import linux
 from fsmkv.native.plans import bind, native_plan
-from fsmkv.transports import descriptors, unix
-from fsmkv.transports.base import Connection, Negotiation, Transport, UnreachableError, copy_engine_of
+from fsmkv.transports import descriptors, loans, unix
+from fsmkv.transports.base import (
+    Connection,
+    Negotiation,
+    Transport,
+    TransportContext,
+    UnreachableError,
+    copy_engine_of,
+)
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.memory import Order, lay_out
 from fsmkv.transports.tcp import LANES, StreamConnection
@@ -40,6 +51,7 @@ PIECES_WORTH_PACKING = 128
 _SAMPLE_BYTES = 1 << 20
 _ROW_BYTES = 48
 _MARK_BYTES = 16
+_THROUGH_PINNED_MEMORY = ", through pinned memory"
 _SOCKET_PREFIX = b"fsmkv-"
 _YES, _NO, _WITH_CONTROL, _WITH_RINGS = b"y", b"n", b"c", b"r"
 
@@ -56,6 +68,22 @@ class ShmTransport(Transport):
     name = "shm"
     maps_caches = True
 
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
+        self._loans: dict[int, loans.Loan] = {}  # of the device caches
+
+    def add_cache(self, cache: int) -> None:
+        if shareable := copy_engine_of(self.context).gpu.device_caches.get(cache):
+            self._loans[cache] = loans.Loan(shareable)
+
+    def remove_cache(self, cache: int) -> None:
+        if loan := self._loans.pop(cache, None):
+            loan.end()
+
+    async def close(self) -> None:
+        for cache in list(self._loans):
+            self.remove_cache(cache)
+
     async def connect(self, negotiation: Negotiation) -> Connection:
         with ExitStack() as on_failure:
             shared = await (_share_as_dialer if negotiation.dialing else _share_as_listener)(
@@ -65,7 +93,7 @@ class ShmTransport(Transport):
                 raise UnreachableError(
                     "shm needs both on one host, in one network namespace and under one user"
                 )
-            connection = ShmConnection(copy_engine_of(self.context), negotiation, shared)
+            connection = ShmConnection(copy_engine_of(self.context), negotiation, shared, self._loans)
             if shared.rings:
                 shared.rings.close()  # the mapping stays
             if len(shared.pairs) > LANES:
@@ -125,10 +153,10 @@ def _new_rings(owner: ExitStack) -> io.FileIO | None:
     return None
 
 
-def _receive_files(sender: socket.socket, owner: ExitStack) -> list[io.FileIO]:
-    """Takes the next message, and returns the file that came with it, if one did."""
+def _receive_files(sender: socket.socket, owner: ExitStack, most: int = 1) -> list[io.FileIO]:
+    """Takes the next message, and returns the files that came with it."""
     with descriptors.no_fork:
-        return [owner.enter_context(descriptors.as_file(number)) for number in unix.receive(sender, 1)[1]]
+        return [owner.enter_context(descriptors.as_file(number)) for number in unix.receive(sender, most)[1]]
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -155,12 +183,17 @@ class Exposure(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ShmConnection(StreamConnection):
-    """What it cannot read in place, it has the peer send on the stream."""
+    """What it cannot read in place, it has the peer send on the stream.
+
+    A read of a device cache is *held* until the cache has been mapped, which no caller should wait for.
+    """
 
     route = "shm"  # until this end has read
 
-    def __init__(self, copy_engine: CopyEngine, negotiation: Negotiation, shared: _Shared) -> None:
-        self._exposures = shared.exposures
+    def __init__(
+        self, copy_engine: CopyEngine, negotiation: Negotiation, shared: _Shared, lent: dict[int, loans.Loan]
+    ) -> None:
+        self._exposures, self._loans = shared.exposures, lent
         self._pid = unix.credentials(shared.exposures)[0]
         self._marked = np.frombuffer(secrets.token_bytes(_MARK_BYTES), np.uint8)
         self._mark = Mark(self._marked.ctypes.data, hashlib.sha256(self._marked.data).digest())
@@ -168,18 +201,25 @@ class ShmConnection(StreamConnection):
             int, native.HostLayers
         ] = {}  # of the peer's caches that can be read from here
         self._mapped: set[int] = set()  # those of them that need no system call
-        self._imports: dict[int, Import] = {}
+        self._borrowed: dict[int, loans.Borrowed] = {}  # the peer's device caches
+        self._held: dict[int, tuple[Sequence[CopyPlan], Sequence[CopyPlan]]] = {}  # by job
+        self._holding = threading.RLock()
         rings = shared.rings.fileno() if shared.rings else -1
         super().__init__(copy_engine, negotiation, shared.pairs[:LANES], checksum=False, rings=rings)
 
     def expose(self, cache: int) -> None:
         engine = self._copy_engine
-        memory, exported = engine.memory.caches[cache], engine.gpu.exports.get(cache)
-        rows = b"" if memory.segment or exported else engine.memory.host_layers[cache].rows()
-        exposure = Exposure(cache, memory.order, rows, self._mark, exported)
-        segments = [memory.segment.fileno()] if memory.segment else []
-        with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
-            unix.send(self._exposures, msgspec.msgpack.encode(exposure), segments)
+        memory, loan = engine.memory.caches[cache], self._loans.get(cache)
+        rows = b"" if memory.segment or memory.device is not None else engine.memory.host_layers[cache].rows()
+        # After a failure, the peer asks for the bytes to be sent.
+        with contextlib.suppress(OSError), ExitStack() as until_sent:
+            exported, attached = None, [memory.segment.fileno()] if memory.segment else []
+            if loan:
+                exported, attached = loan.lend(until_sent)
+            exposure = Exposure(cache, memory.order, rows, self._mark, exported)
+            unix.send(self._exposures, msgspec.msgpack.encode(exposure), attached)
+            if exported and exported.obstacle:
+                super().expose(cache)
 
     def attach(self, cache: Geometry) -> None:
         with contextlib.suppress(OSError, ValueError, OverflowError), ExitStack() as cleanup:
@@ -188,36 +228,32 @@ class ShmConnection(StreamConnection):
             exposure = msgspec.msgpack.decode(peeked, type=Exposure)
             if exposure.cache != cache.id:
                 return
-            segments = _receive_files(self._exposures, cleanup)
+            attached = _receive_files(self._exposures, cleanup, loans.ATTACHMENTS)
             layers = len(cache.layout.own_layers)
             shape, itemsize = view_shape(cache.layout, cache.blocks), view_dtype(cache.layout).itemsize
-            if segments:
-                self._host_layers[cache.id] = _map(cache, exposure.order, segments[0])
+            if exposure.on_device:
+                exported, pieces, receipt = loans.receive(exposure.on_device, attached)
+                imported = Import(exported, shape, itemsize, layers, pieces, receipt)
+                self._borrowed[cache.id] = loans.Borrowed(self._copy_engine.gpu, imported, self._resume)
+            elif attached:
+                self._host_layers[cache.id] = _map(cache, exposure.order, attached[0])
                 self._mapped.add(cache.id)
-            elif exposure.on_device:
-                self._imports[cache.id] = Import(exposure.on_device, shape, itemsize, layers)
             elif len(exposure.rows) == layers * _ROW_BYTES and exposure.mark.is_in(self._pid):
                 self._host_layers[cache.id] = native.remote_layers(self._pid, shape, itemsize, exposure.rows)
 
     def detach(self, cache: int) -> None:
         self._host_layers.pop(cache, None)
         self._mapped.discard(cache)
-        self._imports.pop(cache, None)
+        self._borrowed.pop(cache, None)
 
     def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
-        engine, caches = self._copy_engine, {plan.cache for plan in sources}
-        on_host = caches - self._imports.keys()
-        # One job reads host memory in one way.
-        is_remote = on_host <= self._host_layers.keys() and on_host.isdisjoint(self._mapped)
-        if on_host <= self._mapped or (is_remote and not self._is_worth_packing(sources, targets)):
-            self.route = "shm: mapped" if on_host <= self._mapped else "shm: process_vm_readv"
-            if on_host == caches and not engine.needs_gpu(targets):
-                engine.workers.copy(job, bind(self._host_layers, sources), engine.memory.bind(targets))
-                return False
-            if self._read_with_gpu(job, sources, targets):
-                return False
-        self.route = "shm: sent by the source"
-        return super().read(job, sources, targets)
+        if self._borrowed:
+            with self._holding:
+                if self._is_being_mapped(sources, targets):
+                    self._held[job] = sources, targets
+                    self._copy_engine.jobs.begin(job, partial(self._fail_held, job, errno.ECANCELED))
+                    return False
+        return self._start(job, sources, targets)
 
     def read_at_once(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         source, target = sources[0], targets[0]
@@ -232,7 +268,26 @@ class ShmConnection(StreamConnection):
         self._exposures.close()
         self._host_layers.clear()
         self._mapped.clear()
-        self._imports.clear()
+        self._borrowed.clear()
+        for job in list(self._held):
+            self._fail_held(job, errno.ECONNABORTED)
+
+    def _start(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
+        engine, caches = self._copy_engine, {plan.cache for plan in sources}
+        on_host = caches - self._borrowed.keys()
+        has_gpu = on_host != caches or engine.needs_gpu(targets)
+        # One job reads host memory in one way.
+        is_remote = on_host <= self._host_layers.keys() and on_host.isdisjoint(self._mapped)
+        if on_host <= self._mapped or (is_remote and not self._is_worth_packing(sources, targets)):
+            self.route = "shm: mapped" if on_host <= self._mapped else "shm: process_vm_readv"
+            if not has_gpu:
+                engine.workers.copy(job, bind(self._host_layers, sources), engine.memory.bind(targets))
+                return False
+            if self._read_with_gpu(job, sources, targets):
+                return False
+        super().read(job, sources, targets)
+        self.route = "shm: sent by the source" + _THROUGH_PINNED_MEMORY * has_gpu
+        return True
 
     def _is_worth_packing(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         if sources[0].cache not in self._host_layers:
@@ -242,19 +297,50 @@ class ShmConnection(StreamConnection):
             native.list_pieces(bind(self._host_layers, sources[:1]), 0, sample, PIECES_WORTH_PACKING) is None
         )
 
+    # Reads that touch a GPU.
+
     def _read_with_gpu(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         """False, and nothing has started, if some device cache is out of its target's reach."""
         engine = self._copy_engine
-        written, read = engine.bind_for_gpu(targets), []
+        written, read, route = engine.bind_for_gpu(targets), [], self.route + _THROUGH_PINNED_MEMORY
         for source, target in zip(sources, written, strict=True):
             layers = None
-            if imported := self._imports.get(source.cache):
-                device = engine.memory.caches[target.plan.cache].device
-                if device is None or not reaches(device, layers := imported.layers_for(device)):
+            if borrowed := self._borrowed.get(source.cache):
+                if target.cpu:
                     return False
+                if isinstance(mapped := borrowed.on(target.device), Obstacle):
+                    engine.gpu.warnings.give(mapped)
+                    return False
+                assert mapped
+                layers = mapped
+                is_near = layers.device == target.device and not layers.is_remote
+                route = "cuda-ipc: on one GPU" if is_near else "cuda-ipc: between GPUs"
             read.append(BoundPlan(source, target.nbytes, self._host_layers.get(source.cache), layers))
         engine.gpu.copy(read, written, job)
+        self.route = route
         return True
+
+    def _is_being_mapped(self, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
+        caches = self._copy_engine.memory.caches
+        for source, target in zip(sources, targets, strict=True):
+            borrowed, device = self._borrowed.get(source.cache), caches[target.cache].device
+            if borrowed and device is not None and borrowed.on(device) is None:
+                return True
+        return False
+
+    def _resume(self) -> None:
+        engine = self._copy_engine
+        with self._holding:
+            for job, plans in list(self._held.items()):
+                if not self._is_being_mapped(*plans) and engine.jobs.hand_over(job):
+                    del self._held[job]
+                    if self._start(job, *plans):
+                        engine.sends_needed.append(job)
+
+    def _fail_held(self, job: int, failure: int) -> None:
+        with self._holding:
+            if self._held.pop(job, None):
+                self._copy_engine.jobs.report(job, failure)
 
 
 def _map(cache: Geometry, order: Order, segment: io.FileIO) -> native.HostLayers:

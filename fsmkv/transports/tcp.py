@@ -84,11 +84,18 @@ class StreamConnection(Connection):
         self._pipeline = SlotPipeline(copy_engine.gpu.slots, MAX_PINNED_SLOTS_A_LINK)
         self._closing = threading.RLock()  # chunks are sent from the progress thread, and handles are reused
 
+    def expose(self, cache: int) -> None:
+        gpu = self._copy_engine.gpu
+        if cache in gpu.device_caches:
+            gpu.slots.stock(MAX_PINNED_SLOTS_A_LINK)
+
     def read(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         engine = self._copy_engine
         if engine.needs_gpu(targets):
+            self.route = "tcp: through pinned memory"
             engine.gpu.receive(self.stream, engine.bind_for_gpu(targets), job)
         else:
+            self.route = "tcp"
             engine.workers.receive(job, self.stream, engine.memory.bind(targets))
         return True
 

@@ -131,10 +131,15 @@ def test_a_low_limit_on_descriptors(limit, exit_status):
 def test_missing_extras_are_absent_and_no_failure(monkeypatch):
     for module in "ucxx", "nixl_cu12", "nixl_cu13", "mpi4py", "cupy":
         monkeypatch.setitem(sys.modules, module, None)
-    result = CliRunner().invoke(app, ["doctor", "--json", *(f"--only={name}" for name in CHECKS[-4:])])
+    result = CliRunner().invoke(app, ["doctor", "--json", *(f"--only={name}" for name in CHECKS[-5:])])
     checks = json.loads(result.stdout)["checks"]
     assert (result.exit_code, {check["status"] for check in checks}) == (0, {"absent"})
-    assert [c["remedy"].split()[2] for c in checks] == ["'.[ucx]'", "'.[nixl]'", "'.[mpi]'", "'.[cuda12]'"]
+    assert [c["remedy"].split()[2] for c in checks] == [
+        "'.[ucx]'",
+        "'.[nixl]'",
+        "'.[mpi]'",
+        *["'.[cuda12]'"] * 2,
+    ]
 
 
 @pytest.mark.parametrize(

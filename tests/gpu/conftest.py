@@ -29,11 +29,7 @@ def gpu(_library):
     yield _library
     if not gpus.IS_REAL:
         seen, machine.violations = machine.violations, []
-        machine.status, machine.has_peer_access = 0, True
-        machine.running.set()
-        machine.contexts().clear()
-        machine.launches.clear()
-        machine.peers.clear()
+        machine.recover()
         cuda.can_read.cache_clear()
         assert seen == []
 

@@ -72,21 +72,21 @@ def test_an_allocated_cache_is_zeroed_cupy_arrays(gpu, engine, name, order, oute
 
 
 def test_a_thread_can_run_its_own_kernels_after_the_engines(gpu, make_engine):
-    """CuPy gives a thread a context at its first kernel, and never again."""
+    """CuPy gives a thread a context at its first kernel, and never again. A copy does not go through it."""
     engine = make_engine()
 
-    def write_after(step):
+    def write_after(step, contexts):
         cache = step()
-        assert gpus.IS_REAL or machine.contexts() == [0]
+        assert gpus.IS_REAL or machine.contexts() == contexts
         cache.layers[0][...] = 7
         assert (cache.layers[0].get() == 7).all()
         return cache
 
     with ThreadPoolExecutor(1) as thread:
-        cache = thread.submit(write_after, lambda: engine.allocate(LAYOUT, 8, device=GPU)).result()
+        cache = thread.submit(write_after, lambda: engine.allocate(LAYOUT, 8, device=GPU), [0]).result()
     with ThreadPoolExecutor(1) as thread:
         thread.submit(
-            write_after, lambda: engine.copy("key", cache, [0], cache, [1]).wait() and cache
+            write_after, lambda: engine.copy("key", cache, [0], cache, [1]).wait() and cache, []
         ).result()
 
 

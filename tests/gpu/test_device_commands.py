@@ -1,6 +1,7 @@
 """`fsmkv run` and `fsmkv bench` with `--device`, and `fsmkv doctor`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -9,10 +10,12 @@ import pytest
 from typer.testing import CliRunner
 
 from fsmkv.cli.bench import gpu as benchmark
+from fsmkv.cli.bench import stopwatch
 from fsmkv.cli.main import app
 from fsmkv.gpu import kernel
 from support import pages
-from support.gpus import real_only, torch_with_cuda
+from support.double import machine
+from support.gpus import double_only, real_only, torch_with_cuda
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +42,28 @@ def test_a_run_checks_every_byte(gpu, options):
 
 def test_the_doctor_finds_that_the_gpu_works(gpu):
     ran = fsmkv("doctor", "--only", "gpu", "--json")
-    assert [check["status"] for check in json.loads(ran.stdout)["checks"]] == ["ok"], ran.stdout
+    (check,) = json.loads(ran.stdout)["checks"]
+    assert (check["status"], "(cuda-ipc: on one GPU)" in check["detail"]) == ("ok", True), ran.stdout
+
+
+@double_only
+@pytest.mark.parametrize(
+    ("lacking", "status", "words"),
+    [
+        ("nothing", "ok", "(cuda-ipc: between GPUs)"),
+        pytest.param("peer access", "warning", "nvidia-smi topo", marks=pytest.mark.long),
+        pytest.param("a second GPU", "absent", "only one GPU", marks=pytest.mark.long),
+    ],
+)
+def test_the_doctor_tries_two_gpus(gpu, monkeypatch, lacking, status, words):
+    monkeypatch.setenv(machine.LACKING, lacking)
+    ran = fsmkv("doctor", "--only", "two-gpus", "--json")
+    (check,) = json.loads(ran.stdout)["checks"]
+    assert (ran.returncode, check["status"], words in check["detail"] + check["remedy"]) == (
+        0,
+        status,
+        True,
+    ), check
 
 
 @pytest.mark.parametrize("command", ["run", "bench"])
@@ -55,7 +79,8 @@ def bench(gpu, monkeypatch):
     small = {name: attrs.evolve(each, layers=2, blocks=2) for name, each in benchmark.WORKLOADS.items()}
     monkeypatch.setattr(benchmark, "WORKLOADS", small)
     monkeypatch.setattr(benchmark, "_REPEATS", 2)
-    monkeypatch.setattr(benchmark, "_SPACER_BYTES", 4096)
+    monkeypatch.setattr(stopwatch, "_SPACER_BYTES", 4096)
+    monkeypatch.setattr(stopwatch, "_KERNELS_A_STEP", 2)
     return lambda *options: CliRunner().invoke(app, ["bench", "--device", "cuda", "-r", "1", *options])
 
 
@@ -63,7 +88,8 @@ def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
     result = bench("-w", "D", "--json")
     assert result.exit_code == 0, result.output
     document = json.loads(result.stdout)
-    assert [each["contender"] for each in document["speeds"]] == [route.name for route in benchmark.ROUTES]
+    tried = [each["contender"] for each in document["speeds"] + document["skipped"]]
+    assert sorted(tried) == sorted(route.name for route in benchmark.ROUTES)
     speeds = document["details"]["speed"]
     assert [each["timing"] for each in speeds if each["contender"] == "copy"] == [
         "kernel",
@@ -72,6 +98,42 @@ def test_the_benchmark_times_each_route_against_a_contiguous_copy(bench):
     ]
     for each in speeds:
         assert each["ratio"] == pytest.approx(each["baseline_seconds"] / each["median_seconds"])
+
+
+def test_the_benchmark_judges_its_three_goals(bench):
+    result = bench("-w", "A,B", "-c", "ipc,copy", "--markdown")
+    assert result.exit_code == 0, result.output
+    rows = re.findall(
+        r"^\| (\w+) +\| ([^|]*\w) +\|[^|]+\| +([^|]+) \| +(?:met|missed) \|", result.stdout, re.M
+    )
+    goals = [
+        ("all of A, against a contiguous copy", ">= 0.60"),
+        ("added to the kernel on B", "<= 150 us"),
+        ("a model's step, slowed by A", "< 5.0%"),
+    ]
+    assert rows == [(route, *goal) for route in ("ipc", "copy") for goal in goals]
+
+
+@pytest.mark.parametrize(("whole", "met"), [(1.04, True), (1.7, False)])
+def test_a_goal_is_met_or_missed_by_its_figure(whole, met):
+    def speed(workload, timing, seconds, baseline=1.0):
+        times = {"median_seconds": seconds, "baseline_seconds": baseline, "ratio": baseline / seconds}
+        return benchmark.DeviceSpeed(
+            workload=workload, contender="copy", timing=timing, bytes=1, bytes_per_second=1, **times
+        )
+
+    speeds = [speed("A", "whole", whole), speed("A", "step", whole)]
+    speeds += [speed("B", "whole", whole / 1000), speed("B", "kernel", 0.001)]
+    judged = list(benchmark.judge(speeds))
+    assert [each.figure for each in judged] == pytest.approx([1 / whole, (whole - 1) / 1000, whole - 1])
+    assert [each.met for each in judged] == [met] * 3
+
+
+@double_only
+def test_the_benchmark_skips_what_needs_a_second_gpu(bench, monkeypatch):
+    monkeypatch.setattr(machine, "DEVICES", 1)
+    result = bench("-w", "A", "-c", "two-gpus")
+    assert (result.exit_code, "Skipped two-gpus on A: CUDA sees only one GPU" in result.stdout) == (0, True)
 
 
 def test_the_benchmark_fails_if_a_tile_is_missed(bench, monkeypatch):

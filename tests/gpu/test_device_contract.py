@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from fsmkv.gpu.memory import _exported_here
+from fsmkv.gpu.sharing import _exported_here
 from fsmkv.jobs import JobQueue
 from fsmkv.layout.extent import Geometry
 from fsmkv.runtime.cache import physical_order

@@ -9,7 +9,7 @@ from fsmkv import Error, Status
 from fsmkv.gpu import cuda, events
 from support import gpus
 from support.contents import LAYOUT, PATIENCE, eventually
-from support.double import machine
+from support.double import library, machine
 from support.gpus import GPU, double_only, has_arrived, real_only
 from support.pairs import ends, succeed
 
@@ -159,6 +159,13 @@ def test_a_fault_fails_what_waits_for_an_event(copy_after, make_model):
     for copy in *before, copy_after("c", event):
         ends(copy, Status.FAILED, naming="CUDA_ERROR_700")
     machine.status = 0
+
+
+@double_only
+def test_an_event_of_a_graph_that_is_being_captured_fails_its_operation(copy_after, make_model):
+    event = make_model().record()
+    machine.events[event.ptr].passed = library.CAPTURED
+    ends(copy_after("key", event), Status.FAILED, naming="CUDA_ERROR_907")
 
 
 @real_only

@@ -8,7 +8,7 @@ from fsmkv.gpu import cuda
 from support import double, gpus, internals
 from support import gpu_resident as there
 from support.contents import LAYOUT, eventually
-from support.gpus import GPU, real_only
+from support.gpus import GPU, double_only, real_only
 from support.nursery import Child, Nursery
 from support.pairs import ends, succeed
 
@@ -54,7 +54,6 @@ def assert_pulls(peer, address, engine, key="key", place=GPU):
         ("inside larger blocks", True),
         ("from a stream's pool", False),
         pytest.param("PyTorch's", True, marks=real_only),
-        pytest.param("PyTorch's expandable segments", False, marks=real_only),
     ],
 )
 def test_handles_are_opened_once_a_link_and_closed_with_it(peer, make_engine, handles, kind, can_be_exported):
@@ -66,6 +65,19 @@ def test_handles_are_opened_once_a_link_and_closed_with_it(peer, make_engine, ha
     assert (len(opened), closed) == (count, [])
     succeed(engine.unlink(address))
     eventually(lambda: sorted(closed) == sorted(opened))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("in pieces", marks=double_only),
+        pytest.param("PyTorch's expandable segments", marks=real_only),
+    ],
+)
+def test_memory_in_pieces_is_mapped_by_its_descriptors(peer, make_engine, handles, kind):
+    address, engine = peer.run(there.start, "shm", kind), make_engine()
+    assert_pulls(peer, address, engine)
+    assert (engine.stats()["routes"], handles) == ({address: "cuda-ipc: on one GPU"}, ([], []))
 
 
 @pytest.mark.parametrize("going", ["its cache is closed", "it is killed"])
@@ -83,7 +95,7 @@ def test_memory_that_goes_under_the_kernel_costs_only_that_pull(
     model, address, engine = make_model(), peer.run(there.start, "shm"), make_engine()
     target, workers = engine.allocate(LAYOUT, 8, device=GPU), internals.copy_engine(engine).gpu.launcher
     peer.run(there.offer, "key", SENT)
-    model.pause(workers.devices[0].idle[-1])
+    model.pause(workers.devices[0].ordinary.idle[-1])
     pull = engine.pull(address, "key", target, RECEIVED)
     eventually(lambda: workers._running)
     peer.kill() if going == "it is killed" else peer.run(there.close_cache)

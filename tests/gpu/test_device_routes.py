@@ -13,8 +13,8 @@ import pytest
 
 import fsmkv
 from fsmkv import Status, native
-from fsmkv.gpu import cuda, kernel, router
-from fsmkv.gpu.memory import _exported_here
+from fsmkv.gpu import cuda, launcher, router
+from fsmkv.gpu.sharing import _exported_here
 from fsmkv.transports import nixl
 from support import gpus, internals
 from support.contents import LAYOUT, PATIENCE, eventually
@@ -166,7 +166,7 @@ def test_across_two_devices(make_engine, monkeypatch, way, has_peer_access):
 
 def pause_copies(model, engine, count):
     """Holds up the next streams on which the engine will copy."""
-    for stream in internals.copy_engine(engine).gpu.launcher.devices[0].idle[-count:]:
+    for stream in internals.copy_engine(engine).gpu.launcher.devices[0].ordinary.idle[-count:]:
         model.pause(stream)
 
 
@@ -195,8 +195,8 @@ def test_a_copy_that_waits_for_a_stream_is_cancelled_at_once(make_engine, make_m
     engine, model = make_engine(), make_model()
     source, target, spared = (gpus.blank(new_cache(engine, GPU)) for _ in range(3))
     gpus.scramble(source)
-    pause_copies(model, engine, kernel.MAX_COPY_STREAMS)
-    running = [engine.copy(f"{n}", source, [n], target, [n]) for n in range(kernel.MAX_COPY_STREAMS + 1)]
+    pause_copies(model, engine, launcher.MAX_COPY_STREAMS)
+    running = [engine.copy(f"{n}", source, [n], target, [n]) for n in range(launcher.MAX_COPY_STREAMS + 1)]
     queued = engine.copy("queued", source, [0], spared, [0])
     queued.cancel()
     ends(queued, Status.CANCELLED)

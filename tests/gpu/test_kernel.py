@@ -11,7 +11,8 @@ import pytest
 from hypothesis import settings
 
 from fsmkv.gpu import cuda, kernel
-from fsmkv.gpu.kernel import Flat, Launcher, Move, Paged
+from fsmkv.gpu.kernel import Flat, Move, Paged
+from fsmkv.gpu.launcher import Launcher
 from fsmkv.gpu.memory import ROW, DeviceLayers, allocate_on_device
 from fsmkv.layout.plan import CopyPlan
 from support import kernel_properties

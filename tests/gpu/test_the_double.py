@@ -1,16 +1,35 @@
 """The double imitates only what CuPy and the driver really have, and its streams really are asynchronous."""
 
+import ctypes
 import inspect
 import re
+import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 
+from fsmkv import native
 from fsmkv.gpu import cuda
 from support.double import library, machine
 from support.gpus import double_only, real_only
 from support.libraries import needs
+
+# A parameter's shape is its size, and whether it is a pointer. `SYMBOL` follows the header's renaming.
+PRELUDE = """
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+#define TEXT(name) #name
+#define SYMBOL(name) TEXT(name)
+using Shapes = std::array<int, 12>;
+template <class Result, class... Each> constexpr Shapes shapes(Result (*)(Each...)) {
+    static_assert(sizeof(Result) == sizeof(int));
+    return {(std::is_pointer_v<Each> ? -1 : int(sizeof(Each)))...};
+}
+"""
 
 
 @pytest.fixture
@@ -58,22 +77,53 @@ def test_its_errors_are_caught_and_read_as_cupys_are(real):
 
 
 @needs("cupy")
-def test_each_driver_call_is_declared_in_cudas_header():
+def test_the_drivers_calls_structures_and_numbers_are_those_of_cudas_header():
+    """The compiler judges them, as ctypes has them and as `cuda_wait.c` does."""
     nvidia = pytest.importorskip("nvidia", reason="it needs nvidia-cuda-runtime, for cuda.h")
     headers = [header for folder in nvidia.__path__ for header in Path(folder).glob("*/include/cuda.h")]
     if not headers:
         pytest.skip("it needs nvidia-cuda-runtime, for cuda.h")
-    header = headers[0].read_text()
-    for symbol, types in (cuda.QUICK_CALLS | cuda.SLOW_CALLS).items():
-        name = symbol.removesuffix("_v2")
-        assert bool(re.search(rf"#define {name} +{name}_v2\n", header)) == (name != symbol), symbol
-        parameters = re.search(rf"CUresult CUDAAPI {name}\((.*)\);", header)[1].split(",")
-        assert ["*" in each for each in parameters] == [hasattr(each, "contents") for each in types], symbol
+    calls = cuda.QUICK_CALLS | cuda.SLOW_CALLS
+    in_c = re.search(
+        r"typedef struct {[^}]*} Driver;", (Path(native.__file__).parent / "cuda_wait.c").read_text()
+    )[0]
+    renamed = calls.keys() - {"cuDeviceGetUuid_v2"}  # which CUDA 12 declares beside the first version
+    claims = [
+        *(f'std::string_view(SYMBOL({name.removesuffix("_v2")})) == "{name}"' for name in renamed),
+        *(f"shapes({name}) == Shapes{{{', '.join(map(shape_of, types))}}}" for name, types in calls.items()),
+        *(
+            f"shapes({name}) == shapes(decltype(Driver::{field})())"
+            for name, field in zip(cuda.WAITER_CALLS, re.findall(r"\(\*(\w+)\)", in_c), strict=True)
+        ),
+        f"sizeof(CUmemAccessDesc) == {ctypes.sizeof(cuda.Access)}",
+        f"offsetof(CUmemAccessDesc, location.type) == {cuda.Access.location_type.offset}",
+        f"offsetof(CUmemAccessDesc, location.id) == {cuda.Access.location.offset}",
+        f"offsetof(CUmemAccessDesc, flags) == {cuda.Access.flags.offset}",
+        f"sizeof(CUuuid) == {cuda._UUID_BYTES}",
+        f"CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR == {cuda.BY_DESCRIPTOR}",
+        f"CU_MEM_LOCATION_TYPE_DEVICE == {cuda.ON_A_DEVICE}",
+        f"CU_MEM_ACCESS_FLAGS_PROT_READ == {cuda.READ_ONLY}",
+        f"CU_POINTER_ATTRIBUTE_BUFFER_ID == {cuda._BUFFER_ID}",
+        f"CU_STREAM_CAPTURE_MODE_RELAXED == {cuda._RELAXED_CAPTURE_MODE}",
+        f"CUDA_ERROR_INVALID_VALUE == {cuda._INVALID_VALUE}",
+        f"CUDA_ERROR_NOT_FOUND == {cuda._NOT_FOUND}",
+        f"CUDA_ERROR_NOT_READY == {cuda.NOT_READY}",
+        f"CUDA_ERROR_CAPTURED_EVENT == {machine.CAPTURED_EVENT}",
+    ]
+    program = PRELUDE + in_c + "".join(f"\nstatic_assert({claim});" for claim in claims)
+    for header in headers:
+        command = ["c++", "-std=c++20", "-fsyntax-only", "-include", header, "-x", "c++", "-"]
+        compiled = subprocess.run(command, input=program, capture_output=True, text=True)
+        assert (compiled.returncode, compiled.stderr) == (0, "")
+
+
+def shape_of(kind):
+    return "-1" if kind is ctypes.c_void_p or hasattr(kind, "contents") else str(ctypes.sizeof(kind))
 
 
 @real_only
 def test_the_driver_has_each_call(gpu):
-    assert all(cuda._addresses((*cuda.QUICK_CALLS, *cuda.SLOW_CALLS)))
+    assert all(map(cuda._function, cuda.QUICK_CALLS | cuda.SLOW_CALLS))
 
 
 @double_only

@@ -12,7 +12,7 @@ from fsmkv.entities import messages
 from fsmkv.gpu import cuda
 from support import gpus, internals
 from support.contents import LAYOUT, outcome_of
-from support.double import machine
+from support.double import machine, pieces
 
 SHAPE = (8, 2, 4, 16, 16)
 here = SimpleNamespace()
@@ -68,7 +68,7 @@ def outcomes_around_a_fault():
     """Of a copy that is running, one that waits for an event, and one that starts afterwards."""
     model, engine, cache = gpus.Model(), here.engine, here.cache
     stray = cuda.cupy().RawKernel('extern "C" __global__ void stray(int *at) { *at = 1; }', "stray").kernel
-    model.pause(internals.copy_engine(engine).gpu.launcher.devices[0].idle[-1])
+    model.pause(internals.copy_engine(engine).gpu.launcher.devices[0].ordinary.idle[-1])
     cause = model.pause()
     stray((1,), (1,), (8,), stream=model)
     copies = [engine.copy("running", cache, [0], cache, [1])]
@@ -85,6 +85,8 @@ def _tensors(kind):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{'expandable' in kind}"
         torch = gpus.torch_with_cuda()
         return [torch.zeros(SHAPE, dtype=torch.bfloat16, device=gpus.GPU) for _ in range(5)][1:]
+    if kind == "in pieces":
+        return pieces.Segment(9).array((4, *SHAPE), "u2", 256)
     if kind == "from a stream's pool" and gpus.IS_REAL:
         cupy.cuda.set_allocator(cupy.cuda.malloc_async)
     blocks = [cupy.zeros((3 << 20) + 2 * size, "u2") for _ in range(2)]

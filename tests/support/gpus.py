@@ -33,6 +33,15 @@ def torch_with_cuda():
     return torch
 
 
+def refusal(status):
+    """To stand for one of the double's calls."""
+
+    def refuse(*_):
+        raise machine.Refusal(status)
+
+    return refuse
+
+
 def on_host(cache):
     """A copy that the checks in `contents` can read."""
     layers = [layer if isinstance(layer, np.ndarray) else layer.get() for layer in cache.layers]

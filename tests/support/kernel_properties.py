@@ -33,9 +33,13 @@ class Cpu:
 
     def run(self, listed, chance):
         table = kernel.pack(listed)
-        words = np.frombuffer(table.packed, np.uint64).copy()
+        if table.is_carried and chance.random() < 0.5:
+            words = np.frombuffer(table.argument(0), np.uint64).copy()
+        else:  # with the sanitizer's guard just behind the table
+            uploaded = np.frombuffer(table.packed, np.uint64).copy()
+            words = np.array([table.moves, table.tiles, uploaded.ctypes.data], np.uint64)
         grid = chance.randint(1, 3), chance.choice([1, 5, 32]), chance.randint(1, 4)
-        self.kernel.launch(*grid, words.ctypes.data, table.moves, table.tiles)
+        self.kernel.launch(*grid, len(words) > 3, words.ctypes.data)
 
     def fetch(self):
         pass

@@ -74,8 +74,8 @@ def bench(
       memory     memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded
       TCP        fsmkv-tcp
       libraries  fsmkv-ucx, fsmkv-nixl, fsmkv-nixl-direct, fsmkv-mpi
-      on a GPU   ipc, copy, to-device, to-host, to-device-staged,
-                 to-host-staged, tcp; for A, B and D
+      on a GPU   ipc, two-gpus, copy, to-device, to-host,
+                 to-device-staged, to-host-staged, tcp; for A, B and D
 
     \b
     Examples:

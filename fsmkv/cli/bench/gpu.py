@@ -1,9 +1,7 @@
 """`fsmkv bench --device cuda`: each route that a device cache takes, against CUDA's own contiguous copy."""
 
 import contextlib
-import itertools
 import statistics
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,26 +16,25 @@ import numpy as np
 from msgspec import Struct
 
 import fsmkv
-from fsmkv import native
 from fsmkv.cli import children
 from fsmkv.cli.bench.contenders import allocate, register, require_success
 from fsmkv.cli.bench.runner import Absence, Machine, choose, describe_machine
-from fsmkv.cli.bench.workloads import MIB, SCRAMBLE, A, B, D, Transfer, TrialError, Workload
-from fsmkv.gpu import cuda, kernel
-from fsmkv.gpu.kernel import BLOCK, compiled, grid
-from fsmkv.gpu.memory import DeviceLayers, allocate_on_device, allocate_pinned, layers_of
-from fsmkv.layout.numbers import BLOCK_ID
-from fsmkv.layout.plan import CopyPlan
-from fsmkv.runtime.cache import physical_order
+from fsmkv.cli.bench.stopwatch import Stopwatch
+from fsmkv.cli.bench.workloads import SCRAMBLE, A, B, D, Transfer, TrialError, Workload
+from fsmkv.gpu import cuda
+from fsmkv.gpu.memory import allocate_on_device, allocate_pinned
 
-Place = Literal["device", "pinned", "pageable"]
+Place = Literal["device", "another device", "pinned", "pageable"]
 
 WORKLOADS = {workload.name: workload for workload in (A, B, D)}
 _DEFAULT_ROUNDS = 3
 _IN_FLIGHT = 8
 _REPEATS = 6  # Of each transfer that is in flight.
 _ANSWER_SECONDS = 120.0
-_SPACER_BYTES = 256 * MIB  # More than a GPU's cache holds, and longer to set than a launch takes.
+
+LEAST_RATIO_ON_A = 0.6
+MOST_SECONDS_ADDED_ON_B = 150e-6
+MOST_SLOWING_OF_A_STEP = 0.05
 
 
 class Route(NamedTuple):
@@ -51,13 +48,14 @@ class Route(NamedTuple):
         return self.transport != "tcp" and "pageable" not in (self.source, self.target)
 
     @property
-    def baseline(self) -> tuple[bool, bool]:
-        """Whether the source and the target of the contiguous copy are on the device."""
-        return self.source == "device" and self.transport != "tcp", self.target == "device"
+    def baseline(self) -> tuple[Place, Place]:
+        """The source and the target of the contiguous copy."""
+        return "pinned" if self.transport == "tcp" else self.source, self.target
 
 
 ROUTES = (
     Route("ipc", "device", "device", "shm"),
+    Route("two-gpus", "another device", "device", "shm"),
     Route("copy", "device", "device"),
     Route("to-device", "pinned", "device"),
     Route("to-host", "device", "pinned"),
@@ -68,16 +66,28 @@ ROUTES = (
 
 
 class DeviceSpeed(Struct, frozen=True, kw_only=True):
-    """One route's median time on a GPU, beside that of a contiguous copy of as many bytes, timed alike."""
+    """One route's median time on a GPU, beside that of a contiguous copy of as many bytes, timed alike.
+
+    For the timing "step", the times are those of a model's step, with one transfer and with none.
+    """
 
     workload: str
     contender: str
-    timing: str  # "kernel", "whole" or "in flight".
+    timing: str  # "kernel", "whole", "in flight" or "step".
     bytes: int
     bytes_per_second: float
     median_seconds: float
     baseline_seconds: float
     ratio: float
+
+
+class DeviceGoal(Struct, frozen=True, kw_only=True):
+    what: str
+    contender: str
+    figure: float
+    goal: float
+    unit: Literal["ratio", "seconds", "share"]  # A ratio is to be at least its goal, and the others at most.
+    met: bool
 
 
 class DeviceReport(Struct, frozen=True, kw_only=True):
@@ -88,6 +98,8 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     rounds: dict[str, int]  # By workload.
     speed: list[DeviceSpeed]
     failed: list[Absence]
+    skipped: list[Absence] = []
+    goals: list[DeviceGoal] = []
 
 
 def run(
@@ -103,12 +115,15 @@ def run(
     cuda.require_device(device)
     cuda.runtime().setDevice(device)
     speeds: list[DeviceSpeed] = []
-    failed = []
-    stopwatch, rounds = _Stopwatch(device), rounds or _DEFAULT_ROUNDS
+    failed, skipped = [], []
+    stopwatch, rounds = Stopwatch(device), rounds or _DEFAULT_ROUNDS
     trials = [(name, route) for route in ROUTES if route.name in routes for name in names]
-    with contextlib.closing(_Source(device)) as peer:
+    with contextlib.closing(_Source()) as peer:
         for number, (name, route) in enumerate(trials, start=1):
             progress(f"[{number}/{len(trials)}] {name}: {route.name}")
+            if route.source == "another device" and cuda.runtime().getDeviceCount() < 2:
+                skipped.append(Absence(workload=name, contender=route.name, reason="CUDA sees only one GPU"))
+                continue
             try:
                 speeds += _Trial(route, WORKLOADS[name], device, stopwatch, peer).run(rounds)
             except (TrialError, cuda.CudaError) as problem:
@@ -128,14 +143,37 @@ def run(
         rounds=dict.fromkeys(names, rounds),
         speed=speeds,
         failed=failed,
+        skipped=skipped,
+        goals=list(judge(speeds)),
     )
+
+
+def judge(speeds: Sequence[DeviceSpeed]) -> Iterator[DeviceGoal]:
+    """A goal is left out unless all that it needs was measured. Within a GPU, a pull's kernel is a copy's."""
+    found = {(each.contender, each.workload, each.timing): each for each in speeds}
+    for route in "ipc", "two-gpus", "copy":
+        goal = partial(DeviceGoal, contender=route)
+        if whole := found.get((route, "A", "whole")):
+            what, least = "all of A, against a contiguous copy", LEAST_RATIO_ON_A
+            yield goal(what=what, figure=whole.ratio, goal=least, unit="ratio", met=whole.ratio >= least)
+        whole, kernel = found.get((route, "B", "whole")), found.get(("copy", "B", "kernel"))
+        if whole and kernel and route != "two-gpus":
+            added, most = whole.median_seconds - kernel.median_seconds, MOST_SECONDS_ADDED_ON_B
+            yield goal(
+                what="added to the kernel on B", figure=added, goal=most, unit="seconds", met=added <= most
+            )
+        if step := found.get((route, "A", "step")):
+            share, most = step.median_seconds / step.baseline_seconds - 1, MOST_SLOWING_OF_A_STEP
+            yield goal(
+                what="a model's step, slowed by A", figure=share, goal=most, unit="share", met=share < most
+            )
 
 
 class _Trial:
     """One route on one workload. Every round times fsmkv and the contiguous copy, one after the other."""
 
     def __init__(
-        self, route: Route, workload: Workload, device: int, stopwatch: "_Stopwatch", peer: "_Source"
+        self, route: Route, workload: Workload, device: int, stopwatch: Stopwatch, peer: "_Source"
     ) -> None:
         self._route, self._workload, self._device = route, _with_room(workload), device
         self._stopwatch, self._peer = stopwatch, peer
@@ -146,16 +184,18 @@ class _Trial:
         with fsmkv.Engine(transport=route.transport or "tcp") as self._engine:
             self._target = _new_cache(self._engine, workload, route.target, self._device)
             if route.transport:
-                self._peer.load(workload, route.transport)
+                self._peer.load(workload, route.transport, self._device_of(route.source))
             else:
                 self._source = _new_cache(self._engine, workload.source, route.source, self._device)
                 _fill(self._source)
             ends = [
-                (allocate_on_device if there else allocate_pinned)(self._device, _IN_FLIGHT * workload.nbytes)
-                for there in route.baseline
+                (allocate_on_device if "device" in place else allocate_pinned)(
+                    self._device_of(place), _IN_FLIGHT * workload.nbytes
+                )
+                for place in route.baseline
             ]
             self._contiguous = self._stopwatch.contiguous_copy(
-                ends[0].address, ends[1].address, workload.nbytes
+                ends[0].address, ends[1].address, workload.nbytes, _IN_FLIGHT
             )
             self._time_whole(_random_transfers(workload, 0)[:1])
             self._seconds.clear()
@@ -163,12 +203,21 @@ class _Trial:
                 self._run_round(_random_transfers(workload, number))
         return (self._summarise(timing, *seconds) for timing, seconds in self._seconds.items())
 
+    def _device_of(self, place: Place) -> int:
+        if place != "another device":
+            return self._device
+        other = (self._device + 1) % int(cuda.runtime().getDeviceCount())
+        cuda.can_read(self._device, other)  # Or else the contiguous copy would go through the host.
+        return other
+
     def _run_round(self, transfers: list[Transfer]) -> None:
         timings: list[Callable[[list[Transfer]], None]] = [self._time_whole]
         if self._route.is_one_launch:
             timings.append(self._time_in_flight)
             if not self._route.transport:
                 timings.insert(0, self._time_kernel)
+            if self._workload.name == "A":
+                timings.append(self._time_step)
         for timing in timings:
             timing(transfers)
             _check_and_wipe(self._target, self._workload, transfers)
@@ -176,7 +225,7 @@ class _Trial:
     def _time_kernel(self, transfers: list[Transfer]) -> None:
         stopwatch, (ours, theirs) = self._stopwatch, self._seconds["kernel"]
         for transfer in transfers:
-            ours.append(stopwatch.on_the_device(stopwatch.kernel(self._source, self._target, transfer)))
+            ours.append(stopwatch.on_the_device(stopwatch.launch(self._source, self._target, transfer)))
             theirs.append(stopwatch.on_the_device(self._contiguous))
 
     def _time_whole(self, transfers: list[Transfer]) -> None:
@@ -184,7 +233,7 @@ class _Trial:
         self._offer(transfers)
         for transfer in transfers:
             began = time.perf_counter()
-            require_success([self._start(transfer).wait()])
+            self._complete(transfer)
             ours.append(time.perf_counter() - began)
         theirs += [self._stopwatch.to_the_end(self._contiguous) for _ in transfers]
 
@@ -203,6 +252,18 @@ class _Trial:
         require_success([operation.wait() for operation in operations])
         ours.append((time.perf_counter() - began) / len(repeats))
         theirs.append(self._stopwatch.to_the_end(self._contiguous, len(repeats)))
+
+    def _time_step(self, transfers: list[Transfer]) -> None:
+        """Each transfer begins as soon as a step is under way."""
+        stopwatch, (beside, alone) = self._stopwatch, self._seconds["step"]
+        transfers = [attrs.evolve(each, key=f"{each.key}-step") for each in transfers]
+        self._offer(transfers)
+        for transfer in transfers:
+            beside.append(stopwatch.on_the_device(stopwatch.step, partial(self._complete, transfer)))
+            alone.append(stopwatch.on_the_device(stopwatch.step))
+
+    def _complete(self, transfer: Transfer) -> None:
+        require_success([self._start(transfer).wait()])
 
     def _offer(self, transfers: list[Transfer]) -> None:
         if self._route.transport:
@@ -228,96 +289,20 @@ class _Trial:
         )
 
 
-class _Stopwatch:
-    """Times CUDA's own copy, and fsmkv's kernel with no engine around it."""
-
-    def __init__(self, number: int) -> None:
-        self._runtime = cuda.runtime()
-        self.ptr = cuda.new_stream()
-        self._events = [self._runtime.eventCreateWithFlags(0) for _ in range(2)]
-        self._spacer, self._plan = allocate_on_device(number, _SPACER_BYTES), allocate_on_device(number, MIB)
-
-    def on_the_device(self, enqueue: Callable[[], object]) -> float:
-        """The seconds for which some work occupies the device, from cold caches."""
-        runtime, (began, ended) = self._runtime, self._events
-        runtime.memsetAsync(self._spacer.address, 1, _SPACER_BYTES, self.ptr)
-        runtime.eventRecord(began, self.ptr)
-        enqueue()
-        runtime.eventRecord(ended, self.ptr)
-        runtime.streamSynchronize(self.ptr)
-        return float(runtime.eventElapsedTime(began, ended)) / 1000
-
-    def to_the_end(self, enqueue: Callable[[], object], times: int = 1) -> float:
-        """The seconds, for each time, from the first call until a spinning caller sees that all are done."""
-        began = time.perf_counter()
-        for _ in range(times):
-            enqueue()
-        self._runtime.streamSynchronize(self.ptr)
-        return (time.perf_counter() - began) / times
-
-    def contiguous_copy(self, source: int, target: int, nbytes: int) -> Callable[[], object]:
-        """Each call enqueues one, on the next stretch of two pools."""
-        runtime, offsets = self._runtime, itertools.cycle(range(0, _IN_FLIGHT * nbytes, nbytes))
-
-        def enqueue() -> None:
-            at = next(offsets)
-            runtime.memcpyAsync(target + at, source + at, nbytes, runtime.memcpyDefault, self.ptr)
-
-        return enqueue
-
-    def kernel(self, source: fsmkv.Cache, target: fsmkv.Cache, transfer: Transfer) -> Callable[[], object]:
-        """The launch that an engine would make, with its plan already on the device."""
-        layout, axes = target.layout, physical_order(target.layers[0])
-        tokens, views = len(transfer.source) * layout.block_tokens, tuple(range(layout.layers))
-        read, write = (
-            kernel.Paged(
-                _pool(cache),
-                CopyPlan(
-                    0,
-                    views,
-                    ids.astype(BLOCK_ID).tobytes(),
-                    0,
-                    len(layout.own_heads),
-                    0,
-                    tokens,
-                    layout.block_tokens,
-                    axes,
-                ),
-            )
-            for cache, ids in ((source, transfer.source), (target, transfer.destination))
-        )
-        plan = kernel.pack([kernel.Move(read, write, 0, tokens * layout.token_bytes)])
-        packed, runtime = np.frombuffer(plan.packed, np.uint8), self._runtime
-        runtime.memcpyAsync(
-            self._plan.address, packed.ctypes.data, len(packed), runtime.memcpyDefault, self.ptr
-        )
-        runtime.streamSynchronize(self.ptr)
-        arguments = self._plan.address, plan.moves, plan.tiles
-        return partial(compiled().kernel, grid(plan), BLOCK, arguments, stream=self)
-
-
-def _pool(cache: fsmkv.Cache) -> DeviceLayers:
-    if cache.device != "cpu":
-        return layers_of(cache.layers)
-    return DeviceLayers(
-        None, cache.layers[0].shape, cache.layers[0].itemsize, native.HostLayers(cache.layers).rows()
-    )
-
-
 class _Source:
     """The process that holds the source of a pull. It offers each batch that it is sent."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self) -> None:
         self._connection, theirs = Pipe()
-        self._child = children.Child([*children.python(__name__), str(device)], connections=[theirs])
+        self._child = children.Child(children.python(__name__), connections=[theirs])
         self.address = ""
 
     def close(self) -> None:
         self._connection.close()
         children.stop([self._child])
 
-    def load(self, workload: Workload, transport: str) -> None:
-        self.address = self._ask((workload, transport))
+    def load(self, workload: Workload, transport: str, device: int) -> None:
+        self.address = self._ask((workload, transport, device))
 
     def offer(self, transfers: list[Transfer]) -> None:
         self._ask(transfers)
@@ -335,8 +320,7 @@ class _Source:
         return answer
 
 
-def _serve(connection: Connection, device: int) -> None:
-    cuda.runtime().setDevice(device)
+def _serve(connection: Connection) -> None:
     held, offers = contextlib.ExitStack(), list[fsmkv.Operation]()
     while True:
         order = connection.recv()
@@ -345,8 +329,9 @@ def _serve(connection: Connection, device: int) -> None:
             offer.wait()
         try:
             if isinstance(order, tuple):
-                workload, transport = order
+                workload, transport, device = order
                 held.close()
+                cuda.runtime().setDevice(device)
                 engine = held.enter_context(fsmkv.Engine(transport=transport))
                 cache = _new_cache(engine, workload.source, "device", device)
                 held.callback(cache.close)
@@ -415,4 +400,4 @@ def _marks(layer: int, shape: tuple[int, ...]) -> Any:
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):
-        _serve(children.inherited()[0], int(sys.argv[1]))
+        _serve(children.inherited()[0])

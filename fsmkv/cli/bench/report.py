@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from fsmkv.cli import output
 from fsmkv.cli.bench.contenders import family_of
-from fsmkv.cli.bench.gpu import DeviceReport, DeviceSpeed
+from fsmkv.cli.bench.gpu import DeviceGoal, DeviceReport, DeviceSpeed
 from fsmkv.cli.bench.runner import Absence, Machine, Ratio, Report, Spread, kind_of
 from fsmkv.cli.bench.scheduler import Timings
 from fsmkv.cli.bench.trials import Daemon, Layerwise, Replaying, Speed
@@ -78,7 +78,7 @@ def document(report: AnyReport) -> Document:
         machine=report.machine,
         versions=report.versions,
         speeds=msgspec.convert(speeds, list[_PromisedSpeed], from_attributes=True),
-        skipped=report.skipped if isinstance(report, Report) else [],
+        skipped=report.skipped,
         failed=report.failed,
         details=report,
     )
@@ -102,10 +102,10 @@ def show(report: AnyReport, *more: Table, markdown: bool = False) -> None:
     )
     if isinstance(report, DeviceReport):
         console.out(f"{report.gpu}, {versions}")
-        tables, skipped = [_device_speeds(report.speed)], []
+        tables = [_device_speeds(report.speed), _device_steps(report.speed), _device_goals(report.goals)]
     else:
         console.out(versions)
-        tables, skipped = _host_tables(report, markdown), report.skipped
+        tables = _host_tables(report, markdown)
     for table in *tables, *more:
         if table.rows:
             console.line()
@@ -117,7 +117,7 @@ def show(report: AnyReport, *more: Table, markdown: bool = False) -> None:
         console.out(
             f"\nOther processes kept {report.other_work:.1f} cores busy, so do not trust these figures."
         )
-    if absences := [*_absences("Skipped", skipped), *_absences("FAILED", report.failed)]:
+    if absences := [*_absences("Skipped", report.skipped), *_absences("FAILED", report.failed)]:
         console.out("", *absences, sep="\n")
 
 
@@ -179,6 +179,8 @@ def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
     numbers = ["GB/s", "fsmkv", "CUDA", "ratio"]
     table = new_table("Against one contiguous copy", ["route", "", "timing"], numbers)
     for each in speeds:
+        if each.timing == "step":
+            continue
         times = map(_duration, (each.median_seconds, each.baseline_seconds))
         table.add_row(
             each.contender,
@@ -189,6 +191,30 @@ def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
             f"{each.ratio:.2f}",
         )
     return table
+
+
+def _device_steps(speeds: list[DeviceSpeed]) -> Table:
+    table = new_table("A model's step", ["route"], ["beside A", "alone"])
+    for each in speeds:
+        if each.timing == "step":
+            table.add_row(each.contender, _duration(each.median_seconds), _duration(each.baseline_seconds))
+    return table
+
+
+def _device_goals(goals: list[DeviceGoal]) -> Table:
+    table = new_table("Goals", ["route", "what"], ["figure", "goal", ""])
+    units = {"ratio": (">=", format_ratio), "seconds": ("<=", _duration), "share": ("<", _share)}
+    for each in goals:
+        sign, written = units[each.unit]
+        verdict = "met" if each.met else "missed"
+        table.add_row(
+            each.contender, each.what, written(each.figure), f"{sign} {written(each.goal)}", verdict
+        )
+    return table
+
+
+def _share(share: float) -> str:
+    return f"{share:.1%}"
 
 
 def _speeds(speeds: list[Speed]) -> Table:

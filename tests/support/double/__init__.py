@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
-from fsmkv.gpu import cuda, kernel
+from fsmkv.gpu import background, cuda, kernel
 from support.double import library, machine
 from support.double.cpu_kernel import build
 
@@ -56,18 +56,19 @@ def installed(builds):
 
 
 def settle():
+    background.wait(10)
     gc.collect()
-    cuda.wait_for_releases(10)
+    background.wait(10)
 
 
 def _disown_what_is_left():
     """pytest holds the last test's caches a little longer, and freeing them then would look for real CUDA."""
     for finalizer in list(weakref.finalize._registry):
-        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == cuda.__name__:
+        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == background.__name__:
             finalizer.detach()
 
 
 def forget():
-    for remembered in *vars(cuda).values(), kernel.compiled:
+    for remembered in *vars(cuda).values(), kernel._compiled:
         if hasattr(remembered, "cache_clear"):
             remembered.cache_clear()

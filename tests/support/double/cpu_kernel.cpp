@@ -29,10 +29,13 @@ template <typename Unit> static void __stcg(Unit *address, Unit value) {
 
 extern "C" unsigned long long *stores() { return stores_by_width; }
 
-extern "C" void launch(unsigned blocks, unsigned width, unsigned rows, const char *plan, u64 moves, u64 tiles) {
+extern "C" unsigned argument_bytes(bool is_carried) { return is_carried ? sizeof(Carried) : sizeof(Uploaded); }
+
+extern "C" void launch(unsigned blocks, unsigned width, unsigned rows, bool is_carried, const void *argument) {
     gridDim = {blocks, 1};
     blockDim = {width, rows};
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
         for (threadIdx.y = 0; threadIdx.y < rows; threadIdx.y++)
-            for (threadIdx.x = 0; threadIdx.x < width; threadIdx.x++) copy_moves(plan, moves, tiles);
+            for (threadIdx.x = 0; threadIdx.x < width; threadIdx.x++)
+                is_carried ? copy_carried(*(const Carried *)argument) : copy_uploaded(*(const Uploaded *)argument);
 }

@@ -23,6 +23,6 @@ def build(folder, flags=("-O2",)):
 @functools.cache
 def load(path):
     kernel = ctypes.CDLL(path)
-    kernel.launch.argtypes = (ctypes.c_uint,) * 3 + (ctypes.c_uint64,) * 3
+    kernel.launch.argtypes = (ctypes.c_uint,) * 3 + (ctypes.c_bool, ctypes.c_void_p)
     kernel.stores.restype = ctypes.POINTER(ctypes.c_uint64)
     return kernel

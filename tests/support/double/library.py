@@ -1,6 +1,7 @@
 """CuPy's names and the driver's, over `machine`."""
 
 import ctypes
+import fcntl
 import functools
 import itertools
 import os
@@ -8,8 +9,10 @@ from types import ModuleType, SimpleNamespace
 
 from fsmkv import native
 from fsmkv.gpu import cuda
-from support.double import arrays, machine
+from support.double import arrays, machine, pieces
 from support.double.machine import Refusal
+
+CAPTURED = object()  # what an event waits for if it was recorded in a capture
 
 
 class CUDARuntimeError(RuntimeError):
@@ -25,6 +28,7 @@ class CUDADriverError(CUDARuntimeError):
 def raising(function):
     @functools.wraps(function)
     def call(*arguments, **keywords):
+        machine.calls.append((function.__name__, machine.thread_name()))
         try:
             return function(*arguments, **keywords)
         except Refusal as refusal:
@@ -117,6 +121,9 @@ class Runtime:
             raise Refusal(status)
 
     def streamWaitEvent(stream, event, flags=0):
+        if machine.events[event].passed is CAPTURED:
+            machine.violations.append("a stream that was drawn into the caller's capture")
+            return
         machine.stream(stream).enqueue(functools.partial(machine.wait, machine.events[event].passed))
 
     def eventCreateWithFlags(flags):
@@ -136,7 +143,8 @@ class Runtime:
         return 1000 * (machine.events[end].passed.at - machine.events[start].passed.at)
 
     def eventQuery(event):
-        passed = machine.events[event].passed
+        if (passed := machine.events[event].passed) is CAPTURED:
+            return machine.CAPTURED_EVENT
         return machine.status or (machine.NOT_READY if passed and not passed.is_set() else 0)
 
 
@@ -154,15 +162,13 @@ class Event:
 class RawKernel:
     def __init__(self, code, name):
         assert f"void {name}(" in code
+        self._name = name
 
     @property
     def kernel(self):
-        return raising(self._launch)
-
-    def _launch(self, grid, block, args, stream=None):
-        queue = machine.stream(stream.ptr)
-        machine.launches.append(queue.device)
-        queue.enqueue(lambda: machine.run_kernel(queue.device, grid[0], block[1], *args))
+        """A function belongs to the context in which its module was loaded."""
+        machine.functions[handle := machine.new_handle()] = self._name, raising(machine.current_device)()
+        return SimpleNamespace(ptr=handle)
 
 
 class Driver:
@@ -173,6 +179,9 @@ class Driver:
 
     def cuDeviceGet(device, ordinal):
         device[0] = ordinal
+
+    def cuDeviceGetUuid_v2(uuid, device):
+        ctypes.memset(uuid, device + 1, 16)
 
     def cuDevicePrimaryCtxRetain(context, device):
         context[0] = device + 1
@@ -190,9 +199,40 @@ class Driver:
         machine.contexts()[-1:] = [context - 1]
 
     def cuThreadExchangeStreamCaptureMode(mode):
-        pass
+        thread = machine.this_thread()
+        thread.capture_mode, mode[0] = mode[0], thread.capture_mode
+
+    def cuMemcpyHtoDAsync_v2(target, source, size, stream):
+        ends = machine.holding(source + size - 1), machine.holding(target + size - 1)
+        if not all(ends) or [end.device for end in ends] != [None, machine.current_device()]:
+            machine.violations.append("an upload that is not from pinned memory to this device")
+        Runtime.memcpyAsync(target, source, size, Runtime.memcpyHostToDevice, stream)
+
+    def cuLaunchKernel(function, blocks, y, z, width, rows, depth, shared_bytes, stream, arguments, extra):
+        """The argument is copied during the call, at the size that the kernel declares."""
+        queue, (name, device) = machine.stream(stream), machine.functions[function]
+        if device != queue.device:
+            raise Refusal(machine.INVALID_HANDLE)
+        if extra or not (0 < blocks < 1 << 31 and 0 < width * rows <= 1024 and y == z == depth == 1):
+            raise Refusal(machine.INVALID_VALUE)
+        is_carried = {"copy_carried": True, "copy_uploaded": False}[name]
+        size = machine.cpu().argument_bytes(is_carried)
+        argument = (ctypes.c_uint64 * (size // 8)).from_buffer_copy(ctypes.string_at(arguments[0], size))
+        machine.launches.append(device)
+        machine.grids.append(blocks)
+        queue.enqueue(lambda: machine.run_kernel(device, blocks, rows, is_carried, argument))
+
+    def cuStreamWriteValue32_v2(stream, address, value, flags):
+        """A stream that has met a fault writes nothing more."""
+        queue, word = machine.stream(stream), ctypes.c_uint32.from_address(address)
+        pieces.require(machine.reaches(queue.device, address) and not (address % 4 or flags), "an odd word")
+        queue.enqueue(lambda: machine.status or setattr(word, "value", value))
+
+    def cuEventRecord(event, stream):
+        Runtime.eventRecord(event, stream)
 
     def cuEventSynchronize(event):
+        machine.current_device()
         if not machine.events[event].flags & Runtime.eventBlockingSync:
             machine.violations.append("a wait that spins")
         raise Refusal(machine.wait(machine.events[event].passed))
@@ -200,8 +240,14 @@ class Driver:
     def cuMemGetAddressRange_v2(start, size, address):
         machine.current_device()
         if not (allocation := machine.holding(address)):
-            raise Refusal(machine.INVALID_VALUE)
+            raise Refusal(machine.NOT_FOUND)
         start[0], size[0] = allocation.addresses.start, len(allocation.addresses)
+
+    def cuPointerGetAttribute(value, attribute, address):
+        machine.current_device()
+        if attribute != 7 or not (allocation := machine.holding(address)):
+            raise Refusal(machine.INVALID_VALUE)
+        value[0] = allocation.identity
 
     def cuIpcOpenMemHandle_v2(address, handle, flags):
         """Unlike the real one, it opens its own process's handles too."""
@@ -210,18 +256,40 @@ class Driver:
             raise Refusal(machine.INVALID_HANDLE)
         if not path.name.endswith(f"-{device}") and not (flags and machine.has_peer_access):
             raise Refusal(machine.NO_PEER_ACCESS)
-        with open(path, "r+b") as file:
-            mapping = native.Mapping(
-                file.fileno(), os.fstat(file.fileno()).st_size, machine.IMPORTS_ARE_WRITABLE
-            )
-        address[0] = machine.add(mapping, device, is_imported=True)
+        file = os.open(path, os.O_RDWR)
+        fcntl.flock(file, fcntl.LOCK_SH)
+        mapping = native.Mapping(file, os.fstat(file).st_size, machine.IMPORTS_ARE_WRITABLE)
+        address[0] = machine.add(mapping, device, in_use=file)
 
     def cuIpcCloseMemHandle(address):
-        del machine.allocations[address]
+        file = machine.allocations.pop(address).in_use
+        fcntl.flock(file, fcntl.LOCK_UN)
+        os.close(file)
+
+    def cuMemRetainAllocationHandle(handle, address):
+        handle[0] = pieces.retain(address)
+
+    def cuMemExportToShareableHandle(descriptor, handle, kind, flags):
+        descriptor[0] = pieces.export(handle, kind, flags)
+
+    def cuMemImportFromShareableHandle(handle, descriptor, kind):
+        handle[0] = pieces.import_from(descriptor, kind)
+
+    def cuMemAddressReserve(address, size, alignment, hint, flags):
+        address[0] = pieces.reserve(size, alignment, hint, flags)
+
+    def cuMemSetAccess(address, size, access, count):
+        location_type, device, flags = ctypes.cast(access, ctypes.POINTER(ctypes.c_int))[:3]
+        pieces.require((location_type, count) == (1, 1) and flags in (1, 3), "an odd grant of access")
+        pieces.set_access(address, size, device, flags)
+
+    cuMemMap, cuMemUnmap, cuMemRelease = pieces.map_at, pieces.unmap, pieces.release
+    cuMemAddressFree = pieces.unreserve
 
 
 def _in_c(name, types):
     def call(*arguments):
+        machine.calls.append((name, machine.thread_name()))
         try:
             getattr(Driver, name)(*arguments)
         except Refusal as refusal:

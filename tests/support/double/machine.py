@@ -1,36 +1,35 @@
 """The pretended hardware: contexts, memory, streams and events."""
 
+import contextlib
 import ctypes
+import fcntl
 import itertools
 import mmap
 import os
+import struct
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 
 from fsmkv import native
 from fsmkv.gpu.kernel import MOVE
-from fsmkv.gpu.memory import ROW
 from support.double import cpu_kernel
 
 KERNEL = "FSMKV_DOUBLE_KERNEL"
-DEVICES = 2
+LACKING = "FSMKV_DOUBLE_LACKING"  # by which a test tells the processes that it starts what to do without
+DEVICES = 1 if os.environ.get(LACKING) == "a second GPU" else 2
 IMPORTS_ARE_WRITABLE = False  # they really are, but only the daemon's workers may write to one
 DEVICE_BYTES = 4 << 30
-INVALID_VALUE, INVALID_CONTEXT, NO_PEER_ACCESS, INVALID_HANDLE, NOT_READY, ILLEGAL_ADDRESS = (
-    1,
-    201,
-    217,
-    400,
-    600,
-    700,
-)
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT, NO_PEER_ACCESS = 1, 2, 101, 201, 217
+INVALID_HANDLE, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, CAPTURED_EVENT = 400, 500, 600, 700, 907
+GLOBAL_CAPTURE_MODE, RELAXED_CAPTURE_MODE = 0, 2
 
 new_handle = itertools.count(0x1000).__next__
-_thread = threading.local()
+_threads = {}  # not a `threading.local`, which a thread of C's would lose between two calls
 
 
 class Refusal(Exception):  # noqa: N818
@@ -43,18 +42,41 @@ class Allocation:
     device: int | None  # None for pinned memory
     backing: object = None
     name: str | None = None  # of its file, if it can be exported
-    is_imported: bool = False
+    in_use: object = None  # for an import, its file, with a lock that the owner can see
+    piece: int | None = None  # the handle of what is mapped there, if it is not from cudaMalloc
+    identity: int = field(default_factory=new_handle)
 
 
 def reset(files):
-    global folder, allocations, streams, events, peers, violations, launches, running, status, has_peer_access
-    folder, allocations, streams, events, peers, violations, launches = files, {}, {}, {}, set(), [], []
-    running, status, has_peer_access = threading.Event(), 0, True
+    global folder, allocations, pieces, reservations, streams, events, functions, peers, violations, running
+    folder, allocations, pieces, reservations, streams, events, functions = files, {}, {}, {}, {}, {}, {}
+    peers, violations, running = set(), [], threading.Event()
+    recover()
+
+
+def recover():
+    """Undoes what a test has staged."""
+    global status, has_peer_access, is_capturing, launches, grids, calls
+    status, has_peer_access, is_capturing = 0, os.environ.get(LACKING) != "peer access", False
+    launches, grids = [], []  # the device of each launch, and its blocks
+    calls = deque(maxlen=10_000)  # the name of each, and of its thread
+    contexts().clear()
+    peers.clear()
     running.set()
 
 
+def this_thread():
+    new = SimpleNamespace(contexts=[], capture_mode=GLOBAL_CAPTURE_MODE)
+    return _threads.setdefault(threading.get_native_id(), new)
+
+
+def thread_name():
+    """Python's `current_thread` would remember each thread of C's for ever."""
+    return getattr(threading._active.get(threading.get_ident()), "name", "C")
+
+
 def contexts():
-    return vars(_thread).setdefault("contexts", [])
+    return this_thread().contexts
 
 
 def current_device():
@@ -64,15 +86,15 @@ def current_device():
     if not contexts():
         violations.append("a call with no context")
         raise Refusal(INVALID_CONTEXT)
+    if is_capturing and this_thread().capture_mode != RELAXED_CAPTURE_MODE:
+        violations.append("a call that could spoil another thread's capture")
     return contexts()[-1]
 
 
-def add(backing, device, name=None, *, is_imported=False):
+def add(backing, device, name=None, *, in_use=None):
     memory = np.frombuffer(backing, np.uint8)
     address = memory.ctypes.data
-    allocations[address] = Allocation(
-        range(address, address + len(memory)), device, backing, name, is_imported
-    )
+    allocations[address] = Allocation(range(address, address + len(memory)), device, backing, name, in_use)
     return address
 
 
@@ -87,7 +109,12 @@ def allocate(size, device):
 def free(address):
     allocation = allocations.pop(address, None)
     if allocation and allocation.name:
-        (folder / allocation.name).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError), open(folder / allocation.name) as file:
+            os.unlink(file.name)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                violations.append("the freeing of memory whose IPC handle is still open")
 
 
 def holding(address):
@@ -146,23 +173,27 @@ def wait(passed):
     return status
 
 
-def run_kernel(device, blocks, rows, plan, moves, tiles):
+def cpu():
+    return cpu_kernel.load(os.environ[KERNEL])
+
+
+def run_kernel(device, blocks, rows, is_carried, argument):
     """One thread for each tile: a whole warp's work would take 32 times as long to find its addresses."""
     global status
     wait(running)
-    if not status and not all(reaches(device, address) for address in [plan, *_addresses(plan, moves)]):
+    moves, _, uploaded = struct.unpack_from("3Q", argument)
+    table = ctypes.addressof(argument) + 16 if is_carried else uploaded
+    used = itertools.chain([] if is_carried else [table], _addresses(table, moves))
+    if not status and not all(reaches(device, address) for address in used):
         violations.append(f"a kernel on device {device} used memory that it cannot reach")
         status = ILLEGAL_ADDRESS
     if not status:
-        cpu_kernel.load(os.environ[KERNEL]).launch(blocks, 1, rows, plan, moves, tiles)
+        cpu().launch(blocks, 1, rows, is_carried, argument)
 
 
-def _addresses(plan, moves):
+def _addresses(table, moves):
     """One from each side of each move."""
-    for fields in MOVE.iter_unpack(ctypes.string_at(plan, moves * MOVE.size)):
-        for layers, *_, origin in fields[-20:-10], fields[-10:]:
-            yield (
-                ROW.unpack(ctypes.string_at(plan + layers, ROW.size))[0]
-                if layers
-                else (origin + fields[1]) % 2**64
-            )
+    for fields in MOVE.iter_unpack(ctypes.string_at(table, moves * MOVE.size)):
+        for addresses, *_, origin in fields[-24:-12], fields[-12:]:
+            listed = ctypes.c_uint64.from_address(table + addresses)
+            yield listed.value if addresses else (origin + fields[1]) % 2**64
