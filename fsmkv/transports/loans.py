@@ -48,20 +48,18 @@ class Loan:
         if self._export.obstacle:
             self._pieces.close()
 
-    def lend(self, until_sent: ExitStack) -> tuple[Export, list[int]]:
-        """What to tell one peer, and the descriptors to attach."""
-        if self._export.obstacle:
-            return self._export, []
-        attached = [self._pipe.listed[1].fileno()]
-        try:
-            if pieces := [file.fileno() for file in self._pieces.listed]:
-                ours, theirs = map(until_sent.enter_context, descriptors.socket_pair())
-                for at in range(0, len(pieces), _DESCRIPTORS_A_MESSAGE):
-                    unix.send(ours, b"p", pieces[at : at + _DESCRIPTORS_A_MESSAGE])
-                attached.append(theirs.fileno())
-        except OSError as problem:
-            return _short_of_descriptors(self._export, "source", problem), []
-        return self._export, attached
+    def lend(self, send: Callable[[Export, list[int]], object]) -> bool:
+        """Tell one peer, and attach the descriptors. False if it was told of an obstacle instead."""
+        exported = self._export
+        if not exported.obstacle:
+            try:
+                with ExitStack() as until_sent:
+                    send(exported, self._attachments(until_sent))
+                return True
+            except OSError as problem:  # `ulimit -n` also bounds the descriptors that are on their way
+                exported = _short_of_descriptors(exported, "source", problem)
+        send(exported, [])
+        return False
 
     def end(self) -> None:
         """It keeps the memory until the receipts are in, but does not wait for them."""
@@ -70,6 +68,15 @@ class Loan:
             self._pipe.listed[1].close()
             if not self._await_receipts(0):
                 background.start(partial(self._await_receipts, MAX_SECONDS_FOR_RECEIPTS), "release")
+
+    def _attachments(self, until_sent: ExitStack) -> list[int]:
+        attached = [self._pipe.listed[1].fileno()]
+        if pieces := [file.fileno() for file in self._pieces.listed]:
+            ours, theirs = map(until_sent.enter_context, descriptors.socket_pair())
+            for at in range(0, len(pieces), _DESCRIPTORS_A_MESSAGE):
+                unix.send(ours, b"p", pieces[at : at + _DESCRIPTORS_A_MESSAGE])
+            attached.append(theirs.fileno())
+        return attached
 
     def _await_receipts(self, seconds: float) -> bool:
         hang_up = select.poll()

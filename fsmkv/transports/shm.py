@@ -211,14 +211,15 @@ class ShmConnection(StreamConnection):
         engine = self._copy_engine
         memory, loan = engine.memory.caches[cache], self._loans.get(cache)
         rows = b"" if memory.segment or memory.device is not None else engine.memory.host_layers[cache].rows()
-        # After a failure, the peer asks for the bytes to be sent.
-        with contextlib.suppress(OSError), ExitStack() as until_sent:
-            exported, attached = None, [memory.segment.fileno()] if memory.segment else []
-            if loan:
-                exported, attached = loan.lend(until_sent)
+
+        def send(exported: Export | None, attached: list[int]) -> None:
             exposure = Exposure(cache, memory.order, rows, self._mark, exported)
             unix.send(self._exposures, msgspec.msgpack.encode(exposure), attached)
-            if exported and exported.obstacle:
+
+        with contextlib.suppress(OSError):  # the peer then asks for the bytes to be sent
+            if not loan:
+                send(None, [memory.segment.fileno()] if memory.segment else [])
+            elif not loan.lend(send):
                 super().expose(cache)
 
     def attach(self, cache: Geometry) -> None:

@@ -3,6 +3,7 @@
 The engines share a process, and pass for two.
 """
 
+import errno
 import logging
 import os
 import resource
@@ -16,7 +17,7 @@ import fsmkv
 from fsmkv import Error, Status
 from fsmkv.gpu import cuda, sharing
 from fsmkv.gpu.obstacles import Obstacle
-from fsmkv.transports import loans
+from fsmkv.transports import loans, unix
 from support import double, gpus, internals
 from support.contents import LAYOUT, eventually
 from support.double import library, machine, pieces
@@ -165,6 +166,34 @@ def test_pieces_never_take_the_last_descriptors(prefill, decode, warnings, monke
     assert "ulimit -n" in warning
 
 
+def test_descriptors_that_cannot_be_sent_are_named_as_the_cause(prefill, decode, warnings, monkeypatch):
+    def send_unless_any_are_attached(socket, message, numbers):
+        if numbers:
+            raise OSError(errno.ETOOMANYREFS, os.strerror(errno.ETOOMANYREFS))
+        send(socket, message, numbers)
+
+    send = unix.send
+    succeed(decode.link(prefill.address))
+    monkeypatch.setattr(unix, "send", send_unless_any_are_attached)
+    assert route_of_a_pull(prefill, by_handle(prefill), decode) == SENT
+    (warning,) = warnings()
+    assert "the source is short of descriptors (Too many references" in warning
+
+
+@pytest.mark.long
+@pytest.mark.skipif(
+    resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 4096, reason="it needs a ulimit -n of 4096"
+)
+def test_a_cache_may_have_more_pieces_than_one_message_takes(prefill, decode):
+    segment = pieces.Segment(300)
+    layers = [segment.array(SHAPE[1:], "u2", 2 * n * pieces.GRANULARITY) for n in range(4)]
+    spread = (40 * pieces.GRANULARITY, *layers[0].strides[1:])
+    layers = [type(layer)(SHAPE[1:], "u2", layer.data, spread) for layer in layers]
+    source = gpus.scramble(prefill.register(LAYOUT, layers))
+    assert route_of_a_pull(prefill, source, decode) == "cuda-ipc: on one GPU"
+    assert internals.copy_engine(prefill).gpu.device_caches[source._geometry.id].export.pieces > 253
+
+
 def test_a_host_cache_that_cannot_be_pinned_is_staged_with_a_warning(decode, warnings, monkeypatch):
     monkeypatch.setattr(cuda.runtime(), "hostRegister", library.raising(gpus.refusal(machine.OUT_OF_MEMORY)))
     source, target = by_handle(decode), gpus.blank(decode.allocate(LAYOUT, 8))
@@ -237,7 +266,9 @@ def test_a_reader_that_never_unmaps_holds_the_memory_only_so_long(prefill, monke
     monkeypatch.setattr(loans, "MAX_SECONDS_FOR_RECEIPTS", 0)
     source = by_handle(prefill)
     (loan,), address = internals.transport(prefill)._loans.values(), source.layers[0].data.ptr
-    with open(os.dup(loan.lend(None)[1][0]), "wb"):
+    receipts = []
+    loan.lend(lambda _, attached: receipts.append(os.dup(attached[0])))
+    with open(receipts[0], "wb"):
         del loan
         source.close()
         eventually(lambda: address not in machine.allocations)

@@ -63,6 +63,7 @@ def test_each_name_is_cupys_with_its_value_or_its_parameters(real):
             assert [(each.name, each.default is not each.empty) for each in given] == wanted, path
             compared += 1
     assert compared > 25
+    assert hasattr(real.cuda.Function, "ptr")  # of what `RawKernel.kernel` gives
 
 
 @needs("cupy")
