@@ -9,6 +9,7 @@ import ctypes
 import functools
 import importlib
 import struct
+import threading
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -41,7 +42,11 @@ class Access(ctypes.Structure):
     _fields_ = (("location_type", c_int), ("location", c_int), ("flags", c_int))
 
 
-# These keep the GIL. They wait for no kernel, and beside busy Python it takes 5 ms to win it back.
+# The threads that are within `on`. One may be freeing memory, which holds up other calls until the device is
+# idle. Those must then not keep the GIL, since the device may be waiting for Python.
+threads_inside: list[int] = []
+
+# Otherwise these keep it. They wait for no kernel, and beside busy Python it takes 5 ms to win it back.
 QUICK_CALLS = {
     "cuCtxGetCurrent": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
@@ -118,9 +123,11 @@ def on(device: int) -> Iterator[None]:
     mode = byref(c_int(_RELAXED_CAPTURE_MODE))
     call("cuCtxPushCurrent_v2", _context(device))
     _function("cuThreadExchangeStreamCaptureMode")(mode)
+    threads_inside.append(thread := threading.get_ident())
     try:
         yield
     finally:
+        threads_inside.remove(thread)
         _function("cuThreadExchangeStreamCaptureMode")(mode)
         call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
@@ -222,15 +229,16 @@ def open_library(*, keep_gil: bool) -> Any:
 
 
 @functools.cache
-def _function(name: str) -> Any:
-    function = getattr(open_library(keep_gil=name in QUICK_CALLS), name)
+def _function(name: str, is_alone: bool = True) -> Any:
+    function = getattr(open_library(keep_gil=is_alone and name in QUICK_CALLS), name)
     function.argtypes = (QUICK_CALLS | SLOW_CALLS)[name]
     return function
 
 
 def call(name: str, *arguments: object) -> None:
     """One of the functions that are listed above. Raises `CudaError`."""
-    if status := _function(name)(*arguments):
+    is_alone = threads_inside.count(threading.get_ident()) == len(threads_inside)
+    if status := _function(name, is_alone)(*arguments):
         raise cupy().cuda.driver.CUDADriverError(status)
 
 

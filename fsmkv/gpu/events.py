@@ -133,9 +133,7 @@ class EventWatcher:
         if (status := cuda.runtime().eventQuery(event.handle)) == 0:
             self._waiter.post(number)
             return
-        if (
-            status != cuda.NOT_READY
-        ):  # to wait for an event of a graph's capture would draw the stream into it
+        if status != cuda.NOT_READY:  # a wait for a captured event would draw the stream into the capture
             raise cuda.runtime().CUDARuntimeError(status)
         queue = min(self._queues, key=lambda each: (each.last is not event.owner, len(each)))
         cuda.runtime().streamWaitEvent(queue.stream, event.handle)

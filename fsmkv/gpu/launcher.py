@@ -190,6 +190,7 @@ class Launcher:
                     table.argument(stream.table.address),
                 ),
                 (stream.table.address, stream.outbound.address, uploaded),
+                cuda.threads_inside,
             )
             failure = cuda.explain(status) if status else None
         except OSError as problem:

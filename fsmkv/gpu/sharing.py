@@ -35,6 +35,7 @@ Region = bytes | list[Annotated[int, msgspec.Meta(gt=0, lt=1 << 48)]]  # a handl
 
 # A process cannot open its own handles.
 _exported_here: weakref.WeakValueDictionary[bytes, DeviceLayers] = weakref.WeakValueDictionary()
+_one_at_a_time = threading.Lock()  # two imports at once would give up the GIL for each piece
 
 
 class Export(msgspec.Struct, frozen=True, array_like=True):
@@ -167,7 +168,6 @@ class Import:
         self._exported, self._shape, self._itemsize, self._count = exported, shape, itemsize, count
         self._pieces, self._receipt = pieces, receipt
         self._handles: list[int] | None = None  # in the place of `pieces`, as descriptors are scarce
-        self._lock = threading.Lock()
 
     def map(self, device: int) -> DeviceLayers | Obstacle:
         """It may wait for the device."""
@@ -179,7 +179,7 @@ class Import:
         is_remote = False
         try:
             is_remote = self._exported.gpu != cuda.uuid_of(device)
-            with self._lock, cuda.on(device):
+            with _one_at_a_time, cuda.on(device):
                 return self._map(device, is_remote)
         except (cuda.CudaError, ValueError) as problem:
             cause = Cause.PEER_ACCESS if is_remote else Cause.MAPPING

@@ -314,13 +314,15 @@ class CudaEventWaiter:
         stream: tuple[int, int, int],
         kernel: tuple[int, int, tuple[int, int], bytes],
         upload: tuple[int, int, int],
+        may_block: object,
         /,
     ) -> int:
-        """Enqueue a kernel, keeping the GIL, and then as `post_after`, unless CUDA's status is not 0.
+        """Enqueue a kernel, and then as `post_after`, unless CUDA's status is not 0.
 
         `stream` has a stream, an event, and a pinned word, which are this launch's until it is reported.
         `kernel` has a function, its count of blocks, their shape, and its one argument. `upload` has the
-        target, source and size of a copy to make first, unless the size is 0.
+        target, source and size of a copy to make first, unless the size is 0. It keeps the GIL unless
+        `may_block` is true, which it asks only once no other thread can change that.
         """
     def finished(self) -> list[tuple[int, int]]:
         """The number and CUDA status of each wait that has ended since the last call."""

@@ -240,23 +240,26 @@ static int enqueue(const Wait *wait, Launch *launch) {
     return driver->record(wait->event, launch->stream);
 }
 
-/* It keeps the GIL. The calls take a few microseconds, and beside busy Python it takes 5 ms to win it back. */
+/* As a rule it keeps the GIL. The calls take a few microseconds, and beside busy Python it takes 5 ms to win it back. */
 static PyObject *waiter_launch(PyObject *self, PyObject *arguments) {
     Shared *shared = ((CudaEventWaiter *)self)->shared;
     Wait fields = {0}, *wait;
     Launch launch;
-    if (!PyArg_ParseTuple(arguments, "KO&O&(O&O&O&)(O&I(II)y#)(O&O&n)", &fields.number, to_driver, &fields.driver,
+    int may_block;
+    if (!PyArg_ParseTuple(arguments, "KO&O&(O&O&O&)(O&I(II)y#)(O&O&n)p", &fields.number, to_driver, &fields.driver,
                           to_pointer, &fields.context, to_pointer, &launch.stream, to_pointer, &fields.event, to_pointer,
                           &fields.mark, to_pointer, &launch.function, &launch.blocks, &launch.width, &launch.rows,
                           &launch.argument, &(Py_ssize_t){0}, to_pointer, &launch.table, to_pointer, &launch.outbound,
-                          &launch.table_bytes) ||
+                          &launch.table_bytes, &may_block) ||
         !(wait = new_wait(shared, &fields)))
         return NULL;
+    PyThreadState *thread = may_block ? PyEval_SaveThread() : NULL;
     int mode, status = enter_context(wait, &mode);
     if (!status) {
         status = enqueue(wait, &launch);
         leave_context(wait, mode);
     }
+    if (thread) PyEval_RestoreThread(thread);
     if (status)
         free(wait);
     else if (!give_to_a_thread(shared, wait))

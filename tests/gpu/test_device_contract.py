@@ -1,9 +1,11 @@
 """The transport contract, with device caches on one side or both."""
 
+import contextlib
 import threading
 
 import pytest
 
+from fsmkv.gpu import background
 from fsmkv.gpu.sharing import _exported_here
 from fsmkv.jobs import JobQueue
 from fsmkv.layout.extent import Geometry
@@ -65,6 +67,12 @@ class DeviceContract(TransportContract):
         monkeypatch.setattr(End, "_allocate", allocate)
         if not gpus.IS_REAL:
             monkeypatch.setattr(contract, "LAPS", 5)  # still longer than all the staging together
+
+    @contextlib.contextmanager
+    def _ends(self):
+        with super()._ends() as ends:
+            yield ends
+        background.wait(self.patience)  # a receipt stays open until its cache has been unmapped
 
     def test_the_source_sends_only_what_cannot_be_read_in_place(self):
         with self._ends() as (reader, owner):

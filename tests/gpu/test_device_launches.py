@@ -5,6 +5,7 @@ import itertools
 import os
 import struct
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,9 +76,45 @@ def test_a_launch_keeps_the_gil(name):
         f"{len(functions)}P", *(ctypes.cast(each, ctypes.c_void_p).value for each in functions)
     )
     waiter = native.CudaEventWaiter(news := os.eventfd(0))
-    assert waiter.launch(1, packed, 0, (0, 0, ctypes.addressof(mark)), (0, 1, (1, 1), b""), (0, 0, 1)) == 1
+    stream = 0, 0, ctypes.addressof(mark)
+    assert waiter.launch(1, packed, 0, stream, (0, 1, (1, 1), b""), (0, 0, 1), False) == 1
     waiter.close(True)
     os.close(news)
+
+
+def test_no_call_keeps_the_gil_while_a_free_could_hold_it_up(make_engine, monkeypatch):
+    """A free waits for the device, which may be waiting for Python. Here a call with the GIL fails."""
+    engine, is_freeing, may_free, free = make_engine(), threading.Event(), threading.Event(), machine.free
+    cache, freed = (engine.allocate(LAYOUT, 2, device=GPU) for _ in range(2))
+    device, check = internals.copy_engine(engine).gpu.launcher.devices[0], "PyGILState_Check"
+    packed, context = device.driver_and_context
+    functions = np.frombuffer(packed, np.uint64).copy()
+    functions[cuda.WAITER_CALLS.index("cuLaunchKernel")] = ctypes.cast(
+        ctypes.pythonapi[check], ctypes.c_void_p
+    ).value
+    device.driver_and_context = functions.tobytes(), context
+    double.settle()
+
+    def open_library(*, keep_gil):
+        probe = (ctypes.PyDLL if keep_gil else ctypes.CDLL)(None)[check]
+        return SimpleNamespace(**vars(library.driver) | {"cuMemRelease": probe})
+
+    with monkeypatch.context() as patched:
+        patched.setattr(cuda, "open_library", open_library)
+        patched.setattr(cuda, "_function", cuda._function.__wrapped__)
+        patched.setattr(machine, "free", lambda at: is_freeing.set() or (may_free.wait() and free(at)))
+        try:
+            ends(engine.copy("before", cache, [0], cache, [1]), Status.FAILED, naming="CUDA_ERROR_1")
+            with pytest.raises(cuda.CudaError):
+                cuda.call("cuMemRelease", 0)
+            freed.close()
+            eventually(is_freeing.is_set)
+            succeed(engine.copy("meanwhile", cache, [0], cache, [1]))
+            cuda.call("cuMemRelease", 0)
+        finally:
+            may_free.set()
+        double.settle()
+        ends(engine.copy("after", cache, [0], cache, [1]), Status.FAILED, naming="CUDA_ERROR_1")
 
 
 @pytest.mark.parametrize("way", ["poll", "wait"])
