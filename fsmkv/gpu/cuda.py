@@ -21,9 +21,6 @@ NOT_READY = 600
 BY_DESCRIPTOR = 1
 ON_A_DEVICE = 1
 READ_ONLY = 1
-_BUFFER_ID = 7
-_INVALID_VALUE = 1
-_NOT_FOUND = 500
 _UUID_BYTES = 16
 _LAZY_PEER_ACCESS = 1
 _RELAXED_CAPTURE_MODE = 2
@@ -56,7 +53,6 @@ QUICK_CALLS = {
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
     "cuStreamWriteValue32_v2": (c_void_p, c_uint64, c_uint32, c_uint),
     "cuEventRecord": (c_void_p, c_void_p),
-    "cuPointerGetAttribute": (POINTER(c_uint64), c_int, c_uint64),
     "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
     "cuMemRetainAllocationHandle": (POINTER(c_uint64), c_void_p),
     "cuMemExportToShareableHandle": (POINTER(c_int), c_uint64, c_int, c_uint64),
@@ -180,18 +176,6 @@ def allocation_holding(address: int) -> range:
     start, size = c_uint64(), c_size_t()
     call("cuMemGetAddressRange_v2", byref(start), byref(size), address)
     return range(start.value, start.value + size.value)
-
-
-def identity_of(address: int) -> int | None:
-    """A number that no other allocation of this process ever has. None if there is none at that address."""
-    number = c_uint64()
-    try:
-        call("cuPointerGetAttribute", byref(number), _BUFFER_ID, address)
-    except CudaError as problem:
-        if getattr(problem, "status", None) in (_INVALID_VALUE, _NOT_FOUND):
-            return None
-        raise
-    return number.value
 
 
 @functools.cache

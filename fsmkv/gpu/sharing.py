@@ -7,7 +7,7 @@ segments and vLLM's own allocators make, and each piece is shared by a descripto
 
 import bisect
 import contextlib
-import io
+import ctypes
 import os
 import secrets
 import threading
@@ -27,9 +27,10 @@ from fsmkv.gpu import background, cuda
 from fsmkv.gpu.memory import ROW, DeviceLayers
 from fsmkv.gpu.obstacles import Cause, Obstacle
 
-MAX_SHARED_PIECES = 16384  # 320 GiB of expandable segments
+MAX_EXPORT_BYTES = 127 << 10  # it must fit in an exposure, and a piece takes five
 
 _TOKEN_BYTES = 16
+_close_keeping_gil = ctypes.PyDLL(None).close
 
 Region = bytes | list[Annotated[int, msgspec.Meta(gt=0, lt=1 << 48)]]  # a handle, or its pieces' sizes
 
@@ -63,7 +64,7 @@ class Shareable:
         assert layers.device is not None
         self.device = layers.device
         self._pieces: list[int] = []  # their addresses
-        self._identities: dict[int, int | None] = {}  # of some of those, once they have been shared
+        self._handles: dict[int, int] = {}  # of the first and the last, once they have been shared
         self.export = Export(secrets.token_bytes(_TOKEN_BYTES), cuda.uuid_of(self.device))
         try:
             with cuda.on(self.device):
@@ -75,24 +76,30 @@ class Shareable:
 
     def descriptors(self) -> Iterator[int]:
         """A new one for each piece, which keeps its memory until it is closed. Raises `CudaError`."""
-        for address in self._pieces:
-            with cuda.on(self.device):
-                descriptor = _descriptor_of(address)
-            yield descriptor
-        self._identities = {end: self._identify(end) for end in self._pieces[:1] + self._pieces[-1:]}
+        with cuda.on(self.device):
+            yield from map(_descriptor_of, self._pieces)
+            for end in {*self._pieces[:1], *self._pieces[-1:]}:
+                handle = self._handles[end] = _retain(end)  # so that no later piece is given its number
+                background.release_with(self, self.device, partial(_release, [handle]))
 
     def require_same_memory(self, name: str) -> None:
         """An allocator that sleeps puts new memory at the old addresses, and peers would read the old."""
-        with contextlib.suppress(cuda.CudaError):  # after a fault, the operation fails for that
-            if any(self._identify(address) != known for address, known in self._identities.items()):
-                raise Error(
-                    f"{name} has lost its memory: its allocator has unmapped what it shared with its peers, "
-                    "as one does to sleep. Close the cache before that, and register it again afterwards"
-                )
+        if self._handles and (change := self._find_change()):
+            raise Error(
+                f"{name} has lost the memory that it shared with its peers ({change}). If its allocator "
+                "sleeps, close the cache before that, and register it again afterwards"
+            )
 
-    def _identify(self, address: int) -> int | None:
-        with cuda.on(self.device):
-            return cuda.identity_of(address)
+    def _find_change(self) -> str | None:
+        try:
+            with cuda.on(self.device):
+                for address, shared in self._handles.items():
+                    _release([handle := _retain(address)])
+                    if handle != shared:
+                        return "other memory is in its place"
+        except cuda.CudaError as problem:
+            return cuda.failure(problem)
+        return None
 
     def _describe(self, layers: DeviceLayers) -> Export:
         spans = layers.spans()
@@ -102,9 +109,10 @@ class Shareable:
         rows = zip(indexes, ROW.iter_unpack(layers.rows), strict=True)
         offsets = b"".join(ROW.pack(address - starts[index], *strides) for index, (address, *strides) in rows)
         regions = [self._region_of(allocations) for allocations in found]
-        if len(self._pieces) > MAX_SHARED_PIECES:
-            raise ValueError(f"it is in more than {MAX_SHARED_PIECES:,} pieces")
-        return Export(self.export.token, self.export.gpu, regions, indexes, offsets)
+        exported = Export(self.export.token, self.export.gpu, regions, indexes, offsets)
+        if len(msgspec.msgpack.encode(exported)) > MAX_EXPORT_BYTES:
+            raise ValueError(f"its {exported.pieces:,} pieces are too many to describe")
+        return exported
 
     def _region_of(self, allocations: list[range]) -> Region:
         if len(allocations) == 1:
@@ -129,28 +137,43 @@ def _allocations_under(spans: Sequence[range]) -> list[list[range]]:
     return regions
 
 
-def _descriptor_of(address: int) -> int:
-    handle, descriptor = c_uint64(), c_int(-1)
+def _retain(address: int) -> int:
+    """The very handle by which that piece was mapped."""
+    handle = c_uint64()
     cuda.call("cuMemRetainAllocationHandle", byref(handle), address)
+    return handle.value
+
+
+def _release(handles: list[int]) -> None:
+    for handle in handles:
+        cuda.call("cuMemRelease", handle)
+
+
+def _descriptor_of(address: int) -> int:
+    handle, descriptor = _retain(address), c_int(-1)
     try:
         cuda.call("cuMemExportToShareableHandle", byref(descriptor), handle, cuda.BY_DESCRIPTOR, 0)
     finally:
-        cuda.call("cuMemRelease", handle)
+        _release([handle])
     os.set_inheritable(descriptor.value, False)
     return descriptor.value
 
 
 class Files:
-    """Open until they are closed, or nothing refers to this."""
+    """Descriptors that are open until they are closed, or nothing refers to this.
+
+    There may be thousands, and a file object would give up the GIL to open each, and again to close it.
+    """
 
     def __init__(self) -> None:
-        self.listed: list[io.FileIO] = []
+        self.listed: list[int] = []
         self.close = weakref.finalize(self, _close_all, self.listed)
+        self.close.atexit = False
 
 
-def _close_all(files: list[io.FileIO]) -> None:
-    for file in files:
-        file.close()
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        _close_keeping_gil(descriptors.pop())
 
 
 class Import:
@@ -220,11 +243,9 @@ class Import:
             if self._pieces.listed:
                 background.release_with(self, device, partial(_release, self._handles))
             try:
-                for file in self._pieces.listed:
+                for descriptor in self._pieces.listed:
                     handle = c_uint64()
-                    cuda.call(
-                        "cuMemImportFromShareableHandle", byref(handle), file.fileno(), cuda.BY_DESCRIPTOR
-                    )
+                    cuda.call("cuMemImportFromShareableHandle", byref(handle), descriptor, cuda.BY_DESCRIPTOR)
                     self._handles.append(handle.value)
             finally:
                 self._pieces.close()
@@ -242,11 +263,6 @@ def obstacle_between(device: int, layers: DeviceLayers) -> Obstacle | None:
     if not cuda.can_read(device, layers.device):
         return Obstacle(Cause.PEER_ACCESS, f"cuda:{device} has no peer access to cuda:{layers.device}")
     return None
-
-
-def _release(handles: list[int]) -> None:
-    for handle in handles:
-        cuda.call("cuMemRelease", handle)
 
 
 class _Mappings:

@@ -34,13 +34,15 @@ class Loan:
 
     def __init__(self, shareable: Shareable) -> None:
         self._shareable, self._export = shareable, shareable.export
-        self._pipe, self._pieces = Files(), Files()
+        self._returns, self._receipt, self._pieces = _new_files(), _new_files(), _new_files()
         try:
             _require_descriptors(self._export.pieces)
             with descriptors.no_fork:
-                self._pipe.listed += map(descriptors.as_file, os.pipe())
+                reading, writing = os.pipe()
+                self._returns.listed.append(reading)
+                self._receipt.listed.append(writing)
                 if not self._export.obstacle:
-                    self._pieces.listed += map(descriptors.as_file, shareable.descriptors())
+                    self._pieces.listed += shareable.descriptors()
         except cuda.CudaError as problem:
             self._export = self._export.hindered_by(Cause.MEMORY, cannot_be_shared(problem))
         except OSError as problem:
@@ -64,14 +66,13 @@ class Loan:
     def end(self) -> None:
         """It keeps the memory until the receipts are in, but does not wait for them."""
         self._pieces.close()
-        if self._pipe.listed:
-            self._pipe.listed[1].close()
-            if not self._await_receipts(0):
-                background.start(partial(self._await_receipts, MAX_SECONDS_FOR_RECEIPTS), "release")
+        self._receipt.close()
+        if self._returns.listed and not self._await_receipts(0):
+            background.start(partial(self._await_receipts, MAX_SECONDS_FOR_RECEIPTS), "release")
 
     def _attachments(self, until_sent: ExitStack) -> list[int]:
-        attached = [self._pipe.listed[1].fileno()]
-        if pieces := [file.fileno() for file in self._pieces.listed]:
+        attached = self._receipt.listed.copy()
+        if pieces := self._pieces.listed:
             ours, theirs = map(until_sent.enter_context, descriptors.socket_pair())
             for at in range(0, len(pieces), _DESCRIPTORS_A_MESSAGE):
                 unix.send(ours, b"p", pieces[at : at + _DESCRIPTORS_A_MESSAGE])
@@ -80,7 +81,7 @@ class Loan:
 
     def _await_receipts(self, seconds: float) -> bool:
         hang_up = select.poll()
-        hang_up.register(self._pipe.listed[0], select.POLLHUP)
+        hang_up.register(self._returns.listed[0], select.POLLHUP)
         return bool(hang_up.poll(seconds * 1000))
 
 
@@ -107,14 +108,14 @@ class Borrowed:
 
 def receive(exported: Export, attached: list[io.FileIO]) -> tuple[Export, Files, Files]:
     """The export, the descriptors of its pieces, and the receipt. The attachments stay the caller's."""
-    pieces, receipt = Files(), Files()
+    pieces, receipt = _new_files(), _new_files()
     if exported.obstacle:
         return exported, pieces, receipt
     try:
         unix.require_all(attached, 1 + bool(exported.pieces))
         _require_descriptors(exported.pieces)
         with descriptors.no_fork:
-            receipt.listed.append(descriptors.as_file(os.dup(attached[0].fileno())))
+            receipt.listed.append(os.dup(attached[0].fileno()))
             if exported.pieces:
                 _receive_pieces(attached[1], pieces, exported.pieces)
     except OSError as problem:
@@ -123,11 +124,15 @@ def receive(exported: Export, attached: list[io.FileIO]) -> tuple[Export, Files,
     return exported, pieces, receipt
 
 
+def _new_files() -> Files:
+    return descriptors.on_fork(Files(), lambda files: files.close())
+
+
 def _receive_pieces(attached: io.FileIO, pieces: Files, count: int) -> None:
     with descriptors.adopt(socket.fromfd(attached.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)) as sender:
         with contextlib.suppress(BlockingIOError):
             while len(pieces.listed) < count and (numbers := unix.receive(sender, _DESCRIPTORS_A_MESSAGE)[1]):
-                pieces.listed += map(descriptors.as_file, numbers)
+                pieces.listed += numbers
         unix.require_all(pieces.listed, count)
 
 

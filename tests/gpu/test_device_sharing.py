@@ -7,7 +7,9 @@ import errno
 import logging
 import os
 import resource
+import sys
 import threading
+import time
 
 import msgspec
 import numpy as np
@@ -17,7 +19,7 @@ import fsmkv
 from fsmkv import Error, Status
 from fsmkv.gpu import cuda, sharing
 from fsmkv.gpu.obstacles import Obstacle
-from fsmkv.transports import loans, unix
+from fsmkv.transports import descriptors, loans, shm, unix
 from support import double, gpus, internals
 from support.contents import LAYOUT, eventually
 from support.double import library, machine, pieces
@@ -180,6 +182,54 @@ def test_descriptors_that_cannot_be_sent_are_named_as_the_cause(prefill, decode,
     assert "the source is short of descriptors (Too many references" in warning
 
 
+def test_the_longest_export_fits_in_an_exposure_and_a_longer_one_is_sent(
+    prefill, decode, warnings, monkeypatch
+):
+    around = shm.Exposure(2**64 - 1, "HND", b"", shm.Mark(2**64 - 1, bytes(32)))
+    assert len(msgspec.msgpack.encode(around)) + sharing.MAX_EXPORT_BYTES <= unix.MAX_EXPOSURE_BYTES
+    monkeypatch.setattr(sharing, "MAX_EXPORT_BYTES", 100)
+    assert route_of_a_pull(prefill, in_pieces(prefill), decode) == SENT
+    (warning,) = warnings()
+    assert "its 9 pieces are too many" in warning
+
+
+def test_the_gil_is_not_given_up_for_each_descriptor():
+    """The watcher runs only when this thread lets it, and must never find the work half done."""
+    files, seen, is_over, interval = loans._new_files(), set(), threading.Event(), sys.getswitchinterval()
+
+    def watch():
+        while not is_over.is_set():
+            seen.add(len(files.listed))
+            time.sleep(0)
+
+    ours, theirs = descriptors.socket_pair()
+    with ours, theirs, open(os.devnull) as piece:
+        unix.send(ours, b"p", [piece.fileno()] * 200)
+        (watcher := threading.Thread(target=watch)).start()
+        sys.setswitchinterval(60)
+        try:
+            seen.clear()
+            eventually(lambda: seen)  # from here on, the watcher goes by the new interval
+            loans._receive_pieces(theirs, files, 200)
+            assert len(files.listed) == 200
+            files.close()
+        finally:
+            sys.setswitchinterval(interval)
+            is_over.set()
+            watcher.join()
+    assert seen <= {0, 200}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_no_piece_and_no_receipt(prefill):
+    _source = in_pieces(prefill)
+    (loan,) = internals.transport(prefill)._loans.values()
+    held = loan._pieces.listed + loan._receipt.listed + loan._returns.listed
+    if not (child := os.fork()):
+        os._exit(sum(os.path.exists(f"/proc/self/fd/{number}") for number in held))
+    assert (len(held), os.waitpid(child, 0)[1]) == (11, 0)
+
+
 @pytest.mark.long
 @pytest.mark.skipif(
     resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 4096, reason="it needs a ulimit -n of 4096"
@@ -205,9 +255,9 @@ def test_a_host_cache_that_cannot_be_pinned_is_staged_with_a_warning(decode, war
 def test_memory_that_has_slept_is_refused_unless_no_peer_could_have_mapped_it(prefill, decode, make_engine):
     segment, sender = pieces.Segment(12), make_engine(transport="tcp")
     shared, sent = in_pieces(prefill, segment), in_pieces(sender, segment)
-    for change in segment.sleep, segment.wake:
+    for change, cause in (segment.sleep, "CUDA_ERROR_1"), (segment.wake, "other memory is in its place"):
         change()
-        with pytest.raises(Error, match="cache has lost its memory: its allocator has unmapped"):
+        with pytest.raises(Error, match=f"cache has lost the memory that it shared.*{cause}.*sleeps"):
             prefill.offer("key", shared, BLOCKS)
     route_of_a_pull(sender, gpus.scramble(sent, 1), make_engine())
     shared.close()

@@ -104,10 +104,7 @@ def test_the_drivers_calls_structures_and_numbers_are_those_of_cudas_header():
         f"CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR == {cuda.BY_DESCRIPTOR}",
         f"CU_MEM_LOCATION_TYPE_DEVICE == {cuda.ON_A_DEVICE}",
         f"CU_MEM_ACCESS_FLAGS_PROT_READ == {cuda.READ_ONLY}",
-        f"CU_POINTER_ATTRIBUTE_BUFFER_ID == {cuda._BUFFER_ID}",
         f"CU_STREAM_CAPTURE_MODE_RELAXED == {cuda._RELAXED_CAPTURE_MODE}",
-        f"CUDA_ERROR_INVALID_VALUE == {cuda._INVALID_VALUE}",
-        f"CUDA_ERROR_NOT_FOUND == {cuda._NOT_FOUND}",
         f"CUDA_ERROR_NOT_READY == {cuda.NOT_READY}",
         f"CUDA_ERROR_CAPTURED_EVENT == {machine.CAPTURED_EVENT}",
     ]

@@ -243,12 +243,6 @@ class Driver:
             raise Refusal(machine.NOT_FOUND)
         start[0], size[0] = allocation.addresses.start, len(allocation.addresses)
 
-    def cuPointerGetAttribute(value, attribute, address):
-        machine.current_device()
-        if attribute != 7 or not (allocation := machine.holding(address)):
-            raise Refusal(machine.INVALID_VALUE)
-        value[0] = allocation.identity
-
     def cuIpcOpenMemHandle_v2(address, handle, flags):
         """Unlike the real one, it opens its own process's handles too."""
         device, path = machine.current_device(), machine.folder / bytes(handle).decode().strip()

@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,7 +44,6 @@ class Allocation:
     name: str | None = None  # of its file, if it can be exported
     in_use: object = None  # for an import, its file, with a lock that the owner can see
     piece: int | None = None  # the handle of what is mapped there, if it is not from cudaMalloc
-    identity: int = field(default_factory=new_handle)
 
 
 def reset(files):

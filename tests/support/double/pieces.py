@@ -1,6 +1,7 @@
 """CUDA's virtual memory calls, with the rules that `cuda.h` gives them. A piece is a memfd."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import re
@@ -142,8 +143,8 @@ class Segment(arrays.UnownedMemory):
 
 
 def _new_handle(piece):
-    machine.pieces[handle := machine.new_handle()] = piece
-    return handle
+    """A handle is an address, so a released one is soon given again."""
+    return next(each for each in itertools.count(1) if machine.pieces.setdefault(each, piece) is piece)
 
 
 def _held(handle):
