@@ -26,6 +26,39 @@ class _Stat(NamedTuple):
     is_kernel: bool
 
 
+class Proc:
+    """What /proc says of processes. It says nothing if it belongs to another PID namespace."""
+
+    def __init__(self) -> None:
+        try:
+            self.is_ours = os.readlink("/proc/self") == str(os.getpid())
+        except OSError:
+            self.is_ours = False
+
+    def has_ended(self, pid: int, started: int) -> bool:
+        stat = self.stat(pid)
+        return stat is None or stat.is_dead or stat.started != started
+
+    def stat(self, pid: int) -> _Stat | None:
+        if not (fields := self.read(pid, "stat").rpartition(b")")[2].split()):
+            return None
+        # A process whose first thread has ended looks like a zombie, but for its other threads.
+        is_dead = fields[0] in b"ZX" and int(fields[17]) <= 1
+        return _Stat(int(fields[19]), is_dead, bool(int(fields[6]) & _KERNEL_THREAD))
+
+    def namespace(self, pid: int) -> str | None:
+        try:
+            return os.readlink(f"/proc/{pid}/ns/pid") if self.is_ours else None
+        except OSError:
+            return None
+
+    def read(self, pid: int, file: str) -> bytes:
+        if self.is_ours:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
+                return opened.readall()
+        return b""
+
+
 @attrs.frozen
 class _Candidate:
     pid: int
@@ -42,16 +75,13 @@ class ProcessTracker:
         self._guesses: dict[int, int | None] = {}  # each with its heartbeat when its process was found ended
         self._exits = select.poll()
         self._lacks_pidfds = False
-        try:
-            self._has_proc = os.readlink("/proc/self") == str(os.getpid())
-        except OSError:
-            self._has_proc = False
+        self._proc = Proc()
 
     def pin(self, member: int, pid: int) -> None:
         """Take the number at its word. It is quick, so it can be done before the worker is answered."""
         if pid <= 0:
             return
-        stat = self._stat(pid)
+        stat = self._proc.stat(pid)
         try:
             pidfd = linux.pidfd_open(pid)
             self._exits.register(pidfd, select.POLLIN)
@@ -93,7 +123,8 @@ class ProcessTracker:
             member
             for member, candidates in self._candidates.items()
             if all(
-                self._has_ended(each) if each.pidfd is None else each.pidfd in ready for each in candidates
+                self._proc.has_ended(each.pid, each.started) if each.pidfd is None else each.pidfd in ready
+                for each in candidates
             )
         }
 
@@ -120,7 +151,7 @@ class ProcessTracker:
 
     def _is_plausible(self, process: _Candidate, last_beat: float) -> bool:
         """A container's small numbers are, out here, those of processes that never end."""
-        stat = self._stat(process.pid)
+        stat = self._proc.stat(process.pid)
         if process.pid in (1, os.getpid()) or (stat and stat.is_kernel):
             return False
         suspended = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
@@ -128,36 +159,15 @@ class ProcessTracker:
 
     def _namesakes(self, tgid: int) -> Iterator[tuple[int, int]]:
         """The start and pid of each that maps the segment, and has this number in a namespace below ours."""
-        ours = self._namespace(os.getpid())
+        ours = self._proc.namespace(os.getpid())
         for pid in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()) if ours else ():
-            if self._namespace(pid) not in (ours, None):
-                numbers = self._read(pid, "status").partition(b"\nNStgid:")[2].partition(b"\n")[0].split()
+            if self._proc.namespace(pid) not in (ours, None):
+                numbers = (
+                    self._proc.read(pid, "status").partition(b"\nNStgid:")[2].partition(b"\n")[0].split()
+                )
                 is_namesake = numbers[-1:] == [b"%d" % tgid] and self._maps_the_segment(pid)
-                if is_namesake and (stat := self._stat(pid)):
+                if is_namesake and (stat := self._proc.stat(pid)):
                     yield stat.started, pid
 
-    def _has_ended(self, process: _Candidate) -> bool:
-        stat = self._stat(process.pid)
-        return stat is None or stat.is_dead or stat.started != process.started
-
     def _maps_the_segment(self, pid: int) -> bool:
-        return pid != os.getpid() and self._mapping in self._read(pid, "maps")
-
-    def _stat(self, pid: int) -> _Stat | None:
-        if not (fields := self._read(pid, "stat").rpartition(b")")[2].split()):
-            return None
-        # A process whose first thread has ended looks like a zombie, but for its other threads.
-        is_dead = fields[0] in b"ZX" and int(fields[17]) <= 1
-        return _Stat(int(fields[19]), is_dead, bool(int(fields[6]) & _KERNEL_THREAD))
-
-    def _namespace(self, pid: int) -> str | None:
-        try:
-            return os.readlink(f"/proc/{pid}/ns/pid") if self._has_proc else None
-        except OSError:
-            return None
-
-    def _read(self, pid: int, file: str) -> bytes:
-        if self._has_proc:
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
-                return opened.readall()
-        return b""
+        return pid != os.getpid() and self._mapping in self._proc.read(pid, "maps")

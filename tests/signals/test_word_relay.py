@@ -10,6 +10,7 @@ import pytest
 
 import fsmkv
 from fsmkv.entities.signals import STEPS
+from fsmkv.native import linux
 from support.contents import LAYOUT, PATIENCE, eventually, outcome_of
 from support.signals import Declarations, failure_of, read_words, suffix_of, write_word
 
@@ -107,7 +108,12 @@ def test_a_late_callback_that_shows_is_caught(words, relay, start_c_producer):
     assert "from 2 back to 0" in failure_of(request.written)
 
 
-def test_a_foreign_successors_first_step_does_not_complete_the_dead_ones_last(words, relay, start_c_producer):
+@pytest.mark.parametrize("has_pidfds", [True, False])
+def test_a_foreign_successors_first_step_does_not_complete_the_dead_ones_last(
+    words, relay, start_c_producer, monkeypatch, has_pidfds
+):
+    if not has_pidfds:
+        monkeypatch.setattr(linux, "_PIDFD_OPEN", -1)
     first = start_c_producer(f"words {suffix_of(words)}", "step", "layer 1")
     relay.watch(first.pid)
     request = follow(relay, 0)
