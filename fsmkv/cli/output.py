@@ -11,6 +11,7 @@ import msgspec
 import typer
 
 from fsmkv.errors import Error
+from fsmkv.handlers.reasons import duration as duration
 from fsmkv.handlers.reasons import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
@@ -75,12 +76,6 @@ def size(nbytes: float) -> str:
             break
         nbytes /= 1024
     return f"{nbytes:,.1f}".removesuffix(".0") + f" {unit}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.0f} us"
-    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"
 
 
 def count(number: int, noun: str) -> str:

@@ -3,11 +3,15 @@
 import contextlib
 import difflib
 import errno
+import functools
+import heapq
 import itertools
 import os
+import re
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -18,17 +22,26 @@ from msgspec import UNSET, Struct, UnsetType
 from fsmkv.cli import output
 from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
-from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Stay, Story, reader, wording
+from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Stay, Story, Wait, reader, wording
 from fsmkv.trace import replay as replay_traces
+from fsmkv.trace.causes import Causes
 from fsmkv.trace.check import Breach
 from fsmkv.trace.export import PageExport, PerfettoExport
 from fsmkv.trace.record import create_private
+from fsmkv.trace.requests import STATUSES
+from fsmkv.trace.summary import Moment
 
 MAX_CANDIDATES = 2_000
 MAX_COMPARED_CHARACTERS = 100  # comparing is quadratic
 MAX_SUGGESTIONS = 3
 MAX_PADDED_CHARACTERS = 48  # one long key does not push every other row aside
 MAX_SHOWN_BREACHES = 20
+MAX_SHOWN_STALLS = 10
+MAX_SHOWN_STATES = 12
+
+_SECONDS = re.compile(r"([+-]?\d+(?:\.\d*)?) ?(ms|s|m|h|)")
+_UNITS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "h": 3600}
+_IN_2001 = 1e9  # A bare number as large as this counts from 1970.
 
 
 class _Exports:
@@ -111,6 +124,25 @@ def replay(
     key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Tell the story of the request with this key.")
     ] = None,
+    status: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--status",
+            metavar="STATUS",
+            help="Show only operations that ended so, or are OPEN. Several may be given.",
+        ),
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Show only operations that were open at or after this time: a date and time, "
+            "90s from the start, or -5m from the end.",
+        ),
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Show only operations that had begun by this time.")
+    ] = None,
     perfetto: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline that Perfetto opens.")
     ] = None,
@@ -125,10 +157,14 @@ def replay(
     Examples:
       fsmkv replay traces/
       fsmkv replay prefill.jsonl decode.jsonl --key request-17
+      fsmkv replay traces/ --status PEER_LOST,TIMEOUT --since -5m
       fsmkv replay traces/ --html night.html --perfetto night.json
     """
     with output.refusing_unusable_input(OSError):
-        result = _replay_and_export(traces, key, perfetto, html)
+        statuses = [name.strip().upper() for names in status or () for name in names.split(",")]
+        start, end = _moment("--since", since), _moment("--until", until)
+        run = functools.partial(replay_traces, traces, statuses=statuses, since=start, until=end)
+        result = _replay_and_export(run, key, perfetto, html)
 
     if as_json:
         output.print_json(_document(result, key))
@@ -137,8 +173,24 @@ def replay(
     output.finish(ok=result.ok)
 
 
+def _moment(option: str, text: str | None) -> Moment | None:
+    """As a report, its JSON or the page's axis gives one."""
+    if text is None:
+        return None
+    try:
+        if not (found := _SECONDS.fullmatch(text.strip())):
+            return datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
+        seconds = float(found[1]) * _UNITS[found[2]]
+        return datetime.fromtimestamp(seconds, UTC) if seconds >= _IN_2001 else timedelta(seconds=seconds)
+    except (ValueError, OverflowError, OSError):
+        forms = (
+            "'2026-12-30 06:29:28' (in UTC unless it has an offset), 90s from the start, or -5m from the end"
+        )
+        raise Error(f"{option} {text!r:.60} is not a time: give one like {forms}") from None
+
+
 def _replay_and_export(
-    traces: list[Path], key: str | None, perfetto: Path | None, html: Path | None
+    run: Callable[..., Replay], key: str | None, perfetto: Path | None, html: Path | None
 ) -> Replay:
     near_keys = None if key is None else _NearKeys(key)
     with contextlib.closing(_Exports(perfetto, html, key)) as exports:
@@ -148,7 +200,7 @@ def _replay_and_export(
             if near_keys:
                 near_keys.add(each.key)
 
-        result = replay_traces(traces, key=key, on_story=on_story)
+        result = run(key=key, on_story=on_story)
         # A fault matters more, and the key may lie beyond it.
         if near_keys and not result.stories and result.ok:
             raise Error(_unknown_key(near_keys, result))
@@ -157,7 +209,8 @@ def _replay_and_export(
 
 
 def _unknown_key(near_keys: _NearKeys, result: Replay) -> str:
-    message = f"no trace mentions the key {near_keys.wanted!r}."
+    among = " among what passes the filters" if result.left_out else ""
+    message = f"no trace mentions the key {near_keys.wanted!r}{among}."
     if rotated := [process.name for process in result.processes if process.dropped]:
         message += f" Older events of {', '.join(rotated)} were dropped to keep within the size limit."
     if suggestions := near_keys.best():
@@ -224,6 +277,8 @@ class _OperationEntry(Struct, frozen=True, kw_only=True):
     states: list[_StayEntry]
     parts: list[_PartEntry]
     remarks: list[str]
+    waits: list[Wait]
+    causes: list[str]
 
 
 class Document(Struct, frozen=True, kw_only=True):
@@ -237,6 +292,9 @@ class Document(Struct, frozen=True, kw_only=True):
     events: int
     paired: int
     statuses: dict[str, int]
+    requests: int
+    request_statuses: dict[str, int]
+    left_out: int
     failed: list[_OperationEntry]
     slowest: list[_OperationEntry]
     open: list[_OperationEntry]
@@ -245,10 +303,10 @@ class Document(Struct, frozen=True, kw_only=True):
 
 
 def _document(result: Replay, key: str | None) -> Document:
-    offsets = {process.incarnation: process.clock_offset for process in result.processes}
+    causes = Causes(result.processes)
 
     def listed(stories: list[Story]) -> list[_OperationEntry]:
-        return [_operation_entry(story, offsets[story.incarnation]) for story in stories]
+        return [_operation_entry(story, causes) for story in stories]
 
     return Document(
         ok=result.ok,
@@ -262,15 +320,18 @@ def _document(result: Replay, key: str | None) -> Document:
         events=sum(process.events for process in result.processes),
         paired=result.paired,
         statuses=dict(result.statuses.most_common()),
+        requests=result.requests,
+        request_statuses=dict(result.request_statuses.most_common()),
+        left_out=result.left_out,
         failed=listed(result.failed),
         slowest=listed(result.slowest),
         open=listed(result.open),
         key=UNSET if key is None else key,
-        attempts=UNSET if key is None else [listed(each) for each in wording.attempts(result.stories)],
+        attempts=UNSET if key is None else [listed(each) for each in result.attempts],
     )
 
 
-def _operation_entry(story: Story, clock_offset: float) -> _OperationEntry:
+def _operation_entry(story: Story, causes: Causes) -> _OperationEntry:
     return _OperationEntry(
         key=story.key,
         process=story.process,
@@ -280,11 +341,13 @@ def _operation_entry(story: Story, clock_offset: float) -> _OperationEntry:
         reason=story.outcome.reason if story.outcome else None,
         waits_for=story.waits_for,
         bytes=story.outcome.nbytes if story.outcome else 0,
-        began_at=story.began_at + clock_offset,
+        began_at=causes.start_of(story),
         seconds=story.seconds,
         states=_stay_entries(story.states),
         parts=[_PartEntry(part.machine, part.peer, _stay_entries(part.states)) for part in story.parts],
         remarks=story.remarks,
+        waits=story.waits,
+        causes=causes.of([story]),
     )
 
 
@@ -308,7 +371,7 @@ def _heading(text: str) -> _Cell:
 
 
 def _status(name: str) -> _Cell:
-    return _Cell(name, {"OK": "green", "OPEN": "yellow"}.get(name, "red"), bold=True)
+    return _Cell(name, {"OK": "green", "OPEN": "yellow", "NONE": None}.get(name, "red"), bold=True)
 
 
 def _duration(seconds: float) -> _Cell:
@@ -349,15 +412,19 @@ def _styled(cell: _Cell) -> str:
 def _report(result: Replay) -> Iterator[_Line]:
     """The processes, what was slowest, what failed, what is still open, and whether all held."""
     yield from _processes(result)
+    causes = Causes(result.processes)
     yield from _counts(result)
+    yield from _stalls(causes)
     still_open = result.statuses["OPEN"]
     failed = result.statuses.total() - result.statuses["OK"] - still_open
-    yield from _slowest(result.slowest)
-    yield from _troubles("Failed", result.failed, failed)
-    yield from _troubles("Still open", result.open, still_open)
+    yield from _slowest(result.slowest, causes)
+    yield from _troubles(
+        "Failed", sorted(result.failed, key=lambda it: STATUSES.index(it.status)), failed, causes
+    )
+    yield from _troubles("Still open", result.open, still_open, causes)
     yield from _conclusion(result)
     if result.failed or result.open:
-        yield ["Add --key K for one request's story."]
+        yield ["Add --key K for one request's story, or --status, --since and --until for fewer operations."]
 
 
 def _processes(result: Replay) -> Iterator[_Line]:
@@ -381,7 +448,7 @@ def _conclusion(result: Replay) -> Iterator[_Line]:
         yield [_Cell("Diverged", "red", bold=True), f" at {divergence.path}, line {divergence.line}"]
         parts = {"entity": divergence.entity, "expected": divergence.expected, "found": divergence.found}
         yield from _table(parts.items())
-        yield ["The replay stopped there, so what is above covers only the events before it."]
+    yield from ([sentence] for sentence in wording.gaps(result))
     for breach, path, line in itertools.islice(_located_breaches(result), MAX_SHOWN_BREACHES):
         place = f"{path}, line {line}" if line else str(path)
         yield [_Cell("Invariant breached", "red", bold=True), f" at {place}"]
@@ -395,49 +462,66 @@ def _conclusion(result: Replay) -> Iterator[_Line]:
 
 
 def _counts(result: Replay) -> Iterator[_Line]:
+    if result.requests:
+        yield [_heading(output.count(result.requests, "request"))]
+        yield from _by_status(result.request_statuses)
+        yield _BLANK
     yield [_heading("Operations")]
-    yield from _table(
-        [_status(name), _Cell(f"{count:,}", is_number=True)] for name, count in result.statuses.most_common()
-    )
+    yield from _by_status(result.statuses)
     if not result.statuses:
         yield ["  none"]
-    elif len(result.processes) > 1:
+    elif len(result.processes) > 1 and not result.left_out:
         yield [f"  {output.count(result.paired, 'transfer')} seen from both sides"]
     yield _BLANK
 
 
-def _slowest(stories: Sequence[Story]) -> Iterator[_Line]:
+def _by_status(counts: Counter[str]) -> Iterator[_Line]:
+    return _table(
+        [_status(name), _Cell(f"{count:,}", is_number=True)] for name, count in counts.most_common()
+    )
+
+
+def _stalls(causes: Causes) -> Iterator[_Line]:
+    if longest := heapq.nlargest(MAX_SHOWN_STALLS, causes.stalls, key=lambda each: each.stall.seconds):
+        yield _title("Stalls", len(longest), len(causes.stalls))
+        yield from (["  ", causes.sentence(each)] for each in longest)
+        yield _BLANK
+
+
+def _title(text: str, shown: int, total: int) -> _Line:
+    return [_heading(text), f" ({shown:,} of {total:,})" if shown < total else ""]
+
+
+def _slowest(stories: Sequence[Story], causes: Causes) -> Iterator[_Line]:
     if stories:
         yield [_heading("Slowest")]
-        yield from _table(
-            [story.key, story.process, story.kind, _duration(story.seconds), _longest_state(story)]
-            for story in stories
-        )
+        for story, row in zip(stories, _rows(stories, _longest_state), strict=True):
+            yield row
+            yield from (["    ", cause] for cause in causes.of([story]))
         yield _BLANK
 
 
 def _longest_state(story: Story) -> str:
-    totals: dict[str, float] = {}
-    for stay in story.states:
-        totals[stay.state] = totals.get(stay.state, 0.0) + stay.seconds
+    totals = wording.totals(story.states)
     if not totals:
         return ""
     state = max(totals, key=totals.__getitem__)
     return f"of which {_duration(totals[state]).text} in {state}"
 
 
-def _troubles(title: str, stories: Sequence[Story], total: int) -> Iterator[_Line]:
-    if not stories:
-        return
-    yield [_heading(title), f" ({len(stories):,} of {total:,})" if len(stories) < total else ""]
-    rows = _table(
-        [story.key, story.process, story.kind, _duration(story.seconds), _condition(story)]
-        for story in stories
+def _troubles(title: str, stories: Sequence[Story], total: int, causes: Causes) -> Iterator[_Line]:
+    if stories:
+        yield _title(title, len(stories), total)
+        for story, row in zip(stories, _rows(stories, _condition), strict=True):
+            yield row
+            yield from (["    ", each] for each in (wording.explanation(story), *causes.of([story])))
+        yield _BLANK
+
+
+def _rows(stories: Sequence[Story], last: Callable[[Story], _Cell | str]) -> Iterator[_Line]:
+    return _table(
+        [each.key, each.process, each.kind, _duration(each.seconds), last(each)] for each in stories
     )
-    for story, row in zip(stories, rows, strict=True):
-        yield row
-        yield ["    ", wording.explanation(story)]
-    yield _BLANK
 
 
 def _condition(story: Story) -> _Cell:
@@ -449,33 +533,30 @@ def _condition(story: Story) -> _Cell:
 def _story(result: Replay, key: str) -> Iterator[_Line]:
     """Each attempt, each side's states, and why it ended or what it still waits for."""
     yield from _processes(result)
-    offsets = {process.incarnation: process.clock_offset for process in result.processes}
-    attempts = wording.attempts(result.stories)
-    for number, attempt in enumerate(attempts, start=1):
-        starts = [story.began_at + offsets[story.incarnation] for story in attempt]
-        yield [_heading(key), f", attempt {number} of {len(attempts)}, at {wording.moment(starts[0])}"]
-        for story, start in zip(attempt, starts, strict=True):
-            yield from _side(story, start - starts[0])
+    causes = Causes(result.processes)
+    for number, attempt in enumerate(result.attempts, start=1):
+        start = causes.start_of(attempt[0])
+        yield [_heading(key), f", attempt {number} of {len(result.attempts)}, at {wording.moment(start)}"]
+        for story in attempt:
+            yield from _side(story, causes.start_of(story) - start)
+        yield from (["  ", _Cell(cause, bold=True)] for cause in causes.of(attempt))
         yield _BLANK
 
     if not result.stories:
         yield [f"What was replayed does not mention the key {key!r}."]
-    elif result.divergence is None:  # else the other side may only be unread
+    elif not any(wording.gaps(result)):  # else the other side may only be missing from the replay
         yield from ([sentence] for sentence in wording.missing_sides(result.stories, result.processes))
     yield from _conclusion(result)
 
 
 def _side(story: Story, delay: float) -> Iterator[_Line]:
-    later = f", {_duration(delay).text} later" if delay else ""
-    yield ["  ", _heading(story.process), f"{later}: {wording.action(story)}"]
-    yield from _table(
-        ([stay.state, _duration(stay.seconds), f"entered on {stay.trigger}"] for stay in story.states),
-        indent=4,
-    )
-    for part in story.parts:
-        yield [f"    {part.machine} {part.peer}: {wording.course(part)}"]
-    yield from (["    ", remark] for remark in story.remarks)
+    yield ["  ", _heading(story.process), wording.heading(story, delay)]
+    stays = ([stay.state, _duration(stay.seconds), f"entered on {stay.trigger}"] for stay in story.states)
+    rows = list(_table(stays, indent=4))
+    if len(rows) > MAX_SHOWN_STATES + 1:  # as when each layer is copied by itself
+        half = MAX_SHOWN_STATES // 2
+        rows[half:-half] = [[f"    ... {len(rows) - 2 * half:,} more, which --json lists"]]
+    yield from rows
+    yield from (["    ", detail] for detail in wording.details(story))
     if story.status != "NONE":
-        taken = _duration(story.seconds).text
-        when = f"for {taken} when its trace ends" if story.status == "OPEN" else f"after {taken}"
-        yield ["    ", _status(story.status), f" {when}. {wording.explanation(story)}"]
+        yield ["    ", _status(story.status), f" {wording.length(story)}. {wording.explanation(story)}"]

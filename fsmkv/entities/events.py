@@ -251,6 +251,17 @@ class Unpublished(Event, frozen=True):
     offer: int
 
 
+class Stalled(Event, frozen=True):
+    """Python took no news for these last `seconds`. Only a trace has a use for this.
+
+    From `frozen_after` seconds into them, no other thread ran either, for `frozen_for`.
+    """
+
+    seconds: float
+    frozen_after: float = 0.0
+    frozen_for: float = 0.0
+
+
 # From transports and the clock.
 
 

@@ -230,6 +230,7 @@ _ON_EVENT: dict[type[events.Event], Callable[[EngineContext, Any], None]] = {
     events.Committed: offers.on_committed,
     events.Forfeited: offers.on_forfeited,
     events.Unpublished: offers.on_unpublished,
+    events.Stalled: lambda ctx, stall: None,  # being recorded is all that it is for
     events.SendNeeded: pulls.on_send_needed,
     events.JobEnded: _on_job_ended,
     events.FencePassed: _on_fence_passed,

@@ -47,3 +47,10 @@ def printable(text: str) -> str:
 
 def seconds(duration: float) -> str:
     return f"{duration:.3g} s" if duration < 100 else f"{duration:.0f} s"
+
+
+def duration(seconds: float) -> str:
+    """For a time that was measured."""
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"

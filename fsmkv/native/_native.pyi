@@ -102,6 +102,8 @@ class Board:
         """Each notice's kind, as in `channels.h`, and its fields."""
     def announce(self) -> None:
         """Leave the news to whoever watches the descriptor."""
+    def watch(self) -> None:
+        """Time stalls for the next half second, and ever after while news waits. `take` tells of them."""
     def catch_up(self) -> None:
         """Read what has arrived, without waiting for the thread to."""
     def connect(self, link: int, socket: int, stream: int, /) -> None:

@@ -11,9 +11,66 @@ enum { TURNS_TO_CATCH_UP = 256, MAX_PARTING_BYTES = 16 << 20 };
 /* Long enough for a small copy. Waking an idle core takes longer than a message does. */
 static const double SPIN_SECONDS = 300e-6;
 
+/* The last must be well over the first, so that a turn that is merely late is no stall. */
+static const double TICK_SECONDS = 0.05, WATCH_SECONDS = 0.5, LEAST_STALL_SECONDS = 0.25;
+
 PyTypeObject *board_type;
 
 static Channels *channels_of(Board *board) { return &board->offers.channels; }
+
+static double oldest_news(Board *board) { return LIST_OWNER(channels_of(board)->inbox.next, Notice, in_inbox)->time; }
+
+static void announce(Board *board) {
+    board->is_announced = true;
+    board->watch.announced_at = monotonic_seconds();
+    eventfd_write(board->news, 1);
+}
+
+/* The watch for stalls. All of it needs the lock. */
+
+static void note_running(Watch *watch, double now) {
+    if (!watch->ran_at) return;
+    if (now - watch->ran_at >= LEAST_STALL_SECONDS) {
+        if (!watch->frozen_for) watch->frozen_at = watch->ran_at;
+        watch->frozen_for += now - watch->ran_at;
+    }
+    watch->ran_at = now;
+}
+
+/* While there is no news, it announces none, to see how soon Python comes. Returns a timeout in place of the other. */
+static int keep_watch(Board *board, int timeout) {
+    Watch *watch = &board->watch;
+    if (!watch->until) return timeout;
+    double now = monotonic_seconds();
+    note_running(watch, now);
+    bool is_on = now < watch->until || watch->frozen_for;
+    if (is_on && !board->is_announced && now >= watch->taken_at + TICK_SECONDS) announce(board);
+    watch->ran_at = is_on || board->is_announced || channels_of(board)->has_news ? now : 0;
+    int tick = (int)(TICK_SECONDS * 1000);
+    return watch->ran_at && (timeout < 0 || timeout > tick) ? tick : timeout;
+}
+
+typedef struct {
+    double seconds, frozen_after, frozen_for;
+} Stall;
+
+/* The one that ends as Python takes the news. It has no seconds if there was none. */
+static Stall take_stall(Board *board, double now) {
+    Watch *watch = &board->watch;
+    if (!watch->until) return (Stall){0};
+    note_running(watch, now);
+    double due_at = board->is_announced ? watch->announced_at : now;
+    if (!list_is_empty(&channels_of(board)->inbox) && oldest_news(board) < due_at) due_at = oldest_news(board);
+    double since = due_at - TICK_SECONDS > watch->taken_at ? due_at - TICK_SECONDS : watch->taken_at;
+    Stall stall = {now - due_at >= LEAST_STALL_SECONDS ? now - since : 0, 0, 0};
+    if (watch->frozen_for) {
+        if (watch->frozen_at < since) since = watch->frozen_at;
+        stall = (Stall){now - since, watch->frozen_at - since, watch->frozen_for};
+    }
+    watch->taken_at = now;
+    watch->frozen_for = 0;
+    return stall;
+}
 
 /* The thread. */
 
@@ -24,11 +81,10 @@ static int announce_when_due(Board *board) {
     int timeout = list_is_empty(&channels->overfull) ? -1 : (int)(channels->stall_seconds * 250);
     if (!channels->has_news || board->is_announced) return timeout;
     if (!channels->is_urgent && !board->is_attended) {
-        double left = LIST_OWNER(channels->inbox.next, Notice, in_inbox)->time + board->patience - monotonic_seconds();
+        double left = oldest_news(board) + board->patience - monotonic_seconds();
         if (left > 0) return (int)(left * 1000) + 1;
     }
-    board->is_announced = true;
-    eventfd_write(board->news, 1);
+    announce(board);
     return timeout;
 }
 
@@ -47,7 +103,7 @@ static void *run_thread(void *argument) {
         board->offers.expects_a_message = false;
         if (!board->is_attended) channels_serve(channels_of(board));
         channels_cut_off_stalled(channels_of(board));
-        board->has_a_timeout = (timeout = announce_when_due(board)) >= 0;
+        board->has_a_timeout = (timeout = keep_watch(board, announce_when_due(board))) >= 0;
         /* Once Python is to run, a thread that sleeps gets the core back sooner than one that yields. */
         spin_until = board->offers.expects_a_message && !board->is_announced ? monotonic_seconds() + SPIN_SECONDS : 0;
         pthread_mutex_unlock(&board->lock);
@@ -262,12 +318,16 @@ static PyObject *board_take(PyObject *self, PyObject *Py_UNUSED(unused)) {
     List taken;
     Offers *offers = acquire(self);
     if (!offers) return NULL;
+    double now = monotonic_seconds();
+    Stall stall = take_stall((Board *)self, now);
     channels_take(&offers->channels, &taken);
     ((Board *)self)->is_announced = false;
     bool has_lost_news = offers->channels.is_out_of_memory;
     release((Board *)self);
-    double now = monotonic_seconds();
-    PyObject *news = has_lost_news ? PyErr_NoMemory() : PyList_New(0);
+    PyObject *news = has_lost_news   ? PyErr_NoMemory()
+                     : stall.seconds ? Py_BuildValue("[(i(ddd))]", STALLED, stall.seconds, stall.frozen_after,
+                                                     stall.frozen_for)
+                                     : PyList_New(0);
     while (!list_is_empty(&taken)) {
         Notice *notice = LIST_OWNER(taken.next, Notice, in_inbox);
         PyObject *pair = news ? as_pair(notice, now) : NULL;
@@ -284,6 +344,18 @@ static PyObject *board_announce(PyObject *self, PyObject *Py_UNUSED(unused)) {
     if (!offers) return NULL;
     offers->channels.is_urgent = offers->channels.has_news;
     announce_when_due((Board *)self);
+    return finish(self, 0);
+}
+
+static PyObject *board_watch(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    if (!acquire(self)) return NULL;
+    Board *board = (Board *)self;
+    double now = monotonic_seconds();
+    bool was_resting = !board->watch.ran_at;
+    note_running(&board->watch, now);
+    board->watch.ran_at = now;
+    board->watch.until = now + WATCH_SECONDS;
+    if (was_resting) eventfd_write(board->wakeup, 1);
     return finish(self, 0);
 }
 
@@ -377,6 +449,7 @@ static PyMethodDef methods[] = {
     {"unpublish", board_unpublish, METH_VARARGS, NULL},
     {"take", board_take, METH_NOARGS, NULL},
     {"announce", board_announce, METH_NOARGS, NULL},
+    {"watch", board_watch, METH_NOARGS, NULL},
     {"close", board_close, METH_NOARGS, NULL},
     {0},
 };

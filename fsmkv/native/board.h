@@ -3,6 +3,15 @@
 
 #include "offers.h"
 
+/* For a trace, the thread times stalls. A gap between its own turns is a freeze of the whole process, and a wait for
+ * the news to be taken is Python's. */
+typedef struct {
+    double until;  /* 0 if it has never been asked to */
+    double ran_at; /* when the process was last seen to run, or 0 while the thread is not looking */
+    double announced_at, taken_at;
+    double frozen_at, frozen_for; /* since the news was last taken */
+} Watch;
+
 typedef struct {
     PyObject_HEAD
     pid_t owner;
@@ -15,6 +24,7 @@ typedef struct {
 
     pthread_mutex_t lock;
     bool is_closing, is_attended, is_announced, has_a_timeout;
+    Watch watch;
     Offers offers;
 } Board;
 

@@ -21,7 +21,7 @@ typedef struct {
 } Blob;
 
 /* `runtime/connection.py` turns each into an event. */
-typedef enum { MESSAGE, BROKE, FOUND, SENDING, COMMITTED, FORFEITED, UNPUBLISHED } NoticeKind;
+typedef enum { MESSAGE, BROKE, FOUND, SENDING, COMMITTED, FORFEITED, UNPUBLISHED, STALLED } NoticeKind;
 
 typedef struct {
     List in_inbox;

@@ -206,6 +206,7 @@ EVENT_FOR_A_NOTICE: tuple[Callable[..., Event], ...] = (  # in the order of `Not
     events.Committed,
     events.Forfeited,
     events.Unpublished,
+    events.Stalled,
 )
 
 

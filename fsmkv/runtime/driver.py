@@ -27,13 +27,14 @@ from fsmkv import native, transports
 from fsmkv.entities import effects, events, messages
 from fsmkv.entities.limits import MAX_SECONDS
 from fsmkv.entities.messages import AnyMessage, Confirm, Fetch, TurnAway, Want
-from fsmkv.entities.records import Core, Settings
+from fsmkv.entities.records import Core, Offer, Settings
 from fsmkv.errors import Error
 from fsmkv.gpu.events import as_event
 from fsmkv.handlers.dispatch import step
 from fsmkv.jobs import Failure, explain
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.plan import CopyPlan
+from fsmkv.machines.offer import OfferState
 from fsmkv.runtime.completions import Completions
 from fsmkv.runtime.connection import EVENT_FOR_A_NOTICE, Network, new_board
 from fsmkv.runtime.handshake import UNCHECKED_PAYLOAD, Hello
@@ -146,6 +147,7 @@ class Driver(Service):
             on_failure.callback(self._recorder.close, "the engine did not start")
             descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
             self._recorder.begin(self.core, hello.incarnation, self.address, self._now, time.time())
+            self._board.watch()
         if any(len(secret) < SAFE_SECRET_BYTES for secret in options.secrets):
             log.warning(_SHORT_SECRET)
         return Identity(hello, options.secrets, self._transports, options.trusts_all)
@@ -326,6 +328,7 @@ class Driver(Service):
             self._effects += context.effects
             if self._recorder:
                 self._recorder.record(event, context)
+                self._board.watch()
         except Error:
             raise
         except BaseException as bug:
@@ -368,6 +371,8 @@ class Driver(Service):
             self.feed(events.SendNeeded(self._copy_engine.sends_needed.popleft()))
         for number, failure in ended:
             self._on_ended(number, failure)
+        if self._recorder and not (notices or ended) and _has_work_open(self.core):
+            self._board.watch()  # It asks for no news only to time the answer, and stops once all is idle.
         self._perform()
 
     def _on_ended(self, number: int, failure: Failure) -> None:
@@ -542,6 +547,14 @@ class Driver(Service):
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_at(at, self.locked, self._on_timer)
+
+
+def _has_work_open(core: Core) -> bool:
+    """A kept offer that is written and has no reader may stand idle for ever."""
+    return bool(core.readers or core.group_requests) or not all(
+        type(each) is Offer and each.state is OfferState.OFFERED and not each.receivers
+        for each in reversed(core.operations.values())
+    )
 
 
 def _has_unsent_messages(core: Core) -> bool:

@@ -20,7 +20,7 @@ from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.world import is_corruption, message_in
 from fsmkv.trace.check import Checker
-from fsmkv.trace.format import FINAL_STATES, Entry, Header, entry_line, header_line
+from fsmkv.trace.format import FINAL_STATES, Entry, Header, LineEncoder, header_line
 from fsmkv.trace.kinds import ENGINE
 from fsmkv.trace.record import create_private
 
@@ -86,7 +86,7 @@ class History:
         paths = [folder / f"{header.incarnation}.jsonl" for header, _ in self.traces]
         for path, (header, entries) in zip(paths, self.traces, strict=True):
             with create_private(path) as file:
-                file.writelines([header_line(header), *map(entry_line, entries)])
+                file.writelines([header_line(header), *map(LineEncoder().encode, entries)])
         return paths
 
 

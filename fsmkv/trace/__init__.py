@@ -3,13 +3,26 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-__all__ = ["Breach", "Divergence", "NotATraceError", "Part", "Process", "Replay", "Stay", "Story", "replay"]
+__all__ = [
+    "Breach",
+    "Divergence",
+    "NotATraceError",
+    "Part",
+    "Process",
+    "Replay",
+    "Stall",
+    "Stay",
+    "Story",
+    "Wait",
+    "replay",
+]
 
 if TYPE_CHECKING:
     from fsmkv.trace.check import Breach
     from fsmkv.trace.reader import NotATraceError
     from fsmkv.trace.rerun import Divergence, Process, Replay, replay
-    from fsmkv.trace.story import Part, Stay, Story
+    from fsmkv.trace.stalls import Stall
+    from fsmkv.trace.story import Part, Stay, Story, Wait
 else:
     _HOMES = {
         "Breach": "check",
@@ -20,6 +33,8 @@ else:
         "Part": "story",
         "Stay": "story",
         "Story": "story",
+        "Wait": "story",
+        "Stall": "stalls",
         "replay": "rerun",
     }
 

@@ -8,18 +8,21 @@ import json
 import math
 import tempfile
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from string import Template
 from typing import Any, BinaryIO
 
 import msgspec
 
+from fsmkv.handlers.reasons import duration
 from fsmkv.machines.offer import OFFER
 from fsmkv.machines.pull import PULL
 from fsmkv.trace import wording
+from fsmkv.trace.causes import Causes
 from fsmkv.trace.pairing import MAX_UNPAIRED_ATTEMPTS
 from fsmkv.trace.reader import KINDS
+from fsmkv.trace.requests import STATUSES, UNTROUBLED, attempts, is_of_a_request, slowness, statuses_of
 from fsmkv.trace.rerun import Replay
 from fsmkv.trace.story import AttemptName, Story
 
@@ -27,7 +30,6 @@ MAX_PAGE_OPERATIONS = 50_000
 MAX_PAGE_STAGES = 1_000_000
 
 _SCRIPTS = ("text.js", "timeline.js", "story.js", "machines.js", "page.js")
-_GOOD_STATUSES = ("OK", "NONE")
 _FARTHEST_SECONDS = 1e12  # an edited trace can hold any time
 
 _Json = dict[str, Any]
@@ -53,8 +55,8 @@ class PageExport:
 
     def add(self, story: Story) -> None:
         self._seen += 1
-        self._stages += len(story.states) + len(story.remarks)
-        if story.status in _GOOD_STATUSES and story.key != self._key:
+        self._stages += _stages(story)
+        if story.status in UNTROUBLED and story.key != self._key:
             self._good.append(story)
         else:
             self._keep_longer(story)
@@ -90,37 +92,24 @@ class PageExport:
             self._troubled_keys[story.key] -= 1
             if not self._troubled_keys[story.key]:
                 del self._troubled_keys[story.key]
-        self._stages -= len(story.states) + len(story.remarks)
+        self._stages -= _stages(story)
 
     def _data(self, result: Replay) -> _Json:
-        offsets = {process.incarnation: process.clock_offset for process in result.processes}
-        kept = dict.fromkeys([*self._good, *self._failed, *self._open, *result.slowest])
-        starts = {story: story.began_at + offsets[story.incarnation] for story in kept}
-        origin = min(starts.values(), default=0.0)
-        by_key: dict[str, list[Story]] = {}
-        for story in sorted(starts, key=starts.__getitem__):
-            by_key.setdefault(story.key, []).append(story)
-        # A side that was dropped here, or never read, is not one on which its trace is silent.
-        is_whole = len(kept) == self._seen and result.divergence is None
-        requests = [
-            {
-                "key": key,
-                "attempts": [
-                    {
-                        "moment": wording.moment(starts[attempt[0]]),
-                        "sides": [_page_operation(story, starts[story] - origin) for story in attempt],
-                    }
-                    for attempt in wording.attempts(stories)
-                ],
-                "silences": list(wording.missing_sides(stories, result.processes)) if is_whole else [],
-            }
-            for key, stories in by_key.items()
-        ]
+        causes = Causes(result.processes)
+        kept = dict.fromkeys([*self._good, *self._failed, *self._open, *result.slowest, *result.stories])
+        origin = min([*map(causes.start_of, kept), *(result.span or ())], default=0.0)
+        # What is no request has a key of its own process's making.
+        rows: dict[tuple[str, str | None], list[Story]] = {}
+        for story in sorted(kept, key=causes.start_of):
+            rows.setdefault((story.key, None if is_of_a_request(story) else story.incarnation), []).append(
+                story
+            )
+        gaps = [*wording.gaps(result), *self._omissions(len(kept))]
         return {
             "key": self._key,
             "origin": wording.moment(origin) if kept else None,
             "faults": [str(fault) for fault in (result.divergence, *result.breaches) if fault],
-            "notes": [*result.notes, *self._omissions(len(kept))],
+            "notes": [*gaps, *result.notes],
             "processes": [
                 {
                     "name": each.name,
@@ -130,7 +119,29 @@ class PageExport:
                 }
                 for each in result.processes
             ],
-            "requests": requests,
+            "stalls": [
+                {
+                    "process": each.process.name,
+                    "kind": each.stall.kind,
+                    "start": _rounded(each.start - origin),
+                    "seconds": _rounded(each.stall.seconds),
+                    "sentence": causes.sentence(each),
+                }
+                for each in causes.stalls
+            ],
+            "counts": {
+                "requests": result.requests,
+                "ofRequests": result.request_statuses.most_common(),
+                "ofOperations": result.statuses.most_common(),
+            },
+            "statuses": STATUSES,
+            "rows": [
+                # A side that is missing from the page is not one on which its trace is silent.
+                _page_row(
+                    stories, causes, origin, () if gaps else wording.missing_sides(stories, result.processes)
+                )
+                for stories in sorted(rows.values(), key=lambda each: max(map(slowness, each)), reverse=True)
+            ],
             "machines": _page_machines(result),
         }
 
@@ -143,16 +154,40 @@ class PageExport:
             )
 
 
-def _page_operation(story: Story, start: float) -> _Json:
+def _stages(story: Story) -> int:
+    return len(story.states) + len(story.parts) + len(story.remarks)
+
+
+def _page_row(stories: list[Story], causes: Causes, origin: float, silences: Iterable[str]) -> _Json:
     return {
-        "process": story.process,
-        "action": wording.action(story),
-        "status": story.status,
-        "why": wording.explanation(story),
-        "remarks": story.remarks,
-        "start": _rounded(start),
-        "seconds": _rounded(story.seconds),
-        "stages": [[each.state, each.trigger, _rounded(each.seconds)] for each in story.states],
+        "key": stories[0].key,
+        "isRequest": is_of_a_request(stories[0]),
+        "statuses": statuses_of([story.status for story in stories]),
+        "took": duration(max(stories, key=slowness).seconds),
+        "attempts": [_page_attempt(sides, causes, origin) for sides in attempts(stories)],
+        "silences": list(silences),
+    }
+
+
+def _page_attempt(sides: list[Story], causes: Causes, origin: float) -> _Json:
+    start = causes.start_of(sides[0])
+    return {
+        "moment": wording.moment(start),
+        "causes": causes.of(sides),
+        "sides": [
+            {
+                "process": story.process,
+                "heading": wording.heading(story, causes.start_of(story) - start),
+                "status": story.status,
+                "length": wording.length(story),
+                "why": wording.explanation(story),
+                "details": list(wording.details(story)),
+                "start": _rounded(causes.start_of(story) - origin),
+                "seconds": _rounded(story.seconds),
+                "stages": [[each.state, each.trigger, _rounded(each.seconds)] for each in story.states],
+            }
+            for story in sides
+        ],
     }
 
 
@@ -314,7 +349,7 @@ def _slices(story: Story, position: _Position, end: int) -> Iterator[_Slice]:
         details["reason"] = wording.explanation(story)
     if story.remarks:
         details["remarks"] = " ".join(story.remarks)
-    mark = "" if story.status in ("OK", "NONE") else f" [{story.status}]"
+    mark = "" if story.status in UNTROUBLED else f" [{story.status}]"
     yield _Slice(position, end - position.time, f"{story.kind} {story.key}{mark}", "operation", details)
 
     times = [*(stay.began_at for stay in story.states), story.ended_at]

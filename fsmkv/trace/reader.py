@@ -20,7 +20,8 @@ import attrs
 import msgspec
 
 from fsmkv.errors import Error
-from fsmkv.trace.format import FORMAT_VERSION, Header, with_aux_placeholders
+from fsmkv.trace.format import FORMAT_VERSION, Header, LineDecoder, with_aux_placeholders
+from fsmkv.trace.format import Line as Line
 from fsmkv.trace.kinds import ENGINE, Kind
 from fsmkv.trace.node import NODE_CHECKS
 from fsmkv.trace.record import HEADER_START, newest_name, older_names
@@ -31,7 +32,10 @@ KINDS = {kind.name: kind for kind in (ENGINE, *NODE_CHECKS)}  # by the name in a
 
 _SNIFF_BYTES = 64 << 10
 _HEADER = re.compile(r'\s*\{(?!"n")[^\n]*?"fsmkv_trace"\s*:\s*(?![\s"])')
-_EVENT = re.compile(rb'^\{"n": ?\d+, ?"t": ?[^,]+, ?"event": ?\{"type":', re.MULTILINE)
+_EVENT = re.compile(
+    rb'^\{"n": ?\d+, ?"t": ?[^,]+, ?("event": ?\{"type":|"like": ?\d+, ?"but":)', re.MULTILINE
+)
+_ENDING = re.compile(rb'"end"\s*:\s*"')
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -71,31 +75,33 @@ class TracePart:
         return self.file.path
 
     def lines(self) -> Iterator[tuple[int, Line | DamagedLine]]:
-        """The lines after the header, with their numbers in the file."""
+        """The lines after the header, with their numbers in the file, up to the first that is damaged."""
+        texts, decoder = self._texts(), LineDecoder()
+        for number, text in texts:
+            try:
+                yield number, decoder.decode(text)
+            except _MALFORMED as problem:
+                is_last = not text.endswith(b"\n") or next(texts, None) is None
+                yield number, DamagedLine(str(problem), is_cut=is_last and not _is_whole(text.rstrip()))
+                return
+
+    def ending(self) -> str | None:
+        """What its last line says, whatever has become of the others."""
+        text = None
+        for _, text in self._texts():
+            with contextlib.suppress(*_MALFORMED):
+                if _ENDING.search(text) and (ending := msgspec.json.decode(text, type=Line).end):
+                    return ending
+        is_unended = text is None or b'"t":' in text  # as the line of an event has, even one that is cut off
+        return None if is_unended else "its ending is not known, as its last line is damaged"
+
+    def _texts(self) -> Iterator[tuple[int, bytes]]:
         with self.file.text() as content:
             content.seek(self.start)
-            texts = itertools.takewhile(
-                lambda each: not _is_header(each[1]), _numbered_lines(content, self.line + 1)
-            )
-            for number, line in texts:
-                text = line.encode()
-                try:
-                    yield number, _decode_line(with_aux_placeholders(text) if b'"sha256"' in text else text)
-                except _MALFORMED as problem:
-                    is_last = not text.endswith(b"\n") or next(texts, None) is None
-                    yield number, DamagedLine(str(problem), is_cut=is_last and not _is_whole(text.rstrip()))
+            for number, line in _numbered_lines(content, self.line + 1):
+                if _is_header(line):
                     return
-
-
-class Line(msgspec.Struct, frozen=True):
-    """An event, or the last line. Its parts stay as text until they are needed."""
-
-    n: int = -1
-    t: float = 0.0
-    event: msgspec.Raw = msgspec.Raw()
-    steps: msgspec.Raw = msgspec.Raw()
-    effects: msgspec.Raw = msgspec.Raw()
-    end: str | None = None
+                yield number, line.encode()
 
 
 @attrs.frozen
@@ -104,9 +110,6 @@ class DamagedLine:
 
     cause: str
     is_cut: bool
-
-
-_decode_line = msgspec.json.Decoder(Line).decode
 
 
 # Finding

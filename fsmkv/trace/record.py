@@ -21,7 +21,7 @@ from typing import Any
 from fsmkv.errors import Error
 from fsmkv.handlers.context import StepContext
 from fsmkv.layout.numbers import whole
-from fsmkv.trace.format import FORMAT_VERSION, Entry, Header, closed, entry_line, header_line, last_line
+from fsmkv.trace.format import FORMAT_VERSION, Entry, Header, LineEncoder, closed, header_line, last_line
 from fsmkv.trace.kinds import ENGINE, Kind
 
 MAX_TRACE_BYTES = 1 << 30
@@ -77,7 +77,7 @@ class Recorder:
             self.writer.add(last_line(self._count, f"the trace stopped early, as {_BEHIND}"))
             self.writer.stop(_BEHIND)
             return
-        line = entry_line(Entry(self._count, ctx.now, event, ctx.steps, ctx.effects))
+        line = self._encoder.encode(Entry(self._count, ctx.now, event, ctx.steps, ctx.effects))
         self._count += 1
         self.writer.add(line)
         self._room -= len(line)
@@ -100,12 +100,14 @@ class Recorder:
             time=now,
             wall_time=now + self._wall_offset,
             first=self._count,
+            has_stalls=self._kind is ENGINE,
             operations=self._kind.open_operations(core),
             links=self._kind.open_links(core),
             snapshot=self._kind.take(core) if self._count else None,
         )
         line = header_line(header)
         self.writer.add(line)
+        self._encoder = LineEncoder()
         # However large a snapshot is, as many bytes of events follow it, so that taking snapshots never
         # becomes the process's main work.
         self._room = max(self.writer.file.full_size - len(line), len(line))

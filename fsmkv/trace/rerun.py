@@ -1,7 +1,6 @@
-"""`replay`: reruns each trace through the production core, checks the promises across them, and sums up."""
+"""`replay`: reruns each trace through the production core, and checks the promises across them."""
 
 import functools
-import heapq
 import itertools
 import math
 import os
@@ -15,15 +14,17 @@ import attrs
 import msgspec
 from msgspec.structs import replace
 
+from fsmkv.errors import Error
 from fsmkv.trace.check import Breach, Checker, EngineCheck
-from fsmkv.trace.format import Entry, Header, Step, closed, encode, from_version_1
+from fsmkv.trace.format import Entry, Header, Line, Step, abridged, closed, encode, from_version_1, unabridged
 from fsmkv.trace.kinds import Kind
 from fsmkv.trace.node import NODE_CHECKS, NodeCheck
-from fsmkv.trace.reader import DamagedLine, Line, Trace, TracePart, find_traces
+from fsmkv.trace.reader import DamagedLine, Trace, TracePart, find_traces
+from fsmkv.trace.requests import attempts
+from fsmkv.trace.stalls import Stall, StallFinder
 from fsmkv.trace.story import Story, Storyteller
+from fsmkv.trace.summary import Filter, Moment, Summary, checked_statuses, seconds_since_1970
 
-MAX_LISTED_STORIES = 100
-SLOWEST_LISTED = 5
 _BATCH_ENTRIES = 256
 _SHOWN_CHARACTERS = 400
 
@@ -39,7 +40,8 @@ class Process:
 
     `events` were replayed, and `dropped` went before them, to keep within the size limit. `ending` is None if
     it was killed, or still runs. Adding `clock_offset` to its times gives seconds since 1970, on an axis that
-    all processes share.
+    all processes share. It `is_whole` unless a divergence stopped its replay. `stalls` are the longest of its
+    own and its peers', if it `has_stalls`, as a live engine's trace does.
     """
 
     name: str
@@ -51,6 +53,9 @@ class Process:
     ending: str | None
     clock_offset: float
     kind: str = "engine"
+    is_whole: bool = True
+    has_stalls: bool = False
+    stalls: tuple[Stall, ...] = ()
 
 
 @attrs.frozen
@@ -75,9 +80,13 @@ class Replay:
     """What some traces show: their `processes`, the first `divergence`, any `breaches`, and `notes`.
 
     `paired` counts the transfers that were seen from both sides, and `statuses` the operations, with OPEN for
-    those that have no outcome yet. `failed` has the first hundred, `open` the hundred that have waited
-    longest, and `slowest` a few of the pulls and expects that succeeded, or else of the offers. `stories` are
-    those of the key that was asked for. `rows` counts the transitions by machine, state and trigger.
+    those that have no outcome yet. `requests` counts their keys, and `request_statuses` those that had each
+    trouble, or none. `failed` has up to a hundred, the first of each status; `open` has the hundred that have
+    waited longest; and `slowest` has a few requests' pulls and expects that succeeded, or else their offers.
+
+    `stories` are those of the key that was asked for, and `attempts` groups them. `rows` counts the
+    transitions by machine, state and trigger. `span` is from the first operation's start to the last one's
+    end, in seconds since 1970. `left_out` counts the operations that did not pass the filters.
     """
 
     processes: list[Process] = attrs.Factory(list)
@@ -91,6 +100,11 @@ class Replay:
     slowest: list[Story] = attrs.Factory(list)
     stories: list[Story] = attrs.Factory(list)
     rows: Counter[Row] = attrs.Factory(Counter)
+    requests: int = 0
+    request_statuses: Counter[str] = attrs.Factory(Counter)
+    attempts: list[list[Story]] = attrs.Factory(list)
+    span: tuple[float, float] | None = None
+    left_out: int = 0
 
     @property
     def ok(self) -> bool:
@@ -103,37 +117,94 @@ def replay(
     *,
     key: str | None = None,
     on_story: Callable[[Story], object] | None = None,
+    statuses: str | Iterable[str] = (),
+    since: Moment | None = None,
+    until: Moment | None = None,
 ) -> Replay:
-    """Replay files or folders, up to the first divergence. Raises `NotATraceError` for unusable input.
+    """Replay files or folders, each up to any divergence. Raises `NotATraceError` for unusable input.
 
     It streams: memory follows the open operations, and `on_story` is given each one as it ends.
+
+    All is checked, but only those operations are counted, listed and given that have one of the `statuses`,
+    and were open between `since` and `until`. Each is a `datetime`, by default in UTC; or a `timedelta` from
+    the first operation's start, or if it is negative from the last one's end.
     """
-    result, checker = Replay(), Checker()
-    found = find_traces([traces] if isinstance(traces, str | os.PathLike) else traces, result.notes.append)
-    summary = _Summary(result, key, on_story)
+    chosen = Filter(checked_statuses(statuses))
+    notes: list[str] = []
+    found = find_traces([traces] if isinstance(traces, str | os.PathLike) else traces, notes.append)
+    if since is not None or until is not None:
+        chosen = _between(found, chosen, since, until)
+    result = _replay(found, key, on_story, chosen)
+    result.notes[:0] = notes
+    for trace in found:
+        for copy in trace.copies:
+            _check_copy(result, copy)
+    return result
+
+
+def _between(found: list[Trace], chosen: Filter, since: Moment | None, until: Moment | None) -> Filter:
+    """Only a whole replay can put the processes on one time axis."""
+    whole = _replay(found, None, None, chosen)
+    first, last = whole.span or (0.0, 0.0)
+    start = -math.inf if since is None else seconds_since_1970(since, first, last)
+    end = math.inf if until is None else seconds_since_1970(until, first, last)
+    if start > end:
+        raise Error(f"since is {start - end:,.3f} s after until")
+    return Filter(
+        chosen.statuses, start, end, {each.incarnation: each.clock_offset for each in whole.processes}
+    )
+
+
+def _replay(
+    found: list[Trace], key: str | None, on_story: Callable[[Story], object] | None, chosen: Filter
+) -> Replay:
+    result, checker, summary = Replay(), Checker(), Summary()
+
+    def take(story: Story) -> None:
+        if story.key == key:
+            result.stories.append(story)
+        if chosen.passes(story):
+            summary.add(story)
+            if on_story:
+                on_story(story)
+        else:
+            result.left_out += 1
+
     runs = [
-        _ProcessReplay(trace, name, checker, summary)
-        for trace, name in zip(found, _names(found), strict=True)
+        _ProcessReplay(each, name, checker, take) for each, name in zip(found, _names(found), strict=True)
     ]
     unfinished = list(runs)
-    while unfinished and result.divergence is None:
+    while unfinished:
         # The trace that the others are waiting for goes next, so few attempts are held unpaired.
         run = min(unfinished, key=lambda run: (run.lead, run.rerun.count))
         if not run.advance(result.rows):
             unfinished.remove(run)
-            result.divergence = run.rerun.divergence
+            if result.divergence and run.rerun.divergence:
+                result.notes.append(f"Another trace diverged, at {run.rerun.divergence}.")
+            result.divergence = result.divergence or run.rerun.divergence
     result.breaches, result.paired = checker.finish(), checker.pairing.paired
     offsets = {t.header.incarnation: t.header.wall_time - t.header.time for t in found}
     offsets |= checker.pairing.clock_offsets()
     for run in runs:
-        if result.divergence is None:  # else what looks open may only be unread
-            run.finish_stories()
+        run.finish_stories()
         result.notes += run.rerun.notes
         result.processes.append(run.process(offsets))
-    summary.finish(offsets)
-    for trace in found:
-        for copy in trace.copies:
-            _check_copy(result, copy)
+    times = [time + offsets[run.rerun.trace.header.incarnation] for run in runs for time in run.span]
+    result.span = (min(times), max(times)) if times else None
+
+    def start_of(story: Story) -> float:
+        return story.began_at + offsets[story.incarnation]
+
+    result.statuses, (result.requests, result.request_statuses) = summary.statuses, summary.requests.finish()
+    result.failed, result.open, result.slowest = (
+        sorted(summary.failed(), key=start_of),
+        summary.open(),
+        summary.slowest(),
+    )
+    result.attempts = [
+        sides for sides in attempts(sorted(result.stories, key=start_of)) if any(map(chosen.passes, sides))
+    ]
+    result.stories = sorted(itertools.chain.from_iterable(result.attempts), key=start_of)
     return result
 
 
@@ -152,59 +223,16 @@ def _check_copy(result: Replay, copy: TracePart) -> None:
     )
 
 
-class _Summary:
-    """Counts the stories, and chooses the few that a `Replay` lists."""
-
-    def __init__(self, result: Replay, key: str | None, on_story: Callable[[Story], object] | None) -> None:
-        self._result, self._key, self._on_story = result, key, on_story
-        self._open = _LongestStories(MAX_LISTED_STORIES)
-        self._received, self._sent = _LongestStories(SLOWEST_LISTED), _LongestStories(SLOWEST_LISTED)
-
-    def add(self, story: Story) -> None:
-        result, status = self._result, story.status
-        if status != "NONE":
-            result.statuses[status] += 1
-        if status == "OPEN":
-            self._open.add(story)
-        elif status == "OK":
-            if story.kind in ("pull", "expect", "offer", "push"):
-                (self._received if story.kind in ("pull", "expect") else self._sent).add(story)
-        elif story.outcome and len(result.failed) < MAX_LISTED_STORIES:
-            result.failed.append(story)
-        if story.key == self._key:
-            result.stories.append(story)
-        if self._on_story:
-            self._on_story(story)
-
-    def finish(self, offsets: dict[str, float]) -> None:
-        result = self._result
-        result.open, result.slowest = self._open.stories(), self._received.stories() or self._sent.stories()
-        for stories in (result.failed, result.stories):
-            stories.sort(key=lambda story: story.began_at + offsets[story.incarnation])
-
-
-class _LongestStories:
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._heap: list[tuple[float, int, Story]] = []
-        self._arrivals = itertools.count()
-
-    def add(self, story: Story) -> None:
-        push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-        push(self._heap, (story.seconds, -next(self._arrivals), story))
-
-    def stories(self) -> list[Story]:
-        return [story for _, _, story in sorted(self._heap, reverse=True)]
-
-
 class _ProcessReplay:
     """Takes one trace's entries, a batch at a time, to its checker and its storyteller."""
 
-    def __init__(self, trace: Trace, name: str, checker: Checker, summary: _Summary) -> None:
+    def __init__(self, trace: Trace, name: str, checker: Checker, on_story: Callable[[Story], None]) -> None:
         self.name = name
         self.rerun = Rerun(trace)
         self._entries = iter(self.rerun)
-        self._summary = summary
+        self.span: tuple[float, ...] = ()  # from its first story's start to its last one's end
+        self._on_story = on_story
+        self._stalls = StallFinder(trace.header) if trace.header.has_stalls else None
         self._ended: list[Story] = []  # they wait here, so that the caller's errors are never the trace's
         self._check: EngineCheck | None = None
         self._storyteller: Storyteller | NodeCheck
@@ -228,6 +256,8 @@ class _ProcessReplay:
             try:
                 if self._check:
                     self._check.see(entry)
+                if self._stalls:
+                    self._stalls.see(entry)
                 self._storyteller.see(entry)
             except Exception as problem:
                 self.rerun.reject(problem)
@@ -241,11 +271,12 @@ class _ProcessReplay:
         return count == _BATCH_ENTRIES
 
     def finish_stories(self) -> None:
-        self._storyteller.finish()
-        self._deliver_stories()
+        if self.rerun.divergence is None:  # else what looks open may only be unread
+            self._storyteller.finish()
+            self._deliver_stories()
 
     def process(self, offsets: dict[str, float]) -> Process:
-        trace = self.rerun.trace
+        trace, is_whole = self.rerun.trace, self.rerun.divergence is None
         return Process(
             name=self.name,
             address=trace.header.address,
@@ -253,14 +284,19 @@ class _ProcessReplay:
             files=tuple(part.path for part in trace.parts),
             events=self.rerun.count,
             dropped=trace.header.first,
-            ending=self.rerun.ending,
+            ending=self.rerun.ending if is_whole else trace.parts[-1].ending(),
             clock_offset=offsets[trace.header.incarnation],
             kind=trace.header.kind,
+            is_whole=is_whole,
+            has_stalls=trace.header.has_stalls,
+            stalls=self._stalls.finish() if self._stalls else (),
         )
 
     def _deliver_stories(self) -> None:
         for story in self._ended:
-            self._summary.add(story)
+            times = (*self.span, story.began_at, story.ended_at)
+            self.span = min(times), max(times)
+            self._on_story(story)
         self._ended.clear()
 
 
@@ -293,7 +329,7 @@ class Rerun:
     @property
     def was_closed(self) -> bool:
         """Whether the trace shows all that the core went on to do."""
-        return self.ending == closed(self._kind.name)
+        return self.ending == closed(self._kind.name) and self.divergence is None
 
     def reject(self, problem: Exception) -> None:
         """The latest entry makes no sense to a check, as an edited one that is taken as recorded may not."""
@@ -367,7 +403,8 @@ class Rerun:
 def _decoders(kind: Kind) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """For one of its events, and for a list of its effects."""
     event, effect = (Union[tuple(base.__subclasses__())] for base in (kind.event, kind.effect))  # noqa: UP007
-    return msgspec.json.Decoder(event).decode, msgspec.json.Decoder(GenericAlias(list, effect)).decode
+    decode_effects = msgspec.json.Decoder(GenericAlias(list, effect)).decode
+    return msgspec.json.Decoder(event).decode, lambda raw: decode_effects(unabridged(bytes(raw)))
 
 
 def _require_number(expected: int, found: int) -> None:
@@ -388,7 +425,7 @@ def _compared(kind: Kind, core: Any, line: Line, event: Any) -> Entry:
         ctx = kind.step(core, line.t, event)
     except Exception as problem:  # an edited event can break any assumption that the core makes
         raise _DivergedError(_subject(event), "an event that the core can take", repr(problem)) from None
-    for produced, recorded in ((ctx.steps, line.steps), (ctx.effects, line.effects)):
+    for produced, recorded in ((ctx.steps, line.steps), (list(map(abridged, ctx.effects)), line.effects)):
         if (text := encode(produced)) != bytes(recorded):
             _require_same_meaning(event, text, recorded)
     return Entry(line.n, line.t, event, ctx.steps, ctx.effects)

@@ -41,6 +41,19 @@ class Part:
     states: list[Stay] = attrs.Factory(list)
 
 
+@attrs.define
+class Wait:
+    """The `seconds` for which an operation awaited the `ready()` of the `peer` with that `incarnation`.
+
+    That may be its own engine, which has no `peer`. If it `has_events`, they were awaited too.
+    """
+
+    incarnation: str
+    peer: str = ""
+    seconds: float = 0.0
+    has_events: bool = False
+
+
 @attrs.define(eq=False)
 class Story:
     """One operation on `key` in one `process`: its `peer`, its `states`, and its `outcome` if it has one.
@@ -49,7 +62,7 @@ class Story:
     latter is the end of the trace, and `waits_for` says what it lacks. `attempts` names each pull
     that it took part in, by incarnation and number, so the two sides of a transfer have one in common.
     `parts` follows each of its sources or readers, and `remarks` has a sentence for each thing that its
-    states do not show, such as a receiver that gave its turn back.
+    states do not show, such as a receiver that gave its turn back. `waits` says whose `ready()` held it up.
 
     Besides the kinds of operation, `kind` can be "decline" or "refuse", which are over at once, or
     "unoffered" for a key that peers asked for or declined and this engine never offered; or "unexpected" for
@@ -69,6 +82,7 @@ class Story:
     waits_for: str | None = None
     parts: list[Part] = attrs.Factory(list)
     remarks: list[str] = attrs.Factory(list)
+    waits: list[Wait] = attrs.Factory(list)
 
     @property
     def seconds(self) -> float:
@@ -90,13 +104,27 @@ class Draft(Story):
     is_for_a_group: bool = False
     invitation: int = 0
     receivers: int = 1
+    has_events: bool = False
+    stalled: float = 0.0  # the seconds of its present state in which its engine could hear from no peer
+    sources: dict[int, events.Peer | None] = attrs.Factory(dict)  # by link; None once it has written all
+
+    def blame(self, peer: events.Peer | None, time: float) -> None:
+        """Its present state has awaited the `ready()` of that peer until now, or else its own caller's."""
+        whose = (peer.incarnation, peer.address) if peer else (self.incarnation, "")
+        if (seconds := time - self.states[-1].began_at - (self.stalled if peer else 0.0)) > 0:
+            wait = next((each for each in self.waits if (each.incarnation, each.peer) == whose), None)
+            if wait is None and len(self.waits) < MAX_PARTS_IN_A_STORY:
+                self.waits.append(wait := Wait(*whose))
+            if wait:
+                wait.seconds += seconds
+                wait.has_events = self.has_events and not peer
 
     def remark(self, sentence: str) -> None:
         if len(self.remarks) < MAX_REMARKS_IN_A_STORY:
             self.remarks.append(sentence)
 
     def enter(self, state: str, trigger: str, time: float) -> None:
-        self.ended_at = time
+        self.ended_at, self.stalled = time, 0.0
         _enter(self.states, state, trigger, time)
 
     def stop_clock(self, time: float) -> None:
@@ -172,8 +200,9 @@ class Storyteller:
         event = entry.event
         if type(event) is not events.Received:
             self._on_event(entry)
-            if isinstance(event, events.TransferCall) and event.group:
-                self._stories[self._entities[event.operation]].is_for_a_group = True
+            if isinstance(event, events.TransferCall):
+                story = self._stories[self._entities[event.operation]]
+                story.is_for_a_group, story.has_events = bool(event.group), bool(event.fence)
         elif type(event.message) is messages.Want or type(event.message) is messages.Decline:
             self._on_reader(entry, event.link, event.message)
         elif type(event.message) is messages.Invite:
@@ -183,6 +212,8 @@ class Storyteller:
         elif type(event.message) is messages.GiveBack or type(event.message) is messages.PullFailed:
             self._on_leaving(entry, event.link, event.message)
         self._follow_steps(entry)
+        if type(event) is events.Received and type(event.message) is messages.Grant:
+            self._note_grant(event.link, event.message)
         self._follow_effects(entry)
 
     def finish(self) -> None:
@@ -190,6 +221,7 @@ class Storyteller:
             _stop_clock(part.states, self._now)
         for entity, story in list(self._stories.items()):
             story.waits_for = _awaited(story)
+            self._note_wait(story, None)
             self._end(entity)
         for story in self._voted.values():
             story.waits_for = _awaited(story)
@@ -212,10 +244,34 @@ class Storyteller:
                     for story in [story for story in stories.values() if story.invitation == entity]:
                         story.enter(destination, trigger, entry.time)
             elif draft := self._stories.get(entity):
+                self._note_wait(draft, entry.event)
                 if destination not in _ENDINGS:
                     draft.enter(destination, trigger, entry.time)
                 elif draft.kind == "unoffered":
                     self._end(entity)
+
+    def _note_grant(self, link: int, grant: messages.Grant) -> None:
+        if story := self._stories.get(grant.pull):
+            story.sources[link] = None if grant.final else self._peers.get(link)
+
+    def _note_wait(self, story: Draft, event: events.Event | None) -> None:
+        """Its state ends with this event. If that is not what it awaited, it awaited all that is missing."""
+        state = story.states[-1] if story.states else Stay("", "", 0.0)
+        if state.state == "WRITING":
+            story.blame(None, self._now)
+        elif state.state != "MATCHED":
+            return
+        elif isinstance(event, events.ReadyCalled | events.FencePassed):
+            story.blame(None, self._now)
+        elif type(event) is events.Received and type(event.message) is messages.Grant:
+            # A source's first grant ends a wait for its offer.
+            if event.link in story.sources or story.states[0].trigger == "EARLIER EVENTS":
+                story.blame(self._peers.get(event.link), self._now)
+        else:
+            for peer in filter(None, story.sources.values()):
+                story.blame(peer, self._now)
+            if story.lacks_ready or (story.has_events and not any(story.sources.values())):
+                story.blame(None, self._now)
 
     def _begin_part(self, entry: Entry, machine: str, entity: int, stepped_before: int) -> None:
         """A reader begins with its `Want` or its `Found`, and a source just after its pull has asked."""
@@ -296,6 +352,9 @@ class Storyteller:
                 self._note_reader(self._stories.get(found.offer), found.link, found.pull)
             case events.Committed() as commit:
                 self._on_committed(commit)
+            case events.Stalled() as stall:
+                for story in self._stories.values():
+                    story.stalled += min(stall.seconds, self._now - story.ended_at)
             case events.WithdrawCalled(operation):
                 self._on_withdraw_called(operation)
             case events.PullCalled() as call:
@@ -311,9 +370,9 @@ class Storyteller:
                 kind = "link" if isinstance(call, events.LinkCalled) else "unlink"
                 story = self._open(call.operation, call.operation, kind, call.key, _some(call.addresses))
                 story.enter("pending", kind, self._now)
-            case events.ReadyCalled(operation, _, final):
-                if final and (readied := self._stories.get(operation)):
-                    readied.lacks_ready = False
+            case events.ReadyCalled() as call if readied := self._stories.get(call.operation):
+                readied.lacks_ready &= not call.final
+                readied.has_events |= bool(call.fence)
             case events.DeclineCalled(source, key):
                 self._tell(self._new("decline", key, without_incarnation(source)))
             case events.RefuseCalled(key):

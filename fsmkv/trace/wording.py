@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
+from fsmkv.handlers.reasons import duration
 from fsmkv.trace.format import closed
-from fsmkv.trace.rerun import Process
-from fsmkv.trace.story import AttemptName, Part, Story
+from fsmkv.trace.rerun import Process, Replay
+from fsmkv.trace.story import Stay, Story
 
 _PREPOSITIONS = {
     "offer": "to",
@@ -29,12 +30,41 @@ def action(story: Story) -> str:
     return story.kind
 
 
-def course(part: Part) -> str:
-    """The states that a source or a reader has been in, and the one in which it spent longest."""
+def heading(story: Story, delay: float) -> str:
+    """What follows its process's name. It began that long after the first side of its attempt."""
+    return f"{f', {duration(delay)} later' if delay else ''}: {action(story)}"
+
+
+def peers(story: Story) -> set[str]:
+    """The addresses that it names."""
+    named = story.peer.partition(" and ")[0].split(", ")
+    return {*named, *(part.peer for part in story.parts)} - {""}
+
+
+def totals(states: Iterable[Stay]) -> dict[str, float]:
+    """The seconds in each state, in the order in which they were first entered."""
     spent: dict[str, float] = {}
-    for stay in part.states:
+    for stay in states:
         spent[stay.state] = spent.get(stay.state, 0.0) + stay.seconds
-    return f"{', '.join(spent)}; longest in {max(spent, key=spent.__getitem__, default='none')}"
+    return spent
+
+
+def details(story: Story) -> Iterator[str]:
+    """The total of each state, the course of each source or reader, and the remarks."""
+    if len(story.states) > 1:
+        lasting = (f"{state} {duration(it)}" for state, it in totals(story.states).items() if it)
+        yield f"Total: {', '.join(lasting) or duration(0)}"
+    for part in story.parts:
+        spent = totals(part.states)
+        longest = max(spent, key=spent.__getitem__, default="none")
+        yield f"{part.machine} {part.peer}: {', '.join(spent)}; longest in {longest}"
+    yield from story.remarks
+
+
+def length(story: Story) -> str:
+    """What follows its status."""
+    taken = duration(story.seconds)
+    return f"for {taken} when its trace ends" if story.status == "OPEN" else f"after {taken}"
 
 
 def explanation(story: Story) -> str:
@@ -47,9 +77,18 @@ def explanation(story: Story) -> str:
 def fate(process: Process) -> str:
     was_closed = process.ending == closed(process.kind)
     ending = "closed" if was_closed else process.ending or "killed, or still running"
-    return (
-        f"{ending}; rotated, so its first {process.dropped:,} events are gone" if process.dropped else ending
-    )
+    if process.dropped:
+        ending += f"; rotated, so its first {process.dropped:,} events are gone"
+    return ending if process.is_whole else f"{ending}; replayed only in part"
+
+
+def gaps(result: Replay) -> Iterator[str]:
+    """A sentence for each reason why operations are missing from it."""
+    for process in result.processes:
+        if not process.is_whole:
+            yield f"The replay of {process.name} stopped early, so its open and later operations are missing."
+    if result.left_out:
+        yield f"Operations that the filters leave out: {result.left_out:,}."
 
 
 def moment(seconds_since_1970: float) -> str:
@@ -60,43 +99,17 @@ def moment(seconds_since_1970: float) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}.{time.microsecond // 1000:03} UTC"
 
 
-def attempts(stories: Iterable[Story]) -> list[list[Story]]:
-    """Group one key's stories, given in order of time, so that the sides of an attempt are together.
-
-    Stories that exchanged messages belong together. One that exchanged none goes with the latest attempt,
-    unless its process has had its part in that.
-    """
-    stories = list(stories)
-    by_attempt: dict[AttemptName, list[Story]] = {}
-    for story in stories:
-        for name in story.attempts:
-            by_attempt.setdefault(name, []).append(story)
-
-    groups: list[list[Story]] = []
-    group_of: dict[Story, list[Story]] = {}
-    for story in stories:
-        partners = [other for name in story.attempts for other in by_attempt[name] if other is not story]
-        group = next((group_of[partner] for partner in partners if partner in group_of), None)
-        if group is None and not partners and groups and _can_join(groups[-1], story):
-            group = groups[-1]
-        if group is None:
-            groups.append(group := [])
-        group.append(story)
-        group_of[story] = group
-    return groups
-
-
 def missing_sides(stories: Sequence[Story], processes: Sequence[Process]) -> Iterator[str]:
     """A sentence for each side that is missing from one key's stories."""
     processes = [process for process in processes if process.kind == "engine"]  # only they have sides
     stories = [story for story in stories if any(story.incarnation == each.incarnation for each in processes)]
     involved = {story.incarnation for story in stories}
-    peers = {peer.partition(" and ")[0] for story in stories if story.peer for peer in story.peer.split(", ")}
+    addresses = {address for story in stories for address in peers(story)}
     is_one_sided = len(involved) == 1
     if all(story.kind in ("copy", "link", "unlink") for story in stories):
         return
     silent = [process for process in processes if process.incarnation not in involved]
-    named = [process for process in silent if process.address in peers]
+    named = [process for process in silent if process.address in addresses]
     if is_one_sided and not named and len(silent) == 1:
         named = silent
     elif is_one_sided and not named and silent:
@@ -104,9 +117,5 @@ def missing_sides(stories: Sequence[Story], processes: Sequence[Process]) -> Ite
     for process in named:
         yield f"The trace of {process.name} ({fate(process)}) has nothing on this key."
     if is_one_sided:
-        for peer in sorted(peers - {process.address for process in processes}):
+        for peer in sorted(addresses - {process.address for process in processes}):
             yield f"No trace of {peer} was given, so this is one side only."
-
-
-def _can_join(group: list[Story], story: Story) -> bool:
-    return story.kind in ("decline", "refuse") or all(each.incarnation != story.incarnation for each in group)

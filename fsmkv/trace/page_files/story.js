@@ -1,21 +1,24 @@
 // The chosen request's story: each attempt, and each side's states in it.
 
 const MAX_SHOWN_ATTEMPTS = 100;
+const MAX_UNFOLDED_STATES = 12;
 
-function showStory(request) {
+function showStory(request, processes) {
   const panel = byId("story");
   panel.scrollTop = 0;
   if (!request) {
     fill(panel, [element("p.quiet", "No request matches.")]);
     return;
   }
+  const processOf = (operation) => processes.find(({ name }) => name === operation.process);
   const all = request.attempts.length;
   const skipped = Math.max(0, all - MAX_SHOWN_ATTEMPTS);
   const attempts = request.attempts
     .slice(skipped)
-    .flatMap(({ moment, sides }, index) => [
+    .flatMap(({ moment, causes, sides }, index) => [
       element("h3", `Attempt ${skipped + index + 1} of ${all}, at ${moment}`),
-      ...sides.map(side),
+      ...causes.map((cause) => element("p.cause", cause)),
+      ...sides.map((each) => side(each, processOf(each))),
     ]);
   const remarks = skipped ? [`fsmkv replay --key has the ${grouped(skipped)} earlier attempts too.`] : [];
   fill(panel, [
@@ -25,7 +28,7 @@ function showStory(request) {
   ]);
 }
 
-function side(operation) {
+function side(operation, { fate }) {
   const stages = operation.stages.map(([state, trigger, seconds]) =>
     element(
       "tr",
@@ -34,14 +37,17 @@ function side(operation) {
       element("td.number", duration(seconds)),
     ),
   );
-  const when = ` ${operation.status === "OPEN" ? "for" : "after"} ${duration(operation.seconds)}`;
+  const table = element("table", stages);
+  const ended = operation.status === "OPEN" ? ` (${fate})` : "";
   return element(
     `article.${toneOf(operation.status)}`,
-    element("h4", element("b", operation.process), " ", operation.action),
-    element("table", stages),
-    operation.remarks.map((remark) => element("p.quiet", remark)),
+    element("h4", element("b", operation.process), operation.heading),
+    stages.length > MAX_UNFOLDED_STATES
+      ? element("details", element("summary", counted(stages.length, "state")), table)
+      : table,
+    operation.details.map((detail) => element("p.quiet", detail)),
     operation.status === "NONE"
       ? []
-      : [element("p", badge(operation.status), when), element("p", operation.why)],
+      : [element("p", badge(operation.status), ` ${operation.length}${ended}`), element("p", operation.why)],
   );
 }

@@ -2,44 +2,64 @@
 
 const LANE_PIXELS = 14;
 const ROW_PADDING_PIXELS = 10;
-const MAX_LANES = 8; // the story has every process
 const MAX_BARS_A_LANE = 200; // a key can be used for ever
 const TICK_PIXELS = 90;
 
 class Timeline {
-  constructor(requests, onChoose) {
-    const most = requests.reduce((lanes, request) => Math.max(lanes, request.lanes.size), 2);
-    this.rowPixels = Math.min(most, MAX_LANES) * LANE_PIXELS + ROW_PADDING_PIXELS;
+  constructor(requests, stalls, onChoose) {
     this.whole = spanOf(requests);
+    this.stalls = stalls.filter((stall) => stall.kind !== "silent");
     this.onChoose = onChoose;
     this.requests = [];
     this.chosen = null;
+    this.heights = new Map(); // of the rows that have been drawn, as a long key or name takes more lines
     this.box = byId("timeline");
     this.box.addEventListener("scroll", () => this.draw());
     this.box.addEventListener("keydown", (event) => this.onKey(event));
-    byId("scale").addEventListener("change", () => this.draw());
     window.addEventListener("resize", () => this.draw());
+    const longest = (texts) => texts.reduce((most, text) => Math.max(most, printable(text).length), 7);
+    const style = byId("requests").style;
+    style.setProperty("--key-length", longest(requests.map((request) => request.key)));
+    style.setProperty("--name-length", longest(requests.flatMap((request) => [...request.lanes.keys()])));
   }
 
-  show(requests) {
-    this.requests = requests;
-    byId("rows").style.height = `${requests.length * this.rowPixels}px`;
+  // With a `status`, that is the one which each row shows.
+  show(requests, status, chosen) {
+    Object.assign(this, { requests, status });
+    this.layOut();
     this.box.scrollTop = 0;
-    this.choose(requests[0] ?? null);
+    this.choose(requests.includes(chosen) ? chosen : (requests[0] ?? null));
+  }
+
+  layOut() {
+    this.tops = [0];
+    for (const request of this.requests) {
+      const guess = Math.max(2, request.lanes.size) * LANE_PIXELS + ROW_PADDING_PIXELS;
+      this.tops.push(this.tops.at(-1) + (this.heights.get(request) ?? guess));
+    }
+    byId("rows").style.height = `${this.tops.at(-1)}px`;
+  }
+
+  indexAt(pixel) {
+    const next = this.tops.findIndex((top) => top > pixel);
+    return next < 0 ? this.requests.length : Math.max(0, next - 1);
   }
 
   choose(request) {
-    const top = Math.max(0, this.requests.indexOf(request)) * this.rowPixels;
-    const least = top + this.rowPixels - this.box.clientHeight;
-    this.box.scrollTop = Math.min(top, Math.max(least, this.box.scrollTop));
+    const index = Math.max(0, this.requests.indexOf(request));
     this.chosen = request;
-    this.draw();
+    // Drawing measures the rows, which may move this one.
+    for (let height; height !== this.tops.at(-1); this.draw()) {
+      height = this.tops.at(-1);
+      const least = (this.tops[index + 1] ?? 0) - this.box.clientHeight;
+      this.box.scrollTop = Math.min(this.tops[index], Math.max(least, this.box.scrollTop));
+    }
     this.onChoose(request);
   }
 
   onKey(event) {
     const all = this.requests.length;
-    const page = Math.floor(this.box.clientHeight / this.rowPixels);
+    const page = Math.max(1, byId("rows").children.length - 2);
     const step = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: all, Home: -all }[
       event.key
     ];
@@ -50,9 +70,8 @@ class Timeline {
   }
 
   draw() {
-    const first = Math.floor(this.box.scrollTop / this.rowPixels);
-    const last = Math.ceil((this.box.scrollTop + this.box.clientHeight) / this.rowPixels);
-    const inView = this.requests.slice(first, last);
+    const first = this.indexAt(this.box.scrollTop);
+    const inView = this.requests.slice(first, this.indexAt(this.box.scrollTop + this.box.clientHeight) + 1);
     const scale = byId("scale").value;
     const longest = Math.max(0, ...inView.map((request) => request.seconds));
     const span = { view: spanOf(inView), all: this.whole, own: { start: 0, end: longest } }[scale];
@@ -61,36 +80,38 @@ class Timeline {
     const rows = inView.map((request, index) => {
       return this.row(request, first + index, scale === "own" ? request.start : span.start, seconds);
     });
-    fill(byId("rows"), rows);
+    fill(byId("rows"), rows).style.paddingTop = `${this.tops[first]}px`;
     fill(byId("ticks"), rows.length ? ticks(span.start, seconds, byId("ticks").clientWidth) : []);
+    const misjudged = inView.filter((request, index) => {
+      this.heights.set(request, rows[index].offsetHeight);
+      return this.heights.get(request) !== this.tops[first + index + 1] - this.tops[first + index];
+    });
+    if (misjudged.length) this.layOut();
   }
 
   row(request, index, start, seconds) {
-    const lanes = [...request.lanes].slice(0, MAX_LANES);
-    const bars = (operations) => operations.slice(-MAX_BARS_A_LANE).map((each) => bar(each, start, seconds));
+    const lanes = [...request.lanes].map(([process, operations]) => {
+      const bars = operations.slice(-MAX_BARS_A_LANE).map((each) => bar(each, start, seconds));
+      const stalls = this.stalls.filter((stall) => stall.process === process && overlaps(stall, request));
+      return element("div.lane", bars, stalls.map((stall) => stallMark(stall, start, seconds)));
+    });
+    const names = [...request.lanes.keys()].map((process) => element("span", process));
     const row = element(
       "div.row.columns",
       element("span.key", request.key),
-      badge(request.status),
-      element("span.number", duration(request.seconds)),
-      element(
-        "div.names",
-        lanes.map(([process]) => element("span", process)),
-      ),
-      element(
-        "div",
-        lanes.map(([, operations]) => element("div.lane", bars(operations))),
-      ),
+      element("span.badges", (this.status ? [this.status] : request.statuses).map(badge)),
+      element("span.number", request.took),
+      element("div.sides", element("div.names", names), lanes),
     );
-    Object.assign(row.style, { top: `${index * this.rowPixels}px`, height: `${this.rowPixels}px` });
     Object.assign(row, { id: `row-${index}`, role: "option", ariaSelected: request === this.chosen });
     Object.assign(row, { ariaPosInSet: index + 1, ariaSetSize: this.requests.length });
-    row.firstChild.title = printable(request.key);
     row.addEventListener("click", () => this.choose(request));
     if (request === this.chosen) this.box.setAttribute("aria-activedescendant", row.id);
     return row;
   }
 }
+
+const overlaps = (a, b) => a.start < b.start + b.seconds && b.start < a.start + a.seconds;
 
 function spanOf(items) {
   return {
@@ -113,6 +134,16 @@ function bar(operation, start, seconds) {
   made.style.left = percent((operation.start - start) / seconds);
   made.style.width = percent(operation.seconds / seconds);
   return made;
+}
+
+function stallMark(stall, start, seconds) {
+  const [from, to] = [stall.start, stall.start + stall.seconds].map((time) => {
+    return Math.max(0, Math.min(1, (time - start) / seconds));
+  });
+  const mark = element("div.stalled");
+  Object.assign(mark.style, { left: percent(from), width: percent(to - from) });
+  mark.title = printable(stall.sentence);
+  return mark;
 }
 
 // Marks at round times, each with room for its label.
