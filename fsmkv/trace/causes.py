@@ -54,7 +54,7 @@ class Causes:
             is_own_and_long = not wait.peer and wait.seconds >= LEAST_STALL_SECONDS
             if (
                 is_own_and_long
-                and self._processes[story.incarnation].has_stalls
+                and self._processes[story.incarnation].is_watched
                 and story.incarnation not in stalled
             ):
                 sentences.append(

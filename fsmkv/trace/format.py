@@ -67,7 +67,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     time: float  # on its process's clock
     wall_time: float  # the same moment in seconds since 1970, for display only
     first: int = 0  # the number of its first event
-    has_stalls: bool = False  # it was watched for them, so that a lack of `Stalled` events means something
+    is_watched: bool = False  # for stalls, so that a lack of `Stalled` events means that there were none
     operations: tuple[OpenOperation, ...] = ()
     links: tuple[OpenLink, ...] = ()
     snapshot: Any = None

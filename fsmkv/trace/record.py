@@ -100,7 +100,7 @@ class Recorder:
             time=now,
             wall_time=now + self._wall_offset,
             first=self._count,
-            has_stalls=self._kind is ENGINE,
+            is_watched=self._kind is ENGINE,
             operations=self._kind.open_operations(core),
             links=self._kind.open_links(core),
             snapshot=self._kind.take(core) if self._count else None,

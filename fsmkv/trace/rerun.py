@@ -41,7 +41,7 @@ class Process:
     `events` were replayed, and `dropped` went before them, to keep within the size limit. `ending` is None if
     it was killed, or still runs. Adding `clock_offset` to its times gives seconds since 1970, on an axis that
     all processes share. It `is_whole` unless a divergence stopped its replay. `stalls` are the longest of its
-    own and its peers', if it `has_stalls`, as a live engine's trace does.
+    own and its peers', if it `is_watched` for them, as a live engine is.
     """
 
     name: str
@@ -54,7 +54,7 @@ class Process:
     clock_offset: float
     kind: str = "engine"
     is_whole: bool = True
-    has_stalls: bool = False
+    is_watched: bool = False
     stalls: tuple[Stall, ...] = ()
 
 
@@ -232,7 +232,7 @@ class _ProcessReplay:
         self._entries = iter(self.rerun)
         self.span: tuple[float, ...] = ()  # from its first story's start to its last one's end
         self._on_story = on_story
-        self._stalls = StallFinder(trace.header) if trace.header.has_stalls else None
+        self._stalls = StallFinder(trace.header) if trace.header.is_watched else None
         self._ended: list[Story] = []  # they wait here, so that the caller's errors are never the trace's
         self._check: EngineCheck | None = None
         self._storyteller: Storyteller | NodeCheck
@@ -288,7 +288,7 @@ class _ProcessReplay:
             clock_offset=offsets[trace.header.incarnation],
             kind=trace.header.kind,
             is_whole=is_whole,
-            has_stalls=trace.header.has_stalls,
+            is_watched=trace.header.is_watched,
             stalls=self._stalls.finish() if self._stalls else (),
         )
 

@@ -274,14 +274,16 @@ def test_a_peer_can_neither_write_a_segment_nor_resize_it(make_engine):
 
 
 @pytest.mark.slow
-def test_an_idle_engine_does_not_wake(transport):
+@pytest.mark.parametrize("records", [False, True])
+def test_an_idle_engine_does_not_wake(transport, records, tmp_path):
     script = """
         import glob, sys, time, fsmkv
         def wakes():
             statuses = [open(path).read() for path in glob.glob("/proc/self/task/*/status")]
             return sum(int(s.split("voluntary_ctxt_switches:")[1].split()[0]) for s in statuses[1:])
         layout = fsmkv.Layout(2, 2, 8, "float16", 4)
-        p, d = (fsmkv.Engine(transport=sys.argv[1], lease=1000) for _ in "pd")
+        p, d = (fsmkv.Engine(transport=sys.argv[1], lease=1000, record=it or None) for it in sys.argv[2:])
+        p.offer("kept", p.allocate(layout, 1), [0], keep=True)
         p.offer("k", p.allocate(layout, 1), [0])
         d.pull(p.address, "k", d.allocate(layout, 1), [0]).wait()
         for _ in range(20):  # its threads may take a while to be run, and so to come to rest
@@ -291,7 +293,8 @@ def test_an_idle_engine_does_not_wake(transport):
                 break
         print(woken)
     """
-    assert run_script(script, transport) == "0\n"
+    paths = [str(tmp_path / name) if records else "" for name in "pd"]
+    assert run_script(script, transport, *paths) == "0\n"
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import shutil
 import stat
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from typer.testing import CliRunner
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 import fsmkv
 from fsmkv.cli.main import app
 from fsmkv.handlers.reasons import printable
+from fsmkv.testing import Simulation
 from support import eventful_run
 
 
@@ -56,6 +58,66 @@ def test_the_report_says_what_failed_what_was_slowest_and_what_is_open(traces):
         r"Still open\n.*hung +decode +pull [^\n]* in MATCHED\n +It still waits for the source's last ready",
         "every invariant held",
     )
+
+
+@pytest.fixture(scope="module")
+def night(tmp_path_factory):
+    """A minute of routine cancels, after which three requests lose their peer."""
+    with Simulation(seed=1) as simulation:
+        prefill, decode = simulation.engine(), simulation.engine()
+        cache = decode.allocate(eventful_run.LAYOUT, 3)
+        for number in range(120):
+            decode.pull(prefill.address, f"cancelled-{number}", cache, [0]).cancel()
+            simulation.run(0.5)
+        simulation.crash(prefill)
+        lost = [decode.pull(prefill.address, f"lost-{number}", cache, [number]) for number in range(3)]
+        assert [each.wait().status for each in lost] == ["PEER_LOST"] * 3
+        simulation.write_traces(folder := tmp_path_factory.mktemp("night"))
+    return folder
+
+
+def test_a_few_lost_peers_come_before_many_cancels(night):
+    assert_in_order(replay(night), r"Failed \(100 of 123\)\n  lost-0", "lost-1", "lost-2", "cancelled-0")
+
+
+@pytest.mark.parametrize(
+    ("filters", "statuses"),
+    [
+        (["--status", "peer_lost"], {"PEER_LOST": 3}),
+        (["--status", "TIMEOUT, PEER_LOST", "--status", "OPEN"], {"PEER_LOST": 3}),
+        (["--status", "TIMEOUT"], {}),
+        (["--since", "-1s"], {"PEER_LOST": 3}),
+        (["--since", "0.99m"], {"CANCELLED": 1, "PEER_LOST": 3}),
+        (["--since", "10.2", "--until", "12200ms"], {"CANCELLED": 4}),
+        (["--until", "1970-01-01 00:00:01.250 UTC", "--status", "CANCELLED"], {"CANCELLED": 3}),
+        (["--until", "1970-01-01T02:00:01.25+02:00"], {"CANCELLED": 3}),
+        (["--since", "1798705090.5"], {}),
+    ],
+)
+def test_filters_choose_the_operations(night, filters, statuses):
+    result = json.loads(replay(night, *filters, "--json"))
+    assert result["statuses"] == statuses
+    assert Counter(each["status"] for each in result["failed"]) == statuses
+    assert result["left_out"] > 100
+
+
+def test_filters_choose_a_keys_attempts_and_leave_each_whole(traces):
+    story = replay(traces, "--key", "retried", "--status", "TIMEOUT")
+    assert_in_order(story, "attempt 1 of 1", "TIMEOUT after", "never offered", "filters leave out")
+    assert "passes the filters" in replay(traces, "--key", "fine", "--status", "TIMEOUT", status=2)
+
+
+@pytest.mark.parametrize(
+    ("filters", "words"),
+    [
+        (["--status", "LOST"], "'LOST' is not a status: give one of OPEN"),
+        (["--since", "06:29"], "--since '06:29' is not a time"),
+        (["--until", "9" * 400], "is not a time"),
+        (["--since", "20", "--until", "10"], "since is 10.000 s after until"),
+    ],
+)
+def test_a_filter_that_makes_no_sense_is_refused(traces, filters, words):
+    assert words in replay(traces, *filters, status=2)
 
 
 def test_a_hung_request_shows_what_each_side_waits_for(traces):
@@ -138,6 +200,7 @@ def test_a_divergence_gives_its_place_and_both_versions(copies):
             r"entity +pull \d+\n",
             "expected .* MATCHED -> CONFIRMING",
             "found .* MATCHED -> ENDED",
+            "replay of decode stopped early",
         )
     result = json.loads(replay(copies, "--json", status=1))
     assert (result["ok"], result["divergence"]["line"]) == (False, line)

@@ -1,19 +1,27 @@
 """The HTML page, as a person uses it."""
 
+import json
 import os
 import re
+import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from fsmkv.cli.main import app
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
+from fsmkv.testing import Simulation
+from fsmkv.testing.workloads import EngineWorkload
 from fsmkv.trace import Replay, replay
 from fsmkv.trace.export import PageExport
 from fsmkv.trace.rerun import Divergence, Process
 from fsmkv.trace.story import Stay, Story
 from support import eventful_run
 from support.libraries import CHROMIUM, needs
+from support.traces import record_varied_run
 
 SIDES = {"prefill": "offer", "decode": "pull"}
 
@@ -49,9 +57,10 @@ def show(browser, tmp_path):
     page.on("console", lambda message: complaints.append(message.text))
     page.on("request", lambda request: request.url == path.as_uri() or complaints.append(request.url))
 
-    def open_page(export, result):
-        with path.open("wb") as file:
-            export.write(result, file)
+    def open_page(export=None, result=None):
+        if export:
+            with path.open("wb") as file:
+                export.write(result, file)
         page.goto(path.as_uri())
         return page
 
@@ -66,12 +75,12 @@ def page(show, traces):
     return show(export, replay(traces, on_story=export.add))
 
 
-def made_up(statuses, key=None):
+def made_up(statuses, key=None, sides=SIDES, prefix="request"):
     """An export and a replay of two-sided requests, given the status of each one's pull."""
     export = PageExport(key)
     for number, pulled in enumerate(statuses):
-        for name, kind in SIDES.items():
-            story = Story(name, name, kind, f"request-{number}", number, ended_at=number + 0.5)
+        for name, kind in sides.items():
+            story = Story(name, name, kind, f"{prefix}-{number}", number, ended_at=number + 0.5)
             story.states, story.attempts = [Stay("COPYING", "COPY", number, 0.5)], [("decode", number)]
             status = pulled if kind == "pull" else "OK"
             if status == "OPEN":
@@ -79,11 +88,119 @@ def made_up(statuses, key=None):
             else:
                 story.outcome = Outcome(key=story.key, kind=kind, status=Status[status], reason="It ended.")
             export.add(story)
-    return export, Replay([Process(name, f"{name}:1", name, (), 1, 0, None, 0.0) for name in SIDES])
+    return export, Replay([Process(name, f"{name}:1", name, (), 1, 0, None, 0.0) for name in sides])
+
+
+def spelled(key):
+    return key.translate({ord(each): f"\\u{{{ord(each):x}}}" for each in "\x1b\x07\x9b\r\n\u2028\u202e"})
 
 
 def keys_on(page):
     return page.locator(".row .key").all_text_contents()
+
+
+def command(traces, tmp_path, *options):
+    """What it prints as it writes the page that `show` opens."""
+    arguments = ["replay", str(traces), "--html", str(tmp_path / "page.html"), *options]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize("run", ["real", pytest.param("simulated", marks=pytest.mark.slow), "seed3"])
+def test_its_counts_and_slowest_rows_are_the_commands(show, traces, tmp_path, run):
+    """All have faults. The simulated runs also have links, groups and keys that are used again."""
+    if run == "simulated":
+        with Simulation(seed=5) as simulation:
+            EngineWorkload(simulation).run()
+            simulation.write_traces(tmp_path / run)
+    elif run != "real":
+        with tarfile.open(Path(__file__).with_name("version-1-simulated.tar.xz")) as archive:
+            archive.extractall(tmp_path, filter="data")
+    folder = traces if run == "real" else tmp_path / run
+    text, report = command(folder, tmp_path), json.loads(command(folder, tmp_path, "--json"))
+    assert (bool(report["failed"]), bool(report["slowest"])) == (True, True)
+    page, requests = show(), report["requests"]
+    expect(page.locator("#count")).to_have_text(f"{requests} of {requests} requests")
+    assert f"\n{requests} requests\n" in text
+    for status, count in report["statuses"].items():
+        expect(page.locator("#totals li").last).to_contain_text(f"{status} {count}")
+
+    page.select_option("#order", "length")
+    page.locator("#timeline").press("Home")
+    assert keys_on(page)[0] == spelled(report["slowest"][0]["key"])
+    took = re.findall(r"  (\S+ \w?s)  of which", text)
+    assert page.locator(".row .number").all_text_contents()[: len(took)] == took
+
+    for status, count in report["request_statuses"].items():
+        page.select_option("#status", status)
+        expect(page.locator("#count")).to_have_text(f"{count} of {requests} requests")
+        assert set(page.locator(".row .badge").all_text_contents()) == {status.replace("NONE", "NO OUTCOME")}
+
+
+def test_a_story_has_every_sentence_of_the_commands(show, traces, tmp_path):
+    for key in "retried", "hung":
+        text = command(traces, tmp_path, "--key", key).partition("\n\n")[2].rpartition("\n\n")[0]
+        story = " ".join(show().inner_text("#story").split())
+        for words in re.findall(r"\S+ \w?s later|Total: .*|OPEN for .* ends|\w+ waited .*|at .* UTC", text):
+            assert words in story
+        show().goto("about:blank")
+    assert re.search("later.*when its trace ends .killed", story)
+
+
+def test_links_are_listed_apart_and_each_alone(show, tmp_path):
+    (folder := tmp_path / "traces").mkdir()
+    command(record_varied_run(folder), tmp_path)
+    page = show()
+    assert not any("link" in key for key in keys_on(page))
+    page.select_option("#show", "others")
+    assert [key.partition("-")[0] for key in keys_on(page)] == ["link", "unlink"]
+
+
+def test_going_back_restores_the_controls_with_their_list(page):
+    page.select_option("#status", "OK")
+    page.select_option("#order", "length")
+    page.fill("#key", "together")
+    keys = keys_on(page)
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#count")).to_contain_text("8 of")
+    assert [page.input_value(each) for each in ("#key", "#status", "#order")] == ["together", "OK", "length"]
+    assert keys_on(page) == keys
+
+
+def test_the_chosen_request_stays_while_the_order_and_the_times_change(show):
+    page = show(*made_up(["OK"] * 100, key="request-70"))
+    for order in "length", "start":
+        page.select_option("#order", order)
+        expect(page.locator("#story h2")).to_have_text("request-70")
+        expect(page.get_by_role("option", selected=True, name="request-70")).to_be_in_viewport()
+    page.fill("#since", "68.7")
+    page.fill("#until", "71.2")
+    assert keys_on(page) == ["request-69", "request-70", "request-71"]
+
+
+@pytest.mark.parametrize("width", [1280, 600])
+def test_every_rank_has_a_lane_and_no_text_is_cut_off(show, width):
+    sides = {f"decode-worker-of-the-second-node-{rank}": "pull" for rank in range(12)}
+    page = show(*made_up(["PEER_LOST"] * 50, sides=sides, prefix="chatcmpl-" + "0123456789abcdef" * 8))
+    page.set_viewport_size({"width": width, "height": 900})
+    page.locator("#timeline").press("End")
+    row = page.locator(".row").last
+    expect(row.locator(".key")).to_have_text(re.compile("-49$"))
+    assert (row.locator(".names span").all_text_contents(), row.locator(".lane .bar").count()) == (
+        list(sides),
+        12,
+    )
+    expect(row.locator(".lane").last).to_be_in_viewport()
+    texts = row.locator(".key, .badge, .number, .names span")
+    assert texts.evaluate_all("all => all.every((it) => it.clientWidth && it.scrollWidth <= it.clientWidth)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_it_says_that_a_replay_stopped_early(show, traces, tmp_path):
+    trace = shutil.copytree(traces, tmp_path / "traces") / "decode.jsonl"
+    trace.write_bytes(trace.read_bytes().replace(b'{"n":20,', b"damaged", 1))
+    command(trace.parent, tmp_path)
+    expect(show().locator("#notices")).to_contain_text("The replay of decode stopped early")
 
 
 def test_a_click_tells_a_requests_story(page):
@@ -127,9 +244,8 @@ def test_the_keyboard_is_enough(page):
 
 
 def test_keys_stay_text(page):
-    spelled = {ord(each): f"\\u{{{ord(each):x}}}" for each in "\x1b\x07\x9b\r\n\u2028\u202e"}
     for key in eventful_run.AWKWARD_KEYS:
-        shown = key.translate(spelled)
+        shown = spelled(key)
         page.fill("#key", shown)
         page.select_option("#status", "OK")
         assert keys_on(page) == [shown]

@@ -51,7 +51,8 @@ def test_the_lines_are_as_the_format_says(tmp_path):
         {"n": len(entries), "end": "the engine was closed"},
     )
     assert [entry["n"] for entry in entries] == list(range(len(entries)))
-    assert all(list(entry) == ["n", "t", "event", "steps", "effects"] for entry in entries)
+    whole, short = ["n", "t", "event", "steps", "effects"], ["n", "t", "like", "but"]
+    assert all(list(entry) in (whole, short) for entry in entries)
     spec = (Path(__file__).parents[2] / "specs/trace.md").read_text()
     assert all(f"`{field}`" in spec for field in header)
     listed = {

@@ -8,6 +8,7 @@ import re
 import shutil
 import tarfile
 import tracemalloc
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -200,6 +201,50 @@ def test_missing_moved_and_damaged_lines_diverge(trace, words):
     divergence = replay(trace).divergence
     assert divergence.line == 6
     assert words in divergence.found
+
+
+@pytest.mark.parametrize(
+    ("place", "ending"),
+    [(5, "the engine was closed"), (-1, "its ending is not known, as its last line is damaged")],
+)
+def test_a_damaged_line_stops_only_its_own_trace_and_kills_no_process(folder, trace, place, ending):
+    whole = replay(folder)
+    lines = trace.read_text().splitlines(keepends=True)
+    lines[place] = "{damaged}\n"
+    trace.write_text("".join(lines))
+    result = replay(folder)
+    assert (result.divergence.path, result.breaches, result.open) == (trace, [], [])
+    assert (result.processes[0].ending, result.processes[0].is_whole) == (ending, False)
+    assert (result.processes[1].ending, result.processes[1].events) == (
+        "the engine was closed",
+        whole.processes[1].events,
+    )
+
+
+def test_a_killed_process_is_still_called_so_after_a_damaged_line(trace):
+    lines = read_lines(trace)
+    write_lines(trace, [*lines[:5], "damaged", *lines[6:-1]])
+    assert [process.ending for process in replay(trace).processes] == [None]
+
+
+def test_links_are_no_requests_and_a_request_counts_once(folder):
+    result = replay(folder)
+    assert (result.requests, result.request_statuses) == (
+        9,
+        {"OK": 5, "DECLINED": 2, "TIMEOUT": 1, "PEER_LOST": 1},
+    )
+
+
+def test_the_times_of_a_filter_are_those_of_the_shared_axis(folder, trace):
+    lines = read_lines(trace)
+    lines[0]["wall_time"] += 86_400
+    write_lines(trace, lines)
+    whole, told = replay(folder, key="never offered"), []
+    (pull,) = (story for story in whole.stories if story.kind == "pull")
+    middle = datetime.fromtimestamp(pull.ended_at - 0.001 + whole.processes[0].clock_offset, UTC)
+    replay(folder, since=middle, until=middle, on_story=told.append)
+    assert {("decode", "never offered"), ("prefill", "left open")} <= {(it.process, it.key) for it in told}
+    assert "plain 0" not in {story.key for story in told}
 
 
 def test_lines_missing_just_before_the_last_diverge(trace):

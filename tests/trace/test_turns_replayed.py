@@ -13,7 +13,7 @@ import fsmkv
 from fsmkv.cli.main import app
 from fsmkv.handlers import pulls
 from fsmkv.trace import replay
-from fsmkv.trace.format import header_line
+from fsmkv.trace.format import LineEncoder, header_line
 from fsmkv.trace.kinds import ENGINE
 from fsmkv.trace.reader import find_traces
 from fsmkv.trace.rerun import Rerun
@@ -84,12 +84,13 @@ def test_a_trace_can_begin_after_any_event(folder, tmp_path):
     for trace in find_traces([folder]):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
         path, core = trace.parts[0].path, ENGINE.core(trace.header.settings)
-        lines = path.read_bytes().splitlines(keepends=True)
-        for entry in Rerun(trace):
+        entries, last = list(Rerun(trace)), path.read_bytes().splitlines(keepends=True)[-1]
+        for entry in entries:
             ENGINE.step(core, entry.time, entry.event)
             state = {"operations": ENGINE.open_operations(core), "links": ENGINE.open_links(core)}
             header = replace(trace.header, first=entry.number + 1, snapshot=ENGINE.take(core), **state)
-            (tmp_path / path.name).write_bytes(b"".join([header_line(header), *lines[entry.number + 2 :]]))
+            lines = map(LineEncoder().encode, entries[entry.number + 1 :])
+            (tmp_path / path.name).write_bytes(b"".join([header_line(header), *lines, last]))
             result = replay(tmp_path)
             assert (result.divergence, result.breaches, result.open) == (None, [], []), (path, entry)
 
