@@ -539,7 +539,7 @@ def _story(result: Replay, key: str) -> Iterator[_Line]:
         yield [_heading(key), f", attempt {number} of {len(result.attempts)}, at {wording.moment(start)}"]
         for story in attempt:
             yield from _side(story, causes.start_of(story) - start)
-        yield from (["  ", _Cell(cause, bold=True)] for cause in causes.of(attempt))
+        yield from (("  ", _heading(cause)) for cause in causes.of(attempt))
         yield _BLANK
 
     if not result.stories:
@@ -551,7 +551,7 @@ def _story(result: Replay, key: str) -> Iterator[_Line]:
 
 def _side(story: Story, delay: float) -> Iterator[_Line]:
     yield ["  ", _heading(story.process), wording.heading(story, delay)]
-    stays = ([stay.state, _duration(stay.seconds), f"entered on {stay.trigger}"] for stay in story.states)
+    stays = ((stay.state, _duration(stay.seconds), f"entered on {stay.trigger}") for stay in story.states)
     rows = list(_table(stays, indent=4))
     if len(rows) > MAX_SHOWN_STATES + 1:  # as when each layer is copied by itself
         half = MAX_SHOWN_STATES // 2

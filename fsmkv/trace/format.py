@@ -221,9 +221,10 @@ def _spelt_out(found: re.Match[bytes]) -> bytes:
 # an earlier one, and lists those. Other transfers' lines stay whole, for whoever reads or searches them.
 
 # It may match within a string, and so takes no leading zero. A pattern that begins with a digit is faster.
-_INTEGER = re.compile(rb"(\d(?<=[\[,: ]\d)(?:(?<!0)\d{1,17})?)(?=[,\]} ])")
+_INTEGER = re.compile(rb"(\d(?<=[\[,:]\d)(?:(?<!0)\d{1,17})?)(?=[,\]}])")
 _AFTER_A_LAYER = {events.SendNeeded, events.Sending, events.JobEnded, events.FencePassed}
 
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode  # as another writer may have moved the fields
 _decode_line = msgspec.json.Decoder(Line).decode
 _decode_parts = msgspec.json.Decoder(tuple[msgspec.Raw, msgspec.Raw, msgspec.Raw]).decode
 
@@ -238,10 +239,9 @@ class LineEncoder:
     def encode(self, entry: Entry) -> bytes:
         number, time, event, steps, caused = entry
         said, caused = abridged(_redacted(event)), [abridged(_redacted(effect)) for effect in caused]
-        line = encode({"n": number, "t": time, "event": said, "steps": steps, "effects": caused})
-        if self._may_repeat(number, event) and len(line) <= MAX_REPEATED_BYTES:
-            line = self._shortened(number, time, line)
-        return line + b"\n"
+        short = self._may_repeat(number, event) and self._shortened(number, (said, steps, caused))
+        fields = short or {"event": said, "steps": steps, "effects": caused}
+        return encode({"n": number, "t": time, **fields}) + b"\n"
 
     def _may_repeat(self, number: int, event: Any) -> bool:
         message = event.message if type(event) is events.Received else None
@@ -250,18 +250,19 @@ class LineEncoder:
             return True
         return number < self._layered_until and (type(event) in _AFTER_A_LAYER or type(message) is Fetch)
 
-    def _shortened(self, number: int, time: float, line: bytes) -> bytes:
-        pieces = _INTEGER.split(line[line.index(b'"event"') :])
+    def _shortened(self, number: int, parts: object) -> dict[str, Any] | None:
+        if len(text := _encode_sorted(parts)) > MAX_REPEATED_BYTES:
+            return None
+        pieces = _INTEGER.split(text)
         shape, integers = b"\n".join(pieces[::2]), pieces[1::2]
         model = self._models.pop(shape, None)
         self._models[shape] = number, integers
         if len(self._models) > MAX_LOOK_BACK:
             self._models.popitem(last=False)
         if model is None or number - model[0] > MAX_LOOK_BACK:
-            return line
+            return None
         changes = ((place, int(new)) for place, new in enumerate(integers) if new != model[1][place])
-        but = list(itertools.chain.from_iterable(changes))
-        return encode({"n": number, "t": time, "like": number - model[0], "but": but})
+        return {"like": number - model[0], "but": list(itertools.chain.from_iterable(changes))}
 
 
 class LineDecoder:
@@ -287,7 +288,8 @@ class LineDecoder:
         model = self._models.get(number % MAX_LOOK_BACK)
         if model is None or model.n != number:
             raise msgspec.DecodeError(f"it is like event {number}, but lines are missing")
-        pieces = _INTEGER.split(b"[%b,%b,%b]" % (model.event, model.steps, model.effects))
+        parts = [msgspec.json.decode(part) for part in (model.event, model.steps, model.effects)]
+        pieces = _INTEGER.split(_encode_sorted(parts))
         places, values = line.but[::2], line.but[1::2]
         if len(places) != len(values) or not all(0 <= place < len(pieces) // 2 for place in places):
             raise msgspec.DecodeError(f"its changes do not fit event {number}")

@@ -1,6 +1,7 @@
 """`fsmkv replay` from outside: what it prints, and its exit status."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from collections import Counter
 import pytest
 from typer.testing import CliRunner
 
-import fsmkv
+import fsmkv.trace
 from fsmkv.cli.main import app
 from fsmkv.handlers.reasons import printable
 from fsmkv.testing import Simulation
@@ -87,10 +88,6 @@ def test_a_few_lost_peers_come_before_many_cancels(night):
         (["--status", "TIMEOUT, PEER_LOST", "--status", "OPEN"], {"PEER_LOST": 3}),
         (["--status", "TIMEOUT"], {}),
         (["--since", "-1s"], {"PEER_LOST": 3}),
-        (["--since", "0.99m"], {"CANCELLED": 1, "PEER_LOST": 3}),
-        (["--since", "10.2", "--until", "12200ms"], {"CANCELLED": 4}),
-        (["--until", "1970-01-01 00:00:01.250 UTC", "--status", "CANCELLED"], {"CANCELLED": 3}),
-        (["--until", "1970-01-01T02:00:01.25+02:00"], {"CANCELLED": 3}),
         (["--since", "1798705090.5"], {}),
     ],
 )
@@ -99,6 +96,25 @@ def test_filters_choose_the_operations(night, filters, statuses):
     assert result["statuses"] == statuses
     assert Counter(each["status"] for each in result["failed"]) == statuses
     assert result["left_out"] > 100
+
+
+@pytest.mark.parametrize(
+    ("filters", "start", "end"),
+    [
+        (["--since", "0.75m"], 45, math.inf),
+        (["--since", "10.2", "--until", "12200ms"], 10.2, 12.2),
+        (["--until", "1970-01-01 00:00:01.250 UTC"], 0, 1.25),
+        (["--until", "1970-01-01T02:00:01.25+02:00"], 0, 1.25),
+    ],
+)
+def test_a_time_may_be_spelled_as_the_report_or_the_page_has_it(night, filters, start, end):
+    """A simulation begins as 1970 does."""
+    stories = []
+    offsets = {
+        it.name: it.clock_offset for it in fsmkv.trace.replay(night, on_story=stories.append).processes
+    }
+    keys = [it.key for it in stories if it.outcome and start <= it.began_at + offsets[it.process] <= end]
+    assert [each["key"] for each in json.loads(replay(night, *filters, "--json"))["failed"]] == keys != []
 
 
 def test_filters_choose_a_keys_attempts_and_leave_each_whole(traces):

@@ -155,6 +155,16 @@ def test_a_read_of_other_blocks_diverges(layered, tmp_path):
     assert "crc32" in replay(tmp_path).divergence.found
 
 
+def test_short_lines_outlast_a_writer_that_moves_every_field(layered, tmp_path):
+    lines = [
+        json.loads(line, object_pairs_hook=lambda it: dict(it[::-1]))
+        for line in layered.read_text().splitlines()
+    ]
+    write_lines(tmp_path / "moved.jsonl", lines)
+    result = replay(tmp_path)
+    assert (result.ok, result.rows) == (True, replay(layered).rows)
+
+
 def test_a_run_of_any_length_is_only_a_damaged_line(layered, tmp_path):
     (tmp_path / "edited.jsonl").write_text(layered.read_text().replace("[0,79]", "[0,10000000000000]"))
     assert "more than 1,024 layers" in replay(tmp_path).divergence.found
@@ -174,7 +184,7 @@ def test_short_lines_are_checked_and_explained_without_their_core(layered, monke
 @pytest.mark.parametrize("apart", [2, MAX_LOOK_BACK, MAX_LOOK_BACK + 1])
 @pytest.mark.parametrize("respell", [bytes, lambda line: json.dumps(json.loads(line)).encode()])
 def test_numbers_within_text_come_back_as_they_were(apart, respell):
-    texts = ["a, 007]", "a, 008]", "a, 0]", "a, 12]", f"a, {'9' * 5000}]", '{"range":[0,9]}', "é: 1,\n2,"]
+    texts = ["a,007]", "a,008]", "a,0]", "a,12]", f"a,{'9' * 5000}]", '{"range":[0,9]}', "é:1,\n2,"]
     encoder, decoder = LineEncoder(), LineDecoder()
     for place, text in enumerate(texts):
         for number, event in enumerate([events.ReadyCalled(2, (), False), events.JobEnded(place, text)]):
