@@ -51,14 +51,10 @@ class Causes:
         stalled = {each.stall.incarnation or each.process.incarnation for each in stalls}
         for story, wait in _longest_waits(stories):
             sentences.append(f"{story.process} waited {duration(wait.seconds)} for {self._awaited(wait)}.")
-            is_own_and_long = not wait.peer and wait.seconds >= LEAST_STALL_SECONDS
-            if (
-                is_own_and_long
-                and self._processes[story.incarnation].is_watched
-                and story.incarnation not in stalled
-            ):
+            is_cleared = self._processes[story.incarnation].is_watched and story.incarnation not in stalled
+            if is_cleared and not wait.peer and wait.seconds >= LEAST_STALL_SECONDS:
                 sentences.append(
-                    f"{story.process} ran normally meanwhile, so the time went in its caller's own work."
+                    f"{story.process} ran normally meanwhile, so its caller's own work was slow."
                 )
         return sentences
 

@@ -58,10 +58,10 @@ class RequestCounter:
 
     def finish(self) -> tuple[int, Counter[str]]:
         """How many requests there are, and how many have each status."""
-        keys = np.unique(np.concatenate([array("q"), *self._hashes.values()]))
-        masks = np.zeros(len(keys), np.int32)
-        for bit, hashes in enumerate(self._hashes.values()):
-            masks[np.searchsorted(keys, hashes)] |= 1 << bit
+        hashes = self._hashes.values()
+        keys, places = np.unique(np.concatenate([array("q"), *hashes]), return_inverse=True)
+        masks = np.zeros(len(keys), np.int64)  # of each key's statuses
+        np.bitwise_or.at(masks, places, np.repeat(1 << np.arange(len(hashes)), list(map(len, hashes))))
         counts: Counter[str] = Counter()
         for mask, count in zip(*np.unique(masks, return_counts=True), strict=True):
             found = [status for bit, status in enumerate(self._hashes) if mask >> bit & 1]

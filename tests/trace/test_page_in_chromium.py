@@ -125,7 +125,6 @@ def test_its_counts_and_slowest_rows_are_the_commands(show, traces, tmp_path, ru
         expect(page.locator("#totals li").last).to_contain_text(f"{status} {count}")
 
     page.select_option("#order", "length")
-    page.locator("#timeline").press("Home")
     assert keys_on(page)[0] == spelled(report["slowest"][0]["key"])
     took = re.findall(r"  (\S+ \w?s)  of which", text)
     assert page.locator(".row .number").all_text_contents()[: len(took)] == took

@@ -11,7 +11,8 @@ class Timeline {
     this.stalls = stalls.filter((stall) => stall.kind !== "silent");
     this.onChoose = onChoose;
     this.requests = [];
-    this.chosen = null;
+    this.shown = null; // the request whose story is told
+    this.chosen = null; // that one, unless it is merely the first
     this.heights = new Map(); // of the rows that have been drawn, as a long key or name takes more lines
     this.box = byId("timeline");
     this.box.addEventListener("scroll", () => this.draw());
@@ -28,7 +29,8 @@ class Timeline {
     Object.assign(this, { requests, status });
     this.layOut();
     this.box.scrollTop = 0;
-    this.choose(requests.includes(chosen) ? chosen : (requests[0] ?? null));
+    this.chosen = requests.includes(chosen) ? chosen : null;
+    this.goTo(this.chosen ?? requests[0] ?? null);
   }
 
   layOut() {
@@ -46,8 +48,13 @@ class Timeline {
   }
 
   choose(request) {
-    const index = Math.max(0, this.requests.indexOf(request));
     this.chosen = request;
+    this.goTo(request);
+  }
+
+  goTo(request) {
+    const index = Math.max(0, this.requests.indexOf(request));
+    this.shown = request;
     // Drawing measures the rows, which may move this one.
     for (let height; height !== this.tops.at(-1); this.draw()) {
       height = this.tops.at(-1);
@@ -65,7 +72,7 @@ class Timeline {
     ];
     if (!step) return;
     event.preventDefault();
-    const index = this.requests.indexOf(this.chosen) + step;
+    const index = this.requests.indexOf(this.shown) + step;
     this.choose(this.requests[Math.max(0, Math.min(all - 1, index))]);
   }
 
@@ -103,10 +110,10 @@ class Timeline {
       element("span.number", request.took),
       element("div.sides", element("div.names", names), lanes),
     );
-    Object.assign(row, { id: `row-${index}`, role: "option", ariaSelected: request === this.chosen });
+    Object.assign(row, { id: `row-${index}`, role: "option", ariaSelected: request === this.shown });
     Object.assign(row, { ariaPosInSet: index + 1, ariaSetSize: this.requests.length });
     row.addEventListener("click", () => this.choose(request));
-    if (request === this.chosen) this.box.setAttribute("aria-activedescendant", row.id);
+    if (request === this.shown) this.box.setAttribute("aria-activedescendant", row.id);
     return row;
   }
 }
