@@ -16,6 +16,7 @@ from fsmkv.cli import output
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.daemon import PATIENCE_SECONDS, SUSPICION_SECONDS
 from fsmkv.errors import Error
+from fsmkv.handlers.reasons import duration
 from fsmkv.node.daemon import Daemon, NodeStatus, absent_status, log, read_status
 from fsmkv.node.segment import DEFAULT_NAME, NAME_VARIABLE, DaemonLostError, Segment, checked_name
 
@@ -152,4 +153,4 @@ def _lines(found: NodeStatus) -> Iterator[str]:
 
 
 def _ago(age: float | None) -> str:
-    return "?" if age is None else output.duration(age)
+    return "?" if age is None else duration(age)

@@ -11,7 +11,6 @@ import msgspec
 import typer
 
 from fsmkv.errors import Error
-from fsmkv.handlers.reasons import duration as duration
 from fsmkv.handlers.reasons import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -21,7 +21,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from fsmkv.cli import output
 from fsmkv.errors import Error
-from fsmkv.handlers.reasons import printable
+from fsmkv.handlers.reasons import duration, printable
 from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Stay, Story, Wait, reader, wording
 from fsmkv.trace import replay as replay_traces
 from fsmkv.trace.causes import Causes
@@ -375,7 +375,7 @@ def _status(name: str) -> _Cell:
 
 
 def _duration(seconds: float) -> _Cell:
-    return _Cell(output.duration(seconds), is_number=True)
+    return _Cell(duration(seconds), is_number=True)
 
 
 def _table(rows: Iterable[_Line], indent: int = 2) -> Iterator[_Line]:

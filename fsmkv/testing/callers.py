@@ -28,7 +28,7 @@ from fsmkv.runtime.service import Phase
 from fsmkv.testing import invariants
 from fsmkv.testing.breach import BreachError, require
 from fsmkv.testing.coverage import Coverage
-from fsmkv.testing.scheduler import LONGEST_JOB_LAG_SECONDS
+from fsmkv.testing.seeded import LONGEST_JOB_LAG_SECONDS
 from fsmkv.testing.simulation import SimulatedEngine, SimulatedEvent, Simulation
 
 LEASE = 2.0
@@ -65,7 +65,7 @@ class Cluster:
 
     def __init__(self, simulation: Simulation, transport: str, max_links: int) -> None:
         self.simulation = simulation
-        self.scheduler = simulation._scheduler
+        self.world = simulation._world
         self._outcomes: Counter[str] = Counter()  # by role and status
         self.callers: list[Caller] = []
         self._max_links = max_links
@@ -85,7 +85,7 @@ class Cluster:
             self.callers[self.callers.index(caller)] = successor
 
     def coverage(self) -> Coverage:
-        return Coverage(1, self._outcomes, self.scheduler.history.rows())
+        return Coverage(1, self._outcomes, self.world.history.rows())
 
     def recover(self) -> None:
         """With no more faults, all that is open ends, nothing stays held, and new transfers succeed."""
@@ -98,7 +98,7 @@ class Cluster:
             if not caller.takes_work:
                 self.restart(caller)
         if self._has_lost_a_host:
-            self.scheduler.run(SILENCE + LEASE)
+            self.world.run(SILENCE + LEASE)
         let_memories_lapse(self.simulation, [caller.engine for caller in self.callers])
         for caller in self.callers:
             require_nothing_held(caller.engine)
@@ -115,13 +115,13 @@ class Cluster:
         return [(caller, call) for caller in self.callers for call in caller.open.values()]
 
     def _let_operations_end(self) -> None:
-        give_up_at = self.scheduler.now + 2 * LONGEST_TIMEOUT
-        while self.scheduler.now < give_up_at and any(call.due < math.inf for _, call in self._open_calls()):
-            self.scheduler.run(LEASE / 4)
+        give_up_at = self.world.now + 2 * LONGEST_TIMEOUT
+        while self.world.now < give_up_at and any(call.due < math.inf for _, call in self._open_calls()):
+            self.world.run(LEASE / 4)
         for caller, call in self._open_calls():
             if call.due == math.inf:
                 caller.cancel(call)
-        self.scheduler.run(2 * _GRACE_SECONDS)
+        self.world.run(2 * _GRACE_SECONDS)
         if stuck := [f"{call.operation!r} in {call.operation.state}" for _, call in self._open_calls()]:
             raise BreachError(f"these never ended: {', '.join(stuck)}")
 

@@ -10,7 +10,7 @@ import time
 import traceback
 
 from fsmkv.testing.coverage import Coverage, rows_never_reached
-from fsmkv.testing.workloads import run_seed
+from fsmkv.testing.runs import run_seed
 
 SEEDS_A_CORE = 32  # queued at a time
 REPORTS = 20

@@ -14,9 +14,9 @@ from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.daemon import simulate_daemon
 from fsmkv.testing.properties import MACHINES, run_machine
 from fsmkv.testing.races import run_races
+from fsmkv.testing.runs import run_drills, run_seed
 from fsmkv.testing.search import search
 from fsmkv.testing.signals import run_signals
-from fsmkv.testing.workloads import run_drills, run_seed
 from fsmkv.transports import AUTO, Transport
 
 SEEDS = 50

@@ -29,7 +29,7 @@ from fsmkv.testing.callers import (
     Cluster,
 )
 from fsmkv.testing.coverage import Coverage
-from fsmkv.testing.scheduler import USUAL_SECONDS, Faults
+from fsmkv.testing.seeded import USUAL_SECONDS, Faults
 from fsmkv.testing.simulation import Simulation
 
 ranks = st.sampled_from(ADDRESSES)

@@ -23,7 +23,7 @@ from fsmkv.runtime.engine import Engine, Secret
 from fsmkv.runtime.operation import Operation
 from fsmkv.runtime.service import Answer, Fence, Phase, Service
 from fsmkv.testing.breach import BreachError, MisuseError
-from fsmkv.testing.scheduler import CRASHED, USUAL_SECONDS, Faults, Options, Scheduler, SeededProcess
+from fsmkv.testing.seeded import CRASHED, USUAL_SECONDS, Faults, Options, SeededProcess, SeededWorld
 from fsmkv.testing.watch import why_open
 from fsmkv.transports.memory import Memory, Order, lay_out
 
@@ -97,25 +97,25 @@ class Simulation:
 
     def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
         self.seed = whole("seed", seed, 0, _LAST_SEED)
-        self._scheduler = Scheduler(self.seed)
+        self._world = SeededWorld(self.seed)
         self._processes: list[SeededProcess] = []
         self.faults = Faults() if faults is None else faults
 
     @property
     def now(self) -> float:
         """Virtual seconds since the start. No engine's own clock agrees with it."""
-        return self._scheduler.now
+        return self._world.now
 
     @property
     def faults(self) -> Faults:
         """The random faults, which may be set at any time."""
-        return self._scheduler.faults
+        return self._world.faults
 
     @faults.setter
     def faults(self, faults: Faults) -> None:
         if not isinstance(faults, Faults):
             raise Error(f"faults must be a Faults, not {type(faults).__name__}")
-        self._scheduler.set_faults(faults)
+        self._world.set_faults(faults)
 
     def engine(
         self,
@@ -141,8 +141,8 @@ class Simulation:
 
     def run(self, seconds: float) -> None:
         """Let virtual time pass."""
-        self._scheduler.run(arguments.seconds("seconds", seconds))
-        _require_no_misuse(self._scheduler)
+        self._world.run(arguments.seconds("seconds", seconds))
+        _require_no_misuse(self._world)
 
     def crash(self, engine: SimulatedEngine) -> None:
         """Kill the engine's process. Its peers see their connections close."""
@@ -206,14 +206,14 @@ class Simulation:
         """
         for process in self._processes:
             process.watch.look()
-        _require_no_misuse(self._scheduler)
+        _require_no_misuse(self._world)
         if settled:
             self._require_settled()
-        self._scheduler.history.check()
+        self._world.history.check()
 
     def write_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
         """One file for each engine that has run, for `fsmkv replay`."""
-        return self._scheduler.history.write_traces(Path(folder))
+        return self._world.history.write_traces(Path(folder))
 
     def __enter__(self) -> Self:
         return self
@@ -264,9 +264,9 @@ class Simulation:
         return next(address for port in ports if (address := addresses.join(host, port)) not in taken)
 
     def _start(self, options: Options) -> SimulatedEngine:
-        if options.address in self._scheduler.listeners:
+        if options.address in self._world.listeners:
             raise Error(f"another engine already listens on {options.address}")
-        self._processes.append(SeededProcess(self._scheduler, f"engine-{len(self._processes)}", options))
+        self._processes.append(SeededProcess(self._world, f"engine-{len(self._processes)}", options))
         return SimulatedEngine(self._processes[-1])
 
     def _process_of(self, engine: Any) -> SeededProcess:
@@ -344,7 +344,7 @@ class _SimulatedService(Service):
 
     def time_to_wait(self, timeout: float | None, is_over: Callable[[], object]) -> float:
         self._block(timeout, is_over)
-        _require_no_misuse(self._process.scheduler)
+        _require_no_misuse(self._process.world)
         return 0
 
     def close(self, timeout: float | None) -> None:
@@ -360,20 +360,20 @@ class _SimulatedService(Service):
             self.phase = Phase.HALTED
 
     def _block(self, timeout: float | None, until: Callable[[], object]) -> None:
-        scheduler = self._process.scheduler
+        world = self._process.world
         if timeout == 0:
-            scheduler.run(USUAL_SECONDS)  # so that a loop that only polls still gets somewhere
+            world.run(USUAL_SECONDS)  # so that a loop that only polls still gets somewhere
             return
         limit = _LONGEST_WAIT_SECONDS if timeout is None or timeout >= limits.MAX_SECONDS else timeout
-        if not scheduler.run(limit, lambda: until() or not self._process.is_alive) and limit != timeout:
+        if not world.run(limit, lambda: until() or not self._process.is_alive) and limit != timeout:
             raise Error(f"this wait has no timeout, and has lasted {limit:.0f} simulated seconds")
 
 
-def _require_no_misuse(scheduler: Scheduler) -> None:
+def _require_no_misuse(world: SeededWorld) -> None:
     """It is raised only on the way back to the caller, so that the simulation stays whole."""
     __tracebackhide__ = True
-    if scheduler.misuses:
-        raise MisuseError(f"{scheduler.misuses[0]} The seed was {scheduler.seed}.")
+    if world.misuses:
+        raise MisuseError(f"{world.misuses[0]} The seed was {world.seed}.")
 
 
 def _transport_names(option: object) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ pending: a dial, a message in flight, the board's news, a job, a timer or an out
 that turn those into events, but takes none itself. A subclass of `Process` chooses which comes next, and how
 a job's bytes move:
 
-- in `scheduler`, a seed chooses, and the bytes are real;
+- in `seeded`, a seed chooses, and the bytes are real;
 - in `races`, a script chooses, and there are no bytes;
 - `search` tries every choice, with two named tokens;
 - the fuzzer, in the repository's tests, chooses from its input, and has the C extension move the bytes.

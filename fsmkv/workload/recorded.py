@@ -14,7 +14,7 @@ import attrs
 
 from fsmkv import trace
 from fsmkv.entities.outcome import Status
-from fsmkv.trace.wording import attempts
+from fsmkv.trace.requests import attempts
 from fsmkv.workload.formats import Note
 from fsmkv.workload.requests import HASH_TOKENS, Request, WorkloadError
 

@@ -161,7 +161,7 @@ def test_an_unlink_or_a_close_ends_the_pull(simulation, ending):
 def test_link_dials_again_when_a_link_is_lost_in_its_greeting(simulation):
     pair = Pair(simulation)
     linking = pair.decode.link(pair.prefill.address)
-    simulation._scheduler.run(1, until=lambda: pair.decode._process.ends)
+    simulation._world.run(1, until=lambda: pair.decode._process.ends)
     simulation.cut(pair.decode)
     succeed(linking)
 

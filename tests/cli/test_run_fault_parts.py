@@ -1,6 +1,7 @@
 """The parts of a run with faults: its schedule, its agent and its checks."""
 
 import itertools
+import os
 import select
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from fsmkv.cli.run.faults import (
     MemoryBudget,
     Pause,
     SoakChecker,
+    _usage_of,
     rounds,
 )
 from fsmkv.cli.run.messages import CutLink, CutManner, Received, Sent
@@ -101,6 +103,15 @@ def test_every_cut_that_a_rank_can_choose_breaks_its_link(make_engine, transport
             assert pull.wait(30).status == "PEER_LOST"
             wait_until(lambda: set(_sockets().values()) <= unlinked)
         peer.communicate("\n")
+
+
+def test_workers_that_start_late_are_no_leak(make_engine):
+    engine = make_engine()
+    cache = engine.allocate(LAYOUT, 2)
+    threads, before = len(os.listdir("/proc/self/task")), _usage_of(os.getpid())
+    assert engine.copy("key", cache, [0], cache, [1]).wait().ok
+    assert len(os.listdir("/proc/self/task")) > threads
+    assert _usage_of(os.getpid()).threads <= before.threads
 
 
 def test_memory_may_grow_only_by_the_failures_that_are_remembered_at_once():

@@ -36,7 +36,7 @@ def servers(draw):
 
 def effects_of(simulation, kind):
     """With the address of the engine that caused each."""
-    for header, entries in simulation._scheduler.history.traces:
+    for header, entries in simulation._world.history.traces:
         yield from ((header.address, e) for entry in entries for e in entry.effects if type(e) is kind)
 
 
@@ -70,7 +70,7 @@ def declare_in_steps(simulation, sources, offers, chance):
 def test_every_byte_arrives_once_and_every_source_is_released(sides, tokens, seed):
     first, start, end, last = tokens
     with Simulation(seed, Faults(delay=0.2, slow_copy=0.2, longest_delay=0.002)) as simulation:
-        chance = simulation._scheduler.random
+        chance = simulation._world.random
         transport = chance.choice(["shm", "tcp"])
         is_pushed, is_layered = chance.random() < 0.4, chance.random() < 0.5
 

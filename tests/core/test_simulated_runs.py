@@ -19,7 +19,7 @@ from fsmkv.testing import BreachError, Simulation
 from fsmkv.testing.coverage import Coverage, rows_never_reached
 from fsmkv.testing.properties import MACHINES, Calls, run_machine
 from fsmkv.testing.races import run_races
-from fsmkv.testing.workloads import EngineWorkload, run_drills, run_seed
+from fsmkv.testing.runs import EngineWorkload, run_drills, run_seed
 from fsmkv.trace.reader import find_traces
 from fsmkv.trace.rerun import Rerun
 
@@ -55,7 +55,7 @@ def test_the_promises_hold_in_any_order_of_calls(machine):
 
 def test_a_seed_gives_the_same_run_in_any_process(tmp_path):
     program = (
-        "import sys; from fsmkv.testing.workloads import Simulation, EngineWorkload\n"
+        "import sys; from fsmkv.testing.runs import Simulation, EngineWorkload\n"
         "simulation = Simulation(int(sys.argv[1])); EngineWorkload(simulation).run()\n"
         "simulation.write_traces(sys.argv[2])"
     )

@@ -5,7 +5,7 @@ import pytest
 
 from fsmkv.testing.campaign import simulate
 from fsmkv.testing.coverage import Coverage
-from fsmkv.testing.workloads import run_seed
+from fsmkv.testing.runs import run_seed
 
 
 @pytest.mark.slow

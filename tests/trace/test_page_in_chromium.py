@@ -14,7 +14,7 @@ from fsmkv.cli.main import app
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.machines import TABLES
 from fsmkv.testing import Simulation
-from fsmkv.testing.workloads import EngineWorkload
+from fsmkv.testing.runs import EngineWorkload
 from fsmkv.trace import Replay, replay
 from fsmkv.trace.export import PageExport
 from fsmkv.trace.rerun import Divergence, Process

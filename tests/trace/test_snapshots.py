@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from fsmkv.handlers.dispatch import step
-from fsmkv.testing.workloads import run_seed
+from fsmkv.testing.runs import run_seed
 from fsmkv.trace import kinds
 from fsmkv.trace.format import encode, with_aux_placeholders
 

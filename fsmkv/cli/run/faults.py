@@ -60,6 +60,7 @@ from fsmkv.runtime import addresses
 from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.format import closed
 from fsmkv.trace.record import MAX_TRACE_BYTES, MIN_TRACE_BYTES, older_files
+from fsmkv.transports.copy_engine import MAX_WORKER_THREADS
 from fsmkv.workload.requests import Request
 
 WARM_UP_SHARE = 0.05
@@ -347,15 +348,27 @@ class _Auditor:
 
 
 def _usage_of(pid: int) -> Usage:
-    """By the kernel's account, and not the process's own."""
+    """By the kernel's account, and not the process's own.
+
+    An engine starts its few workers only when it needs them, so they do not count. Those for sockets have a
+    descriptor each.
+    """
     folder = Path(f"/proc/{pid}")
     status = dict(re.findall(r"(\w+):\s+(\d+)", (folder / "status").read_text()))
+    threads = Counter(_thread_names(folder))
+    copying, streaming = (min(threads[name], MAX_WORKER_THREADS) for name in ("fsmkv-copy", "fsmkv-socket"))
     return Usage(
         memory_bytes=(int(status["RssAnon"]) + int(status["VmSwap"])) << 10,
-        descriptors=len(os.listdir(folder / "fd")),
-        threads=int(status["Threads"]),
+        descriptors=len(os.listdir(folder / "fd")) - streaming,
+        threads=threads.total() - copying - streaming,
         segments=len(re.findall(rb"(?m)^\S+ ...s .* /(?:dev/|memfd:|SYSV)", (folder / "maps").read_bytes())),
     )
+
+
+def _thread_names(process: Path) -> Iterator[str]:
+    for thread in (process / "task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            yield (thread / "comm").read_text().strip()
 
 
 def _counts(usage: Usage) -> tuple[int, int, int]:

@@ -11,8 +11,8 @@ from fsmkv.errors import Error
 from fsmkv.layout.numbers import block_ids
 from fsmkv.runtime.engine import Engine
 from fsmkv.testing.breach import MisuseError
-from fsmkv.testing.scheduler import USUAL_SECONDS
 from fsmkv.testing.schedulers.adapter import Adapter, Ending, Model, Request
+from fsmkv.testing.seeded import USUAL_SECONDS
 from fsmkv.testing.simulation import SimulatedEngine, Simulation
 from fsmkv.workload import requests as workload
 from fsmkv.workload.contents import Prompt
@@ -220,7 +220,7 @@ class Router:
 
     def _require_no_needless_failure(self) -> None:
         """A queue may outlast a timeout, which then explains all that became of its key."""
-        outcomes = self.simulation._scheduler.history.outcomes()
+        outcomes = self.simulation._world.history.outcomes()
         excused = {it.key for it in outcomes if it.status is Status.TIMEOUT and self._has_lingered}
         for it in outcomes:
             if it.status not in _BY_CHOICE and it.key not in excused:
@@ -272,7 +272,7 @@ class Router:
     def _complain(self, misuse: str) -> NoReturn:
         """It is also kept, in case the scheduler swallows exceptions."""
         __tracebackhide__ = True
-        self.simulation._scheduler.misuses.append(misuse)
+        self.simulation._world.misuses.append(misuse)
         raise MisuseError(f"{misuse} The seed was {self.simulation.seed}.")
 
 

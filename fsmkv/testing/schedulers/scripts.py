@@ -8,8 +8,8 @@ from typing import Any, get_args
 import attrs
 from hypothesis import strategies as st
 
-from fsmkv.testing.scheduler import Faults
 from fsmkv.testing.schedulers.router import LASTING, Fault, Role, Router
+from fsmkv.testing.seeded import Faults
 from fsmkv.workload.requests import Request
 
 MOST_ACTIONS = 10

@@ -82,7 +82,7 @@ class Faults:
     longest_pause: float = attrs.field(default=60.0, validator=_within(0, 1e6))
 
 
-class Scheduler:
+class SeededWorld:
     """What the processes of one simulation share: virtual time, the seed's draws, and their addresses."""
 
     def __init__(self, seed: int) -> None:
@@ -166,29 +166,27 @@ class SeededProcess(Process):
 
     completions: Completions
 
-    def __init__(self, scheduler: Scheduler, incarnation: str, options: Options) -> None:
+    def __init__(self, world: SeededWorld, incarnation: str, options: Options) -> None:
         super().__init__(incarnation, options.address, options.settings)
-        self.scheduler = scheduler
+        self.world = world
         self.options = options
         self.fault: str | None = None  # that ended it
         self.postponed: list[Action] = []
         self.on_end: dict[int, Action] = {}  # by operation, called at each sign that it may have ended
-        self.watch = Watch(self.address, self.memories, scheduler.misuses.append)
+        self.watch = Watch(self.address, self.memories, world.misuses.append)
         self.movers: dict[int, _Mover] = {}  # by job
         self.copies_to_fail = self.pieces_to_corrupt = 0
         self._state = _RunState.RUNNING
-        self._clock_rate = 1 + scheduler.random.uniform(-_WORST_CLOCK_DRIFT, _WORST_CLOCK_DRIFT)
-        self._clock_origin = scheduler.random.uniform(0, 1e4)
+        self._clock_rate = 1 + world.random.uniform(-_WORST_CLOCK_DRIFT, _WORST_CLOCK_DRIFT)
+        self._clock_origin = world.random.uniform(0, 1e4)
         self._stopped_at = self._paused_until = self._time_paused = 0.0
         self._stall: list[Action] | None = None  # what waits for its Python, while that is stalled
         self._stalled_until = 0.0
         self._news_times: list[float] = []
         self._timers_set = 0
         self._backoffs: dict[End, float] = {}  # of the ends that a partition holds up
-        self._record = scheduler.history.add(
-            incarnation, self.address, options.settings, self.clock, scheduler.now
-        )
-        scheduler.listeners[self.address] = self
+        self._record = world.history.add(incarnation, self.address, options.settings, self.clock, world.now)
+        world.listeners[self.address] = self
 
     @property
     def is_running(self) -> bool:
@@ -208,16 +206,16 @@ class SeededProcess(Process):
 
     @property
     def clock(self) -> float:
-        return self._clock_origin + self._clock_rate * self.scheduler.now
+        return self._clock_origin + self._clock_rate * self.world.now
 
     @property
     def uptime(self) -> float:
         """For how long it has been able to work, by its own clock."""
-        until = self.scheduler.now if self.runs_python else self._stopped_at
+        until = self.world.now if self.runs_python else self._stopped_at
         return self._clock_rate * (until - self._time_paused)
 
     def after(self, seconds: float, action: Action) -> None:
-        self.scheduler.after(seconds, action, self)
+        self.world.after(seconds, action, self)
 
     def in_python(self, seconds: float, action: Action) -> None:
         """As `after`, for what the board's thread cannot do."""
@@ -231,7 +229,7 @@ class SeededProcess(Process):
         self.now = self.clock
         ctx = super().step(event)
         self._record(event, ctx)
-        if not (is_tick(event) or is_beat(event)) and (fault := self.scheduler.draw_fault()):
+        if not (is_tick(event) or is_beat(event)) and (fault := self.world.draw_fault()):
             self.after(0, partial(self._inject, fault))
         return ctx
 
@@ -248,7 +246,7 @@ class SeededProcess(Process):
 
     def on_news(self) -> None:
         self._news_times += [self.clock] * (len(self.board.inbox) - len(self._news_times))
-        self.in_python(self.scheduler.draw_job_lag(), self.hear_news)
+        self.in_python(self.world.draw_job_lag(), self.hear_news)
 
     def take_news(self) -> list[Event]:
         news, times, self._news_times = super().take_news(), self._news_times, []
@@ -284,11 +282,11 @@ class SeededProcess(Process):
     def _reach(self, dial: Dial) -> None:
         if self.dials.get(dial.link) is not dial:
             return
-        server = self.scheduler.listeners.get(dial.address)
+        server = self.world.listeners.get(dial.address)
         if self.is_cut_off_from(server) if server else self.partitions:
             self.after(HEAD_START_SECONDS, partial(self._reach, dial))
         elif server:
-            server.in_python(self.scheduler.draw_latency(), partial(self._shake_hands, dial, server))
+            server.in_python(self.world.draw_latency(), partial(self._shake_hands, dial, server))
         else:
             self._refuse(dial, Status.PEER_LOST, "connection refused")
 
@@ -302,10 +300,10 @@ class SeededProcess(Process):
         elif not common:
             self._refuse(dial, Status.INCOMPATIBLE, "the two engines have no transport in common")
         else:
-            self.connect(dial, server, common[0], boards_send=self.scheduler.random.random() < 0.75)
+            self.connect(dial, server, common[0], boards_send=self.world.random.random() < 0.75)
 
     def _refuse(self, dial: Dial, status: Status, cause: str) -> None:
-        self.in_python(self.scheduler.draw_latency(), partial(self._fail, dial, status, cause))
+        self.in_python(self.world.draw_latency(), partial(self._fail, dial, status, cause))
 
     def _fail(self, dial: Dial, status: Status, cause: str, *, is_silent: bool = False) -> None:
         if self.dials.get(dial.link) is dial:
@@ -314,7 +312,7 @@ class SeededProcess(Process):
     # Messages.
 
     def on_arrival(self, end: End) -> None:
-        self.after(self.scheduler.draw_latency(), partial(self._deliver, end))
+        self.after(self.world.draw_latency(), partial(self._deliver, end))
 
     def on_hang_up(self, end: End) -> None:
         end.is_broken = True
@@ -366,30 +364,30 @@ class SeededProcess(Process):
     def pause(self, seconds: float = math.inf) -> None:
         if self.is_running:
             self._end_stall()
-            self._state, self._stopped_at = _RunState.PAUSED, self.scheduler.now
-        self._paused_until = max(self._paused_until, self.scheduler.now + seconds)
+            self._state, self._stopped_at = _RunState.PAUSED, self.world.now
+        self._paused_until = max(self._paused_until, self.world.now + seconds)
         if seconds != math.inf:
-            self.scheduler.after(seconds, self._resume_if_due)
+            self.world.after(seconds, self._resume_if_due)
 
     def _resume_if_due(self) -> None:
-        if self.scheduler.now >= self._paused_until:
+        if self.world.now >= self._paused_until:
             self.resume()
 
     def stall(self, seconds: float = math.inf) -> None:
         if self.is_running and self._stall is None:
-            self._stall, self._stopped_at = [], self.scheduler.now
-        self._stalled_until = max(self._stalled_until, self.scheduler.now + seconds)
+            self._stall, self._stopped_at = [], self.world.now
+        self._stalled_until = max(self._stalled_until, self.world.now + seconds)
         if seconds != math.inf:
-            self.scheduler.after(seconds, self._end_stall_if_due)
+            self.world.after(seconds, self._end_stall_if_due)
 
     def _end_stall_if_due(self) -> None:
-        if self.scheduler.now >= self._stalled_until:
+        if self.world.now >= self._stalled_until:
             self._end_stall()
 
     def _end_stall(self) -> None:
         waiting, self._stall, self._stalled_until = self._stall, None, 0.0
         if waiting is not None:
-            self._time_paused += self.scheduler.now - self._stopped_at
+            self._time_paused += self.world.now - self._stopped_at
             for action in waiting:
                 self.in_python(0, action)
 
@@ -397,14 +395,14 @@ class SeededProcess(Process):
         self._end_stall()
         if self._state is _RunState.PAUSED:
             self._state, self._paused_until = _RunState.RUNNING, 0.0
-            self._time_paused += self.scheduler.now - self._stopped_at
+            self._time_paused += self.world.now - self._stopped_at
             for action in self.postponed:
                 self.after(0, action)
             self.postponed.clear()
 
     def partition(self, seconds: float) -> None:
         self.partitions += 1
-        self.scheduler.after(seconds, self._end_a_partition)
+        self.world.after(seconds, self._end_a_partition)
 
     def _end_a_partition(self) -> None:
         if self.is_alive:  # a host that has vanished stays so
@@ -421,7 +419,7 @@ class SeededProcess(Process):
             self.pause()
             self._state, self.fault = _RunState.DEAD, fault
             self.postponed.clear()
-            del self.scheduler.listeners[self.address]
+            del self.world.listeners[self.address]
             super().exit()
             self.completions.close(fault)
             self.watch.look()
@@ -429,28 +427,28 @@ class SeededProcess(Process):
                 action()
 
     def _inject(self, fault: Fault) -> None:
-        if not getattr(self.scheduler.faults, fault):
+        if not getattr(self.world.faults, fault):
             return  # it waited out a pause, during which the faults were stopped
-        choose = self.scheduler.random.choice
+        choose = self.world.random.choice
         match fault:
             case "cut" if self.ends:
                 choose(list(self.ends.values())).cut()
             case "pause":
-                self.pause(self.scheduler.draw_pause())
+                self.pause(self.world.draw_pause())
             case "stall":
-                self.stall(self.scheduler.draw_pause())
+                self.stall(self.world.draw_pause())
             case "crash":
                 self.exit(CRASHED)
             case "failed_copy" if self.jobs:
                 self.copies_to_fail = 1
             case "corrupt" if self.ends:
                 end = choose(list(self.ends.values()))
-                if end.streams and self.scheduler.random.random() < 0.75:
+                if end.streams and self.world.random.random() < 0.75:
                     self.pieces_to_corrupt = 1
                 elif not end.is_broken:
                     end.arrive(end.corrupted())
             case "partition":
-                self.partition(self.scheduler.draw_pause())
+                self.partition(self.world.draw_pause())
             case "cancel" if self.core.operations:
                 self.submit(CancelCalled(choose(list(self.core.operations))))
 
@@ -481,14 +479,14 @@ class _Mover:
             self._go_on()
 
     def _go_on(self) -> None:
-        self._process.after(self._process.scheduler.draw_job_lag(), self._work)
+        self._process.after(self._process.world.draw_job_lag(), self._work)
 
     def _work(self) -> None:
         if self._has_ended:
             return
         self._note_reading()
         most = 2 * len(self._targets or self._sources)
-        count = min(len(self._sources), int(self._process.scheduler.random.random() * most) + 1)
+        count = min(len(self._sources), int(self._process.world.random.random() * most) + 1)
         if self._job.end and self._job.tag is not None:
             self._send(count, self._job.end, self._job.tag)
         else:
@@ -552,14 +550,14 @@ class _Mover:
         frame = piece.copy()
         if self._process.pieces_to_corrupt:
             self._process.pieces_to_corrupt -= 1
-            bit = self._process.scheduler.random.randrange(8 * frame.nbytes)
+            bit = self._process.world.random.randrange(8 * frame.nbytes)
             frame.reshape(-1).view(np.uint8)[bit // 8] ^= 1 << bit % 8
         return frame
 
     def _end(self, *, is_complete: bool) -> None:
         self._has_ended = True
         report = partial(self._process.end_job, self._job, None if is_complete else self._failure)
-        self._process.in_python(self._process.scheduler.draw_job_lag(), report)
+        self._process.in_python(self._process.world.draw_job_lag(), report)
 
 
 def _peer_at(end: End) -> SeededProcess:

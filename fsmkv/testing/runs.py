@@ -38,7 +38,7 @@ from fsmkv.testing.callers import (
 )
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.invariants import ILLEGAL_MESSAGES
-from fsmkv.testing.scheduler import Faults
+from fsmkv.testing.seeded import Faults
 from fsmkv.testing.simulation import SimulatedEngine, Simulation
 
 Option = TypeVar("Option")
@@ -89,7 +89,7 @@ class EngineWorkload:
     def run(self) -> None:
         self._act()
         while self._acts_left:
-            self.cluster.scheduler.run(LEASE, until=lambda: not self._acts_left)
+            self.cluster.world.run(LEASE, until=lambda: not self._acts_left)
         self.cluster.recover()
 
     def _choose(self, options: Sequence[Option]) -> Option:
@@ -127,7 +127,7 @@ class EngineWorkload:
         if self._acts_left:
             gap = self._pace * self._random.expovariate(1)
             is_stalled = not all(other.takes_work for other in callers) and self._random.random() < 0.1
-            self.cluster.scheduler.after(gap + (self._lull or is_stalled * LEASE), self._act)
+            self.cluster.world.after(gap + (self._lull or is_stalled * LEASE), self._act)
             self._lull = 0.0
         if caller.takes_work:
             caller.gpu_lag = self._gpu_lag
@@ -276,7 +276,7 @@ class GroupWorkload:
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
-        self._scheduler = simulation._scheduler
+        self._world = simulation._world
         self._random = random.Random(f"servers {simulation.seed}")
         self._outcomes: Counter[str] = Counter()
         choose = self._random.choice
@@ -303,12 +303,12 @@ class GroupWorkload:
         for number in range(_REQUESTS):
             # A key sometimes comes again, as a retry does.
             self._request(f"request {number - (self._random.random() < self._carelessness)}")
-            self._scheduler.run(3 * self._pace * self._random.expovariate(1))
+            self._world.run(3 * self._pace * self._random.expovariate(1))
             for rank in self._ranks():
                 if self._random.random() < 0.3:
                     rank.poll()
         self._recover()
-        return Coverage(1, self._outcomes, self._simulation._scheduler.history.rows())
+        return Coverage(1, self._outcomes, self._simulation._world.history.rows())
 
     def _ranks(self) -> list[Rank]:
         return [rank for server in self._servers for rank in server]
@@ -383,9 +383,9 @@ class GroupWorkload:
 
     def _recover(self) -> None:
         self._simulation.heal()
-        self._scheduler.run(60 * self._pace)
-        self._scheduler.run(2 * LONGEST_TIMEOUT, until=lambda: not any(rank.open for rank in self._ranks()))
-        self._scheduler.run(SILENCE + LEASE)
+        self._world.run(60 * self._pace)
+        self._world.run(2 * LONGEST_TIMEOUT, until=lambda: not any(rank.open for rank in self._ranks()))
+        self._world.run(SILENCE + LEASE)
         if stuck := [f"{op!r} in {op.state}" for rank in self._ranks() for _, op in rank.open.values()]:
             raise BreachError(f"these never ended: {', '.join(stuck)}")
         for server in self._servers:
@@ -415,7 +415,7 @@ class GroupWorkload:
     def _require_success(self) -> None:
         for rank in self._ranks():
             self._call(rank, "the last", is_pushed=False)
-        self._scheduler.run(TIMEOUT, until=lambda: not any(rank.open for rank in self._ranks()))
+        self._world.run(TIMEOUT, until=lambda: not any(rank.open for rank in self._ranks()))
         for rank in self._ranks():
             rank.poll()
             if [(outcome.key, outcome.ok) for outcome in rank.heard[-1:]] != [("the last", True)]:
@@ -515,7 +515,7 @@ class LinkDrill:
         self.subject, self.peer = (client, server) if as_client else (server, client)
         server.send("x", keep=True)
         client.receive("x", server.engine.address, ready=False)
-        self.cluster.scheduler.run(_MOMENT, until=lambda: server.process.ends)
+        self.cluster.world.run(_MOMENT, until=lambda: server.process.ends)
 
     def greeting(self) -> None:
         self._pause_the_peer()
@@ -534,7 +534,7 @@ class LinkDrill:
         """So late that the peer is given up before the notice is."""
         self.linked()
         core, late = self.subject.process.core, SILENCE - LEASE / 4
-        self.cluster.scheduler.run(2 * SILENCE, until=lambda: invariants.longest_silence(core) >= late)
+        self.cluster.world.run(2 * SILENCE, until=lambda: invariants.longest_silence(core) >= late)
         self.unlink()
 
     def draining(self) -> None:
@@ -614,7 +614,7 @@ class TransferDrill:
     def confirming(self) -> None:
         self.written()
         (pull,) = self.reader.recent()
-        self.cluster.scheduler.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
+        self.cluster.world.run(LONGEST_TIMEOUT, until=lambda: pull.operation.state == "CONFIRMING")
 
     def short_of_room(self) -> None:
         """All is written, but the reader has room for only one layer."""
