@@ -42,7 +42,7 @@ def answering(words):
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-@pytest.mark.parametrize(("transport", "secret"), [("shm", None), ("tcp", "a-shared-one")])
+@pytest.mark.parametrize(("transport", "secret"), [("shm", None), ("tcp", "a-long-and-shared-one")])
 def test_a_healthy_engine_is_linked_to_and_left_as_it_was(make_engine, caplog, transport, secret):
     engine = make_engine(transport=transport, secret=secret)
     offer = engine.offer("key", engine.allocate(fsmkv.Layout(1, 1, 8, "int8", 4), 1), [0], keep=True)
