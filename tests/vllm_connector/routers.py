@@ -2,12 +2,12 @@
 
 import uuid
 
-from shells import run
+from shells import DECODED, run
 
 FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None, "remote_port": None}
 
 
-def post(ranks, prompts, params, n=1, http_id=None, max_tokens=3):
+def post(ranks, prompts, params, n=1, http_id=None, max_tokens=3, **options):
     """One request to `/v1/completions`, whose samples are dealt among the data-parallel `ranks`."""
     http_id, requests = http_id or uuid.uuid4().hex, []
     for number, prompt in enumerate(prompts):
@@ -16,7 +16,8 @@ def post(ranks, prompts, params, n=1, http_id=None, max_tokens=3):
             own["transfer_id"] += f"-{number}"
         for sample in range(n):
             shell = ranks[len(requests) % len(ranks)]
-            requests.append(shell.submit(prompt, own, max_tokens, f"{sample}_{name}" if n > 1 else name))
+            own_name = f"{sample}_{name}" if n > 1 else name
+            requests.append(shell.submit(prompt, own, max_tokens, own_name, **options))
     return requests
 
 
@@ -36,6 +37,16 @@ def kept_by_the_router(params, http_id):
     assert params["transfer_mode"] == "push"
     kept = {name: params[name] for name in ("remote_engine_id", "remote_host", "remote_port", "tp_size")}
     return kept | {"do_remote_prefill": True, "do_remote_decode": False, "remote_request_id": http_id}
+
+
+def introduce(prefill, decode):
+    """The router's first request goes to one server after the other, and teaches it where P is."""
+    params = in_turn(prefill, [[1, 2, 3]], http_id="first")
+    (request,) = post([decode], [[1, 2, 3]], kept_by_the_router(params, "first"), http_id="first")
+    run(prefill, decode)
+    assert decode.computed[request] == DECODED
+    prefill.reports.clear()
+    return params
 
 
 def computed(shells, requests):

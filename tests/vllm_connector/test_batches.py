@@ -2,7 +2,7 @@
 
 import pytest
 from kinds import BLOCK, full, gated_delta, sliding
-from routers import FOR_DECODE, answer, computed, in_turn, post
+from routers import FOR_DECODE, answer, computed, in_turn, introduce, kept_by_the_router, post
 from shells import DECODED, DONE, run
 
 from fsmkv.integrations.vllm import loads
@@ -101,3 +101,20 @@ def test_no_sample_has_a_ticket_once_the_one_that_computes_is_aborted(make_shell
     prefill.abort(leader)
     assert answer(prefill, [follower]) is None
     run(prefill)
+
+
+@MODELS
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_a_batch_that_scores_its_prompts_releases_p(make_shell, layers, mode):
+    """vLLM loads nothing for such a request. In push mode D may be done before P has heard of it."""
+    prefill, decode = make_shell(layers, transfer_mode=mode), make_shell(layers)
+    scoring = {"http_id": "scored", "sampling": {"prompt_logprobs": 1}}
+    if mode == "push":
+        known = kept_by_the_router(introduce(prefill, decode), "scored")
+        post([decode], PROMPTS[:2], known, **scoring)
+        run(decode)
+    on_p = post([prefill], PROMPTS[:2], FOR_DECODE, max_tokens=1, **scoring)
+    if mode == "pull":
+        post([decode], PROMPTS[:2], answer(prefill, on_p), **scoring)
+    run(prefill, decode)
+    assert "DECLINED" in prefill.statuses()

@@ -126,3 +126,33 @@ def test_d_holds_nothing_that_p_could_not_use(make_shell, on_d, n):
     post([decode], [FIRST], {"do_remote_prefill": True}, n)
     run(decode)
     assert [output.kv_transfer_params for output in decode.answers.values()] == [None] * n
+
+
+@MODELS
+@pytest.mark.parametrize("loss", ["given up", "D goes away"])
+def test_a_turn_that_goes_while_p_loads_it_is_computed_whatever_the_policy(make_shell, layers, loss):
+    prefill, decode = servers(make_shell, layers)
+    _, params = turn(prefill, decode, FIRST)
+    request, make_room = queue_behind_a_full_cache(prefill, params | FOR_DECODE, SECOND)
+    run(prefill, decode, until=lambda: prefill.scheduler.connector.get_num_new_matched_tokens(request, 0)[0])
+    if loss == "given up":
+        decode.ranks[0].connector._worker._sender.cancel_all()
+    else:
+        decode.close()
+    make_room()
+    prefill.step()
+    assert not prefill.computed[request], "it has begun to load"
+    decode = make_shell(layers)
+    second = decode.submit(SECOND, prefill.answer(request))
+    run(prefill, decode)
+    assert prefill.computed[request] >= len(SECOND) - 1
+    assert (second.status, decode.computed[second]) == (DONE, DECODED)
+
+
+def test_old_turns_make_way_for_a_prompt_that_d_computes_beyond_its_window(make_shell):
+    prefill, decode = servers(make_shell, [sliding, sliding, sliding, full])
+    for number in range(4):
+        turn(prefill, decode, range(1000 * number, 1000 * number + 140))
+    request = decode.submit(range(5000, 5250), None)
+    decode.answer(request)
+    assert "CANCELLED" in decode.statuses()

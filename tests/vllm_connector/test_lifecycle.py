@@ -256,6 +256,18 @@ def test_no_mixture_of_two_tickets_loads_the_wrong_prompt(make_shell):
     assert (request.status, decode.computed[request]) == (DONE, 102)
 
 
+@pytest.mark.parametrize("on_p", [{"tp": 2}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("kinds", [[full], [mamba2, full]], ids=["alike", "a kind for each stage"])
+def test_a_ticket_that_leaves_out_a_rank_loads_nothing(make_shell, on_p, kinds):
+    layers = [kinds[0]] * 2 + [kinds[-1]] * 2
+    prefill, decode = make_shell(layers, **on_p), make_shell(layers)
+    params = prefill.prefill(PROMPT)
+    del params["fsmkv"]["sources"][1]
+    request = decode.submit(PROMPT, params)
+    run(decode)
+    assert request.status == FAILED
+
+
 def test_p_is_preempted_during_its_last_step(make_shell):
     """With asynchronous scheduling, the next step is planned before this one's token comes."""
     prefill, decode = make_shell(), make_shell()

@@ -161,9 +161,7 @@ def test_sleep_needs_a_transport_on_which_no_peer_maps_the_cache(transport, can_
 
 
 def test_both_servers_load_again_after_a_sleep(make_shell):
-    prefill, decode = (
-        make_shell([mamba2, full], tp=tp, transport="tcp", policy="recompute") for tp in (2, 1)
-    )
+    prefill, decode = (make_shell([mamba2, full], tp=tp, transport="tcp") for tp in (2, 1))
     assert_loaded(prefill, decode, PROMPT)
     decode.scheduler.set_pause_state(PauseState.PAUSED_NEW)
     queued = decode.submit(range(500, 600), prefill.prefill(range(500, 600)))
@@ -183,3 +181,17 @@ def test_both_servers_load_again_after_a_sleep(make_shell):
     request = decode.submit(range(700, 800), prefill.prefill(range(700, 800)))
     run(prefill, decode)
     assert (decode.computed[queued], decode.computed[request]) == (102, 3)
+
+
+def test_a_request_that_reaches_a_sleeping_d_releases_p_and_is_computed(make_shell):
+    prefill, decode = make_shell(transport="tcp"), make_shell(tp=2, transport="tcp")
+    decode.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    for rank in decode.ranks:
+        rank.connector.unregister_kv_caches()
+    request = decode.submit(PROMPT, prefill.prefill(PROMPT))
+    run(prefill, decode, until=prefill.is_empty)
+    for rank in decode.ranks:
+        rank.connector.restore_kv_caches()
+    decode.scheduler.set_pause_state(PauseState.UNPAUSED)
+    run(decode)
+    assert (request.status, decode.computed[request]) == (RequestStatus.FINISHED_LENGTH_CAPPED, 102)

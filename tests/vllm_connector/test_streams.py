@@ -2,27 +2,22 @@
 
 import itertools
 import random
+import time
+from unittest import mock
 
 import pytest
 from kinds import PAGED, compressed, full, gated_delta, latent, sliding
-from routers import FOR_DECODE, computed, in_turn, kept_by_the_router, post
+from routers import FOR_DECODE, computed, in_turn, introduce, kept_by_the_router, post
 from shells import DECODED, DONE, FAILED, run
 from test_multi_connector import Store, child
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
+
+from fsmkv.integrations.vllm import transfers
 
 PROMPT, OTHER = range(200), range(1000, 1070)
 PUSH = {"transfer_mode": "push", "batch": 48}
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
-
-
-def introduce(prefill, decode):
-    """The router's first request goes to one server after the other, and teaches it where P is."""
-    params = in_turn(prefill, [[1, 2, 3]], http_id="first")
-    (request,) = post([decode], [[1, 2, 3]], kept_by_the_router(params, "first"), http_id="first")
-    run(prefill, decode)
-    assert decode.computed[request] == DECODED
-    prefill.reports.clear()
-    return params
 
 
 def at_once(prefill, decodes, known, prompts=(PROMPT,), n=1, http_id="next"):
@@ -30,8 +25,16 @@ def at_once(prefill, decodes, known, prompts=(PROMPT,), n=1, http_id="next"):
     return post([prefill], prompts, FOR_DECODE, n, http_id, max_tokens=1), on_d
 
 
+def pulls_of(decode):
+    return decode.ranks[0].connector._worker._receiver.operations
+
+
 def bytes_so_far(decode):
-    return sum(each.nbytes for each in decode.ranks[0].connector._worker._receiver.operations)
+    return sum(each.nbytes for each in pulls_of(decode))
+
+
+def an_hour_later():
+    return mock.patch.object(transfers, "time", mock.Mock(monotonic=lambda: time.monotonic() + 3600))
 
 
 CASES = {
@@ -231,3 +234,77 @@ def test_a_crowd_with_preemptions_and_aborts_on_both_sides(make_shell, layers):
     run(*shells)
     assert computed(decodes, kept).count(DECODED) > len(kept) / 2
     assert {request.status for request in kept} == {DONE}
+
+
+def fill(shell, blocks_left):
+    pool = shell.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks() - blocks_left)
+    return lambda: pool.free_blocks(taken)
+
+
+def step_both(prefill, decode, steps=10):
+    count = itertools.count()
+    run(prefill, decode, until=lambda: next(count) == steps)
+
+
+def test_requests_that_reach_two_full_servers_in_opposite_orders(make_shell):
+    """D must not keep its blocks for a prompt that P cannot begin until D has taken the other."""
+    prefill, decode = make_shell(tp=2, **PUSH), make_shell(tp=2)
+    known, prompts = introduce(prefill, decode), {"a": PROMPT, "b": range(1000, 1200)}
+    make_room = [fill(shell, blocks_left=20) for shell in (prefill, decode)]
+    for name in "ab":
+        post([prefill], [prompts[name]], FOR_DECODE, http_id=name, max_tokens=1)
+    requests = []
+    for name in "ba":
+        requests += post([decode], [prompts[name]], kept_by_the_router(known, name))
+        step_both(prefill, decode)
+    run(prefill, decode, until=lambda: all(request.is_finished() for request in requests))
+    assert computed([decode], requests) == [DECODED] * 2
+    for each in make_room:
+        each()
+    run(prefill, decode)
+    assert set(prefill.statuses() + decode.statuses()) == {"OK"}
+
+
+def test_d_waits_beyond_its_timeout_for_a_prompt_that_p_has_queued(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    known = introduce(prefill, decode)
+    prefill.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    _, (request,) = at_once(prefill, [decode], known)
+    run(prefill, decode, until=lambda: any(each.offered for each in pulls_of(decode)))
+    with an_hour_later():
+        step_both(prefill, decode)
+    assert decode.scheduler.get_kv_cache_usage() == 0
+    prefill.scheduler.set_pause_state(PauseState.UNPAUSED)
+    run(prefill, decode)
+    assert decode.computed[request] == DECODED
+
+
+def test_d_keeps_blocks_for_a_preempted_prompt_only_until_its_timeout(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell(policy="recompute")
+    (first,), (second,) = at_once(prefill, [decode], introduce(prefill, decode))
+    prefill.step()
+    run(decode, until=lambda: second.status == LOADING)
+    prefill.preempt(first)
+    make_room = fill(prefill, blocks_left=0)
+    run(
+        prefill, decode, until=lambda: any(pull.offered and not pull.offered.aux for pull in pulls_of(decode))
+    )
+    with an_hour_later():
+        run(decode)
+    assert decode.computed[second] == 199 + DECODED
+    run(prefill, until=prefill.statuses)
+    make_room()
+    run(prefill)
+    assert prefill.statuses() == ["CANCELLED"]
+
+
+def test_d_that_rejects_a_prompt_which_p_had_queued_releases_p(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    prefill.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    (request,) = post([prefill], [PROMPT], FOR_DECODE, max_tokens=1)
+    prefill.step()
+    prefill.scheduler.set_pause_state(PauseState.UNPAUSED)
+    decode.abort(decode.submit([0], prefill.answer(request), abort_immediately=True))
+    run(prefill, decode)
+    assert "DECLINED" in prefill.statuses()

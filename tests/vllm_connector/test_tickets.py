@@ -87,6 +87,7 @@ def test_d_ignores_a_ticket_with_any_part_altered(make_shell, dialled, warnings)
         {"signature": "00"},
     ):
         assert_ignored(decode, altered(params, **changes), dialled, warnings, "altered")
+    assert_ignored(decode, altered(params, sources=[first] * 1025), dialled, warnings, "length <= 1024")
     for signature in None, 7, "é", "\ud800", ["00"]:
         assert_ignored(decode, altered(params, signature=signature), dialled, warnings, "no ticket")
 
@@ -156,6 +157,7 @@ def test_d_ignores_forged_coordinates(make_shell, dialled, warnings):
         (bare, "not signed"),
         (bare | {"tp_size": 1024, "pp_size": 1024}, "more than"),
         (bare | {"remote_port": "none"}, "no ticket"),
+        (bare | {"remote_host": "h" * 254}, "length <= 253"),
     ):
         assert_ignored(decode, forged, dialled, warnings, cause)
     assert_ignored(make_shell(), bare | {"remote_host": "192.0.2.1"}, dialled, warnings, "not a loopback")

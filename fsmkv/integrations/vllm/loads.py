@@ -1,7 +1,8 @@
 """The scheduler's side of receiving: D loads prompts, and P loads the earlier turns of conversations.
 
 A ticket for this very prompt is taken at its word. Any other offer is looked up first, and if it is missing
-or holds something else, the server computes the prompt whatever its `kv_load_failure_policy`.
+or holds something else, the server computes the prompt whatever its `kv_load_failure_policy`. So does P if
+it fails to load a conversation, which D may give up at any moment.
 """
 
 import enum
@@ -48,6 +49,7 @@ class _Pull:
     starts: Sequence[int] = ()
     ranks_that_found: int = 0
     local_tokens: int = 0
+    is_lost: bool = False  # during its load
 
 
 class Loads:
@@ -67,9 +69,8 @@ class Loads:
             ticket = self._ticket_of(request, place)
             if not ticket:
                 return
-            if request.abort_immediately or not self._can_load(ticket):
-                key = tickets.sample_key(ticket.key, ticket.samples[0])
-                self._server.orders.append(Decline(ticket.sources, key))
+            if request.abort_immediately or request.skip_reading_external_kv or not self._can_load(ticket):
+                self._decline(ticket)
             else:
                 self._hold(request, place, ticket)
         except fsmkv.Error as problem:
@@ -78,7 +79,10 @@ class Loads:
     def hear(self, request: str, aux: bytes | None) -> None:
         """One rank's answer to a look-up. It may yet say that the offer has gone."""
         pull = self._pulls.get(request)
-        if not pull or pull.stage is _Stage.LOADING:
+        if not pull:
+            return
+        if pull.stage is _Stage.LOADING:
+            pull.is_lost |= not aux
             return
         if not aux or not (contents := Contents.decode(aux)):
             logger.info("Computing %r here, as its offer was not found", request)
@@ -112,14 +116,17 @@ class Loads:
         elif tokens:
             pull.stage = _Stage.LOADING
             spans = tables.to_load(request, blocks, pull.starts, pull.local_tokens + tokens)
-            self._server.orders.append(Load(request, spans, is_awaited=True))
+            is_optional = pull.ticket.kind == "conversation"
+            self._server.orders.append(Load(request, spans, is_awaited=True, is_optional=is_optional))
         else:
             self._server.orders.append(Load(request, tables.nothing(pull.offered), is_awaited=False))
             self._forget(request)
 
     def loaded(self, request: str) -> None:
-        """A failed load is not tried again."""
-        self._forget(request)
+        """No rank writes to its blocks any more. A failed load is not tried again."""
+        if (pull := self._forget(request)) and pull.is_lost:
+            logger.info("Computing %r here, as its offer has gone", request)
+            self._server.tables.discard(pull.request)
 
     def cancel(self, request: str) -> None:
         if (pull := self._forget(request)) and pull.stage is not _Stage.WITHOUT_OFFER:
@@ -143,6 +150,12 @@ class Loads:
     def _can_load(self, ticket: Ticket) -> bool:
         is_allowed = ticket.kind != "conversation" or self._server.options.bidirectional_kv_xfer
         return is_allowed and self._server.config.parallel_config.prefill_context_parallel_size == 1
+
+    def _decline(self, ticket: Ticket) -> None:
+        """That ends the whole batch. A stream is at its second attempt if its prompt has been queued."""
+        key = tickets.sample_key(ticket.key, ticket.samples[0])
+        for attempt in (0, 1) if ticket.kind == "stream" else (0,):
+            self._server.orders.append(Decline(ticket.sources, tickets.attempt_key(key, attempt)))
 
     def _hold(self, request: Request, place: Place, ticket: Ticket) -> None:
         name = request.request_id

@@ -19,7 +19,7 @@ from fsmkv.integrations.vllm.tickets import Contents, Coordinates, Place, Ticket
 MAX_REMEMBERED_BATCHES = 4096
 
 # Finished turns make way for new requests, so that this share of the cache stays free.
-_FREE_SHARE = 0.1
+MIN_FREE_PERCENT = 10
 
 Params = dict[str, Any]
 BlockTables = Sequence[list[int]]
@@ -44,6 +44,10 @@ class _Stream:
         return tickets.attempt_key(self.first_key, self.attempt)
 
     @property
+    def earlier_key(self) -> str | None:
+        return tickets.attempt_key(self.first_key, self.attempt - 1) if self.attempt else None
+
+    @property
     def next_key(self) -> str:
         return tickets.attempt_key(self.first_key, self.attempt + 1)
 
@@ -52,7 +56,8 @@ class _Stream:
 class _Prompt:
     """One sample, the leader, computes a prompt. Its blocks are offered to all that came while it ran.
 
-    `samples` also has those of earlier leaders, since the ticket must list them all.
+    `samples` also has those of earlier leaders, since the ticket must list them all. `last_step` is 0 while
+    the leader is queued.
     """
 
     leader: str
@@ -64,6 +69,10 @@ class _Prompt:
     streams: list[_Stream] = field(default_factory=list)
     last_step: int = 0
     stage: _Stage = _Stage.RUNNING
+
+    def opening(self, stream: _Stream) -> Open:
+        """D takes blocks only once P has some, or both could be full and wait for each other."""
+        return Open(stream.key, self.ticket.starts, self.aux if self.last_step else b"", stream.earlier_key)
 
 
 class Prompts:
@@ -88,7 +97,7 @@ class Prompts:
         if prompt.ticket.kind == "stream":
             self._taken_keys.add(key)
             prompt.streams.append(_Stream(key, prompt.ticket.starts))
-            server.orders.append(Open(key, prompt.ticket.starts, prompt.aux))
+            server.orders.append(prompt.opening(prompt.streams[-1]))
         if prompt.leader != request.request_id:
             if not (request.mm_features or request.skip_reading_external_kv):
                 self._stop_at(request, 1)  # vLLM wants a token from it, which nobody reads
@@ -98,9 +107,11 @@ class Prompts:
     def note_step(self, step: int, batch: SchedulerOutput) -> bool:
         """Whether this step writes blocks that will be offered."""
         for prompt in self._led_by(batch.preempted_req_ids or ()):
-            self._begin_again(prompt)
+            self._begin_again(prompt, 0)
         running = self._led_by(batch.num_scheduled_tokens)
         for prompt in running:
+            if not prompt.last_step:
+                self._begin_again(prompt, step)
             prompt.last_step = step
         if any(prompt.streams for prompt in running):
             new, old = batch.scheduled_new_reqs, batch.scheduled_cached_reqs
@@ -187,15 +198,17 @@ class Prompts:
                 stream.ends = [span.end for span in spans]
                 self._server.orders.append(Extend(stream.key, spans, prompt.last_step))
 
-    def _begin_again(self, prompt: _Prompt) -> None:
-        """The blocks that were declared have gone to other requests."""
+    def _begin_again(self, prompt: _Prompt, step: int) -> None:
+        """It leaves the queue in this step, or with 0 goes back to it and loses its blocks."""
+        orders = self._server.orders
         for stream in prompt.streams:
-            if stream.ends != prompt.ticket.starts:
-                self._server.orders += (
-                    Retract(stream.key),
-                    Open(stream.next_key, prompt.ticket.starts, prompt.aux),
-                )
-                stream.ends, stream.attempt = prompt.ticket.starts, stream.attempt + 1
+            if (unsent := prompt.opening(stream)) in orders:
+                orders.remove(unsent)
+            else:
+                stream.attempt += 1
+            stream.ends = prompt.ticket.starts
+        prompt.last_step = step
+        orders += map(prompt.opening, prompt.streams)
 
     def _offer(self, prompt: _Prompt, tables: BlockTables) -> bool:
         server, ticket = self._server, prompt.ticket
@@ -283,7 +296,11 @@ class Conversations:
     def make_room(self, tokens: int) -> None:
         """Give up the oldest turn if blocks are short, with a request of so many tokens waiting for them."""
         oldest = next(iter(self._finished.values()), None)
-        if oldest and oldest.stage is _Stage.OFFERED and self._server.tables.free_share(tokens) < _FREE_SHARE:
+        if (
+            oldest
+            and oldest.stage is _Stage.OFFERED
+            and self._server.tables.free_percent(tokens) < MIN_FREE_PERCENT
+        ):
             oldest.stage = _Stage.RETRACTED
             self._server.orders.append(Retract(oldest.key))
 

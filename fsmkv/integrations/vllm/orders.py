@@ -1,6 +1,7 @@
 """What the scheduler tells its workers with each step, and what they answer beyond vLLM's own reports.
 
-A *stream* is an offer that is made before its prompt is computed, and grows with each chunk.
+A *stream* is an offer that is made before its prompt is computed, and grows with each chunk. It begins again,
+under the key of its next *attempt*, whenever its prompt enters or leaves P's queue.
 """
 
 from dataclasses import dataclass, field
@@ -32,11 +33,12 @@ class Offer(NamedTuple):
 
 
 class Open(NamedTuple):
-    """Begin a stream."""
+    """Begin a stream, in the place of its `earlier` attempt. It has no `aux` while its prompt is queued."""
 
     key: str
     starts: list[int]
     aux: bytes
+    earlier: str | None = None
 
 
 class Extend(NamedTuple):
@@ -77,11 +79,15 @@ class Hold(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Give a held pull its blocks. After a full prefix hit there are none, and vLLM does not wait."""
+    """Give a held pull its blocks. After a full prefix hit there are none, and vLLM does not wait.
+
+    If it `is_optional`, its failure is a finding that the offer has gone, and no matter for vLLM's policy.
+    """
 
     request: str
     spans: list[Span]
     is_awaited: bool
+    is_optional: bool = False
 
 
 class Cancel(NamedTuple):

@@ -8,6 +8,7 @@ from vllm.utils.math_utils import cdiv, round_down
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
 
 from fsmkv.integrations.vllm.orders import Span
 
@@ -38,7 +39,9 @@ class _Group(NamedTuple):
         return 0 if self.is_state else int(self.manager.get_num_skipped_tokens(tokens))
 
     def blocks_for(self, tokens: int) -> int:
-        return 1 if self.is_state else int(cdiv(tokens - self.first_needed(tokens), self.block_tokens))
+        """While a prompt is computed, a window also has the tokens of the steps that are under way."""
+        blocks = 1 if self.is_state else int(cdiv(tokens, self.block_tokens))
+        return min(blocks, self.manager.max_admission_blocks_per_request or blocks)
 
     def span(self, table: Sequence[int], start: int, end: int) -> Span:
         if self.is_state:
@@ -105,11 +108,16 @@ class Tables:
             spans.append(group.span([block.block_id for block in table], min(start, end), end))
         return spans
 
+    def discard(self, request: Request) -> None:
+        """Undo a load, as vLLM does when it is to recompute one."""
+        request.num_computed_tokens = 0
+        self._manager.free(request)
+
     def nothing(self, end: int) -> list[Span]:
         return [Span(end, end, []) for _ in self._groups]
 
-    def free_share(self, tokens: int) -> float:
+    def free_percent(self, tokens: int) -> float:
         """The share of the cache that would be free beside a new request of so many tokens."""
         needed = sum(group.blocks_for(tokens) for group in self._groups)
         pool = self._manager.block_pool
-        return float((pool.get_num_free_blocks() - needed) / pool.num_gpu_blocks)
+        return float(100 * (pool.get_num_free_blocks() - needed) / pool.num_gpu_blocks)

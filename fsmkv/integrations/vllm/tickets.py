@@ -19,6 +19,7 @@ import fsmkv
 from fsmkv.integrations.servers import Signer, address_of, bracketed, host_of
 
 MAX_NAMED_RANKS = 1024
+MAX_HOST_CHARACTERS = 253
 
 _DIGEST_DIGITS = 32
 _ENGINE_ID_PREFIX = "fsmkv+"
@@ -61,7 +62,6 @@ def sample_key(key: str, sample: int) -> str:
 
 
 def attempt_key(key: str, attempt: int) -> str:
-    """A stream begins again when P preempts its request."""
     return f"{key}+{attempt}" if attempt else key
 
 
@@ -143,7 +143,7 @@ class Ticket(msgspec.Struct, frozen=True):
     """
 
     key: str
-    sources: Annotated[list[str], msgspec.Meta(min_length=1)]
+    sources: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_NAMED_RANKS)]
     tokens: _Count = 0
     starts: list[_Count] = []
     prompt: _Count = 0
@@ -174,7 +174,7 @@ class Coordinates(msgspec.Struct, frozen=True):
     """
 
     remote_engine_id: str = ""
-    remote_host: str = ""
+    remote_host: Annotated[str, msgspec.Meta(max_length=MAX_HOST_CHARACTERS)] = ""
     remote_port: _Count = 0
     tp_size: _Ranks = 1
     pp_size: _Ranks = 1

@@ -1,6 +1,7 @@
 """A worker's open offers and pulls.
 
 A ticket is a client's text, so an `Error` from the engine fails one request and never the server.
+`settle` gives the outcomes that count, which leaves out those of a stream's earlier attempts.
 """
 
 import contextlib
@@ -47,6 +48,7 @@ class Sender:
         self._engine, self._parts, self._is_idle = engine, parts, is_idle
         self._open: dict[str, fsmkv.Operation] = {}
         self._awaited: dict[str, list[fsmkv.Operation]] = {}
+        self._replaced: set[str] = set()
         self._declined: deque[str] = deque(maxlen=MAX_DECLINED_BATCHES)
 
     @property
@@ -60,6 +62,13 @@ class Sender:
         self._await(order.request, order.keys)
 
     def open(self, order: Open) -> None:
+        if order.earlier:
+            earlier = self._open.get(order.earlier)
+            if not earlier or earlier.outcome:  # its receiver has gone, and nobody would take this one
+                self.refuse(order.key)
+                return
+            self._replaced.add(order.earlier)
+            earlier.cancel()
         starts = {name: order.starts[part.group] for name, part in self._parts.items()}
         blocks = _no_blocks(self._parts)
         self._start(
@@ -87,11 +96,15 @@ class Sender:
         with contextlib.suppress(fsmkv.Error):  # the engine has stopped, and the receiver will hear of that
             self._engine.refuse(key)
 
-    def settle(self) -> None:
+    def settle(self) -> list[fsmkv.Outcome]:
         """A server that rejects a batch knows only one of its keys, so that one's decline ends them all."""
+        outcomes = []
         for key, operation in list(self._open.items()):
             if outcome := operation.outcome:
                 del self._open[key]
+                if key not in self._replaced:
+                    outcomes.append(outcome)
+                self._replaced.discard(key)
                 if outcome.status is fsmkv.Status.DECLINED:
                     self._declined.append(batch := tickets.batch_of(key))
                     for other in [each for each in self._open if tickets.batch_of(each) == batch]:
@@ -100,6 +113,7 @@ class Sender:
             if not any(self._open.get(operation.key) is operation for operation in operations):
                 del self._awaited[request]
                 self.finished.add(request)
+        return outcomes
 
     def _start(self, key: str, **arguments: Any) -> None:
         if self._is_idle:
@@ -136,16 +150,31 @@ class _Stage(enum.Enum):
 
 @dataclass
 class _Pull:
-    """`aux` is what the first look-up found, and `load` is kept for a stream's further attempts."""
+    """`aux` is what the first look-up found, and `load` is kept for a stream's further attempts.
+
+    If it `is_asked_about`, the scheduler is to hear if it ends before it has blocks.
+    """
 
     hold: Hold
     operation: fsmkv.Operation
     stage: _Stage
-    deadline: float
+    since: float
+    is_asked_about: bool
     attempt: int = 0
     aux: bytes | None = None
     load: Load | None = None
     after: object = None
+
+    def cancel(self) -> None:
+        self.stage = _Stage.CANCELLING
+        self.operation.cancel()
+
+    def is_overdue(self, is_queued: bool) -> bool:
+        """A prompt may stay in P's queue for as long as its stream lasts, unless it has blocks here."""
+        if is_queued and not (self.load and self.load.is_awaited):
+            return False
+        patience = self.hold.patience if is_queued or not self.attempt else MAX_LOOK_UP_SECONDS
+        return time.monotonic() > self.since + (patience or 0)
 
 
 class Receiver:
@@ -154,19 +183,23 @@ class Receiver:
         self.findings: list[tuple[str, bytes | None]] = []
         self._engine, self._parts = engine, parts
         self._pulls: dict[str, _Pull] = {}
+        self._missing: set[str] = set()  # whose loads may cross the finding that there is no offer
 
     @property
     def operations(self) -> list[fsmkv.Operation]:
         return [pull.operation for pull in self._pulls.values()]
 
     def hold(self, order: Hold) -> None:
-        if operation := self._start(order, attempt=0):
+        if not self._parts:  # the server is asleep
+            self.decline(order.sources, order.key)
+            self._report_missing(order.request)
+        elif operation := self._start(order, attempt=0):
             stage = _Stage.LOOKING_UP if order.patience else _Stage.OPEN
             self._pulls[order.request] = _Pull(
-                order, operation, stage, time.monotonic() + (order.patience or 0)
+                order, operation, stage, time.monotonic(), bool(order.patience)
             )
-        else:
-            self._report(order, None, is_ok=False)
+        elif order.patience:
+            self._report_missing(order.request)
 
     def load(self, order: Load, after: object) -> None:
         if pull := self._pulls.get(order.request):
@@ -174,16 +207,20 @@ class Receiver:
             if pull.stage is _Stage.OPEN:
                 self._declare(pull)
         elif order.is_awaited:
-            self._report_load(order.request, is_ok=False)
+            self._report_load(order, is_ok=False)
+        self._missing.discard(order.request)
 
     def cancel(self, request: str) -> None:
+        self._missing.discard(request)
         if pull := self._pulls.get(request):
-            pull.stage = _Stage.CANCELLING
-            pull.operation.cancel()
+            pull.is_asked_about = False
+            pull.cancel()
 
-    def cancel_all(self) -> None:
-        for request in self._pulls:
-            self.cancel(request)
+    def give_up_all(self) -> None:
+        """No load has failed, so the server is to compute these prompts."""
+        for pull in self._pulls.values():
+            pull.is_asked_about |= pull.stage is not _Stage.CANCELLING
+            pull.cancel()
 
     def decline(self, sources: list[str], key: str) -> None:
         try:
@@ -196,11 +233,17 @@ class Receiver:
             if pull.stage is _Stage.LOOKING_UP:
                 self._look_up(pull)
 
-    def settle(self) -> None:
+    def settle(self) -> list[fsmkv.Outcome]:
+        outcomes = []
         for request, pull in list(self._pulls.items()):
             if (outcome := pull.operation.outcome) and not self._try_again(pull, outcome):
                 del self._pulls[request]
-                self._report(pull.hold, pull.load, outcome.ok)
+                outcomes.append(outcome)
+                if pull.load and pull.load.is_awaited:
+                    self._report_load(pull.load, outcome.ok)
+                elif pull.is_asked_about and not pull.load:
+                    self._report_missing(request)
+        return outcomes
 
     def _start(self, hold: Hold, attempt: int) -> fsmkv.Operation | None:
         """It waits for the offer, which the source's workers may make a step after the ticket has left."""
@@ -214,14 +257,17 @@ class Receiver:
 
     def _look_up(self, pull: _Pull) -> None:
         offered = pull.operation.offered
-        if offered and pull.aux is None:
+        if not offered or (pull.hold.is_stream and not offered.aux):
+            if pull.is_overdue(is_queued=bool(offered)):
+                pull.cancel()
+        elif pull.aux is None:
             pull.stage, pull.aux = _Stage.OPEN, offered.aux
             self.findings.append((pull.hold.request, offered.aux))
-        elif offered and offered.aux == pull.aux:
+        elif offered.aux == pull.aux:
             pull.stage = _Stage.OPEN
             self._declare(pull)
-        elif offered or time.monotonic() > pull.deadline:
-            self.cancel(pull.hold.request)
+        else:
+            pull.cancel()
 
     def _declare(self, pull: _Pull) -> None:
         if pull.load:
@@ -229,26 +275,28 @@ class Receiver:
                 pull.operation.ready(**_extents(self._parts, pull.load.spans), last=True, after=pull.after)
             except fsmkv.Error as problem:
                 logger.warning("fsmkv could not load: %s", problem)
-                self.cancel(pull.hold.request)
+                pull.cancel()
 
     def _try_again(self, pull: _Pull, outcome: fsmkv.Outcome) -> bool:
-        """P cancels a stream when it preempts the request, and opens the next at the same time."""
+        """P cancels a stream's attempt when it opens the next."""
         is_retracted = outcome.status is fsmkv.Status.CANCELLED and pull.stage is not _Stage.CANCELLING
         if not (
             pull.hold.is_stream and is_retracted and (operation := self._start(pull.hold, pull.attempt + 1))
         ):
             return False
         pull.operation, pull.attempt = operation, pull.attempt + 1
-        pull.stage, pull.deadline = _Stage.LOOKING_UP, time.monotonic() + MAX_LOOK_UP_SECONDS
+        pull.stage, pull.since = _Stage.LOOKING_UP, time.monotonic()
         return True
 
-    def _report(self, hold: Hold, load: Load | None, is_ok: bool) -> None:
-        if load and load.is_awaited:
-            self._report_load(hold.request, is_ok)
-        elif not load and hold.patience:
-            self.findings.append((hold.request, None))
+    def _report_missing(self, request: str) -> None:
+        self._missing.add(request)
+        self.findings.append((request, None))
 
-    def _report_load(self, request: str, is_ok: bool) -> None:
-        self.results.finished_recving.add(request)
-        if not is_ok:
-            self.results.failed_recving.add(request)
+    def _report_load(self, load: Load, is_ok: bool) -> None:
+        self.results.finished_recving.add(load.request)
+        if is_ok:
+            return
+        if load.is_optional or load.request in self._missing:
+            self.findings.append((load.request, None))
+        else:
+            self.results.failed_recving.add(load.request)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -74,12 +73,10 @@ class Worker:
     def unregister(self) -> None:
         """vLLM has waited for the transfers that it knows of, which leaves those that only hold a lease."""
         self._sender.cancel_all()
-        self._receiver.cancel_all()
-        self._record(
-            filter(None, [each.wait() for each in self._sender.operations + self._receiver.operations])
-        )
-        self._sender.settle()
-        self._receiver.settle()
+        self._receiver.give_up_all()
+        for operation in self._sender.operations + self._receiver.operations:
+            operation.wait()
+        self._settle()
         while self._parts:
             self._parts.popitem()[1].cache.close()
 
@@ -101,10 +98,8 @@ class Worker:
 
     def results(self) -> KVConnectorTransferResults:
         self._receiver.look_up()
-        while outcomes := self.engine.poll():  # one outcome may bring on others
-            self._record(outcomes)
-            self._sender.settle()
-            self._receiver.settle()
+        while self.engine.poll():  # one outcome may bring on others
+            self._settle()
         results, self._receiver.results = self._receiver.results, KVConnectorTransferResults()
         results.finished_sending, self._sender.finished = self._sender.finished, set()
         return results
@@ -137,8 +132,8 @@ class Worker:
             case orders.Decline(sources, key):
                 receiver.decline(sources, key)
 
-    def _record(self, outcomes: Iterable[fsmkv.Outcome]) -> None:
-        for outcome in outcomes:
+    def _settle(self) -> None:
+        for outcome in self._sender.settle() + self._receiver.settle():
             self.stats.record(outcome)
             if outcome.status not in _ROUTINE:
                 logger.warning("fsmkv: %s: %s", outcome.status, outcome.reason)
