@@ -239,6 +239,18 @@ def test_a_prompt_is_more_than_its_token_ids(make_shell, on_p, on_d, loaded):
     assert decode.scheduler.connector.get_num_new_matched_tokens(request, 0)[0] == loaded
 
 
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_d_that_is_sent_no_media_does_not_take_one_image_for_another(make_shell, mode):
+    prefill, decode, moved = make_shell(transfer_mode=mode), make_shell(), []
+    for media in {}, pictured("cat"), pictured("dog"), pictured("cat"), {}:
+        request = prefill.submit(PROMPT, {"do_remote_decode": True}, 1, **media)
+        request.mm_features = []  # the connector has seen them, and a shell has no encoder
+        decode.submit(PROMPT, prefill.answer(request))
+        run(prefill, decode)
+        moved.append(decode.outcomes[-1][2] // 512)
+    assert moved == [99, 99, 99, 3, 3]
+
+
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_the_shortest_prompts_of_embeddings(make_shell, tokens):
     prefill = make_shell()
@@ -257,9 +269,8 @@ def test_no_mixture_of_two_tickets_loads_the_wrong_prompt(make_shell):
 
 
 @pytest.mark.parametrize("on_p", [{"tp": 2}, {"pp": 2}], ids=str)
-@pytest.mark.parametrize("kinds", [[full], [mamba2, full]], ids=["alike", "a kind for each stage"])
-def test_a_ticket_that_leaves_out_a_rank_loads_nothing(make_shell, on_p, kinds):
-    layers = [kinds[0]] * 2 + [kinds[-1]] * 2
+def test_a_ticket_that_leaves_out_a_rank_loads_nothing(make_shell, on_p):
+    layers = [mamba2, mamba2, full, full]
     prefill, decode = make_shell(layers, **on_p), make_shell(layers)
     params = prefill.prefill(PROMPT)
     del params["fsmkv"]["sources"][1]

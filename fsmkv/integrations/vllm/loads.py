@@ -90,6 +90,7 @@ class Loads:
             return
         pull.ranks_that_found += 1
         if pull.ranks_that_found == len(self._server.sources):
+            _keep_apart_by_media(pull.request, tickets.media_digest(contents.media))
             shared = contents.shared_with(pull.request)
             usable = min(shared, pull.request.num_prompt_tokens - 1)
             if usable == contents.tokens or self._server.tables.serves_any_prefix:
@@ -160,6 +161,8 @@ class Loads:
     def _hold(self, request: Request, place: Place, ticket: Ticket) -> None:
         name = request.request_id
         prompt_key, patience = self._key_and_patience(request, place, ticket)
+        if not patience:
+            _keep_apart_by_media(request, tickets.media_digest_in(prompt_key))
         key = tickets.sample_key(prompt_key, place.sample)
         if place.sample not in ticket.samples or key in self._redeemed:
             self._pulls[name] = _Pull(request, ticket, prompt_key, _Stage.WITHOUT_OFFER)
@@ -206,3 +209,11 @@ class Loads:
         if pull and self._first_samples.get(pull.prompt_key) == request:
             del self._first_samples[pull.prompt_key]
         return pull
+
+
+def _keep_apart_by_media(request: Request, digest: str) -> None:
+    """To a server that is sent no media, any two images of one size would be a hit in the prefix cache."""
+    if not request.mm_features and digest != tickets.media_digest([]):
+        request.cache_salt = f"{digest}{request.cache_salt or ''}"
+        request.block_hashes.clear()
+        request.update_block_hashes()

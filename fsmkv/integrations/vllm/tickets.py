@@ -77,8 +77,17 @@ def streamed_batch(params: dict[str, Any], http_id: str, prompt: int) -> str:
 
 def prompt_digest(request: Request, tokens: int, with_media: bool = True) -> str:
     """Where a prompt comes as embeddings, its token ids are all 0. Images of one size have the same ids."""
-    media = _digest([name for _, name in _media(request)]) if with_media else ""
+    media = media_digest(_media(request)) if with_media else ""
     return media + _digest((tokens, _beyond_ids(request, tokens)), _ids(request, tokens))
+
+
+def media_digest(media: list[tuple[int, str]]) -> str:
+    return _digest([name for _, name in media])
+
+
+def media_digest_in(key: str) -> str:
+    """That of a prompt's key."""
+    return key[-2 * _DIGEST_DIGITS : -_DIGEST_DIGITS]
 
 
 class Contents(msgspec.Struct, frozen=True):
