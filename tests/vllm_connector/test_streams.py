@@ -266,37 +266,64 @@ def test_requests_that_reach_two_full_servers_in_opposite_orders(make_shell):
     assert set(prefill.statuses() + decode.statuses()) == {"OK"}
 
 
-def test_d_waits_beyond_its_timeout_for_a_prompt_that_p_has_queued(make_shell):
-    prefill, decode = make_shell(**PUSH), make_shell()
-    known = introduce(prefill, decode)
-    prefill.scheduler.set_pause_state(PauseState.PAUSED_NEW)
-    _, (request,) = at_once(prefill, [decode], known)
-    run(prefill, decode, until=lambda: any(each.offered for each in pulls_of(decode)))
-    with an_hour_later():
-        step_both(prefill, decode)
-    assert decode.scheduler.get_kv_cache_usage() == 0
-    prefill.scheduler.set_pause_state(PauseState.UNPAUSED)
-    run(prefill, decode)
-    assert decode.computed[request] == DECODED
-
-
 def test_d_keeps_blocks_for_a_preempted_prompt_only_until_its_timeout(make_shell):
     prefill, decode = make_shell(**PUSH), make_shell(policy="recompute")
     (first,), (second,) = at_once(prefill, [decode], introduce(prefill, decode))
     prefill.step()
     run(decode, until=lambda: second.status == LOADING)
     prefill.preempt(first)
-    make_room = fill(prefill, blocks_left=0)
+    fill(prefill, blocks_left=0)
     run(
         prefill, decode, until=lambda: any(pull.offered and not pull.offered.aux for pull in pulls_of(decode))
     )
     with an_hour_later():
         run(decode)
     assert decode.computed[second] == 199 + DECODED
-    run(prefill, until=prefill.statuses)
+
+
+def queue_on_p(prefill, decode):
+    """D's request, and what lets P begin. D has heard that P has the prompt queued."""
+    known, make_room = introduce(prefill, decode), fill(prefill, blocks_left=0)
+    _, (request,) = at_once(prefill, [decode], known)
+    run(prefill, decode, until=lambda: any(each.offered for each in pulls_of(decode)))
+    return request, make_room
+
+
+def test_d_waits_beyond_its_timeout_for_a_prompt_that_p_has_queued(make_shell):
+    prefill, decode = make_shell(**PUSH), make_shell()
+    request, make_room = queue_on_p(prefill, decode)
+    with an_hour_later():
+        step_both(prefill, decode)
+    assert decode.scheduler.get_kv_cache_usage() == 0
     make_room()
-    run(prefill)
-    assert prefill.statuses() == ["CANCELLED"]
+    run(prefill, decode)
+    assert decode.computed[request] == DECODED
+
+
+def test_an_abort_on_d_releases_a_prompt_that_p_has_queued(make_shell):
+    prefill, decode = make_shell(tp=2, **PUSH), make_shell()
+    request, make_room = queue_on_p(prefill, decode)
+    decode.abort(request)
+    run(prefill, decode, until=lambda: prefill.statuses() == ["DECLINED"] * 2)
+    make_room()
+    run(prefill, decode)
+
+
+def test_a_stage_of_p_that_leaves_the_queue_after_d_has_moved_on(make_shell):
+    prefill, decode = make_shell(pp=2, **PUSH), make_shell()
+    request, make_room = queue_on_p(prefill, decode)
+    late = prefill.ranks[1].connector._worker
+    obey, (waiting,) = late.before_step, late._sender.operations
+
+    def obey_late(orders):
+        run(decode, until=lambda: waiting.outcome)
+        obey(orders)
+
+    make_room()
+    with mock.patch.object(late, "before_step", obey_late):
+        prefill.step()
+    run(prefill, decode)
+    assert (decode.computed[request], prefill.statuses()) == (DECODED, ["OK"] * 2)
 
 
 def test_d_that_rejects_a_prompt_which_p_had_queued_releases_p(make_shell):

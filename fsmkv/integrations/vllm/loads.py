@@ -18,13 +18,15 @@ from vllm.v1.request import Request
 
 import fsmkv
 from fsmkv.integrations.vllm import tickets
-from fsmkv.integrations.vllm.orders import MAX_LOOK_UP_SECONDS, Cancel, Decline, Hold, Load
+from fsmkv.integrations.vllm.orders import Cancel, Decline, Hold, Load
 from fsmkv.integrations.vllm.server import Server
 from fsmkv.integrations.vllm.tickets import Contents, Coordinates, Place, Ticket
 
 logger = init_logger("vllm.fsmkv")
 
 MAX_REDEEMED_TICKETS = 4096
+# An offer that has been announced may still be a step away from its source's workers.
+MAX_LOOK_UP_SECONDS = 5
 
 _DEFAULT_TIMEOUT = inspect.signature(fsmkv.Engine).parameters["timeout"].default
 

@@ -44,10 +44,6 @@ class _Stream:
         return tickets.attempt_key(self.first_key, self.attempt)
 
     @property
-    def earlier_key(self) -> str | None:
-        return tickets.attempt_key(self.first_key, self.attempt - 1) if self.attempt else None
-
-    @property
     def next_key(self) -> str:
         return tickets.attempt_key(self.first_key, self.attempt + 1)
 
@@ -72,7 +68,7 @@ class _Prompt:
 
     def opening(self, stream: _Stream) -> Open:
         """D takes blocks only once P has some, or both could be full and wait for each other."""
-        return Open(stream.key, self.ticket.starts, self.aux if self.last_step else b"", stream.earlier_key)
+        return Open(stream.key, self.ticket.starts, self.aux if self.last_step else b"")
 
 
 class Prompts:
@@ -205,6 +201,7 @@ class Prompts:
             if (unsent := prompt.opening(stream)) in orders:
                 orders.remove(unsent)
             else:
+                orders.append(Retract(stream.key))
                 stream.attempt += 1
             stream.ends = prompt.ticket.starts
         prompt.last_step = step

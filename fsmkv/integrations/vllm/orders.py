@@ -9,9 +9,6 @@ from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
-# An offer that has been announced may still be a step away from its source's workers.
-MAX_LOOK_UP_SECONDS = 5
-
 
 class Span(NamedTuple):
     """A range of tokens in one cache group. `blocks` begins with the one that covers `start`."""
@@ -33,12 +30,11 @@ class Offer(NamedTuple):
 
 
 class Open(NamedTuple):
-    """Begin a stream, in the place of its `earlier` attempt. It has no `aux` while its prompt is queued."""
+    """Begin a stream's attempt. It has no `aux` while its prompt is queued."""
 
     key: str
     starts: list[int]
     aux: bytes
-    earlier: str | None = None
 
 
 class Extend(NamedTuple):

@@ -1,7 +1,7 @@
 """A worker's open offers and pulls.
 
 A ticket is a client's text, so an `Error` from the engine fails one request and never the server.
-`settle` gives the outcomes that count, which leaves out those of a stream's earlier attempts.
+`settle` gives the outcomes that count, which leaves out the end of a stream's wait in P's queue.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from vllm.logger import init_logger
 import fsmkv
 from fsmkv.integrations.vllm import tickets
 from fsmkv.integrations.vllm.caches import Part
-from fsmkv.integrations.vllm.orders import MAX_LOOK_UP_SECONDS, Extend, Finish, Hold, Load, Offer, Open, Span
+from fsmkv.integrations.vllm.orders import Extend, Finish, Hold, Load, Offer, Open, Span
 
 logger = init_logger("vllm.fsmkv")
 
@@ -48,7 +48,7 @@ class Sender:
         self._engine, self._parts, self._is_idle = engine, parts, is_idle
         self._open: dict[str, fsmkv.Operation] = {}
         self._awaited: dict[str, list[fsmkv.Operation]] = {}
-        self._replaced: set[str] = set()
+        self._queued: set[str] = set()
         self._declined: deque[str] = deque(maxlen=MAX_DECLINED_BATCHES)
 
     @property
@@ -62,18 +62,13 @@ class Sender:
         self._await(order.request, order.keys)
 
     def open(self, order: Open) -> None:
-        if order.earlier:
-            earlier = self._open.get(order.earlier)
-            if not earlier or earlier.outcome:  # its receiver has gone, and nobody would take this one
-                self.refuse(order.key)
-                return
-            self._replaced.add(order.earlier)
-            earlier.cancel()
         starts = {name: order.starts[part.group] for name, part in self._parts.items()}
         blocks = _no_blocks(self._parts)
         self._start(
             order.key, blocks=blocks, start=starts, aux=order.aux, ready=False, timeout=MAX_STREAM_SECONDS
         )
+        if not order.aux and order.key in self._open:
+            self._queued.add(order.key)
 
     def extend(self, order: Extend, after: object) -> None:
         if grown := {name: part for name, part in self._parts.items() if order.spans[part.group].blocks}:
@@ -102,9 +97,9 @@ class Sender:
         for key, operation in list(self._open.items()):
             if outcome := operation.outcome:
                 del self._open[key]
-                if key not in self._replaced:
+                if key not in self._queued or outcome.status is not fsmkv.Status.CANCELLED:
                     outcomes.append(outcome)
-                self._replaced.discard(key)
+                self._queued.discard(key)
                 if outcome.status is fsmkv.Status.DECLINED:
                     self._declined.append(batch := tickets.batch_of(key))
                     for other in [each for each in self._open if tickets.batch_of(each) == batch]:
@@ -169,12 +164,14 @@ class _Pull:
         self.stage = _Stage.CANCELLING
         self.operation.cancel()
 
+    def is_queued(self, offered: fsmkv.Offered | None) -> bool:
+        return bool(self.hold.is_stream and offered and not offered.aux)
+
     def is_overdue(self, is_queued: bool) -> bool:
         """A prompt may stay in P's queue for as long as its stream lasts, unless it has blocks here."""
         if is_queued and not (self.load and self.load.is_awaited):
             return False
-        patience = self.hold.patience if is_queued or not self.attempt else MAX_LOOK_UP_SECONDS
-        return time.monotonic() > self.since + (patience or 0)
+        return time.monotonic() > self.since + (self.hold.patience or 0)
 
 
 class Receiver:
@@ -213,6 +210,8 @@ class Receiver:
     def cancel(self, request: str) -> None:
         self._missing.discard(request)
         if pull := self._pulls.get(request):
+            if pull.is_queued(pull.operation.offered):  # only a decline reaches the attempts to come
+                self.decline(pull.hold.sources, pull.operation.key)
             pull.is_asked_about = False
             pull.cancel()
 
@@ -257,7 +256,7 @@ class Receiver:
 
     def _look_up(self, pull: _Pull) -> None:
         offered = pull.operation.offered
-        if not offered or (pull.hold.is_stream and not offered.aux):
+        if not offered or pull.is_queued(offered):
             if pull.is_overdue(is_queued=bool(offered)):
                 pull.cancel()
         elif pull.aux is None:
