@@ -6,9 +6,10 @@ A ticket goes from one server to another through a router. Any client can write 
 import hmac
 import inspect
 import ipaddress
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,13 +18,16 @@ import fsmkv
 ENGINE_OPTIONS = tuple(inspect.signature(fsmkv.Engine).parameters)
 
 _SECRET_VARIABLE = "FSMKV_SECRET"
+_OLD_SECRET_VARIABLE = "FSMKV_OLD_SECRET"
+_MOST_SIGNATURES = 8  # as an engine has no more secrets
 _WILDCARDS = ("0.0.0.0:", "[::]:")
 
-Secret = str | bytes | Literal[False] | None
+Secret = str | bytes | Sequence[str | bytes] | Literal[False] | None
 
 
 def secret_of(options: Mapping[str, Any]) -> Secret:
-    chosen: Secret = options.get("secret", os.environ.get(_SECRET_VARIABLE))
+    new, old = os.environ.get(_SECRET_VARIABLE), os.environ.get(_OLD_SECRET_VARIABLE)
+    chosen: Secret = options.get("secret", [new, old] if new and old else new)
     return chosen
 
 
@@ -67,24 +71,29 @@ class Signer:
         self._secret, self._purpose = secret, purpose
 
     def sign(self, values: object) -> str:
-        """Empty without a secret."""
-        if not (secret := self._secret):
-            return ""
-        key = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
-        return hmac.digest(key, f"{self._purpose}\0{json.dumps(values)}".encode(), "sha256").hex()
+        """Once with each secret, so that a server which has any of them can check it."""
+        return ".".join(self._signatures(values))
 
     def require_trusted(self, sources: Iterable[str], values: object, signature: str) -> None:
         """Raise unless `sources`, which are among the signed `values`, may be dialled."""
         if self._secret:
             if not signature:
                 raise fsmkv.Error("its ticket is not signed: give both servers the same secret")
-            if not hmac.compare_digest(signature.encode(errors="replace"), self.sign(values).encode()):
+            given = signature.encode(errors="replace").split(b".", _MOST_SIGNATURES)
+            pairs = itertools.product(given, map(str.encode, self._signatures(values)))
+            if not any(itertools.starmap(hmac.compare_digest, pairs)):
                 raise fsmkv.Error("its ticket has been altered, or was signed with another secret")
         elif self._secret is None and (beyond := [each for each in sources if not _is_loopback(each)]):
             raise fsmkv.Error(
                 f"its ticket names {beyond[0]!r:.80}, which is not a loopback address, and there is no "
                 'secret: give both servers one in FSMKV_SECRET, or set "secret": false to trust the network'
             )
+
+    def _signatures(self, values: object) -> Iterator[str]:
+        text = f"{self._purpose}\0{json.dumps(values)}".encode()
+        for secret in [self._secret] if isinstance(self._secret, str | bytes) else self._secret or ():
+            key = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
+            yield hmac.digest(key, text, "sha256").hex()
 
 
 def _is_loopback(source: str) -> bool:

@@ -71,6 +71,7 @@ _ELSEWHERE = """\
 - The [vLLM connector's](../docs/integrations.md#vllm) settings and metrics. Its methods are vLLM's."""
 _ENVIRONMENT = {
     SECRET_VARIABLE: "the secret of `fsmkv run --side`, `fsmkv doctor ADDRESS` and the vLLM connector",
+    "FSMKV_OLD_SECRET": "a second secret for vLLM and SGLang, while the first is being changed",
     NAME_VARIABLE: "the node daemon's segment",
 }
 

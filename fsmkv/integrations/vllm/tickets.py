@@ -158,7 +158,7 @@ class Ticket(msgspec.Struct, frozen=True):
     prompt: _Count = 0
     samples: Annotated[list[_Count], msgspec.Meta(min_length=1)] = msgspec.field(default_factory=lambda: [0])
     kind: Literal["prompt", "stream", "conversation"] = "prompt"
-    signature: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
+    signature: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f.]*\Z")] = ""
 
     def write(self, signer: Signer) -> object:
         return msgspec.to_builtins(msgspec.structs.replace(self, signature=signer.sign(self._signed)))
