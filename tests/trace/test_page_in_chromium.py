@@ -308,3 +308,12 @@ def test_a_divergence_is_shown_even_with_no_requests(show):
     page = show(PageExport(), Replay(divergence=Divergence(Path("<b>.jsonl"), 7, "pull 2", "this", "that")))
     expect(page.locator("#notices")).to_have_text("<b>.jsonl, line 7, pull 2: expected this, found that")
     expect(page.locator("#count")).to_have_text("0 of 0 requests")
+
+
+def test_the_rows_fill_the_list_when_the_window_widens(show):
+    page = show(*made_up(["OK"] * 50, prefix="long" * 30))
+    for width in 300, 1800:
+        page.set_viewport_size({"width": width, "height": 900})
+        page.evaluate("new Promise((drawn) => requestAnimationFrame(drawn))")
+        row, box = (page.locator(each).last.bounding_box() for each in (".row", "#timeline"))
+        assert row["y"] + row["height"] >= box["y"] + box["height"]

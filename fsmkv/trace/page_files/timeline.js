@@ -93,7 +93,11 @@ class Timeline {
       this.heights.set(request, rows[index].offsetHeight);
       return this.heights.get(request) !== this.tops[first + index + 1] - this.tops[first + index];
     });
-    if (misjudged.length) this.layOut();
+    // Other rows may now be in view. A hidden page measures nothing.
+    if (misjudged.length && this.box.clientHeight) {
+      this.layOut();
+      this.draw();
+    }
   }
 
   row(request, index, start, seconds) {
