@@ -146,6 +146,7 @@ class Driver(Service):
             self._recorder = Recorder(*options.trace)
             on_failure.callback(self._recorder.close, "the engine did not start")
             descriptors.on_fork(self._recorder.writer, Writer.close_descriptor)
+            self._now = self._clock()  # Transports may have taken seconds to start.
             self._recorder.begin(self.core, hello.incarnation, self.address, self._now, time.time())
             self._board.watch()
         if any(len(secret) < SAFE_SECRET_BYTES for secret in options.secrets):
@@ -328,7 +329,8 @@ class Driver(Service):
             self._effects += context.effects
             if self._recorder:
                 self._recorder.record(event, context)
-                self._board.watch()
+                if not _comes_when_idle(event) or _has_work_open(self.core):
+                    self._board.watch()
         except Error:
             raise
         except BaseException as bug:
@@ -547,6 +549,12 @@ class Driver(Service):
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_at(at, self.locked, self._on_timer)
+
+
+def _comes_when_idle(event: events.Event) -> bool:
+    return type(event) is events.Tick or (
+        type(event) is events.Received and type(event.message) in messages.BEATS
+    )
 
 
 def _has_work_open(core: Core) -> bool:

@@ -8,11 +8,14 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from fsmkv import Engine, Error
+from fsmkv import Engine, Error, transports
+from fsmkv.entities import events, messages
 from fsmkv.entities.effects import Effect
 from fsmkv.entities.events import Event
 from fsmkv.trace import record, replay
@@ -61,6 +64,37 @@ def test_the_lines_are_as_the_format_says(tmp_path):
     }
     kinds = [*Event.__subclasses__(), *Effect.__subclasses__()]
     assert listed == {kind.__struct_config__.tag: list(kind.__struct_encode_fields__) for kind in kinds}
+
+
+def test_a_headers_two_clocks_are_both_read_once_the_transports_have_started(tmp_path, monkeypatch):
+    start, started_at = transports.start, []
+
+    def noting_the_time(*arguments, **options):
+        started_at.append(time.monotonic())
+        return start(*arguments, **options)
+
+    monkeypatch.setattr(transports, "start", noting_the_time)
+    Engine(record=tmp_path / "trace.jsonl").close()
+    assert read_lines(tmp_path / "trace.jsonl")[0]["time"] >= started_at[0]
+
+
+def test_heartbeats_renew_the_watch_for_stalls_only_while_work_is_open(tmp_path):
+    with Engine() as prefill, Engine(record=tmp_path / "decode.jsonl") as decode:
+        assert outcome_of(decode.link(prefill.address)).ok
+        driver = decode._service
+        (link,) = driver.core.links
+
+        def starts_it(event):
+            with mock.patch.object(driver, "_board") as board:
+                driver.feed(event)
+            return board.watch.called
+
+        idle = [events.Tick(), *(events.Received(link, beat()) for beat in messages.BEATS)]
+        assert not any(driver.locked(starts_it, event) for event in idle)
+        assert driver.locked(starts_it, events.RefuseCalled("k"))
+        offer = decode.offer("open", decode.allocate(LAYOUT, 1), [0], ready=False)
+        assert all(driver.locked(starts_it, event) for event in idle)
+        offer.cancel()
 
 
 @pytest.mark.slow
