@@ -24,7 +24,7 @@ from fsmkv.errors import Error
 from fsmkv.handlers.reasons import duration, printable
 from fsmkv.trace import Divergence, NotATraceError, Process, Replay, Stay, Story, Wait, reader, wording
 from fsmkv.trace import replay as replay_traces
-from fsmkv.trace.causes import Causes
+from fsmkv.trace.causes import Causes, PlacedStall
 from fsmkv.trace.check import Breach
 from fsmkv.trace.export import PageExport, PerfettoExport
 from fsmkv.trace.record import create_private
@@ -414,7 +414,7 @@ def _report(result: Replay) -> Iterator[_Line]:
     yield from _processes(result)
     causes = Causes(result.processes)
     yield from _counts(result)
-    yield from _stalls(causes)
+    yield from _stalls(causes.between(*result.period), causes)
     still_open = result.statuses["OPEN"]
     failed = result.statuses.total() - result.statuses["OK"] - still_open
     yield from _slowest(result.slowest, causes)
@@ -481,9 +481,9 @@ def _by_status(counts: Counter[str]) -> Iterator[_Line]:
     )
 
 
-def _stalls(causes: Causes) -> Iterator[_Line]:
-    if longest := heapq.nlargest(MAX_SHOWN_STALLS, causes.stalls, key=lambda each: each.stall.seconds):
-        yield _title("Stalls", len(longest), len(causes.stalls))
+def _stalls(stalls: Sequence[PlacedStall], causes: Causes) -> Iterator[_Line]:
+    if longest := heapq.nlargest(MAX_SHOWN_STALLS, stalls, key=lambda each: each.stall.seconds):
+        yield _title("Stalls", len(longest), len(stalls))
         yield from (["  ", causes.sentence(each)] for each in longest)
         yield _BLANK
 

@@ -1,4 +1,4 @@
-"""Says what held an attempt up: whose `ready()` it awaited, and which of its processes did not run."""
+"""Says what held an attempt up: whose call it awaited, and which of its processes did not run."""
 
 import bisect
 import heapq
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from fsmkv.handlers.reasons import duration
 from fsmkv.trace import wording
 from fsmkv.trace.rerun import Process
-from fsmkv.trace.stalls import LEAST_STALL_SECONDS, Stall
-from fsmkv.trace.story import Story, Wait
+from fsmkv.trace.stalls import LEAST_STALL_SECONDS, MAX_STALLS, Stall
+from fsmkv.trace.story import BEFORE_THE_TRACE, Story
 
 MAX_CAUSES = 4  # of each sort, in one attempt
 
@@ -28,6 +28,13 @@ class PlacedStall(NamedTuple):
         return min(end, self.start + self.stall.seconds) - max(start, self.start)
 
 
+class _Delay(NamedTuple):
+    story: Story
+    seconds: float
+    awaited: str
+    is_own: bool  # it awaited its own caller, and not a peer
+
+
 class Causes:
     """For the processes of one replay."""
 
@@ -37,6 +44,9 @@ class Causes:
         self.stalls = sorted(placed, key=lambda each: each.start)
         self._longest = max((each.stall.seconds for each in self.stalls), default=0.0)
         self.stalls = [each for each in self.stalls if not self._is_explained(each)]
+
+    def between(self, since: float, until: float) -> list[PlacedStall]:
+        return [each for each in self.stalls if each.overlap(since, until) >= 0]
 
     def start_of(self, story: Story) -> float:
         return story.began_at + self._processes[story.incarnation].clock_offset
@@ -49,13 +59,15 @@ class Causes:
         if len(stalls) > len(longest):
             sentences.append(f"Those are the longest of {len(stalls):,} stalls.")
         stalled = {each.stall.incarnation or each.process.incarnation for each in stalls}
-        for story, wait in _longest_waits(stories):
-            sentences.append(f"{story.process} waited {duration(wait.seconds)} for {self._awaited(wait)}.")
-            is_cleared = self._processes[story.incarnation].is_watched and story.incarnation not in stalled
-            if is_cleared and not wait.peer and wait.seconds >= LEAST_STALL_SECONDS:
-                sentences.append(
-                    f"{story.process} ran normally meanwhile, so its caller's own work was slow."
-                )
+        cleared: dict[str, None] = {}
+        for story, seconds, awaited, is_own in self._longest_delays(stories):
+            sentences.append(f"{story.process} waited {duration(seconds)} for {awaited}.")
+            may_have_stalled = story.incarnation in stalled or not self._has_every_stall(story)
+            if is_own and seconds >= LEAST_STALL_SECONDS and not may_have_stalled:
+                cleared[story.process] = None
+        sentences += (
+            f"{name} ran normally meanwhile, so its caller's own work was slow." for name in cleared
+        )
         return sentences
 
     def sentence(self, placed: PlacedStall) -> str:
@@ -68,10 +80,27 @@ class Causes:
         peer = self._name(stall.incarnation, stall.peer)
         return f"{peer} did not answer {name} for at least {when}: it was frozen or cut off."
 
-    def _awaited(self, wait: Wait) -> str:
-        if not wait.peer:
-            return f"its own caller's ready(){' or GPU event' * wait.has_events}"
-        return f"{self._name(wait.incarnation, wait.peer)}'s ready()"
+    def _has_every_stall(self, story: Story) -> bool:
+        """Some may have gone with a file that was deleted, or have been too short to keep."""
+        process = self._processes[story.incarnation]
+        began_in_the_trace = story.states[0].trigger != BEFORE_THE_TRACE
+        return process.is_watched and began_in_the_trace and len(process.stalls) < MAX_STALLS
+
+    def _longest_delays(self, stories: Sequence[Story]) -> list[_Delay]:
+        """Those for a peer, and then those for a side's own caller, which may explain them."""
+        delays = (delay for story in stories for delay in self._delays(story))
+        long = [each for each in delays if each.seconds > _LEAST_SHARE * each.story.seconds]
+        long.sort(key=lambda each: each.seconds, reverse=True)
+        for_peers, for_callers = ([each for each in long if each.is_own is it] for it in (False, True))
+        return for_peers[:MAX_CAUSES] + for_callers[:MAX_CAUSES]
+
+    def _delays(self, story: Story) -> Iterator[_Delay]:
+        if seconds := wording.totals(story.states).get("AWAITED"):
+            yield _Delay(story, seconds, "its own caller's offer()", is_own=True)
+        for wait in story.waits:
+            whose = self._name(wait.incarnation, wait.peer) if wait.peer else "its own caller"
+            awaited = f"{whose}'s ready(){' or GPU event' * wait.has_events}"
+            yield _Delay(story, wait.seconds, awaited, is_own=not wait.peer)
 
     def _name(self, incarnation: str, address: str) -> str:
         return self._processes[incarnation].name if incarnation in self._processes else address
@@ -110,16 +139,3 @@ class Causes:
             and each.overlap(start, end) > placed.stall.seconds / 2
             for each in self._during(start, end)
         )
-
-
-def _longest_waits(stories: Sequence[Story]) -> list[tuple[Story, Wait]]:
-    """Those for a peer, and then those for a side's own caller, which may explain them."""
-    waits = [
-        (story, wait)
-        for story in stories
-        for wait in story.waits
-        if wait.seconds > _LEAST_SHARE * story.seconds
-    ]
-    waits.sort(key=lambda each: each[1].seconds, reverse=True)
-    for_peers, for_callers = ([each for each in waits if bool(each[1].peer) is it] for it in (True, False))
-    return for_peers[:MAX_CAUSES] + for_callers[:MAX_CAUSES]

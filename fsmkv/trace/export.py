@@ -127,7 +127,7 @@ class PageExport:
                     "seconds": _rounded(each.stall.seconds),
                     "sentence": causes.sentence(each),
                 }
-                for each in causes.stalls
+                for each in causes.between(*result.period)
             ],
             "counts": {
                 "requests": result.requests,

@@ -86,7 +86,8 @@ class Replay:
 
     `stories` are those of the key that was asked for, and `attempts` groups them. `rows` counts the
     transitions by machine, state and trigger. `span` is from the first operation's start to the last one's
-    end, in seconds since 1970. `left_out` counts the operations that did not pass the filters.
+    end, in seconds since 1970. `left_out` counts the operations that did not pass the filters, and `period`
+    has the times that those chose, on the same axis.
     """
 
     processes: list[Process] = attrs.Factory(list)
@@ -105,6 +106,7 @@ class Replay:
     attempts: list[list[Story]] = attrs.Factory(list)
     span: tuple[float, float] | None = None
     left_out: int = 0
+    period: tuple[float, float] = (-math.inf, math.inf)
 
     @property
     def ok(self) -> bool:
@@ -158,7 +160,7 @@ def _between(found: list[Trace], chosen: Filter, since: Moment | None, until: Mo
 def _replay(
     found: list[Trace], key: str | None, on_story: Callable[[Story], object] | None, chosen: Filter
 ) -> Replay:
-    result, checker, summary = Replay(), Checker(), Summary()
+    result, checker, summary = Replay(period=(chosen.since, chosen.until)), Checker(), Summary()
 
     def take(story: Story) -> None:
         if story.key == key:

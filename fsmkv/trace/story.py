@@ -15,6 +15,8 @@ MAX_ATTEMPTS_IN_A_STORY = 64
 MAX_PARTS_IN_A_STORY = 64
 MAX_REMARKS_IN_A_STORY = 64
 
+BEFORE_THE_TRACE = "EARLIER EVENTS"  # in place of a trigger
+
 AttemptName = tuple[str, int]  # the receiver's incarnation, and its number for the pull
 
 
@@ -188,7 +190,7 @@ class Storyteller:
             story = self._stories[each.entity] = self._new(each.kind, each.key, each.peer)
             story.began_at, story.has_asked = each.began_at, each.state != "expecting"
             story.lacks_ready, story.is_for_a_group = each.lacks_ready, each.is_for_a_group
-            story.enter(each.state, "earlier events", each.began_at)
+            story.enter(each.state, BEFORE_THE_TRACE, each.began_at)
             self._entities[each.operation] = each.entity
             if each.kind in ("pull", "expect"):
                 story.attempts.append((self._incarnation, each.operation))
@@ -265,7 +267,7 @@ class Storyteller:
             story.blame(None, self._now)
         elif type(event) is events.Received and type(event.message) is messages.Grant:
             # A source's first grant ends a wait for its offer.
-            if event.link in story.sources or story.states[0].trigger == "EARLIER EVENTS":
+            if event.link in story.sources or story.states[0].trigger == BEFORE_THE_TRACE:
                 story.blame(self._peers.get(event.link), self._now)
         else:
             for peer in filter(None, story.sources.values()):

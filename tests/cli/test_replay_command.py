@@ -18,6 +18,7 @@ from fsmkv.cli.main import app
 from fsmkv.handlers.reasons import printable
 from fsmkv.testing import Simulation
 from support import eventful_run
+from support.traces import read_lines, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +116,20 @@ def test_a_time_may_be_spelled_as_the_report_or_the_page_has_it(night, filters, 
     }
     keys = [it.key for it in stories if it.outcome and start <= it.began_at + offsets[it.process] <= end]
     assert [each["key"] for each in json.loads(replay(night, *filters, "--json"))["failed"]] == keys != []
+
+
+def test_the_times_choose_the_stalls_that_are_listed(tmp_path):
+    with Simulation(seed=1) as simulation:
+        simulation.engine().refuse("k")
+        (trace,) = simulation.write_traces(tmp_path / "traces")
+    header, first = read_lines(trace)[:2]
+    stall = {"event": {"type": "Stalled", "seconds": 2}, "steps": [], "effects": []}
+    stalls = [{"n": n, "t": first["t"] + 10 * n, **stall} for n in (1, 2, 3)]
+    write_lines(trace, [header | {"is_watched": True}, first, *stalls])
+    page = tmp_path / "page.html"
+    report = replay(trace, "--since", "15s", "--until", "19s", "--html", page)
+    for text in report, page.read_text():
+        assert len(re.findall(r"was stalled for 2\.00 s", text)) == 1
 
 
 def test_filters_choose_a_keys_attempts_and_leave_each_whole(traces):

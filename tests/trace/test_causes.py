@@ -5,10 +5,11 @@ import pytest
 
 from fsmkv.entities import effects, events, messages
 from fsmkv.testing import Simulation
-from fsmkv.trace import Process, Stall, Story, replay
+from fsmkv.trace import Process, Stall, Stay, Story, Wait, replay
 from fsmkv.trace.causes import Causes
 from fsmkv.trace.format import Entry, Header, OpenLink
-from fsmkv.trace.stalls import StallFinder
+from fsmkv.trace.stalls import MAX_STALLS, StallFinder
+from fsmkv.trace.story import BEFORE_THE_TRACE
 from support.contents import LAYOUT
 
 
@@ -37,6 +38,26 @@ def test_the_side_whose_ready_was_late_is_named(tmp_path, late, ending):
     whose = "its own caller" if engines[late] is receiver else names[engines[late].address]
     assert cause.endswith(f" s for {whose}'s ready().")
     assert len(result.attempts) == 1
+
+
+@pytest.mark.parametrize("is_offered", [True, False])
+def test_a_late_offer_is_named_beside_a_late_ready(tmp_path, is_offered):
+    with Simulation(seed=1) as simulation:
+        source, receiver = simulation.engine(), simulation.engine()
+        pull = receiver.pull(source.address, "k", receiver.allocate(LAYOUT, 1), [0], timeout=9)
+        simulation.run(5)
+        if is_offered:
+            offer = source.offer("k", source.allocate(LAYOUT, 1), [0], ready=False)
+            simulation.run(2)
+            offer.ready()
+        pull.wait()
+        simulation.write_traces(tmp_path)
+    result = replay(tmp_path, key="k")
+    watched = [attrs.evolve(each, is_watched=True) for each in result.processes]
+    *waits, verdict = Causes(watched).of([story for story in result.stories if story.kind != "pull"])
+    calls = [each.partition(" s for its own caller's ")[2] for each in waits]
+    assert calls == (["offer().", "ready()."] if is_offered else ["offer()."])
+    assert "ran normally" in verdict
 
 
 PEER = events.Peer("prefill", "prefill:1", 30.0, "tcp")
@@ -82,3 +103,14 @@ def test_a_story_has_only_the_stalls_of_its_own_processes_and_time():
     assert cause.startswith("prefill was frozen for 3.00 s from 1970-01-01 00:00:11.000 UTC")
     (cause,) = Causes([decode]).of([pull])
     assert cause.startswith("prefill:1 did not answer decode for at least 2.00 s")
+
+
+@pytest.mark.parametrize(
+    ("trigger", "stalls", "is_cleared"),
+    [("OFFER", MAX_STALLS - 1, True), ("OFFER", MAX_STALLS, False), (BEFORE_THE_TRACE, 0, False)],
+)
+def test_no_process_ran_normally_if_its_stalls_may_be_lost(trigger, stalls, is_cleared):
+    offer = Story("prefill", "prefill", "offer", "k", 10, ended_at=20)
+    offer.states, offer.waits = [Stay("WRITING", trigger, 10, 10)], [Wait("prefill", seconds=10)]
+    causes = Causes([process("prefill", *[Stall("python", 100, 60)] * stalls)]).of([offer])
+    assert ("ran normally" in causes[-1]) == is_cleared
