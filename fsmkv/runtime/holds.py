@@ -113,7 +113,9 @@ def count_blocks(reservations: Iterable[Reservation]) -> int:
     for reservation in reservations:
         for reach in reservation.reaches:
             listed[reach.memory.identity].append(reach.extent.blocks)
-    return sum(np.unique(np.frombuffer(b"".join(packed), BLOCK_ID)).size for packed in listed.values())
+    # `np.unique` would import a module at its first call, under the engine's lock.
+    ordered = [np.sort(np.frombuffer(b"".join(packed), BLOCK_ID)) for packed in listed.values()]
+    return sum(ids.size - int(np.count_nonzero(ids[1:] == ids[:-1])) for ids in ordered)
 
 
 class Reservations:
