@@ -35,7 +35,7 @@ bench: peers ## The benchmark beside its rivals (BENCH="-w A --json")
 	@$(BIN)/python -m benchmarks $(BENCH)
 
 EVERY_CHECK = lint test test-slow test-extras scenarios test-long test-gpu-double test-gpu signals-race model \
-	churn properties explore simulate mutants soak test-transformers test-connector test-install \
+	churn properties explore simulate mutants soak test-transformers test-connector test-sglang-classes test-install \
 	test-asan test-tsan test-loaded
 ALL_LOG = build/test-all.log
 

@@ -12,7 +12,7 @@ from support.hosts import Host
 from support.libraries import CHOSEN, skip_if_lacking
 from support.marks import USUAL_ROUTES
 
-collect_ignore = ["vllm_connector"]  # left to `make test-connector`, which has vLLM
+collect_ignore = ["sglang_backend", "vllm_connector"]  # left to their own targets, which have the servers
 
 # A shell's background jobs ignore Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -253,3 +253,38 @@ $(VLLM_VENV)/.serving: $(VLLM_VENV)/.importable
 	$(VLLM_PIP) --requirement $@.txt torch==2.13.0 vllm-router==0.1.17
 	$(VLLM_PIP) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
 	touch $@
+
+# So has SGLang, whose Transformers is another.
+.PHONY: test-sglang-classes test-sglang bench-sglang
+SGLANG ?= 1.0.1
+SGLANG_VENV ?= .venv-sglang-$(SGLANG)
+SGLANG_TESTS := tests/sglang_backend
+SGLANG_PYTHON := $(SGLANG_VENV)/bin/python
+SGLANG_PIP := $(SGLANG_PYTHON) -m pip install --quiet --no-compile --no-warn-conflicts
+SGLANG_PYTEST := $(SGLANG_PYTHON) -m pytest --confcutdir $(SGLANG_TESTS)
+
+test-sglang-classes: $(SGLANG_VENV)/.importable ## The SGLang backend, against SGLang's own classes (SGLANG)
+	$(SGLANG_PYTEST) $(SGLANG_TESTS) --ignore-glob '*/test_real_*'
+
+test-sglang: test-sglang-classes $(SGLANG_VENV)/.serving ## The same, and real SGLang servers
+	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_*.py
+
+bench-sglang: $(SGLANG_VENV)/.rivals ## Time to the first token on real SGLang servers, with three backends (TURNS)
+	$(SGLANG_PYTHON) $(SGLANG_TESTS)/first_token.py $(if $(TURNS),--turns $(TURNS))
+
+$(SGLANG_VENV)/.importable: $(SGLANG_TESTS)/requirements.txt | $(EXTRA_TOOLS)
+	$(BIN)/python -m venv --without-pip $(SGLANG_VENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(SGLANG_PYTHON) $(SITE))/borrowed.pth"
+	$(SGLANG_PIP) --requirement $<
+	$(SGLANG_PIP) --no-deps sglang==$(SGLANG)
+	touch $@
+
+$(SGLANG_VENV)/.serving: $(SGLANG_TESTS)/requirements-serving.txt $(SGLANG_VENV)/.importable
+	-.ci/prepare
+	$(SGLANG_PIP) --requirement $<
+	$(SGLANG_PIP) --no-deps triton==3.9.0 xgrammar==0.2.9 compressed-tensors==0.18.0 sglang-router==0.3.2
+	touch $@
+
+$(SGLANG_VENV)/.rivals: $(SGLANG_VENV)/.serving
+	$(SGLANG_PIP) --no-deps nixl==1.5.1 nixl-cu12==1.5.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
+	touch $@

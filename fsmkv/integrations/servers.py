@@ -83,7 +83,7 @@ class Signer:
             pairs = itertools.product(given, map(str.encode, self._signatures(values)))
             if not any(itertools.starmap(hmac.compare_digest, pairs)):
                 raise fsmkv.Error("its ticket has been altered, or was signed with another secret")
-        elif self._secret is None and (beyond := [each for each in sources if not _is_loopback(each)]):
+        elif self._secret is None and (beyond := [each for each in sources if not is_loopback(each)]):
             raise fsmkv.Error(
                 f"its ticket names {beyond[0]!r:.80}, which is not a loopback address, and there is no "
                 'secret: give both servers one in FSMKV_SECRET, or set "secret": false to trust the network'
@@ -96,7 +96,7 @@ class Signer:
             yield hmac.digest(key, text, "sha256").hex()
 
 
-def _is_loopback(source: str) -> bool:
+def is_loopback(source: str) -> bool:
     """No name is looked up, since its owner could give another answer to the dial."""
     host = host_of(source)
     try:

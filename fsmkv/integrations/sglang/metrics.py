@@ -1,0 +1,41 @@
+"""Outcomes in SGLang's `/metrics`.
+
+A scheduler's series reach it through prometheus-client's shared files, which a collector cannot write to.
+"""
+
+import functools
+from typing import Any
+
+import fsmkv
+
+_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+@functools.cache
+def _families() -> tuple[Any, Any, Any]:
+    # It decides on those files when it is imported, so that must follow SGLang's setting them up.
+    from prometheus_client import Counter, Histogram
+
+    return (
+        Counter("sglang:fsmkv_outcomes", "Offers and pulls that ended.", ["rank", "kind", "status"]),
+        Counter("sglang:fsmkv_payload_bytes", "KV cache moved.", ["rank", "kind"]),
+        Histogram(
+            "sglang:fsmkv_load_seconds", "Time to copy and confirm a pull.", ["rank"], buckets=_BUCKET_SECONDS
+        ),
+    )
+
+
+class Metrics:
+    def __init__(self, rank: int, kind: str) -> None:
+        self._rank, self._kind = str(rank), kind
+        self._outcomes, self._bytes, self._seconds = _families()
+        # A series that begins with the first failure could not raise an alert for it.
+        self._bytes.labels(self._rank, kind)
+        for status in fsmkv.Status:
+            self._outcomes.labels(self._rank, kind, status.value)
+
+    def record(self, outcome: fsmkv.Outcome) -> None:
+        self._outcomes.labels(self._rank, self._kind, outcome.status.value).inc()
+        self._bytes.labels(self._rank, self._kind).inc(outcome.nbytes)
+        if outcome.ok and outcome.kind == "pull":
+            self._seconds.labels(self._rank).observe(outcome.copying + outcome.confirming)
