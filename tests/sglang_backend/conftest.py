@@ -51,13 +51,13 @@ def own_fleet(namespace, tmp_path):
 
 
 @pytest.fixture
-def make_shell(tmp_path):
+def make_shell(tmp_path_factory):
     from shells import Shell
 
     shells = []
 
     def make(*arguments, **options):
-        shells.append(Shell(tmp_path / str(len(shells)), *arguments, **options))
+        shells.append(Shell(tmp_path_factory.getbasetemp(), *arguments, **options))
         return shells[-1]
 
     yield make

@@ -1,7 +1,7 @@
-"""The time to the first token behind SGLang's router, with each backend. It exits with 1 unless fsmkv's is the lowest.
+"""The time to the first token behind SGLang's router. It exits with 1 unless fsmkv's median is the lowest.
 
-Prefill has each prompt in its prefix cache and decode has none, so a request computes one token and moves the whole
-prompt. The pairs take turns, and those that wait are paused, since NIXL's threads spin when idle.
+Prefill has each prompt in its prefix cache and decode has none, so a request computes one token and moves the
+whole prompt. The pairs take turns, and those that wait are paused, since NIXL's threads spin when idle.
 """
 
 import argparse
@@ -43,7 +43,10 @@ def take_turn(servers, requests):
     for server in servers:
         server.send(signal.SIGCONT)
     prompts = {length: prompt_of(length, seed=length) for length in LENGTHS}
-    taken = {length: [first_token(servers[0], each) for _ in range(1 + requests)][1:] for length, each in prompts.items()}
+    taken = {
+        length: [first_token(servers[0], each) for _ in range(1 + requests)][1:]
+        for length, each in prompts.items()
+    }
     for server in servers:
         server.send(signal.SIGSTOP)
     return taken
@@ -52,12 +55,15 @@ def take_turn(servers, requests):
 def report(turns, length):
     """Whether fsmkv's median is the lowest."""
     samples = {backend: [each for turn in turns for each in turn[backend][length]] for backend in BACKENDS}
-    assert len({token for taken in samples.values() for token, _ in taken}) == 1, "the backends' tokens differ"
+    assert len({token for taken in samples.values() for token, _ in taken}) == 1, (
+        "the backends' tokens differ"
+    )
     medians = {}
     for backend, taken in samples.items():
         low, medians[backend], high = statistics.quantiles(ms for _, ms in taken)
         figures = f"median {medians[backend]:6.1f} ms, quartiles {low:.1f} to {high:.1f}"
-        print(f"{length:5,} tokens  {backend:13} {figures}, {medians[backend] / medians['fsmkv']:.2f} of fsmkv's")
+        ratio = medians[backend] / medians["fsmkv"]
+        print(f"{length:5,} tokens  {backend:13} {figures}, {ratio:.2f} of fsmkv's")
     return min(medians, key=medians.get) == "fsmkv"
 
 
@@ -73,7 +79,9 @@ def main():
         for backend in BACKENDS:
             fleets[backend] = start(fleet, model, backend)
             take_turn(fleets[backend], requests=0)
-        turns = [{name: take_turn(each, REQUESTS_A_TURN) for name, each in fleets.items()} for _ in range(count)]
+        turns = [
+            {name: take_turn(each, REQUESTS_A_TURN) for name, each in fleets.items()} for _ in range(count)
+        ]
     wins = [report(turns, length) for length in LENGTHS]
     return not all(wins)
 

@@ -33,7 +33,12 @@ class Memory:
         self.kind, self.page, self.config = kind, page, config
         self.tp, self.tp_rank, self.dcp = parallel.attn_tp_size, parallel.attn_tp_rank, parallel.attn_dcp_size
         self.layers = range(*get_pp_indices(config.num_hidden_layers, parallel.pp_rank, parallel.pp_size))
-        self._common = {"page_size": page, "dtype": config.dtype, "device": "cpu", "enable_memory_saver": False}
+        self._common = {
+            "page_size": page,
+            "dtype": config.dtype,
+            "device": "cpu",
+            "enable_memory_saver": False,
+        }
         self._rows, self._windows, self._indexers, self._states, self.draft = [], [], [], [], None
         self.pool = getattr(self, "_" + kind.replace("-", "_"))()
         if drafter and parallel.pp_rank == parallel.pp_size - 1:
@@ -48,7 +53,9 @@ class Memory:
     def _note(self, into, name, pool, layers, heads, dcp):
         lists = [pool.kv_buffer] if hasattr(pool, "kv_buffer") else [pool.k_buffer, pool.v_buffer]
         for half, tensors in enumerate(lists):
-            into += [((name, half, layer), each, heads, dcp) for layer, each in zip(layers, tensors, strict=True)]
+            into += [
+                ((name, half, layer), each, heads, dcp) for layer, each in zip(layers, tensors, strict=True)
+            ]
 
     def _llama(self):
         heads = self._own_heads(self.config.get_total_num_kv_heads())
@@ -69,13 +76,18 @@ class Memory:
         layers = layers or self.layers
         pool = memory_pool.DSATokenToKVPool(
             TOKENS,
-            **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "kv_cache_dim": 48, "index_head_dim": 128},
+            kv_lora_rank=32,
+            qk_rope_head_dim=16,
+            kv_cache_dim=48,
+            index_head_dim=128,
             skip_topk_layers=[layer == 1 for layer in layers],
             **self._stage(layers),
             **self._common,
         )
         self._note(self._rows, name, pool, layers, self._own_heads(1), self.dcp)
-        self._indexers += [((name, layer), each) for layer, each in zip(layers, pool.index_k_with_scale_buffer, strict=True)]
+        self._indexers += [
+            ((name, layer), each) for layer, each in zip(layers, pool.index_k_with_scale_buffer, strict=True)
+        ]
         return pool
 
     def _windowed(self):
@@ -84,8 +96,10 @@ class Memory:
         pool = SWAKVPool(
             TOKENS,
             TOKENS,
-            **{"head_num": heads.count, "head_dim": 32},
-            **{"swa_attention_layer_ids": windowed, "full_attention_layer_ids": full},
+            head_num=heads.count,
+            head_dim=32,
+            swa_attention_layer_ids=windowed,
+            full_attention_layer_ids=full,
             **self._common,
         )
         self._note(self._rows, "full", pool.full_kv_pool, full, heads, 1)
@@ -102,8 +116,11 @@ class Memory:
         )
         pool = memory_pool.HybridLinearKVPool(
             TOKENS,
-            **{"head_num": heads.count, "head_dim": 32, "full_attention_layer_ids": full},
-            **{"mamba_pool": states, "start_layer": self.layers[0]},
+            head_num=heads.count,
+            head_dim=32,
+            full_attention_layer_ids=full,
+            mamba_pool=states,
+            start_layer=self.layers[0],
             **self._common,
         )
         self._note(self._rows, "full", pool.full_kv_pool, full, heads, self.dcp)
@@ -118,7 +135,10 @@ class Memory:
     def _drafter(self, total_heads):
         if self.kind == "indexed":
             return self._indexed("draft", range(1))
-        heads, wider = self._own_heads(total_heads, self.tp, self.tp_rank), {"page_size": self.page * self.dcp}
+        heads, wider = (
+            self._own_heads(total_heads, self.tp, self.tp_rank),
+            {"page_size": self.page * self.dcp},
+        )
         pool = memory_pool.MHATokenToKVPool(
             TOKENS * self.dcp, head_num=heads.count, head_dim=8, layer_num=1, **self._common | wider
         )
@@ -146,7 +166,9 @@ class Memory:
             for name, tensor, heads, dcp in entries:
                 own = tokens % dcp == self.tp_rank % dcp
                 values = truth(*name, shape=(TOKENS, heads.total, tensor.shape[-1]))[tokens[own]]
-                tensor[slots[own] // dcp] = values[:, heads.first : heads.first + heads.count].to(tensor.dtype)
+                tensor[slots[own] // dcp] = values[:, heads.first : heads.first + heads.count].to(
+                    tensor.dtype
+                )
         numbers = np.arange(start // size, -(-end // size))
         for name, tensor in self._indexers:
             if len(tensor):
@@ -154,7 +176,9 @@ class Memory:
                 tensor[place.pages[numbers]] = values[numbers].to(tensor.dtype)
         for name, tensor, sections in self._states if with_state else ():
             whole = truth(*name, shape=(sum(sections), *tensor.shape[2:]))
-            tensor[place.slot] = torch.cat([each.chunk(self.tp)[self.tp_rank] for each in whole.split(sections)])
+            tensor[place.slot] = torch.cat(
+                [each.chunk(self.tp)[self.tp_rank] for each in whole.split(sections)]
+            )
 
 
 class Place:
@@ -164,7 +188,8 @@ class Place:
         dice, count = np.random.default_rng(seed), -(-tokens // page)
         self.tokens, self.page, self.slot = tokens, page, 1 + (seed + aside) % SLOTS
         self.pages, self.window_pages = (
-            (1 + dice.permutation(TOKENS // page)[:: -1 if aside else 1][:count]).astype(np.int32) for _ in range(2)
+            (1 + dice.permutation(TOKENS // page)[:: -1 if aside else 1][:count]).astype(np.int32)
+            for _ in range(2)
         )
         self.window_start = max(0, tokens - WINDOW) // page * page
 

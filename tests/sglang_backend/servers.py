@@ -33,17 +33,23 @@ _HTTP = httpx.Client(
     limits=httpx.Limits(max_keepalive_connections=0),
 )
 _ON_A_CPU = {
-    **{"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"},
-    **{"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"},
-    **{"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "no_proxy": "*"},
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "no_proxy": "*",
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",  # A server that has lost a page then stops.
     "PYTHONDONTWRITEBYTECODE": "",  # Compiling SGLang anew would double each start.
 }
 # In bfloat16 the tokens can depend on the batch and on `tp`, even in one server.
-_SMALL = """--device cpu --attention-backend torch_native --dtype float32 --host 127.0.0.1 --grammar-backend none
+_SMALL = """--device cpu --attention-backend torch_native --dtype float32 --host 127.0.0.1
     --max-total-tokens 4096 --context-length 1024 --max-running-requests 8 --chunked-prefill-size 64
     --mem-fraction-static 0.8 --watchdog-timeout 900 --sleep-on-idle --enable-metrics
-    --disaggregation-decode-retraction-backup cpu_tensor"""
+    --grammar-backend none --disaggregation-decode-retraction-backup cpu_tensor"""
 _PATIENT_ROUTER = """--prometheus-host 127.0.0.1 --disable-retries --disable-circuit-breaker
     --worker-startup-check-interval 1 --disable-health-check"""
 
@@ -66,7 +72,9 @@ def prompt_of(length, seed):
 
 
 def download(model):
-    return snapshot_download(model, allow_patterns=["config.json", "tokenizer*", "*_config.json", "*.safetensors"])
+    return snapshot_download(
+        model, allow_patterns=["config.json", "tokenizer*", "*_config.json", "*.safetensors"]
+    )
 
 
 def leave_the_network():
@@ -88,7 +96,9 @@ class Server:
 
     def start(self):
         context = multiprocessing.get_context("forkserver")
-        self._process = context.Process(target=launching.launch, args=self._launch, kwargs={"afresh": self._afresh})
+        self._process = context.Process(
+            target=launching.launch, args=self._launch, kwargs={"afresh": self._afresh}
+        )
         self._process.start()
 
     def ready(self):
@@ -201,6 +211,8 @@ class Fleet(contextlib.ExitStack):
 def assert_freed(*servers):
     """SGLang flushes only when no request is left in any queue, and counts its pages whenever it is idle."""
     for server in servers:
-        until(lambda server=server: server.post("/flush_cache").is_success, f"{server.log.stem} to be idle", 60)
+        until(
+            lambda server=server: server.post("/flush_cache").is_success, f"{server.log.stem} to be idle", 60
+        )
         until(lambda server=server: server.load()["num_used_tokens"] == 0, "its pages", 60)
         assert "leak" not in server.ready().log.read_text()

@@ -1,8 +1,12 @@
-"""Servers without a model or a scheduler's loop: SGLang's real settings, pools and queues around the backend."""
+"""Servers without a model or a loop: SGLang's real settings, pools and queues around the backend."""
 
 import contextlib
+import functools
 import itertools
+import json
 import socket
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -44,9 +48,21 @@ def free_port():
 
 def server_args(folder, mode, kind="llama", config=(), **flags):
     model = write_config(folder, "deepseek" if kind == "indexed" else kind, **dict(config))
-    usual = {"device": "cpu", "attention_backend": "torch_native", "served_model_name": kind, "dtype": "float32"}
-    usual |= {"disable_radix_cache": True, "disaggregation_transfer_backend": "fsmkv", "disaggregation_bootstrap_port": free_port()}
+    usual = {
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "served_model_name": kind,
+        "dtype": "float32",
+    }
+    usual |= {"disable_radix_cache": True, "disaggregation_transfer_backend": "fsmkv"}
     return ServerArgs(model_path=model, disaggregation_mode=mode, **usual | flags)
+
+
+@functools.cache
+def _shared_args(folder, description):
+    """Resolving them takes longer than most tests."""
+    mode, kind, flags = json.loads(description)
+    return server_args(Path(tempfile.mkdtemp(dir=folder)), mode, kind, **flags)
 
 
 class Rank:
@@ -57,31 +73,49 @@ class Rank:
         self.memory, self.group = Memory(kind, config, page, drafter), parallel.attn_dp_rank
         self.rows = MetadataBuffers(8, hidden_size, torch.float32, max_sampling_mask_tokens=8)
         pool = self.memory.pool
-        allocator = SimpleNamespace(storage=None, state=None, get_kvcache=lambda: pool, window_pool_names=tuple)
-        scheduler = mock.Mock(server_args=arguments, model_config=config, rust_server=None, enable_hisparse=False)
+        allocator = SimpleNamespace(
+            storage=None, state=None, get_kvcache=lambda: pool, window_pool_names=tuple
+        )
+        scheduler = mock.Mock(
+            server_args=arguments, model_config=config, rust_server=None, enable_hisparse=False
+        )
         scheduler.token_to_kv_pool_allocator = allocator
         scheduler.tp_worker.model_runner.kv_cache_dtype_str = "auto"
         scheduler.spec_algorithm.is_dflash_family = bool
         queue = SimpleNamespace(
-            **{"scheduler": scheduler, "transfer_backend": TransferBackend("fsmkv"), "enable_staging": False},
-            **{"tp_rank": parallel.tp_rank, "pp_rank": parallel.pp_rank, "metadata_buffers": self.rows},
-            **{"token_to_kv_pool": pool, "token_to_kv_pool_allocator": allocator, "req_to_token_pool": None},
-            **{"draft_token_to_kv_pool": self.memory.draft, "is_mla_backend": is_mla_backend(pool)},
-            **{"draft_kv_ring": None, "corrector_context": None, "corrector_on_wire": False},
+            scheduler=scheduler,
+            transfer_backend=TransferBackend("fsmkv"),
+            enable_staging=False,
+            tp_rank=parallel.tp_rank,
+            pp_rank=parallel.pp_rank,
+            metadata_buffers=self.rows,
+            token_to_kv_pool=pool,
+            token_to_kv_pool_allocator=allocator,
+            req_to_token_pool=None,
+            draft_token_to_kv_pool=self.memory.draft,
+            is_mla_backend=is_mla_backend(pool),
+            draft_kv_ring=None,
+            corrector_context=None,
+            corrector_on_wire=False,
         )
-        kind_of_queue = PrefillBootstrapQueue if arguments.disaggregation_mode == "prefill" else DecodePreallocQueue
+        kind_of_queue = (
+            PrefillBootstrapQueue if arguments.disaggregation_mode == "prefill" else DecodePreallocQueue
+        )
         self.manager = kind_of_queue._init_kv_manager(queue)
 
 
 class Shell:
     """`drafter` is its number of KV heads. `late` are settings that SGLang allows only on a GPU."""
 
-    def __init__(self, folder, mode, kind="llama", *, page=16, drafter=None, hidden_size=16, late=(), **flags):
-        self.arguments, self.mode = server_args(folder, mode, kind, **flags), mode
-        self.address = f"127.0.0.1:{self.arguments.disaggregation_bootstrap_port}"
-        self.ranks, self.directory, late = [], None, dict(late)
+    def __init__(
+        self, folder, mode, kind="llama", *, page=16, drafter=None, hidden_size=16, late=(), **flags
+    ):
+        self.port = flags.pop("disaggregation_bootstrap_port", None) or free_port()
+        self.arguments, self.mode = _shared_args(folder, json.dumps([mode, kind, flags])), mode
+        self.address, self.ranks, self.directory = f"127.0.0.1:{self.port}", [], None
+        late = dict(late, disaggregation_bootstrap_port=self.port)
         if drafter and kind != "indexed":
-            drafters = write_config(folder / "drafter", "llama", num_key_value_heads=drafter)
+            drafters = write_config(folder / f"drafter-{drafter}", "llama", num_key_value_heads=drafter)
             late["speculative_draft_model_path"] = drafters
         try:
             for number in range(self.arguments.tp_size * self.arguments.pp_size):
@@ -168,9 +202,14 @@ class Sending(Side):
         for rank, sender in zip(self.ranks, self.transfers, strict=True):
             rank.memory.write(place, start, self.sent, with_state=end is None)
             if end is None:
-                rank.rows.output_ids[self.row, 0], rank.rows.bootstrap_room[self.row, 0] = FIRST_TOKEN, self.room
+                rank.rows.output_ids[self.row, 0], rank.rows.bootstrap_room[self.row, 0] = (
+                    FIRST_TOKEN,
+                    self.room,
+                )
             states = self._states(rank, self.cached) if end is None else None
-            sender.send(place.pages[start // page : -(-self.sent // page)], states, num_kv_tokens=self.sent - start)
+            sender.send(
+                place.pages[start // page : -(-self.sent // page)], states, num_kv_tokens=self.sent - start
+            )
         return self
 
 
@@ -179,7 +218,8 @@ class Receiving(Side):
         super().__init__(shell, room or next(_rooms), tokens, group, aside)
         receiver, self.address = backends(KVClassType.RECEIVER), address
         self.transfers = [
-            receiver(mgr=rank.manager, bootstrap_addr=address, bootstrap_room=self.room) for rank in self.ranks
+            receiver(mgr=rank.manager, bootstrap_addr=address, bootstrap_room=self.room)
+            for rank in self.ranks
         ]
 
     def ask(self, named_group=None):
@@ -210,7 +250,9 @@ class Receiving(Side):
             arrived = [tensor.clone() for tensor in rank.memory.tensors()]
             _zero(rank)
             rank.memory.write(self.place, self.cached, self.place.tokens)
-            assert [torch.equal(*pair) for pair in zip(arrived, rank.memory.tensors(), strict=True)] == [True] * len(arrived)
+            assert [torch.equal(*pair) for pair in zip(arrived, rank.memory.tensors(), strict=True)] == [
+                True
+            ] * len(arrived)
             assert rank.rows.output_ids[self.row, 0] == FIRST_TOKEN
             assert rank.rows.bootstrap_room[self.row, 0].item() == self.room
             _zero(rank)

@@ -1,4 +1,4 @@
-"""Every kind of cache, between every arrangement of ranks and pages. Each test checks every byte of decode's."""
+"""Every kind of cache, between every arrangement of ranks and pages. Every byte of decode's is checked."""
 
 import re
 
@@ -33,16 +33,23 @@ def test_a_prompt_arrives_whole_in_chunks_and_after_a_cached_prefix(make_shell, 
     assert_nothing_is_held(prefill, decode)
 
 
-@pytest.mark.parametrize(("prefill_flags", "decode_flags"), [({"tp_size": 4}, {}), ({"pp_size": 4}, {"tp_size": 2})])
+@pytest.mark.parametrize(
+    ("prefill_flags", "decode_flags"), [({"tp_size": 4}, {}), ({"pp_size": 4}, {"tp_size": 2})]
+)
 def test_ranks_may_outnumber_heads_and_a_stage_may_lack_a_kind(make_shell, prefill_flags, decode_flags):
     kind = "llama" if "tp_size" in prefill_flags else "qwen3-next"
-    serve(make_shell("prefill", kind, **prefill_flags), make_shell("decode", kind, **decode_flags), chunks=[32])
+    serve(
+        make_shell("prefill", kind, **prefill_flags), make_shell("decode", kind, **decode_flags), chunks=[32]
+    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3-next"])
 @pytest.mark.parametrize(("prefill_page", "decode_page", "cached"), [(16, 1, 37), (1, 16, 32), (64, 16, 80)])
 def test_page_sizes_may_differ(make_shell, kind, prefill_page, decode_page, cached):
-    prefill, decode = make_shell("prefill", kind, page=prefill_page), make_shell("decode", kind, page=decode_page)
+    prefill, decode = (
+        make_shell("prefill", kind, page=prefill_page),
+        make_shell("decode", kind, page=decode_page),
+    )
     sending = serve(prefill, decode, tokens=150, cached=cached, chunks=[128])
     assert sending.cached == cached // prefill_page * prefill_page
 
@@ -100,12 +107,21 @@ def test_servers_that_disagree_fail_the_request_and_say_on_what(make_shell, kind
     assert re.search(f"INCOMPATIBLE.*{words}", reason)
 
 
+def test_state_that_cannot_be_resharded_fails_the_request(make_shell):
+    one_group = {"mamba_n_groups": 1}  # of which each rank has a copy
+    prefill = make_shell("prefill", "mamba2", config=one_group)
+    decode = make_shell("decode", "mamba2", config=one_group, tp_size=2)
+    assert "no source has a cache named 'state 0.1 of 32 x " in failure_of(prefill, decode)
+
+
 def test_the_option_model_joins_servers_with_different_names(make_shell, monkeypatch):
     monkeypatch.setenv("FSMKV_OPTIONS", '{"model": "ours"}')
     serve(make_shell("prefill"), make_shell("decode", served_model_name="other"))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in StateType if kind not in KNOWN], ids=lambda kind: kind.value)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in StateType if kind not in KNOWN], ids=lambda kind: kind.value
+)
 def test_any_other_kind_of_cache_is_refused_at_the_start_by_name(make_shell, monkeypatch, kind):
     def with_another(args, *more, **options):
         setup_state_kv_args(args, *more, **options)
@@ -120,9 +136,17 @@ def test_any_other_kind_of_cache_is_refused_at_the_start_by_name(make_shell, mon
     ("kind", "options", "words"),
     [
         ("llama", {"late": {"enable_hisparse": True}}, "HiSparse"),
-        ("llama", {"late": {"enable_memory_saver": True}}, "--enable-memory-saver on the transports auto and shm"),
+        (
+            "llama",
+            {"late": {"enable_memory_saver": True}},
+            "--enable-memory-saver on the transports auto and shm",
+        ),
         ("llama", {"late": {"device": "npu"}}, "the device 'npu'"),
-        ("windowed", {"tp_size": 2, "dcp_size": 2}, "a cache of the kind 'swa' with decode context parallelism"),
+        (
+            "windowed",
+            {"tp_size": 2, "dcp_size": 2},
+            "a cache of the kind 'swa' with decode context parallelism",
+        ),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_at_the_start(make_shell, kind, options, words):

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import re
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -37,7 +38,11 @@ def moved(receiving):
 def brought_to(phase, prefill, decode):
     sending, receiving = paired(prefill, decode)
     eventually(lambda: all(each._pages.offered for each in receiving.transfers))
-    steps = [receiving.allocate, sending.begin, lambda: (sending.compute(32), eventually(lambda: moved(receiving)))]
+    steps = [
+        receiving.allocate,
+        sending.begin,
+        lambda: (sending.compute(32), eventually(lambda: moved(receiving))),
+    ]
     for step in steps[: PHASES.index(phase)]:
         step()
     return sending, receiving
@@ -136,7 +141,7 @@ def test_an_abort_during_the_search_reaches_the_group(make_shell, decode):
     receiving = Receiving(decode, prefill.address).ask()
     sending = Sending(prefill, receiving.room, group=1)
     receiving.abort()
-    assert "CANCELLED" in sending.reason()
+    assert re.match("fsmkv (CANCELLED|DECLINED)", sending.reason())
     assert_nothing_is_held(prefill, decode)
 
 
@@ -145,7 +150,9 @@ def test_an_abort_during_the_search_reaches_the_group(make_shell, decode):
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 @pytest.mark.parametrize("aborter", ["prefill", "decode"])
-def test_an_abort_at_any_phase_ends_both_sides_and_no_other_request(make_shell, monkeypatch, aborter, transport):
+def test_an_abort_at_any_phase_ends_both_sides_and_no_other_request(
+    make_shell, monkeypatch, aborter, transport
+):
     monkeypatch.setenv("FSMKV_OPTIONS", json.dumps({"transport": transport}))
     prefill, decode = make_shell("prefill", tp_size=2), make_shell("decode", tp_size=2)
     for phase in PHASES:
@@ -153,7 +160,9 @@ def test_an_abort_at_any_phase_ends_both_sides_and_no_other_request(make_shell, 
             sending, receiving = brought_to(phase, prefill, decode)
             own, other = (sending, receiving) if aborter == "prefill" else (receiving, sending)
             own.abort()
-            eventually(lambda senders=sending.transfers: all(each.poll() == KVPoll.Failed for each in senders))
+            eventually(
+                lambda senders=sending.transfers: all(each.poll() == KVPoll.Failed for each in senders)
+            )
             assert all(each.failed_by_requested_abort() for each in sending.transfers)
             assert own.reason() == ABORT_REASON_REQUEST
             assert "fsmkv CANCELLED" in other.reason()
@@ -174,7 +183,7 @@ def test_a_request_that_one_side_aborted_fails_when_it_comes_to_the_other(prefil
     assert "fsmkv CANCELLED" in Receiving(decode, prefill.address, sending.room).ask().reason()
     receiving = Receiving(decode, prefill.address).ask().allocate()
     receiving.abort()
-    assert "fsmkv CANCELLED" in Sending(prefill, receiving.room).reason()
+    assert "fsmkv DECLINED" in Sending(prefill, receiving.room).reason()
 
 
 def test_an_abort_after_the_transfer_fails_decode_and_not_prefill(prefill, decode):
@@ -235,7 +244,9 @@ def test_the_scheduler_keeps_the_pages_while_a_copy_runs_though_another_rank_has
     queue._clean_hicache_prefetch_resources = mock.Mock()
     queue.queue.entries.append(entry)
 
-    queue.move_transferred_with_outcomes(SimpleNamespace(entries=[]), {"a": True})  # The ranks say that it failed.
+    queue.move_transferred_with_outcomes(
+        SimpleNamespace(entries=[]), {"a": True}
+    )  # The ranks say that it failed.
     queue.resolve_deferred_releases()
     assert not retirer.release.called
     assert "CANCELLED" in sending.reason()
@@ -264,8 +275,7 @@ def test_a_restarted_prefill_fails_only_its_own_request_and_then_serves(make_she
     with bystander(make_shell("prefill"), decode):
         prefill.close()
         assert receiving.reason().startswith("fsmkv ")
-    port = prefill.arguments.disaggregation_bootstrap_port
-    serve(make_shell("prefill", tp_size=2, disaggregation_bootstrap_port=port), decode)
+    serve(make_shell("prefill", tp_size=2, disaggregation_bootstrap_port=prefill.port), decode)
 
 
 def test_a_room_that_is_in_use_is_refused_without_harm(prefill, decode):
@@ -276,7 +286,9 @@ def test_a_room_that_is_in_use_is_refused_without_harm(prefill, decode):
     receiving.assert_arrived()
 
 
-@pytest.mark.parametrize(("tokens", "words"), [(96, "has 96 tokens, and decode's has more"), (113, "INVALID")])
+@pytest.mark.parametrize(
+    ("tokens", "words"), [(96, "has 96 tokens, and decode's has more"), (113, "INVALID")]
+)
 def test_another_prompt_in_the_room_is_not_taken_for_this_one(prefill, decode, tokens, words):
     receiving = Receiving(decode, prefill.address, tokens=100).ask().allocate()
     Sending(prefill, receiving.room, tokens).begin().compute()
@@ -309,7 +321,9 @@ def test_a_side_that_is_left_alone_gives_up_after_sglangs_timeouts(make_shell, m
 def test_a_prefill_that_will_not_compute_a_retracted_request_fails_it(make_shell, decode):
     class Busy(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            self.send_error(503, f"{self.path} {json.loads(self.rfile.read(int(self.headers['Content-Length'])))}")
+            self.send_error(
+                503, f"{self.path} {json.loads(self.rfile.read(int(self.headers['Content-Length'])))}"
+            )
 
     with http.server.HTTPServer(("127.0.0.1", 0), Busy) as server:
         prefill = make_shell("prefill", port=server.server_port)

@@ -63,7 +63,9 @@ def test_outcomes_and_bytes_reach_prometheus(make_shell):
         return REGISTRY.get_sample_value(f"sglang:fsmkv_{name}", {"rank": "0"} | labels)
 
     for kind in "offer", "pull":
-        counts = [value("outcomes_total", kind=kind, status=status) for status in ("OK", "CANCELLED", "TIMEOUT")]
+        counts = [
+            value("outcomes_total", kind=kind, status=status) for status in ("OK", "CANCELLED", "TIMEOUT")
+        ]
         assert counts == [1, 1, 0]
         assert value("payload_bytes_total", kind=kind) == 10 * 4 * 2 * (32 + 16) * 4
     assert value("load_seconds_count") == 1
@@ -87,7 +89,9 @@ def test_a_stranger_cannot_enrol_a_rank(make_shell, monkeypatch):
     monkeypatch.setenv("FSMKV_SECRET", "ours")
     prefill, decode = make_shell("prefill"), make_shell("decode")
     with fsmkv.Engine(secret="another") as stranger:
-        assert stranger.push(prefill.address, "entry/0", directory.notes(stranger), []).wait().status == "DENIED"
+        assert (
+            stranger.push(prefill.address, "entry/0", directory.notes(stranger), []).wait().status == "DENIED"
+        )
     serve(prefill, decode)
 
 
@@ -114,7 +118,9 @@ def test_without_a_secret_no_other_host_is_served_or_dialled(make_shell, monkeyp
         make_shell("prefill", host="192.0.2.1")
     decode = make_shell("decode")
     monkeypatch.setattr(fsmkv.Engine, "pull", lambda *_, **__: pytest.fail("it dialled"))
-    assert "bootstrap host is '192.0.2.1', which is not loopback" in Receiving(decode, "192.0.2.1:8998").reason()
+    assert (
+        "bootstrap host is '192.0.2.1', which is not loopback" in Receiving(decode, "192.0.2.1:8998").reason()
+    )
 
 
 def test_a_port_that_does_not_answer_holds_up_no_other_request(make_shell, monkeypatch):
@@ -124,7 +130,9 @@ def test_a_port_that_does_not_answer_holds_up_no_other_request(make_shell, monke
         serve(prefill, decode)
         assert waiting.poll() == KVPoll.Bootstrapping
         monkeypatch.setattr(directory, "LISTING_SECONDS", 0)
-        assert "Is its backend fsmkv too?" in Receiving(decode, f"127.0.0.1:{other.getsockname()[1]}").reason()
+        assert (
+            "Is its backend fsmkv too?" in Receiving(decode, f"127.0.0.1:{other.getsockname()[1]}").reason()
+        )
 
 
 def test_decode_uses_a_limited_number_of_prefill_servers_at_once(make_shell, monkeypatch):
@@ -170,7 +178,9 @@ def two_hosts(make_shell, tmp_path, monkeypatch):
         hosts.join_by_veth(*two)
         monkeypatch.setenv("SGLANG_HOST_IP", two[0].ipv4)
         fork = multiprocessing.get_context("fork")
-        prefill, decode = (stack.enter_context(ProcessPoolExecutor(1, fork, hosts.enter, (each.pid,))) for each in two)
+        prefill, decode = (
+            stack.enter_context(ProcessPoolExecutor(1, fork, hosts.enter, (each.pid,))) for each in two
+        )
         prefill.pid = prefill.submit(start_prefill, "0.0.0.0").result()
         decode.pid = decode.submit(start_decode, f"{two[0].ipv4}:8998").result()
         yield prefill, decode

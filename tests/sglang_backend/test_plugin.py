@@ -37,7 +37,13 @@ def test_decode_context_parallelism_passes_under_its_own_name_and_nothing_else_d
 
 @pytest.mark.parametrize(
     ("version", "warns"),
-    [(sglang.__version__, False), ("1.0.1.post1", False), ("1.0.2", True), ("0.0.0.dev5", True), ("main", True)],
+    [
+        (sglang.__version__, False),
+        ("1.0.1.post1", False),
+        ("1.0.2", True),
+        ("0.0.0.dev5", True),
+        ("main", True),
+    ],
 )
 def test_a_release_that_has_not_been_tested_gets_a_warning(monkeypatch, caplog, version, warns):
     monkeypatch.setattr(sglang, "__version__", version)

@@ -17,7 +17,9 @@ def model(tmp_path_factory):
 
 def serve(fleet, model, role, tp=1, flags="", stand_ins=""):
     flags = f"{FLAGS} --tp-size {tp} {flags}"
-    return fleet.serve(f"{role or 'single'}-{tp}", model, flags, role=role, stand_ins=f"gated-delta {stand_ins}")
+    return fleet.serve(
+        f"{role or 'single'}-{tp}", model, flags, role=role, stand_ins=f"gated-delta {stand_ins}"
+    )
 
 
 @pytest.fixture(scope="module")

@@ -131,7 +131,9 @@ def test_prefill_holds_no_pages_for_a_request_that_decode_has_no_room_for(router
             pool.submit(decode.generate, prompt_of(800, seed=number), **room)
         until(lambda: queued(decode, "decode_transfer") == len(blockers), "decode to fill")
         replies = [pool.submit(server.generate, prompt, **waiter) for server in (prefill, decode)]
-        until(lambda: queued(decode, "decode_prealloc") == queued(prefill, "prefill_bootstrap") == 1, "the wait")
+        until(
+            lambda: queued(decode, "decode_prealloc") == queued(prefill, "prefill_bootstrap") == 1, "the wait"
+        )
         assert prefill.load()["num_used_tokens"] == 0
         assert not any(reply.done() for reply in replies)
         for room in blockers:
@@ -178,7 +180,9 @@ def test_aborts_on_either_side_while_prefill_is_killed_and_restarted(router, exp
         with ThreadPoolExecutor() as pool:
             while not stop.is_set():
                 number, room = dice.randrange(len(PROMPTS)), in_a_room(prefill)
-                first, second = (pool.submit(send, server, PROMPTS[number], room) for server in (prefill, decode))
+                first, second = (
+                    pool.submit(send, server, PROMPTS[number], room) for server in (prefill, decode)
+                )
                 if victim := dice.choice([None, prefill, decode]):
                     stop.wait(dice.uniform(0, 0.3))
                     with contextlib.suppress(httpx.TransportError):
@@ -196,7 +200,10 @@ def test_aborts_on_either_side_while_prefill_is_killed_and_restarted(router, exp
 
     def go_on(clients):
         goal = {name: count + 10 for name, count in tally.items()}
-        until(lambda: any(each.done() for each in clients) or all(tally[name] >= goal[name] for name in goal), "work")
+        until(
+            lambda: any(each.done() for each in clients) or all(tally[name] >= goal[name] for name in goal),
+            "work",
+        )
 
     with ThreadPoolExecutor() as pool:
         clients = [pool.submit(client, seed) for seed in range(4)]

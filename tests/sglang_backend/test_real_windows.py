@@ -16,5 +16,7 @@ def test_the_tokens_are_a_single_servers(own_fleet, tmp_path):
     )
     router = own_fleet.route(prefill, decode)
     assert "window keys" in decode.log.read_text()
-    assert [router.tokens(prompt) for prompt in PROMPTS] == [single.ready().tokens(prompt) for prompt in PROMPTS]
+    assert [router.tokens(prompt) for prompt in PROMPTS] == [
+        single.ready().tokens(prompt) for prompt in PROMPTS
+    ]
     assert_freed(prefill, decode)

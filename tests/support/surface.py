@@ -68,10 +68,12 @@ is `null`. The benchmark's workloads and contenders follow its peers, and their 
 _ELSEWHERE = """\
 - The [trace format](trace.md) and the [wire protocol](wire.md), each by its version.
 - The [node daemon's segment](segment.md) and the [layer signals](signals.md), byte for byte.
-- The [vLLM connector's](../docs/integrations.md#vllm) settings and metrics. Its methods are vLLM's."""
+- The [vLLM connector's](../docs/integrations.md#vllm) settings and metrics. Its methods are vLLM's.
+- The [SGLang backend's](../docs/sglang.md) name, settings and metrics. Its classes are for SGLang to make."""
 _ENVIRONMENT = {
-    SECRET_VARIABLE: "the secret of `fsmkv run --side`, `fsmkv doctor ADDRESS` and the vLLM connector",
     "FSMKV_OLD_SECRET": "a second secret for vLLM and SGLang, while the first is being changed",
+    SECRET_VARIABLE: "the secret of `fsmkv run --side`, `fsmkv doctor ADDRESS`, vLLM and SGLang",
+    "FSMKV_OPTIONS": "the options of the SGLang backend, as JSON",
     NAME_VARIABLE: "the node daemon's segment",
 }
 

@@ -59,13 +59,23 @@ class Buffer(NamedTuple):
         """Its bytes, with a row for each page or slot."""
         shape = self.size // self.item_size, self.item_size
         if gpu is None:
-            return np.ndarray(shape, np.uint8, (ctypes.c_char * self.size).from_address(self.address))
+            return np.ndarray(
+                shape, np.uint8, memoryview((ctypes.c_char * self.size).from_address(self.address))
+            )
         try:
             cupy = importlib.import_module("cupy")
         except ImportError:
             raise fsmkv.Error("a cache on a GPU needs CuPy: install fsmkv's extra cuda12 or cuda13") from None
         memory = cupy.cuda.UnownedMemory(self.address, self.size, None, gpu)
         return cupy.ndarray(shape, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
+
+class _StateTensor(NamedTuple):
+    layer: int
+    number: int  # among that layer's
+    view: Any  # with the axes [slot, channel, outer, inner]
+    sections: list[int]  # the whole model's channels, in runs that shard separately
+    reshards: bool  # or else only a peer with the same `tp` can be trusted with it
 
 
 def buffers(addresses: Sequence[int], sizes: Sequence[int], item_sizes: Sequence[int]) -> list[Buffer]:
@@ -75,8 +85,12 @@ def buffers(addresses: Sequence[int], sizes: Sequence[int], item_sizes: Sequence
 def describe(args: Any, server_args: Any, rank: Rank, options: dict[str, Any], *, is_mla: bool) -> list[Pool]:
     """All that a request needs from this rank. What cannot be moved is refused, by name."""
     if unsupported := next(_unsupported(args, rank, options), None):
-        raise fsmkv.Error(f"fsmkv's transfer backend cannot serve {unsupported}")
+        raise _refusal(unsupported)
     return list(_Describer(args, server_args, rank, options.get("model"), is_mla).pools())
+
+
+def _refusal(what: str) -> fsmkv.Error:
+    return fsmkv.Error(f"fsmkv's transfer backend cannot serve {what}")
 
 
 def _unsupported(args: Any, rank: Rank, options: dict[str, Any]) -> Iterator[str]:
@@ -218,58 +232,58 @@ class _Describer:
     # Recurrent state.
 
     def _recurrent(self, state: int, listed: list[Buffer]) -> Iterator[Pool]:
-        """A layer has several tensors, with the axes `[slot, outer, channel, inner]`. Channels shard."""
-        args, rank = self._args, self._rank
-        layers = args.state_layer_ids[state]
-        if not layers and rank.pp > 1:
-            raise fsmkv.Error(
-                "fsmkv's transfer backend cannot serve a pipeline whose state has no layer numbers"
-            )
-        # Some of SGLang's pools say nothing of their tensors' shapes.
-        channels = args.state_dim_per_tensor[state] or [0] * len(listed)
+        """Each section of a tensor is a cache, together with its like in the other layers."""
+        found: dict[tuple[str, int, str], dict[int, Any]] = defaultdict(dict)
+        for tensor in self._state_tensors(state, listed):
+            model, at = self._model if tensor.reshards else f"{self._model}, tp {self._rank.tp}", 0
+            for number, channels in enumerate(tensor.sections):
+                section = tensor.view[:, at : at + max(1, channels // self._rank.tp)]
+                _, own, outer, inner = section.shape
+                name = f"state {tensor.number}.{number} of {channels} x {outer} x {inner} bytes"
+                found[name, channels, model][tensor.layer] = section
+                at += own
+        for (name, channels, model), views in found.items():
+            shape = next(iter(views.values())).shape[2:]
+            placement: dict[str, Any] = self._placement(list(views)) | {"model": model}
+            layout = fsmkv.Layout.state(_LAYER_NUMBERS, channels, shape, "uint8", **placement)
+            yield Pool(name, layout, list(views.values()), Paging.SLOT, state)
+
+    def _state_tensors(self, state: int, listed: list[Buffer]) -> Iterator[_StateTensor]:
+        args, tp = self._args, self._rank.tp
+        if listed and not args.state_layer_ids[state] and self._rank.pp > 1:
+            raise _refusal("a pipeline whose recurrent state has no layer numbers")
+        if listed and not args.state_dim_per_tensor[state] and tp > 1:
+            raise _refusal("recurrent state that does not say how it shards")
+        layers = args.state_layer_ids[state] or range(len(listed))
+        widths = args.state_dim_per_tensor[state] or [0] * len(listed)  # With 0, every rank has a copy.
         outers = args.state_slice_outer_counts[state] or [1] * len(listed)
         declared = args.state_conv_shard_groups[state] or [None] * len(listed)
-        if not args.state_dim_per_tensor[state] and rank.tp > 1:
-            raise fsmkv.Error("fsmkv's transfer backend cannot serve state that does not say how it shards")
-        mamba = None if any(declared) else self._mamba_sections()
-
-        found: dict[tuple[str, int, str], dict[int, Any]] = defaultdict(dict)
-        tensors: Counter[int] = Counter()
-        for position, buffer in enumerate(listed):
-            layer = layers[position] if layers else position
-            own, outer = channels[position], outers[position]
-            view = buffer.items(self._gpu).reshape(buffer.size // buffer.item_size, outer, own or 1, -1)
-            sections = declared[position]
-            if mamba and not tensors[layer] and sum(mamba) == own * rank.tp:
-                sections = mamba
-            model = self._model
-            if mamba == [] or (sections and sum(sections) != own * rank.tp):
-                sections, model = None, f"{model}, tp {rank.tp}"  # It is not known how this one shards.
-            at = 0
-            for section, heads in enumerate(sections or [own * rank.tp or 1]):
-                part = view.swapaxes(1, 2)[:, at : at + max(1, heads // rank.tp)]
-                name = f"state {tensors[layer]}.{section} of {heads} x {outer} x {part.shape[3]} bytes"
-                found[name, heads, model][layer] = part
-                at += part.shape[1]
-            tensors[layer] += 1
-
-        for (name, heads, model), views in found.items():
-            shape, placement = next(iter(views.values())).shape[2:], self._placement(list(views))
-            layout = fsmkv.Layout.state(_LAYER_NUMBERS, heads, shape, "uint8", **placement | {"model": model})
-            yield Pool(name, layout, list(views.values()), Paging.SLOT, state)
+        implied = [] if any(declared) else self._mamba_sections()
+        seen: Counter[int] = Counter()
+        for buffer, layer, width, outer, sections in zip(
+            listed, layers, widths, outers, declared, strict=True
+        ):
+            whole = [width * tp or 1]
+            if implied and not seen[layer] and sum(implied) == width * tp:
+                sections = implied
+            reshards = implied is not None and sum(sections or whole) == sum(whole)
+            view = buffer.items(self._gpu).reshape(buffer.size // buffer.item_size, outer, width or 1, -1)
+            sections = sections if sections and reshards else whole
+            yield _StateTensor(layer, seen[layer], view.swapaxes(1, 2), sections, reshards)
+            seen[layer] += 1
 
     def _mamba_sections(self) -> list[int] | None:
         """The widths of x, B and C in Mamba2's conv state. Each shards by itself, unknown to `KVArgs`.
 
-        None if the state has no such sections, and empty if there is no telling.
+        Empty if the state has no such sections, and None if there is no telling.
         """
         if not (config := mambaish_config(self._config)):
-            return None
+            return []
         shape = config.mamba2_cache_params.shape
         if len(shape.conv) > 1 or not hasattr(shape, "conv_dim"):
-            return []
+            return None
         rest = (shape.conv_dim - shape.intermediate_size) // 2
-        return [shape.intermediate_size, rest, rest] if rest > 0 else None
+        return [shape.intermediate_size, rest, rest] if rest > 0 else []
 
     # Layers.
 

@@ -158,16 +158,22 @@ class Receiver(Transfer, BaseKVReceiver):
         self.kv_mgr.first_tokens.write(self._row, outcome.aux)
 
     def _tell_the_peer(self) -> None:
-        super()._tell_the_peer()
-        for pull in self._asked.values():
-            pull.cancel()
-        # After a fault in asking, the key may be another request's.
-        if self._lookup and not (self._pages or self._asked) and self._cause and self._cause.is_an_abort:
+        pulls = [self._pages] if self._pages else self._asked.values()
+        # A pull that ends before prefill has the request leaves no mark there. After a fault, none is wanted:
+        # the room may be another request's.
+        if (
+            self._lookup
+            and self._cause
+            and self._cause.is_an_abort
+            and not any(pull.offered for pull in pulls)
+        ):
             self.kv_mgr.errands.submit(_decline, self.kv_mgr.engine, self._lookup, self.bootstrap_room)
+        for pull in pulls:
+            pull.cancel()
 
 
 def _decline(engine: fsmkv.Engine, lookup: Lookup, room: int) -> None:
-    """For a request that ended before it had a pull, perhaps before prefill's ranks were known."""
+    """On a thread of its own, since prefill's ranks may not be known yet."""
     if isinstance(listing := lookup.wait(), Listing):
         for group, ranks in enumerate(listing.groups):
             with contextlib.suppress(fsmkv.Error):  # That prefill cannot be told, and so times out.

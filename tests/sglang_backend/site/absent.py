@@ -11,7 +11,7 @@ FOR_CLASSES = (
     *FOR_SERVERS,
     *("compressed_tensors", "gguf", "IPython", "openai", "openai_harmony", "scipy", "soundfile"),
     *("triton", "tvm_ffi", "xgrammar"),
-    "sglang.srt.entrypoints.openai.protocol",
+    *("sglang.srt.entrypoints.openai.protocol", "sglang.srt.layers.moe.moe_runner.deep_gemm"),
 )
 
 
@@ -50,7 +50,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._names = names
 
     def find_spec(self, name, path=None, target=None):
-        is_within = name.partition(".")[0] in self._names and isinstance(sys.modules.get(name.partition(".")[0]), _Module)
+        is_within = name.partition(".")[0] in self._names and isinstance(
+            sys.modules.get(name.partition(".")[0]), _Module
+        )
         if is_within or (name in self._names and _importer().startswith("sglang")):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None

@@ -17,7 +17,9 @@ def gated_delta(backend, layer, forward_batch, mixed_qkv, a, b, **_):
     out = mixed_qkv.new_zeros(1, len(mixed_qkv), heads, value_dim)
 
     def for_each_head(vector):
-        return normalize(vector.view(-1, 1, key_dim), dim=-1).repeat_interleave(heads * key_dim // key_width, 0)
+        return normalize(vector.view(-1, 1, key_dim), dim=-1).repeat_interleave(
+            heads * key_dim // key_width, 0
+        )
 
     for request, (first, last) in enumerate(itertools.pairwise(batch.query_start_loc.tolist())):
         slot = int(batch.mamba_cache_indices[request])
