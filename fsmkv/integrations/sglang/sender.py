@@ -1,5 +1,6 @@
 """A request on a rank of prefill."""
 
+import time
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVSender, KVTransferMetric
@@ -31,6 +32,7 @@ class Sender(Transfer, BaseKVSender):
         super().__init__(mgr, bootstrap_room)
         self._next_send_wait_event: Any = None  # The scheduler sets it.
         self._start = self._end = self._pages_to_come = self._row = 0
+        self._first_sent_at = 0.0
         group = mgr.rank.dp_rank
         with self._failing_on_errors():
             if mgr.follows_room and not req_has_disagg_prefill_dp_rank:
@@ -69,7 +71,7 @@ class Sender(Transfer, BaseKVSender):
         event, self._next_send_wait_event = self._next_send_wait_event, None
         if self._state not in TAKES_PAGES or not self._pages:
             return
-        manager = self.kv_mgr
+        manager, self._first_sent_at = self.kv_mgr, self._first_sent_at or time.monotonic()
         self._pages_to_come -= len(kv_indices)
         self._end += len(kv_indices) * manager.page_tokens if num_kv_tokens is None else num_kv_tokens
         last = self._pages_to_come <= 0
@@ -112,8 +114,11 @@ class Sender(Transfer, BaseKVSender):
         return bool(self._cause and self._cause.is_an_abort)
 
     def get_transfer_metric(self) -> KVTransferMetric:
-        """The bytes that decode read from this rank. SGLang times the transfer itself."""
-        return KVTransferMetric(transfer_total_bytes=self._pages.nbytes if self._pages else 0)
+        """The bytes that decode read from this rank, and the time since the first chunk."""
+        return KVTransferMetric(
+            transfer_latency_s=time.monotonic() - self._first_sent_at if self._first_sent_at else None,
+            transfer_total_bytes=self._pages.nbytes if self._pages else 0,
+        )
 
     def _look(self) -> None:
         super()._look()
