@@ -278,6 +278,12 @@ def test_a_restarted_prefill_fails_only_its_own_request_and_then_serves(make_she
     serve(make_shell("prefill", tp_size=2, disaggregation_bootstrap_port=prefill.port), decode)
 
 
+def test_a_request_that_never_reached_a_lost_prefill_does_not_wait_for_it(prefill, decode):
+    receiving = Receiving(decode, prefill.address).ask().allocate()
+    prefill.directory.close()  # The ranks stay, so the pull by itself would wait.
+    assert "fsmkv PEER_LOST: the prefill server has gone" in receiving.reason()
+
+
 def test_a_room_that_is_in_use_is_refused_without_harm(prefill, decode):
     sending, receiving = brought_to("begun", prefill, decode)
     assert "is still open" in Sending(prefill, sending.room).reason()

@@ -148,8 +148,8 @@ class Lookup:
         self._answer: Listing | str | None = None
 
     @property
-    def is_over(self) -> bool:
-        return self._pull.outcome is not None
+    def outcome(self) -> fsmkv.Outcome | None:
+        return self._pull.outcome
 
     def answer(self) -> Listing | str | None:
         """The listing, or why there is none; None until either is known."""
@@ -166,7 +166,7 @@ class Lookup:
 
     def _look(self) -> Listing | str | None:
         trouble = f"fsmkv cannot find the ranks of the prefill server at {self.address}"
-        if outcome := self._pull.outcome:
+        if outcome := self.outcome:
             return f"{trouble} ({outcome.status}). {outcome.reason}"
         if offered := self._pull.offered:
             try:
@@ -186,11 +186,11 @@ class Lookups:
         self.by_address: dict[str, Lookup] = {}
 
     def current(self, address: str) -> Lookup:
-        if (lookup := self.by_address.get(address)) and not lookup.is_over:
+        if (lookup := self.by_address.get(address)) and not lookup.outcome:
             return lookup
         # Any client can name a host.
         server.require_trusted(self._options, server.dialable(address), "the request's bootstrap host")
-        self.by_address = {name: each for name, each in self.by_address.items() if not each.is_over}
+        self.by_address = {name: each for name, each in self.by_address.items() if not each.outcome}
         free = set(range(MAX_PREFILL_SERVERS)) - {each.number for each in self.by_address.values()}
         if not free:
             raise fsmkv.Error(f"this server already uses {MAX_PREFILL_SERVERS} prefill servers")

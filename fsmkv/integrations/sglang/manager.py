@@ -126,7 +126,7 @@ class Manager(BaseKVManager):
     def has_parallel_info(self, bootstrap_addr: str) -> bool:
         """Whether `try_ensure_parallel_info` would now succeed."""
         lookup = self._lookups.by_address.get(bootstrap_addr)
-        return bool(lookup and not lookup.is_over and isinstance(lookup.answer(), Listing))
+        return bool(lookup and not lookup.outcome and isinstance(lookup.answer(), Listing))
 
     def is_abort_release_safe(self, bootstrap_room: int, required_acks: int = 0) -> bool:
         """Only this rank's own pull writes to its pages, so no peer has to acknowledge anything."""

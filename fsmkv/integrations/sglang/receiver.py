@@ -13,7 +13,15 @@ import fsmkv
 from fsmkv.integrations import servers
 from fsmkv.integrations.sglang.directory import Listing, Lookup
 from fsmkv.integrations.sglang.manager import Manager
-from fsmkv.integrations.sglang.transfer import Event, State, Transfer, claim_key, pages_key
+from fsmkv.integrations.sglang.transfer import (
+    TAKES_PAGES,
+    Cause,
+    Event,
+    State,
+    Transfer,
+    claim_key,
+    pages_key,
+)
 
 _CLAIM_BYTES = 8
 _QUOTED_BYTES = 512
@@ -112,9 +120,21 @@ class Receiver(Transfer, BaseKVReceiver):
         if self._state is State.PAIRING:
             self._pair()
         super()._look()
-        asked = self._recomputing
-        if self._state is State.MOVING and asked and asked.done() and (trouble := asked.result()):
-            raise fsmkv.Error(f"prefill did not compute the retracted request again: {trouble}")
+        if self._state in TAKES_PAGES:
+            self._require_a_prefill()
+
+    def _require_a_prefill(self) -> None:
+        # A pull that has no grant would go on dialling for some seconds.
+        if self._lookup and (loss := self._lookup.outcome) and not self._is_known_to_prefill():
+            self._stop(Cause(f"fsmkv PEER_LOST: the prefill server has gone. {loss.reason}"))
+        elif self._recomputing and self._recomputing.done() and (trouble := self._recomputing.result()):
+            self._stop(Cause(f"fsmkv: prefill did not compute the retracted request again: {trouble}"))
+
+    def _pulls(self) -> list[fsmkv.Operation]:
+        return [self._pages] if self._pages else list(self._asked.values())
+
+    def _is_known_to_prefill(self) -> bool:
+        return any(pull.offered for pull in self._pulls())
 
     def _pair(self) -> None:
         listing = self._lookup.answer() if self._lookup else None
@@ -158,17 +178,11 @@ class Receiver(Transfer, BaseKVReceiver):
         self.kv_mgr.first_tokens.write(self._row, outcome.aux)
 
     def _tell_the_peer(self) -> None:
-        pulls = [self._pages] if self._pages else self._asked.values()
         # A pull that ends before prefill has the request leaves no mark there. After a fault, none is wanted:
         # the room may be another request's.
-        if (
-            self._lookup
-            and self._cause
-            and self._cause.is_an_abort
-            and not any(pull.offered for pull in pulls)
-        ):
+        if self._lookup and self._cause and self._cause.is_an_abort and not self._is_known_to_prefill():
             self.kv_mgr.errands.submit(_decline, self.kv_mgr.engine, self._lookup, self.bootstrap_room)
-        for pull in pulls:
+        for pull in self._pulls():
             pull.cancel()
 
 
