@@ -80,7 +80,7 @@ class Rank:
             server_args=arguments, model_config=config, rust_server=None, enable_hisparse=False
         )
         scheduler.token_to_kv_pool_allocator = allocator
-        scheduler.tp_worker.model_runner.kv_cache_dtype_str = "auto"
+        scheduler.tp_worker.model_runner.kv_cache_dtype_str = get_context().config_leaf("kv_cache_dtype")
         scheduler.spec_algorithm.is_dflash_family = bool
         queue = SimpleNamespace(
             scheduler=scheduler,

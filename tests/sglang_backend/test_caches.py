@@ -142,6 +142,12 @@ def test_any_other_kind_of_cache_is_refused_at_the_start_by_name(make_shell, mon
             "--enable-memory-saver on the transports auto and shm",
         ),
         ("llama", {"late": {"device": "npu"}}, "the device 'npu'"),
+        ("deepseek", {"late": {"kv_cache_dtype": "fp4_mx_block16"}}, "a cache of the type 'fp4_mx_block16'"),
+        (
+            "llama",
+            {"late": {"disaggregation_enable_kv_checksum": True}},
+            "--disaggregation-enable-kv-checksum",
+        ),
         (
             "windowed",
             {"tp_size": 2, "dcp_size": 2},
@@ -152,3 +158,9 @@ def test_any_other_kind_of_cache_is_refused_at_the_start_by_name(make_shell, mon
 def test_a_setting_that_cannot_work_is_refused_at_the_start(make_shell, kind, options, words):
     with pytest.raises(fsmkv.Error, match=f"cannot serve {words}"):
         make_shell("decode", kind, **options)
+
+
+def test_rocm_is_refused_though_sglang_calls_it_cuda(make_shell, monkeypatch):
+    monkeypatch.setattr("fsmkv.integrations.sglang.pools.is_hip", lambda: True)
+    with pytest.raises(fsmkv.Error, match="cannot serve a ROCm device"):
+        make_shell("decode", late={"device": "cuda"})

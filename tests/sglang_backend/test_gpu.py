@@ -19,8 +19,10 @@ def gpu(tmp_path):
         assert machine.violations == []
 
 
-def test_a_chunk_is_read_only_after_the_schedulers_event(gpu, make_shell, monkeypatch):
-    arrays = []  # prefill's keys and values, and then decode's
+@pytest.fixture
+def arrays(gpu, monkeypatch):
+    """Prefill's keys and values, and then decode's."""
+    arrays = []
 
     def on_the_gpu(pool):
         _, sizes, item_sizes = on_the_host(pool)
@@ -31,10 +33,20 @@ def test_a_chunk_is_read_only_after_the_schedulers_event(gpu, make_shell, monkey
 
     on_the_host = MHATokenToKVPool.get_contiguous_buf_infos
     monkeypatch.setattr(MHATokenToKVPool, "get_contiguous_buf_infos", on_the_gpu)
+    return arrays
+
+
+@pytest.fixture
+def begun(arrays, make_shell):
     prefill, decode = (make_shell(mode, late={"device": "cuda"}) for mode in ("prefill", "decode"))
     sending, receiving = paired(prefill, decode, tokens=64)
     receiving.allocate()
-    (sender,), pull, model = sending.begin().transfers, receiving.transfers[0]._pages, gpus.Model()
+    return sending.begin(), receiving
+
+
+def test_a_chunk_is_read_only_after_the_schedulers_event(arrays, begun):
+    sending, receiving = begun
+    (sender,), pull, model = sending.transfers, receiving.transfers[0]._pages, gpus.Model()
 
     sending.compute(16)
     first = eventually(lambda: pull.nbytes)
@@ -50,3 +62,15 @@ def test_a_chunk_is_read_only_after_the_schedulers_event(gpu, make_shell, monkey
         with cuda.on(0):
             pages = array.get().reshape(65, -1)
         assert sorted(np.flatnonzero(pages.all(axis=1))) == sorted(receiving.place.pages)
+
+
+def test_dropping_a_request_does_not_wait_for_the_model(begun):
+    (sending, receiving), model = begun, gpus.Model()
+    resume = model.pause()
+    try:
+        sending.transfers[0]._next_send_wait_event = model.record()
+        sending.compute().clear()
+        assert sending.poll() == KVPoll.Failed
+        assert "fsmkv CANCELLED" in receiving.reason()
+    finally:
+        resume()

@@ -104,6 +104,20 @@ def test_a_later_stage_is_cleared_on_the_first_stages_word_without_harm(make_she
     eventually(lambda: first.poll_pp_release() == KVPoll.Success)
 
 
+def test_the_first_stage_does_not_succeed_before_a_later_one_has_been_read(make_shell, decode):
+    sending, receiving = brought_to("begun", prefill := make_shell("prefill", pp_size=2), decode)
+    first, later = sending.transfers
+    sending.ranks, sending.transfers = prefill.ranks[:1], [first]
+    sending.compute()
+    eventually(lambda: moved(receiving) == 100 * TOKEN_BYTES // 2)
+    assert first._pages.wait(0.1) is None
+    assert first.poll_pp_release() == KVPoll.Transferring
+    sending.ranks, sending.transfers, sending.sent = prefill.ranks[1:], [later], 0
+    sending.compute()
+    receiving.assert_arrived()
+    eventually(lambda: first.poll_pp_release() == KVPoll.Success)
+
+
 def test_a_later_stages_failure_reaches_the_first(make_shell, decode):
     sending, receiving = brought_to("paired", make_shell("prefill", pp_size=2), decode)
     first, later = sending.transfers
@@ -128,6 +142,14 @@ def test_decode_finds_the_group_that_has_the_request(make_shell, decode, method,
         receiving.assert_arrived()
         sending.reaches(KVPoll.Success)
     assert_nothing_is_held(prefill, decode)
+
+
+def test_each_of_decodes_groups_is_served_by_each_of_prefills(make_shell):
+    prefill, decode = (make_shell(mode, tp_size=4, attn_dp_size=2) for mode in ("prefill", "decode"))
+    for room, (source, destination) in enumerate([(0, 0), (1, 0), (0, 1), (1, 1)], 1000):
+        receiving = Receiving(decode, prefill.address, room, group=destination).ask().allocate()
+        Sending(prefill, room, group=source).begin().compute()
+        receiving.assert_arrived()
 
 
 def test_a_request_in_the_wrong_group_or_for_none_is_refused(make_shell, decode):
@@ -184,6 +206,23 @@ def test_a_request_that_one_side_aborted_fails_when_it_comes_to_the_other(prefil
     receiving = Receiving(decode, prefill.address).ask().allocate()
     receiving.abort()
     assert "fsmkv DECLINED" in Sending(prefill, receiving.room).reason()
+
+
+def test_busy_errands_delay_no_abort_and_too_many_fail_only_the_retracted_request(make_shell, monkeypatch):
+    monkeypatch.setattr("fsmkv.integrations.sglang.manager.MAX_ERRANDS", 1)
+    prefill, decode, done = make_shell("prefill"), make_shell("decode"), threading.Event()
+    manager = decode.ranks[0].manager
+    manager.run_errand(done.wait)
+    try:
+        aborted = Receiving(decode, prefill.address).ask()
+        aborted.abort()
+        assert "fsmkv DECLINED" in Sending(prefill, aborted.room).reason()
+        retracted = Receiving(decode, prefill.address).ask().allocate()
+        manager.submit_prefill_recompute(retracted.transfers[0], {})
+        assert "1 calls to prefill servers are already under way" in retracted.reason()
+    finally:
+        done.set()
+    assert eventually(lambda: manager._room_for_errands.acquire(blocking=False))
 
 
 def test_an_abort_after_the_transfer_fails_decode_and_not_prefill(prefill, decode):
@@ -282,6 +321,18 @@ def test_a_request_that_never_reached_a_lost_prefill_does_not_wait_for_it(prefil
     receiving = Receiving(decode, prefill.address).ask().allocate()
     prefill.directory.close()  # The ranks stay, so the pull by itself would wait.
     assert "fsmkv PEER_LOST: the prefill server has gone" in receiving.reason()
+
+
+def test_a_rank_that_enrols_twice_fails_no_request(prefill, decode, monkeypatch):
+    receiving = Receiving(decode, prefill.address).ask().allocate()
+    enter, entered = prefill.directory._enter, threading.Event()
+    monkeypatch.setattr(prefill.directory, "_enter", lambda *entry: (enter(*entry), entered.set()))
+    monkeypatch.setattr("fsmkv.integrations.sglang.server.directory_address", lambda: prefill.address)
+    prefill.ranks[0].manager.register_to_bootstrap()
+    eventually(entered.is_set)
+    assert receiving.transfers[0]._lookup._pull.wait(0.1) is None
+    Sending(prefill, receiving.room).begin().compute()
+    receiving.assert_arrived()
 
 
 def test_a_room_that_is_in_use_is_refused_without_harm(prefill, decode):

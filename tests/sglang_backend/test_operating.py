@@ -15,7 +15,7 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from shells import Receiving, Sending, paired, serve
 
 import fsmkv
-from fsmkv.integrations.sglang import directory
+from fsmkv.integrations.sglang import directory, metrics
 from support import hosts
 
 ROOM = 77
@@ -51,7 +51,13 @@ def test_a_wrong_option_stops_the_server(make_shell, monkeypatch, text, words):
         make_shell("decode")
 
 
-def test_outcomes_and_bytes_reach_prometheus(make_shell):
+@pytest.fixture
+def no_counts():
+    for family in metrics._families():
+        family.clear()
+
+
+def test_outcomes_and_bytes_reach_prometheus(make_shell, no_counts):
     prefill, decode = (make_shell(mode, enable_metrics=True) for mode in ("prefill", "decode"))
     serve(prefill, decode, tokens=10)
     sending, receiving = paired(prefill, decode)
@@ -69,6 +75,24 @@ def test_outcomes_and_bytes_reach_prometheus(make_shell):
         assert counts == [1, 1, 0]
         assert value("payload_bytes_total", kind=kind) == 10 * 4 * 2 * (32 + 16) * 4
     assert value("load_seconds_count") == 1
+
+
+def test_a_stage_that_is_cleared_before_its_offer_ends_is_still_counted(make_shell, no_counts):
+    prefill, decode = make_shell("prefill", pp_size=2, enable_metrics=True), make_shell("decode")
+    sending, receiving = paired(prefill, decode)
+    later = sending.transfers[1]
+    later.init(len(sending.place.pages), sending.row)
+    later.send(sending.place.pages, num_kv_tokens=100)
+    later.clear()
+    labels = {"rank": "1", "kind": "offer", "status": "OK"}
+    assert REGISTRY.get_sample_value("sglang:fsmkv_outcomes_total", labels) == 0
+
+    sending.ranks, sending.transfers = sending.ranks[:1], sending.transfers[:1]
+    receiving.allocate()
+    sending.begin().compute()
+    assert later._pages.wait().ok
+    Sending(prefill).abort()
+    assert REGISTRY.get_sample_value("sglang:fsmkv_outcomes_total", labels) == 1
 
 
 # Strangers.

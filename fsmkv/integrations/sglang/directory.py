@@ -95,10 +95,13 @@ class Directory(BaseKVBootstrapServer):
 
     def _enter(self, rank: int, note: bytes) -> None:
         try:
-            self._entries[rank] = msgspec.msgpack.decode(note, type=Entry)
+            entry = msgspec.msgpack.decode(note, type=Entry)
         except msgspec.DecodeError as problem:
             logger.error("fsmkv's directory cannot read the entry of rank %d: %s", rank, problem)
             return
+        if entry == self._entries.get(rank):  # The rank did not hear that it had been entered.
+            return
+        self._entries[rank] = entry
         ranks = range(self._entries[0].ranks)
         for unheard in ranks[len(self._expected) :]:
             self._expect(unheard)

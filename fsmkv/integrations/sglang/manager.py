@@ -1,7 +1,9 @@
 """What all of a rank's requests share: its engine and caches, and on decode the prefill servers it knows."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 from sglang.srt.environ import envs
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from fsmkv.integrations.sglang.receiver import Receiver
 
 MAX_ERRAND_THREADS = 16
+MAX_ERRANDS = 16384
+
+_Result = TypeVar("_Result")
 
 
 class _PrefillInfo(NamedTuple):
@@ -58,7 +63,8 @@ class Manager(BaseKVManager):
 
         self.prefill_info_table: dict[str, _PrefillInfo] = {}
         self.writing: dict[int, fsmkv.Operation] = {}  # by room, the pulls that have been given pages
-        self.errands = ThreadPoolExecutor(MAX_ERRAND_THREADS, "fsmkv-errand")
+        self._errands = ThreadPoolExecutor(MAX_ERRAND_THREADS, "fsmkv-errand")
+        self._room_for_errands = threading.Semaphore(MAX_ERRANDS)
         self._lookups = directory.Lookups(self.engine, options)
         self._asks_every_group = envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get()
         if is_prefill:
@@ -68,13 +74,21 @@ class Manager(BaseKVManager):
     def teardown(self) -> None:
         """End every transfer, and let go of the pools."""
         self.engine.close()
-        self.errands.shutdown(wait=False, cancel_futures=True)
+        self._errands.shutdown(wait=False, cancel_futures=True)
 
-    def note_the_end(self, outcome: fsmkv.Outcome | None) -> None:
+    def note_the_end(self, pages: fsmkv.Operation | None) -> None:
         """Of a request. Each looks at its own operations, so their outcomes have only to be taken away."""
         self.engine.poll(at_least=0)
-        if outcome and self._metrics:
-            self._metrics.record(outcome)
+        if pages and self._metrics:
+            self._metrics.record(pages)
+
+    def run_errand(self, errand: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+        """On another thread, what would block the scheduler."""
+        if not self._room_for_errands.acquire(blocking=False):
+            raise fsmkv.Error(f"{MAX_ERRANDS:,} calls to prefill servers are already under way or waiting")
+        future = self._errands.submit(errand, *arguments)
+        future.add_done_callback(lambda _: self._room_for_errands.release())
+        return future
 
     # Prefill.
 
@@ -134,10 +148,6 @@ class Manager(BaseKVManager):
 
     def clear_deferred_abort_state(self, bootstrap_room: int) -> None:
         """Nothing is kept but what the receiver's `clear` removes."""
-
-    def should_verify_kv_checksum(self, bootstrap_addr: str) -> bool:
-        """SGLang's digest is of whole pages, and dealt ones differ from prefill's."""
-        return self.rank.dcp == 1
 
     def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: dict[str, Any]) -> None:
         """Have prefill compute a retracted request again. One rank asks for all."""

@@ -29,12 +29,22 @@ class Metrics:
     def __init__(self, rank: int, kind: str) -> None:
         self._rank, self._kind = str(rank), kind
         self._outcomes, self._bytes, self._seconds = _families()
+        self._uncounted: list[fsmkv.Operation] = []
         # A series that begins with the first failure could not raise an alert for it.
         self._bytes.labels(self._rank, kind)
         for status in fsmkv.Status:
             self._outcomes.labels(self._rank, kind, status.value)
 
-    def record(self, outcome: fsmkv.Outcome) -> None:
+    def record(self, operation: fsmkv.Operation) -> None:
+        """A request may end before its operation, as on a later stage. That is counted with the next."""
+        uncounted, self._uncounted = [*self._uncounted, operation], []
+        for each in uncounted:
+            if outcome := each.outcome:
+                self._count(outcome)
+            else:
+                self._uncounted.append(each)
+
+    def _count(self, outcome: fsmkv.Outcome) -> None:
         self._outcomes.labels(self._rank, self._kind, outcome.status.value).inc()
         self._bytes.labels(self._rank, self._kind).inc(outcome.nbytes)
         if outcome.ok and outcome.kind == "pull":

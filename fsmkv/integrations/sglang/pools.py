@@ -18,6 +18,7 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_context, get_device, get_parallel, get_serving, get_spec
+from sglang.srt.utils.device import is_hip
 
 import fsmkv
 from fsmkv.integrations.sglang.server import Rank
@@ -99,6 +100,8 @@ def _unsupported(args: Any, rank: Rank, options: dict[str, Any]) -> Iterator[str
         yield f"a cache of the kind {unknown[0]!r}"
     if getattr(args, "mla_compression_ratios", None) or args.kv_layout:
         yield "DeepSeek V4's compressed cache"
+    if "fp4" in args.kv_cache_dtype_str:  # With MLA, SGLang does not list its scales.
+        yield f"a cache of the type {args.kv_cache_dtype_str!r}"
     if (order := getattr(args, "swa_kv_cache_layout", None)) not in (None, "nhd"):
         yield f"a window in the memory order {order!r}"
     if repeated := [kind for kind, count in Counter(kinds).items() if count > 1]:
@@ -113,6 +116,13 @@ def _unsupported(args: Any, rank: Rank, options: dict[str, Any]) -> Iterator[str
         yield "HiSparse"
     if get_device().device not in ("cpu", "cuda"):
         yield f"the device {get_device().device!r}"
+    if (
+        get_device().device == "cuda" and is_hip()
+    ):  # where a page may be in another order, unknown to `KVArgs`
+        yield "a ROCm device"
+    if setting("disaggregation_enable_kv_checksum"):
+        # Its digests are of whole pages and differ by rank, while exact tokens and one rank's row arrive.
+        yield "--disaggregation-enable-kv-checksum; fsmkv has checksums of its own"
     if setting("enable_memory_saver") and options.get("transport", "auto") in ("auto", "shm"):
         yield "--enable-memory-saver on the transports auto and shm, where a peer's mapping keeps the memory"
     if envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get():

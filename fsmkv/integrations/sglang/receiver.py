@@ -88,9 +88,10 @@ class Receiver(Transfer, BaseKVReceiver):
         """Send prefill a retracted request, as the router did the first time."""
         if self._lookup and isinstance(listing := self._lookup.answer(), Listing):
             host, seconds = servers.host_of(self._lookup.address), self.kv_mgr.waiting_seconds
-            self._recomputing = self.kv_mgr.errands.submit(
-                _generate, host, listing.http_port, request, seconds
-            )
+            with self._failing_on_errors():
+                self._recomputing = self.kv_mgr.run_errand(
+                    _generate, host, listing.http_port, request, seconds
+                )
 
     def failure_exception(self) -> None:
         """Raise the reason. If another rank failed, this one's copy is stopped, but not waited for."""
@@ -180,14 +181,20 @@ class Receiver(Transfer, BaseKVReceiver):
     def _tell_the_peer(self) -> None:
         # A pull that ends before prefill has the request leaves no mark there. After a fault, none is wanted:
         # the room may be another request's.
-        if self._lookup and self._cause and self._cause.is_an_abort and not self._is_known_to_prefill():
-            self.kv_mgr.errands.submit(_decline, self.kv_mgr.engine, self._lookup, self.bootstrap_room)
+        needs_a_mark = self._cause and self._cause.is_an_abort and not self._is_known_to_prefill()
         for pull in self._pulls():
             pull.cancel()
+        if not (needs_a_mark and self._lookup):
+            return
+        if self._lookup.answer() is not None:
+            _decline(self.kv_mgr.engine, self._lookup, self.bootstrap_room)
+            return
+        with contextlib.suppress(fsmkv.Error):  # Prefill cannot be told, and so times out.
+            self.kv_mgr.run_errand(_decline, self.kv_mgr.engine, self._lookup, self.bootstrap_room)
 
 
 def _decline(engine: fsmkv.Engine, lookup: Lookup, room: int) -> None:
-    """On a thread of its own, since prefill's ranks may not be known yet."""
+    """It waits if prefill's ranks are not known yet."""
     if isinstance(listing := lookup.wait(), Listing):
         for group, ranks in enumerate(listing.groups):
             with contextlib.suppress(fsmkv.Error):  # That prefill cannot be told, and so times out.

@@ -153,7 +153,7 @@ class Transfer:
         if self._state in ENDED and before not in ENDED:
             if self._claim:
                 self._claim.cancel()
-            self.kv_mgr.note_the_end(self._pages.outcome if self._pages else None)
+            self.kv_mgr.note_the_end(self._pages)
 
     @contextlib.contextmanager
     def _failing_on_errors(self) -> Iterator[None]:
