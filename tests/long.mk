@@ -261,7 +261,8 @@ SGLANG_VENV ?= .venv-sglang-$(SGLANG)
 SGLANG_TESTS := tests/sglang_backend
 SGLANG_PYTHON := $(SGLANG_VENV)/bin/python
 SGLANG_PIP := $(SGLANG_PYTHON) -m pip install --quiet --no-compile --no-warn-conflicts
-SGLANG_PYTEST := $(SGLANG_PYTHON) -m pytest --confcutdir $(SGLANG_TESTS)
+# A borrowed package may name a plugin that this environment's older release of it lacks.
+SGLANG_PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(SGLANG_PYTHON) -m pytest -p pytest_timeout --confcutdir $(SGLANG_TESTS)
 
 test-sglang-classes: $(SGLANG_VENV)/.importable ## The SGLang backend, against SGLang's own classes (SGLANG)
 	$(SGLANG_PYTEST) $(SGLANG_TESTS) --ignore-glob '*/test_real_*'

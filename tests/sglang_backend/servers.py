@@ -162,10 +162,10 @@ class Fleet(contextlib.ExitStack):
     def prepare(folder):
         """Once, before the first fleet."""
         leave_the_network()
-        package = folder / "kernels-0.dist-info"
+        package = folder / "fsmkv_stand_ins-0.dist-info"
         package.mkdir()
-        (package / "METADATA").write_text("Metadata-Version: 2.1\nName: kernels\nVersion: 0\n")
-        (package / "entry_points.txt").write_text("[sglang.srt.plugins]\nkernels = cpu_kernels:install\n")
+        (package / "METADATA").write_text("Metadata-Version: 2.1\nName: fsmkv-stand-ins\nVersion: 0\n")
+        (package / "entry_points.txt").write_text("[sglang.srt.plugins]\nstand_ins = cpu_kernels:install\n")
         os.environ |= _ON_A_CPU | {"PYTHONPATH": f"{_SITE}:{folder}", "SGLANG_CACHE_DIR": str(folder)}
         sys.path.append(str(folder))
         multiprocessing.set_forkserver_preload(["zygote"])
