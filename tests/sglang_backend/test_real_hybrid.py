@@ -58,6 +58,14 @@ def test_prefill_may_be_data_parallel(own_fleet, model, one_rank, expected, meth
     assert_freed(prefill, one_rank["decode"])
 
 
+def test_decode_may_be_data_parallel(own_fleet, model, one_rank, expected):
+    decode = serve(own_fleet, model, "decode", 2, "--attn-dp-size 2", stand_ins="data-parallel")
+    router = own_fleet.route(one_rank["prefill"], decode)
+    assert [router.tokens(prompt) for prompt in PROMPTS] == expected
+    assert all(decode.metric("sglang:fsmkv_payload_bytes_total", rank=rank) for rank in "01")
+    assert_freed(one_rank["prefill"], decode)
+
+
 def test_without_the_state_only_prefills_own_token_is_right(own_fleet, model, one_rank, expected):
     router = own_fleet.route(one_rank["prefill"], serve(own_fleet, model, "decode", stand_ins="no-state"))
     for prompt, right in zip(PROMPTS, expected, strict=True):
