@@ -208,11 +208,10 @@ class Fleet(contextlib.ExitStack):
         return server
 
 
-def assert_freed(*servers):
+def assert_freed(*servers, flushes=True):
     """SGLang flushes only when no request is left in any queue, and counts its pages whenever it is idle."""
     for server in servers:
-        until(
-            lambda server=server: server.post("/flush_cache").is_success, f"{server.log.stem} to be idle", 60
-        )
-        until(lambda server=server: server.load()["num_used_tokens"] == 0, "its pages", 60)
+        if flushes:
+            until(lambda it=server: it.post("/flush_cache").is_success, f"{server.log.stem} to be idle", 60)
+        until(lambda it=server: it.load()["num_used_tokens"] == 0, "its pages", 60)
         assert "leak" not in server.ready().log.read_text()

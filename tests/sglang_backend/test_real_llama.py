@@ -119,7 +119,8 @@ def test_another_prefill_gives_the_same_tokens(own_fleet, model, decode, expecte
 def test_another_decode_gives_the_same_tokens(own_fleet, model, prefill, expected, flags):
     decode = own_fleet.serve("decode", model, flags, role="decode")
     assert answers_of(own_fleet.route(prefill, decode)) == expected
-    assert_freed(prefill, decode)
+    assert_freed(prefill)
+    assert_freed(decode, flushes="--pp-size" not in flags)  # SGLang's own stages deadlock in a flush.
 
 
 def test_prefill_holds_no_pages_for_a_request_that_decode_has_no_room_for(router, expected, prefill, decode):
