@@ -33,7 +33,7 @@ _SPEED = _CHARTED | {
     ("fsmkv-tcp", "iperf3"): {"delay": 0.8},
     ("fsmkv-recorded", "fsmkv"): {"B": 0.953},  # Under 5% more time.
     ("fsmkv-ucx", "ucxx"): {"B": 0.9, "D": 0.9},
-    ("fsmkv-nixl", "nixl"): {"B": 1.0, "D": 1.0},
+    ("fsmkv-nixl", "nixl"): {"A": 0.95, "B": 2.0, "D": 11.0, "C": 0.7},
     ("fsmkv-mpi", "mpi"): {"B": 0.9, "D": 0.9},
 }
 _TITLES = {

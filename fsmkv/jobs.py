@@ -7,7 +7,6 @@ rest are made of parts (`CompositeJob`), often because their bytes cross in chun
 import enum
 import errno
 import itertools
-import math
 import os
 from abc import ABC, abstractmethod
 from collections import deque
@@ -228,6 +227,8 @@ class ChunkedJob(CompositeJob, ABC, Generic[Slot]):
     chunk_bytes: int
     claimed = 0  # how many bytes have been given a slot
     on_device = False  # whether it would rather have slots on its GPU
+    # Chunks that fill at once share the threads. So while none drains, one that fills alone leaves sooner.
+    starts_alone = False
 
     @abstractmethod
     def fill(self, chunk: Chunk[Slot], part: int) -> None:
@@ -251,10 +252,9 @@ class SlotPipeline(Generic[Slot]):
     Its jobs take turns, a chunk at a time. Each link has its own, so a stalled peer holds up no other.
     """
 
-    def __init__(self, slots: SlotSource[Slot], max_slots: int, max_filling_bytes: float = math.inf) -> None:
-        self._slots = slots
-        self._max_slots, self._max_filling_bytes = max_slots, max_filling_bytes
-        self._held = self._filling_bytes = 0
+    def __init__(self, slots: SlotSource[Slot], max_slots: int) -> None:
+        self._slots, self._max_slots = slots, max_slots
+        self._held = self._draining = 0
         self._queue: deque[ChunkedJob[Slot]] = deque()
 
     def add(self, job: ChunkedJob[Slot]) -> None:
@@ -262,11 +262,13 @@ class SlotPipeline(Generic[Slot]):
         self._advance()
 
     def _advance(self) -> None:
-        while self._queue and self._held < self._max_slots and self._filling_bytes <= self._max_filling_bytes:
+        while self._queue and self._held < self._max_slots:
             job = self._queue[0]
             if job.failure:
                 self._queue.popleft()
                 continue
+            if job.starts_alone and self._held and not self._draining:
+                return
             try:
                 slot = self._slots.take(self._held, self._advance, on_device=job.on_device)
             except Error as problem:
@@ -279,7 +281,6 @@ class SlotPipeline(Generic[Slot]):
     def _fill(self, job: ChunkedJob[Slot], slot: Slot) -> None:
         chunk = Chunk(slot, job.claimed, min(job.chunk_bytes, job.nbytes - job.claimed))
         self._held += 1
-        self._filling_bytes += chunk.length
         job.claimed += chunk.length
         job.start_part(partial(job.fill, chunk), lambda _: self._on_filled(job, chunk))
         if job.claimed < job.nbytes:
@@ -288,12 +289,16 @@ class SlotPipeline(Generic[Slot]):
             job.seal()
 
     def _on_filled(self, job: ChunkedJob[Slot], chunk: Chunk[Slot]) -> None:
-        self._filling_bytes -= chunk.length
         if job.failure:
             self._release(chunk.slot)
         else:
-            job.drain(chunk, partial(self._release, chunk.slot))
+            self._draining += 1
+            job.drain(chunk, partial(self._on_drained, chunk.slot))
             self._advance()
+
+    def _on_drained(self, slot: Slot) -> None:
+        self._draining -= 1
+        self._release(slot)
 
     def _release(self, slot: Slot) -> None:
         self._held -= 1

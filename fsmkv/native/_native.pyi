@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, TypeAlias, TypeVar, final
 
 from fsmkv.layout.dealing import Spacing
@@ -174,10 +174,14 @@ class Poller:
         board: Board,
         launches: CudaEventWaiter,
         mutex: Mutex,
-        on_news: Callable[[bool], object] | None,
+        on_news: Callable[[bool], object],
+        unless: Sized,
         /,
     ) -> None:
-        """If callers may attend, they run `on_news` under the mutex, saying whether jobs may have ended."""
+        """Callers that attend run `on_news` under the mutex, saying whether jobs may have ended.
+
+        None begins to attend while `unless` holds anything.
+        """
     def ignore(self) -> None:
         """Once this returns, no caller touches the board's or the workers' descriptors."""
     def wait(self, timeout: float, /) -> tuple[bool, bool]:
@@ -215,6 +219,9 @@ def remote_layers(
 ) -> HostLayers:
     """A cache's layers in another process. Raises OSError if this one may not read there."""
 
+def layers_at(shape: tuple[int, ...], itemsize: int, rows: bytes, /) -> HostLayers:
+    """Only the addresses of a cache's layers, wherever they are, for `pair_pieces`. No job can copy them."""
+
 def read_process(pid: int, address: int, size: int, /) -> bytes:
     """Raises OSError if this process may not read there."""
 
@@ -229,6 +236,22 @@ def crc32c(data: bytes | bytearray | memoryview, crc: int = 0, method: int = 0, 
 
 def list_pieces(plans: list[_Plan], offset: int, length: int, most: int, /) -> bytes | None:
     """The address and length of each piece of a window, as native words; None if there are too many."""
+
+def pair_pieces(
+    sources: list[_Plan], targets: list[_Plan], offset: int, length: int, most: int, /
+) -> tuple[bytes, int, int]:
+    """Up to `most` pieces that are contiguous on both sides; their bytes, up to `length`; and the longest's.
+
+    Each is its address in the source, that in the target and its length, as native words.
+    """
+
+def number_pieces(
+    pieces: bytes, length: int, sources: bytes, targets: bytes, /
+) -> tuple[bytes, bytes, bytes]:
+    """The 32-bit numbers in the source and in the target of the pieces that have both, and the other pieces.
+
+    A side is runs of pieces of `length`, each as three words: its address, its count and its first number.
+    """
 
 def memcpy_pieces(
     destination: memoryview, written: memoryview, source: Mapping, read: memoryview, piece_bytes: int, /

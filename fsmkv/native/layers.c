@@ -66,7 +66,23 @@ PyObject *read_process(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return bytes;
 }
 
-/* Nothing here can be checked, and nothing need be: only the kernel follows these addresses. */
+/* Nothing here can be checked, and nothing need be: only the kernel or a library follows these addresses. */
+static Layers *foreign_layers(pid_t pid, const long long shape[AXIS_COUNT], long long itemsize, const char *rows,
+                              size_t size) {
+    if (size == 0 || size % sizeof(Layer)) return (Layers *)raise_value("rows must hold whole layers");
+    for (int axis = 0; axis < AXIS_COUNT; axis++)
+        if (shape[axis] < 1 || itemsize < 1) return (Layers *)raise_value("every size must be positive");
+
+    Layers *layers = allocate_layers(size / sizeof(Layer));
+    if (!layers) return NULL;
+    layers->pid = pid;
+    layers->itemsize = (uint64_t)itemsize;
+    layers->count = size / sizeof(Layer);
+    for (int axis = 0; axis < AXIS_COUNT; axis++) layers->shape[axis] = (uint64_t)shape[axis];
+    memcpy(layers->rows, rows, size);
+    return layers;
+}
+
 PyObject *remote_layers(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int pid;
     long long shape[AXIS_COUNT], itemsize;
@@ -76,21 +92,20 @@ PyObject *remote_layers(PyObject *Py_UNUSED(module), PyObject *arguments) {
                           &shape[4], &itemsize, &rows, &size))
         return NULL;
     if (pid <= 0) return raise_errno(ESRCH);
-    if (size == 0 || (size_t)size % sizeof(Layer)) return raise_value("rows must hold whole layers");
-    for (int axis = 0; axis < AXIS_COUNT; axis++)
-        if (shape[axis] < 1 || itemsize < 1) return raise_value("every size must be positive");
-
-    Layers *layers = allocate_layers((size_t)size / sizeof(Layer));
-    if (!layers) return NULL;
-    layers->pid = pid;
-    layers->itemsize = (uint64_t)itemsize;
-    layers->count = (size_t)size / sizeof(Layer);
-    for (int axis = 0; axis < AXIS_COUNT; axis++) layers->shape[axis] = (uint64_t)shape[axis];
-    memcpy(layers->rows, rows, (size_t)size);
-
+    Layers *layers = foreign_layers(pid, shape, itemsize, rows, (size_t)size);
     char probe;
-    if (!peek(pid, layers->rows[0].address, &probe, 1)) Py_CLEAR(layers);
+    if (layers && !peek(pid, layers->rows[0].address, &probe, 1)) Py_CLEAR(layers);
     return (PyObject *)layers;
+}
+
+PyObject *layers_at(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    long long shape[AXIS_COUNT], itemsize;
+    const char *rows;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "(LLLLL)Ly#", &shape[0], &shape[1], &shape[2], &shape[3], &shape[4], &itemsize,
+                          &rows, &size))
+        return NULL;
+    return (PyObject *)foreign_layers(NO_PROCESS, shape, itemsize, rows, (size_t)size);
 }
 
 PyObject *locate(PyObject *Py_UNUSED(module), PyObject *owner) {

@@ -15,6 +15,8 @@ typedef struct {
     uint64_t strides[AXIS_COUNT];
 } Layer;
 
+enum { NO_PROCESS = -1 }; /* The kernel refuses to read there. */
+
 typedef struct {
     PyObject_HEAD
     pid_t pid; /* 0 for this process */
@@ -26,6 +28,7 @@ typedef struct {
     Py_buffer *buffers; /* NULL for another process's */
 } Layers;
 
+PyObject *layers_at(PyObject *module, PyObject *arguments);
 PyObject *locate(PyObject *module, PyObject *owner);
 PyObject *read_process(PyObject *module, PyObject *arguments);
 PyObject *remote_layers(PyObject *module, PyObject *arguments);

@@ -2,6 +2,7 @@
 #include "crc.h"
 #include "deferral.h"
 #include "guard.h"
+#include "pieces.h"
 #include "workers.h"
 
 PyTypeObject *layers_type, *mutex_type, *poller_type, *waiter_type, *workers_type;
@@ -26,9 +27,12 @@ static PyMethodDef functions[] = {
     {"catch_faults", catch_faults, METH_NOARGS, NULL},
     {"copy_at_once", copy_at_once, METH_VARARGS, NULL},
     {"crc32c", crc32c, METH_VARARGS, NULL},
+    {"layers_at", layers_at, METH_VARARGS, NULL},
     {"list_pieces", list_pieces, METH_VARARGS, NULL},
     {"locate", locate, METH_O, NULL},
     {"memcpy_pieces", memcpy_pieces, METH_VARARGS, NULL},
+    {"number_pieces", number_pieces, METH_VARARGS, NULL},
+    {"pair_pieces", pair_pieces, METH_VARARGS, NULL},
     {"read_process", read_process, METH_VARARGS, NULL},
     {"remote_layers", remote_layers, METH_VARARGS, NULL},
     {"spin_until", spin_until, METH_VARARGS, NULL},

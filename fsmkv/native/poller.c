@@ -36,6 +36,7 @@ typedef struct {
     Board *board;
     PyObject *launches;        /* their waiter, at which a thread that is awake looks for itself */
     PyObject *mutex, *on_news; /* the latter only while callers may attend */
+    PyObject *unless;          /* a collection, which must be empty for them to begin */
     unsigned long thread;
     Condition *attended; /* for which the attendant waits, if there is one */
     _Atomic bool is_attendant_waiting;
@@ -197,7 +198,8 @@ static bool hear(Poller *poller, News news) {
 }
 
 static bool may_attend(const Poller *poller) {
-    return poller && poller->on_news && PyThread_get_thread_ident() != poller->thread && !mutex_is_held_here(poller->mutex);
+    return poller && poller->on_news && PyObject_Not(poller->unless) == 1 &&
+           PyThread_get_thread_ident() != poller->thread && !mutex_is_held_here(poller->mutex);
 }
 
 bool attend_or_wait(PyObject *self, Condition *condition, double deadline) {
@@ -254,15 +256,17 @@ static PyObject *poller_catch_up(PyObject *self, PyObject *spin_seconds) {
 
 static PyObject *poller_listen(PyObject *self, PyObject *arguments) {
     Poller *poller = (Poller *)self;
-    PyObject *board, *launches, *mutex, *on_news;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!O", board_type, &board, waiter_type, &launches, mutex_type, &mutex, &on_news))
+    PyObject *board, *launches, *mutex, *on_news, *unless;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!OO", board_type, &board, waiter_type, &launches, mutex_type, &mutex,
+                          &on_news, &unless))
         return NULL;
     if (poller->board || !((Board *)board)->is_open) return raise_value("it listens once, to an open board");
     if (watch(poller, EPOLL_CTL_ADD, ((Board *)board)->news, EPOLLIN, NEWS)) return raise_errno(errno);
     poller->board = (Board *)Py_NewRef(board);
     poller->launches = Py_NewRef(launches);
     poller->mutex = Py_NewRef(mutex);
-    poller->on_news = on_news == Py_None ? NULL : Py_NewRef(on_news);
+    poller->on_news = Py_NewRef(on_news);
+    poller->unless = Py_NewRef(unless);
     return Py_NewRef(Py_None);
 }
 
@@ -291,6 +295,7 @@ static void close_descriptors(Poller *poller) {
 static PyObject *poller_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
     ((Poller *)self)->activity = GONE;
     Py_CLEAR(((Poller *)self)->on_news);
+    Py_CLEAR(((Poller *)self)->unless);
     close_descriptors((Poller *)self);
     return Py_NewRef(Py_None);
 }
@@ -320,6 +325,7 @@ static void poller_dealloc(PyObject *self) {
     Py_XDECREF(poller->launches);
     Py_XDECREF(poller->mutex);
     Py_XDECREF(poller->on_news);
+    Py_XDECREF(poller->unless);
     free_object(self);
 }
 

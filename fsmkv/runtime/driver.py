@@ -16,7 +16,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -132,10 +132,7 @@ class Driver(Service):
             options.transports, self._copy_engine, loopback_only=loopback_only, checksum=options.checksum
         )
         self._maps_caches = any(transport.maps_caches for transport in self._transports)
-        self._callers_attend = not any(transport.needs_the_loop for transport in self._transports)
-        self._board = new_board(
-            self._copy_engine, secrets.randbits(64), PATIENCE_SECONDS * self._callers_attend
-        )
+        self._board = new_board(self._copy_engine, secrets.randbits(64), PATIENCE_SECONDS)
         on_failure.callback(self._board.close)
         descriptors.on_fork(self, Driver._note_fork)
         self.incarnation = secrets.token_hex(8)
@@ -260,13 +257,17 @@ class Driver(Service):
     async def _serve(self, listener: socket.socket, identity: Identity) -> None:
         try:
             self._network = Network(listener, identity, self._board, self)
-            launches, on_news = self._launcher.waiter, self._hear if self._callers_attend else None
-            self._poller.listen(self._board, launches, self._mutex, on_news)
+            listen = partial(self._poller.listen, self._board, self._launcher.waiter, self._mutex)
+            if any(transport.needs_the_loop for transport in self._transports):
+                listen(self._hear_all_but_jobs, self.core.jobs)
+            else:
+                listen(self._hear, ())
             self._has_started.set()
             await self._halted.wait()
-            await self._network.close()
-            for transport in self._transports:
-                await transport.close()
+            async with AsyncExitStack() as whatever_happens:  # A library may be writing to a cache.
+                for transport in self._transports:
+                    whatever_happens.push_async_callback(transport.close)
+                await self._network.close()
         except BaseException as bug:
             self.abort(bug)
         finally:
@@ -359,6 +360,16 @@ class Driver(Service):
                 self._board.announce()
         except BaseException as bug:
             self.abort(bug)
+
+    def _hear_all_but_jobs(self, may_have_ended_jobs: bool) -> None:
+        """For a caller, where only the progress thread may hear of those. None attends while one runs."""
+        self._hear(False)
+        if may_have_ended_jobs:
+            self.later(self._mutex.run, self._hear_jobs)
+
+    def _hear_jobs(self) -> None:
+        if self.phase < Phase.HALTED:
+            self._hear(True)
 
     def _take_news(self, ended: Sequence[tuple[int, Failure]]) -> None:
         """The board's comes before that of jobs, of which it may have begun some."""

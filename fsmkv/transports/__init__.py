@@ -9,6 +9,7 @@ from typing import Any
 from fsmkv.errors import Error
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports import rdma
 from fsmkv.transports.base import Connection, Negotiation, Transport, TransportContext, UnreachableError
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.isolation import IsolatedTransport
@@ -80,4 +81,4 @@ def _make(name: str, factory: TransportFactory, context: TransportContext) -> Tr
     except Error:
         raise
     except Exception as problem:
-        raise Error(f'transport="{name}" cannot start: {problem}') from problem
+        raise Error(f'transport="{name}" cannot start: {rdma.with_likely_cause(problem)}') from problem

@@ -43,7 +43,10 @@ class Negotiation(Protocol):
         """The other end's next message."""
 
     async def new_socket(self) -> socket.socket:
-        """One more authenticated, non-blocking TCP connection between the two. Both ends call it in step."""
+        """One more authenticated, non-blocking TCP connection between the two. Both ends call it in step.
+
+        Sockets pair up in the order of the calls only if each end hears from the other between them.
+        """
 
     def move_control(self, quicker: socket.socket) -> None:
         """Give the link another socket for its own messages. Both ends do so after their last message."""

@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import importlib
+import logging
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, cast
 
 import attrs
@@ -14,7 +15,7 @@ import numpy as np
 
 from fsmkv.errors import Error
 from fsmkv.gpu.memory import Buffer
-from fsmkv.layout.plan import CopyPlan
+from fsmkv.transports import rdma
 
 SLOT_BYTES = 8 << 20
 MAX_SLOTS = 24  # in each direction
@@ -25,6 +26,8 @@ DEVICE_POOL_BYTES = 2 * MAX_DEVICE_SLOTS * SLOT_BYTES
 
 # Standard output is the application's.
 QUIET_UCX = {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+
+log = logging.getLogger("fsmkv.transports")
 
 SlotMemory = memoryview | Buffer
 # Whether the library has finished with some memory. If it has failed it raises, and may yet write there.
@@ -39,6 +42,7 @@ class Endpoint(ABC):
 
     is_one_sided: ClassVar[bool] = False  # if so, a chunk that nobody wants need not be received
     can_send_device_memory = True
+    route = "unknown: staged"
 
     @abstractmethod
     def send(self, place: int, chunk: SlotMemory) -> Request: ...
@@ -49,12 +53,6 @@ class Endpoint(ABC):
     def suits_device_memory(self, place: int) -> bool:
         """Whether the chunk that lies there is best received into a slot on the device."""
         return True
-
-    def receive_directly(
-        self, place: int, targets: Sequence[CopyPlan], offset: int, length: int
-    ) -> Request | None:
-        """Receive into the cache itself, or return None to have the chunk staged."""
-        return None
 
     @abstractmethod
     def close(self) -> None:
@@ -174,7 +172,7 @@ def load(transport: str, *modules: str) -> Any:
     raise Error(f'transport="{transport}" needs an extra that is not installed. Get it with: {install}')
 
 
-def ucx_settings(*, on_loopback: bool) -> dict[str, str]:
+def ucx_settings(*, on_loopback: bool, **others: str) -> dict[str, str]:
     """For UCXX and NIXL. These give way to the user's own `UCX_` variables."""
     settings = {
         "MM_ERROR_HANDLING": "y",  # or UCX picks TCP even within one host
@@ -182,10 +180,22 @@ def ucx_settings(*, on_loopback: bool) -> dict[str, str]:
         "TCP_CONN_NB": "y",  # or a peer that does not answer stops the engine's thread for minutes
         "TCP_TX_SEG_SIZE": "256k",
         "TCP_RX_SEG_SIZE": "256k",
+        **others,
     }
     if on_loopback:
         settings["NET_DEVICES"] = "lo"
+    if rdma.has_soft_roce() and _may_use_tcp():
+        # Soft-RoCE fails its datagram queues when its link goes down, at which UCX aborts the process.
+        # Unless it is also denied as `aux`, UCX keeps them for setting connections up, which TCP now does.
+        settings["TLS"] = "^ud,ud:aux"
+    if not on_loopback and (cause := rdma.why_pinning_may_fail()):
+        log.warning("UCX may fail or hang as it starts: %s.", cause)
     return {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
+
+
+def _may_use_tcp() -> bool:
+    """An RDMA device is named with its port."""
+    return not all(":" in device for device in os.environ.get("UCX_NET_DEVICES", "all").split(","))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@
                                      ├──── library ──────┤
                    "chunk ready" ──> └─ headers, by TCP ─┘ <── "chunk taken"
 
-No library can abort a transfer without its peer, so none is given a cache: stopping a job waits only for
+No library can abort a transfer without its peer, so none is given a cache here: stopping a job waits only for
 this host's own copies, and leaves the library with a slot. All of it runs on the engine's progress thread.
 """
 
@@ -23,7 +23,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -33,7 +33,7 @@ from fsmkv.gpu.memory import Buffer, allocate_on_device
 from fsmkv.jobs import Chunk, ChunkedJob, CompositeJob, Failure, SlotPipeline
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.native.plans import Checksum
-from fsmkv.transports import descriptors
+from fsmkv.transports import descriptors, rdma
 from fsmkv.transports.base import (
     Connection,
     Negotiation,
@@ -68,8 +68,6 @@ CLOSING_SECONDS = 0.25
 _ADDRESS_PIECE_BYTES = 2048
 
 log = logging.getLogger("fsmkv.transports")
-
-Posted = TypeVar("Posted")
 
 
 class StagedTransport(Transport):
@@ -184,7 +182,7 @@ class StagedTransport(Transport):
         if self.is_kept_to_loopback and not negotiation.is_local:
             remedy = "give both a secret, or secret=False"
             problem = f"an engine with no secret keeps {self.name} to loopback: {remedy} ({problem})"
-        return UnreachableError(problem)
+        return UnreachableError(rdma.with_likely_cause(problem))
 
 
 async def _exchange(negotiation: Negotiation, ours: bytes) -> bytes:
@@ -238,7 +236,7 @@ class PendingRequests:
                 if request not in self._pending or not request():
                     continue
             except Exception as complaint:
-                problem = _describe(complaint)
+                problem = describe(complaint)
                 self._has_abandoned = True  # to fail is not to have stopped
             self._moved_at = time.monotonic()
             self._pending.pop(request)(problem)
@@ -314,6 +312,7 @@ class StagedConnection(Connection):
         header_socket: socket.socket,
     ) -> None:
         self.transport, self.endpoint = transport, endpoint
+        self.route = endpoint.route
         self.is_checked = negotiation.checksum
         self.state = State.OPEN
         self.jobs: dict[int, _Read | _Send] = {}
@@ -338,7 +337,9 @@ class StagedConnection(Connection):
     def on_fault(self, problem: str) -> None:
         """The library has failed, or the peer has broken the protocol."""
         if self.state is State.OPEN:
-            log.warning("A link's %s transport has failed: %s", self.transport.name, problem)
+            log.warning(
+                "A link's %s transport has failed: %s", self.transport.name, rdma.with_likely_cause(problem)
+            )
         self.fire(Trigger.FAULT, errno.EIO)
 
     def fire(self, trigger: Trigger, error: int) -> None:
@@ -485,6 +486,7 @@ class _Send(ChunkedJob[StagingSlot]):
         self.plans = plans
         self.nbytes = sum(map(copy_engine.memory.nbytes, plans))
         self.chunk_bytes = min(max(-(-self.nbytes // CHUNKS_A_JOB), MIN_CHUNK_BYTES), SLOT_BYTES)
+        self.starts_alone = self.chunk_bytes > MIN_CHUNK_BYTES and not copy_engine.needs_gpu(plans)
         self._connection, self._tag = connection, tag
         self._checksums: dict[StagingSlot, Checksum] = {}
 
@@ -514,8 +516,7 @@ class _Sender:
     """The source's half of a connection."""
 
     def __init__(self, connection: StagedConnection) -> None:
-        # A large chunk is packed alone, so that it has all the threads, and leaves sooner.
-        self.pipeline = SlotPipeline(connection.transport.pool.outgoing, MAX_SLOTS_A_LINK, MIN_CHUNK_BYTES)
+        self.pipeline = SlotPipeline(connection.transport.pool.outgoing, MAX_SLOTS_A_LINK)
         self._connection, self._requests = connection, connection.transport.requests
         self._sent: dict[int, _SentChunk] = {}  # by place
 
@@ -527,7 +528,7 @@ class _Sender:
         try:
             request = self._connection.endpoint.send(slot.place, slot.first(header.length))
         except Exception as problem:
-            self._connection.on_fault(_describe(problem))
+            self._connection.on_fault(describe(problem))
             release()
             return
         chunk = self._sent[slot.place] = _SentChunk(request, release)
@@ -577,8 +578,6 @@ class _Receiver:
         self._held = 0
         self._ready: deque[ChunkHeader] = deque()
         self._receiving: dict[StagingSlot, Request] = {}  # the library may write to these
-        # Until the endpoint is closed, parts of these may still reach the cache.
-        self._failed_direct_reads: list[tuple[_Read, Request]] = []
 
     @property
     def is_idle(self) -> bool:
@@ -600,9 +599,6 @@ class _Receiver:
         self._pool.quarantined += len(self._receiving)
         if self._receiving:
             asyncio.get_running_loop().call_later(QUARANTINE_SECONDS, self._retire_unfinished)
-        while self._failed_direct_reads:
-            job, request = self._failed_direct_reads.pop()
-            job.leave(request)
 
     def _job_of(self, header: ChunkHeader) -> _Read | None:
         job = self._connection.jobs.get(header.tag)
@@ -618,12 +614,6 @@ class _Receiver:
         endpoint, job, place = self._connection.endpoint, self._job_of(header), header.place
         if job is None and endpoint.is_one_sided:
             self._acknowledge(header, None)
-        elif job and (
-            request := _post(endpoint.receive_directly, place, job.plans, header.offset, header.length)
-        ):
-            job.enter(request)
-            job.count(header.length)
-            self._requests.add(request, partial(self._on_received_directly, job, request, header))
         elif slot := self._take_slot(
             on_device=bool(job and job.on_device) and endpoint.suits_device_memory(place)
         ):
@@ -638,15 +628,6 @@ class _Receiver:
         if self._held >= MAX_SLOTS_A_LINK:
             return None  # it advances when it gives one back
         return self._pool.incoming.take(self._held, self._advance, on_device=on_device)
-
-    def _on_received_directly(
-        self, job: _Read, request: Request, header: ChunkHeader, problem: str | None
-    ) -> None:
-        self._acknowledge(header, problem)
-        if problem and self._connection.state is not State.FINISHED:
-            self._failed_direct_reads.append((job, request))
-        else:
-            job.leave(request)
 
     def _on_received(self, slot: StagingSlot, header: ChunkHeader, problem: str | None) -> None:
         del self._receiving[slot]
@@ -707,12 +688,12 @@ class _Receiver:
         self._give_back(slot)
 
 
-def _post(start: Callable[..., Posted], *arguments: object) -> Posted | Request:
+def _post(start: Callable[..., Request], *arguments: object) -> Request:
     """A request that fails as it is posted is one that has failed, since some of it may have begun."""
     try:
         return start(*arguments)
     except Exception as problem:
-        description = _describe(problem)
+        description = describe(problem)
 
     def has_failed() -> bool:
         raise ConnectionError(description)
@@ -720,6 +701,6 @@ def _post(start: Callable[..., Posted], *arguments: object) -> Posted | Request:
     return has_failed
 
 
-def _describe(problem: Exception) -> str:
+def describe(problem: Exception) -> str:
     """The exception itself is not passed on, as its frames would keep the library's objects alive."""
     return str(problem) or type(problem).__name__

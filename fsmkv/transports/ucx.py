@@ -10,6 +10,7 @@ from typing import Any
 from fsmkv.errors import Error
 from fsmkv.gpu.memory import Buffer
 from fsmkv.transports.base import TransportContext
+from fsmkv.transports.lanes import Ucx
 from fsmkv.transports.library import Endpoint, Request, SlotMemory, load, ucx_settings
 from fsmkv.transports.staging import StagedTransport
 
@@ -42,7 +43,8 @@ class UcxTransport(StagedTransport):
         address = self._ucxx.UCXAddress.create_from_buffer(theirs[_TAG_BYTES:])
         endpoint = self._worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
         our_tags, their_tags = (partial(self._tag, each[:_TAG_BYTES]) for each in (ours, theirs))
-        return UcxEndpoint(endpoint, self._array, our_tags, their_tags)
+        route = Ucx(self._ucxx.__file__).lanes_of(endpoint.handle).route("staged")
+        return UcxEndpoint(endpoint, self._array, our_tags, their_tags, route)
 
     def takes_device_memory(self) -> bool:
         return self._has_cuda
@@ -58,8 +60,8 @@ class UcxTransport(StagedTransport):
 
 
 class UcxEndpoint(Endpoint):
-    def __init__(self, endpoint: Any, array: Any, our_tag: Tag, their_tag: Tag) -> None:
-        self._endpoint, self._array = endpoint, array
+    def __init__(self, endpoint: Any, array: Any, our_tag: Tag, their_tag: Tag, route: str) -> None:
+        self._endpoint, self._array, self.route = endpoint, array, route
         self._our_tag, self._their_tag = our_tag, their_tag
 
     def send(self, place: int, chunk: SlotMemory) -> Request:

@@ -210,7 +210,7 @@ time.sleep(100)
 @pytest.mark.parametrize(
     ("arguments", "sign"),
     [
-        ("--only rdma", "--only must be one of"),
+        ("--only pigeon", "--only must be one of"),
         ("--timeout 0", "--timeout must be"),
         ("--timeout nan", "--timeout must be"),
         ("--transport tcp", "goes with an address"),

@@ -134,7 +134,7 @@ class StagedContract(DeviceContract):
         self._checksum = not self.stages_on_device  # a checked link keeps to the host's slots
         if not gpus.IS_REAL:
             monkeypatch.setattr(self.transport, "takes_device_memory", lambda _: True)
-            monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
+            monkeypatch.setattr(nixl.pieces, "DEVICE_MEMORY", nixl.pieces.HOST_MEMORY)
 
     def test_the_pool_has_device_slots_if_the_library_takes_them(self):
         with self._ends() as (reader, _):
@@ -154,6 +154,17 @@ class TestUcx(StagedContract):
 @needs("nixl")
 class TestNixl(StagedContract):
     transport = nixl.NixlTransport
+
+
+@pytest.mark.long
+@needs("nixl")
+class TestDirectNixl(DeviceContract):
+    transport, reads_in_place = nixl.DirectNixlTransport, True
+
+    @pytest.fixture(autouse=True)
+    def _pass_for_host_memory(self, monkeypatch):
+        if not gpus.IS_REAL:
+            monkeypatch.setattr(nixl.pieces, "DEVICE_MEMORY", nixl.pieces.HOST_MEMORY)
 
 
 @pytest.mark.long

@@ -112,10 +112,10 @@ def test_resharding_from_two_ranks_to_one(make_engine, transport):
 def test_nixl_reads_into_a_device_slot_only_from_another(make_engine, monkeypatch, here):
     if not gpus.IS_REAL:
         monkeypatch.setattr(nixl.NixlTransport, "takes_device_memory", lambda _: True)
-        monkeypatch.setattr(nixl, "_DEVICE_MEMORY", nixl._HOST_MEMORY)
-    chunks, receive = [], nixl.NixlEndpoint.receive
+        monkeypatch.setattr(nixl.pieces, "DEVICE_MEMORY", nixl.pieces.HOST_MEMORY)
+    chunks, receive = [], nixl.transport.NixlEndpoint.receive
     monkeypatch.setattr(
-        nixl.NixlEndpoint, "receive", lambda *given: chunks.append(given[2]) or receive(*given)
+        nixl.transport.NixlEndpoint, "receive", lambda *given: chunks.append(given[2]) or receive(*given)
     )
     prefill, decode = (make_engine(transport="nixl", checksum=False) for _ in range(2))
     source, target = gpus.scramble(new_cache(prefill, here)), gpus.blank(new_cache(decode, GPU))
@@ -124,6 +124,54 @@ def test_nixl_reads_into_a_device_slot_only_from_another(make_engine, monkeypatc
     succeed(prefill.offer("key", source, SENT), decode.pull(prefill.address, "key", target, SENT))
     assert has_arrived(source, SENT, target, SENT)
     assert {isinstance(chunk, memoryview) for chunk in chunks} == {here == "cpu"}
+
+
+@pytest.mark.long
+@needs("nixl")
+def test_nixl_direct_reads_one_gpu_cache_after_another_in_the_same_memory(make_engine, monkeypatch):
+    if not gpus.IS_REAL:
+        monkeypatch.setattr(nixl.pieces, "DEVICE_MEMORY", nixl.pieces.HOST_MEMORY)
+    prefill, decode = (make_engine(transport="nixl-direct") for _ in range(2))
+    stored, target = new_cache(make_engine(), GPU), new_cache(decode, GPU)
+    for seed in range(3):
+        source, twin = (prefill.register(stored.layout, stored.layers) for _ in range(2))
+        gpus.scramble(stored, seed)
+        for cache in source, twin:
+            succeed(
+                prefill.offer("key", cache, SENT),
+                decode.pull(prefill.address, "key", gpus.blank(target), SENT),
+            )
+            assert has_arrived(stored, SENT, target, SENT)
+            assert "direct" in decode.stats()["routes"][prefill.address]
+            cache.close()
+    assert decode.stats()["nixl_restarts"] == 0
+
+
+@pytest.mark.long
+@needs("nixl")
+@pytest.mark.parametrize("order", [1, -1], ids=["the whole first", "the whole last"])
+def test_nixl_direct_reads_gpu_caches_that_lie_within_each_other(make_engine, monkeypatch, order):
+    """As a hybrid model's do."""
+    if not gpus.IS_REAL:
+        monkeypatch.setattr(nixl.pieces, "DEVICE_MEMORY", nixl.pieces.HOST_MEMORY)
+    prefill, decode = (make_engine(transport="nixl-direct") for _ in range(2))
+    stored, room = gpus.scramble(new_cache(make_engine(), GPU)), new_cache(make_engine(), GPU)
+    one_head = attrs.evolve(LAYOUT, kv_heads=1)
+    parts = [(LAYOUT, np.s_[:]), (one_head, np.s_[2:6, :, 1:2]), (one_head, np.s_[4:9, :, :1])][::order]
+    sources, targets = (
+        [engine.register(layout, [layer[part] for layer in cache.layers]) for layout, part in parts]
+        for engine, cache in ((prefill, stored), (decode, room))
+    )
+    for source, target in zip(sources, targets, strict=True):
+        blocks = range(source.blocks)
+        gpus.blank(room)
+        offer = prefill.offer("key", source, blocks, start=1)
+        succeed(offer, decode.pull(prefill.address, "key", target, blocks, start=1))
+        assert has_arrived(source, blocks, target, blocks, 1)
+        assert "direct" in decode.stats()["routes"][prefill.address]
+        source.close()
+        target.close()
+    assert decode.stats()["nixl_restarts"] == 0
 
 
 def test_a_plan_may_outgrow_its_table(make_engine):

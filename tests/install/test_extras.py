@@ -88,6 +88,7 @@ USES = {
     "testing": use_testing,
     "transformers": use_transformers,
     "ucx": lambda environment: environment.serve("--transport", "ucx"),
+    "ucx-cuda13": lambda environment: environment.serve("--transport", "ucx"),
 }
 
 

@@ -50,7 +50,7 @@ def test_an_expiry_that_the_reader_has_not_heard_of_is_caught_by_its_confirmatio
     pair.source.scramble(2)
     pair.decode.resume()
     receiving.ready()
-    receiving.await_state("CONFIRMING" if pair.decode.route == "shm" else "COPYING")
+    receiving.await_state("CONFIRMING" if pair.decode.route.startswith(("shm", "nixl")) else "COPYING")
     proxy.release()
     ends(receiving, Status.EXPIRED)
 

@@ -67,6 +67,7 @@ def test_every_byte_arrives_through_loss_and_delay(pair, wire, library):
     assert pair.has_arrived(BLOCKS, BLOCKS)
     assert wire.dropped
     assert pair.decode.stats()["transports"] == {pair.prefill.address: library}
+    assert pair.decode.stats()["routes"] == {pair.prefill.address: "tcp: staged, by tcp/eth0"}
 
 
 @pytest.mark.long

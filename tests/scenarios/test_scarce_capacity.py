@@ -149,9 +149,11 @@ def register_a_vast_pool(engine):
 def test_meeting_a_peer_with_a_vast_pool_takes_no_work_for_each_block(new_proxied_pair):
     pair, proxy = new_proxied_pair()
     one, vast = pair.prefill.with_engine(register_a_vast_pool)
+    pair.link()
+    linking = len(proxy.control_traffic)  # which includes a library's addresses
     succeed(pair.send("far", [(1 << 31) - 2], cache=vast), pair.receive("far", [3]))
     assert pair.target.digest([3]) == one.digest()
-    assert len(proxy.control_traffic) < 2000
+    assert len(proxy.control_traffic) - linking < 1000
 
 
 @pull_only

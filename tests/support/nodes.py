@@ -16,7 +16,7 @@ class Node(Child):
     """It has the engine's methods. `route` is a transport, or one of shm's two ways with registered memory.
 
     On "shm-registered" a peer reads with `process_vm_readv`, however small the pieces. On "shm-unreadable" it
-    is not allowed to, and the source packs them into a ring.
+    is not allowed to, and the source packs them into a ring. "nixl-direct" too reads the smallest in place.
     """
 
     def __init__(self, nursery, route):
@@ -26,6 +26,8 @@ class Node(Child):
         self.expects_a_fault = False
         if route == "shm-registered":
             self.patch("fsmkv.transports.shm.ShmConnection._is_worth_packing", resident.never)
+        if route == "nixl-direct":
+            self.patch("fsmkv.transports.nixl.connection.NixlConnection._is_worth_reading", resident.always)
         if route == "shm-unreadable":
             self.patch("fsmkv.native.remote_layers", resident.not_permitted)
 

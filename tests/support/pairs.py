@@ -73,7 +73,8 @@ class Pair:
 
     def use_large_caches(self):
         """16 MiB that lie in different orders on the two sides, in pieces so small that a copy is slow."""
-        head_dim = 32 if self.prefill.route == "shm-registered" else 1  # there each piece costs far more
+        is_by_the_kernel = self.prefill.route in ("shm-registered", "nixl-direct")
+        head_dim = 32 if is_by_the_kernel else 1  # there each piece costs far more
         layout = fsmkv.Layout(4, 256 // head_dim, head_dim, "bfloat16", block_tokens=32)
         self.source = self.prefill.source(LARGE_BLOCKS, layout)
         self.target = self.decode.target(LARGE_BLOCKS, layout, order="NHD")

@@ -98,6 +98,10 @@ def patch(name, value):
     setattr(owner, attribute, value)
 
 
+def always(*_):
+    return True
+
+
 def never(*_):
     return False
 

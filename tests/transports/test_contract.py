@@ -7,9 +7,10 @@ import pytest
 
 from fsmkv import native
 from fsmkv.native import linux
-from fsmkv.testing.contract import SMALL, TransportContract, laps, large_caches
+from fsmkv.testing.contract import DEEP, ENDLESS_LAPS, SMALL, TransportContract, laps, large_caches
 from fsmkv.testing.contract.rig import LINK
 from fsmkv.transports import by_name, shm, tcp
+from fsmkv.transports.nixl.connection import NixlConnection
 from fsmkv.transports.tcp import MAX_LANES
 from support import resident
 from support.libraries import needs
@@ -126,13 +127,30 @@ class TestUcx(StagedContract):
 
 
 @needs("nixl")
-class TestNixl(StagedContract):
+class TestStagedNixl(StagedContract):
     transport = by_name("nixl")
+
+    @pytest.fixture(autouse=True)
+    def _stage_every_job(self, monkeypatch):
+        monkeypatch.setattr(NixlConnection, "_is_worth_reading", resident.never)
 
 
 @needs("nixl")
 class TestDirectNixl(StagedContract):
-    transport = by_name("nixl-direct")
+    transport, reads_in_place = by_name("nixl"), True
+
+    @pytest.mark.parametrize("closer", [0, 1])
+    def test_closing_breaks_the_other_end_and_fails_only_jobs_that_need_it(self, closer):
+        """A read of NIXL's needs its own end's connection, though not the peer's."""
+        if closer == 1:
+            super().test_closing_breaks_the_other_end_and_fails_only_jobs_that_need_it(closer)
+            return
+        with self._ends() as ends:
+            source, target = ends[1].exposed_cache(DEEP, 1), ends[0].cache(DEEP, 1)
+            read = ends[0].ask((source.extent([0] * ENDLESS_LAPS), target.extent([0] * ENDLESS_LAPS)))
+            ends[closer].close_connection()
+            assert ends[0].end_of(read.job) != 0
+            assert ends[1 - closer].end_of(LINK) != 0
 
 
 @needs("mpi")

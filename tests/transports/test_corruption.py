@@ -7,6 +7,9 @@ import pytest
 import fsmkv
 from fsmkv import Status
 from fsmkv.transports import staging
+from fsmkv.transports.nixl import connection
+from fsmkv.transports.nixl.reader import Reader
+from support import internals
 from support.contents import blank, eventually, scramble, tokens
 from support.flipping import FlippingRelay
 from support.libraries import each, needs
@@ -96,6 +99,14 @@ def test_a_payload_is_not_checked_if_both_ends_say_so(relayed):
     assert (tokens(pair.source, [0]) != tokens(pair.target, [0])).sum() == 1
 
 
+@pytest.fixture
+def staged():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(connection.NixlConnection, "_stretches", lambda *_: [])
+        yield
+
+
+@pytest.mark.usefixtures("staged")
 @pytest.mark.parametrize("library", each("ucx", "nixl", "mpi"))
 def test_a_flipped_bit_in_a_chunk(relayed, monkeypatch, library):
     send = staging._Sender.send
@@ -115,10 +126,28 @@ def test_a_flipped_bit_in_a_chunk(relayed, monkeypatch, library):
     [pytest.param(name, unchecked, marks=needs(name)) for name, unchecked in [("ucx", 0), ("nixl", 2)]],
 )
 @pytest.mark.parametrize("offset", [0, 17, HEADER_BYTES - 1], ids=["place", "offset", "crc"])
-def test_a_flipped_bit_in_a_chunks_header(relayed, library, unchecked, offset):
+def test_a_flipped_bit_in_a_chunks_header(relayed, monkeypatch, library, unchecked, offset):
+    monkeypatch.setattr(
+        connection._NoteSocket, "send", lambda *_: None
+    )  # so the headers are all that crosses
+    monkeypatch.setattr(Reader, "connect", lambda *_: None)
     pair = relayed(transport=library, unchecked=unchecked)
     pair.relay.flip(offset, towards=pair.receiver)
     pair.fails_and_recovers(*pair.start("key", [0]))
+
+
+@needs("nixl")
+@pytest.mark.parametrize("offset", [1, 40], ids=["length", "addresses"])
+def test_a_flipped_bit_in_the_exposure_of_a_cache(relayed, caplog, offset):
+    pair = relayed(transport="nixl")
+    succeed(*pair.start("first", [0]))
+    eventually(lambda: not internals.transport(pair.prefill).reader._busy)
+    pair.source = scramble(pair.prefill.allocate(LAYOUT, 8), seed=1)
+    pair.relay.flip(offset, towards=pair.receiver)
+    pair.prefill.offer("key", pair.source, [0])
+    eventually(lambda: pair.decode.stats()["links"] == 0)
+    assert WORDS[1] in caplog.text
+    pair.fails_and_recovers()
 
 
 @needs("ucx")

@@ -104,6 +104,17 @@ def test_jobs_take_turns_in_no_more_slots_than_the_pipeline_may_hold(queue, thre
     assert (reports, len(slots)) == ([(3, 0), (1, 0)], 3)
 
 
+@pytest.mark.parametrize(("starts_alone", "filling"), [(False, [3, 2]), (True, [1, 2])])
+def test_chunks_fill_side_by_side_once_one_drains(queue, threads, starts_alone, filling):
+    job = Recorded(queue, 1, 100, [])
+    job.starts_alone, job.drain = starts_alone, lambda chunk, release: None
+    SlotPipeline(Slots("abc"), max_slots=3).add(job)
+    at_first = len(threads.running)
+    threads.end()
+    queue.finished()
+    assert [at_first, len(threads.running)] == filling
+
+
 def test_a_stopped_job_drains_nothing_and_gives_its_slots_back(queue, threads):
     slots, drained = Slots("ab"), []
     SlotPipeline(slots, max_slots=2).add(Recorded(queue, 1, 100, drained))

@@ -13,8 +13,7 @@ import pytest
 import fsmkv
 from fsmkv import Status
 from fsmkv.cli.bench.contenders import MpiLauncher
-from fsmkv.transports import nixl
-from support import hosts, internals
+from support import hosts
 from support.contents import LAYOUT, blank, eventually, is_blank_outside, outcome_of, scramble, tokens
 from support.libraries import each, needs
 
@@ -68,7 +67,7 @@ def transfer(prefill, decode, key="key", layout=LAYOUT):
     ("library", "extra"), [("ucx", "ucx"), ("nixl", "nixl"), ("nixl-direct", "nixl"), ("mpi", "mpi")]
 )
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch, library, extra):
-    for name in [name for name in sys.modules if name.startswith(("ucxx", "nixl_cu", "mpi4py"))]:
+    for name in [name for name in sys.modules if name.startswith(("ucxx", "nixl", "mpi4py"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not folder.endswith("-packages")])
     before = len(os.listdir("/proc/self/fd"))
@@ -85,6 +84,8 @@ def test_engines_share_a_process_and_link_again_and_to_themselves(make_engine, l
     ):
         transfer(prefill, decode, f"key-{number}")
     assert set(first.stats()["transports"].values()) == {library}
+    fabric = "unknown" if library == "mpi" else "shm"
+    assert {route.partition(":")[0] for route in first.stats()["routes"].values()} == {fabric}
     assert outcome_of(second.unlink(first.address)).ok
     third.close()
     transfer(first, second)
@@ -155,96 +156,6 @@ def test_ucx_keeps_its_complaints_off_standard_output(library):
         out, err = process.communicate(timeout=100)
     assert (process.returncode, out) == (0, "")
     assert "absent0" in err
-
-
-@needs("nixl")
-@pytest.mark.parametrize(("head_dim", "is_staged"), [(128, False), (2, True)])
-def test_direct_nixl_reads_large_pieces_into_the_cache(make_engine, monkeypatch, head_dim, is_staged):
-    staged, receive = [], nixl.NixlEndpoint.receive
-    monkeypatch.setattr(
-        nixl.NixlEndpoint, "receive", lambda *arguments: staged.append(1) or receive(*arguments)
-    )
-    prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl-direct")
-    for key in "first", "in the same memory again":
-        transfer(prefill, decode, key, fsmkv.Layout(8, 8, head_dim, "bfloat16", 16))
-    assert bool(staged) == is_staged
-
-
-@needs("nixl")
-def test_direct_nixl_reads_into_a_cache_whose_twin_has_been_closed(make_engine):
-    prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl-direct")
-    layout = fsmkv.Layout(2, 8, 128, "bfloat16", 16)
-    source, twin = scramble(prefill.allocate(layout, 4)), decode.allocate(layout, 4)
-    target = decode.register(layout, twin.layers)
-    twin.close()
-    prefill.offer("key", source, [0, 2])
-    assert outcome_of(decode.pull(prefill.address, "key", target, [3, 1])).ok
-    assert (tokens(source, [0, 2]) == tokens(target, [3, 1])).all()
-
-
-@needs("nixl")
-def test_a_cache_that_close_overtakes_inside_nixl_is_refused(make_engine):
-    engine = make_engine(transport="nixl-direct")
-    agent = internals.transport(engine).agent
-    register = agent.register_memory
-
-    def register_and_be_overtaken(*arguments):
-        del agent.register_memory
-        regions = register(*arguments)
-        engine.close()
-        return regions
-
-    agent.register_memory = register_and_be_overtaken
-    with pytest.raises(fsmkv.Error, match="the engine is closed"):
-        engine.allocate(LAYOUT, 1)
-
-
-@needs("nixl")
-def test_the_outcome_of_a_direct_read_waits_for_nixl(make_engine, monkeypatch):
-    held, read = [], nixl.NixlTransport.read
-
-    def held_read(*arguments):
-        has_ended = read(*arguments)
-        held.append(True)
-        return lambda: not any(held) and has_ended()
-
-    monkeypatch.setattr(nixl.NixlTransport, "read", held_read)
-    prefill, decode = make_engine(transport="nixl"), make_engine(transport="nixl-direct")
-    layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
-    prefill.offer("key", prefill.allocate(layout, 1), [0])
-    pull = decode.pull(prefill.address, "key", decode.allocate(layout, 1), [0])
-    eventually(lambda: held)
-    pull.cancel()
-    assert pull.wait(0.2) is None
-    held.clear()
-    assert outcome_of(pull).status is Status.CANCELLED
-
-
-@needs("nixl")
-def test_a_direct_read_that_outlives_a_stopped_engine_keeps_its_memory_and_is_never_resumed():
-    script = """
-        import gc, logging, weakref, numpy
-        from support import internals
-        from support.contents import eventually
-        logging.disable()
-        layout = fsmkv.Layout(1, 8, 128, "bfloat16", 16)
-        prefill, decode = fsmkv.Engine(transport="nixl"), fsmkv.Engine(transport="nixl-direct")
-        library, polled, released = internals.transport(decode), [], []
-        library.agent.check_xfer_state = lambda read: polled.append(type(read)) or "PROC"
-        layer = numpy.zeros((1, 2, 8, 16, 128), numpy.uint16)
-        prefill.offer("key", prefill.allocate(layout, 1), [0])
-        pull = decode.pull(prefill.address, "key", decode.register(layout, [layer]), [0])
-        eventually(lambda: polled)
-        polled[0].__del__ = lambda _: released.append(True)  # NIXL's own would let the read go on
-        decode._service.abort(KeyError("a bug"))
-        print(outcome_of(pull).status)
-        decode.close()
-        layer = weakref.ref(layer)
-        del decode, library, pull
-        gc.collect()
-        print(layer() is not None, released)
-    """
-    assert output_of(python(script)) == "FAILED\nTrue []\n"
 
 
 @needs("ucx")

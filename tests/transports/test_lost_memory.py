@@ -68,7 +68,7 @@ def run(script, *arguments, options=()):
     [
         *((route, True) for route in ("copy", "shm", "ring", "tcp")),
         ("tcp", False),
-        pytest.param("ucx", True, marks=needs("ucx")),
+        *(pytest.param(route, True, marks=needs(route)) for route in ("ucx", "nixl-direct")),
     ],
 )
 def test_a_transfer_fails_on_both_sides_and_the_next_one_works(route, checksum):

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from functools import partial
 
 import pytest
 
@@ -158,21 +157,6 @@ def test_the_slot_of_a_failed_request_is_quarantined(fabric, new_side, monkeypat
     decode.pull(healthy)
     assert failed.isdisjoint(map(library.address_of, fabric.filling))
     decode.holds(len(failed), quarantined=len(failed))
-
-
-@pytest.mark.parametrize("when", ["posted", "polled"])
-def test_the_outcome_of_a_failed_direct_read_waits_until_the_endpoint_is_closed(new_side, monkeypatch, when):
-    def fail(*_):
-        raise RuntimeError("the cable is out")
-
-    closed = []
-    monkeypatch.setattr(
-        FakeEndpoint, "receive_directly", fail if when == "posted" else lambda *_: partial(fail)
-    )
-    monkeypatch.setattr(FakeEndpoint, "close", lambda endpoint: closed.append(endpoint.ours))
-    prefill, decode = new_side(), new_side()
-    assert outcome_of(decode.start_pull(prefill)[1]).status is Status.PEER_LOST
-    assert 1 in closed
 
 
 @pytest.mark.parametrize("spares", [library.MAX_RETIRED_SLOTS, 0])

@@ -152,7 +152,10 @@ def test_outcomes_reach_the_log_and_the_metrics(make_shell, monkeypatch, among):
     assert value("vllm:fsmkv_load_seconds_count", {"engine": "0"}) == 2
 
 
-@pytest.mark.parametrize(("transport", "can_sleep"), [("auto", False), ("shm", False), ("tcp", True)])
+@pytest.mark.parametrize(
+    ("transport", "can_sleep"),
+    [("auto", False), ("shm", False), ("nixl-direct", False), ("nixl", True), ("tcp", True)],
+)
 def test_sleep_needs_a_transport_on_which_no_peer_maps_the_cache(transport, can_sleep):
     transfer = KVTransferConfig(
         **CONNECTOR, kv_role="kv_both", kv_connector_extra_config={"transport": transport}

@@ -167,4 +167,4 @@ class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
 
 def _may_be_mapped(transfer: KVTransferConfig) -> bool:
-    return transfer.get_from_extra_config("transport", "auto") in ("auto", "shm")
+    return transfer.get_from_extra_config("transport", "auto") in ("auto", "shm", "nixl-direct")
