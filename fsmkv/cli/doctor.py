@@ -42,14 +42,14 @@ from fsmkv.errors import Error
 from fsmkv.handlers.reasons import printable
 from fsmkv.runtime import addresses
 from fsmkv.runtime.handshake import PROTOCOL_VERSION, Line, RefusedError, VersionError, prove_as_dialer
-from fsmkv.transports import room
+from fsmkv.transports import rdma, room
 
 MAX_TIMEOUT_SECONDS = 3600
 MAX_LINE_BYTES = 64 << 10
 EXIT_SECONDS = 2.0
 AMPLE_SHARED_BYTES = 1 << 30
 DESCRIPTORS_A_PROBE = 32
-CHECKS = ("shm-space", "descriptors", *TRIALS)
+CHECKS = ("shm-space", "descriptors", "rdma", *TRIALS)
 
 _NAME_COLUMNS, _STATUS_COLUMNS = 16, 9
 _MARGIN = " " * (_NAME_COLUMNS + _STATUS_COLUMNS)
@@ -64,6 +64,7 @@ _WRONG_PORT = "Give the engine's .address, and not another of the server's ports
 _NO_LINK = (
     "The peer's log may say more. To check this host's own transports, run fsmkv doctor with no address."
 )
+_NO_RDMA = "This host has no active RDMA port."
 _FORBIDDEN_CALL = "A seccomp filter kills a process for one of its system calls. Have it allow the call."
 
 
@@ -135,7 +136,8 @@ def _plan(
 
 
 def _examine_host(names: Sequence[str], timeout: float) -> Iterator[Finding]:
-    limits = {"shm-space": _shared_memory, "descriptors": _descriptors}  # no small trial runs into these
+    # No small trial runs into these.
+    limits = {"shm-space": _shared_memory, "descriptors": _descriptors, "rdma": _rdma_devices}
     for name in names:
         yield limits[name](name) if name in limits else _try_transfer(name, timeout)
 
@@ -156,17 +158,35 @@ def _descriptors(name: str) -> Finding:
     return Finding(name, Grade.WARNING, detail, MORE_DESCRIPTORS)
 
 
+def _rdma_devices(name: str) -> Finding:
+    if not (ports := rdma.active_ports()):
+        return Finding(name, Grade.ABSENT, _NO_RDMA)
+    detail = f"This host has RDMA on {', '.join(ports)}"
+    if remedy := rdma.why_hidden():
+        return Finding(name, Grade.WARNING, f"{detail}.", f"{remedy}.")
+    if (limit := rdma.locking_limit()) is not None and limit < room.free_memory().size:
+        detail += f", which pins memory, but ulimit -l allows only {limit >> 10:,} KiB."
+        return Finding(name, Grade.WARNING, detail, f"Raise it: {rdma.MORE_LOCKED_MEMORY}.")
+    return Finding(name, Grade.OK, f"{detail}.")
+
+
 def _try_transfer(name: str, timeout: float) -> Finding:
     trial = TRIALS[name]
     if trial.modules and not any(map(find_spec, trial.modules)):
         return Finding(name, Grade.ABSENT, f"{trial.modules[0]} is not installed.", trial.install)
+    if trial.is_over_rdma and not rdma.active_ports():
+        return Finding(name, Grade.ABSENT, _NO_RDMA)
     # The two are siblings, as a server's are: the kernel may let a parent read what a sibling cannot.
     commands = [_probe_command(timeout, role, name) for role in ("receive", "send")]
     if trial.transport == "mpi":
         if not (mpiexec := children.find_mpiexec()):
             return Finding(name, Grade.ABSENT, "mpi4py is installed, but there is no mpiexec.", trial.install)
         commands = [[mpiexec, "-n", "2", *_probe_command(timeout, "by-rank", name)]]
-    return _run_probes(name, commands, timeout, trial.remedy + trial.install)
+    finding = _run_probes(name, commands, timeout, trial.remedy + trial.install)
+    if trial.is_over_rdma and finding.status is Grade.FAILED:
+        detail = f"It cannot use RDMA, so between hosts it would take TCP. {finding.detail}"
+        return Finding(name, Grade.WARNING, detail, f"{rdma.remedy(trial.transport)}.")
+    return finding
 
 
 def _examine_peer(address: str, transport: str, timeout: float) -> Iterator[Finding]:

@@ -26,7 +26,7 @@ from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_LINKS
 from fsmkv.gpu import cuda, obstacles
 from fsmkv.layout.layout import view_shape
 from fsmkv.runtime import addresses
-from fsmkv.transports import mpi
+from fsmkv.transports import mpi, rdma
 
 MARK = b"fsmkv-doctor: "  # sets our lines apart from a library's or a launcher's
 
@@ -80,14 +80,19 @@ class Trial:
     is_registered: bool = False
     device: str = "cpu"
     target_device: str = "cpu"
+    is_over_rdma: bool = False
 
 
+_UCXX = Trial("ucx", "through UCXX", _UCX, ("ucxx",), "pip install '.[ucx]'")
+_NIXL = Trial("nixl", "through NIXL", _UCX, ("nixl_cu12", "nixl_cu13"), "pip install '.[nixl]'")
 TRIALS = {
     "shm": Trial("shm", "from an allocated cache", _UNIX_SOCKETS),
     "shm-registered": Trial("shm", "from a registered cache", _UNIX_SOCKETS, is_registered=True),
     "tcp": Trial("tcp", "over TCP", "Bring the loopback interface up, and let the firewall pass 127.0.0.1."),
-    "ucx": Trial("ucx", "through UCXX", _UCX, ("ucxx",), "pip install '.[ucx]'"),
-    "nixl": Trial("nixl", "through NIXL", _UCX, ("nixl_cu12", "nixl_cu13"), "pip install '.[nixl]'"),
+    "ucx": _UCXX,
+    "nixl": _NIXL,
+    "ucx-rdma": attrs.evolve(_UCXX, is_over_rdma=True),
+    "nixl-rdma": attrs.evolve(_NIXL, is_over_rdma=True),
     "mpi": Trial(
         "mpi",
         "under mpiexec",
@@ -149,13 +154,10 @@ def _receive(name: str) -> Finding:
         offered = msgspec.json.decode(sys.stdin.buffer.readline(), type=_Offered)
         obstacle = _why_unreadable(offered) if trial.is_registered else None
         cache = engine.register(LAYOUT, np.zeros_like(_pattern()))
-        target = (
-            cache if trial.device == "cpu" else engine.allocate(LAYOUT, BLOCKS, device=trial.target_device)
-        )
+        target = engine.allocate(LAYOUT, BLOCKS, device=trial.target_device)
         _finish(engine.pull(offered.address, KEY, target, range(BLOCKS)))
         route = engine.stats()["routes"].get(offered.address, "unknown")
-        if target is not cache:
-            _finish(engine.copy(KEY, target, range(BLOCKS), cache, range(BLOCKS)))
+        _finish(engine.copy(KEY, target, range(BLOCKS), cache, range(BLOCKS)))
         if not np.array_equal(cache.layers, _pattern()):
             raise Error("the bytes that arrived are not those that were sent")
     moved = f"{BLOCKS * LAYOUT.block_bytes >> 20} MiB went between two processes {trial.way} ({route})"
@@ -167,6 +169,8 @@ def _receive(name: str) -> Finding:
         return Finding(
             name, Grade.WARNING, f"{moved}, which is slower: {hindrance.detail}.", hindrance.remedy
         )
+    if trial.is_over_rdma and not route.startswith("rdma"):
+        raise Error(f"{moved}, and not by RDMA")
     return Finding(name, Grade.OK, f"{moved}.")
 
 
@@ -203,6 +207,9 @@ def _engine(trial: Trial) -> Engine:
             raise _AbsentError(
                 "CUDA sees only one GPU.", "If this host has more, check CUDA_VISIBLE_DEVICES."
             )
+    if trial.is_over_rdma:  # though the two share a host
+        os.environ.setdefault("UCX_NET_DEVICES", ",".join(rdma.active_ports()))
+        os.environ["UCX_SHM_DEVICES"] = "none"
     return Engine(transport=trial.transport, lease=NEVER, timeout=NEVER)
 
 

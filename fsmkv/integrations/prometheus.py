@@ -27,12 +27,14 @@ _FAMILIES = {
     "uncollected_outcomes": ("gauge", "Outcomes that wait for poll."),
     "linked_peers": ("gauge", "Peers with a live link."),
     "peers_by_fabric": ("gauge", "Linked peers, by the fabric that their bytes take."),
+    "packing_peers": ("gauge", "Linked peers that had to pack the last read, for a library or a ring."),
     "staging_slots": ("gauge", "Slots in the staging pool."),
     "staging_slots_in_use": ("gauge", "Staging slots that are taken."),
     "staging_slots_quarantined": ("gauge", "Staging slots that the library may still write."),
     "trace_recording": ("gauge", "1 while the trace is being written, and 0 once it has stopped."),
 }
 _FABRICS = "shm", "cuda-ipc", "rdma", "tcp"
+_PACKED_WAYS = "staged", "sent by the source"
 
 Sample = tuple[str, str, dict[str, str], float]  # its family, a suffix to that name, labels and value
 
@@ -97,6 +99,8 @@ def _samples(stats: dict[str, Any]) -> Iterator[Sample]:
     by_fabric = Counter(fabric if fabric in _FABRICS else "other" for fabric in fabrics)
     for fabric in *_FABRICS, "other":
         yield "peers_by_fabric", "", {"fabric": fabric}, by_fabric[fabric]
+    ways = (route.partition(": ")[2] for route in stats["routes"].values())
+    yield "packing_peers", "", {}, sum(way.startswith(_PACKED_WAYS) for way in ways)
     if staging := stats.get("staging"):
         yield "staging_slots", "", {}, staging["slots"]
         yield "staging_slots_in_use", "", {}, staging["in_use"]

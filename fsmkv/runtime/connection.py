@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import errno
 import fcntl
+import logging
 import socket
 import struct
 import termios
@@ -16,7 +17,7 @@ from typing import Any, Literal
 
 from fsmkv import native
 from fsmkv.entities import events, messages
-from fsmkv.entities.events import Accepted, Connected, DialFailed, Event, LinkBroke, LookedUp
+from fsmkv.entities.events import Accepted, Connected, DialFailed, Event, LinkBroke, LookedUp, Peer
 from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_MESSAGE_BYTES, MAX_READERS, MIB
 from fsmkv.entities.outcome import Status
 from fsmkv.jobs import explain
@@ -24,7 +25,7 @@ from fsmkv.runtime import addresses, negotiation
 from fsmkv.runtime.handshake import CorruptionError, RefusedError
 from fsmkv.runtime.negotiation import Acceptor, Identity, Negotiated
 from fsmkv.runtime.service import Service
-from fsmkv.transports import descriptors
+from fsmkv.transports import descriptors, rdma
 from fsmkv.transports.base import Connection
 from fsmkv.transports.copy_engine import CopyEngine
 from fsmkv.transports.tcp import StreamConnection
@@ -36,6 +37,8 @@ LINGER_SECONDS = 1.0
 
 _LINGER_POLL_SECONDS = 0.002
 _READ_BYTES = 64 << 10
+
+log = logging.getLogger("fsmkv.runtime")
 
 
 def new_board(copy_engine: CopyEngine, seed: int, patience: float) -> native.Board:
@@ -69,6 +72,7 @@ class Network:
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._look_ups: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._has_warned = False
         self._acceptor = Acceptor(listener, identity, service.new_number, self._on_accepted, self._on_refusal)
 
     def disconnect(self, link: int) -> None:
@@ -83,6 +87,15 @@ class Network:
         stream = connection.stream if isinstance(connection, StreamConnection) else -1
         self._board.connect(link, negotiated.control.fileno(), stream)
         self._service.feed(event)
+        if not negotiated.is_local and connection.route.partition(":")[0] == "tcp":
+            self._warn_if_rdma_lies_idle(negotiated.peer)
+
+    def _warn_if_rdma_lies_idle(self, peer: Peer) -> None:
+        """Once, and not if TCP is what the user asked for."""
+        is_by_choice = self._identity.hello.transports == ("tcp",)
+        if not (self._has_warned or is_by_choice) and (warning := rdma.why_unused(peer.transport)):
+            self._has_warned = True
+            log.warning("The link to %s takes TCP. %s. The peer needs RDMA too.", peer.address, warning)
 
     # On the progress thread.
 

@@ -65,6 +65,7 @@ class Negotiated:
     control: socket.socket
     connection: Connection
     peer: Peer
+    is_local: bool
 
 
 class TcpNegotiation:
@@ -124,7 +125,7 @@ class TcpNegotiation:
             try:
                 connection = await available[name].connect(self)
                 peer = Peer(theirs.incarnation, address, theirs.lease, name, aliases, is_stranger)
-                return Negotiated(self._line.socket, connection, peer)
+                return Negotiated(self._line.socket, connection, peer, self.is_local)
             except UnreachableError as problem:
                 obstacle = str(problem)
         here, there = "/".join(ours.transports), "/".join(theirs.transports)

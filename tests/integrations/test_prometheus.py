@@ -4,6 +4,7 @@ import subprocess
 import sys
 import urllib.request
 
+import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest, openmetrics
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -14,6 +15,7 @@ from fsmkv.integrations.prometheus import Collector
 from fsmkv.runtime.stats import Statistics
 from support import libraries, pages
 from support.libraries import NAMES_ON_THE_WIRE
+from support.pairs import succeed
 
 LAYOUT = fsmkv.Layout(layers=2, kv_heads=2, head_dim=8, dtype="float16", block_tokens=4)
 
@@ -87,6 +89,15 @@ def test_a_bucket_counts_the_successes_up_to_its_bound():
     summary = json.loads(json.dumps(statistics.summary(), allow_nan=False))
     at_most = summary["histograms"]["received"]["copying"]["at_most"]
     assert [at_most[bound] for bound in ("0.0005", "0.001", "0.0025", "60", "inf")] == [1, 2, 3, 3, 4]
+
+
+def test_a_peer_counts_as_packing_while_its_reads_take_the_ring(make_engine):
+    prefill, decode = make_engine(), make_engine()
+    layout, sliced = fsmkv.Layout(1, 8, 128, "uint16", 16), np.zeros((1, 2, 8, 16, 256), np.uint16)[..., :128]
+    for source, packing in (prefill.register(layout, [sliced]), 1), (prefill.allocate(layout, 1), 0):
+        offer = prefill.offer("key", source, [0])
+        succeed(offer, decode.pull(prefill.address, "key", decode.allocate(layout, 1), [0]))
+        assert scrape(decode)["fsmkv_packing_peers",] == packing
 
 
 def test_no_key_or_peer_adds_a_series(make_engine):
