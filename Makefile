@@ -36,7 +36,7 @@ bench: peers ## The benchmark beside its rivals (BENCH="-w A --json")
 
 EVERY_CHECK = lint test test-slow test-extras scenarios test-long test-gpu-double test-gpu signals-race model \
 	churn properties explore simulate mutants soak test-transformers test-connector test-sglang-classes test-install \
-	test-asan test-tsan test-loaded
+	test-rdma test-asan test-tsan test-loaded
 ALL_LOG = build/test-all.log
 
 # It goes on after a failure, and takes a tenth of the transfers of `make simulate` and `make soak`.

@@ -59,6 +59,7 @@ API_TESTS = tests/api/test_transfers.py tests/api/test_ready.py tests/api/test_m
 scenarios: extras ## The scenarios over UCX, NIXL and MPI
 	FSMKV_TEST_TRANSPORTS=ucx $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS) tests/scenarios
 	FSMKV_TEST_TRANSPORTS=nixl $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS) tests/scenarios
+	FSMKV_TEST_TRANSPORTS=nixl-direct $(BIN)/pytest $(SIDE_BY_SIDE) tests/scenarios
 	FSMKV_TEST_TRANSPORTS=mpi $(BIN)/pytest $(SIDE_BY_SIDE) $(API_TESTS)
 
 signals-race: $(TEST_TOOLS) ## Every one of the racing layer producer's million steps
@@ -199,6 +200,17 @@ fuzz-compiler:
 	@command -v $(FUZZ_CC) >/dev/null || { \
 		echo "make fuzz needs clang (on Debian: apt-get install clang llvm libclang-rt-dev), or its path in FUZZ_CC." >&2; \
 		exit 1; }
+
+##@ RDMA (docs/testing.md)
+.PHONY: test-rdma
+RDMA_RIG ?= build/rdma
+RDMA_TESTS ?= tests/rdma
+
+# The UCX on PyPI has no verbs. Without micromamba to fetch one that has, the tests of `ucx` are skipped.
+test-rdma: extras ## Real verbs between two emulated hosts, on Debian for x86-64 (RDMA_TESTS)
+	[ -d $(RDMA_RIG)/ucx ] || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix $(abspath $(RDMA_RIG))/ucx --channel conda-forge ucx=1.22 rdma-core
+	FSMKV_TEST_RIG=$(RDMA_RIG) FSMKV_TEST_PATIENCE=180 $(BIN)/pytest --timeout=1200 $(RDMA_TESTS)
 
 ##@ GPUs (docs/transports.md)
 .PHONY: test-gpu test-gpu-double

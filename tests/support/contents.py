@@ -1,5 +1,6 @@
 """Cache contents that differ at every element, and a check of them that shares nothing with the planner."""
 
+import os
 import time
 
 import numpy as np
@@ -8,7 +9,8 @@ import fsmkv
 
 LAYOUT = fsmkv.Layout(layers=4, kv_heads=4, head_dim=16, dtype="bfloat16", block_tokens=16)
 UNTOUCHED = 0xEE
-PATIENCE = 20.0  # for what should take milliseconds, on a loaded machine
+# For what should take milliseconds, on a loaded machine. An emulated one needs more.
+PATIENCE = float(os.environ.get("FSMKV_TEST_PATIENCE", 20))
 
 
 def bits(view):

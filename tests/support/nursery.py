@@ -60,6 +60,9 @@ class Nursery(Commanded):
             socket.send_fds(carrier, [b"."], [theirs.fileno()])
         return self.result(), ours
 
+    def send_signal(self, pid, number):
+        os.kill(pid, number)
+
     def close(self):
         self._connection.close()
         self._process.wait(PATIENCE)
@@ -75,7 +78,7 @@ class Child(Commanded):
         super().__init__(end)
 
     def pause(self):
-        os.kill(self.pid, signal.SIGSTOP)
+        self._nursery.send_signal(self.pid, signal.SIGSTOP)
         self.await_pause()
 
     def await_pause(self):
@@ -84,11 +87,11 @@ class Child(Commanded):
         assert self.is_alive, f"the process ended with {os.waitstatus_to_exitcode(status)}"
 
     def resume(self):
-        os.kill(self.pid, signal.SIGCONT)
+        self._nursery.send_signal(self.pid, signal.SIGCONT)
 
     def kill(self):
         if self.is_alive:
-            os.kill(self.pid, signal.SIGKILL)
+            self._nursery.send_signal(self.pid, signal.SIGKILL)
             self.is_alive = False
             self._nursery.run(os.waitpid, self.pid, 0)
 
@@ -126,6 +129,10 @@ def _serve(descriptor):
 def _fork():
     with socket.socket(fileno=os.dup(_commands.fileno())) as carrier:
         (descriptor,) = socket.recv_fds(carrier, 1, 1)[1]
+    return fork_serving(descriptor)
+
+
+def fork_serving(descriptor):
     if pid := os.fork():
         os.close(descriptor)
         return pid
