@@ -34,7 +34,7 @@ _FAMILIES = {
     "trace_recording": ("gauge", "1 while the trace is being written, and 0 once it has stopped."),
 }
 _FABRICS = "shm", "cuda-ipc", "rdma", "tcp"
-_PACKED_WAYS = "staged", "sent by the source"
+_PACKED_WAYS = "staged", "sent by the source", "through pinned memory"
 
 Sample = tuple[str, str, dict[str, str], float]  # its family, a suffix to that name, labels and value
 
@@ -100,7 +100,7 @@ def _samples(stats: dict[str, Any]) -> Iterator[Sample]:
     for fabric in *_FABRICS, "other":
         yield "peers_by_fabric", "", {"fabric": fabric}, by_fabric[fabric]
     ways = (route.partition(": ")[2] for route in stats["routes"].values())
-    yield "packing_peers", "", {}, sum(way.startswith(_PACKED_WAYS) for way in ways)
+    yield "packing_peers", "", {}, sum(any(each in way for each in _PACKED_WAYS) for way in ways)
     if staging := stats.get("staging"):
         yield "staging_slots", "", {}, staging["slots"]
         yield "staging_slots_in_use", "", {}, staging["in_use"]

@@ -15,6 +15,8 @@ from typing import Any, Literal
 
 import fsmkv
 
+# On these a peer may map or read a registered cache itself, which would keep memory that the server frees.
+SHARING_TRANSPORTS = "auto", "shm", "nixl-direct"
 ENGINE_OPTIONS = tuple(inspect.signature(fsmkv.Engine).parameters)
 
 _SECRET_VARIABLE = "FSMKV_SECRET"

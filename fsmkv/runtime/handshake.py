@@ -99,6 +99,7 @@ class DataHello(msgspec.Struct, frozen=True, tag="Join"):
     """Opens a data connection of the link whose listener issued the ticket."""
 
     ticket: bytes
+    place: int = 0  # among the link's, since they may overtake each other
 
 
 class Line:

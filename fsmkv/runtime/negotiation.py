@@ -1,6 +1,7 @@
 """From a socket to a link: one engine dials and one accepts, they say hello, and agree on a transport."""
 
 import asyncio
+import itertools
 import logging
 import resource
 import secrets
@@ -68,11 +69,35 @@ class Negotiated:
     is_local: bool
 
 
+class Joined:
+    """The data connections that have come for one link, each of which is taken once, by its place."""
+
+    def __init__(self) -> None:
+        self._places = {place: asyncio.Queue[socket.socket](1) for place in range(MAX_LANES)}
+
+    def put(self, place: int, connection: socket.socket) -> bool:
+        if is_vacant := place in self._places and self._places[place].empty():
+            self._places[place].put_nowait(connection)
+        return is_vacant
+
+    async def take(self, place: int) -> socket.socket:
+        if place not in self._places:
+            raise UnreachableError(f"a link may have only {MAX_LANES} data connections")
+        connection = await self._places[place].get()
+        del self._places[place]
+        return connection
+
+    def close(self) -> None:
+        for untaken in self._places.values():
+            if untaken.full():
+                untaken.get_nowait().close()
+
+
 class TcpNegotiation:
     """The `transports.base.Negotiation` of a real connection."""
 
     def __init__(
-        self, link: int, line: Line, new_socket: Callable[[], Awaitable[socket.socket]], *, dialing: bool
+        self, link: int, line: Line, new_socket: Callable[[int], Awaitable[socket.socket]], *, dialing: bool
     ) -> None:
         self.link = link
         self.dialing = dialing
@@ -81,7 +106,7 @@ class TcpNegotiation:
         self.is_local = addresses.is_loopback(far) or far == near
         self.ports = _PORTS.pack(near_port, far_port) if dialing else _PORTS.pack(far_port, near_port)
         self._line = line
-        self._new_socket = new_socket
+        self._new_socket, self._places = new_socket, itertools.count()
 
     async def send(self, message: bytes) -> None:
         await self._line.say(message)
@@ -90,7 +115,7 @@ class TcpNegotiation:
         return await self._line.hear()
 
     async def new_socket(self) -> socket.socket:
-        return await self._new_socket()
+        return await self._new_socket(next(self._places))
 
     def move_control(self, quicker: socket.socket) -> None:
         self._line.socket.close()
@@ -144,13 +169,13 @@ async def dial(identity: Identity, link: int, address: str) -> Negotiated:
         theirs = await line.greeting(_HELLO)
         endpoint = line.socket.family, line.socket.getpeername()
 
-        async def join() -> socket.socket:
+        async def join(place: int) -> socket.socket:
             lane, reached = await _open_line(identity, [endpoint])
             with ExitStack() as lane_on_failure:
                 lane_on_failure.enter_context(lane.socket)
                 if reached != listener:  # It is worth another dial, as the engine may just have restarted.
                     raise ConnectionError(_SEVERAL_ENGINES)
-                await lane.greet(DataHello(theirs.ticket))
+                await lane.greet(DataHello(theirs.ticket, place))
                 lane_on_failure.pop_all()
             return lane.socket
 
@@ -169,9 +194,9 @@ async def answer(
     line: Line,
     theirs: Hello,
     ticket: bytes,
-    joined: asyncio.Queue[socket.socket],
+    joined: Joined,
 ) -> Negotiated:
-    negotiation = TcpNegotiation(link, line, joined.get, dialing=False)
+    negotiation = TcpNegotiation(link, line, joined.take, dialing=False)
     address = negotiation.address_of(theirs)
     await line.greet(msgspec.structs.replace(identity.hello, ticket=ticket))
     return await negotiation.conclude(identity, theirs, address)
@@ -228,7 +253,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproved: dict[socket.socket, asyncio.Task[None]] = {}  # oldest first
-        self._tickets: dict[bytes, asyncio.Queue[socket.socket]] = {}
+        self._tickets: dict[bytes, Joined] = {}
         self._quiet_until = 0.0
         self._resume()
 
@@ -297,23 +322,19 @@ class Acceptor:
 
     def _join(self, line: Line, join: DataHello) -> bool:
         joined = self._tickets.get(join.ticket)
-        if joined is None or joined.full():
-            return False
-        joined.put_nowait(line.socket)
-        return True
+        return joined is not None and joined.put(join.place, line.socket)
 
     async def _negotiate(self, line: Line, theirs: Hello) -> bool:
         if len(self._tickets) >= MAX_NEGOTIATIONS:
             self._on_refusal(Status.LIMIT)
             return False  # the peer dials again
         link, ticket = self._new_number(), secrets.token_bytes(16)
-        joined = self._tickets[ticket] = asyncio.Queue(MAX_LANES)
+        joined = self._tickets[ticket] = Joined()
         try:
             negotiated = await answer(self._identity, link, line, theirs, ticket, joined)
         finally:
             del self._tickets[ticket]
-            while not joined.empty():
-                joined.get_nowait().close()
+            joined.close()
         self._on_link(link, negotiated)
         return True
 

@@ -59,7 +59,7 @@ async def _greet(choices):
         core = Core(Settings(lease=30.0, timeout=60.0))
         step(core, 0.0, events.Accepted(2, events.Peer(theirs.incarnation, "end:1", theirs.lease, "tcp")))
         assert core.wake_at > 0.0, "the peer's lease makes the heartbeat spin"
-        await negotiation.answer(IDENTITY, 2, line, theirs, b"ticket", SimpleNamespace(get=None))
+        await negotiation.answer(IDENTITY, 2, line, theirs, b"ticket", SimpleNamespace(take=None))
 
 
 def _packet(words):

@@ -139,7 +139,7 @@ def test_any_other_kind_of_cache_is_refused_at_the_start_by_name(make_shell, mon
         (
             "llama",
             {"late": {"enable_memory_saver": True}},
-            "--enable-memory-saver on the transports auto and shm",
+            "--enable-memory-saver on the transports auto, shm, nixl-direct",
         ),
         ("llama", {"late": {"device": "npu"}}, "the device 'npu'"),
         ("deepseek", {"late": {"kv_cache_dtype": "fp4_mx_block16"}}, "a cache of the type 'fp4_mx_block16'"),

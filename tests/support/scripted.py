@@ -118,8 +118,8 @@ class ScriptedPeer(contextlib.ExitStack):
         if self._node.route == "tcp":
             self.lanes = [self.proved_connection() for _ in range(LANES)]
             self.control.write(framed(bytes([LANES])))
-            for lane in self.lanes:
-                lane.write(framed(DataHello(self.ticket)))
+            for place, lane in reversed(list(enumerate(self.lanes))):
+                lane.write(framed(DataHello(self.ticket, place)))
         else:
             self.hand_over_unix_sockets(self.control.read_frame())
         self.hear(messages.Welcome)

@@ -21,6 +21,7 @@ from sglang.srt.runtime_context import get_context, get_device, get_parallel, ge
 from sglang.srt.utils.device import is_hip
 
 import fsmkv
+from fsmkv.integrations.servers import SHARING_TRANSPORTS
 from fsmkv.integrations.sglang.server import Rank
 
 # A stage does not know how many layers of a kind the others have, and peers need only agree on a bound.
@@ -123,8 +124,8 @@ def _unsupported(args: Any, rank: Rank, options: dict[str, Any]) -> Iterator[str
     if setting("disaggregation_enable_kv_checksum"):
         # Its digests are of whole pages and differ by rank, while exact tokens and one rank's row arrive.
         yield "--disaggregation-enable-kv-checksum; fsmkv has checksums of its own"
-    if setting("enable_memory_saver") and options.get("transport", "auto") in ("auto", "shm"):
-        yield "--enable-memory-saver on the transports auto and shm, where a peer's mapping keeps the memory"
+    if setting("enable_memory_saver") and options.get("transport", "auto") in SHARING_TRANSPORTS:
+        yield f"--enable-memory-saver on the transports {', '.join(SHARING_TRANSPORTS)}, which share the memory"
     if envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get():
         yield "the memory of SGLANG_MOONCAKE_CUSTOM_MEM_POOL"
 

@@ -14,6 +14,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from fsmkv.integrations.servers import SHARING_TRANSPORTS
 from fsmkv.integrations.vllm.caches import require_understood
 from fsmkv.integrations.vllm.metrics import Metrics, Stats
 from fsmkv.integrations.vllm.options import options_of
@@ -167,4 +168,4 @@ class FsmkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
 
 def _may_be_mapped(transfer: KVTransferConfig) -> bool:
-    return transfer.get_from_extra_config("transport", "auto") in ("auto", "shm", "nixl-direct")
+    return transfer.get_from_extra_config("transport", "auto") in SHARING_TRANSPORTS

@@ -63,7 +63,6 @@ class NixlTransport(StagedTransport):
         with ExitStack() as on_failure:
             staged = await super().connect(negotiation)
             on_failure.callback(staged.close)
-            # After the peer's answers, or the two sockets might reach it in the other order.
             note_socket = on_failure.enter_context(await negotiation.new_socket())
             assert isinstance(staged, StagedConnection)
             assert isinstance(staged.endpoint, NixlEndpoint)
