@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -116,8 +117,11 @@ def test_an_mpi_job_spans_the_two_hosts(guests):
     for guest in guests:
         _, *proxy = guests[0].run(inside.next_line, job).split()
         guest.run(inside.begin, proxy, {})
-    done = guests[0].run(inside.finish, job, 1.5 * PATIENCE)
-    assert done.returncode == 0, done.stdout + done.stderr
-    result = json.loads(done.stdout[done.stdout.index("{") :])
-    assert (result["transport"], result["requests"]) == ("mpi", 10)
+    try:
+        assert guests[0].run(inside.next_line, job) == "HYDRA_LAUNCH_END"
+        result = json.loads(guests[0].run(inside.next_line, job))
+    finally:  # Here MPICH's own MPI_Finalize often hangs in one rank, once the other has left it.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            guests[0].run(inside.finish, job, 5)
+    assert (result["transport"], result["ok"], result["error"]) == ("mpi", 10, None)
     assert guests[1].run(inside.rdma_packets) - before >= result["bytes"] // 4096

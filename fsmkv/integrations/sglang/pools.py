@@ -125,7 +125,7 @@ def _unsupported(args: Any, rank: Rank, options: dict[str, Any]) -> Iterator[str
         # Its digests are of whole pages and differ by rank, while exact tokens and one rank's row arrive.
         yield "--disaggregation-enable-kv-checksum; fsmkv has checksums of its own"
     if setting("enable_memory_saver") and options.get("transport", "auto") in SHARING_TRANSPORTS:
-        yield f"--enable-memory-saver on the transports {', '.join(SHARING_TRANSPORTS)}, which share the memory"
+        yield f"--enable-memory-saver on the transports {', '.join(SHARING_TRANSPORTS)}, which share memory"
     if envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get():
         yield "the memory of SGLANG_MOONCAKE_CUSTOM_MEM_POOL"
 
