@@ -18,6 +18,7 @@ import fsmkv
 # On these a peer may map or read a registered cache itself, which would keep memory that the server frees.
 SHARING_TRANSPORTS = "auto", "shm", "nixl-direct"
 ENGINE_OPTIONS = tuple(inspect.signature(fsmkv.Engine).parameters)
+LOAD_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)  # in seconds
 
 _SECRET_VARIABLE = "FSMKV_SECRET"
 _OLD_SECRET_VARIABLE = "FSMKV_OLD_SECRET"

@@ -7,8 +7,7 @@ import functools
 from typing import Any
 
 import fsmkv
-
-_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+from fsmkv.integrations.servers import LOAD_BUCKETS
 
 
 @functools.cache
@@ -20,7 +19,7 @@ def _families() -> tuple[Any, Any, Any]:
         Counter("sglang:fsmkv_outcomes", "Offers and pulls that ended.", ["rank", "kind", "status"]),
         Counter("sglang:fsmkv_payload_bytes", "KV cache moved.", ["rank", "kind"]),
         Histogram(
-            "sglang:fsmkv_load_seconds", "Time to copy and confirm a pull.", ["rank"], buckets=_BUCKET_SECONDS
+            "sglang:fsmkv_load_seconds", "Time to copy and confirm a pull.", ["rank"], buckets=LOAD_BUCKETS
         ),
     )
 

@@ -7,8 +7,7 @@ from typing import Any, Self
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 import fsmkv
-
-_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+from fsmkv.integrations.servers import LOAD_BUCKETS
 
 
 class Stats(KVConnectorStats):
@@ -51,7 +50,7 @@ class Metrics(KVConnectorPromMetrics):
         )
         self._bytes = self._counter_cls("vllm:fsmkv_payload_bytes", "KV cache moved.", [*labels, "kind"])
         self._seconds = self._histogram_cls(
-            "vllm:fsmkv_load_seconds", "Time to copy and confirm a pull.", labels, buckets=_BUCKET_SECONDS
+            "vllm:fsmkv_load_seconds", "Time to copy and confirm a pull.", labels, buckets=LOAD_BUCKETS
         )
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
