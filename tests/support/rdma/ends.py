@@ -109,7 +109,7 @@ def _listen(host):
 def _connect(address):
     accepting = asyncio.Lock()  # as asyncio forgets all but the last who waits on a socket
 
-    async def new_socket():
+    async def new_socket(_place=None):
         if _here.listener:
             async with accepting:
                 opened, _ = await asyncio.get_running_loop().sock_accept(_here.listener)
