@@ -20,6 +20,7 @@ from servers import REAL_MODEL, Fleet, download, prompt_of
 BACKENDS = "fsmkv", "mooncake_tcp", "nixl"
 LENGTHS = 128, 1000
 REQUESTS_A_TURN = 5
+WAKING_SECONDS = 0.5  # in which a server closes the connections that have been idle, and its router notices
 LOGS = Path("build/first-token-sglang")
 
 
@@ -42,6 +43,7 @@ def take_turn(servers, requests):
     """By the prompt's length. The first request of each is not counted."""
     for server in servers:
         server.send(signal.SIGCONT)
+    time.sleep(WAKING_SECONDS)
     prompts = {length: prompt_of(length, seed=length) for length in LENGTHS}
     taken = {
         length: [first_token(servers[0], each) for _ in range(1 + requests)][1:]
