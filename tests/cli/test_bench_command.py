@@ -51,7 +51,7 @@ def test_names_choose_the_comparisons():
         ("A", "memcpy-1", "memcpy-2"),
         ("A", "fsmkv-tcp"),
     ]
-    assert planned([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in [*"ABCD", *SWEEP]]
+    assert planned([], ["memcpy-2"]) == [(workload, "memcpy-2") for workload in [*"ABCD", "dealt", *SWEEP]]
     assert planned(["sweep"], ["fsmkv-tcp"]) == [(workload, "fsmkv-tcp") for workload in SWEEP]
 
 
@@ -64,7 +64,7 @@ def test_help_names_every_choice():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--workloads", "A,Z"], "there is no workload 'Z'; choose from A, B, C, D, 128B"),
+        (["--workloads", "A,Z"], "there is no workload 'Z'; choose from A, B, C, D, dealt, 128B"),
         (["--workloads", ""], "there is no workload ''"),
         (["--contenders", "rdma"], "there is no contender 'rdma'; choose from memcpy, memcpy-1"),
         (["--workloads", "scale", "--contenders", "memcpy"], "scale needs fsmkv-shm or fsmkv-tcp"),

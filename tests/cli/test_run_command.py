@@ -141,7 +141,7 @@ def test_a_wrong_byte_gives_exit_status_1(tmp_path):
     ("arguments", "message"),
     [
         ("absent.csv", "absent.csv: No such file"),
-        (".", "Is a directory"),
+        (".", "the folder '.' holds no trace"),
         ("trace.jsonl", "trace.jsonl: line 2: input_length is '\\x1b[2J'"),
         ("trace.jsonl --requests 1", "a pool of 119,209.3 TiB for the longest prompt"),
         ("--requests 0", "--requests"),

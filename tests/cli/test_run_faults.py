@@ -83,7 +83,7 @@ PLANTS = {
     "an open offer": (
         "held",
         "prefill is left with 1 operation",
-        "late_in_the_run(lambda engine, cache: engine.offer('forgotten-0', cache, [0], keep=True))",
+        "late_in_the_run(lambda engine, cache: engine.offer('lost-0', cache['attention'], [0], keep=True))",
     ),
     "a lost block": (
         "held",

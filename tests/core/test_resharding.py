@@ -91,9 +91,9 @@ def test_every_byte_arrives_once_and_every_source_is_released(sides, tokens, see
             arguments = (addresses(targets), *source.arguments()) if is_pushed else source.arguments()
             send = source.engine.push if is_pushed else source.engine.offer
             aux = b"stage %d" % source.layout.pp_rank
-            offers.append(send(*arguments, start=first, end=last, aux=aux, ready=not is_layered))
             if not is_layered:
                 source.write()
+            offers.append(send(*arguments, start=first, end=last, aux=aux, ready=not is_layered))
             simulation.run(chance.choice([0, 0.001]))
         if is_layered:
             declare_in_steps(simulation, sources, offers, chance)

@@ -12,7 +12,7 @@ from fsmkv.entities.effects import Wake
 from fsmkv.entities.messages import Confirm, Confirmed
 from fsmkv.handlers import dispatch, offers
 from fsmkv.handlers.context import EngineContext
-from fsmkv.layout.extent import Extent
+from fsmkv.layout import plan
 from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.testing import BreachError, Simulation
@@ -99,7 +99,7 @@ BROKEN_RULES = {
         PULL.exits[PullState.COPYING], PullTrigger.CANCEL, PullState.ENDED
     ),
     "a pull ignores what is written": lambda patch: patch.setattr(
-        Extent, "usable", lambda extent: (extent.stop,) * len(extent.cache.layout.own_layers)
+        plan, "frontier", lambda source, target, *_: (max(target.start, min(source.stop, target.stop)),)
     ),
     "nothing wakes the core": lambda patch: patch.setattr(EngineContext, "emit", _without(Wake)),
 }

@@ -139,7 +139,7 @@ def test_it_needs_deadlines_that_nothing_renews(monkeypatch, side):
 
 
 def test_it_sees_a_read_of_what_is_not_written(monkeypatch):
-    monkeypatch.setattr(plan, "frontier", lambda source, target, share: target.usable())
+    monkeypatch.setattr(plan, "frontier", lambda source, target, *_: target.usable())
     assert violation(Configuration(source_waits=True)).startswith("invariant 5")
 
 
