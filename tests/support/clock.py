@@ -1,11 +1,14 @@
 """The clock of the tests' engines. Stopped, it lets no short timeout run out while a test sets its scene."""
 
 import contextlib
+import math
 import time
 
 import fsmkv
+from fsmkv.transports import staging
 
 _CRAWL = 1e-4  # of the real pace, so that time still has an order
+_SPIN_SECONDS = staging.SPIN_SECONDS
 
 
 class _Clock:
@@ -54,3 +57,5 @@ def stopped(*nodes):
 def _set_pace(pace):
     """A timer that is woken early sleeps again for what is left, so none needs to be told."""
     _clock.setting = _clock(), time.monotonic(), pace
+    # A slow library is polled by a timer, which would now never come.
+    staging.SPIN_SECONDS = _SPIN_SECONDS if pace == 1 else math.inf
