@@ -80,7 +80,8 @@ class Daemon:
         """An exception leaves the segment and the pool for the next daemon, as a kill does."""
         fault = None
         try:
-            with closing(self.segment), closing(ProcessTracker(self.segment.name)) as processes:
+            with closing(self.segment):
+                processes = ProcessTracker(self.segment.name)
                 driver = DaemonDriver(self.segment, processes, self._core, self._observe)
                 while not should_stop():
                     driver.serve_once()

@@ -1,95 +1,66 @@
-"""Finds the process behind a plain worker's tgid, and notices its end.
-
-The number is the worker's own view of itself, so it may be from another PID namespace. The likeliest
-process is one that maps the segment. Once found it is held by a pidfd, which a reused number cannot fool.
-"""
+"""Notices the end of another process, and finds the one behind a plain worker's tgid."""
 
 import contextlib
 import errno
 import os
 import select
 import time
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import attrs
-
+from fsmkv.errors import Error
 from fsmkv.native import linux
 
 _KERNEL_THREAD = 0x00200000  # among the flags in /proc/PID/stat
-_NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two are a thread's id
+_NO_PIDFDS = errno.ENOSYS, errno.EPERM  # on old kernels, and in some sandboxes
 
 
-class _Stat(NamedTuple):
-    started: int  # in clock ticks since boot
-    is_dead: bool
-    is_kernel: bool
+class Process:
+    """Held by a pidfd, or else by its start time, so that no reused id or unreaped child hides its end."""
 
-
-class Proc:
-    """What /proc says of processes. It says nothing if it belongs to another PID namespace."""
-
-    def __init__(self) -> None:
+    def __init__(self, pid: int) -> None:
+        stat = _stat(pid)
+        self.pid = pid
+        self.started = stat.started if stat else 0
+        self.was_found = stat is not None
+        self._exit: select.poll | None = None
         try:
-            self.is_ours = os.readlink("/proc/self") == str(os.getpid())
-        except OSError:
-            self.is_ours = False
+            pidfd = linux.pidfd_open(pid)
+        except ProcessLookupError:
+            return
+        except OSError as problem:
+            if problem.errno in _NO_PIDFDS and _is_proc_ours():
+                return
+            raise Error(f"process {pid} cannot be watched: {problem.strerror}") from None
+        weakref.finalize(self, os.close, pidfd)
+        self.was_found, self._exit = True, select.poll()
+        self._exit.register(pidfd, select.POLLIN)
 
-    def has_ended(self, pid: int, started: int) -> bool:
-        stat = self.stat(pid)
-        return stat is None or stat.is_dead or stat.started != started
-
-    def stat(self, pid: int) -> _Stat | None:
-        if not (fields := self.read(pid, "stat").rpartition(b")")[2].split()):
-            return None
-        # A process whose first thread has ended looks like a zombie, but for its other threads.
-        is_dead = fields[0] in b"ZX" and int(fields[17]) <= 1
-        return _Stat(int(fields[19]), is_dead, bool(int(fields[6]) & _KERNEL_THREAD))
-
-    def namespace(self, pid: int) -> str | None:
-        try:
-            return os.readlink(f"/proc/{pid}/ns/pid") if self.is_ours else None
-        except OSError:
-            return None
-
-    def read(self, pid: int, file: str) -> bytes:
-        if self.is_ours:
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
-                return opened.readall()
-        return b""
-
-
-@attrs.frozen
-class _Candidate:
-    pid: int
-    started: int  # 0 if /proc does not say
-    pidfd: int | None
+    def has_ended(self) -> bool:
+        if self._exit:
+            return bool(self._exit.poll(0))
+        stat = _stat(self.pid)
+        return stat is None or stat.is_dead or stat.started != self.started
 
 
 class ProcessTracker:
-    """The processes that each of the daemon's plain members may be."""
+    """The processes that each of the daemon's plain members may be.
+
+    A tgid is the worker's own view of itself, so it may be from another PID namespace. The likeliest process
+    is one that maps the segment.
+    """
 
     def __init__(self, segment_name: str) -> None:
         self._mapping = os.fsencode(segment_name) + b"\n"
-        self._candidates: dict[int, list[_Candidate]] = {}  # a member is gone once all its candidates are
+        self._candidates: dict[int, list[Process]] = {}  # a member is gone once all its candidates are
         self._guesses: dict[int, int | None] = {}  # each with its heartbeat when its process was found ended
-        self._exits = select.poll()
-        self._lacks_pidfds = False
-        self._proc = Proc()
 
     def pin(self, member: int, pid: int) -> None:
         """Take the number at its word. It is quick, so it can be done before the worker is answered."""
-        if pid <= 0:
-            return
-        stat = self._proc.stat(pid)
-        try:
-            pidfd = linux.pidfd_open(pid)
-            self._exits.register(pidfd, select.POLLIN)
-        except OSError as problem:  # old kernels and some sandboxes have no pidfds
-            if stat is None or problem.errno in _NO_SUCH_PROCESS:
-                return
-            pidfd, self._lacks_pidfds = None, True
-        self._candidates.setdefault(member, []).append(_Candidate(pid, stat.started if stat else 0, pidfd))
+        with contextlib.suppress(Error):  # as for a number that is a thread's
+            if pid > 0 and (process := Process(pid)).was_found:
+                self._candidates.setdefault(member, []).append(process)
 
     def identify(self, member: int, tgid: int, started: int = 0, last_beat: float = 0.0) -> int | None:
         """Improve on `pin`, given what an earlier daemon knew of the process.
@@ -116,17 +87,7 @@ class ProcessTracker:
         return None if not found else found[0].started if len(found) == 1 else 0
 
     def exited(self) -> set[int]:
-        ready = {pidfd for pidfd, _ in self._exits.poll(0)}
-        if not ready and not self._lacks_pidfds:
-            return set()
-        return {
-            member
-            for member, candidates in self._candidates.items()
-            if all(
-                self._proc.has_ended(each.pid, each.started) if each.pidfd is None else each.pidfd in ready
-                for each in candidates
-            )
-        }
+        return {member for member, found in self._candidates.items() if all(map(Process.has_ended, found))}
 
     def is_a_guess(self, member: int) -> bool:
         """Whether its process only has the right number, and is not seen to map the segment."""
@@ -140,18 +101,11 @@ class ProcessTracker:
 
     def forget(self, member: int) -> None:
         self._guesses.pop(member, None)
-        for process in self._candidates.pop(member, ()):
-            if process.pidfd is not None:
-                self._exits.unregister(process.pidfd)
-                os.close(process.pidfd)
+        self._candidates.pop(member, None)
 
-    def close(self) -> None:
-        for member in list(self._candidates):
-            self.forget(member)
-
-    def _is_plausible(self, process: _Candidate, last_beat: float) -> bool:
+    def _is_plausible(self, process: Process, last_beat: float) -> bool:
         """A container's small numbers are, out here, those of processes that never end."""
-        stat = self._proc.stat(process.pid)
+        stat = _stat(process.pid)
         if process.pid in (1, os.getpid()) or (stat and stat.is_kernel):
             return False
         suspended = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
@@ -159,15 +113,52 @@ class ProcessTracker:
 
     def _namesakes(self, tgid: int) -> Iterator[tuple[int, int]]:
         """The start and pid of each that maps the segment, and has this number in a namespace below ours."""
-        ours = self._proc.namespace(os.getpid())
+        ours = _namespace(os.getpid())
         for pid in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()) if ours else ():
-            if self._proc.namespace(pid) not in (ours, None):
-                numbers = (
-                    self._proc.read(pid, "status").partition(b"\nNStgid:")[2].partition(b"\n")[0].split()
-                )
+            if _namespace(pid) not in (ours, None):
+                numbers = _read(pid, "status").partition(b"\nNStgid:")[2].partition(b"\n")[0].split()
                 is_namesake = numbers[-1:] == [b"%d" % tgid] and self._maps_the_segment(pid)
-                if is_namesake and (stat := self._proc.stat(pid)):
+                if is_namesake and (stat := _stat(pid)):
                     yield stat.started, pid
 
     def _maps_the_segment(self, pid: int) -> bool:
-        return pid != os.getpid() and self._mapping in self._proc.read(pid, "maps")
+        return pid != os.getpid() and self._mapping in _read(pid, "maps")
+
+
+# What /proc says of a process. It says nothing if it belongs to another PID namespace.
+
+
+class _Stat(NamedTuple):
+    started: int  # in clock ticks since boot
+    is_dead: bool
+    is_kernel: bool
+
+
+def _stat(pid: int) -> _Stat | None:
+    if not (fields := _read(pid, "stat").rpartition(b")")[2].split()):
+        return None
+    # A process whose first thread has ended looks like a zombie, but for its other threads.
+    is_dead = fields[0] in b"ZX" and int(fields[17]) <= 1
+    return _Stat(int(fields[19]), is_dead, bool(int(fields[6]) & _KERNEL_THREAD))
+
+
+def _read(pid: int, file: str) -> bytes:
+    if _is_proc_ours():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
+            return opened.readall()
+    return b""
+
+
+def _namespace(pid: int) -> str | None:
+    return _link(f"/proc/{pid}/ns/pid") if _is_proc_ours() else None
+
+
+def _is_proc_ours() -> bool:
+    return _link("/proc/self") == str(os.getpid())
+
+
+def _link(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None

@@ -15,7 +15,7 @@ from fsmkv.entities import signals
 from fsmkv.entities.outcome import Status
 from fsmkv.entities.signals import STEPS, UNSET
 from fsmkv.handlers import signals as handlers
-from fsmkv.node.signals.relay import ProducerProcess
+from fsmkv.node.processes import Process
 from fsmkv.node.signals.words import ProducerLock, WordOwner, WordReader
 from fsmkv.testing.breach import BreachError
 from fsmkv.trace.check import Breach
@@ -274,7 +274,7 @@ class _SimulatedLock(ProducerLock):
         self._run.interleave()
 
 
-class _SimulatedProcess(ProducerProcess):
+class _SimulatedProcess(Process):
     def __init__(self, run: WordsRun) -> None:
         self._run, self.pid = run, run.incarnation
 

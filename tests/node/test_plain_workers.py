@@ -243,12 +243,9 @@ class Stepped:
 
 @pytest.fixture
 def stepped(bare):
-    with (
-        contextlib.closing(Segment.claim(bare.name)) as segment,
-        contextlib.closing(ProcessTracker(bare.name)) as processes,
-    ):
+    with contextlib.closing(Segment.claim(bare.name)) as segment:
         segment.reveal()
-        yield lambda tgid: Stepped(segment, processes, tgid)
+        yield lambda tgid: Stepped(segment, ProcessTracker(bare.name), tgid)
 
 
 def test_anothers_heartbeat_in_its_slot_does_not_hide_a_holders_death(bare, stepped):

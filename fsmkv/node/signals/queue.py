@@ -24,6 +24,7 @@ from fsmkv.errors import Error
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.native import SignalWriter
+from fsmkv.node.processes import Process
 from fsmkv.node.signals.producer import (
     LARGEST_INT32,
     PRIVATE_MODE,
@@ -31,7 +32,7 @@ from fsmkv.node.signals.producer import (
     checked_mode,
     require_own,
 )
-from fsmkv.node.signals.relay import Followable, ProducerProcess, Relay, log
+from fsmkv.node.signals.relay import Followable, Relay, log
 from fsmkv.trace.record import MAX_TRACE_BYTES
 
 _LARGEST_RANK = 255  # ftok keeps eight bits of its number
@@ -168,7 +169,7 @@ class QueueReader:
         self._queue = queue
         self._counted_at = 0.0  # whatever is still in the queue was sent after this
         self._last_pid: int = queue.last_send_pid
-        self._producer = ProducerProcess(self._last_pid) if self._last_pid else None
+        self._producer = Process(self._last_pid) if self._last_pid else None
         if self._producer and self._producer.has_ended():
             self._producer = None
         self._has_warned = False
@@ -188,7 +189,7 @@ class QueueReader:
                 received = []  # each may be either's
                 yield ProducerLost("the producer was replaced")
             self._last_pid, has_ended = sender, False
-            self._producer = ProducerProcess(sender) if sender else None  # 0 is one in another PID namespace
+            self._producer = Process(sender) if sender else None  # 0 is one in another PID namespace
         for message, kind in received:
             if signal := _decode(message, kind):
                 layer, chunks = signal

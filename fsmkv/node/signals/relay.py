@@ -1,10 +1,8 @@
 """The sender's end: a thread reads signals, the core decides, and operations are told."""
 
-import errno
 import itertools
 import logging
 import os
-import select
 import threading
 import time
 import weakref
@@ -21,8 +19,6 @@ from fsmkv.entities.signals import RelayCore, RelayEvent, RelaySettings
 from fsmkv.errors import Error
 from fsmkv.handlers.signals import overdue, step
 from fsmkv.layout.layout import Layout
-from fsmkv.native import linux
-from fsmkv.node.processes import Proc
 from fsmkv.node.recording import start_recording
 from fsmkv.trace.node import RELAY_KIND
 from fsmkv.trace.record import Recorder
@@ -247,34 +243,6 @@ class Relay:
                 written.set_exception(Error(failure))
             else:
                 written.set_result(None)
-
-
-class ProducerProcess:
-    """Shows that any producer has ended. A pidfd is not fooled by a reused id or an unreaped child."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._poll = select.poll()
-        self._descriptor: int | None = None
-        self._started: int | None = None  # in its place, on old kernels and in some sandboxes
-        try:
-            self._descriptor = linux.pidfd_open(pid)
-        except ProcessLookupError:
-            return
-        except OSError as problem:
-            self._proc = Proc()
-            if problem.errno not in (errno.ENOSYS, errno.EPERM) or not self._proc.is_ours:
-                raise Error(f"process {pid} cannot be watched: {problem.strerror}") from None
-            if stat := self._proc.stat(pid):
-                self._started = stat.started
-            return
-        weakref.finalize(self, os.close, self._descriptor)
-        self._poll.register(self._descriptor, select.POLLIN)
-
-    def has_ended(self) -> bool:
-        if self._started is not None:
-            return self._proc.has_ended(self.pid, self._started)
-        return self._descriptor is None or bool(self._poll.poll(0))
 
 
 def _require_fit(transfer: Followable, layers: int) -> None:

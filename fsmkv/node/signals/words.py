@@ -32,6 +32,7 @@ from fsmkv.layout.extent import MAX_TOKEN
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
 from fsmkv.native import SignalWriter, Words
+from fsmkv.node.processes import Process
 from fsmkv.node.signals.producer import (
     LARGEST_INT32,
     PRIVATE_MODE,
@@ -39,7 +40,7 @@ from fsmkv.node.signals.producer import (
     checked_mode,
     require_own,
 )
-from fsmkv.node.signals.relay import Followable, ProducerProcess, Relay
+from fsmkv.node.signals.relay import Followable, Relay
 from fsmkv.trace.record import MAX_TRACE_BYTES
 from fsmkv.transports import descriptors
 
@@ -182,7 +183,7 @@ class WordRelay(Relay):
 
     def watch(self, pid: int) -> None:
         """Name the process of a producer that is not ours, and of each successor, so that deaths are seen."""
-        process = ProducerProcess(whole("pid", pid, 1, LARGEST_INT32))
+        process = Process(whole("pid", pid, 1, LARGEST_INT32))
         if process.has_ended():
             raise Error(f"there is no process {pid} to watch")
         self._when_up_to_date(lambda: self._reader.watch(process))
@@ -197,7 +198,7 @@ class WordReader:
     def __init__(self, name: str, shared: SharedWords, resume: bool | None) -> None:
         self.name = name
         self._shared = shared
-        self._producer: ProducerLock | ProducerProcess | None = None
+        self._producer: ProducerLock | Process | None = None
         self._is_lost = False
         self._seen = UNSET, UNSET
         self._layer = UNSET  # as last read, whoever wrote it
@@ -213,7 +214,7 @@ class WordReader:
             else:
                 self._adopt(shared.lock, self._owner.first_step)
 
-    def watch(self, process: ProducerProcess) -> None:
+    def watch(self, process: Process) -> None:
         if isinstance(self._producer, ProducerLock) or (self._producer and self._producer.pid == process.pid):
             return
         if self._producer or self._is_lost:
@@ -234,7 +235,7 @@ class WordReader:
             yield from self.read()
             return
         has_new_step = words[0] != self._seen[0]
-        if has_new_step and isinstance(self._producer, ProducerProcess) and self._producer.has_ended():
+        if has_new_step and isinstance(self._producer, Process) and self._producer.has_ended():
             has_ended, words = True, self._seen  # the new step may be a successor's
         if words != self._seen:
             self._seen = words
@@ -250,7 +251,7 @@ class WordReader:
     def close(self) -> None:
         self._shared.lock.close()
 
-    def _adopt(self, producer: ProducerLock | ProducerProcess | None, first_step: int) -> None:
+    def _adopt(self, producer: ProducerLock | Process | None, first_step: int) -> None:
         if self._producer:
             self._events.append(ProducerLost("the producer was replaced"))
         self._events.append(ProducerFound(self._shared.read_step(), first_step % STEPS))
