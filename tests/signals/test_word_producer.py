@@ -93,6 +93,31 @@ def test_a_second_producer_is_refused_until_the_first_closes(words, monkeypatch)
     words.producer().close()
 
 
+FORKING_MEANWHILE = """
+import os, sys
+from fsmkv.node.signals import LayerWords
+
+def allocate_and_fork(descriptor, _, size):
+    os.ftruncate(descriptor, size)
+    heard, said = os.pipe()
+    if os.fork() == 0:
+        os.write(said, b"!")
+        os._exit(len(sys.stdin.read()))
+    os.read(heard, 1)
+
+os.posix_fallocate = allocate_and_fork
+LayerWords(uuid=sys.argv[1]).producer()
+"""
+
+
+def test_a_child_that_is_forked_while_a_producer_starts_does_not_keep_its_successor_out(words):
+    command = [sys.executable, "-c", FORKING_MEANWHILE, words.names.step.rpartition("_")[2]]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as prefill:
+        assert prefill.wait() == 0
+        with words.producer() as successor:
+            assert successor.begin_step() == 1
+
+
 @pytest.mark.parametrize(
     "stream",
     [

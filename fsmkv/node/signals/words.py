@@ -311,8 +311,9 @@ class SharedWords:
 
     def _open(self, name: str, size: int) -> tuple[io.FileIO, bool]:
         with _system_errors(name, "opened"), contextlib.ExitStack() as on_failure:
-            memory, is_new = _open_or_create(f"/{name}", self._mode)
-            file = on_failure.enter_context(io.FileIO(memory.fd, "r+"))
+            with descriptors.no_fork:  # a child would keep the producer's lock
+                memory, is_new = _open_or_create(f"/{name}", self._mode)
+                file = on_failure.enter_context(descriptors.as_file(memory.fd))
             status = os.fstat(memory.fd)
             require_own(f"the shared memory {name!r}", status.st_uid, self._mode)
             if status.st_size not in (0, size):
@@ -329,7 +330,7 @@ class ProducerLock:
 
     def __init__(self, file: io.FileIO) -> None:
         """The file must not be mapped, as a mapping would keep the lock."""
-        self._file = descriptors.on_fork(file, io.FileIO.close)
+        self._file = file
 
     def claim(self) -> bool:
         """A relay takes it too, for a moment at a time, and `flock` has no timeout."""
