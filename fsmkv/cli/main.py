@@ -35,7 +35,7 @@ app.command(short_help="Serve a workload with real processes, and check every by
 app.command(short_help="Replay recorded traces, check them and explain them.")(replay)
 app.command(short_help="Run the conformance tests.")(check)
 app.command(short_help="Draw the state machines as Mermaid.")(diagram)
-app.command(short_help="Measure the speed beside memcpy and installed peers.")(bench)
+app.command(short_help="Measure the speed on this host, beside a plain copy.")(bench)
 app.command(short_help="Say what works on this host, what does not, and why.")(doctor)
 app.add_typer(daemon, name="daemon", short_help="Own the memory on which this host's servers take turns.")
 
