@@ -52,10 +52,12 @@ test-all: ## Every check that this machine can run
 		echo; echo "Failed:"; grep -E '^(FAILED|ERROR) |^make.*\*\*\*' $(ALL_LOG); \
 		exit $$status
 
-$(BIN)/python:
+# pip is the last thing that venv makes, so an attempt that failed is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("$(PYTHON) is older than 3.11. Name another: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): pyproject.toml $(shell find fsmkv -name '*.[ch]') | $(BIN)/python
+$(INSTALLED): pyproject.toml $(shell find fsmkv -name '*.[ch]') | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
