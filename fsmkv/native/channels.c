@@ -343,9 +343,8 @@ bool channels_serve(Channels *channels) {
 /* A channel's life. */
 
 Channel *channel_find(Channels *channels, uint64_t link) {
-    uint64_t hash = mix(link); /* which is one to one */
-    FOR_EACH_WITH_HASH(entry, &channels->by_link, hash) return LIST_OWNER(entry, Channel, by_link);
-    return NULL;
+    Entry *entry = table_find_number(&channels->by_link, link);
+    return entry ? LIST_OWNER(entry, Channel, by_link) : NULL;
 }
 
 int channel_open(Channels *channels, uint64_t link, int socket, int stream) {
@@ -361,7 +360,7 @@ int channel_open(Channels *channels, uint64_t link, int socket, int stream) {
     if (error)
         free(channel);
     else
-        table_add(&channels->by_link, &channel->by_link, mix(link));
+        table_add_number(&channels->by_link, &channel->by_link, link);
     return error;
 }
 

@@ -13,16 +13,12 @@ Job *job_create(uint64_t number) {
     return job;
 }
 
-/* The core's numbers are all odd. */
-static Job **slot_of(Jobs *jobs, uint64_t number) {
-    Job **slot = &jobs->buckets[number / 2 % JOB_BUCKETS];
-    while (*slot && (*slot)->number != number) slot = &(*slot)->next_in_bucket;
-    return slot;
+Job *jobs_find(Jobs *jobs, uint64_t number) {
+    Entry *entry = table_find_number(&jobs->by_number, number);
+    return entry ? LIST_OWNER(entry, Job, by_number) : NULL;
 }
 
-Job *jobs_find(Jobs *jobs, uint64_t number) { return *slot_of(jobs, number); }
-
-void jobs_add(Jobs *jobs, Job *job) { *slot_of(jobs, job->number) = job; }
+void jobs_add(Jobs *jobs, Job *job) { table_add_number(&jobs->by_number, &job->by_number, job->number); }
 
 void jobs_announce(Jobs *jobs) {
     jobs->has_news = true;
@@ -37,7 +33,7 @@ void jobs_give_way(Jobs *jobs) {
 
 static void finish_if_done(Jobs *jobs, Job *job) {
     if (job->busy || !(job->error || job->moved >= job->bytes)) return;
-    *slot_of(jobs, job->number) = job->next_in_bucket;
+    table_remove(&jobs->by_number, &job->by_number);
     list_remove(&job->in_stream);
     list_remove(&job->in_queue);
     if (list_is_empty(&jobs->finished)) jobs_announce(jobs);
@@ -50,6 +46,10 @@ void jobs_halt(Jobs *jobs, Job *job, int error) {
     list_remove(&job->in_queue);
     finish_if_done(jobs, job);
 }
+
+static void halt_entry(void *jobs, Entry *entry) { jobs_halt(jobs, LIST_OWNER(entry, Job, by_number), ECANCELED); }
+
+void jobs_halt_all(Jobs *jobs) { table_clear(&jobs->by_number, halt_entry, jobs); }
 
 void jobs_leave(Jobs *jobs, Job *job, uint64_t moved) {
     job->busy--;

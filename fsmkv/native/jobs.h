@@ -6,10 +6,11 @@
 
 #include "plan.h"
 #include "list.h"
+#include "table.h"
 
 #include <pthread.h>
 
-enum { MAX_THREADS = 16, JOB_BUCKETS = 4096 };
+enum { MAX_THREADS = 16 };
 
 typedef struct Job {
     uint64_t number;
@@ -23,14 +24,14 @@ typedef struct Job {
     uint64_t following; /* how many bytes that CRC covers after the job's */
     int busy;
     int error; /* not 0 once it is halted */
-    struct Job *next_in_bucket;
+    Entry by_number;
     List in_queue; /* among those with bytes to claim, and at last among the finished */
     List in_stream;
 } Job;
 
 typedef struct {
     pthread_mutex_t lock;
-    Job *buckets[JOB_BUCKETS];
+    Table by_number; /* those that have not finished */
     List finished;
     int news;              /* an eventfd */
     _Atomic bool has_news; /* so that it can be known without a system call */
@@ -43,6 +44,7 @@ Job *job_create(uint64_t number); /* NULL if there is no memory */
 Job *jobs_find(Jobs *jobs, uint64_t number);
 void jobs_add(Jobs *jobs, Job *job);
 void jobs_halt(Jobs *jobs, Job *job, int error);
+void jobs_halt_all(Jobs *jobs); /* once no thread is left to be busy */
 void jobs_leave(Jobs *jobs, Job *job, uint64_t moved); /* undoes `job->busy++` */
 void jobs_announce(Jobs *jobs);
 void jobs_give_way(Jobs *jobs); /* drops the lock meanwhile: see `yield_policy.h` */

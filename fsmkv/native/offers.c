@@ -77,9 +77,8 @@ static Offer *offer_named(Offers *offers, Span key) {
 }
 
 static Offer *offer_numbered(Offers *offers, uint64_t number) {
-    uint64_t hash = mix(number);
-    FOR_EACH_WITH_HASH(entry, &offers->by_number, hash) return LIST_OWNER(entry, Offer, by_number);
-    return NULL;
+    Entry *entry = table_find_number(&offers->by_number, number);
+    return entry ? LIST_OWNER(entry, Offer, by_number) : NULL;
 }
 
 static Reader *reader_of(Offers *offers, uint64_t link, uint64_t pull) {
@@ -470,7 +469,7 @@ int offers_publish(Offers *offers, uint64_t number, Span key, uint64_t turns, Sp
     for (uint64_t index = 0; index < count; index++)
         offer->extents[index].layers = find_layers(context, offer->extents[index].cache);
     table_add(&offers->by_key, &offer->by_key, hash_of_key(key));
-    table_add(&offers->by_number, &offer->by_number, mix(number));
+    table_add_number(&offers->by_number, &offer->by_number, number);
     return 0;
 }
 

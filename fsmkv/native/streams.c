@@ -8,8 +8,10 @@
 
 enum { EVENTS_A_WAIT = 64, CALLS_A_TURN = 8 };
 
+static bool is_waiting(const Lane *lane) { return !list_is_empty(&lane->in_waiting); }
+
 static int watch(Lane *lane, int operation) {
-    uint32_t events = (lane->waits ? 0 : EPOLLIN) | (lane->sending ? EPOLLOUT : 0);
+    uint32_t events = (is_waiting(lane) ? 0 : EPOLLIN) | (lane->sending ? EPOLLOUT : 0);
     /* A hang-up is reported even unasked, and would be over and over. */
     struct epoll_event event = {.events = events ? events : EPOLLONESHOT, .data.fd = lane->socket};
     return epoll_ctl(lane->thread->epoll, operation, lane->socket, &event) ? errno : 0;
@@ -21,15 +23,14 @@ static void set_sending(Lane *lane, bool sending) {
     watch(lane, EPOLL_CTL_MOD);
 }
 
-static void set_waiting(Lane *lane, bool waits) {
-    if (lane->waits == waits) return;
-    lane->waits = waits;
-    lane->thread->streams->has_waiting_lanes |= waits;
+static void wait_for_a_buffer(Streams *streams, Lane *lane) {
+    if (is_waiting(lane)) return;
+    list_append(&streams->waiting_lanes, &lane->in_waiting);
     watch(lane, EPOLL_CTL_MOD);
 }
 
 /* A slot's payload is not in the socket, so no input will announce what is left of it. */
-static bool has_unread_slot(const Lane *lane) { return lane->ring.slots && lane->in.left && !lane->waits; }
+static bool has_unread_slot(const Lane *lane) { return lane->ring.slots && lane->in.left && !is_waiting(lane); }
 
 /* A ring's socket always has room, so asking to send brings the thread back at once. */
 static void return_for_unread_slot(Lane *lane) {
@@ -60,7 +61,7 @@ static void serve(Streams *streams, Lane *lane, uint32_t events) {
     lane->busy = true;
     if (events & ~(uint32_t)EPOLLOUT || has_unread_slot(lane)) error = take_turn(streams->jobs, lane, receive_some);
     if (error == ENOSPC) {
-        set_waiting(lane, true);
+        wait_for_a_buffer(streams, lane);
         error = 0;
     }
     bool may_send = lane->sending || lane->ring.slots; /* a slot may have come back */
@@ -149,6 +150,7 @@ static int add_lane(Streams *streams, Stream *stream, int socket, bool is_first)
     streams->next_thread = (streams->next_thread + 1) % streams->started;
     Lane *lane = &stream->lanes[stream->lane_count];
     *lane = (Lane){.stream = stream, .thread = &streams->threads[streams->next_thread], .socket = socket};
+    list_init(&lane->in_waiting);
     lane->in.header_left = DELIMITER_BYTES;
     if (stream->rings) {
         char *pair = stream->rings + (size_t)stream->lane_count * 2 * RING_BYTES;
@@ -203,20 +205,21 @@ void streams_close(Streams *streams, Stream *stream) {
     halt_stream(streams, stream, ECONNABORTED);
     list_remove(&stream->in_broken);
     for (int index = 0; index < stream->lane_count; index++) streams->by_socket[stream->lanes[index].socket] = NULL;
-    for (int index = 0; index < stream->lane_count; index++)
-        while (stream->lanes[index].busy) pthread_cond_wait(&streams->lane_idle, &streams->jobs->lock);
+    for (Lane *lane = stream->lanes; lane < stream->lanes + stream->lane_count; lane++) {
+        while (lane->busy) pthread_cond_wait(&streams->lane_idle, &streams->jobs->lock);
+        list_remove(&lane->in_waiting);
+    }
     if (stream->rings) munmap(stream->rings, stream->rings_bytes);
     free(stream);
 }
 
 void streams_resume(Streams *streams) {
-    for (size_t socket = 0; streams->has_waiting_lanes && socket < streams->socket_slots; socket++) {
-        Lane *lane = streams->by_socket[socket];
-        if (!lane) continue;
-        set_waiting(lane, false);
+    while (!list_is_empty(&streams->waiting_lanes)) {
+        Lane *lane = LIST_OWNER(streams->waiting_lanes.next, Lane, in_waiting);
+        list_remove(&lane->in_waiting);
+        watch(lane, EPOLL_CTL_MOD);
         return_for_unread_slot(lane);
     }
-    streams->has_waiting_lanes = false;
 }
 
 void streams_init(Streams *streams, Jobs *jobs, int threads) {
@@ -224,6 +227,7 @@ void streams_init(Streams *streams, Jobs *jobs, int threads) {
     streams->wanted = threads;
     streams->exit_event = -1;
     list_init(&streams->broken);
+    list_init(&streams->waiting_lanes);
     pthread_cond_init(&streams->lane_idle, NULL);
 }
 

@@ -23,7 +23,7 @@ typedef struct Lane {
     struct SocketThread *thread;
     int socket;
     bool busy, sending;
-    bool waits; /* for a buffer */
+    List in_waiting; /* for a buffer */
     Frame in, out;
     Ring ring;
 } Lane;
@@ -54,7 +54,7 @@ typedef struct Streams {
     size_t socket_slots;
     List broken;
     ReceiveBuffers buffers;
-    bool has_waiting_lanes;
+    List waiting_lanes;
     pthread_cond_t lane_idle;
     int exit_event; /* an eventfd that ends the threads */
     int wanted, started, next_thread;

@@ -51,6 +51,15 @@ static inline void table_add(Table *table, Entry *entry, uint64_t hash) {
     table->count++;
 }
 
+/* `mix` is one to one, so where the key is a number there is nothing to compare. */
+static inline void table_add_number(Table *table, Entry *entry, uint64_t number) { table_add(table, entry, mix(number)); }
+
+static inline Entry *table_find_number(Table *table, uint64_t number) {
+    uint64_t hash = mix(number);
+    FOR_EACH_WITH_HASH(entry, table, hash) return entry;
+    return NULL;
+}
+
 static inline void table_remove(Table *table, Entry *entry) {
     Entry **place = bucket_of(table, entry->hash);
     while (*place != entry) place = &(*place)->next;

@@ -231,8 +231,7 @@ static void end_threads_and_jobs(Workers *workers) {
     pthread_mutex_unlock(&jobs->lock);
     copiers_join(&workers->copiers);
     streams_join(&workers->streams);
-    for (size_t bucket = 0; bucket < JOB_BUCKETS; bucket++)
-        while (jobs->buckets[bucket]) jobs_halt(jobs, jobs->buckets[bucket], ECANCELED);
+    jobs_halt_all(jobs);
     while (!list_is_empty(&jobs->finished)) {
         Job *job = LIST_OWNER(jobs->finished.next, Job, in_queue);
         list_remove(&job->in_queue);
