@@ -66,7 +66,7 @@ typedef struct Channels {
     int epoll;
     Table by_link;
     List inbox, unheard, overfull;
-    _Atomic bool has_news;
+    _Atomic bool has_news; /* a hint for those without the lock, which they take to read the inbox */
     bool is_urgent;        /* some of the news waits for the core to act, and not only to hear */
     bool is_out_of_memory; /* and so some news is lost, and the engine must stop */
     char received[RECEIVE_BYTES];

@@ -27,7 +27,7 @@ typedef struct {
     unsigned long long number;
     Driver driver;
     void *context, *event;
-    _Atomic uint32_t *mark; /* only for a launch */
+    _Atomic uint32_t *mark; /* only for a launch; to read it acquires what the kernel wrote */
     uint64_t sleeper;       /* 0 until a thread takes it, and then what that thread finds it by */
     int status;
     List in_list;

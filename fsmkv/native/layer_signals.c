@@ -43,6 +43,7 @@ typedef struct {
 /* Returns 0 or an errno. */
 static int deliver(Backlog *backlog, Signal *signal) {
     if (backlog->queue >= 0) return msgsnd(backlog->queue, &signal->type, signal->bytes, IPC_NOWAIT) ? errno : 0;
+    /* These release the layer's bytes to `read_pair` in `node/signals/words.py`, which relies on their order. */
     atomic_store(backlog->layer, signal->text[0]);
     if (signal->text[1] >= 0) atomic_store(backlog->step, signal->text[1]);
     futex_wake(backlog->layer);

@@ -383,7 +383,8 @@ static bool on_fetch(Offers *offers, Channel *channel, Unpacker *message) {
     return true;
 }
 
-/* Commit. A reader leaves the board with its offer, so one that is still here read blocks that were held. */
+/* Commit. A reader leaves the board with its offer, so one that is still here read blocks that were held.
+ * Locks order those reads before the blocks' reuse on any processor: the jobs', the socket's, and the board's. */
 
 static bool on_confirm(Offers *offers, Channel *channel, Unpacker *message) {
     Channels *channels = &offers->channels;

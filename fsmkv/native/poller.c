@@ -34,7 +34,7 @@ typedef struct {
     double no_loan_until;
 
     Board *board;
-    PyObject *launches;        /* their waiter, at which a thread that is awake looks for itself */
+    PyObject *launches;        /* their waiter, at which a thread that is awake looks; the progress thread sets it */
     PyObject *mutex, *on_news; /* the latter only while callers may attend */
     PyObject *unless;          /* a collection, which must be empty for them to begin */
     unsigned long thread;
@@ -62,6 +62,7 @@ static uint32_t spin_then_sleep(Poller *poller, double deadline) {
     uint32_t ready;
     while (!(ready = ready_now(poller)) && poller->posted == poller->taken && monotonic_seconds() < deadline) {
         if (spin_once(answer_due_at)) continue;
+        /* A post counts itself and then looks at this. Both are sequentially consistent, so one sees the other. */
         poller->activity = SLEEPING;
         double left = deadline - monotonic_seconds();
         if (poller->posted != poller->taken || left <= 0) break;

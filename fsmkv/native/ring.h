@@ -1,7 +1,10 @@
 /* Within a host, a lane's payload can go through shared memory, which spares the kernel's two copies.
  *
  * Each direction has a few slots, used in turn. A frame's header lends the next, and an empty header gives the
- * oldest back. So few headers are ever on their way that the socket always has room for one more. */
+ * oldest back. So few headers are ever on their way that the socket always has room for one more.
+ *
+ * The two ends share no counter. The socket's own lock in the kernel orders a slot's accesses on any processor:
+ * what one end did before sending a header comes before what the other does after receiving it. */
 #pragma once
 
 #include "delimiter.h"

@@ -46,10 +46,14 @@ static void *parse(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
     return words_find((Words *)self, offset, width, wanted > 0);
 }
 
+/* A worker reads its pool, and then a word that says whether the pool was still its own. On Arm even a sequentially
+ * consistent load may overtake the plain ones before it. */
+#define LOAD_LAST(word) (atomic_thread_fence(memory_order_acquire), atomic_load(word))
+
 #define DEFINE_ACCESS(bits, Value, to_python)                                                          \
     static PyObject *load##bits(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {        \
         _Atomic Value *word = parse(self, arguments, count, sizeof(Value), 0, NULL);                   \
-        return word ? to_python(atomic_load(word)) : NULL;                                             \
+        return word ? to_python(LOAD_LAST(word)) : NULL;                                               \
     }                                                                                                  \
     static PyObject *store##bits(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {       \
         uint64_t value;                                                                                \
