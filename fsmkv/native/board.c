@@ -14,8 +14,6 @@ static const double SPIN_SECONDS = 300e-6;
 /* The last must be well over the first, so that a turn that is merely late is no stall. */
 static const double TICK_SECONDS = 0.05, WATCH_SECONDS = 0.5, LEAST_STALL_SECONDS = 0.25;
 
-PyTypeObject *board_type;
-
 static Channels *channels_of(Board *board) { return &board->offers.channels; }
 
 static double oldest_news(Board *board) { return LIST_OWNER(channels_of(board)->inbox.next, Notice, in_inbox)->time; }
@@ -375,11 +373,9 @@ static void close_board(Board *board) {
     }
     board->is_open = false;
     channels_of(board)->has_news = false;
-    int *descriptors[] = {&board->epoll, &board->wakeup, &channels_of(board)->epoll};
-    for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
-        if (*descriptors[index] >= 0) close(*descriptors[index]);
-        *descriptors[index] = -1;
-    }
+    close_descriptor(&board->epoll);
+    close_descriptor(&board->wakeup);
+    close_descriptor(&channels_of(board)->epoll);
 }
 
 static PyObject *board_close(PyObject *self, PyObject *Py_UNUSED(unused)) {

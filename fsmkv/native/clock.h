@@ -11,3 +11,7 @@ static inline uint64_t microseconds(void) {
 }
 
 static inline double monotonic_seconds(void) { return (double)microseconds() * 1e-6; }
+
+static inline struct timespec as_timespec(double seconds) {
+    return (struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+}

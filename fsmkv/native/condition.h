@@ -4,7 +4,6 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <time.h>
 
 enum { A_LONG_WAIT_SECONDS = 3600 }; /* for a loop that has no deadline */
 
@@ -27,7 +26,3 @@ extern double seconds_for_the_gil; /* that the latest wait spent in getting it b
 
 /* For how long this thread may sleep before it looks for signals again. */
 double seconds_to_sleep(double deadline);
-
-static inline struct timespec as_timespec(double seconds) {
-    return (struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
-}

@@ -26,6 +26,11 @@ static inline PyObject *raise_value(const char *problem) {
     return NULL;
 }
 
+static inline void close_descriptor(int *descriptor) {
+    if (*descriptor >= 0) close(*descriptor);
+    *descriptor = -1;
+}
+
 /* The end of a heap type's deallocator. */
 static inline void free_object(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);

@@ -5,7 +5,8 @@
 #include "pieces.h"
 #include "workers.h"
 
-PyTypeObject *layers_type, *mutex_type, *poller_type, *waiter_type, *workers_type;
+PyTypeObject *board_type, *layers_type, *mutex_type, *outcome_cell_type, *poller_type;
+PyTypeObject *waiter_type, *words_type, *workers_type;
 
 /* The reference is never dropped: the types last as long as the process. */
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {

@@ -38,8 +38,6 @@ typedef struct {
     PyObject *poller; /* or NULL */
 } Queue;
 
-PyTypeObject *outcome_cell_type;
-
 static Cell *cell_at(List *node) { return LIST_OWNER(node, Cell, in_queue); }
 
 static void wake_pollers(Queue *queue) {
@@ -177,8 +175,7 @@ static PyObject *queue_fileno(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *queue_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Queue *queue = (Queue *)self;
-    if (queue->readable >= 0) close(queue->readable);
-    queue->readable = -1;
+    close_descriptor(&queue->readable);
     queue->is_closed = true;
     wake_pollers(queue);
     return Py_NewRef(Py_None);
@@ -201,7 +198,7 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
 static void queue_dealloc(PyObject *self) {
     Queue *queue = (Queue *)self;
     while (queue->count) collect(queue, cell_at(queue->cells.next));
-    if (queue->readable >= 0) close(queue->readable);
+    close_descriptor(&queue->readable);
     Py_XDECREF(queue->poller);
     free_object(self);
 }

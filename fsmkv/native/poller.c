@@ -286,11 +286,8 @@ static PyObject *poller_ignore(PyObject *self, PyObject *Py_UNUSED(unused)) {
 /* Its life. */
 
 static void close_descriptors(Poller *poller) {
-    int *descriptors[] = {&poller->epoll, &poller->wakeup};
-    for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
-        if (*descriptors[index] >= 0) close(*descriptors[index]);
-        *descriptors[index] = -1;
-    }
+    close_descriptor(&poller->epoll);
+    close_descriptor(&poller->wakeup);
 }
 
 static PyObject *poller_close(PyObject *self, PyObject *Py_UNUSED(unused)) {

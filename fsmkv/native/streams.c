@@ -248,6 +248,5 @@ void streams_join(Streams *streams) {
 
 void streams_close_descriptors(Streams *streams) {
     while (streams->started) close(streams->threads[--streams->started].epoll);
-    if (streams->exit_event >= 0) close(streams->exit_event);
-    streams->exit_event = -1;
+    close_descriptor(&streams->exit_event);
 }

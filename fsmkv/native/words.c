@@ -1,18 +1,15 @@
 /* Every access is sequentially consistent. Plain reads and writes of a mapping promise no order at all. */
 #include "words.h"
+#include "clock.h"
 
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
-#include <time.h>
 
 static const double LONGEST_WAIT_SECONDS = 1e9;
 
-PyTypeObject *words_type;
-
 int futex_wait(void *word, int32_t expected, double seconds) {
-    if (seconds > LONGEST_WAIT_SECONDS) seconds = LONGEST_WAIT_SECONDS;
-    struct timespec timeout = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+    struct timespec timeout = as_timespec(seconds > LONGEST_WAIT_SECONDS ? LONGEST_WAIT_SECONDS : seconds);
     return syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0) ? errno : 0;
 }
 
