@@ -24,7 +24,16 @@ from fsmkv.layout.layout import (
 from fsmkv.layout.numbers import as_list, is_listing
 from fsmkv.runtime import listing
 from fsmkv.runtime.listing import CacheArgument
-from fsmkv.runtime.owners import REFUSALS, Alias, Owners, has_memory, is_torch, lasting
+from fsmkv.runtime.owners import (
+    REFUSALS,
+    Alias,
+    Owners,
+    find_owners,
+    has_memory,
+    is_torch,
+    lasting,
+    may_hide_its_owner,
+)
 from fsmkv.runtime.service import Service
 from fsmkv.transports.memory import Memory
 
@@ -128,6 +137,7 @@ def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
     if len(tensors) != len(layout.own_layers):
         raise Error(f"layers has {len(tensors)} tensors, but this rank has {len(layout.own_layers)} layers")
     named = {f"layers[{index}]": tensor for index, tensor in enumerate(tensors)}
+    borrowers = [name for name, tensor in named.items() if may_hide_its_owner(tensor)]
     found = [_examine(name, layout, tensor) for name, tensor in named.items()]
     views, devices, writable = zip(*found, strict=True)
     blocks = views[0].shape[0] if views[0].ndim else 0
@@ -139,14 +149,16 @@ def as_memory(layout: Layout, layers: Any) -> tuple[Memory, Owners]:
             raise Error(f"layers[{index}] has shape {view.shape}, but [{axes}] is {expected}")
     if not 1 <= blocks <= MAX_AXIS:
         raise Error(f"layers must have from 1 to {MAX_AXIS:,} blocks, not {blocks:,}")
-    for (name, tensor), view in zip(named.items(), views, strict=True):
-        if not has_memory(tensor, span(_address(view), view.shape, view.strides, view.itemsize)):
+    spans = dict(zip(named, map(_span_of, views), strict=True))
+    for name, tensor in named.items():
+        if not has_memory(tensor, spans[name]):
             raise Error(f"{name} is a view of memory that has been moved, resized or freed")
+    hidden = find_owners({name: spans[name] for name in borrowers})
     if devices[0] is None:
-        views = tuple(map(lasting, views))
+        views = tuple(lasting(view, hidden.get(name, ())) for name, view in zip(named, views, strict=True))
     views = tuple(from_callers_view(layout, view) for view in views)
     is_stacked = is_torch(layers) or isinstance(layers, np.ndarray)  # then nobody else has its slices
-    owners = Owners({"layers": layers} if is_stacked else named)
+    owners = Owners({"layers": layers} if is_stacked else named, hidden)
     check = owners.require_unmoved if devices[0] is None else None  # to ask of a GPU's tensor may wait for it
     return Memory(views, device=devices[0], is_read_only=not all(writable), require_unmoved=check), owners
 
@@ -172,6 +184,10 @@ def _why_unwritable(memory: Memory, footprint: Footprint) -> str | None:
 
 def _address(view: Any) -> int:
     return int(view.ctypes.data if isinstance(view, np.ndarray) else view.data.ptr)
+
+
+def _span_of(view: Any) -> range:
+    return span(_address(view), view.shape, view.strides, view.itemsize)
 
 
 def _examine(name: str, layout: Layout, tensor: Any) -> tuple[NDArray[Any], int | None, bool]:

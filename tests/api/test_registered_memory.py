@@ -133,13 +133,66 @@ def test_a_tensor_that_came_in_another_form(engine, move, form):
             engine.register(LAYOUT, layers)
 
 
+def borrowed(tensor, form):
+    import torch
+
+    array = np.from_dlpack(as_int16(tensor))
+    return {
+        "np.from_dlpack": lambda: array,
+        "torch.from_dlpack": lambda: torch.from_dlpack(tensor),
+        "torch.from_numpy": lambda: torch.from_numpy(as_int16(tensor).numpy()),
+        "an exporter": lambda: [by_dlpack(layer) for layer in tensor],
+        "twice over": lambda: [torch.from_numpy(layer) for layer in array],
+    }[form]()
+
+
+BORROWED = ["np.from_dlpack", "torch.from_dlpack", "torch.from_numpy", "an exporter", "twice over"]
+
+
 @needs("torch")
-def test_a_storage_that_is_freed_after_or_before(engine):
-    tensor, freed = new_tensor(), new_tensor()
-    cache, layers = engine.register(LAYOUT, [by_dlpack(layer) for layer in tensor]), list(freed)
-    for each in tensor, freed:
-        each.untyped_storage().resize_(0)
+@pytest.mark.parametrize("move", STORAGE_MOVES.values(), ids=STORAGE_MOVES)
+@pytest.mark.parametrize("form", BORROWED)
+def test_a_hidden_owner_that_moves(engine, move, form):
+    tensor = new_tensor()
+    assert_receives(engine, cache := engine.register(LAYOUT, borrowed(tensor, form)))
+    move(tensor)
     assert_every_call_raises(engine, cache)
+    assert_receives(engine, engine.register(LAYOUT, borrowed(tensor, form)))
+
+
+@needs("torch")
+@pytest.mark.parametrize("form", BORROWED)
+def test_a_hidden_owner_cannot_free_its_memory(engine, form):
+    tensor = new_tensor((4, 2100, *SHAPE[2:])).fill_(1)  # so large that free() unmaps it
+    cache = engine.register(LAYOUT, borrowed(tensor, form))
+    views, expected = cache.layers, np.array(cache.layers)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    tensor.share_memory_()
+    del tensor
+    assert np.array_equal(views, expected)
+
+
+@needs("torch")
+def test_other_views_of_a_hidden_owner_may_change(engine):
+    tensor = new_tensor()
+    view = tensor[1]
+    cache = engine.register(LAYOUT, borrowed(tensor, "torch.from_dlpack"))
+    view.transpose_(0, 1).set_()
+    assert_receives(engine, cache)
+
+
+def test_a_hidden_mapping_that_is_closed(engine):
+    with mmap.mmap(-1, 2 * int(np.prod(SHAPE))) as mapping:
+        cache = engine.register(LAYOUT, np.from_dlpack(np.ndarray(SHAPE, "u2", mapping)))
+        assert_receives(engine, cache)
+    assert_every_call_raises(engine, cache)
+
+
+@needs("torch")
+def test_a_storage_that_has_been_freed_already(engine):
+    layers = list(freed := new_tensor())
+    freed.untyped_storage().resize_(0)
     with pytest.raises(Error, match=r"layers\[0\]"):
         engine.register(LAYOUT, layers)
 
@@ -189,7 +242,7 @@ def test_a_tensor_outlives_its_caches_and_no_longer(engine):
     tensor = new_tensor().fill_(3)
     for _ in range(3):
         cache = engine.register(LAYOUT, tensor)
-        lender = weakref.ref(cache.layers[0].base.keeps)
+        lender = weakref.ref(cache.layers[0].base.keeps[0])
         cache.close()
     assert (tensor.clone() == 3).all()
     del tensor
