@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fsmkv.gpu import cuda
+from fsmkv.native import threads
 
 
 class _Thread(threading.Thread):
@@ -21,7 +22,7 @@ class _Thread(threading.Thread):
 def start(work: Callable[[], object], name: str) -> bool:
     """False if the interpreter is ending, or has no thread left."""
     try:
-        _Thread(target=work, name=f"fsmkv-{name}", daemon=False).start()
+        threads.start(_Thread(target=work, name=f"fsmkv-{name}", daemon=False))
     except RuntimeError:
         return False
     return True

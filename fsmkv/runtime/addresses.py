@@ -18,6 +18,7 @@ from typing import Any
 
 from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_ADDRESS_CHARACTERS
 from fsmkv.errors import Error
+from fsmkv.native import threads
 from fsmkv.transports import descriptors
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Za-z:.%_-]+)\]|([0-9A-Za-z._-]+)):([0-9]{1,5})")
@@ -159,7 +160,9 @@ def _look_up(host: str) -> Future[list[Endpoint]]:
                 raise OSError(f"{MAX_LOOKUPS} other names are waiting for a name server")
             found: Future[list[Endpoint]] = Future()
             found.set_running_or_notify_cancel()  # so that no dial can cancel it for the others
-            threading.Thread(target=_answer, args=(host, found), name="fsmkv-resolve", daemon=True).start()
+            threads.start(
+                threading.Thread(target=_answer, args=(host, found), name="fsmkv-resolve", daemon=True)
+            )
             _lookups[host] = found
         return _lookups[host]
 

@@ -35,6 +35,7 @@ from fsmkv.jobs import Failure, explain
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.machines.offer import OfferState
+from fsmkv.native import threads
 from fsmkv.runtime.completions import Completions
 from fsmkv.runtime.connection import EVENT_FOR_A_NOTICE, Network, new_board
 from fsmkv.runtime.handshake import UNCHECKED_PAYLOAD, Hello
@@ -111,7 +112,7 @@ class Driver(Service):
             target=self._run, args=(weakref.ref(owner), listener, identity), name="fsmkv", daemon=True
         )
         try:
-            self._thread.start()
+            threads.start(self._thread)
         except RuntimeError as problem:
             parts.close()
             raise Error(f"the engine cannot start: {problem}") from None
@@ -431,7 +432,7 @@ class Driver(Service):
         close = partial(super().close_cache_quietly, number, then)
         if self._has_used_a_gpu:
             with suppress(RuntimeError):  # With no thread to be had, it waits for the engine's end.
-                threading.Thread(target=close, name="fsmkv-memory", daemon=True).start()
+                threads.start(threading.Thread(target=close, name="fsmkv-memory", daemon=True))
         else:
             close()
 

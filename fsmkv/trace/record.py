@@ -21,6 +21,7 @@ from typing import Any
 from fsmkv.errors import Error
 from fsmkv.handlers.context import StepContext
 from fsmkv.layout.numbers import whole
+from fsmkv.native import threads
 from fsmkv.trace.format import FORMAT_VERSION, Entry, Header, LineEncoder, closed, header_line, last_line
 from fsmkv.trace.kinds import ENGINE, Kind
 
@@ -130,7 +131,7 @@ class Writer:
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name="fsmkv-trace", daemon=True)
         try:
-            self._thread.start()
+            threads.start(self._thread)
         except RuntimeError as problem:
             self.file.close()
             raise Error(f"record={str(path)!r} cannot be written: {problem}") from None

@@ -18,6 +18,7 @@ import msgspec
 
 from fsmkv.errors import Error
 from fsmkv.gpu.memory import Buffer
+from fsmkv.native import threads
 from fsmkv.transports.base import TransportContext, UnreachableError
 from fsmkv.transports.library import Endpoint, Request, SlotMemory, default_variables, load
 from fsmkv.transports.staging import StagedTransport
@@ -62,7 +63,13 @@ class World:
         made: Future[Any] = Future()
         made.set_running_or_notify_cancel()
         if self._pairs.setdefault(rank, made) is made:
-            threading.Thread(target=self._make_pair, args=(rank, made), name="fsmkv-mpi", daemon=True).start()
+            maker = threading.Thread(target=self._make_pair, args=(rank, made), name="fsmkv-mpi", daemon=True)
+            try:
+                threads.start(maker)
+            except RuntimeError as problem:
+                del self._pairs[rank]  # so that the next link tries again
+                made.set_exception(problem)
+                return made
         return self._pairs[rank]
 
     def _make_pair(self, rank: int, made: Future[Any]) -> None:

@@ -57,10 +57,16 @@ def test_too_few_descriptors(obstacles):
 
 @pytest.mark.not_under_sanitizers
 def test_a_low_cap_on_memory(obstacles):
-    # Between stacks of 8 MiB, since CPython hangs if a thread's stack fits and its first frame does not.
-    met = obstacles(shortages.address_space, [0, 1, *range(4, 84, 8)])
+    met = obstacles(shortages.address_space, [0, *range(1, 80, 8)])
     assert met
     assert [words for words in met if not any(cause in words for cause in ("memory", "thread", "link"))] == []
+
+
+@pytest.mark.not_under_sanitizers
+def test_a_thread_that_has_room_for_its_stack_and_no_more(obstacles):
+    met = obstacles(shortages.room_for_a_bare_stack, range(8))
+    assert met
+    assert [words for words in met if "too little memory for a new thread" not in words] == []
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import importlib.machinery
+import itertools
 import os
 import resource
 import secrets
@@ -52,7 +53,22 @@ def descriptors(left):
 
 def address_space(mebibytes_left):
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    return _limited(resource.RLIMIT_AS, used + (mebibytes_left << 20))
+    return _limited(resource.RLIMIT_AS, used + int(mebibytes_left * (1 << 20)))
+
+
+@contextlib.contextmanager
+def room_for_a_bare_stack(threads_before):
+    """After so many Python threads, the next has room for its stack and two pages."""
+    make, numbers = threading.Thread.__init__, itertools.count()
+    room = resource.getrlimit(resource.RLIMIT_STACK)[0] + 2 * resource.getpagesize()
+
+    def make_and_cap(thread, **options):
+        make(thread, **options)
+        if next(numbers) == threads_before:
+            stack.enter_context(address_space(room / (1 << 20)))
+
+    with contextlib.ExitStack() as stack, mock.patch.object(threading.Thread, "__init__", make_and_cap):
+        yield
 
 
 def threads(left):

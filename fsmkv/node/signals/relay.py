@@ -19,6 +19,7 @@ from fsmkv.entities.signals import RelayCore, RelayEvent, RelaySettings
 from fsmkv.errors import Error
 from fsmkv.handlers.signals import overdue, step
 from fsmkv.layout.layout import Layout
+from fsmkv.native import threads
 from fsmkv.node.recording import start_recording
 from fsmkv.trace.node import RELAY_KIND
 from fsmkv.trace.record import Recorder
@@ -97,7 +98,7 @@ class Relay:
             parts = weakref.ref(self), self._followed, self._reader, self._recorder
             self._thread = threading.Thread(target=self._run, args=parts, name="fsmkv-relay", daemon=True)
             try:
-                self._thread.start()
+                threads.start(self._thread)
             except RuntimeError as problem:
                 raise Error(f"the relay cannot start: {problem}") from None
             on_failure.pop_all()
