@@ -1,33 +1,28 @@
 """Careful callers of simulated engines, which hold every outcome to the promises.
 
 A `Cluster` has three `Caller`s. Each knows an open operation as a `Call`, which holds an `Allocation` of
-blocks. Blocks are really reused, and their contents show where every element came from.
+blocks in each of its caches.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import attrs
-import numpy as np
-from numpy.typing import NDArray
 
 from fsmkv.entities import limits
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.errors import Error
-from fsmkv.layout.layout import Layout, view_shape
-from fsmkv.runtime.engine import Addresses, Engine
+from fsmkv.runtime.engine import Addresses
 from fsmkv.runtime.operation import Operation
 from fsmkv.runtime.service import Phase
 from fsmkv.testing import invariants
+from fsmkv.testing.blocks import LAYERS, SHARES, TOKENS, Allocation, BlockAllocator, for_each_cache, traits
 from fsmkv.testing.breach import BreachError, require
-from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.seeded import LONGEST_JOB_LAG_SECONDS
 from fsmkv.testing.simulation import SimulatedEngine, SimulatedEvent, Simulation
 
@@ -39,21 +34,7 @@ LONGEST_TIMEOUT = limits.LEASES_IN_A_TIMEOUT * LEASE
 ADDRESSES = ("a:1", "b:1", "c:1")
 NOBODY, STRANGER = "nobody:1", "stranger:1"  # where nothing listens, and an engine with another secret
 
-LAYERS, HEADS, TOKENS = 2, 2, 6
-BLOCKS = 96
-_JUNK = -1  # what a block holds while it is free. Contents are positive, and padding is zero.
-
-# What a rank holds of the model. No source has the `foreign` one, so it can only be INCOMPATIBLE.
-SHARES: dict[str, dict[str, Any]] = {
-    "whole": {},
-    "first head": {"tp": 2, "tp_rank": 0},
-    "second head": {"tp": 2, "tp_rank": 1},
-    "first layer": {"pp": 2, "pp_rank": 0},
-    "second layer": {"pp": 2, "pp_rank": 1},
-    "foreign": {"model": "another"},
-}
-
-_PLACES = np.arange(1, 1 + LAYERS * TOKENS * HEADS).reshape(LAYERS, TOKENS, HEADS)
+_WINDOW = 3  # the tokens that a windowed cache holds, if it has a range of its own
 
 # For an engine's own jobs to notice a stop and be reported. No peer has any part in it.
 _GRACE_SECONDS = 3 * LONGEST_JOB_LAG_SECONDS
@@ -66,7 +47,6 @@ class Cluster:
     def __init__(self, simulation: Simulation, transport: str, max_links: int) -> None:
         self.simulation = simulation
         self.world = simulation._world
-        self._outcomes: Counter[str] = Counter()  # by role and status
         self.callers: list[Caller] = []
         self._max_links = max_links
         self._has_lost_a_host = False  # whose links last until their silence is counted out
@@ -74,18 +54,15 @@ class Cluster:
             engine = simulation.engine(
                 listen=address, transport=transport, lease=LEASE, timeout=TIMEOUT, max_links=max_links
             )
-            self.callers.append(Caller(engine, block_tokens, self._outcomes))
+            self.callers.append(Caller(engine, block_tokens))
         simulation.engine(listen=STRANGER, secret="another")
 
     def restart(self, caller: Caller, *, silently: bool = False) -> None:
         if caller in self.callers:
             self._has_lost_a_host |= silently
             restart = self.simulation.replace if silently else self.simulation.restart
-            successor = Caller(restart(caller.engine), caller.block_tokens, self._outcomes)
+            successor = Caller(restart(caller.engine), caller.block_tokens)
             self.callers[self.callers.index(caller)] = successor
-
-    def coverage(self) -> Coverage:
-        return Coverage(1, self._outcomes, self.world.history.rows())
 
     def recover(self) -> None:
         """With no more faults, all that is open ends, nothing stays held, and new transfers succeed."""
@@ -159,15 +136,15 @@ def require_nothing_held(engine: SimulatedEngine) -> None:
 class Caller:
     """The caller of one engine. It spoils and reuses blocks at the moment that an outcome hands them back."""
 
-    def __init__(self, engine: SimulatedEngine, block_tokens: int, outcomes: Counter[str]) -> None:
+    def __init__(self, engine: SimulatedEngine, block_tokens: int) -> None:
         self.engine = engine
         self.block_tokens = block_tokens
         self.process = engine._process
         self.open: dict[tuple[str, str], Call] = {}
         self._latest: Call | None = None  # to have ended
-        self.allocators: dict[tuple[str, int], BlockAllocator] = {}
+        self.allocators: dict[tuple[str, str], BlockAllocator] = {}
         self._uncollected: dict[int, Outcome] = {}
-        self._outcomes = outcomes
+        self._coverage = self.process.world.coverage
         # How long the next piece of GPU work takes: None if there is none, and negative if it fails.
         self.gpu_lag: Callable[[], float | None] = lambda: None
 
@@ -189,7 +166,8 @@ class Caller:
         destination: Addresses | None = None,
         *,
         share: str = "whole",
-        caches: int = 1,
+        caches: Sequence[str] = ("full",),
+        named: bool = False,
         start: int = 0,
         ready: bool = True,
         keep: bool = False,
@@ -197,13 +175,14 @@ class Caller:
         lease: float | None = None,
         timeout: float | None = None,
     ) -> Call | None:
-        if not (held := self._take(key, share, caches, start)):
+        if not (held := self._take(key, share, caches, start, named=named)):
             return None
         by_default = math.inf if keep else limits.LEASES_IN_A_TIMEOUT * (lease or LEASE)
-        call = Call("send", timeout or by_default, sources=held, is_ready=ready)
+        call = Call("send", timeout or by_default, sources=held, is_ready=ready, is_named=named)
+        call.receivers = 1 if keep else receivers
         after = self._write(call, LAYERS, TOKENS) if ready else None
         offer = self.engine.offer if destination is None else partial(self.engine.push, destination)
-        options: dict[str, Any] = {"start": start, "end": TOKENS, "timeout": timeout}
+        options: dict[str, Any] = {"start": call.start, "end": TOKENS, "timeout": timeout}
         options |= {"keep": True} if keep else {"receivers": receivers, "lease": lease}
         aux = key.encode() if ready else b""
         return self._start(
@@ -218,26 +197,28 @@ class Caller:
         source: Addresses | None = None,
         *,
         share: str = "whole",
-        caches: int = 1,
+        caches: Sequence[str] = ("full",),
+        named: bool = False,
         start: int = 0,
         end: int | None = None,
         ready: bool = True,
         wait: bool = True,
         timeout: float | None = None,
     ) -> Call | None:
-        if not (held := self._take(key, share, caches, start)):
+        if not (held := self._take(key, share, caches, start, named=named)):
             return None
         end = None if end is None else max(start, end)
-        call = Call("receive", timeout or self.process.options.settings.timeout, targets=held, is_ready=ready)
+        patience = timeout or self.process.options.settings.timeout
+        call = Call("receive", patience, targets=held, is_ready=ready, is_named=named)
         call.end = TOKENS if end is None else end
         pull = self.engine.expect if source is None else partial(self.engine.pull, source, wait=wait)
-        options: dict[str, Any] = {"start": start, "end": end, "ready": ready, "timeout": timeout}
+        options: dict[str, Any] = {"start": call.start, "end": end, "ready": ready, "timeout": timeout}
         return self._start(
             call, key, lambda: pull(key, *call.cache_and_blocks(), after=self._clear(call), **options)
         )
 
     def copy(self, key: str, *, share: str = "whole", start: int = 0) -> Call | None:
-        origin, goal = self._allocator("whole", 0), self._allocator(share, 1)
+        origin, goal = self._allocator("whole", "full"), self._allocator(share, "window")
         if not (origin.has_room and goal.has_room):
             return None
         source, target = origin.take(key, start), goal.take(key, start)
@@ -288,6 +269,7 @@ class Caller:
         if call.role == "receive":
             if call.operation.state != "CONFIRMING":
                 self._expect_within(call, 0)
+            self._coverage.traits["withdrawals"] += not call.operation.outcome
             call.operation.withdraw()
 
     def close_caches(self) -> None:
@@ -348,20 +330,20 @@ class Caller:
         self.process.after(abs(lag), run)
         return event
 
-    def _allocator(self, share: str, position: int) -> BlockAllocator:
-        if (share, position) not in self.allocators:
-            self.allocators[share, position] = BlockAllocator(
-                self.engine, SHARES[share], self.block_tokens + position
-            )
-        return self.allocators[share, position]
+    def _allocator(self, share: str, kind: str) -> BlockAllocator:
+        if (share, kind) not in self.allocators:
+            block_tokens = self.block_tokens + (kind == "window")
+            self.allocators[share, kind] = BlockAllocator(self.engine, kind, SHARES[share], block_tokens)
+        return self.allocators[share, kind]
 
-    def _take(self, key: str, share: str, caches: int, start: int) -> list[Allocation]:
-        allocators = [self._allocator(share, position) for position in range(caches)]
+    def _take(
+        self, key: str, share: str, caches: Sequence[str], start: int, *, named: bool
+    ) -> list[Allocation]:
+        allocators = [self._allocator(share, kind) for kind in caches]
         if not all(allocator.has_room for allocator in allocators):
             return []
-        return [
-            allocator.take(f"{key} in {position}", start) for position, allocator in enumerate(allocators)
-        ]
+        starts = {"window": max(start, TOKENS - _WINDOW)} if named else {}
+        return [each.take(f"{key} in {each.kind}", starts.get(each.kind, start)) for each in allocators]
 
     def _start(self, call: Call, key: str, begin: Callable[[], Operation]) -> Call | None:
         is_taken = (call.role, key) in self.open
@@ -380,8 +362,7 @@ class Caller:
 
     def _ready(self, call: Call, **progress: Any) -> None:
         if call.withheld is not None:
-            progress["blocks"] = call.withheld if len(call.withheld) > 1 else call.withheld[0]
-            call.withheld = None
+            progress["blocks"], call.withheld = call.withheld, None
         self._expect_within(call, call.timeout)
         call.operation.ready(**progress)
 
@@ -394,10 +375,10 @@ class Caller:
             raise BreachError(f"{call.operation!r} was reported with no outcome")
         self._latest = self.open.pop((call.role, outcome.key))
         self._uncollected[id(outcome)] = outcome
-        self._outcomes[f"{call.role} {outcome.status}"] += 1
+        self._coverage.count(call.role, outcome, call.traits)
         if not self.engine.crashed:
-            lateness = self.process.uptime - call.due
-            require(lateness <= 0, f"this outcome came {lateness:.3f} s too late: {outcome.reason}")
+            if (lateness := self.process.uptime - call.due) > 0:
+                raise BreachError(f"this outcome came {lateness:.3f} s too late: {outcome.reason}")
             call.check(outcome)
         call.release()
 
@@ -412,19 +393,32 @@ class Call:
     targets: Sequence[Allocation] = ()
     end: int = TOKENS
     addresses: Sequence[str] = ()
+    receivers: int = 1
+    is_named: bool = False  # its caches pair by name, and not by position
     is_ready: bool = True
     is_released: bool = False
-    withheld: list[list[int]] | None = None  # blocks that the first ready() will append
+    withheld: Any = None  # blocks that the first ready() will append
     due: float = math.inf  # in the process's uptime, so that its own pauses are not held against it
     operation: Operation = attrs.field(init=False)
+
+    @property
+    def start(self) -> Any:
+        held = self.sources or self.targets
+        return self._for_each([allocation.start for allocation in held]) if self.is_named else held[0].start
+
+    @property
+    def traits(self) -> set[str]:
+        if self.targets:
+            return traits(self.targets, named=self.is_named)
+        return {"for several receivers"} if self.receivers > 1 else set()
 
     def cache_and_blocks(self) -> tuple[Any, Any]:
         """A transfer's arguments. One that is not ready starts with only its first blocks."""
         held = self.sources or self.targets
         blocks = [allocation.blocks if self.is_ready else allocation.blocks[:1] for allocation in held]
-        self.withheld = None if self.is_ready else [allocation.blocks[1:] for allocation in held]
-        caches = [allocation.allocator.cache for allocation in held]
-        return (caches, blocks) if len(held) > 1 else (caches[0], blocks[0])
+        if not self.is_ready:
+            self.withheld = self._for_each([allocation.blocks[1:] for allocation in held])
+        return self._for_each([allocation.allocator.cache for allocation in held]), self._for_each(blocks)
 
     def check(self, outcome: Outcome) -> None:
         if self.role == "link":
@@ -439,6 +433,9 @@ class Call:
         for allocation in (*self.sources, *self.targets):
             allocation.release()
 
+    def _for_each(self, values: list[Any]) -> Any:
+        return for_each_cache(self.sources or self.targets, values, named=self.is_named)
+
     def _check_success(self, outcome: Outcome) -> None:
         if self.targets:
             aux = b"" if self.role == "copy" else outcome.key.encode()
@@ -446,15 +443,13 @@ class Call:
             if (outcome.ranges, outcome.aux) != (ranges, aux):
                 raise BreachError(f"{outcome} with aux {outcome.aux!r} should have {ranges} and {aux!r}")
             offered = self.operation.offered
-            require(
-                self.role == "copy" or (offered and offered.aux == aux), f"{outcome} was offered {offered}"
-            )
-        moved = self.operation.nbytes
-        require(moved == outcome.nbytes, f"{outcome} has moved {moved} bytes")
+            if self.role != "copy" and not (offered and offered.aux == aux):
+                raise BreachError(f"{outcome} was offered {offered}")
+        if self.operation.nbytes != outcome.nbytes:
+            raise BreachError(f"{outcome} has moved {self.operation.nbytes} bytes")
         for target in self.targets:
-            require(
-                not target.allocator.is_foreign, f"{outcome.reason} But the two sides hold different models."
-            )
+            if target.allocator.layout.model:
+                raise BreachError(f"{outcome.reason} But the two sides hold different models.")
             target.require_filled(self.end, outcome.reason)
 
     def _check_failure(self, outcome: Outcome) -> None:
@@ -468,78 +463,3 @@ class Call:
         require(set(outcome.peers) == set(self.addresses), f"{outcome.peers} does not match {self.addresses}")
         is_ok = all(status is Status.OK for status in outcome.peers.values())
         require(outcome.ok == is_ok, f"{outcome.status} does not sum up {outcome.peers}")
-
-
-class BlockAllocator:
-    """A cache and its free blocks. The last blocks to be freed are the first to be taken again."""
-
-    def __init__(self, engine: Engine, share: dict[str, Any], block_tokens: int) -> None:
-        layout = Layout(LAYERS, HEADS, 1, "int64", block_tokens, kv=1, **share)
-        # Both orders in memory, and both ways to make a cache, without another thing to choose.
-        if block_tokens % 2:
-            self.cache = engine.allocate(layout, BLOCKS, order="NHD")
-        else:
-            shape = (len(layout.own_layers), *view_shape(layout, BLOCKS))
-            self.cache = engine.register(layout, np.empty(shape, np.int64))
-        self.block_tokens, self.is_foreign = block_tokens, "model" in share
-        self.free = list(range(BLOCKS))
-        self.layers = [view[:, 0, :, :, 0].swapaxes(1, 2) for view in self.cache.layers]  # block, token, head
-        self.places = _PLACES[list(layout.own_layers)][:, :, layout.own_heads]
-        for layer in self.layers:
-            layer[...] = _JUNK
-
-    @property
-    def has_room(self) -> bool:
-        return len(self.free) >= 2 * TOKENS
-
-    def take(self, name: str, start: int) -> Allocation:
-        """Blocks for the tokens from `start` on, of the content that has this name."""
-        first, last = start // self.block_tokens, -(-TOKENS // self.block_tokens)
-        blocks = [self.free.pop() for _ in range(first, last)]
-        return Allocation(self, blocks, start, self.places + (zlib.crc32(name.encode()) << 8))
-
-    def require_untouched(self) -> None:
-        if len(self.free) < BLOCKS or any((layer != _JUNK).any() for layer in self.layers):
-            raise BreachError("a block is still held, or was written after its outcome")
-
-
-@attrs.define
-class Allocation:
-    """The blocks that one operation has in one cache."""
-
-    allocator: BlockAllocator
-    blocks: list[int]
-    start: int
-    content: NDArray[np.int64]  # layer, token, head
-
-    def write(self, layers: int = LAYERS, end: int = TOKENS) -> None:
-        """What is not yet written stays junk, so a read that comes too early cannot pass."""
-        for layer, image in zip(self.allocator.layers[:layers], self._image(end), strict=False):
-            layer[self.blocks] = np.maximum(layer.take(self.blocks, axis=0), image)
-
-    def require_filled(self, end: int, reason: str) -> None:
-        """Exactly the range is written, and rightly."""
-        if (found := self._read()).tobytes() != (expected := self._image(end)).tobytes():
-            raise BreachError(f"{reason} But its blocks hold {found.tolist()}, not {expected.tolist()}")
-
-    def require_untouched_outside(self, end: int, reason: str) -> None:
-        if (self._read()[self._image(end) == _JUNK] != _JUNK).any():
-            raise BreachError(f"{reason} And it wrote outside its range.")
-
-    def release(self) -> None:
-        for layer in self.allocator.layers:
-            for block in self.blocks:
-                layer[block] = _JUNK
-        self.allocator.free += self.blocks
-
-    def _read(self) -> NDArray[np.int64]:
-        return np.array([layer.take(self.blocks, axis=0) for layer in self.allocator.layers])
-
-    def _image(self, end: int) -> NDArray[np.int64]:
-        """What the blocks hold once the tokens up to `end` are written."""
-        layers, _, heads = self.content.shape
-        size, tokens = self.allocator.block_tokens, self.content[:, self.start : end]
-        image = np.empty((layers, len(self.blocks) * size, heads), np.int64)
-        image.fill(_JUNK)
-        image[:, self.start % size : self.start % size + tokens.shape[1]] = tokens
-        return image.reshape(layers, len(self.blocks), size, heads)

@@ -28,6 +28,7 @@ def main() -> int:
         print(*traceback.format_exception_only(failure), sep="", file=sys.stderr)
         return 1
     print(f"No breach in {coverage}, in {time.monotonic() - began_at:.0f} s.")
+    print("Among them:", "; ".join(f"{count:,} {trait}" for trait, count in sorted(coverage.traits.items())))
     print("Rows never reached:", "; ".join(rows_never_reached(coverage.rows)) or "none")
     return 0
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from fsmkv.entities.outcome import Outcome
 from fsmkv.machines import TABLES
 from fsmkv.machines.table import Table
 
@@ -17,6 +18,7 @@ class Coverage:
     runs: int = 0
     outcomes: Counter[str] = attrs.Factory(Counter)  # by role and status
     rows: set[Row] = attrs.Factory(set)
+    traits: Counter[str] = attrs.Factory(Counter)  # faults that struck, and unusual operations that succeeded
 
     @classmethod
     def sum(cls, parts: Iterable["Coverage"]) -> "Coverage":
@@ -34,10 +36,16 @@ class Coverage:
     def successes(self) -> int:
         return self.outcomes["receive OK"] + self.outcomes["copy OK"]
 
+    def count(self, role: str, outcome: Outcome, traits: Iterable[str]) -> None:
+        self.outcomes[f"{role} {outcome.status}"] += 1
+        if outcome.ok:
+            self.traits.update(f"successes {trait}" for trait in traits)
+
     def add(self, other: "Coverage") -> None:
         self.runs += other.runs
         self.outcomes += other.outcomes
         self.rows |= other.rows
+        self.traits += other.traits
 
     def __str__(self) -> str:
         return f"{self.transfers:,} transfers ({self.successes:,} succeeded) from {self.runs:,} runs"

@@ -13,21 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from fsmkv.errors import Error
+from fsmkv.testing.blocks import BLOCKS, LAYERS, MODELS, SHARES, TOKENS
 from fsmkv.testing.breach import BreachError
-from fsmkv.testing.callers import (
-    ADDRESSES,
-    BLOCKS,
-    LAYERS,
-    LEASE,
-    NOBODY,
-    SHARES,
-    SILENCE,
-    STRANGER,
-    TOKENS,
-    Call,
-    Caller,
-    Cluster,
-)
+from fsmkv.testing.callers import ADDRESSES, LEASE, NOBODY, SILENCE, STRANGER, Call, Caller, Cluster
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.seeded import USUAL_SECONDS, Faults
 from fsmkv.testing.simulation import Simulation
@@ -36,6 +24,7 @@ ranks = st.sampled_from(ADDRESSES)
 addresses = ranks | st.sampled_from([*ADDRESSES, NOBODY, STRANGER])
 keys = st.sampled_from("xy")
 shares = st.just("whole") | st.sampled_from(list(SHARES))
+models = st.sampled_from(MODELS)
 starts = st.just(0) | st.integers(0, TOKENS)
 timeouts = st.sampled_from([None, 5 * USUAL_SECONDS, LEASE / 2])
 waits = st.sampled_from([0, 2 * USUAL_SECONDS, 20 * USUAL_SECONDS, LEASE])
@@ -58,11 +47,11 @@ class Calls(RuleBasedStateMachine):
         self.simulation = Simulation(seed)
         self.cluster = Cluster(self.simulation, transport, max_links=1 if is_tight else len(ADDRESSES))
 
-    @rule(source=ranks, reader=ranks, key=keys, pushed=yes_or_no, caches=st.integers(1, 2), steps=picks)
-    def transfer(self, source: str, reader: str, key: str, pushed: bool, caches: int, steps: int) -> None:
+    @rule(source=ranks, reader=ranks, key=keys, pushed=yes_or_no, caches=models, named=yes_or_no, steps=picks)
+    def transfer(self, source: str, reader: str, key: str, pushed: bool, steps: int, **options: Any) -> None:
         """Both halves at once, left part of the way through."""
-        self._on(source, lambda caller: caller.send(key, reader if pushed else None, caches=caches))
-        self._on(reader, lambda caller: caller.receive(key, None if pushed else source, caches=caches))
+        self._on(source, lambda caller: caller.send(key, reader if pushed else None, **options))
+        self._on(reader, lambda caller: caller.receive(key, None if pushed else source, **options))
         self.simulation.run(2 * steps * USUAL_SECONDS)
 
     @rule(at=ranks, key=keys, to=st.none() | addresses, ready=yes_or_no, terms=terms, timeout=timeouts)
@@ -224,7 +213,7 @@ def run_machine(machine: type[Calls], *, seed: int | None = None, examples: int 
 
     def note_latest() -> None:
         if latest and hasattr(latest[0], "cluster"):
-            coverage.add(latest[0].cluster.coverage())
+            coverage.add(latest[0].cluster.world.covered())
 
     def new_machine() -> Calls:
         note_latest()

@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import random
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fsmkv.entities import limits
 from fsmkv.entities.messages import AnyMessage, Goodbye
@@ -16,20 +15,25 @@ from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.runtime.engine import Transceiver
 from fsmkv.runtime.operation import Operation
 from fsmkv.testing import invariants
-from fsmkv.testing.breach import BreachError
-from fsmkv.testing.callers import (
-    ADDRESSES,
+from fsmkv.testing.blocks import (
     LAYERS,
-    LEASE,
-    LONGEST_TIMEOUT,
-    NOBODY,
+    MODELS,
     SHARES,
-    SILENCE,
-    STRANGER,
-    TIMEOUT,
     TOKENS,
     Allocation,
     BlockAllocator,
+    for_each_cache,
+    traits,
+)
+from fsmkv.testing.breach import BreachError
+from fsmkv.testing.callers import (
+    ADDRESSES,
+    LEASE,
+    LONGEST_TIMEOUT,
+    NOBODY,
+    SILENCE,
+    STRANGER,
+    TIMEOUT,
     Call,
     Caller,
     Cluster,
@@ -50,8 +54,13 @@ _REQUESTS = 30
 _SEEDS_FOR_ONE_OF_GROUPS = 4
 _MOMENT = 0.01  # ample for an exchange of messages
 
-_RANKS = [["whole"]] * 6 + [["first head", "second head"], ["first layer", "second layer"]]
-_SHAPES = [(1, 1), (2, 1), (2, 1), (1, 2), (2, 2), (4, 1)]  # tp and pp; with tp=4, heads are repeated
+_RANKS = [["whole"]] * 8 + [
+    ["first head", "second head"],
+    ["first layer", "second layer"],
+    ["even rows", "odd rows"],
+]
+# tp, pp and cp. With tp=4, heads are repeated.
+_SHAPES = [(1, 1, 1), (2, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 1, 2), (1, 1, 3)]
 _FORGERIES: list[AnyMessage] = [*ILLEGAL_MESSAGES, Goodbye("")]
 
 
@@ -59,10 +68,10 @@ def run_seed(seed: int) -> Coverage:
     """Raises `BreachError`, with a note of the seed and the traces, if a promise is broken."""
     with Simulation(seed) as simulation:
         if seed % _SEEDS_FOR_ONE_OF_GROUPS == _SEEDS_FOR_ONE_OF_GROUPS - 1:
-            return GroupWorkload(simulation).run()
-        workload = EngineWorkload(simulation)
-        workload.run()
-    return workload.cluster.coverage()
+            GroupWorkload(simulation).run()
+        else:
+            EngineWorkload(simulation).run()
+    return simulation._world.covered()
 
 
 class EngineWorkload:
@@ -81,6 +90,7 @@ class EngineWorkload:
         self._is_crowded = choose([False, True])
         self._pace = choose([2e-4, 2e-4, 2e-3, 2e-2, 0.1])
         self._receivers = choose([[1], [1], [1, 2], [2, 3]])
+        self._models = [MODELS[0]] * 3 + [choose(MODELS)]
         self._chance_of_an_event = choose([0, 0, 0.1, 0.5])
         self._acts_left, self._lull = _ACTS, 0.0
         self._actions = self._choose_actions()
@@ -155,7 +165,9 @@ class EngineWorkload:
 
     def _request(self, first: Caller) -> None:
         """Both sides of one transfer, under a new key, as a router would arrange it."""
-        key, caches = f"request {self._acts_left}", self._choose([1] * 7 + [2])
+        key, caches = f"request {self._acts_left}", self._choose(self._models)
+        named = self._choose([False, len(caches) > 1])
+        wanted = self._choose([caches, caches[::-1], caches[1:]]) if named else caches
         held, needed = self._choose(_RANKS), self._choose(_RANKS)
         others = self._random.sample([caller for caller in self.cluster.callers if caller is not first], 2)
         sources, targets = [first, others[1]][: len(held)], others[: len(needed)]
@@ -166,9 +178,8 @@ class EngineWorkload:
         def send(source: Caller, share: str) -> None:
             if source.takes_work:
                 ready = self._choose([True] * 5 + [False] * len(held) ** 2)
-                self._finish_later(
-                    source, source.send(key, destination, share=share, caches=caches, ready=ready)
-                )
+                call = source.send(key, destination, share=share, caches=caches, named=named, ready=ready)
+                self._finish_later(source, call)
 
         send(first, held[0])
         for source, share in zip(sources[1:], held[1:], strict=True):
@@ -176,7 +187,9 @@ class EngineWorkload:
         for target, share in zip(targets, needed, strict=True):
             if target.takes_work:
                 start, ready = self._choose([0, 0, 1, 4, TOKENS]), self._choose([True] * 7 + [False])
-                call = target.receive(key, origin, share=share, caches=caches, start=start, ready=ready)
+                call = target.receive(
+                    key, origin, share=share, caches=wanted, named=named, start=start, ready=ready
+                )
                 self._finish_later(target, call)
 
     def _finish_later(self, caller: Caller, call: Call | None) -> None:
@@ -278,10 +291,10 @@ class GroupWorkload:
         self._simulation = simulation
         self._world = simulation._world
         self._random = random.Random(f"servers {simulation.seed}")
-        self._outcomes: Counter[str] = Counter()
         choose = self._random.choice
         self._pace = choose([2e-4, 2e-3, 2e-2, 0.3])
         self._carelessness = choose([0, 0.03, 0.15])
+        self._model = choose([MODELS[0], MODELS[0], choose(MODELS)])
         transport = choose(["shm", "tcp"])
         self._servers = [
             self._start(side, transport, *choose(_SHAPES)) for side in choose(["pd", "pd", "pde"])
@@ -297,9 +310,10 @@ class GroupWorkload:
             longest_pause=choose([20 * self._pace, 2 * SILENCE]),
             crash=choose([0, 0, 0, 0.001]),
             failed_copy=choose([0, 0.01]),
+            corrupt=choose([0, 0, 0.003]),
         )
 
-    def run(self) -> Coverage:
+    def run(self) -> None:
         for number in range(_REQUESTS):
             # A key sometimes comes again, as a retry does.
             self._request(f"request {number - (self._random.random() < self._carelessness)}")
@@ -308,19 +322,20 @@ class GroupWorkload:
                 if self._random.random() < 0.3:
                     rank.poll()
         self._recover()
-        return Coverage(1, self._outcomes, self._simulation._world.history.rows())
 
     def _ranks(self) -> list[Rank]:
         return [rank for server in self._servers for rank in server]
 
-    def _start(self, side: str, transport: str, tp: int, pp: int) -> list[Rank]:
-        addresses = [f"{side}{rank}:1" for rank in range(tp * pp)]
+    def _start(self, side: str, transport: str, tp: int, pp: int, cp: int) -> list[Rank]:
+        addresses = [f"{side}{rank}:1" for rank in range(tp * pp * cp)]
         start = partial(self._simulation.engine, transport=transport, lease=LEASE, timeout=TIMEOUT)
+        shares = [
+            {"tp": tp, "tp_rank": tp_rank, "pp": pp, "pp_rank": pp_rank, "cp": cp, "cp_rank": cp_rank}
+            for pp_rank, tp_rank, cp_rank in itertools.product(range(pp), range(tp), range(cp))
+        ]
         return [
-            Rank(
-                start(listen=address), addresses, {"tp": tp, "tp_rank": n % tp, "pp": pp, "pp_rank": n // tp}
-            )
-            for n, address in enumerate(addresses)
+            Rank(start(listen=address), addresses, share, self._model)
+            for address, share in zip(addresses, shares, strict=True)
         ]
 
     def _request(self, key: str) -> None:
@@ -339,19 +354,22 @@ class GroupWorkload:
                 after(self._pace * self._random.uniform(1, 9), partial(rank.end, key, end))
 
     def _call(self, rank: Rank, key: str, is_pushed: bool) -> None:
-        if key in rank.open or not rank.allocator.has_room:
+        if key in rank.open or not all(allocator.has_room for allocator in rank.allocators):
             return
-        allocation, group = rank.allocator.take(key, 0), rank.transceiver
-        blocks: Any = key, rank.allocator.cache, allocation.blocks
+        held, group = [each.take(f"{key} in {each.kind}", 0) for each in rank.allocators], rank.transceiver
+        for_each = partial(for_each_cache, held, named=len(held) > 1)
+        caches = for_each([each.allocator.cache for each in held])
+        blocks = key, caches, for_each([each.blocks for each in held])
         if rank in self._prefill:
-            allocation.write()
+            for allocation in held:
+                allocation.write()
             destination = [address for server in self._decodes for address in server[0].addresses]
             send = partial(group.push, destination) if is_pushed else group.offer
             operation = send(*blocks, end=TOKENS, aux=key.encode(), receivers=len(self._decodes))
         else:
             receive = group.expect if is_pushed else partial(group.pull, self._prefill[0].addresses)
             operation = receive(*blocks)
-        rank.open[key] = allocation, operation
+        rank.open[key] = held, operation
         rank.engine._when_ended(operation, partial(self._check, rank, key))
 
     def _back_out(self, rank: Rank, key: str) -> None:
@@ -361,25 +379,31 @@ class GroupWorkload:
             rank.transceiver.decline(self._prefill[0].addresses, key)
 
     def _check(self, rank: Rank, key: str) -> None:
-        allocation, operation = rank.open.pop(key)
+        held, operation = rank.open.pop(key)
         outcome, is_target = operation.outcome, rank not in self._prefill
         if outcome is None:
             raise BreachError(f"{operation!r} was announced with no outcome")
-        self._outcomes[f"{'receive' if is_target else 'send'} {outcome.status}"] += 1
+        if is_target:
+            self._world.coverage.count("receive", outcome, traits(held, named=len(held) > 1))
+        else:
+            self._world.coverage.count("send", outcome, ["for several receivers"] * (len(self._decodes) > 1))
         if outcome.ok and is_target:
-            allocation.require_filled(TOKENS, outcome.reason)
+            for allocation in held:
+                allocation.require_filled(TOKENS, outcome.reason)
             if outcome.aux != key.encode():
                 raise BreachError(f"{outcome.reason} But its aux is {outcome.aux!r}")
             for leader, *others in self._decodes:
                 if rank is leader:
                     self._require_all_filled(others, key, outcome)
-        allocation.release()
+        for allocation in held:
+            allocation.release()
 
     def _require_all_filled(self, others: list[Rank], key: str, outcome: Outcome) -> None:
         """When rank 0 decides, no other has heard. One that has been cut off may have let its blocks go."""
         for other in others:
             if key in other.open and other.open[key][1].state == "VOTED":
-                other.open[key][0].require_filled(TOKENS, outcome.reason)
+                for allocation in other.open[key][0]:
+                    allocation.require_filled(TOKENS, outcome.reason)
 
     def _recover(self) -> None:
         self._simulation.heal()
@@ -392,7 +416,8 @@ class GroupWorkload:
             self._compare(server)
             for place, rank in enumerate(server):
                 if rank.engine.crashed:
-                    server[place] = Rank(self._simulation.restart(rank.engine), rank.addresses, rank.share)
+                    engine = self._simulation.restart(rank.engine)
+                    server[place] = Rank(engine, rank.addresses, rank.share, self._model)
         engines = [rank.engine for rank in self._ranks()]
         let_memories_lapse(self._simulation, engines)
         for engine in engines:
@@ -425,10 +450,12 @@ class GroupWorkload:
 class Rank:
     """The caller of one rank's `Transceiver`."""
 
-    def __init__(self, engine: SimulatedEngine, addresses: list[str], share: dict[str, int]) -> None:
+    def __init__(
+        self, engine: SimulatedEngine, addresses: list[str], share: dict[str, int], model: Sequence[str]
+    ) -> None:
         self.engine, self.addresses, self.share = engine, addresses, share
-        self.allocator = BlockAllocator(engine, share, 3 + share["tp_rank"] % 2)
-        self.open: dict[str, tuple[Allocation, Operation]] = {}
+        self.allocators = [BlockAllocator(engine, kind, share, 3 + share["tp_rank"] % 2) for kind in model]
+        self.open: dict[str, tuple[list[Allocation], Operation]] = {}
         self.heard: list[Outcome] = []
         self._transceiver: Transceiver | None = None
 
@@ -502,7 +529,7 @@ def _run_drill(
         fault(drill)
         simulation.run(_MOMENT)
         drill.cluster.recover()
-    return drill.cluster.coverage()
+    return simulation._world.covered()
 
 
 class LinkDrill:

@@ -29,6 +29,7 @@ from fsmkv.handlers.context import EngineContext
 from fsmkv.layout.plan import CopyPlan, segments
 from fsmkv.runtime.addresses import HEAD_START_SECONDS
 from fsmkv.runtime.completions import Completions
+from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.invariants import History
 from fsmkv.testing.watch import Watch
 from fsmkv.testing.world import CONNECTION_BROKE, End, Job, Process, is_beat, is_tick
@@ -90,6 +91,7 @@ class SeededWorld:
         self.now = 0.0
         self.random = random.Random(seed)
         self.history = History()
+        self.coverage = Coverage(runs=1)
         self.misuses: list[str] = []  # by the engines' callers
         self.listeners: dict[str, SeededProcess] = {}  # by address
         self._due: list[tuple[float, int, SeededProcess | None, Action]] = []
@@ -113,6 +115,9 @@ class SeededWorld:
             elif process.is_alive:
                 process.postponed.append(action)
         return True
+
+    def covered(self) -> Coverage:
+        return attrs.evolve(self.coverage, rows=self.history.rows())
 
     def set_faults(self, faults: Faults) -> None:
         self.faults = faults
@@ -376,6 +381,7 @@ class SeededProcess(Process):
     def stall(self, seconds: float = math.inf) -> None:
         if self.is_running and self._stall is None:
             self._stall, self._stopped_at = [], self.world.now
+            self.world.coverage.traits["stalls"] += 1
         self._stalled_until = max(self._stalled_until, self.world.now + seconds)
         if seconds != math.inf:
             self.world.after(seconds, self._end_stall_if_due)
@@ -446,6 +452,7 @@ class SeededProcess(Process):
                 if end.streams and self.world.random.random() < 0.75:
                     self.pieces_to_corrupt = 1
                 elif not end.is_broken:
+                    self.world.coverage.traits["corrupted messages"] += 1
                     end.arrive(end.corrupted())
             case "partition":
                 self.partition(self.world.draw_pause())
@@ -550,6 +557,7 @@ class _Mover:
         frame = piece.copy()
         if self._process.pieces_to_corrupt:
             self._process.pieces_to_corrupt -= 1
+            self._process.world.coverage.traits["corrupted payloads"] += 1
             bit = self._process.world.random.randrange(8 * frame.nbytes)
             frame.reshape(-1).view(np.uint8)[bit // 8] ^= 1 << bit % 8
         return frame

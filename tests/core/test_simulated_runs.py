@@ -24,6 +24,13 @@ from fsmkv.trace.reader import find_traces
 from fsmkv.trace.rerun import Rerun
 
 SEEDS = range(100, 400)  # not those of `fsmkv check`, which has a test of its own
+TRAITS = {
+    *("corrupted messages", "corrupted payloads", "stalls", "withdrawals", "successes for several receivers"),
+    *(
+        f"successes with {each}"
+        for each in ("named caches", "state", "compressed rows", "context parallelism")
+    ),
+}
 
 
 @pytest.fixture
@@ -45,6 +52,7 @@ def test_the_promises_hold_and_every_row_is_taken():
             break
     assert rows_never_reached(coverage.rows) == []
     assert coverage.successes > 3000
+    assert set(+coverage.traits) == TRAITS
 
 
 @pytest.mark.slow
