@@ -72,7 +72,6 @@ class History:
             raise BreachError("\n".join(map(str, breaches[:_BREACHES_SHOWN])))
         for header, entries in self.traces:
             _require_steps_along_rows(header, entries)
-            _require_no_false_accusation(header, entries)
 
     def outcomes(self) -> list[Outcome]:
         effects = (effect for _, entries in self.traces for entry in entries for effect in entry.effects)
@@ -92,7 +91,7 @@ class History:
 
 def _require_steps_along_rows(header: Header, entries: list[Entry]) -> None:
     """What the checker cannot ask, as it never consults a table and a trace may begin in mid-run."""
-    begun = set()
+    begun, violation = set(), LinkTrigger.VIOLATION
     for entry in entries:
         for step in entry.steps:
             machine, entity, source, trigger, destination = step
@@ -102,16 +101,14 @@ def _require_steps_along_rows(header: Header, entries: list[Entry]) -> None:
                 raise BreachError(f"{header.address}, event {entry.number}: {step} is not along the rows")
             if not is_late:
                 begun.add(entity)
+            if trigger is violation:
+                _require_a_true_accusation(header, entry)
 
 
-def _require_no_false_accusation(header: Header, entries: list[Entry]) -> None:
+def _require_a_true_accusation(header: Header, entry: Entry) -> None:
     """Every peer is the production core. Else a missing row would pass for a peer's fault."""
-    for entry in entries:
-        accuses = entry.steps and any(step[3] is LinkTrigger.VIOLATION for step in entry.steps)
-        if accuses and not (message_in(entry.event) in ILLEGAL_MESSAGES or is_corruption(entry.event)):
-            raise BreachError(
-                f"{header.address}, event {entry.number}: it took {entry.event} for a violation"
-            )
+    if not (message_in(entry.event) in ILLEGAL_MESSAGES or is_corruption(entry.event)):
+        raise BreachError(f"{header.address}, event {entry.number}: it took {entry.event} for a violation")
 
 
 # A core's records.
@@ -119,24 +116,27 @@ def _require_no_false_accusation(header: Header, entries: list[Entry]) -> None:
 
 def keys(core: Core) -> dict[RecordId, str]:
     """Of each record that has one."""
-    return {(record.table.name, record.id): key for record, key in _keyed(core)}
+    return {(record.table.name, record.id): key for key, record in _keyed(core)}
 
 
 def states(core: Core) -> dict[RecordId, StrEnum]:
-    records: list[Any] = [core.shutdown, *core.links.values(), *(record for record, _ in _keyed(core))]
+    records: list[Any] = [core.shutdown, *core.links.values(), *[record for _, record in _keyed(core)]]
     return {(record.table.name, record.id): record.state for record in records}
 
 
-def _keyed(core: Core) -> Iterator[tuple[Any, str]]:
+def _keyed(core: Core) -> Iterator[tuple[str, Any]]:
     for by_key in core.offers, core.keys, core.pulls, core.copies:
-        yield from ((record, key) for key, record in by_key.items())
+        yield from by_key.items()
     for link in core.links.values():
-        yield from ((record, record.want.key) for record in link.readers.values())
-        yield from ((record, key) for key, record in link.invitations.items())
+        for reader in link.readers.values():
+            yield reader.want.key, reader
+        yield from link.invitations.items()
     for offer in core.offers.values():
-        yield from ((turn, offer.key) for turn in offer.turns.values())
+        for turn in offer.turns.values():
+            yield offer.key, turn
     for pull in core.pulls.values():
-        yield from ((source, pull.key) for source in pull.sources.values())
+        for source in pull.sources.values():
+            yield pull.key, source
 
 
 def open_operations(core: Core) -> dict[int, str]:
@@ -152,6 +152,10 @@ def extents(core: Core, operation: int) -> tuple[Extent, ...]:
 
 def count_peers(core: Core) -> int:
     return len(core.peers)
+
+
+def times_only_links(core: Core) -> bool:
+    return len(core.timers) <= len(core.links)
 
 
 def longest_silence(core: Core) -> float:

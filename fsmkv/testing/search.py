@@ -49,6 +49,7 @@ _MOST_TICKS = 64
 _KEY, _AUX = "the key", b"aux"
 _NONSENSE = messages.Welcome()
 _LEASE, _TIMEOUT = 16.0, 28.0  # long enough for a silent link to be closed before a deadline
+_SETTINGS = Settings(_LEASE, _TIMEOUT)
 _LONGEST_TIMER = max(_TIMEOUT, limits.MEMORY_OF_A_FAILURE_SECONDS)
 
 # A block holds one token, and its contents are a name.
@@ -346,16 +347,25 @@ class Position:
         return Edge(move, to, output.sent, frozenset(output.frames), to.violation)
 
 
+_shared: dict[int, Any] = {}  # by identity
+
+
 def _pickle(side: Side) -> bytes:
+    """Its copies share what never changes."""
     pickled = io.BytesIO()
     pickler = pickle.Pickler(pickled)
-    pickler.dispatch_table = {Table: lambda table: (_table_named, (table.name,))}
+    pickler.dispatch_table = dict.fromkeys((Table, Geometry, Settings, Configuration), _by_reference)
     pickler.dump(side)
     return pickled.getvalue()
 
 
-def _table_named(name: str) -> Table[Any, Any]:
-    return TABLES_BY_NAME[name]
+def _by_reference(constant: Any) -> tuple[Any, ...]:
+    _shared[id(constant)] = constant
+    return _shared_constant, (id(constant),)
+
+
+def _shared_constant(identity: int) -> Any:
+    return _shared[identity]
 
 
 # One side.
@@ -380,6 +390,7 @@ class Output:
     frames: list[Frame] = attrs.Factory(list)
     steps: list[Step] = attrs.Factory(list)
     outcomes: list[Outcome] = attrs.Factory(list)
+    states: dict[invariants.RecordId, StrEnum] | None = None  # after its latest step
 
 
 def _linked_sides(configuration: Configuration) -> tuple[Side, Side]:
@@ -407,7 +418,7 @@ class Side(Process):
 
     def __init__(self, configuration: Configuration, *, is_source: bool) -> None:
         name, self.peer_address = ("P", "D:1") if is_source else ("D", "P:1")
-        super().__init__(name, f"{name}:1", Settings(_LEASE, _TIMEOUT))
+        super().__init__(name, f"{name}:1", _SETTINGS)
         self.configuration = configuration
         self.is_source = is_source
         self.is_alive = True
@@ -578,7 +589,7 @@ class Side(Process):
 
     def wait(self, beats: bool) -> bool:
         """Let time pass until a timer ends something. False if none ever would."""
-        horizon = self.now + _LONGEST_TIMER
+        horizon = self.now + (_TIMEOUT if invariants.times_only_links(self.core) else _LONGEST_TIMER)
         while self.wake_at <= horizon:
             seen = len(self.output.steps)
             self.go_to_the_timer(beats=beats)
@@ -638,15 +649,14 @@ class Side(Process):
             self.fail_dial(next(iter(self.dials.values())), Status.DENIED, "a search has only one link")
 
     def step(self, event: events.Event) -> EngineContext:
-        before = invariants.states(self.core)
+        before = self.output.states or invariants.states(self.core)
         ctx = super().step(event)
-        self.output.steps += ctx.steps
-        if message_in(event) != _NONSENSE and any(
-            step.trigger is LinkTrigger.VIOLATION for step in ctx.steps
-        ):
+        steps, self.output.states = ctx.steps, invariants.states(self.core)
+        self.output.steps += steps
+        if any(step.trigger is LinkTrigger.VIOLATION for step in steps) and message_in(event) != _NONSENSE:
             raise _breach(10, "a message from a faithful peer was taken to be illegal")
         if self.outbox:
-            _require_no_jump(before, ctx.steps, invariants.states(self.core))
+            _require_no_jump(before, steps, self.output.states)
         return ctx
 
     def attach(self, end: End, cache: Geometry) -> str:
