@@ -1,6 +1,7 @@
 """`python -m fsmkv.testing.campaign` runs seed after seed on all cores. Its exit status is 1 on a breach."""
 
 import argparse
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -14,6 +15,7 @@ from fsmkv.testing.runs import run_seed
 
 SEEDS_A_CORE = 32  # queued at a time
 REPORTS = 20
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 def main() -> int:
@@ -37,7 +39,7 @@ def simulate(transfers: int, first_seed: int) -> Coverage:
     """Results are taken in the order of their seeds, so the number of cores does not change the answer."""
     cores, total, reports = len(os.sched_getaffinity(0)), Coverage(), 0
     seeds = itertools.count(first_seed)
-    with multiprocessing.Pool(cores, logging.disable, [logging.WARNING]) as pool:
+    with multiprocessing.Pool(cores, _prepare_worker) as pool:
         while total.transfers < transfers:
             for coverage in pool.imap(run_seed, list(itertools.islice(seeds, cores * SEEDS_A_CORE))):
                 total.add(coverage)
@@ -47,6 +49,13 @@ def simulate(transfers: int, first_seed: int) -> Coverage:
                     reports = total.transfers * REPORTS // transfers
                     print(total, flush=True)
     return total
+
+
+def _prepare_worker() -> None:
+    """A run keeps its whole history, which the garbage collector would go through again and again."""
+    logging.disable(logging.WARNING)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 1, 1)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ from fsmkv.runtime.completions import Completions
 from fsmkv.testing.coverage import Coverage
 from fsmkv.testing.invariants import History
 from fsmkv.testing.watch import Watch
-from fsmkv.testing.world import CONNECTION_BROKE, End, Job, Process, is_beat, is_tick
+from fsmkv.testing.world import CONNECTION_BROKE, End, Job, Process, is_heartbeat
 from fsmkv.transports.memory import Memory
 
 USUAL_SECONDS = 1e-4  # for a message to arrive, or a job to move a few pieces
@@ -42,6 +42,7 @@ CRASHED = "its process crashed"
 _RETRANSMISSION_SECONDS = 0.2  # TCP's first wait, which doubles with each try
 _LONGEST_BACKOFF_SECONDS = 120.0
 _WORST_CLOCK_DRIFT = 0.05
+_DATED = (Found, Committed)  # the board says how long ago they happened
 _CORRUPTED = "bytes were corrupted in transit, and failed their checksum"
 
 Action = Callable[[], object]
@@ -102,15 +103,15 @@ class SeededWorld:
         """A process's action waits while it is paused, and is dropped once it is dead."""
         heapq.heappush(self._due, (self.now + seconds, self._next_place(), process, action))
 
-    def run(self, seconds: float, until: Callable[[], object] = lambda: False) -> bool:
+    def run(self, seconds: float, until: Callable[[], object] | None = None) -> bool:
         """Let that much time pass, or less if `until` comes true, and say if it did. Actions may call it."""
         end, due = self.now + seconds, self._due
-        while not until():
+        while not (until and until()):
             if not due or due[0][0] > end:
                 self.now = max(self.now, end)
                 return False
             self.now, _, process, action = heapq.heappop(due)
-            if process is None or process.is_running:
+            if process is None or process.state is _RUNNING:
                 action()
             elif process.is_alive:
                 process.postponed.append(action)
@@ -123,19 +124,15 @@ class SeededWorld:
         self.faults = faults
         self._chances: dict[Fault, float] = {fault: getattr(faults, fault) for fault in get_args(Fault)}
         self._chance_of_any = sum(self._chances.values())
+        self.draw_latency = partial(self._draw_duration, faults.delay, faults.longest_delay)
+        # Bounded, as a hung local device is the one thing that may delay an outcome.
+        longest_lag = min(faults.longest_delay, LONGEST_JOB_LAG_SECONDS)
+        self.draw_job_lag = partial(self._draw_duration, faults.slow_copy, longest_lag)
 
     def draw_fault(self) -> Fault | None:
         if self.random.random() >= self._chance_of_any:
             return None
         return self.random.choices(list(self._chances), list(self._chances.values()))[0]
-
-    def draw_latency(self) -> float:
-        return self._draw_duration(self.faults.delay, self.faults.longest_delay)
-
-    def draw_job_lag(self) -> float:
-        """Bounded, as a hung local device is the one thing that may delay an outcome."""
-        longest = min(self.faults.longest_delay, LONGEST_JOB_LAG_SECONDS)
-        return self._draw_duration(self.faults.slow_copy, longest)
 
     def draw_pause(self) -> float:
         return self._draw_up_to(self.faults.longest_pause)
@@ -166,6 +163,9 @@ class _RunState(Enum):
     DEAD = auto()
 
 
+_RUNNING, _PAUSED, _DEAD = _RunState  # Looking up an enum's member is slow, and each action asks.
+
+
 class SeededProcess(Process):
     """It schedules each thing that becomes pending, and draws a fault at each step. Its clock is its own."""
 
@@ -181,7 +181,7 @@ class SeededProcess(Process):
         self.watch = Watch(self.address, self.memories, world.misuses.append)
         self.movers: dict[int, _Mover] = {}  # by job
         self.copies_to_fail = self.pieces_to_corrupt = 0
-        self._state = _RunState.RUNNING
+        self.state = _RUNNING
         self._clock_rate = 1 + world.random.uniform(-_WORST_CLOCK_DRIFT, _WORST_CLOCK_DRIFT)
         self._clock_origin = world.random.uniform(0, 1e4)
         self._stopped_at = self._paused_until = self._time_paused = 0.0
@@ -195,11 +195,11 @@ class SeededProcess(Process):
 
     @property
     def is_running(self) -> bool:
-        return self._state is _RunState.RUNNING
+        return self.state is _RUNNING
 
     @property
     def is_alive(self) -> bool:
-        return self._state is not _RunState.DEAD
+        return self.state is not _DEAD
 
     @property
     def is_stalled(self) -> bool:
@@ -224,7 +224,9 @@ class SeededProcess(Process):
 
     def in_python(self, seconds: float, action: Action) -> None:
         """As `after`, for what the board's thread cannot do."""
-        self.after(seconds, lambda: action() if self._stall is None else self._stall.append(action))
+        self.world.after(
+            seconds, lambda: action() if self._stall is None else self._stall.append(action), self
+        )
 
     def submit(self, event: Event) -> None:
         if self.is_alive:
@@ -234,12 +236,12 @@ class SeededProcess(Process):
         self.now = self.clock
         ctx = super().step(event)
         self._record(event, ctx)
-        if not (is_tick(event) or is_beat(event)) and (fault := self.world.draw_fault()):
+        if not is_heartbeat(event) and (fault := self.world.draw_fault()):
             self.after(0, partial(self._inject, fault))
         return ctx
 
     def perform(self) -> None:
-        if not self.is_running:
+        if self.state is not _RUNNING:
             self.postponed.insert(0, self.perform)  # before any news that came later
         elif self._stall is not None:
             self._stall.insert(0, self.perform)
@@ -255,9 +257,9 @@ class SeededProcess(Process):
 
     def take_news(self) -> list[Event]:
         news, times, self._news_times = super().take_news(), self._news_times, []
-        for place, (event, at) in enumerate(zip(news, times, strict=False)):
-            if isinstance(event, Found | Committed):
-                news[place] = replace(event, ago=self.clock - at)
+        for place, event in enumerate(news):
+            if isinstance(event, _DATED) and place < len(times):
+                news[place] = replace(event, ago=self.clock - times[place])
         return news
 
     def on_timer(self) -> None:
@@ -317,7 +319,7 @@ class SeededProcess(Process):
     # Messages.
 
     def on_arrival(self, end: End) -> None:
-        self.after(self.world.draw_latency(), partial(self._deliver, end))
+        self.world.after(self.world.draw_latency(), partial(self._deliver, end), self)
 
     def on_hang_up(self, end: End) -> None:
         end.is_broken = True
@@ -369,7 +371,7 @@ class SeededProcess(Process):
     def pause(self, seconds: float = math.inf) -> None:
         if self.is_running:
             self._end_stall()
-            self._state, self._stopped_at = _RunState.PAUSED, self.world.now
+            self.state, self._stopped_at = _PAUSED, self.world.now
         self._paused_until = max(self._paused_until, self.world.now + seconds)
         if seconds != math.inf:
             self.world.after(seconds, self._resume_if_due)
@@ -399,8 +401,8 @@ class SeededProcess(Process):
 
     def resume(self) -> None:
         self._end_stall()
-        if self._state is _RunState.PAUSED:
-            self._state, self._paused_until = _RunState.RUNNING, 0.0
+        if self.state is _PAUSED:
+            self.state, self._paused_until = _RUNNING, 0.0
             self._time_paused += self.world.now - self._stopped_at
             for action in self.postponed:
                 self.after(0, action)
@@ -423,7 +425,7 @@ class SeededProcess(Process):
         """With a fault, its open operations fail."""
         if self.is_alive:
             self.pause()
-            self._state, self.fault = _RunState.DEAD, fault
+            self.state, self.fault = _DEAD, fault
             self.postponed.clear()
             del self.world.listeners[self.address]
             super().exit()

@@ -37,6 +37,8 @@ from fsmkv.testing.breach import BreachError
 CONNECTION_BROKE = "its connection broke"
 CUT_SHORT = "it was cut short"
 
+_DRIVERS_NEWS = (events.Connected, events.Accepted, events.DataConnectionBroke)
+
 
 class Process:
     """One engine's core, with what is pending around it."""
@@ -314,10 +316,7 @@ class End:
     @property
     def is_held_up(self) -> bool:
         """Whether a partition keeps the next thing from arriving. The driver's own news crosses none."""
-        is_own_news = isinstance(
-            self.arriving[0], events.Connected | events.Accepted | events.DataConnectionBroke
-        )
-        return self.is_cut_off and not is_own_news
+        return self.is_cut_off and not isinstance(self.arriving[0], _DRIVERS_NEWS)
 
     def send(self, message: AnyMessage) -> None:
         decoded = messages.decode(messages.encode(message))
@@ -430,5 +429,6 @@ def is_corruption(event: Event) -> bool:
     return type(event) is events.LinkBroke and event.is_corrupt
 
 
-def is_tick(event: Event) -> bool:
-    return type(event) is events.Tick
+def is_heartbeat(event: Event) -> bool:
+    """All that happens to an idle engine."""
+    return type(event) is events.Tick or is_beat(event)
