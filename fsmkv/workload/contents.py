@@ -6,9 +6,10 @@ and the word's place in the head. Neither depends on where a block lies or how l
 or a slot of state, has the tag of the latest token that went into it.
 """
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -52,17 +53,30 @@ class Prompt:
         return cls(request.tokens, block_tokens, request.hash_tokens, prefixes)
 
     def tags(self, tokens: NDArray[np.int64]) -> Words:
-        return self.prefixes[tokens // self.hash_tokens] + tokens.astype(np.uint64) * _TAG_STEP
+        return self.prefixes[tokens // self.hash_tokens] + tokens.view(np.uint64) * _TAG_STEP
 
     def block_names(self) -> list[int]:
         """A number for what each block holds: the tag of its last token."""
-        ends = np.arange(self.block_tokens, self.tokens + self.block_tokens, self.block_tokens)
-        names: list[int] = self.tags(ends.clip(max=self.tokens) - 1).tolist()
+        lasts = np.arange(self.block_tokens - 1, self.tokens + self.block_tokens - 1, self.block_tokens)
+        lasts[-1] = self.tokens - 1
+        names: list[int] = self.tags(lasts).tolist()
         return names
 
     def first_token(self) -> bytes:
         """What prefill would have sampled, for it to send as `aux`."""
         return b"%x" % (int(self.prefixes[-1]) + self.tokens)
+
+
+class _Batch(NamedTuple):
+    """A run of a prompt's whole blocks, or a part of one block."""
+
+    blocks: slice
+    offsets: slice
+    tags: Words
+    """For each block, those of its rows, or just the first."""
+    untagged: Words
+    """By layer, what the tags are added to."""
+    scratch: Words
 
 
 class Contents:
@@ -89,6 +103,7 @@ class Contents:
         batch_bytes = DEVICE_BATCH_BYTES if self._cupy else BATCH_BYTES
         self._batch_blocks = max(1, batch_bytes // self._untagged[0].nbytes)
         self._scratch = np.empty_like(self._untagged, shape=(self._batch_blocks, *self._untagged.shape[1:]))
+        self._latest: dict[tuple[Prompt, range], list[_Batch]] = {}
 
     def wipe(self) -> None:
         """Touch every page, so that no transfer is charged for the kernel providing it."""
@@ -101,11 +116,10 @@ class Contents:
         On a GPU the writes are only enqueued, and this returns an event that follows them.
         """
         ids = np.asarray(blocks)
-        for batch, offsets in self._batches(tokens):
-            tags = self._tags(prompt, batch, offsets, tokens.stop)
+        for batch in self._batches(prompt, tokens):
             for layer in layers:
-                expected = self._expected(prompt, tags, layer, offsets)
-                self._layers[layer][ids[batch], :, :, offsets] = (
+                expected = self._expected(batch, layer)
+                self._layers[layer][ids[batch.blocks], :, :, batch.offsets] = (
                     self._cupy.asarray(expected) if self._cupy else expected
                 )
         if not self._cupy:
@@ -117,15 +131,14 @@ class Contents:
     def find_wrong_bytes(self, prompt: Prompt, blocks: Sequence[int], start: int = 0) -> str | None:
         """Check every byte of the prompt from token `start`, and say where one is wrong."""
         ids = np.asarray(blocks)
-        for batch, offsets in self._batches(range(start, prompt.tokens)):
-            tags = self._tags(prompt, batch, offsets, prompt.tokens)
+        for batch in self._batches(prompt, range(start, prompt.tokens)):
             for layer, view in enumerate(self._layers):
-                found = view[ids[batch], :, :, offsets]
-                wrong = (found.get() if self._cupy else found) != self._expected(prompt, tags, layer, offsets)
-                if wrong.any():
+                found = view[ids[batch.blocks], :, :, batch.offsets]
+                wrong = (found.get() if self._cupy else found) != self._expected(batch, layer)
+                if np.count_nonzero(wrong):
                     row, kv, head, offset, _ = np.argwhere(wrong)[0]
-                    index = batch.start + row
-                    token = index * self._span + self._last_tokens[offsets.start + offset]
+                    index = batch.blocks.start + row
+                    token = index * self._span + self._last_tokens[batch.offsets.start + offset]
                     return f"wrong bytes in {self._name(layer, kv, head, token, ids[index])}"
         return None
 
@@ -140,16 +153,26 @@ class Contents:
         part = f"{'KV'[kv]} head {layout.own_heads[head]}" if layout.kv == 2 else "the latent vector"
         return f"layer {layout.own_layers[layer]}, {part}, token {token} (block {block})"
 
-    def _tags(self, prompt: Prompt, batch: slice, offsets: slice, end: int) -> Words:
-        """For each block, those of its rows, or just the first."""
-        in_block = self._last_tokens[slice(1) if self._is_regular(prompt) else offsets]
-        tokens = np.arange(batch.start, batch.stop)[:, None] * self._span + in_block
-        return prompt.tags(tokens.clip(end - 1 if self._layout.shape else 0, end - 1))
+    def _batches(self, prompt: Prompt, tokens: range) -> list[_Batch]:
+        """The latest are kept, as a prefill that goes layer by layer asks for the same again."""
+        if (prompt, tokens) not in self._latest:
+            batches = [self._batch(prompt, *run, tokens.stop) for run in self._runs(tokens)]
+            self._latest = {(prompt, tokens): batches}
+        return self._latest[prompt, tokens]
 
-    def _expected(self, prompt: Prompt, tags: Words, layer: int, offsets: slice) -> NDArray[Any]:
-        words: Words = self._scratch[: len(tags), :, :, offsets]
-        untagged = self._untagged[layer, :, :, offsets] if self._is_regular(prompt) else self._lanes[layer]
-        np.add(tags[:, None, None, :, None], untagged, out=words)
+    def _batch(self, prompt: Prompt, blocks: slice, offsets: slice, end: int) -> _Batch:
+        firsts = np.arange(blocks.start * self._span, blocks.stop * self._span, self._span)[:, None]
+        if self._is_regular(prompt):
+            tokens, untagged = firsts + self._last_tokens[0], self._untagged[:, :, :, offsets]
+        elif self._layout.shape:
+            tokens, untagged = np.array([[end - 1]]), self._lanes
+        else:
+            tokens, untagged = np.minimum(firsts + self._last_tokens[offsets], end - 1), self._lanes
+        tags = prompt.tags(tokens)[:, None, None, :, None]
+        return _Batch(blocks, offsets, tags, untagged, self._scratch[: len(tags), :, :, offsets])
+
+    def _expected(self, batch: _Batch, layer: int) -> NDArray[Any]:
+        words: Words = np.add(batch.tags, batch.untagged[layer], out=batch.scratch)
         return words.astype(self._word, copy=False)
 
     def _is_regular(self, prompt: Prompt) -> bool:
@@ -164,11 +187,11 @@ class Contents:
 
         def rows_before(token: int) -> int:
             blocks, rest = divmod(token, self._span)
-            return blocks * self._block_rows + int(np.searchsorted(self._last_tokens, rest))
+            return blocks * self._block_rows + bisect.bisect_left(self._last_tokens.data, rest)
 
         return range(rows_before(tokens.start), rows_before(tokens.stop + self._layout.tokens_per_row - 1))
 
-    def _batches(self, tokens: range) -> Iterator[tuple[slice, slice]]:
+    def _runs(self, tokens: range) -> Iterator[tuple[slice, slice]]:
         """Their rows as runs of whole blocks, and a part at either end: which blocks, which offsets."""
         rows = self._rows(tokens)
         row = rows.start
@@ -179,6 +202,11 @@ class Contents:
             width = min(self._block_rows - offset, rows.stop - row)
             yield slice(first, first + count), slice(offset, offset + width)
             row += count * width
+
+
+def blocks_for(tokens: int, layout: Layout) -> int:
+    """How many a prompt of that length takes in a cache."""
+    return 1 if layout.shape else -(-tokens // (layout.block_tokens * layout.cp))
 
 
 def _lanes(layout: Layout, kv: int, words: int) -> Words:

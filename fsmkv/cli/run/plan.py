@@ -16,6 +16,7 @@ from fsmkv.cli import output
 from fsmkv.cli.run.models import MAX_RANKS_A_SIDE, ONE_RANK, PRESETS, Model, Parallelism
 from fsmkv.trace.record import MAX_TRACE_BYTES, PRIVATE, is_recorded, newest_name, older_files
 from fsmkv.transports.room import Room
+from fsmkv.workload.contents import blocks_for
 from fsmkv.workload.requests import Request
 
 MAX_IN_FLIGHT = 128
@@ -157,7 +158,8 @@ def make_plan(options: Options, here: Sequence[Place], requests: Sequence[Reques
     longest = max(request.tokens for request in requests)
     if options.pool_tokens is not None and options.pool_tokens < longest:
         raise PlanError(f"--pool-tokens {options.pool_tokens} cannot hold the longest prompt, of {longest}")
-    least = _blocks_for(options.pool_tokens or longest, model)
+    attention = model.caches["attention"]
+    least = blocks_for(options.pool_tokens or longest, attention)
     in_host_memory = here if options.device == "cpu" else []  # A rank says so if its GPU has too little.
     parts = [(place.part_of(model), place.side.cp) for place in in_host_memory]
     block_bytes = sum(part.block_bytes // cp for part, cp in parts)
@@ -179,8 +181,8 @@ def make_plan(options: Options, here: Sequence[Place], requests: Sequence[Reques
         affordable = min(
             DEFAULT_POOL_BYTES // _larger_side(options, model.block_bytes), room // 2 // max(block_bytes, 1)
         )
-        useful = sum(_blocks_for(request.tokens, model) for request in requests)
-        blocks = max(least, min(affordable, useful, _blocks_for(DEFAULT_POOL_TOKENS, model)))
+        useful = sum(blocks_for(request.tokens, attention) for request in requests)
+        blocks = max(least, min(affordable, useful, blocks_for(DEFAULT_POOL_TOKENS, attention)))
     lease = SHORT_LEASE_SECONDS + _queue_seconds(options, longest, SHORT_LEASE_BYTES_A_SECOND)
     return Plan(options, blocks, _timeout(options, longest), lease if options.faults else None, slots)
 
@@ -219,10 +221,6 @@ def _too_large(options: Options, longest: int, needed: int, room: Room) -> PlanE
         f"({tokens:,} tokens at {output.size(token_bytes)} a token).{ranks} "
         f"Try {remedy}a smaller --model, or {'a smaller pool' if options.pool_tokens else 'shorter prompts'}."
     )
-
-
-def _blocks_for(tokens: int, model: Model) -> int:
-    return -(-tokens // model.block_tokens)
 
 
 def trace_path(folder: Path, place: Place) -> Path:

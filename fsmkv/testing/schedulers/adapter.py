@@ -10,10 +10,10 @@ from typing import Protocol
 import numpy as np
 
 from fsmkv.errors import Error
-from fsmkv.layout.layout import Layout, view_dtype
+from fsmkv.layout.layout import view_dtype
 from fsmkv.runtime.cache import Cache
 from fsmkv.testing.simulation import SimulatedEvent
-from fsmkv.workload.contents import Contents, Prompt
+from fsmkv.workload.contents import Contents, Prompt, blocks_for
 
 _contents: weakref.WeakKeyDictionary[Cache, Contents] = weakref.WeakKeyDictionary()
 
@@ -133,7 +133,3 @@ class Adapter(Protocol):
 
     def free_blocks(self) -> Iterable[int] | Mapping[str, Iterable[int]]:
         """Those that it may hand out or evict. If its caches have pools of their own, by their names."""
-
-
-def blocks_for(tokens: int, layout: Layout) -> int:
-    return 1 if layout.shape else -(-tokens // (layout.block_tokens * layout.cp))

@@ -9,7 +9,8 @@ from fsmkv.layout.layout import Layout
 from fsmkv.runtime.cache import Cache
 from fsmkv.runtime.engine import Engine
 from fsmkv.runtime.operation import Operation
-from fsmkv.testing.schedulers.adapter import Request, blocks_for
+from fsmkv.testing.schedulers.adapter import Request
+from fsmkv.workload.contents import blocks_for
 
 Layouts = Layout | Mapping[str, Layout]
 
