@@ -24,6 +24,7 @@ import attrs
 import msgspec
 
 from fsmkv.cli import children, output
+from fsmkv.cli.run.agent import LONGEST_THROTTLE_SECONDS
 from fsmkv.cli.run.launch import Invocation
 from fsmkv.cli.run.messages import (
     Addresses,
@@ -35,6 +36,7 @@ from fsmkv.cli.run.messages import (
     Leftovers,
     SoakCheck,
     SoakReport,
+    Strike,
     Summary,
     UnlinkAll,
     Usage,
@@ -67,6 +69,7 @@ WARM_UP_SHARE = 0.05
 LAST_CALM_SHARE = 0.1
 REQUESTS_A_CANCEL = 200
 REQUESTS_A_CUT = 1000
+SHARE_AIMED_AT_PAYLOADS = 0.5
 SHORTEST_ABSENCE_SECONDS = 0.01
 LONGEST_DEATH_SECONDS = 4.0  # longer than a transfer redials
 LONGEST_PAUSE_SECONDS = 10.0  # longer than a peer may be silent
@@ -88,8 +91,8 @@ LEAST_OK_SHARE = 0.9
 TIMEOUTS_IN_LEASES = (0.75, 0.75, 1.25)
 """Taken in turn while faults strike, so that both kinds of deadline come to end an offer."""
 
-SECONDS_A_CUT_LINGERS = 4 * LAST_WORDS_SECONDS
-"""A link outlives a broken data connection for a moment, and only then fails its transfers."""
+SECONDS_A_CUT_LINGERS = LONGEST_THROTTLE_SECONDS + 4 * LAST_WORDS_SECONDS
+"""Stray bytes wait for their place, and a link outlives a broken data connection for a moment."""
 
 
 @attrs.frozen
@@ -181,9 +184,16 @@ def _absence(chance: random.Random, longest: float) -> float:
 
 
 def _lesser_faults(options: Options, chance: random.Random, requests: int) -> Iterator[Cut | Cancel | Busy]:
-    everyone = options.places(*Role)
+    everyone, senders = options.places(*Role), options.places(Role.PREFILL)
     for _ in range(-(-requests // REQUESTS_A_CUT)):
-        yield Cut(chance.choice(everyone), chance.getrandbits(16), chance.choice(list(CutManner)))
+        place, choice, manner = (
+            chance.choice(everyone),
+            chance.getrandbits(16),
+            chance.choice(list(CutManner)),
+        )
+        if manner is CutManner.CORRUPT and chance.random() < SHARE_AIMED_AT_PAYLOADS:
+            place = chance.choice(senders)
+        yield Cut(place, choice, manner)
         yield Busy(chance.choice(everyone), _absence(chance, LONGEST_BUSY_SECONDS))
     for _ in range(-(-requests // REQUESTS_A_CANCEL)):
         yield Cancel(chance.choice(everyone), chance.getrandbits(16))
@@ -292,16 +302,23 @@ class _Auditor:
         self._plan = plan
         self._ranks = ranks
         self._baselines: dict[Place, Usage] = {}
+        self._struck: dict[RankProcess | str, Counter[Strike]] = {}
+
+    @property
+    def struck(self) -> dict[Strike, int]:
+        """By the ranks' own counts, so without the last round of one that was killed."""
+        return {strike: sum(counts[strike] for counts in self._struck.values()) for strike in Strike}
 
     def audit(self) -> Iterator[tuple[SoakCheck, str]]:
         """The breaches. No request may be in flight. Raises `RankLostError`."""
         # Memory is measured while the links stand, as what one of them has gathered would go with it.
         memory = {place: self._usage(place).memory_bytes for place in self._ranks.pids}
         for rank, leftovers in ask_all(self._plan, self._ranks.all, UnlinkAll(), Leftovers).items():
-            for name, count in msgspec.structs.asdict(leftovers).items():
+            self._struck[rank.home] = Counter(leftovers.struck)
+            held = {"operation": leftovers.operations, "block": leftovers.blocks, "link": leftovers.links}
+            for noun, count in held.items():
                 if count:
-                    left = output.count(count, name.removesuffix("s"))
-                    yield SoakCheck.HELD, f"{rank.place} is left with {left}"
+                    yield SoakCheck.HELD, f"{rank.place} is left with {output.count(count, noun)}"
         if not self._baselines:
             for place, usage in self._steady_usages().items():
                 self._baselines[place] = msgspec.structs.replace(usage, memory_bytes=memory[place])
@@ -350,13 +367,14 @@ class _Auditor:
 def _usage_of(pid: int) -> Usage:
     """By the kernel's account, and not the process's own.
 
-    An engine starts its few workers only when it needs them, so they do not count. Those for sockets have a
-    descriptor each.
+    An engine starts its workers only when it needs them, so they count only beyond its limit for each kind.
+    Those for sockets have a descriptor each.
     """
     folder = Path(f"/proc/{pid}")
     status = dict(re.findall(r"(\w+):\s+(\d+)", (folder / "status").read_text()))
     threads = Counter(_thread_names(folder))
-    copying, streaming = (min(threads[name], MAX_WORKER_THREADS) for name in ("fsmkv-copy", "fsmkv-socket"))
+    limit = min(len(os.sched_getaffinity(pid)), MAX_WORKER_THREADS)
+    copying, streaming = (min(threads[name], limit) for name in ("fsmkv-copy", "fsmkv-socket"))
     return Usage(
         memory_bytes=(int(status["RssAnon"]) + int(status["VmSwap"])) << 10,
         descriptors=len(os.listdir(folder / "fd")) - streaming,
@@ -455,7 +473,7 @@ class SoakChecker:
     def __init__(self) -> None:
         self.breaches: dict[SoakCheck, str] = {}
         self.statuses: Counter[str] = Counter()
-        self.calm_requests = 0
+        self.calm_requests = self.corrupted_requests = 0
 
     def note(self, check: SoakCheck, breach: str) -> None:
         self.breaches.setdefault(check, breach)
@@ -465,6 +483,7 @@ class SoakChecker:
         number, failure = served.received.number, served.failure
         self.statuses[served.status] += 1
         self.calm_requests += is_calm
+        self.corrupted_requests += "corrupted in transit" in f"{failure} {served.sent.failure}"
         if served.received.wrong:
             self.note(SoakCheck.BYTES, f"request {number}: {served.received.wrong}")
         elif failure and is_calm:
@@ -615,6 +634,8 @@ class _Soak:
             cuts=self._injected[Cut],
             cancels=self._injected[Cancel],
             busy_spells=self._injected[Busy],
+            struck=self._auditor.struck,
+            corrupted_requests=checker.corrupted_requests,
             statuses=dict(checker.statuses.most_common()),
             calm_requests=checker.calm_requests,
             audits=self._audits,

@@ -49,6 +49,25 @@ class CutManner(enum.StrEnum):
     CORRUPT = enum.auto()
 
 
+class Strike(enum.StrEnum):
+    """What a rank has really done to itself."""
+
+    SHUTDOWN = enum.auto()
+    UNLINK = enum.auto()
+    STRAY_BYTES = enum.auto()
+    STRAY_BYTES_IN_PAYLOAD = enum.auto()
+    CANCEL = enum.auto()
+    WITHDRAWAL = enum.auto()
+    INTERRUPT_IN_OFFER = enum.auto()
+    INTERRUPT_IN_PUSH = enum.auto()
+    INTERRUPT_IN_PULL = enum.auto()
+    INTERRUPT_IN_EXPECT = enum.auto()
+    INTERRUPT_IN_READY = enum.auto()
+    INTERRUPT_IN_CANCEL = enum.auto()
+    INTERRUPT_IN_WITHDRAW = enum.auto()
+    INTERRUPT_IN_POLL = enum.auto()
+
+
 class Usage(msgspec.Struct):
     """Of one process."""
 
@@ -66,6 +85,8 @@ class SoakReport(msgspec.Struct, frozen=True, kw_only=True):
     cuts: int
     cancels: int
     busy_spells: int
+    struck: dict[Strike, int]
+    corrupted_requests: int
     statuses: dict[str, int]
     calm_requests: int
     audits: int
@@ -215,11 +236,12 @@ class UnlinkAll(Message, frozen=True):
 
 
 class Leftovers(Message, frozen=True):
-    """A rank's answer to `UnlinkAll`: what should not be there."""
+    """A rank's answer to `UnlinkAll`: what should not be there, and what has struck in its life so far."""
 
     operations: int
     blocks: int
     links: int
+    struck: dict[Strike, int]
 
 
 class Sent(Message, frozen=True):

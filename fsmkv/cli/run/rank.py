@@ -4,17 +4,16 @@ It lives only as long as both the router and its parent do, even if they end by 
 """
 
 import contextlib
-import functools
 import os
 import selectors
 import signal
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import attrs
 import numpy as np
@@ -39,6 +38,7 @@ from fsmkv.cli.run.messages import (
     Serve,
     Start,
     Stopped,
+    Strike,
     UnlinkAll,
     narrow,
     receive,
@@ -53,6 +53,7 @@ Mover = fsmkv.Engine | fsmkv.Transceiver
 """What a scheduler makes its transfer calls on."""
 
 MAX_REMEMBERED_OUTCOMES = 256
+INTERRUPTS_AT_A_CANCEL_SECONDS = 0.005  # as a busy spell seldom meets one
 
 LOST_PREFIX = "it shares a prefix with an earlier request, which failed"
 
@@ -62,21 +63,30 @@ class SurplusOutcomeError(Exception):
 
 
 class OpenOperations:
-    """A rank's operations, kept so as to show that none gets a second outcome."""
+    """A rank's operations, kept so as to show that none gets a second outcome. Interrupts strike here."""
 
     def __init__(self, mover: Mover) -> None:
-        self.interrupts = Interrupts()
+        self.struck: Counter[Strike] = Counter()
+        self.interrupts = Interrupts(self.struck)
         self._mover = mover
         self._open: dict[str, fsmkv.Operation] = {}
         self._ended: OrderedDict[str, fsmkv.Outcome] = OrderedDict()
 
-    def add(self, operation: fsmkv.Operation) -> fsmkv.Operation:
+    def start(self, call: Callable[..., fsmkv.Operation], *arguments: Any, **options: Any) -> fsmkv.Operation:
+        operation = self.interrupts.start(call.__name__, lambda: call(*arguments, **options))
         self._open[operation.key] = operation
         return operation
 
+    def ready(self, operation: fsmkv.Operation, **progress: Any) -> None:
+        self.interrupts.repeat("ready", lambda: operation.ready(**progress))
+
+    def withdraw(self, operation: fsmkv.Operation) -> None:
+        self.interrupts.repeat("withdraw", operation.withdraw)
+
     def cancel_one(self, choice: int) -> None:
         if unended := [operation for operation in self._open.values() if not operation.outcome]:
-            unended[choice % len(unended)].cancel()
+            self.interrupts.repeat("cancel", unended[choice % len(unended)].cancel)
+            self.struck[Strike.CANCEL] += 1
 
     def collect(self) -> Iterator[fsmkv.Outcome]:
         """The outcomes of keys that are now not open. Raises `SurplusOutcomeError`.
@@ -203,13 +213,13 @@ class Prefill:
                 task.last_written_at = time.monotonic()
                 task.first_written_at = task.first_written_at or task.last_written_at
                 if stream is not None and (chunk.stop, layers.stop) != (prompt.tokens, own.stop):
-                    stream.ready(layers=caches.layers_above(layers.stop), end=chunk.stop, after=written)
+                    so_far = caches.layers_above(layers.stop)
+                    self.operations.ready(stream, layers=so_far, end=chunk.stop, after=written)
 
-        aux = (
-            prompt.first_token() if own.stop == options.preset.layers else b""
-        )  # Only the last stage samples.
+        is_last_stage = own.stop == options.preset.layers  # No other samples a token.
+        aux = prompt.first_token() if is_last_stage else b""
         if stream is not None:
-            stream.ready(aux=aux, after=written)
+            self.operations.ready(stream, aux=aux, after=written)
         else:
             self._send(task, ready=True, aux=aux, after=written)
 
@@ -217,8 +227,9 @@ class Prefill:
         self, task: _PrefillTask, *, ready: bool, aux: bytes = b"", after: object = None
     ) -> fsmkv.Operation:
         order, mover = task.order, self._mover
-        call = functools.partial(mover.push, self._destinations) if self._options.push else mover.offer
-        operation = call(
+        call = (mover.push, self._destinations) if self._options.push else (mover.offer,)
+        return self.operations.start(
+            *call,
             order.key,
             self._caches.named,
             self._caches.blocks(task.allocation),
@@ -229,7 +240,6 @@ class Prefill:
             receivers=self._options.decode.receivers,
             timeout=order.timeout,
         )
-        return self.operations.add(operation)
 
 
 def _split(whole: range, size: int | None) -> Iterator[range]:
@@ -287,12 +297,13 @@ class Decode:
     def step(self) -> Iterator[Received]:
         """Check one request at most, so that the next transfers start without delay."""
         while self._to_withdraw:  # a step after the call, so that it may have got anywhere
-            self._to_withdraw.pop().withdraw()
+            self.operations.withdraw(self._to_withdraw.pop())
         self._admit()  # First, so that a request's call is made before its group's outcome is collected.
         for outcome in self.operations.collect():
             if not (task := self._awaited.pop(outcome.key, None)):
                 continue
             if task.order.withdraws and task.pulls == 1 and outcome.status is fsmkv.Status.CANCELLED:
+                self.operations.struck[Strike.WITHDRAWAL] += 1
                 self._open(task)
             else:
                 task.collected = _Collected(outcome, time.monotonic())
@@ -313,7 +324,7 @@ class Decode:
             if task.operation is None:
                 self._open(task)
             else:
-                task.operation.ready(blocks=task.missing, start=task.hit_tokens)
+                self.operations.ready(task.operation, blocks=task.missing, start=task.hit_tokens)
 
         # A request that waits for blocks must hold its lease, or prefill would take its own back.
         for task in self._queue:
@@ -323,10 +334,9 @@ class Decode:
     def _open(self, task: _DecodeTask) -> None:
         """An expect that was withdrawn is not invited again."""
         order, mover, is_first = task.order, self._mover, not task.pulls
-        call = (
-            mover.expect if self._options.push and is_first else functools.partial(mover.pull, self._sources)
-        )
-        operation = call(
+        call = (mover.expect,) if self._options.push and is_first else (mover.pull, self._sources)
+        operation = self.operations.start(
+            *call,
             order.key,
             self._caches.named,
             task.missing or {},
@@ -334,7 +344,7 @@ class Decode:
             ready=task.missing is not None,
             timeout=order.timeout,
         )
-        task.operation, task.opened_at = self.operations.add(operation), time.monotonic()
+        task.operation, task.opened_at = operation, time.monotonic()
         task.pulls += 1
         self._awaited[order.key] = task
         if order.withdraws and is_first:
@@ -466,14 +476,16 @@ def _serve(router: Connection, agent: FaultAgent, plan: Plan, mover: Mover, sche
             while has_orders:
                 match receive(router):
                     case CancelOne(choice):
+                        scheduler.operations.interrupts.last_for(INTERRUPTS_AT_A_CANCEL_SECONDS)
                         scheduler.operations.cancel_one(choice)
                     case CutLink() as order:
                         agent.cut(order)
                     case BeBusy(seconds):
                         keep_python_busy(seconds)
-                        scheduler.operations.interrupts.begin(seconds)
+                        scheduler.operations.interrupts.last_for(seconds)
                     case UnlinkAll():
-                        send(router, agent.unlink_all(scheduler.pool.in_use, 2 * plan.lease))
+                        blocks, struck = scheduler.pool.in_use, scheduler.operations.struck
+                        send(router, agent.unlink_all(blocks, 2 * plan.lease, struck))
                     case order:
                         scheduler.add(narrow(order, Serve))
                 has_orders = router.poll()

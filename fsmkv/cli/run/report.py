@@ -199,17 +199,19 @@ def show_summary(summary: Summary) -> None:
 
 
 def _show_soak(console: Console, summary: Summary, soak: SoakReport) -> None:
-    struck = {"kill": soak.kills, "pause": soak.pauses, "cut": soak.cuts, "cancel": soak.cancels}
-    struck["busy spell"] = soak.busy_spells
+    ordered = {"kill": soak.kills, "pause": soak.pauses, "cut": soak.cuts, "cancel": soak.cancels}
+    ordered["busy spell"] = soak.busy_spells
+    struck = [f"{strike.replace('_', ' ')}: {count:,}" for strike, count in soak.struck.items() if count]
     rows = {
-        "Faults": ", ".join(output.count(count, noun) for noun, count in struck.items()),
+        "Faults": ", ".join(output.count(count, noun) for noun, count in ordered.items()),
+        "Struck": ", ".join(struck) or "nothing",
         "Endings": ", ".join(f"{count:,} {status}" for status, count in soak.statuses.items()) or "none",
     }
     _show_rows(console, rows | ({"Traces": f"in {soak.traces}"} if soak.traces else {}))
     console.print()
-    served = sum(soak.statuses.values())
+    served, corrupted = sum(soak.statuses.values()), output.count(soak.corrupted_requests, "request")
     findings = {
-        SoakCheck.BYTES: "none was wrong behind an OK",
+        SoakCheck.BYTES: f"none was wrong behind an OK, and a checksum failed {corrupted}",
         SoakCheck.OUTCOMES: "exactly one for each operation",
         SoakCheck.SUCCESS: f"{summary.ok / max(served, 1):.1%} of requests were OK",
         SoakCheck.RECOVERY: f"all {soak.calm_requests:,} requests with no fault about were OK",
