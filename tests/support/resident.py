@@ -46,6 +46,7 @@ class Resident(logging.Handler):
         self.objects = []
         self.reported = []
         self.log = []
+        _run_a_first_thread()
         self.at_birth = holdings()
         logging.getLogger().addHandler(self)
 
@@ -67,6 +68,13 @@ class Resident(logging.Handler):
             return value
         self.objects.append(value)
         return Reference(len(self.objects) - 1, isinstance(value, fsmkv.Cache))
+
+
+def _run_a_first_thread():
+    """With it, ThreadSanitizer starts one of its own, which stays and must not count as the engine's."""
+    thread = threading.Thread()
+    thread.start()
+    eventually(lambda: not Path(f"/proc/self/task/{thread.native_id}").exists())
 
 
 here = None
