@@ -22,12 +22,13 @@ from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_MESSAGE_BYTES, MAX_READ
 from fsmkv.entities.outcome import Status
 from fsmkv.jobs import explain
 from fsmkv.runtime import addresses, negotiation
-from fsmkv.runtime.handshake import CorruptionError, RefusedError
+from fsmkv.runtime.handshake import RefusedError
 from fsmkv.runtime.negotiation import Acceptor, Identity, Negotiated
 from fsmkv.runtime.service import Service
 from fsmkv.transports import descriptors, rdma
 from fsmkv.transports.base import Connection
 from fsmkv.transports.copy_engine import CopyEngine
+from fsmkv.transports.framing import CorruptionError
 from fsmkv.transports.tcp import StreamConnection
 
 MAX_BACKLOG_BYTES = 256 * MIB  # for a peer that has read nothing for STALL_SECONDS

@@ -18,42 +18,8 @@ from msgspec import Meta
 from fsmkv.entities import limits
 from fsmkv.entities.outcome import Status
 from fsmkv.handlers.reasons import ONLY_ITS_OWN_USER
-from fsmkv.native import crc32c
 from fsmkv.transports import unix
-
-# How the handshake and the control connection frame what they say, so that no change to it goes unseen.
-
-
-# The length has a checksum of its own: were it wrong, the reader would wait for bytes that never come.
-_FIELDS = struct.Struct("<II")  # the payload's length and checksum
-_HEADER = struct.Struct("<III")
-HEADER_BYTES = _HEADER.size
-
-Bytes = bytes | bytearray
-
-
-class CorruptionError(ConnectionError):
-    def __init__(self) -> None:
-        super().__init__("a control message was corrupted in transit, and failed its checksum")
-
-
-def header_for(payload: Bytes) -> bytes:
-    size, checksum = len(payload), crc32c(payload)
-    return _HEADER.pack(size, checksum, crc32c(_FIELDS.pack(size, checksum)))
-
-
-def read_header(data: Bytes) -> tuple[int, int]:
-    """The length and the checksum of the payload that follows."""
-    size, checksum, own = _HEADER.unpack_from(data)
-    if own != crc32c(data[: _FIELDS.size]):
-        raise CorruptionError
-    return size, checksum
-
-
-def verify(payload: Bytes, checksum: int) -> None:
-    if crc32c(payload) != checksum:
-        raise CorruptionError
-
+from fsmkv.transports.framing import HEADER_BYTES, framed, read_header, verify
 
 PROTOCOL_VERSION = 2
 MAGIC = b"fsmkv\0"
@@ -122,7 +88,7 @@ class Line:
         return data
 
     async def say(self, words: bytes) -> None:
-        await self.write(header_for(words) + words)
+        await self.write(framed(words))
 
     async def hear(self) -> bytes:
         size, checksum = read_header(await self.read(HEADER_BYTES))
@@ -179,7 +145,7 @@ def _proved_by(proofs: bytes, held: Sequence[bytes], role: bytes, nonces: bytes)
 async def _open(line: Line) -> bytes:
     """Send the preamble, and return its nonce."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    await line.write(MAGIC + _VERSION.pack(PROTOCOL_VERSION) + header_for(nonce) + nonce)
+    await line.write(MAGIC + _VERSION.pack(PROTOCOL_VERSION) + framed(nonce))
     return nonce
 
 

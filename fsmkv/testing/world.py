@@ -30,9 +30,9 @@ from fsmkv.handlers.context import EngineContext
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.runtime.completions import Completions
-from fsmkv.runtime.handshake import CorruptionError
 from fsmkv.testing.board import Board, BoardEffect, Channel
 from fsmkv.testing.breach import BreachError
+from fsmkv.transports.framing import CorruptionError
 
 CONNECTION_BROKE = "its connection broke"
 CUT_SHORT = "it was cut short"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fsmkv import native
 from fsmkv.entities import effects, limits, messages
 from fsmkv.runtime import connection
-from fsmkv.runtime.handshake import CorruptionError, header_for, read_header
+from fsmkv.transports.framing import CorruptionError, header_for, read_header
 from support import frames
 from support.contents import PATIENCE
 

@@ -20,8 +20,8 @@ from fsmkv.layout.dealing import MAX_SPACING, Spacing
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import segments
-from fsmkv.runtime.handshake import CorruptionError
 from fsmkv.testing.board import Board, Channel
+from fsmkv.transports.framing import CorruptionError
 
 MAX_STEPS = 100
 LINKS = (1, 2, (1 << 40) + 1)

@@ -14,6 +14,7 @@ from fsmkv.entities.records import Core, Settings
 from fsmkv.handlers.dispatch import step
 from fsmkv.runtime import handshake, negotiation
 from fsmkv.runtime.handshake import DataHello, Hello, RefusedError
+from fsmkv.transports.framing import header_for
 
 GREETINGS = (Hello("00ff", "127.0.0.1:7", 30.0, ("shm", "tcp"), b"ticket"), DataHello(b"ticket"))
 # With no transport of its own, every negotiation ends in a refusal before it needs a socket.
@@ -63,7 +64,7 @@ async def _greet(choices):
 
 
 def _packet(words):
-    return handshake.header_for(words) + words
+    return header_for(words) + words
 
 
 def _framed_greeting(choices):

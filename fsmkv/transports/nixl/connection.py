@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import socket
-import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,6 +16,7 @@ from fsmkv.layout.extent import Geometry
 from fsmkv.layout.layout import view_dtype, view_shape
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports.base import Connection
+from fsmkv.transports.framing import HEADER_BYTES, CorruptionError, framed, read_header, verify
 from fsmkv.transports.nixl.pieces import FEW_PIECES, HOST_MEMORY, Area, Place, Stretch
 from fsmkv.transports.nixl.reader import Peer, Read, Reader, Region
 from fsmkv.transports.shm import AT_ONCE_BYTES
@@ -216,7 +216,6 @@ class NixlConnection(Connection):
         self._loop.call_soon_threadsafe(self._staged.fire, Trigger.FAULT, error)
 
 
-_PREFIX = struct.Struct("<III")  # a note's length, its CRC, and the CRC of those two
 _NOTE = msgspec.msgpack.Decoder(Note)
 
 
@@ -240,10 +239,9 @@ class _NoteSocket:
 
     def send(self, note: Note) -> None:
         body = msgspec.msgpack.encode(note)
-        summary = len(body), native.crc32c(body)
         if len(body) <= MAX_NOTE_BYTES:
             with self._lock:
-                self._unsent += _PREFIX.pack(*summary, native.crc32c(struct.pack("<II", *summary))) + body
+                self._unsent += framed(body)
                 self._write()
                 if self._unsent:
                     self._loop.call_soon_threadsafe(self._on_writable)
@@ -270,21 +268,20 @@ class _NoteSocket:
             self._socket.close()
 
     def _parse(self) -> int:
-        while len(self._unparsed) >= _PREFIX.size:
-            length, crc, own_crc = _PREFIX.unpack_from(self._unparsed)
-            if native.crc32c(self._unparsed[:8]) != own_crc:
-                return errno.EBADMSG
-            if length > MAX_NOTE_BYTES:
-                return errno.EMSGSIZE
-            if len(body := self._unparsed[_PREFIX.size : _PREFIX.size + length]) < length:
-                break
-            if native.crc32c(body) != crc:
-                return errno.EBADMSG
-            del self._unparsed[: _PREFIX.size + length]
-            try:
+        try:
+            while len(self._unparsed) >= HEADER_BYTES:
+                length, checksum = read_header(self._unparsed)
+                if length > MAX_NOTE_BYTES:
+                    return errno.EMSGSIZE
+                if len(body := self._unparsed[HEADER_BYTES : HEADER_BYTES + length]) < length:
+                    break
+                verify(body, checksum)
+                del self._unparsed[: HEADER_BYTES + length]
                 self._on_note(_NOTE.decode(body))
-            except (msgspec.DecodeError, UnicodeError):
-                return errno.EPROTO
+        except CorruptionError:
+            return errno.EBADMSG
+        except (msgspec.DecodeError, UnicodeError):
+            return errno.EPROTO
         return 0
 
     def _write(self) -> None:
