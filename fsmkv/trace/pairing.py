@@ -17,7 +17,7 @@ import attrs
 
 from fsmkv.entities import effects, events
 from fsmkv.entities.messages import Confirm, Confirmed, Ended, GiveBack, Grant, PullFailed, Retract, Want
-from fsmkv.trace.format import Entry, Header
+from fsmkv.trace.format import FINAL_STATES, Entry, Header
 
 MAX_UNPAIRED_ATTEMPTS = 1 << 16
 
@@ -86,7 +86,7 @@ class Side:
 
     def see(self, entry: Entry) -> None:
         match event := entry.event:
-            case events.Received():
+            case events.Received() if not _is_late(entry):
                 self._note(event.link, event.message, entry.time, said=False)
             case events.Found() if offer := self._offers.get(event.offer):
                 if not event.is_admitted:
@@ -106,10 +106,9 @@ class Side:
             case effects.SendMessage():
                 self._note(effect.link, effect.message, time, said=True)
             case effects.Publish():
-                self._offers[effect.offer] = self._offers_by_key[effect.key] = _Offer(
-                    effect.key, grants := Grants()
-                )
+                grants = Grants()
                 grants.add(effect, time)
+                self._offers[effect.offer] = self._offers_by_key[effect.key] = _Offer(effect.key, grants)
             case effects.Extend() if (offer := self._offers.get(effect.offer)) and offer.grants:
                 offer.grants.add(effect, time)
             case effects.Admit() if offer := self._offers_by_key.get(effect.want.key):
@@ -244,6 +243,11 @@ class Pairing:
         has_heard = half.heard or (half.is_receiver and half.grants and half.grants.words)
         if has_heard and half.peer.is_complete:
             _complain(half)
+
+
+def _is_late(entry: Entry) -> bool:
+    """Whether its message came on a link that was closed, and so went unheard."""
+    return any(source in FINAL_STATES for _, _, source, trigger, _ in entry.steps if trigger == "message")
 
 
 def _was_rotated_away(half: Half) -> bool:

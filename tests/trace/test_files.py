@@ -16,7 +16,6 @@ from fsmkv.testing import Simulation
 from fsmkv.trace import replay
 from support.contents import LAYOUT, outcome_of
 
-VERSION_1 = Path(__file__).parent / "version-1"
 LIMIT = 64 << 10
 
 
@@ -164,14 +163,14 @@ def test_a_kill_in_the_middle_of_a_rotation_loses_nothing(path, left):
 
 
 @pytest.mark.parametrize("limit", [LIMIT, 1 << 30])
-def test_recording_on_top_of_version_1_keeps_it_and_makes_it_private(tmp_path, limit):
-    for old in VERSION_1.glob("*.jsonl*"):
+def test_recording_on_top_of_version_1_keeps_it_and_makes_it_private(tmp_path, version_1, limit):
+    for old in version_1.glob("*.jsonl*"):
         shutil.copyfile(old, tmp_path / old.name).chmod(0o644)
     for name in ["decode.jsonl", "prefill.jsonl"] * 3:
         run(tmp_path / name, limit=limit)
-    before, after = replay(VERSION_1), replay(tmp_path)
+    before, after = replay(version_1), replay(tmp_path)
     assert (after.ok, after.statuses, after.paired) == (True, before.statuses, before.paired)
-    assert (tmp_path / "decode.jsonl.1").read_bytes() == (VERSION_1 / "decode.jsonl").read_bytes()
+    assert (tmp_path / "decode.jsonl.1").read_bytes() == (version_1 / "decode.jsonl").read_bytes()
     assert modes(tmp_path) == {0o600}
 
 

@@ -21,8 +21,6 @@ from fsmkv.trace.node import NODE_CHECKS, NodeCheck
 from fsmkv.trace.reader import KINDS
 from fsmkv.trace.record import MIN_TRACE_BYTES
 
-VERSION_1 = Path(__file__).parent / "version-1"
-
 
 @attrs.frozen
 class Settings:
@@ -130,14 +128,14 @@ def test_a_jump_between_states_is_named_in_plain_words():
     assert [breach.detail for breach in breaches] == ["copy 7 stepped from NEW while it was in COPYING"]
 
 
-def test_the_command_takes_a_folder_of_mixed_kinds(tmp_path):
-    folder = Path(shutil.copytree(VERSION_1, tmp_path / "traces"))
+def test_the_command_takes_a_folder_of_mixed_kinds(tmp_path, version_1):
+    folder = Path(shutil.copytree(version_1, tmp_path / "traces"))
     record(folder, 5)
     exports = ["--html", str(tmp_path / "page.html"), "--perfetto", str(tmp_path / "timeline.json")]
     result = CliRunner().invoke(app, ["replay", str(folder), "--json", "--key", "copy 2", *exports])
     document = json.loads(result.stdout)
     assert [process["kind"] for process in document["processes"]] == ["engine", "engine", "toy"]
-    assert (document["ok"], document["paired"]) == (True, replay(VERSION_1).paired)
+    assert (document["ok"], document["paired"]) == (True, replay(version_1).paired)
     assert [[side["process"] for side in attempt] for attempt in document["attempts"]] == [["toy"]]
     assert all("copy 2" in Path(path).read_text() for path in exports[1::2])
     told = CliRunner().invoke(app, ["replay", str(folder), "--key", "copy 2"]).stdout
@@ -150,24 +148,3 @@ def test_an_unknown_kind_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.delitem(KINDS, TOY.name)
     with pytest.raises(NotATraceError, match="called 'toy': upgrade"):
         replay(trace)
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "events", "before_the_snapshot", "key", "states"),
-    [
-        ("daemon", "daemon", 19, 7, "30136", ["ALIVE", "SUSPECT", "STALLED", "ALIVE"]),
-        ("worker", "worker", 37, 4, "slot 0", ["TAKING", "QUEUED", "RELEASED", "TAKING"]),
-        ("words", "relay", 11, 4, "written", ["WAITING", "STREAMING"]),
-        ("queue", "relay", 7, 4, "chunked", ["WAITING", "STREAMING", "PAUSED", "STREAMING"]),
-    ],
-)
-def test_the_first_releases_node_traces_open_whole(
-    tmp_path, name, kind, events, before_the_snapshot, key, states
-):
-    trace = VERSION_1 / "node" / f"{name}.jsonl"
-    whole, from_snapshot = replay(trace, key=key), replay(shutil.copy(trace, tmp_path))
-    for result, dropped in (whole, 0), (from_snapshot, before_the_snapshot):
-        (process,) = result.processes
-        assert (result.ok, result.notes, process.ending) == (True, [], f"the {kind} was closed")
-        assert (process.kind, process.events, process.dropped) == (kind, events - dropped, dropped)
-    assert [stay.state for stay in whole.stories[0].states][:4] == states

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -106,16 +105,13 @@ def command(traces, tmp_path, *options):
 
 
 @pytest.mark.parametrize("run", ["real", pytest.param("simulated", marks=pytest.mark.slow), "seed3"])
-def test_its_counts_and_slowest_rows_are_the_commands(show, traces, tmp_path, run):
+def test_its_counts_and_slowest_rows_are_the_commands(show, traces, stored, tmp_path, run):
     """All have faults. The simulated runs also have links, groups and keys that are used again."""
     if run == "simulated":
         with Simulation(seed=5) as simulation:
             EngineWorkload(simulation).run()
             simulation.write_traces(tmp_path / run)
-    elif run != "real":
-        with tarfile.open(Path(__file__).with_name("version-1-simulated.tar.xz")) as archive:
-            archive.extractall(tmp_path, filter="data")
-    folder = traces if run == "real" else tmp_path / run
+    folder = {"real": traces, "simulated": tmp_path / run, "seed3": stored[1] / run}[run]
     text, report = command(folder, tmp_path), json.loads(command(folder, tmp_path, "--json"))
     assert (bool(report["failed"]), bool(report["slowest"])) == (True, True)
     page, requests = show(), report["requests"]

@@ -6,7 +6,6 @@ import gzip
 import os
 import re
 import shutil
-import tarfile
 import tracemalloc
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,7 +19,6 @@ from fsmkv.trace import NotATraceError, replay
 from fsmkv.trace.kinds import ENGINE
 from support.traces import read_lines, record_varied_run, write_lines
 
-VERSION_1 = Path(__file__).parent / "version-1"
 STATUSES = {"OK": 11, "DECLINED": 2, "TIMEOUT": 1, "PEER_LOST": 2}
 
 
@@ -389,27 +387,9 @@ def test_a_kill_between_two_files_leaves_the_earlier_one(trace):
     assert replay(trace).statuses["TIMEOUT"] == 1
 
 
-@pytest.mark.parametrize(("run", "stories", "events"), [("seed6", 136, 520), ("seed3", 130, 1633)])
-def test_version_1_has_all_that_the_first_release_found_in_it(tmp_path, run, stories, events):
-    """These runs of its simulator have declines, groups and faults."""
-    with tarfile.open(VERSION_1.with_name("version-1-simulated.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    told = []
-    result = replay(tmp_path / run, on_story=told.append)
-    assert (result.ok, len(told), sum(each.events for each in result.processes)) == (True, stories, events)
-
-
-def test_version_1_opens_for_ever():
-    """If this diverges, raise `HANDLERS_REVISION`. These files are never to be recorded again."""
-    result = replay(VERSION_1, key="left open")
-    assert (result.divergence, result.breaches) == (None, [])
-    assert (result.statuses["TIMEOUT"], result.statuses["PEER_LOST"], len(result.stories)) == (1, 2, 2)
-    assert [len(process.files) for process in result.processes] == [2, 2]
-
-
 @pytest.mark.parametrize("change", ["a handler", "the records"])
-def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, change):
-    before = replay(VERSION_1, key="layered")
+def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, version_1, change):
+    before = replay(version_1, key="layered")
     monkeypatch.setattr(ENGINE, "revision", ENGINE.revision + 1)
     if change == "a handler":
         monkeypatch.setattr(
@@ -418,15 +398,15 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
     else:
         monkeypatch.setattr("fsmkv.trace.kinds._MUTABLE", {})
         monkeypatch.setattr(dispatch, "_ON_EVENT", {})
-    after = replay(VERSION_1, key="layered")
+    after = replay(version_1, key="layered")
     assert after.ok
     assert ["explained as recorded" in note for note in after.notes] == [True, True]
     assert (after.statuses, after.rows, after.paired) == (before.statuses, before.rows, before.paired)
     assert [(s.states, s.outcome) for s in after.stories] == [(s.states, s.outcome) for s in before.stories]
 
 
-def test_an_edit_to_an_older_cores_trace_that_no_check_can_follow_is_a_divergence(tmp_path):
-    lines = read_lines(VERSION_1 / "decode.jsonl.1")
+def test_an_edit_to_an_older_cores_trace_that_no_check_can_follow_is_a_divergence(tmp_path, version_1):
+    lines = read_lines(version_1 / "decode.jsonl.1")
     place = next(n for n, line in enumerate(lines) if line.get("event", {}).get("type") == "PullCalled")
     lines[place]["event"]["extents"] = []
     write_lines(tmp_path / "decode.jsonl", lines)
@@ -434,9 +414,9 @@ def test_an_edit_to_an_older_cores_trace_that_no_check_can_follow_is_a_divergenc
     assert (divergence.line, divergence.expected) == (place + 1, "an event that fits those before it")
 
 
-def test_an_error_in_on_story_is_the_callers_own():
+def test_an_error_in_on_story_is_the_callers_own(version_1):
     with pytest.raises(KeyError):
-        replay(VERSION_1, on_story={}.pop)
+        replay(version_1, on_story={}.pop)
 
 
 @pytest.mark.long
