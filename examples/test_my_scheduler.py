@@ -94,10 +94,8 @@ class Decode(Scheduler):
         for request, count in self.admitted():
             hits = self.take_blocks(request, count)
             if pull := self.operations.get(request.key):
-                start = hits * BLOCK_TOKENS
-                pull.ready(
-                    blocks=self.blocks[request.key][hits:], start=start, end=len(request.tokens), last=True
-                )
+                missing = self.blocks[request.key][hits:]
+                pull.ready(blocks=missing, start=hits * BLOCK_TOKENS, end=len(request.tokens), last=True)
             else:  # It failed in the queue.
                 self.start_generating(request, is_loaded=False)
         for outcome in self.engine.poll():
@@ -120,10 +118,9 @@ class Decode(Scheduler):
     def take_blocks(self, request, count):
         """Returns how many of them hold its prefix already."""
         cached, blocks = {tokens: block for block, tokens in self.prefixes.items()}, []
-        while (block := cached.get(request.tokens[: (len(blocks) + 1) * BLOCK_TOKENS])) not in (
-            None,
-            *blocks,
-        ):
+        for end in range(BLOCK_TOKENS, len(request.tokens) + 1, BLOCK_TOKENS):
+            if (block := cached.get(request.tokens[:end])) is None:
+                break
             self.free.remove(block)
             blocks.append(block)
         hits = len(blocks)

@@ -512,7 +512,7 @@ class _GroupCheck:
         self._is_whole = header.first == 0  # else calls and votes may have come before the trace began
         self._sizes: dict[str, int] = {}  # of the groups that it leads
         self._parts: dict[int, Outcome | None] = {}  # how each open call's own transfer ended
-        self._ayes: Counter[tuple[str, str, str]] = Counter()
+        self._ok_votes: Counter[tuple[str, str, str]] = Counter()
 
     def see(self, entry: Entry) -> None:
         event = entry.event
@@ -522,7 +522,7 @@ class _GroupCheck:
         elif type(heard) is messages.Join:
             self._sizes.setdefault(heard.group, heard.ranks)
         elif type(heard) is messages.Vote and heard.status is Status.OK:
-            self._ayes[_request(heard.group, heard.kind, heard.key)] += 1
+            self._ok_votes[_request(heard.group, heard.kind, heard.key)] += 1
         elif isinstance(event, events.TransferCall) and event.group:
             self._parts[event.operation] = None
         for effect in entry.effects:
@@ -549,13 +549,13 @@ class _GroupCheck:
     def _judge_result(self, entry: Entry, announce: effects.Announce, heard: object) -> None:
         outcome = announce.outcome
         request = _request(announce.group, outcome.kind, outcome.key)
-        ayes = self._ayes.pop(request, 0)
+        votes = self._ok_votes.pop(request, 0)
         if announce.group in self._sizes:
             others = self._sizes[announce.group] - 1
             said = (effect.message for effect in entry.effects if type(effect) is effects.SendMessage)
             told = [_status(message, request) for message in said].count(outcome.status)
-            if self._is_whole and outcome.ok and ayes < others:
-                self._complain(f"{outcome.key!r} succeeded with {ayes} of the other {others} ranks' votes")
+            if self._is_whole and outcome.ok and votes < others:
+                self._complain(f"{outcome.key!r} succeeded with {votes} of the other {others} ranks' votes")
             elif told != others and outcome.status not in _ALONE:
                 self._complain(f"the result on {outcome.key!r} was told to {told} of {others} other ranks")
         elif self._is_whole and outcome.status not in (_status(heard, request), *_ALONE):

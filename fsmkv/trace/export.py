@@ -98,12 +98,10 @@ class PageExport:
         causes = Causes(result.processes)
         kept = dict.fromkeys([*self._good, *self._failed, *self._open, *result.slowest, *result.stories])
         origin = min([*map(causes.start_of, kept), *(result.span or ())], default=0.0)
-        # What is no request has a key of its own process's making.
         rows: dict[tuple[str, str | None], list[Story]] = {}
         for story in sorted(kept, key=causes.start_of):
-            rows.setdefault((story.key, None if is_of_a_request(story) else story.incarnation), []).append(
-                story
-            )
+            owner = None if is_of_a_request(story) else story.incarnation  # which made that key up
+            rows.setdefault((story.key, owner), []).append(story)
         gaps = [*wording.gaps(result), *self._omissions(len(kept))]
         return {
             "key": self._key,

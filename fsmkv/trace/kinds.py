@@ -112,9 +112,8 @@ def restore(snapshot: Any) -> Core:
         for record, (_, fields) in zip(found, snapshot, strict=True):
             defaults = _defaults(type(record))
             for name, hint in _HINTS[type(record)].items():
-                setattr(
-                    record, name, _rebuild(fields[name], hint, found) if name in fields else defaults[name]
-                )
+                value = _rebuild(fields[name], hint, found) if name in fields else defaults[name]
+                setattr(record, name, value)
         if not isinstance(found[0], Core):
             raise TypeError("it does not start with a core")
     except (LookupError, TypeError) as problem:

@@ -19,7 +19,7 @@ from fsmkv.machines.table import Table
 from fsmkv.trace.check import ALONG_ROWS, ONE_OUTCOME, Breach, jump
 from fsmkv.trace.format import Entry, Header, OpenOperation
 from fsmkv.trace.kinds import Kind
-from fsmkv.trace.story import Draft, Story
+from fsmkv.trace.story import BEFORE_THE_TRACE, Draft, Story
 
 ONE_OWNER = "A slot has one owner"
 ONLY_FROM_THE_GONE = "A slot is taken only from a worker that is gone"
@@ -53,7 +53,7 @@ class NodeCheck:
         self._stories: dict[tuple[str, int], Draft] = {}  # by machine and entity
         for each in header.operations:
             story = self._begin(each.kind, each.entity, each.key, each.began_at)
-            story.enter(each.state, "earlier events", each.began_at)
+            story.enter(each.state, BEFORE_THE_TRACE, each.began_at)
         self.start()
 
     def start(self) -> None:

@@ -197,12 +197,10 @@ def _replay(
     def start_of(story: Story) -> float:
         return story.began_at + offsets[story.incarnation]
 
-    result.statuses, (result.requests, result.request_statuses) = summary.statuses, summary.requests.finish()
-    result.failed, result.open, result.slowest = (
-        sorted(summary.failed(), key=start_of),
-        summary.open(),
-        summary.slowest(),
-    )
+    result.statuses = summary.statuses
+    result.requests, result.request_statuses = summary.requests.finish()
+    result.failed = sorted(summary.failed(), key=start_of)
+    result.open, result.slowest = summary.open(), summary.slowest()
     result.attempts = [
         sides for sides in attempts(sorted(result.stories, key=start_of)) if any(map(chosen.passes, sides))
     ]

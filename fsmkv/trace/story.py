@@ -497,9 +497,8 @@ def _terms(call: events.OfferCalled | events.PullCalled) -> Iterator[str]:
             yield f"It has a lease of its own, of {seconds(call.lease)}."
     elif not call.waits:
         yield "It does not wait for the key to be offered."
-    for peer in (call.destinations if isinstance(call, events.OfferCalled) else call.sources)[
-        :_ADDRESSES_NAMED
-    ]:
+    peers = call.destinations if isinstance(call, events.OfferCalled) else call.sources
+    for peer in peers[:_ADDRESSES_NAMED]:
         if peer != without_incarnation(peer):
             yield f"It takes only the engine with the identity {peer}."
 

@@ -35,7 +35,7 @@ class Filter:
 
 
 def checked_statuses(statuses: str | Iterable[str]) -> frozenset[str]:
-    """None stands for all."""
+    """An empty list stands for all."""
     names = [statuses] if isinstance(statuses, str) else list(statuses)
     for name in names:
         if name not in requests.STATUSES:
