@@ -29,7 +29,7 @@ SOURCE_PATH = re.compile(r"[a-z.][\w./-]*(/|\.(py|c|h|cu|md|txt|pml))|\.ci/\w+")
 FILES_FROM_ELSEWHERE = {"server.py", "cuda.h"}
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--disable-hybrid-kv-cache-manager", "--kv-connector", "--kv-transfer-config"),  # vLLM
-    *("--dcp-size", "--disaggregation-enable-kv-checksum", "--disaggregation-transfer-backend"),  # SGLang
+    *("--dcp-size", "--disaggregation-enable-kv-checksum"),  # SGLang
     *("--enable-memory-saver", "--enable-metrics", "--host", "--optimistic-prefill-attempts"),
     *("-n", "--rewrite"),  # mpiexec and the scripted races
 }
