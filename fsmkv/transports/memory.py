@@ -68,14 +68,8 @@ class MemoryRegistry:
     def nbytes(self, plan: CopyPlan) -> int:
         view = self.caches[plan.cache].views[0]
         _, kv, _, _, dim = view.shape
-        return int(
-            len(plan.views)
-            * kv
-            * plan.heads
-            * row_count(plan.start, plan.end, plan.spacing)
-            * dim
-            * view.itemsize
-        )
+        rows = row_count(plan.start, plan.end, plan.spacing)
+        return int(len(plan.views) * rows * kv * plan.heads * dim * view.itemsize)
 
     def require_unmoved(self, plans: Sequence[CopyPlan]) -> None:
         """Raises `Error` if the owner of a registered tensor has moved it, so that no copy reaches it."""

@@ -23,6 +23,7 @@ import msgspec
 import numpy as np
 
 from fsmkv import native
+from fsmkv.gpu.memory import ROW
 from fsmkv.gpu.obstacles import Obstacle
 from fsmkv.gpu.router import BoundPlan
 from fsmkv.gpu.sharing import Export, Import
@@ -49,7 +50,6 @@ AT_ONCE_BYTES = 512 << 10  # copied in about the time that it takes to wake a th
 PIECES_WORTH_PACKING = 128
 
 _SAMPLE_BYTES = 1 << 20
-_ROW_BYTES = 48
 _MARK_BYTES = 16
 _THROUGH_PINNED_MEMORY = ", through pinned memory"
 _SOCKET_PREFIX = b"fsmkv-"
@@ -197,9 +197,7 @@ class ShmConnection(StreamConnection):
         self._pid = unix.credentials(shared.exposures)[0]
         self._marked = np.frombuffer(secrets.token_bytes(_MARK_BYTES), np.uint8)
         self._mark = Mark(self._marked.ctypes.data, hashlib.sha256(self._marked.data).digest())
-        self._host_layers: dict[
-            int, native.HostLayers
-        ] = {}  # of the peer's caches that can be read from here
+        self._host_layers: dict[int, native.HostLayers] = {}  # of the peer's caches that can be read here
         self._mapped: set[int] = set()  # those of them that need no system call
         self._borrowed: dict[int, loans.Borrowed] = {}  # the peer's device caches
         self._held: dict[int, tuple[Sequence[CopyPlan], Sequence[CopyPlan]]] = {}  # by job
@@ -239,7 +237,7 @@ class ShmConnection(StreamConnection):
             elif attached:
                 self._host_layers[cache.id] = _map(cache, exposure.order, attached[0])
                 self._mapped.add(cache.id)
-            elif len(exposure.rows) == layers * _ROW_BYTES and exposure.mark.is_in(self._pid):
+            elif len(exposure.rows) == layers * ROW.size and exposure.mark.is_in(self._pid):
                 self._host_layers[cache.id] = native.remote_layers(self._pid, shape, itemsize, exposure.rows)
 
     def detach(self, cache: int) -> None:
@@ -275,7 +273,7 @@ class ShmConnection(StreamConnection):
 
     def _start(self, job: int, sources: Sequence[CopyPlan], targets: Sequence[CopyPlan]) -> bool:
         engine, caches = self._copy_engine, {plan.cache for plan in sources}
-        on_host = caches - self._borrowed.keys()
+        on_host = caches.difference(self._borrowed)
         has_gpu = on_host != caches or engine.needs_gpu(targets)
         # One job reads host memory in one way.
         is_remote = on_host <= self._host_layers.keys() and on_host.isdisjoint(self._mapped)

@@ -127,9 +127,7 @@ def test_a_flipped_bit_in_a_chunk(relayed, monkeypatch, library):
 )
 @pytest.mark.parametrize("offset", [0, 17, HEADER_BYTES - 1], ids=["place", "offset", "crc"])
 def test_a_flipped_bit_in_a_chunks_header(relayed, monkeypatch, library, unchecked, offset):
-    monkeypatch.setattr(
-        connection._NoteSocket, "send", lambda *_: None
-    )  # so the headers are all that crosses
+    monkeypatch.setattr(connection._NoteSocket, "send", lambda *_: None)  # so that only headers cross
     monkeypatch.setattr(Reader, "connect", lambda *_: None)
     pair = relayed(transport=library, unchecked=unchecked)
     pair.relay.flip(offset, towards=pair.receiver)

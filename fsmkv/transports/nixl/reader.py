@@ -188,9 +188,8 @@ class Reader:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            if (
-                not (self._agent and peer.state is State.READY) or self._busy
-            ):  # whose windows would take its polls
+            # The windows of busy peers would take its polls.
+            if not (self._agent and peer.state is State.READY) or self._busy:
                 return False
             if not self._learn(self._agent, peer, window.source):
                 return False
