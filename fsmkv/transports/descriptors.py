@@ -10,6 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 Owner = TypeVar("Owner")
@@ -67,6 +68,13 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 def as_file(descriptor: int) -> io.FileIO:
     return on_fork(io.FileIO(descriptor), io.FileIO.close)
+
+
+def require_spare(count: int) -> None:
+    """Raises `OSError` unless that many more could be opened."""
+    with no_fork, ExitStack() as opened:
+        for _ in range(count):
+            opened.callback(os.close, os.eventfd(0))
 
 
 def _close_in_child() -> None:

@@ -66,6 +66,7 @@ QUARANTINE_SECONDS = 5.0
 CLOSING_SECONDS = 0.25
 
 _ADDRESS_PIECE_BYTES = 2048
+_DESCRIPTORS_AN_ENDPOINT = 8
 
 log = logging.getLogger("fsmkv.transports")
 
@@ -115,12 +116,14 @@ class StagedTransport(Transport):
     async def connect(self, negotiation: Negotiation) -> Connection:
         with ExitStack() as on_failure:
             header_socket = on_failure.enter_context(await negotiation.new_socket())
+            require_descriptors()
             self._enter_device()
             ours = self.new_address()
             theirs = await _exchange(negotiation, ours)
             try:
                 endpoint = await self.open_endpoint(ours, theirs)
             except Exception as problem:
+                require_descriptors()
                 await _exchange(negotiation, f"at the peer, {problem}".encode())
                 raise self._unreachable(negotiation, str(problem)) from None
             on_failure.callback(endpoint.close)
@@ -183,6 +186,14 @@ class StagedTransport(Transport):
             remedy = "give both a secret, or secret=False"
             problem = f"an engine with no secret keeps {self.name} to loopback: {remedy} ({problem})"
         return UnreachableError(rdma.with_likely_cause(problem))
+
+
+def require_descriptors() -> None:
+    """Raises `OSError`. Ask before a library connects, and again if it fails, for it never names this cause.
+
+    Once UCX has had no descriptor for a peer's call, it stops listening for good.
+    """
+    descriptors.require_spare(_DESCRIPTORS_AN_ENDPOINT)
 
 
 async def _exchange(negotiation: Negotiation, ours: bytes) -> bytes:

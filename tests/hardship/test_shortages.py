@@ -1,5 +1,6 @@
 """Descriptors, memory, threads and shared memory run out, at each step of what a user does in turn."""
 
+import os
 import secrets
 import subprocess
 import sys
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from fsmkv import Error, Layout
+from fsmkv import Error, Layout, Status
 from fsmkv.node.segment import Segment
 from fsmkv.transports import room
 from support import hosts, resident, shortages
+from support.contents import PATIENCE
+from support.libraries import each
 from support.nodes import Node
 from support.pairs import RECEIVED, SENT, Pair, succeed
 
@@ -53,6 +56,24 @@ def test_too_few_descriptors(obstacles):
     met = obstacles(shortages.descriptors, range(40))
     assert "open" in met[0]
     assert [words for words in met if not ("open" in words or "link" in words)] == []
+
+
+@pytest.mark.parametrize("library", each("ucx", "nixl"))
+def test_a_library_with_too_few_descriptors_for_a_link(new_child, library):
+    """Over TCP, an endpoint needs sockets of its own."""
+    prefill, decode = nodes = [new_child(Node, library) for _ in range(2)]
+    for node in nodes:
+        node.run(os.putenv, "UCX_TLS", "tcp")
+        node.start().patch("fsmkv.entities.limits.TRANSFER_REDIAL_SECONDS", 0.0)
+    target = decode.target()
+    for left in range(16):
+        decode.run(shortages.suffer, shortages.descriptors, left)
+        outcome = decode.pull(prefill.address, "absent", target, [0], wait=False).wait(PATIENCE)
+        decode.run(shortages.relieve)
+        if outcome.status is Status.NOT_FOUND:
+            break
+        assert (outcome.status, "too many open files" in outcome.reason) == (Status.PEER_LOST, True), outcome
+    assert (left > 0, outcome.status) == (True, Status.NOT_FOUND)
 
 
 @pytest.mark.not_under_sanitizers

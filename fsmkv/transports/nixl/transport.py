@@ -30,7 +30,7 @@ from fsmkv.transports.nixl.agent import BACKEND_VARIABLE, Agent, chosen_backend,
 from fsmkv.transports.nixl.connection import Exposure, NixlConnection
 from fsmkv.transports.nixl.pieces import Area, Place
 from fsmkv.transports.nixl.reader import Reader, Region, on_device_of, warn_of_staging
-from fsmkv.transports.staging import StagedConnection, StagedTransport, describe
+from fsmkv.transports.staging import StagedConnection, StagedTransport, describe, require_descriptors
 
 
 class NixlTransport(StagedTransport):
@@ -72,6 +72,7 @@ class NixlTransport(StagedTransport):
                     *parts, is_local=negotiation.is_local, trusts_the_fabric=self.takes_any_cache
                 )
             except Exception as problem:
+                require_descriptors()
                 raise UnreachableError(rdma.with_likely_cause(describe(problem))) from None
             on_failure.pop_all()
             return connection
