@@ -454,7 +454,7 @@ def _shown(item: Any) -> str:
     match item:
         case None:
             return "nothing"
-        case [str(machine), int(entity), str(source), str(trigger), str(destination)]:
+        case [str(machine), int(entity), str(source), str(trigger), str(destination)] if str(item).islower():
             text = f"{machine} {entity} {source.upper()} -> {destination.upper()} on {trigger.upper()}"
         case _:
             text = encode(item).decode()

@@ -375,6 +375,12 @@ def test_an_edited_copy_beside_the_original_diverges(folder, trace):
     assert replay(folder).divergence.path.name == "edited.jsonl"
 
 
+def test_a_state_that_differs_only_in_its_case_is_shown_as_it_is(trace):
+    trace.write_text(trace.read_text().replace('"asking"]', '"ASKING"]', 1))
+    divergence = replay(trace).divergence
+    assert ("-> ASKING" in divergence.expected, divergence.found.endswith('"ASKING"]')) == (True, True)
+
+
 def test_an_early_backup_does_not_hide_the_whole_trace(folder, trace):
     write_lines(folder / "backup.jsonl", read_lines(trace)[:5])
     result = replay(folder)
