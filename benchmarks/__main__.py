@@ -36,7 +36,7 @@ def main(
 
     \b
     Contenders:
-      memory     ucx-c, nixl-shm, nixl-packed-shm
+      shm        ucx-c, nixl-shm, nixl-packed-shm
       TCP        sockets-auto, sockets-256k, nixl-tcp, nixl-packed-tcp,
                  mooncake-tcp, iperf3-1, iperf3-8
       libraries  ucxx-packed, nixl-pieces, mpi-packed, mpi-datatypes

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 from rich.table import Table
 
 from fsmkv.cli.bench.contenders import family_of
 from fsmkv.cli.bench.gpu import DeviceReport
 from fsmkv.cli.bench.report import AnyReport, Bar, Bars, format_ratio, format_spread, new_table
-from fsmkv.cli.bench.runner import Report, Spread, kind_of, spread_of
-from fsmkv.cli.bench.scheduler import Timing, Timings
+from fsmkv.cli.bench.runner import Report, kind_of
+from fsmkv.cli.bench.scheduler import Timings
+from fsmkv.cli.bench.trials import Spread, median_and_spread
 
 # How many times as fast fsmkv is to be: by contender and kind of rival, then by workload.
 _CHARTED = {
@@ -80,11 +80,11 @@ TIMING_GOALS = (
     TimingGoal("server", "busy source, to idle", "busy source", "idle", 1.5),
     TimingGoal("gil", "GIL intervals added", "Python", "switch interval", 6, less="C"),
     TimingGoal("tail", "C's p99 beside A", "streaming", "quiet", 10),
-    TimingGoal("blocks", "10 times the blocks", "many", "few", 1.2),
-    TimingGoal("scale", "10 times the links", "more links", "base", 1.2),
-    TimingGoal("scale", "10 times the open pulls", "more of both", "more links", 1.2),
     TimingGoal("idle", "idle, % of a core", "processor", "1% of the wait", 0.1),
 )
+
+
+_MOST_GROWTH = 1.2  # In the cost of an operation, at ten times the load.
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -128,22 +128,20 @@ def judge_timings(timings: list[Timings]) -> Iterator[Result]:
 
 
 def _judge_timing(goal: TimingGoal, ours: Timings, other: Timings) -> Result:
-    own = _overall_then_by_round(ours.times[goal.own])
+    own, against = np.array(ours.times[goal.own].round_seconds), other.times[goal.against].round_seconds
     if goal.less:
-        own -= _overall_then_by_round(ours.times[goal.less])
-    against = _overall_then_by_round(other.times[goal.against])
+        own -= ours.times[goal.less].round_seconds
     is_a_floor = goal.ahead_of is not None
-    ratio, *by_round = (against / own if is_a_floor else own / against).tolist()
-    return _result(
-        goal.workload, ours.contender, goal.what, ratio, goal.bound, spread_of(by_round), is_a_floor
-    )
-
-
-def _overall_then_by_round(timing: Timing) -> NDArray[np.float64]:
-    return np.array([timing.seconds, *timing.round_seconds])
+    ratio, spread = median_and_spread(against / own if is_a_floor else own / against)
+    return _result(goal.workload, ours.contender, goal.what, ratio, goal.bound, spread, is_a_floor)
 
 
 def _judge_others(report: Report) -> Iterator[Result]:
+    for each in report.scaling:
+        workload = "scale" if each.quantity == "time" else "memory"
+        for it in each.growths:
+            what = f"{it.call}, 10 times the {it.dimension}"
+            yield _result(workload, each.contender, what, it.ratio, _MOST_GROWTH, it.spread)
     for layerwise in report.layerwise:
         yield _result("layerwise", layerwise.contender, "share left", layerwise.share, 0.1)
     for replay in report.replay:

@@ -248,7 +248,7 @@ test-vllm: test-connector $(VLLM_VENV)/.serving ## The same, and real vLLM serve
 	$(VLLM_PYTEST) $(VLLM_TESTS)/test_real_*.py
 
 bench-vllm: $(VLLM_VENV)/.serving ## Time to the first token on real vLLM servers, idle and under load (TURNS)
-	$(VLLM_PYTHON) $(VLLM_TESTS)/first_token.py $(if $(TURNS),--turns $(TURNS))
+	@$(MEASURE) vllm $(if $(TURNS),--rounds $(TURNS))
 
 # With their dependencies, these would bring gigabytes of CUDA.
 $(VLLM_VENV)/.importable: $(VLLM_TESTS)/requirements.txt | $(EXTRA_TOOLS)
@@ -267,7 +267,7 @@ $(VLLM_VENV)/.serving: $(VLLM_VENV)/.importable
 	touch $@
 
 # So has SGLang, whose Transformers is another.
-.PHONY: test-sglang-classes test-sglang bench-sglang
+.PHONY: test-sglang-classes test-sglang bench-sglang figures
 SGLANG ?= 1.0.1
 SGLANG_VENV ?= .venv-sglang-$(SGLANG)
 SGLANG_TESTS := tests/sglang_backend
@@ -283,7 +283,12 @@ test-sglang: test-sglang-classes $(SGLANG_VENV)/.serving ## The same, and real S
 	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_*.py
 
 bench-sglang: $(SGLANG_VENV)/.rivals ## Time to the first token on real SGLang servers, with three backends (TURNS)
-	$(SGLANG_PYTHON) $(SGLANG_TESTS)/first_token.py $(if $(TURNS),--turns $(TURNS))
+	@$(MEASURE) sglang $(if $(TURNS),--rounds $(TURNS))
+
+MEASURE := $(BIN)/python -m benchmarks.figures --vllm $(VLLM_PYTHON) --sglang $(SGLANG_PYTHON)
+
+figures: peers $(VLLM_VENV)/.serving $(SGLANG_VENV)/.rivals ## Every table of docs/benchmarks.md, from one run (FIGURES)
+	@$(MEASURE) $(FIGURES)
 
 $(SGLANG_VENV)/.importable: $(SGLANG_TESTS)/requirements.txt | $(EXTRA_TOOLS)
 	$(BIN)/python -m venv --without-pip $(SGLANG_VENV)

@@ -121,7 +121,6 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         3,
     )
     assert own["min_seconds"] <= own["median_seconds"] <= own["p99_seconds"] <= own["max_seconds"]
-    ratio = reference["median_seconds"] / own["median_seconds"]
     by_round = np.divide(reference["round_seconds"], own["round_seconds"])
     assert len(by_round) == 3
     assert report.pop("ratios") == [
@@ -129,7 +128,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
             "workload": "A",
             "contender": "fsmkv-shm",
             "against": "memcpy-1",
-            "ratio": ratio,
+            "ratio": pytest.approx(np.median(by_round)),
             "spread": pytest.approx(np.percentile(by_round, [10, 90])),
         }
     ]
@@ -141,6 +140,7 @@ def test_json_is_one_object_with_figures_and_ratios(monkeypatch):
         "rounds": {"A": 3},
         "layerwise": [],
         "timings": [],
+        "scaling": [],
         "replay": [],
         "daemon": [],
         "skipped": [],
@@ -163,7 +163,7 @@ def test_a_saved_report_is_shown_again_as_tables_and_charts(monkeypatch, tmp_pat
     assert re.search(r"GB/s.*\n.*\n +A +memcpy-1 +12.34 ", shown)
     assert "Other processes kept 1.5 cores busy" in shown
     page = bench("--from", str(saved), "--markdown").stdout
-    assert re.search(r"\| fsmkv-shm +\| memcpy +\| 0.50 \(0.40-0.60\) \|", page)
+    assert "|---|---|--:|\n| `fsmkv-shm` | memcpy | **0.50** (0.40-0.60) |\n" in page
     assert "memcpy-1" in page.partition("Where fsmkv is slower")[2].partition("Other")[0]
 
     chart = ElementTree.parse(drawn)

@@ -19,7 +19,7 @@ from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_RECORDED, FSMKV_SHM, Un
 from fsmkv.cli.bench.gpu import DeviceReport, DeviceSpeed
 from fsmkv.cli.bench.runner import Measurement, Pair, ratios_of, speed_trials
 from fsmkv.cli.bench.scheduler import CallsTrial, FlightTrial, Timing, Timings
-from fsmkv.cli.bench.trials import Daemon, Replaying, Speed
+from fsmkv.cli.bench.trials import Daemon, Replaying, Speed, summarise_speed
 from fsmkv.cli.main import app as fsmkv_app
 from support.bench import (
     MEMCPY,
@@ -152,6 +152,16 @@ def test_ratios_are_to_the_best_of_each_kind_on_the_same_workload_and_medium():
     ]
 
 
+def test_a_ratio_lies_within_its_spread():
+    """The ratio of these medians is 1, and no round is near that."""
+    own, rival = (
+        summarise_speed(BY_NAME[name], SMALL, rounds)
+        for name, rounds in [("fsmkv-shm", [[1], [1], [2], [4], [4]]), ("ucx-c", [[2], [2], [4], [2], [8]])]
+    )
+    (found,) = ratios_of([own, rival])
+    assert (found.ratio, found.spread) == (2, pytest.approx((1.1, 2)))
+
+
 def test_goals_are_judged_the_right_way_round():
     def timings(workload, contender, **seconds):
         times = {
@@ -205,7 +215,7 @@ def test_a_report_is_judged_in_json_in_a_table_and_in_the_chart(monkeypatch, tmp
     ]
 
     page = bench("--from", str(saved), "--markdown", "--chart", str(drawn)).stdout
-    assert re.search(r"\| fsmkv-shm +\| against memcpy-1 +\| +0.50 \| 0.40-0.60 \| +>= 1 missed \|", page)
+    assert "| fsmkv-shm | against memcpy-1 | 0.50 | 0.40-0.60 | >= 1 missed |" in page
     words = {text.text: text.get("class") for text in ElementTree.parse(drawn).iterfind("{*}text")}
     assert (words["0.50"], words["0.90"], words["shm, allocated"]) == ("head short", "head reached", "head")
 

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from benchmarks import goals
 from fsmkv.cli.bench.contenders import CONTENDERS, FSMKV_SHM, FSMKV_TCP, Package, layout_of
 from fsmkv.cli.bench.runner import Pair
+from fsmkv.cli.bench.scale import DIMENSIONS, Dimension, Load, ScaleTrial
 from fsmkv.cli.bench.scheduler import (
-    BlocksTrial,
     CallsTrial,
     FlightTrial,
     GilTrial,
     IdleTrial,
-    Load,
-    ScaleTrial,
+    ImportTrial,
+    ServerTrial,
     TailTrial,
 )
 from fsmkv.cli.bench.trials import DaemonTrial, LayerwiseTrial, SpeedTrial
@@ -246,11 +246,8 @@ def test_layers_arrive_as_they_are_computed():
         (FlightTrial(FSMKV_SHM, SMALL), {"transfer": 1}),
         (GilTrial(FSMKV_SHM, SMALL), {"Python": 2, "C": 2, "switch interval": 1}),
         (TailTrial(FSMKV_TCP, SMALL, attrs.evolve(SMALL, name="stream")), {"streaming": 1, "quiet": 1}),
-        (BlocksTrial(FSMKV_SHM, attrs.evolve(SMALL, layers=1, blocks=20)), {"few": 1, "many": 1}),
-        (
-            ScaleTrial(FSMKV_TCP, small=Load(links=2, operations=9), large=Load(links=5, operations=22)),
-            {"base": 1, "more links": 1, "more of both": 1},
-        ),
+        (ServerTrial(FSMKV_SHM, SMALL), {"busy source": 2, "both busy": 2, "idle": 2, "cold": 2}),
+        (ImportTrial(FSMKV_SHM), {"import": 1}),
         (IdleTrial(FSMKV_SHM, SMALL, seconds=0.01), {"processor": 1, "1% of the wait": 1}),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -262,8 +259,34 @@ def test_each_scheduler_trial_takes_the_times_that_its_goals_need(trial, counts)
     assert [each.what for each in goals.judge_timings([timings])] == wanted
 
 
+SMALL_LOADS = {
+    name: Dimension(Load(**{"operations": 21, field: 2}), field) for name, (_, field) in DIMENSIONS.items()
+}
+
+
+def test_each_dimension_is_timed_for_offers_and_for_pulls():
+    (scaling,) = figures_of(ScaleTrial(FSMKV_TCP, "time", SMALL_LOADS), rounds=2)
+    assert [(each.dimension, each.call) for each in scaling.growths] == [
+        *itertools.product(DIMENSIONS, ["offer", "pull"])
+    ]
+    for each in scaling.growths:
+        assert each.usual == 2
+        assert 0 < each.spread[0] <= each.ratio <= each.spread[1]
+
+
+@pytest.mark.not_under_sanitizers
+def test_memory_is_counted_for_each_block():
+    """An open operation keeps at least the four bytes of each block's id."""
+    blocks = {"blocks": Dimension(Load(operations=4, blocks=2000), "blocks")}
+    (scaling,) = figures_of(attrs.evolve(ScaleTrial.of_memory(FSMKV_SHM), dimensions=blocks))
+    for each in scaling.growths:
+        assert 4 <= each.cost < 400
+        assert 4 <= each.cost * each.ratio < 400
+
+
 def test_a_load_beyond_the_limit_on_open_files_is_skipped():
-    (skip,) = run(ScaleTrial(FSMKV_SHM, large=Load(links=10**9, operations=10**9))).skipped
+    peers = {"peers": Dimension(Load(operations=10**9, peers=10**9), "peers")}
+    (skip,) = run(ScaleTrial(FSMKV_SHM, "time", peers)).skipped
     assert "open files" in skip.reason
 
 

@@ -59,19 +59,21 @@ def bench(
                  each of which is a workload too
       calls      how long offer and pull keep their caller
       flight     the rate of C with many in flight
-      server     C beside busy Python in the source, and with cold caches
+      server     C beside busy Python, and with cold processor caches
       gil        A beside busy Python
       tail       C during a stream of A
-      blocks     ten times the blocks
-      scale      ten times the links and open operations
+      scale      an operation's processor time with ten times the blocks,
+                 peers, caches and open operations
+      memory     its memory, likewise
       idle       processor time at rest
+      import     the time to import fsmkv
       layerwise  the time left after the last layer
       replay     the time to replay small transfers, against recording them
       daemon     registration, locking and recovery under the node daemon
 
     \b
     Contenders:
-      memory     memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded
+      shm        memcpy-1, memcpy-2, fsmkv-shm, fsmkv-registered, fsmkv-recorded
       TCP        fsmkv-tcp
       libraries  fsmkv-ucx, fsmkv-nixl, fsmkv-nixl-direct, fsmkv-mpi
       on a GPU   ipc, two-gpus, copy, to-device, to-host,

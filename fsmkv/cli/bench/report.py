@@ -11,17 +11,20 @@ import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 from fsmkv.cli import output
 from fsmkv.cli.bench.contenders import family_of
 from fsmkv.cli.bench.gpu import DeviceGoal, DeviceReport, DeviceSpeed
-from fsmkv.cli.bench.runner import Absence, Machine, Ratio, Report, Spread, kind_of
+from fsmkv.cli.bench.runner import Absence, Machine, Ratio, Report, kind_of
+from fsmkv.cli.bench.scale import Scaling
 from fsmkv.cli.bench.scheduler import Timings
-from fsmkv.cli.bench.trials import Daemon, Layerwise, Replaying, Speed
+from fsmkv.cli.bench.trials import Daemon, Layerwise, Replaying, Speed, Spread
 from fsmkv.cli.bench.workloads import SWEEP
 from fsmkv.errors import Error
 
 AnyReport = Report | DeviceReport
+_Grid = dict[tuple[str, ...], dict[str, str]]  # By the labels of a row, then by column.
 
 _QUIET_CORES = 0.2
 _COLUMNS = {"A": "32 KiB pieces", "B": "4 KiB pieces", "D": "512 B pieces", "C": "latency"}
@@ -95,11 +98,9 @@ def load(path: Path) -> Report:
 
 def show(report: AnyReport, *more: Table, markdown: bool = False) -> None:
     """Print the report, with any `more` tables after its own."""
-    console, machine = Console(highlight=False), report.machine
+    console = Console(highlight=False)
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    console.out(
-        f"{machine.processor}, {machine.cores} cores, Linux {machine.kernel}, Python {machine.python}"
-    )
+    console.out(format_machine(report.machine))
     if isinstance(report, DeviceReport):
         console.out(f"{report.gpu}, {versions}")
         tables = [_device_speeds(report.speed), _device_steps(report.speed), _device_goals(report.goals)]
@@ -110,24 +111,28 @@ def show(report: AnyReport, *more: Table, markdown: bool = False) -> None:
         if table.rows:
             console.line()
             if markdown:
-                console.out(_in_markdown(table))
+                console.out(in_markdown(table))
             else:
                 console.print(table)
+    if lines := list(cautions(report)):
+        console.out("", *lines, sep="\n")
+
+
+def cautions(report: AnyReport) -> Iterator[str]:
     if isinstance(report, Report) and report.other_work > _QUIET_CORES:
-        console.out(
-            f"\nOther processes kept {report.other_work:.1f} cores busy, so do not trust these figures."
-        )
-    if absences := [*_absences("Skipped", report.skipped), *_absences("FAILED", report.failed)]:
-        console.out("", *absences, sep="\n")
+        yield f"Other processes kept {report.other_work:.1f} cores busy, so do not trust these figures."
+    yield from _absences("Skipped", report.skipped)
+    yield from _absences("FAILED", report.failed)
 
 
-def _in_markdown(table: Table) -> str:
-    title, table.title = table.title, None
-    table.box, table.show_edge, table.pad_edge, table.collapse_padding = box.MARKDOWN, True, True, False
-    unwrapped = Console(width=1000, color_system=None)
-    with unwrapped.capture() as rows:
-        unwrapped.print(table)
-    return f"{title}:\n\n{rows.get().strip()}"
+def in_markdown(table: Table) -> str:
+    columns = [[each.header, *each.cells] for each in table.columns]
+    head, *rows = (
+        f"| {' | '.join(Text.from_markup(str(cell)).plain for cell in row)} |"
+        for row in zip(*columns, strict=True)
+    )
+    rule = "".join("|--:" if each.justify == "right" else "|---" for each in table.columns)
+    return "\n".join([f"{table.title}:", "", head, f"{rule}|", *rows])
 
 
 def _host_tables(report: Report, by_columns: bool) -> list[Table]:
@@ -135,6 +140,7 @@ def _host_tables(report: Report, by_columns: bool) -> list[Table]:
     return [
         *(_in_columns(report) if by_columns else [_speeds(report.speed), _ratios(report.ratios)]),
         _timings(report.timings),
+        scaling_table(report.scaling),
         _layerwise(report.layerwise),
         _replay(report.replay),
         _daemon(report.daemon),
@@ -143,30 +149,45 @@ def _host_tables(report: Report, by_columns: bool) -> list[Table]:
 
 def _in_columns(report: Report) -> Iterator[Table]:
     others = sorted({each.workload for each in report.speed} - {*_COLUMNS, *SWEEP})
-    for names in list(_COLUMNS), list(SWEEP), others:
-        speeds: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-        for speed in report.speed:
-            figure = (
-                _duration(speed.median_seconds)
-                if speed.workload == "C"
-                else f"{speed.bytes_per_second / 1e9:.2f}"
-            )
-            speeds[(speed.contender,)][speed.workload] = figure
-        yield _grid("GB/s, or the time of a transfer", ["contender"], names, speeds)
-
-        compared: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-        for each in report.ratios:
-            figure = f"{format_ratio(each.ratio)} ({format_spread(each.spread)})"
-            compared[each.contender, kind_of(each.against)][each.workload] = figure
-        yield _grid("Times as fast (spread)", ["contender", "against"], names, compared)
-
+    for workloads in list(_COLUMNS), list(SWEEP), others:
+        yield speed_grid(report.speed, workloads)
+        yield ratio_grid(report.ratios, workloads)
     lost = [each for each in report.ratios if each.ratio < 1 and family_of(each.against) != "fsmkv"]
     yield _ratios(lost, "Where fsmkv is slower")
 
 
-def _grid(
-    title: str, labels: list[str], names: list[str], rows: dict[tuple[str, ...], dict[str, str]]
-) -> Table:
+def speed_grid(speeds: list[Speed], workloads: Sequence[str]) -> Table:
+    rows: _Grid = defaultdict(dict)
+    for each in speeds:
+        rate = f"{each.bytes_per_second / 1e9:.2f}"
+        figure = format_duration(each.median_seconds) if each.workload == "C" else rate
+        rows[(f"`{each.contender}`",)][each.workload] = figure
+    return _grid("GB/s, or the time of a transfer", ["contender"], workloads, rows)
+
+
+def ratio_grid(ratios: list[Ratio], workloads: Sequence[str]) -> Table:
+    rows: _Grid = defaultdict(dict)
+    for each in ratios:
+        rows[f"`{each.contender}`", kind_of(each.against)][each.workload] = format_lead(
+            each.ratio, each.spread
+        )
+    return _grid("How many times as fast fsmkv is", ["contender", "against"], workloads, rows)
+
+
+def scaling_table(results: list[Scaling]) -> Table:
+    rows: _Grid = defaultdict(dict)
+    columns = []
+    for each in results:
+        columns.append(column := f"{each.contender.removeprefix('fsmkv-')}, {each.quantity}")
+        written = format_duration if each.quantity == "time" else output.size
+        for it in each.growths:
+            figure = f"{written(it.cost)}, then {format_with_spread(it.ratio, it.spread)}"
+            rows[f"{it.usual:,} {it.dimension}", it.call][column] = figure
+    title = "The cost of an operation, or of each of its blocks or named caches; then its ratio at ten times"
+    return _grid(title, ["from", "call"], columns, rows)
+
+
+def _grid(title: str, labels: list[str], names: Sequence[str], rows: _Grid) -> Table:
     names = [name for name in names if any(name in row for row in rows.values())]
     table = new_table(title, labels, names)
     for label, row in rows.items():
@@ -181,7 +202,7 @@ def _device_speeds(speeds: list[DeviceSpeed]) -> Table:
     for each in speeds:
         if each.timing == "step":
             continue
-        times = map(_duration, (each.median_seconds, each.baseline_seconds))
+        times = map(format_duration, (each.median_seconds, each.baseline_seconds))
         table.add_row(
             each.contender,
             each.workload,
@@ -197,13 +218,15 @@ def _device_steps(speeds: list[DeviceSpeed]) -> Table:
     table = new_table("A model's step", ["route"], ["beside A", "alone"])
     for each in speeds:
         if each.timing == "step":
-            table.add_row(each.contender, _duration(each.median_seconds), _duration(each.baseline_seconds))
+            table.add_row(
+                each.contender, format_duration(each.median_seconds), format_duration(each.baseline_seconds)
+            )
     return table
 
 
 def _device_goals(goals: list[DeviceGoal]) -> Table:
     table = new_table("Goals", ["route", "what"], ["figure", "goal", ""])
-    units = {"ratio": (">=", format_ratio), "seconds": ("<=", _duration), "share": ("<", _share)}
+    units = {"ratio": (">=", format_ratio), "seconds": ("<=", format_duration), "share": ("<", _share)}
     for each in goals:
         sign, written = units[each.unit]
         verdict = "met" if each.met else "missed"
@@ -222,7 +245,7 @@ def _speeds(speeds: list[Speed]) -> Table:
         "From the call to its outcome", ["workload", "contender"], ["GB/s", "median", "min", "p99"]
     )
     for speed in speeds:
-        times = map(_duration, (speed.median_seconds, speed.min_seconds, speed.p99_seconds))
+        times = map(format_duration, (speed.median_seconds, speed.min_seconds, speed.p99_seconds))
         table.add_row(speed.workload, speed.contender, f"{speed.bytes_per_second / 1e9:.2f}", *times)
     return table
 
@@ -246,7 +269,7 @@ def _timings(results: list[Timings]) -> Table:
         for what, timing in each.times.items():
             label = what if timing.percentile == 50 else f"{what}, p{timing.percentile}"
             table.add_row(
-                each.workload, each.contender, label, f"{timing.count:,}", _duration(timing.seconds)
+                each.workload, each.contender, label, f"{timing.count:,}", format_duration(timing.seconds)
             )
     return table
 
@@ -254,7 +277,7 @@ def _timings(results: list[Timings]) -> Table:
 def _layerwise(results: list[Layerwise]) -> Table:
     table = new_table("Left after the last layer", ["contender"], ["compute", "serial", "left", "share"])
     for each in results:
-        times = map(_duration, (each.compute_seconds, each.serial_seconds, each.left_seconds))
+        times = map(format_duration, (each.compute_seconds, each.serial_seconds, each.left_seconds))
         table.add_row(each.contender, *times, f"{each.share:.1%}")
     return table
 
@@ -280,7 +303,7 @@ def _daemon(results: list[Daemon]) -> Table:
             ("a killed holder's lock", "the timeout", each.recovery),
             ("processor time, idle", "a second", each.idle),
         ):
-            table.add_row(what, against, _duration(figure.seconds), f"{figure.ratio:.3g}")
+            table.add_row(what, against, format_duration(figure.seconds), f"{figure.ratio:.3g}")
     return table
 
 
@@ -313,7 +336,24 @@ def format_spread(spread: Spread) -> str:
     return ("-" if min(spread) >= 0 else " to ").join(map(format_ratio, spread))
 
 
-def _duration(seconds: float) -> str:
+def format_with_spread(ratio: float, spread: Spread | None, emphasis: str = "") -> str:
+    """One round has no spread."""
+    figure = f"{emphasis}{format_ratio(ratio)}{emphasis}"
+    return f"{figure} ({format_spread(spread)})" if spread and spread[0] < spread[1] else figure
+
+
+def format_lead(ratio: float, spread: Spread | None) -> str:
+    """In Markdown, whose bold marks a win for the rival."""
+    return format_with_spread(ratio, spread, "**" if ratio < 1 else "")
+
+
+def format_machine(machine: Machine) -> str:
+    return f"{machine.processor}, {machine.cores} cores, Linux {machine.kernel}, Python {machine.python}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds >= 0.1:
+        return f"{seconds * 1e3:,.0f} ms"
     if seconds < 1e-5:
         return f"{seconds * 1e6:.2f} us"
     return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
@@ -326,9 +366,8 @@ class Bar(NamedTuple):
     mark: float = 1.0
 
 
-Bars = Mapping[
-    tuple[str, str], Mapping[str, Bar]
-]  # By contender and what it is set against, then by workload.
+# By contender and what it is set against, then by workload.
+Bars = Mapping[tuple[str, str], Mapping[str, Bar]]
 
 
 def bars(report: Report) -> Bars:

@@ -34,6 +34,7 @@ from fsmkv.cli.bench.contenders import (
     family_of,
     start_mpi,
 )
+from fsmkv.cli.bench.scale import ScaleTrial, Scaling
 from fsmkv.cli.bench.trials import (
     Daemon,
     DaemonTrial,
@@ -44,13 +45,14 @@ from fsmkv.cli.bench.trials import (
     Sample,
     Speed,
     SpeedTrial,
+    Spread,
     Trial,
+    median_and_spread,
 )
 from fsmkv.cli.bench.workloads import DEALT, MIB, SWEEP, A, B, C, D, TrialError, Workload
 from fsmkv.errors import Error
 from fsmkv.transports import room
 
-Spread = tuple[float, float]  # The 10th and 90th percentiles of a figure, taken round by round.
 _Figures = TypeVar("_Figures")
 
 _ROUND_SECONDS = 120.0  # Longer than the engine's own timeout, whose outcome says more.
@@ -115,16 +117,16 @@ _SWEPT = [each for each in CONTENDERS if each.package is None and each is not FS
 SUITE = Suite(
     {
         **{each.name: Measurement(speed_trials(each, CONTENDERS)) for each in (A, B, C, D)},
-        DEALT.name: Measurement(speed_trials(DEALT, _SWEPT), rounds=3),
-        **{name: Measurement(speed_trials(each, _SWEPT), rounds=3) for name, each in SWEEP.items()},
+        **{each.name: Measurement(speed_trials(each, _SWEPT)) for each in (DEALT, *SWEEP.values())},
         "calls": Measurement([scheduler.CallsTrial(FSMKV_SHM)]),
         "flight": _on_built_in(scheduler.FlightTrial),
         "server": _on_built_in(scheduler.ServerTrial),
         "gil": _on_built_in(scheduler.GilTrial),
         "tail": _on_built_in(scheduler.TailTrial),
-        "blocks": _on_built_in(scheduler.BlocksTrial),
-        "scale": _on_built_in(scheduler.ScaleTrial, rounds=3),
+        "scale": _on_built_in(ScaleTrial.of_time, rounds=3),
+        "memory": _on_built_in(ScaleTrial.of_memory, rounds=1),
         "idle": _on_built_in(scheduler.IdleTrial, rounds=3),
+        "import": Measurement([scheduler.ImportTrial(FSMKV_SHM)]),
         "layerwise": _on_built_in(LayerwiseTrial),
         "replay": Measurement([ReplayTrial(FSMKV_RECORDED)], rounds=1),
         "daemon": Measurement([DaemonTrial(FSMKV_SHM)]),
@@ -144,7 +146,7 @@ def choose(kind: str, lists: Iterable[str], choices: Mapping[str, list[str]], ad
 
 
 class Ratio(Struct, frozen=True, kw_only=True):
-    """How many times as fast as another contender fsmkv was, median against median."""
+    """How many times as fast as another contender fsmkv was: the median of the rounds' ratios."""
 
     workload: str
     contender: str
@@ -177,6 +179,7 @@ class Report(Struct, frozen=True, kw_only=True):
     speed: list[Speed]
     ratios: list[Ratio]
     timings: list[scheduler.Timings]
+    scaling: list[Scaling]
     layerwise: list[Layerwise]
     replay: list[Replaying]
     daemon: list[Daemon]
@@ -208,6 +211,7 @@ def run(planned: "list[Comparison]", progress: Callable[[str], None]) -> Report:
         speed=results.of_type(Speed),
         ratios=list(ratios_of(results.of_type(Speed))),
         timings=results.of_type(scheduler.Timings),
+        scaling=results.of_type(Scaling),
         layerwise=results.of_type(Layerwise),
         replay=results.of_type(Replaying),
         daemon=results.of_type(Daemon),
@@ -224,12 +228,13 @@ def ratios_of(speeds: list[Speed]) -> Iterator[Ratio]:
             kind = kind_of(other.contender)
             best[kind] = min(best.get(kind, other), other, key=lambda speed: speed.median_seconds)
         for other in best.values():
+            ratio, spread = median_and_spread(np.divide(other.round_seconds, own.round_seconds))
             yield Ratio(
                 workload=own.workload,
                 contender=own.contender,
                 against=other.contender,
-                ratio=other.median_seconds / own.median_seconds,
-                spread=spread_of(np.divide(other.round_seconds, own.round_seconds)),
+                ratio=ratio,
+                spread=spread,
             )
 
 
@@ -244,11 +249,6 @@ def _is_compared(own: Speed, other: Speed) -> bool:
 def kind_of(contender: str) -> str:
     """Its name without the last word, which tells apart settings of the same thing."""
     return contender.rpartition("-")[0]
-
-
-def spread_of(by_round: Iterable[float]) -> Spread:
-    low, high = np.percentile(list(by_round), [10, 90]).tolist()
-    return low, high
 
 
 def describe_machine() -> Machine:

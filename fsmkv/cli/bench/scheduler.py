@@ -1,14 +1,13 @@
 """The trials of what a scheduler feels, beyond the speed of one transfer. Each takes a few named times."""
 
 import contextlib
-import resource
+import subprocess
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 
 import attrs
 import numpy as np
@@ -18,7 +17,6 @@ import fsmkv
 from fsmkv import native
 from fsmkv.cli.bench.contenders import (
     EngineReceiver,
-    UnavailableError,
     allocate,
     cancel_all,
     keep_busy,
@@ -27,17 +25,14 @@ from fsmkv.cli.bench.contenders import (
 )
 from fsmkv.cli.bench.trials import TransferTrial, open_receiver, open_sender, serve, served, time_pull
 from fsmkv.cli.bench.workloads import (
-    KIB,
     MIB,
     A,
     B,
     C,
     Transfer,
-    TrialError,
     Workload,
     check_and_wipe,
     fill,
-    wipe,
 )
 
 Times = dict[str, list[float]]  # The seconds that one round measured, by name.
@@ -46,9 +41,6 @@ _Result = TypeVar("_Result")
 
 _IN_FLIGHT = 64
 _STREAM_SECONDS = 2.0  # Ends a round early if every small transfer has to wait for a large one.
-_DESCRIPTORS_PER_SPOKE = 16  # An engine and its cache, and the links to it.
-_SPARE_DESCRIPTORS = 64
-_PATIENCE_SECONDS = 60.0
 _SETTLING_SECONDS = 0.05
 
 
@@ -193,9 +185,7 @@ class GilTrial(SchedulerTrial):
                 for language in ["Python", "C"] * self.workload.transfers_per_round:
                     transfer = next(transfers)
                     with served(prefill, (language, transfer)), _busy(language):
-                        started = time.perf_counter()
-                        receiver.pull(transfer)
-                        times[language].append(time.perf_counter() - started)
+                        times[language].append(timed(receiver.pull, transfer)[1])
                     check_and_wipe(receiver.pool, transfer)
                 yield times
 
@@ -206,7 +196,7 @@ _SWEPT_BYTES = 64 * MIB  # as by a step of a model
 
 @attrs.frozen
 class ServerTrial(SchedulerTrial):
-    """C as it goes inside a server: beside busy Python in the source, and with cold processor caches."""
+    """C inside a server: beside busy Python on one side or both, and with cold processor caches."""
 
     name = "server"
     workload: Workload = _SERVER
@@ -216,25 +206,31 @@ class ServerTrial(SchedulerTrial):
             while True:
                 situation, transfers = decode.recv()
                 sender.offer(transfers)
-                with _busy("Python") if situation == "busy source" else contextlib.nullcontext():
+                with _busy("Python" if situation in ("busy source", "both busy") else None):
                     serve(sender, decode)
 
     def decode(self, prefill: Connection) -> Rounds:
         rounds, scratch = self.workload.rounds(), np.zeros(_SWEPT_BYTES, np.uint8)
         with open_receiver(self.contender, self.workload, prefill) as receiver:
             while True:
-                times: Times = {"idle": [], "busy source": [], "cold": []}
+                times: Times = {"busy source": [], "both busy": [], "idle": [], "cold": []}
                 for (situation, seconds), transfers in zip(times.items(), rounds, strict=False):
                     with served(prefill, (situation, transfers)):
                         for transfer in transfers:
                             if situation == "cold":
                                 scratch += 1
-                            seconds.append(time_pull(receiver, transfer))
+                            with _busy("Python" if situation == "both busy" else None):
+                                seconds.append(timed(receiver.pull, transfer)[1])
+                            check_and_wipe(receiver.pool, transfer)
                 yield times
 
 
 @contextlib.contextmanager
-def _busy(language: str) -> Iterator[None]:
+def _busy(language: str | None) -> Iterator[None]:
+    """With a thread that spins in that language, if any."""
+    if language is None:
+        yield
+        return
     stop = bytearray(1)
     spin_until = _spin_until if language == "Python" else native.spin_until
     thread = threading.Thread(target=spin_until, args=[stop])
@@ -316,154 +312,6 @@ def _time_beside(
     require_success(pull.wait() for pull in pulls.values())
 
 
-# With one layer, little copying hides the bookkeeping.
-_BLOCKS = Workload(name="blocks", layers=1, blocks=60_000, piece_bytes=4 * KIB, transfers_per_round=2)
-
-
-@attrs.frozen
-class BlocksTrial(SchedulerTrial):
-    """Whether a block costs more in a transfer of ten times as many."""
-
-    name = "blocks"
-    workload: Workload = _BLOCKS
-
-    def decode(self, prefill: Connection) -> Rounds:
-        with open_receiver(self.contender, self.workload, prefill) as receiver:
-            for first, many in self.workload.rounds():
-                transfers = {"few": first.part(0, self.workload.blocks // 10), "many": many}
-                with served(prefill, list(transfers.values())):
-                    times = {
-                        what: [time_pull(receiver, transfer) / len(transfer.source)]
-                        for what, transfer in transfers.items()
-                    }
-                yield times
-
-
-class Load(NamedTuple):
-    links: int
-    operations: int
-
-    def routes(self) -> list[tuple[int, int]]:
-        """For each operation, the block that it reads and the spoke that has it."""
-        return [divmod(operation, self.links) for operation in range(self.operations)]
-
-    @property
-    def blocks_per_spoke(self) -> int:
-        return -(-self.operations // self.links)
-
-
-_SMALL_LOAD = Load(links=51, operations=1_000)
-_LARGE_LOAD = Load(links=512, operations=10_000)
-_SCALE = Workload(name="scale", layers=1, blocks=1, piece_bytes=4 * KIB)
-
-
-@attrs.frozen
-class _Node:
-    engine: fsmkv.Engine
-    cache: fsmkv.Cache
-
-
-@attrs.frozen
-class ScaleTrial(SchedulerTrial):
-    """Whether an operation costs more in an engine with many links and many operations open.
-
-    The engine under test, the hub, is in the decode process. It pulls a block at a time from many spokes,
-    which are all in the prefill process. Its cost is its process's processor time: the time on the clock also
-    counts the spokes, which queue for one GIL as no real peers would.
-
-    From the small load, first the links grow, and then the open operations too.
-    """
-
-    name = "scale"
-    workload: Workload = _SCALE
-    small: Load = _SMALL_LOAD
-    large: Load = _LARGE_LOAD
-
-    @property
-    def pool_bytes(self) -> int:
-        hub_blocks = 2 * self.large.operations
-        return (hub_blocks + self.large.links * self._spoke_blocks) * self.workload.block_bytes
-
-    @property
-    def _spoke_blocks(self) -> int:
-        return max(self.small.blocks_per_spoke, self.large.blocks_per_spoke)
-
-    def prefill(self, decode: Connection) -> None:
-        self._raise_descriptor_limit()
-        with contextlib.ExitStack() as engines:
-            spokes = [self._start_node(engines, self._spoke_blocks) for _ in range(self.large.links)]
-            for index, spoke in enumerate(spokes):
-                fill(pool_of(spoke.cache), first_block=index * self._spoke_blocks)
-            decode.send([spoke.engine.address for spoke in spokes])
-            while True:
-                batch, load = decode.recv()
-                offers = [
-                    spokes[index].engine.offer(f"{batch}-{operation}", spokes[index].cache, [block])
-                    for operation, (block, index) in enumerate(load.routes())
-                ]
-                require_success(offer.wait() for offer in offers)
-                decode.send("idle")
-
-    def decode(self, prefill: Connection) -> Rounds:
-        self._raise_descriptor_limit()
-        addresses = prefill.recv()
-        with contextlib.ExitStack() as engines:
-            few, many = (
-                self._start_hub(engines, addresses[: load.links]) for load in (self.small, self.large)
-            )
-            loads = {
-                "base": (few, self.small),
-                "more links": (many, Load(self.large.links, self.small.operations)),
-                "more of both": (many, self.large),
-            }
-            for hub, load in (few, self.small), (many, self.large):
-                self._time(hub, Load(load.links, load.links), addresses, prefill)
-            yield {}  # One operation on each link is enough to warm up.
-            while True:
-                yield {
-                    what: [self._time(hub, load, addresses, prefill)] for what, (hub, load) in loads.items()
-                }
-
-    def _start_hub(self, engines: contextlib.ExitStack, addresses: list[str]) -> _Node:
-        hub = self._start_node(engines, self.large.operations)
-        wipe(pool_of(hub.cache))
-        require_success([hub.engine.link(addresses, timeout=_PATIENCE_SECONDS).wait()])
-        return hub
-
-    def _time(self, hub: _Node, load: Load, addresses: list[str], prefill: Connection) -> float:
-        batch = uuid.uuid4().hex
-        routes = load.routes()
-        started = time.process_time()
-        for operation, (_, index) in enumerate(routes):
-            hub.engine.pull(addresses[index], f"{batch}-{operation}", hub.cache, [operation])
-        # Nothing is offered until now, so all of the pulls are open at once.
-        prefill.send((batch, load))
-        outcomes = hub.engine.poll(_PATIENCE_SECONDS, at_least=load.operations)
-        seconds = time.process_time() - started
-
-        require_success(outcomes)
-        if len(outcomes) < load.operations:
-            raise TrialError(f"only {len(outcomes)} of {load.operations} pulls ended in time")
-        if (links := hub.engine.stats()["links"]) != load.links:
-            raise TrialError(f"the engine has {links} links, not {load.links}")
-        read = np.array([index * self._spoke_blocks + block for block, index in routes])
-        check_and_wipe(pool_of(hub.cache), Transfer(batch, read, np.arange(load.operations)))
-        prefill.recv()
-        return seconds / load.operations
-
-    def _start_node(self, engines: contextlib.ExitStack, blocks: int) -> _Node:
-        shape = attrs.evolve(self.workload, pool_bytes=blocks * self.workload.block_bytes)
-        started = engines.enter_context(fsmkv.Engine(transport=self.contender.medium))
-        return _Node(started, allocate(started, shape))
-
-    def _raise_descriptor_limit(self) -> None:
-        needed = self.large.links * _DESCRIPTORS_PER_SPOKE + _SPARE_DESCRIPTORS
-        _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if allowed < needed:
-            raise UnavailableError(f"needs {needed} open files, and the hard limit (ulimit -Hn) is {allowed}")
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))
-
-
 _IDLE = attrs.evolve(B, pool_bytes=128 * MIB, transfers_per_round=2)
 
 
@@ -502,3 +350,22 @@ class IdleTrial(SchedulerTrial):
         started = time.process_time() - time.thread_time()
         time.sleep(self.seconds)
         return max(0.0, time.process_time() - time.thread_time() - started)
+
+
+_NO_POOL = attrs.evolve(C, pool_bytes=0)
+_TIMED_IMPORT = "from time import perf_counter as now; began = now(); import fsmkv; print(now() - began)"
+
+
+@attrs.frozen
+class ImportTrial(SchedulerTrial):
+    """How long `import fsmkv` takes in a new interpreter."""
+
+    name = "import"
+    workload: Workload = _NO_POOL
+
+    def prefill(self, decode: Connection) -> None:
+        decode.recv()
+
+    def decode(self, prefill: Connection) -> Rounds:
+        while True:
+            yield {"import": [float(subprocess.check_output([sys.executable, "-P", "-c", _TIMED_IMPORT]))]}

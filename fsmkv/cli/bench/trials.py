@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -51,9 +51,10 @@ from fsmkv.node.worker import register_through_mailbox
 from fsmkv.trace import Replay, replay
 
 Sample = TypeVar("Sample")
+Spread = tuple[float, float]  # The 10th and 90th percentiles of a figure, taken round by round.
 
+PATIENCE_SECONDS = 60.0
 _REPLAYED_BLOCK_BYTES = 4 * KIB
-_PATIENCE_SECONDS = 60.0
 _LOCKS_A_BATCH = 10  # few enough that most batches are not preempted
 
 
@@ -138,6 +139,12 @@ def time_pull(destination: Receiver, transfer: Transfer) -> float:
     seconds = time.perf_counter() - started
     check_and_wipe(destination.pool, transfer)
     return seconds
+
+
+def median_and_spread(by_round: Iterable[float]) -> tuple[float, Spread]:
+    """A ratio is taken in each round, so that a change in the machine's speed falls on both of its terms."""
+    low, middle, high = np.percentile(list(by_round), [10, 50, 90]).tolist()
+    return middle, (low, high)
 
 
 class Speed(Struct, frozen=True, kw_only=True):
@@ -480,7 +487,7 @@ class DaemonTrial:
                 try:
                     with Worker(name=name) as worker, worker.lock():
                         decode.send(os.getpid())
-                        time.sleep(_PATIENCE_SECONDS)
+                        time.sleep(PATIENCE_SECONDS)
                 finally:
                     os._exit(1)
             if os.waitstatus_to_exitcode(os.waitpid(holder, 0)[1]) != -signal.SIGKILL:
@@ -548,7 +555,7 @@ def _register(name: str) -> float:
 def _register_plainly(name: str) -> float:
     with contextlib.closing(Segment.attach(name)) as segment:
         began_at = time.perf_counter()
-        slot = register_through_mailbox(segment, os.getpid(), 0, segment.now() + _PATIENCE_SECONDS)
+        slot = register_through_mailbox(segment, os.getpid(), 0, segment.now() + PATIENCE_SECONDS)
         seconds = time.perf_counter() - began_at
         segment.words.store32(offsets.OWNERS[slot], 0)
     return seconds
@@ -575,7 +582,7 @@ def _recover(worker: Worker, name: str, prefill: Connection) -> float:
     holder = prefill.recv()
     began_at = time.perf_counter()
     os.kill(holder, signal.SIGKILL)
-    with worker.lock(timeout=_PATIENCE_SECONDS) as hold:
+    with worker.lock(timeout=PATIENCE_SECONDS) as hold:
         if not hold.disturbed:
             raise TrialError("the worker was not told that another had held the lock")
         return time.perf_counter() - began_at
