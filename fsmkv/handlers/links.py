@@ -89,7 +89,7 @@ def on_welcome(ctx: EngineContext, link: Link, _: Welcome) -> None:
         ctx.send(link, message)
     link.unsent.clear()
     for offer in list(link.pushes.values()):
-        offers.on_destination_up(ctx, offer)
+        offers.on_destination_up(ctx, offer, link)
     for request in [request for request in link.requests.values() if request.kind == "link"]:
         _settle(ctx, request, link, SUCCESS)
     if link.unlink_when_up:

@@ -451,7 +451,7 @@ def _count_in(ctx: EngineContext, offer: Offer, link: Link | None, commit: Commi
         offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + commit.nbytes
         if link.peer and offer.kind == "push":
             offer.read_by.add(link.peer.incarnation)
-            _revoke_served(ctx, offer)
+            _revoke_served(ctx, offer, link.peer.incarnation)
     if len(turn.committed) == turn.ranks:
         ctx.advance(turn, TurnTrigger.COMPLETE)
         offer.done += 1
@@ -746,10 +746,11 @@ def on_reject(ctx: EngineContext, link: Link, reject: Reject) -> None:
         _lose_destination(ctx, offer, link, OfferTrigger.REJECT, _result_from(link, reject))
 
 
-def on_destination_up(ctx: EngineContext, offer: Offer) -> None:
+def on_destination_up(ctx: EngineContext, offer: Offer, link: Link) -> None:
     """Only now is it known whether a reader that came by another link was this destination."""
     if offer.read_by:
-        _revoke_served(ctx, offer)
+        if link.peer and link.peer.incarnation in offer.read_by:
+            _revoke_served(ctx, offer, link.peer.incarnation)
         _end_if_settled(ctx, offer)
 
 
@@ -775,7 +776,7 @@ def move(ctx: EngineContext, offer: Offer, old: Link, new: Link) -> None:
     _revoke(ctx, offer, old, failed=False)
     offer.moves += 1
     _invite(ctx, offer, new, identity)
-    on_destination_up(ctx, offer)
+    on_destination_up(ctx, offer, new)
 
 
 def _is_shared(offer: Offer) -> bool:
@@ -824,10 +825,10 @@ def _uninvite(ctx: EngineContext, offer: Offer, link: Link) -> None:
         _revoke(ctx, offer, destination, failed=False)
 
 
-def _revoke_served(ctx: EngineContext, offer: Offer) -> None:
-    """They need nothing more, and may close."""
-    for link in list(offer.destinations):
-        if link.state in UP and link.peer and link.peer.incarnation in offer.read_by:
+def _revoke_served(ctx: EngineContext, offer: Offer, incarnation: str) -> None:
+    """That engine needs nothing more, and may close."""
+    for link in ctx.core.peers.get(incarnation, ()):
+        if link in offer.destinations:
             _revoke(ctx, offer, link, failed=False)
 
 

@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import math
 import weakref
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,6 +23,7 @@ MAX_OVERLAP_STEPS = 1 << 22  # the problem is NP-complete, though strides that n
 _BEYOND_ANY_ADDRESS = 1 << 62
 
 Axes = tuple[tuple[int, int], ...]  # the stride and the size of each
+Span = tuple[int, int]  # the lowest address, and one past the highest
 
 
 class _Layer(NamedTuple):
@@ -57,11 +59,8 @@ class Footprint:
             self._layers.append(_Layer(start, block[0], in_a_block, block[1]))
             cells.append((first_token, block, token, _merged(in_a_token)))
         self.identity = hashlib.sha256(repr(sorted(cells)).encode()).digest()
-        self._span = range(
-            min(layer.lowest for layer in self._layers),
-            max(layer.lowest + _reach(layer.axes) for layer in self._layers) + 1,
-        )
-        self.neighbours: weakref.WeakSet[Footprint] | None = None  # that may have some of its bytes
+        self.spans = _joined((layer.lowest, layer.lowest + _reach(layer.axes) + 1) for layer in self._layers)
+        self.neighbours: dict[Footprint, None] = {}  # that may have some of its bytes, but are not the same
         self._clashes: weakref.WeakKeyDictionary[Footprint, dict[tuple[int, int], set[int]]]
         self._clashes = weakref.WeakKeyDictionary()
 
@@ -77,13 +76,9 @@ class Footprint:
                 return f"two of its layers share memory: layers[{one}] and layers[{other}]"
         return None
 
-    def note_if_near(self, other: "Footprint") -> None:
-        """Become neighbours, if the two lie among each other and are not the same."""
-        is_near = other._span.start < self._span.stop and self._span.start < other._span.stop
-        if is_near and other.identity != self.identity:
-            for one, another in (self, other), (other, self):
-                one.neighbours = one.neighbours or weakref.WeakSet()
-                one.neighbours.add(another)
+    def part_from(self, other: "Footprint") -> None:
+        self.neighbours.pop(other, None)
+        other.neighbours.pop(self, None)
 
     def blocks_under(self, blocks: Sequence[int], other: "Footprint") -> Iterator[tuple[int, int | None]]:
         """Each of these blocks with each of the other's that it meets. None is all, as they are one."""
@@ -104,7 +99,43 @@ class Footprint:
                 for distance in search.clashes(mine, theirs):
                     clashes[mine.block_stride, theirs.block_stride].add(distance)
             self._clashes[other] = clashes
+            if not clashes:  # They are only interleaved.
+                self.part_from(other)
         return clashes
+
+
+class AddressMap:
+    """Where an engine's caches lie. It gives each its neighbours, without a look at those that lie elsewhere.
+
+    Spans are kept in order, in a list for each power of two of their length. That bounds how far before an
+    address one that covers it can start.
+    """
+
+    def __init__(self) -> None:
+        self._footprints: dict[int, Footprint] = {}  # by cache
+        self._spans: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)  # each with its cache
+
+    def add(self, cache: int, footprint: Footprint) -> None:
+        for start, stop in footprint.spans:
+            for other in self._meeting(start, stop):
+                if other.identity != footprint.identity:
+                    footprint.neighbours[other] = other.neighbours[footprint] = None
+        for start, stop in footprint.spans:
+            insort(self._spans[(stop - start).bit_length()], (start, stop, cache))
+        self._footprints[cache] = footprint
+
+    def remove(self, cache: int) -> None:
+        footprint = self._footprints.pop(cache)
+        for other in list(footprint.neighbours):
+            footprint.part_from(other)
+        for start, stop in footprint.spans:
+            spans = self._spans[(stop - start).bit_length()]
+            del spans[bisect_left(spans, (start, stop, cache))]
+
+    def _meeting(self, start: int, stop: int) -> Iterator[Footprint]:
+        for bits, spans in self._spans.items():
+            near = spans[bisect_left(spans, (start - (1 << bits),)) : bisect_left(spans, (stop,))]
+            yield from (self._footprints[cache] for _, end, cache in near if end > start)
 
 
 class _Search:
@@ -163,7 +194,7 @@ def _suspects(these: Sequence[_Layer], those: Sequence[_Layer]) -> Iterator[tupl
         _BEYOND_ANY_ADDRESS,
         *sorted({stride for stride, _ in these[0].axes if stride}, reverse=True),
     ):
-        (starts, reaches), (other_starts, other_reaches) = _spans(these, period), _spans(those, period)
+        (starts, reaches), (other_starts, other_reaches) = _modulo(these, period), _modulo(those, period)
         gaps = (other_starts[others] - starts[ones]) % period
         may_meet = (gaps <= reaches[ones]) | (period - gaps <= other_reaches[others])
         ones, others = ones[may_meet], others[may_meet]
@@ -176,9 +207,19 @@ def _suspects(these: Sequence[_Layer], those: Sequence[_Layer]) -> Iterator[tupl
             yield one, other
 
 
-def _spans(layers: Sequence[_Layer], period: int) -> tuple[np.ndarray, np.ndarray]:
+def _modulo(layers: Sequence[_Layer], period: int) -> tuple[np.ndarray, np.ndarray]:
     reaches = [sum(stride % period * (size - 1) for stride, size in layer.axes) for layer in layers]
     return np.array([layer.lowest % period for layer in layers]), np.array([min(period, r) for r in reaches])
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
+        else:
+            joined.append((start, stop))
+    return joined
 
 
 def _upright(address: int, axes: Axes) -> tuple[int, Axes]:

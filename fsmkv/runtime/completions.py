@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from fsmkv.entities.effects import Adopt, Announce, Report
-from fsmkv.entities.limits import MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
+from fsmkv.entities.limits import MAX_OPEN_CACHES, MAX_OPEN_OPERATIONS, UNLINKS_PAST_THE_LIMIT
 from fsmkv.entities.outcome import Kind, Outcome, Result, Status
 from fsmkv.entities.records import Operation
 from fsmkv.errors import Error
 from fsmkv.handlers import reasons
+from fsmkv.layout.footprint import AddressMap, Footprint
 from fsmkv.native import OutcomeCell, OutcomeQueue, Poller
 from fsmkv.runtime.holds import Reach, Reservation, Reservations, count_blocks
 from fsmkv.runtime.stats import Statistics
@@ -46,6 +47,7 @@ class Completions:
         self.queues = {"": self._new_queue()}  # by group
         self.caches: dict[int, int] = {}  # those that are open, with how many operations use each
         self.reservations = Reservations()
+        self._address_map = AddressMap()
         self._on_polled = on_polled
         self._open: dict[int, Completion] = {}
         self._unasked: dict[int, Completion] = {}  # by request
@@ -68,11 +70,21 @@ class Completions:
         if group not in self.queues:
             self.queues[group] = self._new_queue()
 
+    def add_cache(self, cache: int, footprint: Footprint) -> None:
+        if len(self.caches) >= MAX_OPEN_CACHES:
+            raise Error(f"the limit of {MAX_OPEN_CACHES:,} open caches is reached")
+        self.caches[cache] = 0
+        self._address_map.add(cache, footprint)
+
     def remove_cache(self, cache: int) -> bool:
         """False if it was closed already."""
-        if users := self.caches.get(cache):
+        if (users := self.caches.get(cache)) is None:
+            return False
+        if users:
             raise Error(f"the cache is in use by {users:,} operation(s) with no outcome yet")
-        return self.caches.pop(cache, None) is not None
+        del self.caches[cache]
+        self._address_map.remove(cache)
+        return True
 
     def when_unused(self, cache: int, action: Callable[[], object]) -> None:
         if self.caches.get(cache):

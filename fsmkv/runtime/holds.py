@@ -4,7 +4,6 @@ No operation may write tokens of a block that another reads or writes. Taking an
 nanoseconds for each block, however many operations are open.
 """
 
-import weakref
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -123,18 +122,11 @@ class Reservations:
 
     def __init__(self) -> None:
         self._by_memory: dict[bytes, _Blocks] = {}  # Caches whose blocks are the same memory count as one.
-        self._caches: weakref.WeakSet[Footprint] = weakref.WeakSet()
-
-    def add_cache(self, memory: Footprint) -> None:
-        for other in list(self._caches):
-            memory.note_if_near(other)
-        self._caches.add(memory)
 
     def add(self, reservation: Reservation) -> None:
         for reach in reservation.reaches:
             reservation.holds += reach.holds(reservation.owner)
-        if conflict := self._take(reservation.holds, check=True):
-            raise Error(conflict)
+        self._take(reservation.holds)
 
     def extend(self, reservation: Reservation, call: ReadyCalled) -> None:
         owner, before = reservation.owner, reservation.reaches
@@ -145,9 +137,11 @@ class Reservations:
         else:
             old, new = reservation.holds, [hold for reach in reaches for hold in reach.holds(owner)]
         self.release(old)
-        if conflict := self._take(new, check=True):
+        try:
+            self._take(new)
+        except Error:
             self._take(old, check=False)
-            raise Error(conflict)
+            raise
         old.clear()
         reservation.holds += new
         reservation.reaches = reaches
@@ -162,24 +156,25 @@ class Reservations:
             else:
                 blocks.remove(hold)
 
-    def _take(self, holds: Sequence[Hold], *, check: bool) -> str | None:
+    def _take(self, holds: Sequence[Hold], *, check: bool = True) -> None:
         """All of them, or none."""
         for taken, hold in enumerate(holds):
             blocks = self._by_memory.get(hold.memory.identity) or _Blocks()
-            conflict = blocks.conflict_with(hold) if check and blocks.holds else None
-            if check and not conflict and hold.memory.neighbours is not None:
-                conflict = self._conflict_beside(hold, hold.memory.neighbours)
-            if conflict:
+            try:
+                if check and blocks.holds:
+                    blocks.require_free(hold)
+                if check and hold.memory.neighbours:
+                    self._require_free_beside(hold)
+            except Error:
                 self.release(holds[:taken])
-                return conflict
+                raise
             self._by_memory[hold.memory.identity] = blocks
             blocks.add(hold)
-        return None
 
-    def _conflict_beside(self, hold: Hold, neighbours: Iterable[Footprint]) -> str | None:
+    def _require_free_beside(self, hold: Hold) -> None:
         """Caches that overlap in some other way clash by whole blocks."""
         ours = [*block_ids(hold.whole), *(block for block, _, _ in hold.parts)]
-        for other in neighbours:
+        for other in list(hold.memory.neighbours):
             if blocks := self._by_memory.get(other.identity):
                 for block, theirs in hold.memory.blocks_under(ours, other):
                     if theirs is None:
@@ -189,8 +184,7 @@ class Reservations:
                     else:
                         rival = blocks.user_of(theirs, 0, MAX_AXIS, writers_only=not hold.writes)
                     if rival:
-                        return _conflict(hold, block, rival, theirs)
-        return None
+                        raise Error(_conflict(hold, block, rival, theirs))
 
 
 @attrs.define
@@ -226,15 +220,14 @@ class _Blocks:
         self._in_parts: dict[int, tuple[_Users, _Users]] = {}  # the readers, and the writers
         self._parted = BlockCounts()  # the same blocks
 
-    def conflict_with(self, hold: Hold) -> str | None:
+    def require_free(self, hold: Hold) -> None:
         used = self._writers.among(hold.whole) + self._parted.among(hold.whole)
         if hold.writes:
             used += self._readers.among(hold.whole)
         if used or hold.parts:
             for block, start, end in (*hold.parts, *((block, 0, MAX_AXIS) for block in used)):
                 if rival := self.user_of(block, start, end, writers_only=not hold.writes):
-                    return _conflict(hold, block, rival, block)
-        return None
+                    raise Error(_conflict(hold, block, rival, block))
 
     def user_of(self, block: int, start: int, end: int, *, writers_only: bool) -> Hold | None:
         if writer := self._writers[block]:

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, get_args
 
 from fsmkv import native
 from fsmkv.entities import events
-from fsmkv.entities.limits import MAX_OPEN_CACHES
 from fsmkv.entities.outcome import Kind, Offered, Outcome, Status
 from fsmkv.entities.records import Copy, Core, Offer, Pull, Settings
 from fsmkv.errors import Error
@@ -274,10 +273,7 @@ class Service(ABC):
 
     def _open_cache(self, cache: object, number: int, footprint: Footprint) -> None:
         self.require_open()
-        if len(self.completions.caches) >= MAX_OPEN_CACHES:
-            raise Error(f"the limit of {MAX_OPEN_CACHES:,} open caches is reached")
-        self.completions.reservations.add_cache(footprint)
-        self.completions.caches[number] = 0
+        self.completions.add_cache(number, footprint)
         self.close_when_dropped(cache, number)
 
     def _retire_cache(self, number: int) -> bool:

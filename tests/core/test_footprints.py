@@ -9,7 +9,7 @@ import pytest
 
 from fsmkv import Error
 from fsmkv.layout import footprint
-from fsmkv.layout.footprint import Footprint
+from fsmkv.layout.footprint import AddressMap, Footprint
 
 
 def random_cache(chance):
@@ -52,6 +52,23 @@ def test_blocks_are_shared_just_if_they_have_a_byte_in_common():
             assert bool(found & {(block, other_block), (block, None)}) == is_shared
             results[is_shared] += 1
     assert min(results[True], results[False]) > 50
+
+
+def test_caches_that_share_a_byte_are_neighbours_for_as_long_as_both_are_open():
+    chance, address_map, caches, meetings = random.Random(2), AddressMap(), {}, Counter()
+    for number in range(200):
+        new, covered = random_cache(chance)
+        address_map.add(number, new)
+        for old, its_bytes in caches.values():
+            is_shared = not its_bytes.isdisjoint(covered.ravel().tolist())
+            assert (old in new.neighbours) == (new in old.neighbours) >= is_shared
+            meetings[old in new.neighbours] += 1
+        caches[number] = new, set(covered.ravel().tolist())
+        if len(caches) > 8:
+            address_map.remove(leaving := chance.choice(list(caches)))
+            gone, _ = caches.pop(leaving)
+            assert not any(gone in each.neighbours for each, _ in caches.values())
+    assert min(meetings[True], meetings[False]) > 50
 
 
 @pytest.mark.slow
