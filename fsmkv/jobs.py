@@ -25,6 +25,7 @@ _FIRST_PART = 1 << 62  # beyond the numbers of the engine's jobs and links
 _UNREACHABLE = "a cache's memory could not be read or written, as when registered memory is freed"
 _EXPLANATIONS = {
     errno.EAGAIN: "the system refused a new thread",  # a socket's is never reported
+    errno.EMFILE: "too many open files: this process has run out of descriptors (ulimit -n)",
     errno.EBADMSG: "bytes were corrupted in transit, and failed their checksum",
 }
 

@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import resource
 import signal
 
 import pytest
@@ -40,6 +41,17 @@ def pytest_addoption(parser):
 @pytest.fixture(params=USUAL_ROUTES)
 def transport(request):
     return request.param
+
+
+@pytest.fixture
+def many_descriptors():
+    """Enough for 512 engines in this process, each with a cache and both ends of a link."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < (needed := 512 * 30):
+        pytest.skip(f"hundreds of engines in one process need {needed:,} descriptors; the limit is {hard:,}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @pytest.fixture

@@ -103,21 +103,12 @@ static void *run_thread(void *argument) {
 
 static int add_thread(Streams *streams) {
     SocketThread *thread = &streams->threads[streams->started];
-    struct epoll_event exit_event = {.events = EPOLLIN, .data.fd = -1};
     thread->streams = streams;
-    if (streams->exit_event < 0 && (streams->exit_event = eventfd(0, EFD_CLOEXEC)) < 0) return errno;
-    if ((thread->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0) return errno;
-    int error = 0;
-    if (!(thread->bounce = aligned_alloc(4096, BOUNCE_BYTES)) ||
-        epoll_ctl(thread->epoll, EPOLL_CTL_ADD, streams->exit_event, &exit_event))
-        error = errno;
-    if (error || (error = start_thread(&thread->id, "fsmkv-socket", run_thread, thread))) {
-        close(thread->epoll);
-        free(thread->bounce);
-        return error;
-    }
-    streams->started++;
-    return 0;
+    if (!(thread->bounce = aligned_alloc(4096, BOUNCE_BYTES))) return ENOMEM;
+    int error = start_thread(&thread->id, "fsmkv-socket", run_thread, thread);
+    if (error) free(thread->bounce);
+    else streams->started++;
+    return error;
 }
 
 static int make_slot(Streams *streams, size_t socket) {
@@ -222,13 +213,20 @@ void streams_resume(Streams *streams) {
     }
 }
 
-void streams_init(Streams *streams, Jobs *jobs, int threads) {
+int streams_init(Streams *streams, Jobs *jobs, int threads) {
     streams->jobs = jobs;
-    streams->wanted = threads;
-    streams->exit_event = -1;
     list_init(&streams->broken);
     list_init(&streams->waiting_lanes);
     pthread_cond_init(&streams->lane_idle, NULL);
+    if ((streams->exit_event = eventfd(0, EFD_CLOEXEC)) < 0) return errno;
+    while (streams->wanted < threads) {
+        struct epoll_event exit_event = {.events = EPOLLIN, .data.fd = -1};
+        int epoll = epoll_create1(EPOLL_CLOEXEC);
+        if (epoll < 0) return errno;
+        streams->threads[streams->wanted++].epoll = epoll;
+        if (epoll_ctl(epoll, EPOLL_CTL_ADD, streams->exit_event, &exit_event)) return errno;
+    }
+    return 0;
 }
 
 void streams_join(Streams *streams) {
@@ -247,6 +245,6 @@ void streams_join(Streams *streams) {
 }
 
 void streams_close_descriptors(Streams *streams) {
-    while (streams->started) close(streams->threads[--streams->started].epoll);
+    while (streams->wanted) close(streams->threads[--streams->wanted].epoll);
     close_descriptor(&streams->exit_event);
 }

@@ -61,7 +61,8 @@ typedef struct Streams {
     SocketThread threads[MAX_THREADS];
 } Streams;
 
-void streams_init(Streams *streams, Jobs *jobs, int threads);
+/* It opens every descriptor that its threads will need, so that no link fails for want of one after its handshake. */
+int streams_init(Streams *streams, Jobs *jobs, int threads);
 void streams_join(Streams *streams); /* without the lock, once the jobs are closing */
 void streams_close_descriptors(Streams *streams);
 

@@ -270,8 +270,10 @@ static PyObject *workers_new(PyTypeObject *type, PyObject *arguments, PyObject *
     pthread_mutex_init(&workers->jobs.lock, NULL);
     list_init(&workers->jobs.finished);
     copiers_init(&workers->copiers, &workers->jobs, threads);
-    streams_init(&workers->streams, &workers->jobs, threads);
-    return (PyObject *)workers;
+    int error = streams_init(&workers->streams, &workers->jobs, threads);
+    if (!error) return (PyObject *)workers;
+    Py_DECREF(workers);
+    return raise_errno(error);
 }
 
 static void workers_dealloc(PyObject *self) {

@@ -32,6 +32,7 @@ UNCHECKED_PAYLOAD = "unchecked_payload"
 _VERSION = struct.Struct("<H")
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
+_NO_DESCRIPTORS = b"fsmkv: full\n"  # in place of the preamble, or of a packet's header
 _WRONG_SECRET = "the two engines do not have the same secret"
 
 Greeting = TypeVar("Greeting")
@@ -48,6 +49,11 @@ class RefusedError(Exception):
 
 class VersionError(RefusedError):
     """It is an fsmkv engine, of another protocol version."""
+
+
+class PeerIsFullError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("too many open files: the peer has run out of descriptors (ulimit -n)")
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
@@ -91,7 +97,9 @@ class Line:
         await self.write(framed(words))
 
     async def hear(self) -> bytes:
-        size, checksum = read_header(await self.read(HEADER_BYTES))
+        if (header := await self.read(HEADER_BYTES)) == _NO_DESCRIPTORS:
+            raise PeerIsFullError
+        size, checksum = read_header(header)
         if size > MAX_GREETING_BYTES:
             raise RefusedError(Status.INCOMPATIBLE, f"a greeting of {size:,} bytes is over the limit")
         verify(words := await self.read(size), checksum)
@@ -105,6 +113,12 @@ class Line:
             return decoder.decode(await self.hear())
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as problem:
             raise RefusedError(Status.INCOMPATIBLE, f"its greeting is malformed: {problem!r:.200}") from None
+
+
+def tell_of_shortage(connection: socket.socket) -> None:
+    """The last words of a listener that is out of descriptors, at any point of the handshake."""
+    with contextlib.suppress(OSError):
+        connection.send(_NO_DESCRIPTORS, socket.MSG_NOSIGNAL)
 
 
 async def prove_as_dialer(line: Line, *held: bytes) -> bytes:
@@ -150,7 +164,9 @@ async def _open(line: Line) -> bytes:
 
 
 async def _read_version(line: Line) -> int:
-    if await line.read(len(MAGIC)) != MAGIC:
+    if _NO_DESCRIPTORS.startswith(magic := await line.read(len(MAGIC))):
+        raise PeerIsFullError
+    if magic != MAGIC:
         raise RefusedError(Status.INCOMPATIBLE, "it does not speak fsmkv's protocol")
     return int(_VERSION.unpack(await line.read(_VERSION.size))[0])
 

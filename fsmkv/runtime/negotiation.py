@@ -1,6 +1,7 @@
 """From a socket to a link: one engine dials and one accepts, they say hello, and agree on a transport."""
 
 import asyncio
+import errno
 import itertools
 import logging
 import resource
@@ -8,7 +9,7 @@ import secrets
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import attrs
 import msgspec
@@ -17,6 +18,7 @@ from fsmkv.entities.events import Peer
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Status
 from fsmkv.errors import Error
+from fsmkv.jobs import explain
 from fsmkv.runtime import addresses, handshake
 from fsmkv.runtime.addresses import Endpoint, connect, resolve
 from fsmkv.runtime.handshake import (
@@ -40,6 +42,7 @@ SECONDS_BETWEEN_WARNINGS = 1.0
 
 _HELLO = msgspec.msgpack.Decoder(Hello)
 _GREETING = msgspec.msgpack.Decoder(Hello | DataHello)
+_OUT_OF_DESCRIPTORS = errno.EMFILE, errno.ENFILE
 _PORTS = struct.Struct("<HH")
 _SEVERAL_ENGINES = (
     "more than one engine answers at that address, as behind a round-robin proxy or a load balancer, "
@@ -235,7 +238,7 @@ def listen(address: str, *, has_chosen_a_secret: bool, advertises: bool) -> sock
 class Acceptor:
     """The listening socket. Until it has proved the secret, a connection gets nothing and costs little.
 
-    It lives on the progress thread.
+    It lives on the progress thread. With a spare descriptor, it can tell callers that it has no more.
     """
 
     def __init__(
@@ -255,11 +258,13 @@ class Acceptor:
         self._unproved: dict[socket.socket, asyncio.Task[None]] = {}  # oldest first
         self._tickets: dict[bytes, Joined] = {}
         self._quiet_until = 0.0
+        self._spare: socket.socket | None = None
         self._resume()
 
     async def close(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
+        self._free_the_spare()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -268,6 +273,7 @@ class Acceptor:
 
     def _resume(self) -> None:
         if self._listener.fileno() >= 0:
+            self._keep_a_spare()
             self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
@@ -277,8 +283,9 @@ class Acceptor:
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as problem:
-                self._warn(f"No connection can be accepted for now: {problem}")
-                self._evict_oldest()
+                self._warn(f"No connection can be accepted for now: {explain(problem.errno or 0)}")
+                if problem.errno in _OUT_OF_DESCRIPTORS:
+                    self._turn_callers_away()
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(PAUSE_SECONDS, self._resume)
                 return
@@ -290,8 +297,34 @@ class Acceptor:
 
     def _evict_oldest(self) -> None:
         if self._unproved:
-            self._unproved.pop(next(iter(self._unproved))).cancel()
+            task = self._unproved.pop(connection := next(iter(self._unproved)))
+            task.add_done_callback(lambda _: connection.close())  # It may not have begun.
+            task.cancel()
             self._on_refusal(Status.LIMIT)
+
+    def _turn_callers_away(self) -> None:
+        """If any was waiting, the oldest unproved connection goes too, to make room for its next try."""
+        self._free_the_spare()
+        callers = 0
+        with suppress(OSError):
+            while callers < MAX_UNPROVED_CONNECTIONS:
+                with descriptors.accept(self._listener) as caller:
+                    handshake.tell_of_shortage(caller)
+                self._on_refusal(Status.LIMIT)
+                callers += 1
+        self._keep_a_spare()
+        if callers and self._unproved:
+            handshake.tell_of_shortage(next(iter(self._unproved)))
+            self._evict_oldest()
+
+    def _keep_a_spare(self) -> None:
+        with suppress(OSError):
+            self._spare = self._spare or descriptors.new_socket(socket.AF_UNIX)
+
+    def _free_the_spare(self) -> None:
+        if self._spare:
+            self._spare.close()
+            self._spare = None
 
     async def _serve(self, connection: socket.socket) -> None:
         origin, identity = "a peer", self._identity
@@ -314,8 +347,13 @@ class Acceptor:
             except RefusedError as refusal:
                 self._on_refusal(refusal.status)
                 self._warn(f"A connection from {origin} was refused: {refusal}")
-            except OSError as problem:  # port probes and abandoned dials end this way
-                log.debug("A connection from %s ended before it was a link: %r", origin, problem)
+            except OSError as problem:
+                if problem.errno in _OUT_OF_DESCRIPTORS:
+                    handshake.tell_of_shortage(connection)
+                    self._on_refusal(Status.LIMIT)
+                    self._warn(f"A connection from {origin} was refused: {explain(problem.errno)}")
+                else:  # as port probes and abandoned dials do
+                    log.debug("A connection from %s ended before it was a link: %r", origin, problem)
             else:
                 if kept:
                     on_failure.pop_all()

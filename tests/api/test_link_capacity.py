@@ -1,7 +1,6 @@
 """How many links an engine takes, and how much one link carries at once."""
 
 import collections
-import resource
 
 import numpy as np
 import pytest
@@ -14,19 +13,6 @@ from support.peers import Transfer, links, require_ok, vacant_address
 
 TINY = fsmkv.Layout(layers=1, kv_heads=1, head_dim=8, dtype="uint8", block_tokens=2)
 DEFAULT_LINKS, OPERATIONS = 512, 10_000
-DESCRIPTORS_A_PEER = 24  # its engine and cache, and both ends of its link
-
-
-@pytest.fixture
-def many_descriptors():
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard < (needed := DEFAULT_LINKS * DESCRIPTORS_A_PEER):
-        pytest.skip(
-            f"{DEFAULT_LINKS} engines in one process need {needed:,} descriptors; the limit is {hard:,}"
-        )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 
 from fsmkv import Error, Status
 from support import resident
-from support.contents import PATIENCE, eventually
+from support.contents import LAYOUT, PATIENCE, eventually
 from support.marks import built_in_only, pull_only
+from support.nodes import FOREVER
 from support.pairs import RECEIVED, SENT, Pair, ends, succeed
 
 
@@ -171,13 +172,17 @@ def free_descriptors():
 @pull_only
 @built_in_only
 @pytest.mark.parametrize("starved", ["prefill", "decode"])
-def test_running_out_of_descriptors_at_any_step_of_a_link_is_survived(pair, starved):
+def test_running_out_of_descriptors_at_any_step_of_a_link_is_named_and_survived(pair, starved):
     node = getattr(pair, starved)
+    pair.decode.patch("fsmkv.entities.limits.TRANSFER_REDIAL_SECONDS", 0.0)
+    who = "the peer" if starved == "prefill" else "this process"
     for left in range(8):
         node.run(leave_descriptors, left)
         key = f"starved-{left}"
-        sending, receiving = pair.send(key), pair.receive(key, timeout=0.15)
-        assert not ends(receiving, Status.OK, Status.PEER_LOST, Status.TIMEOUT).ok or pair.has_arrived()
+        sending, receiving = pair.send(key), pair.receive(key)
+        outcome = ends(receiving, Status.OK, Status.PEER_LOST)
+        assert outcome.ok or f"{who} has run out of descriptors" in outcome.reason, (left, outcome.reason)
+        assert not outcome.ok or pair.has_arrived()
         node.run(free_descriptors)
         sending.cancel()
         sending.wait(PATIENCE)
@@ -185,6 +190,28 @@ def test_running_out_of_descriptors_at_any_step_of_a_link_is_survived(pair, star
         succeed(pair.decode.unlink(pair.prefill.address, force=True))
         pair.prefill.await_links(0)
     pair.assert_works()
+
+
+@pytest.mark.slow
+@built_in_only
+@pytest.mark.parametrize("hub_dials", [False, True])
+def test_256_peers_link_under_the_usual_limit_or_are_told_why_not(
+    many_descriptors, new_node, make_engine, monkeypatch, hub_dials
+):
+    hub = new_node()
+    hub.run(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024))
+    for patch in hub.patch, monkeypatch.setattr:
+        patch("fsmkv.entities.limits.TRANSFER_REDIAL_SECONDS", 0.0)
+    target, outcomes = hub.target(), []
+    for peer in (make_engine(lease=FOREVER) for _ in range(256)):
+        if hub_dials:
+            outcomes.append(hub.pull(peer.address, "absent", target, [0], wait=False).wait(PATIENCE))
+        else:
+            cache = peer.allocate(LAYOUT, 1)
+            outcomes.append(peer.pull(hub.address, "absent", cache, [0], wait=False).wait(PATIENCE))
+    refused = [outcome.reason for outcome in outcomes if outcome.status is not Status.NOT_FOUND]
+    assert [reason for reason in refused if "has run out of descriptors" not in reason] == []
+    assert hub.stats()["links"] == 256 - len(refused) >= (256 if hub.route == "tcp" else 248)
 
 
 @pull_only
