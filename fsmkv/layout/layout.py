@@ -8,7 +8,7 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.numbers import as_list, is_listing, whole
 
 _IN_NUMPY = (
@@ -244,13 +244,13 @@ def _dtype_name(dtype: Any) -> str:
         )
     if not isinstance(name, str) or name not in VIEW_DTYPES:
         kinds = f"{', '.join(VIEW_DTYPES)}, by name or as PyTorch's or NumPy's type"
-        raise Error(f"dtype must be one of {kinds}; not {dtype!r:.60}")
+        raise Error(f"dtype must be one of {kinds}; not {shown(dtype)}")
     return str(name)
 
 
 def _sizes(shape: Iterable[int], least: int) -> tuple[int, ...]:
     if not is_listing(shape) or len(sizes := as_list("shape", shape, 2, "sizes")) < least:
-        raise Error(f"shape must list one or two sizes, not {shape!r:.60}")
+        raise Error(f"shape must list one or two sizes, not {shown(shape)}")
     return tuple(whole("each of shape", size, 1, MAX_AXIS) for size in sizes)
 
 
@@ -273,7 +273,7 @@ def _own_layers(listed: Iterable[int] | None, layers: int, pp: int, pp_rank: int
         share = layers // pp
         return tuple(range(pp_rank * share, (pp_rank + 1) * share))
     if not is_listing(listed):
-        raise Error(f"own_layers must be a list of layer numbers, not {listed!r:.60}")
+        raise Error(f"own_layers must be a list of layer numbers, not {shown(listed)}")
     listed = as_list("own_layers", listed, MAX_LAYERS, "layers")
     own = tuple(whole("each of own_layers", layer, 0, layers - 1) for layer in listed)
     if not own or len(set(own)) != len(own):

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import reprlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, cast
@@ -10,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 
 MAX_LISTED_BLOCKS = 1 << 21
 BLOCK_ID = np.dtype("<u4")
@@ -29,9 +28,9 @@ def whole(name: str, value: Any, least: int, most: int) -> int:
                 raise TypeError
             value = operator.index(value)
         except TypeError:
-            raise Error(f"{name} must be an integer, not {reprlib.repr(value):.60}") from None
+            raise Error(f"{name} must be an integer, not {shown(value)}") from None
     if not least <= value <= most:
-        raise Error(f"{name} must be from {least:,} to {most:,}, not {value:,}")
+        raise Error(f"{name} must be from {least:,} to {most:,}, not {shown(value)}")
     return int(value)
 
 

@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from fsmkv.entities.limits import HANDSHAKE_SECONDS, MAX_ADDRESS_CHARACTERS
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.native import threads
 from fsmkv.transports import descriptors
 
@@ -36,11 +36,14 @@ _lookups: dict[str, Future[list[Endpoint]]] = {}
 os.register_at_fork(after_in_child=_lookups.clear)
 
 
+def is_short_text(address: Any) -> bool:
+    return isinstance(address, str) and len(address) <= MAX_ADDRESS_CHARACTERS
+
+
 def split(name: str, address: Any, *, any_port: bool = False) -> tuple[str, int]:
-    is_text = isinstance(address, str) and len(address) <= MAX_ADDRESS_CHARACTERS
-    match = _ADDRESS.fullmatch(address) if is_text else None
+    match = _ADDRESS.fullmatch(address) if is_short_text(address) else None
     if match is None:
-        raise Error(f'{name} must be an address of the form "host:port", not {address!r:.80}')
+        raise Error(f'{name} must be an address of the form "host:port", not {shown(address)}')
     port = int(match[3])
     if port > _MAX_PORT or (port == 0 and not any_port):
         raise Error(f"{name} has port {port}, which must be from 1 to {_MAX_PORT}")

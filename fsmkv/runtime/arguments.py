@@ -9,7 +9,7 @@ from fsmkv.entities import limits
 from fsmkv.entities.checks import flag as flag
 from fsmkv.entities.checks import seconds as seconds
 from fsmkv.entities.records import Settings
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.gpu import cuda
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
@@ -20,7 +20,7 @@ from fsmkv.transports.memory import Order
 Terms = tuple[bool, int, float | None, float | None]  # keep, receivers, lease and timeout
 
 _USUAL_TERMS = False, 1, None, None
-_IDENTITY = re.compile(r"([^/]+)/[0-9a-z_-]{1,64}")
+_IDENTITY = re.compile(rf"([^/]{{1,{limits.MAX_ADDRESS_CHARACTERS}}})/[0-9a-z_-]{{1,64}}")
 
 
 def key(value: Any) -> str:
@@ -32,6 +32,8 @@ def key(value: Any) -> str:
 def text(name: str, value: Any, most_bytes: int) -> str:
     if not isinstance(value, str):
         raise Error(f"{name} must be a string, not {type(value).__name__}")
+    if len(value) > most_bytes:
+        raise Error(f"{name} has {len(value):,} characters; the limit is {most_bytes:,} bytes")
     try:
         encoded = value.encode()
     except UnicodeEncodeError:
@@ -127,7 +129,7 @@ def advertised(value: Any) -> tuple[str, int] | None:
     """With no port, or port 0, it stands for the port that the engine listens on."""
     if value is None:
         return None
-    has_no_port = isinstance(value, str) and (":" not in value or value.endswith("]"))
+    has_no_port = addresses.is_short_text(value) and (":" not in value or value.endswith("]"))
     host, port = addresses.split("advertise", f"{value}:0" if has_no_port else value, any_port=True)
     if addresses.is_wildcard(host):
         raise Error(f"advertise={value!r} is a wildcard, which no peer can dial")
@@ -148,8 +150,9 @@ def require_layout(value: Any) -> None:
 
 def device(value: Any) -> int | None:
     """A GPU's number, or None for host memory. It also takes a `torch.device`."""
-    if not (named := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", str(value))):
-        raise Error(f'device must be "cpu", "cuda" or a name such as "cuda:0", not {value!r:.60}')
+    name = str(value) if isinstance(value, str) or type(value).__module__ == "torch" else ""
+    if not (named := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", name)):
+        raise Error(f'device must be "cpu", "cuda" or a name such as "cuda:0", not {shown(value)}')
     if named[0] == "cpu":
         return None
     return int(named[1] or cuda.runtime().getDevice())
@@ -157,5 +160,5 @@ def device(value: Any) -> int | None:
 
 def order(value: Any) -> Order:
     if not isinstance(value, str) or value not in ("HND", "NHD"):
-        raise Error(f'order must be "HND" or "NHD", not {value!r:.60}')
+        raise Error(f'order must be "HND" or "NHD", not {shown(value)}')
     return "HND" if value == "HND" else "NHD"

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from fsmkv import transports
 from fsmkv.entities import events, limits
 from fsmkv.entities.outcome import Outcome
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.handlers.routes import without_incarnation
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
@@ -423,7 +423,7 @@ class Transceiver(Transfers):
 
 def _checked_ranks(ranks: Iterable[str], engine: Engine) -> tuple[str, ...]:
     if not is_listing(ranks) or isinstance(ranks, set | frozenset):
-        raise Error(f"ranks must be a list of addresses, in the same order everywhere; not {ranks!r:.60}")
+        raise Error(f"ranks must be a list of addresses, in the same order everywhere; not {shown(ranks)}")
     listed = as_list("ranks", ranks, limits.MAX_GROUP_RANKS, "addresses")
     checked = arguments.some_addresses("ranks", listed)
     address, count = Counter(map(without_incarnation, listed)).most_common(1)[0]

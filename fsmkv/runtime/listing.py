@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fsmkv.entities.limits import MAX_CACHE_NAME_BYTES, MAX_CACHES_AN_OPERATION
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.extent import MAX_TOKEN, Extent, Geometry, Progress, checked
 from fsmkv.layout.footprint import Footprint
 from fsmkv.layout.numbers import (
@@ -139,7 +139,7 @@ class CacheArgument:
             raise Error(f"{name} must be one value or {kind}, as cache is {kind}")
         if isinstance(value, Mapping):
             if unknown := [each for each in value if each not in self._names]:
-                raise Error(f"{name} has an entry for {unknown[0]!r:.60}, but no cache has that name")
+                raise Error(f"{name} has an entry for {shown(unknown[0])}, but no cache has that name")
             return [value.get(each, default) for each in self._names]
         listed = as_list(name, value, MAX_CACHES_AN_OPERATION, "entries")
         if len(listed) != len(self.geometries):

@@ -18,7 +18,7 @@ from collections import Counter, deque
 from pathlib import Path
 from typing import Any
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.handlers.context import StepContext
 from fsmkv.layout.numbers import whole
 from fsmkv.native import threads
@@ -34,6 +34,7 @@ GATHER_SECONDS = 0.02  # how much of its trace a killed process loses
 FLUSH_SECONDS = 5.0
 _BUSY_SECONDS = 0.5
 
+_PATH_MAX = 4096  # Linux's
 PRIVATE = 0o600
 HEADER_START = b'{"fsmkv_trace":'
 
@@ -50,7 +51,9 @@ def checked_options(path: Any, limit: Any) -> tuple[Path, int] | None:
     if path is None:
         return None
     if not isinstance(path, str | os.PathLike):
-        raise Error(f"record must be the path of a file, not {path!r:.60}")
+        raise Error(f"record must be the path of a file, not {shown(path)}")
+    if len(os.fspath(path)) > _PATH_MAX:
+        raise Error(f"record is too long for a path: {shown(path)}")
     return Path(os.fsdecode(path)).absolute(), size  # the process may change folder before a rotation
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
 from fsmkv.transports import rdma
@@ -58,7 +58,7 @@ def resolve(option: Any) -> tuple[TransportFactory, ...]:
         )
     if not (isinstance(option, type) and issubclass(option, Transport)):
         kinds = f"one of {', '.join(choices())}, or a subclass of fsmkv.transports.Transport"
-        raise Error(f"transport must be {kinds}; not {option!r:.60}")
+        raise Error(f"transport must be {kinds}; not {shown(option)}")
     name = getattr(option, "name", None)
     if not (isinstance(name, str) and re.fullmatch("[0-9a-z_]{1,64}", name)):
         raise Error(f"{option.__name__}.name must be 1 to 64 of a-z, 0-9 and _, not {name!r:.70}")

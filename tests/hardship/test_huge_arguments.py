@@ -1,4 +1,4 @@
-"""An argument that is endless, or small only until it is listed, is refused with little memory."""
+"""An argument that is vast, endless, or small only until it is listed, is refused with little memory."""
 
 import itertools
 
@@ -51,6 +51,37 @@ def refusals_with_little_memory():
             return [refusal_of(call, kind) for call, kind in attempts]
 
 
+def refusals_of_vast_values():
+    text, number = "x" * (96 << 20), 1 << (1 << 20)
+    with fsmkv.Engine() as engine:
+        cache = engine.allocate(LAYOUT, 8)
+        calls = [
+            lambda vast: engine.offer(vast, cache, [0]),
+            lambda vast: engine.offer("k", {vast: cache}, {vast: [0]}),
+            lambda vast: engine.offer("k", {"a": cache}, {"a": [0], vast: [1]}),
+            lambda vast: engine.pull(vast, "k", cache, [0]),
+            lambda vast: engine.decline(ADDRESS, vast),
+            lambda vast: engine.allocate(LAYOUT, vast),
+            lambda vast: fsmkv.Transceiver(engine, vast),
+            lambda vast: fsmkv.Layout(1, 1, 1, vast, 1),
+            *(
+                lambda vast, name=name: engine.offer("k", cache, [0], **{name: vast})
+                for name in ("start", "end", "aux", "ready", "after", "keep", "receivers", "lease")
+            ),
+            *(
+                lambda vast, name=name: fsmkv.Engine(**{name: vast})
+                for name in ("listen", "advertise", "transport", "timeout", "max_links", "checksum", "record")
+            ),
+            *(
+                lambda vast, name=name: engine.allocate(LAYOUT, 1, **{name: vast})
+                for name in ("order", "device")
+            ),
+        ]
+        values = text, bytes(96 << 20), -number
+        with shortages.address_space(64):
+            return [refusal_of(call, value) for call in calls for value in values]
+
+
 def refusal_of(call, kind):
     with pytest.raises(fsmkv.Error) as refusal:
         call(kind)
@@ -64,3 +95,10 @@ def test_each_is_refused_by_its_limit(new_child):
     assert [words for words in counted if "; the limit is" not in words] == []
     assert "out of range" in beyond_len
     assert "each of blocks must be an integer" in nested
+
+
+@pytest.mark.not_under_sanitizers
+def test_a_vast_value_is_refused_without_being_copied_or_quoted_whole(new_child):
+    refusals = new_child().run(refusals_of_vast_values)
+    assert refusals[0] == "key has 100,663,296 characters; the limit is 4,096 bytes"
+    assert max(map(len, refusals)) < 600
