@@ -39,9 +39,7 @@ class Image:
         shutil.copy(Path(__file__).with_name("init.sh"), tree / "init")
         (tree / "init").chmod(0o755)
         names = "\n".join(str(each.relative_to(tree)) for each in sorted(tree.rglob("*")))
-        path.write_bytes(
-            output(tree / "busybox", "cpio", "-o", "-H", "newc", cwd=tree, input=names.encode())
-        )
+        path.write_bytes(output(tree / "busybox", "cpio", "-o", "-H", "newc", cwd=tree, input=names.encode()))
 
     def _do_what_the_packages_scripts_would(self):
         (self.root / "etc/passwd").write_text("root:x:0:0::/tmp:/bin/sh\n")
