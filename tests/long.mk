@@ -72,7 +72,7 @@ churn: $(TEST_TOOLS) ## The node daemon, while its workers are killed (KILLS, SE
 
 # The CUDA, NIXL and PyTorch extras take gigabytes each. To go without them: make test-install INSTALL="-k 'not large'"
 test-install: $(TEST_TOOLS) ## Every way to install, in new environments (INSTALL)
-	-.ci/prepare $(if $(filter aarch64,$(shell uname -m)),,gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	-.ci/prepare
 	$(BIN)/pip install --quiet 'build>=1.2' 'cibuildwheel>=3'
 	$(BIN)/pytest tests/install --timeout=1800 $(INSTALL)
 
@@ -201,16 +201,21 @@ fuzz-compiler:
 		echo "make fuzz needs clang (on Debian: apt-get install clang llvm libclang-rt-dev), or its path in FUZZ_CC." >&2; \
 		exit 1; }
 
-##@ RDMA (docs/testing.md)
-.PHONY: test-rdma
+##@ Emulated machines (docs/testing.md)
+.PHONY: test-rdma test-arm
 RDMA_RIG ?= build/rdma
 RDMA_TESTS ?= tests/rdma
+ARM_RIG ?= build/arm
+ARM_TESTS ?= tests/arm
 
 # The UCX on PyPI has no verbs. Without micromamba to fetch one that has, the tests of `ucx` are skipped.
 test-rdma: extras ## Real verbs between two emulated hosts, on Debian for x86-64 (RDMA_TESTS)
 	[ -d $(RDMA_RIG)/ucx ] || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix $(abspath $(RDMA_RIG))/ucx --channel conda-forge ucx=1.22 rdma-core
 	FSMKV_TEST_RIG=$(RDMA_RIG) FSMKV_TEST_PATIENCE=180 $(BIN)/pytest --timeout=1200 $(RDMA_TESTS)
+
+test-arm: $(TEST_TOOLS) ## The wheel for 64-bit Arm under qemu-user, on Debian for x86-64 (ARM_TESTS)
+	FSMKV_TEST_RIG=$(ARM_RIG) FSMKV_TEST_PATIENCE=180 $(BIN)/pytest --timeout=1800 $(ARM_TESTS)
 
 ##@ GPUs (docs/transports.md)
 .PHONY: test-gpu test-gpu-double
