@@ -5,7 +5,7 @@ import typer
 
 from benchmarks import goals, suite
 from fsmkv.cli import output
-from fsmkv.cli.bench import command, report, runner
+from fsmkv.cli.bench import chart, command, report, runner
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -50,7 +50,7 @@ def main(
     else:
         report.show(found, goals.table(results), markdown=markdown)
     if chart_file and isinstance(found, runner.Report):
-        report.draw(chart_file, goals.bars(found), found.machine, mark="the goal")
+        chart.draw(chart_file, goals.bars(found), found.machine, mark="the goal")
     output.finish(ok=found.ok)
 
 

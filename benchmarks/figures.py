@@ -21,7 +21,7 @@ from benchmarks import goals
 from benchmarks.first_token import FirstTokens
 from fsmkv.cli import output
 from fsmkv.cli.bench import command, report
-from fsmkv.cli.bench.report import format_duration, format_lead, format_with_spread, new_table
+from fsmkv.cli.bench.report import MAIN_WORKLOADS, format_duration, format_lead, format_with_spread, new_table
 from fsmkv.cli.bench.runner import Report, choose
 from fsmkv.cli.bench.scheduler import Timings
 from fsmkv.cli.bench.trials import median_and_spread
@@ -38,7 +38,6 @@ WORKLOADS = {
 _SERVERS = {"vLLM": "vllm_connector", "SGLang": "sglang_backend"}  # The folders of `tests` that start them.
 _SERVER_ROUNDS = 3
 _ROOT = Path(__file__).parents[1]
-_MAIN = "A", "B", "D", "C"
 _MEDIA = {"fsmkv-shm": "shm", "fsmkv-tcp": "tcp"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -110,9 +109,9 @@ def _page(reports: Mapping[str, Report], servers: Mapping[str, FirstTokens]) -> 
         yield ", ".join(f"{name} {version}" for name, version in whole.versions.items())
         tables += [
             _inside_a_server(whole.timings),
-            report.ratio_grid(whole.ratios, _MAIN),
+            report.ratio_grid(whole.ratios, MAIN_WORKLOADS),
             report.ratio_grid(whole.ratios, list(SWEEP)),
-            report.speed_grid([each for each in whole.speed if each.contender in _MEDIA], _MAIN),
+            report.speed_grid([each for each in whole.speed if each.contender in _MEDIA], MAIN_WORKLOADS),
             _felt_by_a_scheduler(whole),
             report.scaling_table(whole.scaling),
             _tools(whole),

@@ -7,9 +7,10 @@ import numpy as np
 from msgspec import Struct
 from rich.table import Table
 
+from fsmkv.cli.bench.chart import Bar, Bars
 from fsmkv.cli.bench.contenders import family_of
 from fsmkv.cli.bench.gpu import DeviceReport
-from fsmkv.cli.bench.report import AnyReport, Bar, Bars, format_ratio, format_spread, new_table
+from fsmkv.cli.bench.report import AnyReport, format_ratio, format_spread, new_table
 from fsmkv.cli.bench.runner import Report, kind_of
 from fsmkv.cli.bench.scheduler import Timings
 from fsmkv.cli.bench.trials import Spread, median_and_spread

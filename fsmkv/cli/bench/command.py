@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _WORKLOADS = "Comma-separated; all by default."
 _CONTENDERS = "Comma-separated; all by default. A name's first word stands for all that share it."
-_ROUNDS = "Timed rounds for each contender; by default 5, or fewer where they are long."
+_ROUNDS = "Timed rounds for each contender; by default 5 for most workloads."
 _CHART = "Also draw the ratios on A to D in this file, as SVG."
 _SAVED = "Measure nothing, and show the report that --json gave in this file."
 
@@ -85,7 +85,7 @@ def bench(
       fsmkv bench --workloads A,C --contenders fsmkv,memcpy --rounds 9
       fsmkv bench --device cuda --json
     """
-    from fsmkv.cli.bench import report, runner
+    from fsmkv.cli.bench import chart, report, runner
 
     check_outputs(as_json, markdown, chart_file, device)
     found = obtain_report(runner.SUITE, workloads or [], contenders or [], rounds, device, saved)
@@ -94,7 +94,7 @@ def bench(
     else:
         report.show(found, markdown=markdown)
     if chart_file and isinstance(found, runner.Report):
-        report.draw(chart_file, report.bars(found), found.machine)
+        chart.draw(chart_file, chart.bars(found), found.machine)
     output.finish(ok=found.ok)
 
 

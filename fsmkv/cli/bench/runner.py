@@ -113,14 +113,15 @@ def _on_built_in(trial: Callable[[CacheContender], Trial[Any]], rounds: int = 5)
     return Measurement([trial(FSMKV_SHM), trial(FSMKV_TCP)], rounds)
 
 
-_SWEPT = [each for each in CONTENDERS if each.package is None and each is not FSMKV_RECORDED]
+# Those that need no library, and record nothing.
+_PLAIN = [each for each in CONTENDERS if each.package is None and each is not FSMKV_RECORDED]
 SUITE = Suite(
     {
         **{each.name: Measurement(speed_trials(each, CONTENDERS)) for each in (A, B, C, D)},
-        **{each.name: Measurement(speed_trials(each, _SWEPT)) for each in (DEALT, *SWEEP.values())},
+        **{each.name: Measurement(speed_trials(each, _PLAIN)) for each in (DEALT, *SWEEP.values())},
         "calls": Measurement([scheduler.CallsTrial(FSMKV_SHM)]),
         "flight": _on_built_in(scheduler.FlightTrial),
-        "server": _on_built_in(scheduler.ServerTrial),
+        "server": _on_built_in(scheduler.ServerTrial, rounds=11),
         "gil": _on_built_in(scheduler.GilTrial),
         "tail": _on_built_in(scheduler.TailTrial),
         "scale": _on_built_in(ScaleTrial.of_time, rounds=3),

@@ -190,8 +190,8 @@ class GilTrial(SchedulerTrial):
                 yield times
 
 
-_SERVER = attrs.evolve(C, name="server", transfers_per_round=30)
-_SWEPT_BYTES = 64 * MIB  # as by a step of a model
+_SERVER = attrs.evolve(C, name="server", transfers_per_round=15)
+_COOLING_BYTES = 64 * MIB  # They pass through the processor's caches, as in a step of a model.
 
 
 @attrs.frozen
@@ -210,7 +210,7 @@ class ServerTrial(SchedulerTrial):
                     serve(sender, decode)
 
     def decode(self, prefill: Connection) -> Rounds:
-        rounds, scratch = self.workload.rounds(), np.zeros(_SWEPT_BYTES, np.uint8)
+        rounds, scratch = self.workload.rounds(), np.zeros(_COOLING_BYTES, np.uint8)
         with open_receiver(self.contender, self.workload, prefill) as receiver:
             while True:
                 times: Times = {"busy source": [], "both busy": [], "idle": [], "cold": []}

@@ -32,7 +32,6 @@ from fsmkv.cli import children
 from fsmkv.cli.bench.contenders import (
     CacheContender,
     Contender,
-    EngineReceiver,
     EngineSender,
     Receiver,
     Sender,
@@ -229,9 +228,7 @@ class LayerwiseTrial(TransferTrial):
     workload: Workload = _BY_LAYERS
 
     def prefill(self, decode: Connection) -> None:
-        with contextlib.closing(EngineSender(self.workload, transport=self.contender.medium)) as sender:
-            decode.send(sender.contact)
-            fill(sender.pool)
+        with open_sender(self.contender, self.workload, decode) as sender:
             while True:
                 whole, by_layers = decode.recv()
                 sender.offer([whole])
@@ -261,9 +258,7 @@ class LayerwiseTrial(TransferTrial):
         decode.send((started, computed))
 
     def decode(self, prefill: Connection) -> Generator[_LayerwiseSample, None, None]:
-        receiver = EngineReceiver(self.workload, prefill.recv(), transport=self.contender.medium)
-        with contextlib.closing(receiver):
-            wipe(receiver.pool)
+        with open_receiver(self.contender, self.workload, prefill) as receiver:
             for whole, by_layers in self.workload.rounds():
                 prefill.send((whole, by_layers))
                 prefill.recv()
