@@ -169,7 +169,8 @@ def _probes_of_memory(owner: Any) -> Iterator[tuple[Probe, Any]]:
     if is_torch(owner):
         storage = owner.untyped_storage()
         yield type(storage).data_ptr, storage
-        yield type(storage).nbytes, storage
+        if storage.resizable():
+            yield type(storage).nbytes, storage
     else:
         yield native.locate, owner
 
