@@ -1,4 +1,4 @@
-"""What the connectors of inference servers share: each rank's engine, and whose word makes it dial.
+"""What vLLM's and SGLang's adapters share: the release check, options, and whose word makes them dial.
 
 A ticket goes from one server to another through a router. Any client can write one, and it names addresses.
 """
@@ -8,10 +8,13 @@ import inspect
 import ipaddress
 import itertools
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
+
+from packaging.version import InvalidVersion, Version
 
 import fsmkv
 
@@ -19,13 +22,47 @@ import fsmkv
 SHARING_TRANSPORTS = "auto", "shm", "nixl-direct"
 ENGINE_OPTIONS = tuple(inspect.signature(fsmkv.Engine).parameters)
 LOAD_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)  # in seconds
+# A pipeline stage cannot count the model's layers of a kind, and peers need only agree on a bound.
+LAYER_NUMBERS = 1024
+LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 _SECRET_VARIABLE = "FSMKV_SECRET"
 _OLD_SECRET_VARIABLE = "FSMKV_OLD_SECRET"
 _MOST_SIGNATURES = 8  # as an engine has no more secrets
-_WILDCARDS = ("0.0.0.0:", "[::]:")
 
 Secret = str | bytes | Sequence[str | bytes] | Literal[False] | None
+
+
+def check_release(server: str, version: str, oldest: str, newest_tested: str, logger: logging.Logger) -> None:
+    """Refuse an older release, and warn of one that has not been tested, since any may change the interface.
+
+    A version counts to as many places as `newest_tested` has.
+    """
+    tested = Version(newest_tested).release
+    release = _release(version)[: len(tested)]
+    if release and release < Version(oldest).release:
+        raise fsmkv.Error(f"fsmkv needs {server} {oldest} or newer, and this is {server} {version}")
+    if not release or release > tested:
+        logger.warning(
+            "fsmkv has been tested with %s %s, and this is %s %s", server, newest_tested, server, version
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Empty if unknown: a build from a clone without tags is `0.0.0.dev` or `0.1.dev`, whatever its age."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return ()
+    is_untagged = parsed.is_devrelease and (parsed.major, parsed.minor) <= (0, 1)
+    return () if is_untagged else (parsed.major, parsed.minor, parsed.micro)
+
+
+def require_known(where: str, given: Iterable[str], own: Iterable[str]) -> None:
+    """The names of a server's options must be the `Engine`'s, or the adapter's `own`."""
+    known = [*ENGINE_OPTIONS, *own]
+    if unknown := [name for name in given if name not in known]:
+        raise fsmkv.Error(f"{where} has {unknown[0]!r}, but fsmkv takes {', '.join(known)}")
 
 
 def secret_of(options: Mapping[str, Any]) -> Secret:
@@ -38,7 +75,7 @@ def options_for_rank(given: Mapping[str, Any], rank: int, own_host: Callable[[],
     """The `Engine`'s among a server's options. Each rank takes the next port, and has a trace of its own."""
     options = {name: value for name, value in given.items() if name in ENGINE_OPTIONS}
     options["secret"] = secret_of(given)
-    if str(options.get("listen")).startswith(_WILDCARDS) and not options.get("advertise"):
+    if host_of(str(options.get("listen"))) in LOOPBACK_FOR_WILDCARD and not options.get("advertise"):
         options["advertise"] = bracketed(own_host())
     for name in ("listen", "advertise"):
         host, colon, port = str(options.get(name)).rpartition(":")

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import sglang
-from packaging.version import InvalidVersion, Version
 
 import fsmkv
+from fsmkv.integrations.servers import check_release
 
 _NAME = "fsmkv"
 _FLAG = "--disaggregation-transfer-backend"
-_OLDEST, _NEWEST_TESTED = Version("1.0.1"), Version("1.0.1")
 _CLASSES = {"manager": "Manager", "sender": "Sender", "receiver": "Receiver", "bootstrap_server": "Directory"}
 # Of the backends that SGLang allows decode context parallelism, this one is allowed nothing else by name.
 _ALLOWED_TO_DEAL_TOKENS = "mori"
@@ -26,7 +25,7 @@ _logger = logging.getLogger("sglang.fsmkv")
 
 def register() -> None:
     try:
-        _check_release(sglang.__version__)
+        check_release("SGLang", sglang.__version__, oldest="1.0.1", newest_tested="1.0.1", logger=_logger)
         _plug_in()
     except Exception as problem:
         message = f"fsmkv's transfer backend cannot be used with SGLang {sglang.__version__}: {problem}"
@@ -34,28 +33,6 @@ def register() -> None:
         if f" {_FLAG} {_NAME} " in f" {' '.join(sys.argv)} ".replace("=", " "):
             raise SystemExit(message) from problem
         _logger.error(message)
-
-
-def _check_release(version: str) -> None:
-    """The scheduler uses more of a backend than its base classes say, and any release may use more."""
-    release = _release(version)
-    if release and release < _OLDEST:
-        raise fsmkv.Error(f"it needs SGLang {_OLDEST} or newer")
-    if not release or release > _NEWEST_TESTED:
-        _logger.warning(
-            "fsmkv's transfer backend has been tested with SGLang %s, and this is SGLang %s",
-            _NEWEST_TESTED,
-            version,
-        )
-
-
-def _release(version: str) -> Version | None:
-    """A build from a clone without tags is `0.0.0.dev...`, whatever its age."""
-    try:
-        release = Version(Version(version).base_version)
-    except InvalidVersion:
-        return None
-    return release if any(release.release) else None
 
 
 def _plug_in() -> None:

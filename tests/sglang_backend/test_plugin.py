@@ -55,7 +55,7 @@ def test_a_release_that_has_not_been_tested_gets_a_warning(monkeypatch, caplog, 
 def test_an_older_release_stops_a_server_that_asks_for_the_backend(monkeypatch, words):
     monkeypatch.setattr(sglang, "__version__", "0.5.23")
     monkeypatch.setattr(sys, "argv", words)
-    with pytest.raises(SystemExit, match=r"with SGLang 0\.5\.23: it needs SGLang 1\.0\.1 or newer"):
+    with pytest.raises(SystemExit, match=r"needs SGLang 1\.0\.1 or newer, and this is SGLang 0\.5\.23"):
         sglang_plugin.register()
 
 

@@ -21,11 +21,9 @@ from sglang.srt.runtime_context import get_context, get_device, get_parallel, ge
 from sglang.srt.utils.device import is_hip
 
 import fsmkv
-from fsmkv.integrations.servers import SHARING_TRANSPORTS
+from fsmkv.integrations.servers import LAYER_NUMBERS, SHARING_TRANSPORTS
 from fsmkv.integrations.sglang.server import Rank
 
-# A stage does not know how many layers of a kind the others have, and peers need only agree on a bound.
-_LAYER_NUMBERS = 1024
 _DRAFT = "draft "
 
 
@@ -225,7 +223,7 @@ class _Describer:
                 f"and fsmkv expects one size, which holds {page} tokens of {own_heads} heads"
             )
         head_bytes = page_bytes // (page * own_heads)
-        layout = fsmkv.Layout(_LAYER_NUMBERS, heads, head_bytes, "uint8", page, kv=1, **placement)
+        layout = fsmkv.Layout(LAYER_NUMBERS, heads, head_bytes, "uint8", page, kv=1, **placement)
         shape = -1, 1, page, own_heads, head_bytes
         views = [buffer.items(self._gpu).reshape(shape).swapaxes(2, 3) for buffer in held.values()]
         yield Pool(name, layout, views, Paging.PROMPT)
@@ -256,7 +254,7 @@ class _Describer:
         for (name, channels, model), views in found.items():
             shape = next(iter(views.values())).shape[2:]
             placement: dict[str, Any] = self._placement(list(views)) | {"model": model}
-            layout = fsmkv.Layout.state(_LAYER_NUMBERS, channels, shape, "uint8", **placement)
+            layout = fsmkv.Layout.state(LAYER_NUMBERS, channels, shape, "uint8", **placement)
             yield Pool(name, layout, list(views.values()), Paging.SLOT, state)
 
     def _state_tensors(self, state: int, listed: list[Buffer]) -> Iterator[_StateTensor]:

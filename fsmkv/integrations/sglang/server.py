@@ -21,8 +21,6 @@ HOW_TO_REACH_OTHER_HOSTS = (
     f'or put "secret": false in {OPTIONS_VARIABLE} to trust the network'
 )
 
-_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
 logger = logging.getLogger("sglang.fsmkv")
 
 
@@ -72,9 +70,7 @@ def read_options() -> dict[str, Any]:
         raise fsmkv.Error(f"{OPTIONS_VARIABLE} must be a JSON object, and is not JSON: {problem}") from None
     if not isinstance(given, dict):
         raise fsmkv.Error(f"{OPTIONS_VARIABLE} must be a JSON object, not {type(given).__name__}")
-    known = [*servers.ENGINE_OPTIONS, "model"]
-    if unknown := [name for name in given if name not in known]:
-        raise fsmkv.Error(f"{OPTIONS_VARIABLE} has {unknown[0]!r}, but fsmkv takes {', '.join(known)}")
+    servers.require_known(OPTIONS_VARIABLE, given, ["model"])
     return {"timeout": envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()} | given
 
 
@@ -92,9 +88,9 @@ def rank_engine(options: dict[str, Any], rank: Rank, *, is_dialled: bool) -> fsm
 
 
 def directory_engine(options: dict[str, Any], host: str, port: int) -> fsmkv.Engine:
-    if servers.secret_of(options) is None and host in _LOOPBACK_FOR_WILDCARD:
+    if servers.secret_of(options) is None and host in servers.LOOPBACK_FOR_WILDCARD:
         logger.warning("fsmkv serves only this host and user. To serve others, %s.", HOW_TO_REACH_OTHER_HOSTS)
-        host = _LOOPBACK_FOR_WILDCARD[host]
+        host = servers.LOOPBACK_FOR_WILDCARD[host]
     require_trusted(options, address := _address(host, port), "--host")
     shared = {name: options[name] for name in ("secret", "transport", "checksum") if name in options}
     own = {"listen": address, "max_links": MAX_DIRECTORY_LINKS}
@@ -112,7 +108,7 @@ def directory_address() -> str:
 
 def dialable(address: str) -> str:
     """SGLang takes a wildcard to mean this host."""
-    host = _LOOPBACK_FOR_WILDCARD.get(servers.host_of(address))
+    host = servers.LOOPBACK_FOR_WILDCARD.get(servers.host_of(address))
     return _address(host, address.rpartition(":")[2]) if host else address
 
 
@@ -131,7 +127,7 @@ def _host_of_ranks(options: dict[str, Any]) -> str:
         raise fsmkv.Error(f"this server has several nodes: {HOW_TO_REACH_OTHER_HOSTS}")
     if not has_a_secret:
         return "127.0.0.1"
-    is_the_best = host not in _LOOPBACK_FOR_WILDCARD and not os.environ.get("SGLANG_HOST_IP")
+    is_the_best = host not in servers.LOOPBACK_FOR_WILDCARD and not os.environ.get("SGLANG_HOST_IP")
     if has_one_node and (is_the_best or servers.is_loopback(_address(host, 0))):
         return host
     return str(get_local_ip_auto())

@@ -18,12 +18,11 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 import fsmkv
+from fsmkv.integrations.servers import LAYER_NUMBERS
 from fsmkv.integrations.vllm.options import options_of
 from fsmkv.integrations.vllm.orders import Span
 from fsmkv.integrations.vllm.tables import STATE_MANAGERS
 
-# A pipeline stage cannot count a drafter's layers, and peers need only agree on the number.
-_LAYER_NUMBERS = 1024
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _MANAGERS = (
     *STATE_MANAGERS,
@@ -188,7 +187,7 @@ class Registrar:
         for component, leaf, views in _components(spec, layers.tensors):
             heads = self._shards_of_state(spec, leaf) or views[0].shape[1] * ranks.tp
             views = [_as_state(view, max(1, heads // ranks.tp)) for view in views]
-            layout = fsmkv.Layout.state(_LAYER_NUMBERS, heads, views[0].shape[2:], views[0].dtype, **common)
+            layout = fsmkv.Layout.state(LAYER_NUMBERS, heads, views[0].shape[2:], views[0].dtype, **common)
             yield component, Part(engine.register(layout, views), views, layers.group)
 
     def _rows(self, engine: fsmkv.Engine, layers: _Layers) -> Iterator[tuple[str, Part]]:
@@ -206,7 +205,7 @@ class Registrar:
             for number, plane in enumerate(planes):
                 page, size = plane[0].shape[-2] * paging.row, plane[0].shape[-1]
                 cache = engine.register(
-                    fsmkv.Layout(_LAYER_NUMBERS, heads, size, "uint8", page, **common), plane
+                    fsmkv.Layout(LAYER_NUMBERS, heads, size, "uint8", page, **common), plane
                 )
                 part = Part(cache, plane, layers.group, spec.block_size // page, page * ranks.cp, paging.unit)
                 yield component + (f"#{number}" if len(planes) > 1 else ""), part

@@ -6,7 +6,7 @@ import msgspec
 from vllm.config import KVTransferConfig
 
 import fsmkv
-from fsmkv.integrations.servers import ENGINE_OPTIONS
+from fsmkv.integrations.servers import require_known
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -20,9 +20,8 @@ class Options(msgspec.Struct, frozen=True):
 
 
 def options_of(transfer: KVTransferConfig) -> Options:
-    given, known = transfer.kv_connector_extra_config, [*ENGINE_OPTIONS, *Options.__struct_fields__]
-    if unknown := [name for name in given if name not in known]:
-        raise fsmkv.Error(f"kv_connector_extra_config has {unknown[0]!r}, but fsmkv takes {', '.join(known)}")
+    given = transfer.kv_connector_extra_config
+    require_known("kv_connector_extra_config", given, Options.__struct_fields__)
     try:
         return msgspec.convert(given, Options, strict=False)
     except msgspec.ValidationError as problem:
