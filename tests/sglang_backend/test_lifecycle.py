@@ -208,11 +208,11 @@ def test_a_request_that_one_side_aborted_fails_when_it_comes_to_the_other(prefil
     assert "fsmkv DECLINED" in Sending(prefill, receiving.room).reason()
 
 
-def test_busy_errands_delay_no_abort_and_too_many_fail_only_the_retracted_request(make_shell, monkeypatch):
-    monkeypatch.setattr("fsmkv.integrations.sglang.manager.MAX_ERRANDS", 1)
+def test_busy_threads_delay_no_abort_and_too_many_fail_only_the_retracted_request(make_shell, monkeypatch):
+    monkeypatch.setattr("fsmkv.integrations.sglang.manager.MAX_BACKGROUND_CALLS", 1)
     prefill, decode, done = make_shell("prefill"), make_shell("decode"), threading.Event()
     manager = decode.ranks[0].manager
-    manager.run_errand(done.wait)
+    manager.run_in_background(done.wait)
     try:
         aborted = Receiving(decode, prefill.address).ask()
         aborted.abort()
@@ -222,7 +222,7 @@ def test_busy_errands_delay_no_abort_and_too_many_fail_only_the_retracted_reques
         assert "1 calls to prefill servers are already under way" in retracted.reason()
     finally:
         done.set()
-    assert eventually(lambda: manager._room_for_errands.acquire(blocking=False))
+    assert eventually(lambda: manager._free_calls.acquire(blocking=False))
 
 
 def test_an_abort_after_the_transfer_fails_decode_and_not_prefill(prefill, decode):
@@ -323,7 +323,7 @@ def test_a_request_that_never_reached_a_lost_prefill_does_not_wait_for_it(prefil
     assert "fsmkv PEER_LOST: the prefill server has gone" in receiving.reason()
 
 
-def test_a_rank_that_enrols_twice_fails_no_request(prefill, decode, monkeypatch):
+def test_a_rank_that_registers_twice_fails_no_request(prefill, decode, monkeypatch):
     receiving = Receiving(decode, prefill.address).ask().allocate()
     enter, entered = prefill.directory._enter, threading.Event()
     monkeypatch.setattr(prefill.directory, "_enter", lambda *entry: (enter(*entry), entered.set()))

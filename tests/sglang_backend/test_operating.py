@@ -109,7 +109,7 @@ def test_the_directory_tells_nothing_without_the_secret(make_shell, monkeypatch,
     serve(prefill, decode)
 
 
-def test_a_stranger_cannot_enrol_a_rank(make_shell, monkeypatch):
+def test_a_stranger_cannot_register_a_rank(make_shell, monkeypatch):
     monkeypatch.setenv("FSMKV_SECRET", "ours")
     prefill, decode = make_shell("prefill"), make_shell("decode")
     with fsmkv.Engine(secret="another") as stranger:

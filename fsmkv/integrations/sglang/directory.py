@@ -63,7 +63,7 @@ def _listing_key(number: int) -> str:
 
 
 class Directory(BaseKVBootstrapServer):
-    """SGLang's bootstrap server, in prefill's main process. It lists the ranks once all have enrolled."""
+    """SGLang's bootstrap server, in prefill's main process. It lists the ranks once all have registered."""
 
     def __init__(self, host: str, port: int) -> None:
         self._engine = server.directory_engine(server.read_options(), host, port)
@@ -122,7 +122,7 @@ class Directory(BaseKVBootstrapServer):
         ]
 
 
-def enrol(engine: fsmkv.Engine, address: str, rank: int, entry: Entry) -> None:
+def register(engine: fsmkv.Engine, address: str, rank: int, entry: Entry) -> None:
     """Tell the directory in the background, since it may start later than this rank."""
     cache, note = notes(engine), msgspec.msgpack.encode(entry)
 
@@ -134,7 +134,7 @@ def enrol(engine: fsmkv.Engine, address: str, rank: int, entry: Entry) -> None:
                 logger.warning("fsmkv's directory has yet to hear of this rank. %s", outcome.reason)
                 time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
 
-    threading.Thread(target=keep_trying, name="fsmkv-enrol", daemon=True).start()
+    threading.Thread(target=keep_trying, name="fsmkv-register", daemon=True).start()
 
 
 class Lookup:

@@ -18,8 +18,8 @@ from fsmkv.integrations.sglang.metrics import Metrics
 if TYPE_CHECKING:
     from fsmkv.integrations.sglang.receiver import Receiver
 
-MAX_ERRAND_THREADS = 16
-MAX_ERRANDS = 16384
+MAX_BACKGROUND_THREADS = 16
+MAX_BACKGROUND_CALLS = 16384
 
 _Result = TypeVar("_Result")
 
@@ -63,8 +63,8 @@ class Manager(BaseKVManager):
 
         self.prefill_info_table: dict[str, _PrefillInfo] = {}
         self.writing: dict[int, fsmkv.Operation] = {}  # by room, the pulls that have been given pages
-        self._errands = ThreadPoolExecutor(MAX_ERRAND_THREADS, "fsmkv-errand")
-        self._room_for_errands = threading.Semaphore(MAX_ERRANDS)
+        self._background = ThreadPoolExecutor(MAX_BACKGROUND_THREADS, "fsmkv-background")
+        self._free_calls = threading.Semaphore(MAX_BACKGROUND_CALLS)
         self._lookups = directory.Lookups(self.engine, options)
         self._asks_every_group = envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get()
         if is_prefill:
@@ -74,26 +74,28 @@ class Manager(BaseKVManager):
     def teardown(self) -> None:
         """End every transfer, and let go of the pools."""
         self.engine.close()
-        self._errands.shutdown(wait=False, cancel_futures=True)
+        self._background.shutdown(wait=False, cancel_futures=True)
 
-    def note_the_end(self, pages: fsmkv.Operation | None) -> None:
-        """Of a request. Each looks at its own operations, so their outcomes have only to be taken away."""
+    def request_ended(self, pages: fsmkv.Operation | None) -> None:
+        """Each request looks at its own operations, so their outcomes have only to be taken away."""
         self.engine.poll(at_least=0)
         if pages and self._metrics:
             self._metrics.record(pages)
 
-    def run_errand(self, errand: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+    def run_in_background(self, call: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
         """On another thread, what would block the scheduler."""
-        if not self._room_for_errands.acquire(blocking=False):
-            raise fsmkv.Error(f"{MAX_ERRANDS:,} calls to prefill servers are already under way or waiting")
-        future = self._errands.submit(errand, *arguments)
-        future.add_done_callback(lambda _: self._room_for_errands.release())
+        if not self._free_calls.acquire(blocking=False):
+            raise fsmkv.Error(
+                f"{MAX_BACKGROUND_CALLS:,} calls to prefill servers are already under way or waiting"
+            )
+        future = self._background.submit(call, *arguments)
+        future.add_done_callback(lambda _: self._free_calls.release())
         return future
 
     # Prefill.
 
     def register_to_bootstrap(self) -> None:
-        """Enrol with this server's directory."""
+        """Register with this server's directory."""
         rank = self.rank
         entry = directory.Entry(
             identity=self.engine.identity,
@@ -107,7 +109,7 @@ class Manager(BaseKVManager):
             raise fsmkv.Error(
                 f"prefill has {entry.ranks:,} ranks; the limit is {directory.MAX_PREFILL_RANKS:,}"
             )
-        directory.enrol(self.engine, server.directory_address(), rank.number, entry)
+        directory.register(self.engine, server.directory_address(), rank.number, entry)
 
     # Decode.
 

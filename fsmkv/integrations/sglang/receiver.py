@@ -89,7 +89,7 @@ class Receiver(Transfer, BaseKVReceiver):
         if self._lookup and isinstance(listing := self._lookup.answer(), Listing):
             host, seconds = servers.host_of(self._lookup.address), self.kv_mgr.waiting_seconds
             with self._failing_on_errors():
-                self._recomputing = self.kv_mgr.run_errand(
+                self._recomputing = self.kv_mgr.run_in_background(
                     _generate, host, listing.http_port, request, seconds
                 )
 
@@ -190,7 +190,7 @@ class Receiver(Transfer, BaseKVReceiver):
             _decline(self.kv_mgr.engine, self._lookup, self.bootstrap_room)
             return
         with contextlib.suppress(fsmkv.Error):  # Prefill cannot be told, and so times out.
-            self.kv_mgr.run_errand(_decline, self.kv_mgr.engine, self._lookup, self.bootstrap_room)
+            self.kv_mgr.run_in_background(_decline, self.kv_mgr.engine, self._lookup, self.bootstrap_room)
 
 
 def _decline(engine: fsmkv.Engine, lookup: Lookup, room: int) -> None:

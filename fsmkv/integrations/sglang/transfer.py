@@ -57,7 +57,7 @@ _POLLS = {
     State.DONE: KVPoll.Success,
     State.FAILED: KVPoll.Failed,
 }
-ENDED = (State.DONE, State.FAILED)
+_ENDED = (State.DONE, State.FAILED)
 TAKES_PAGES = (State.PAIRING, State.PAIRED, State.MOVING)
 
 
@@ -96,7 +96,7 @@ class Transfer:
 
     def poll(self) -> int:
         """How the request stands, as a `KVPoll`. After Success or Failed its pages are free."""
-        if self._state not in ENDED:
+        if self._state not in _ENDED:
             with self._failing_on_errors():
                 self._look()
         status: int = _POLLS[self._state]
@@ -111,7 +111,7 @@ class Transfer:
 
         If it has not waited for Failed, this waits for the engine to stop its own copy, which needs no peer.
         """
-        if self._state not in ENDED:
+        if self._state not in _ENDED:
             self._stop(_CLEARED)
         if self._state is State.DRAINING and self._pages:
             self._pages.wait()
@@ -140,7 +140,7 @@ class Transfer:
 
     def _stop(self, cause: Cause) -> None:
         self._cause = self._cause or cause
-        if self._state not in ENDED:
+        if self._state not in _ENDED:
             self._tell_the_peer()
         self._advance(Event.STOP)
 
@@ -150,10 +150,10 @@ class Transfer:
 
     def _advance(self, event: Event) -> None:
         before, self._state = self._state, _NEXT[self._state, event]
-        if self._state in ENDED and before not in ENDED:
+        if self._state in _ENDED and before not in _ENDED:
             if self._claim:
                 self._claim.cancel()
-            self.kv_mgr.note_the_end(self._pages)
+            self.kv_mgr.request_ended(self._pages)
 
     @contextlib.contextmanager
     def _failing_on_errors(self) -> Iterator[None]:

@@ -19,8 +19,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 import fsmkv
 from fsmkv.integrations.servers import LAYER_NUMBERS
-from fsmkv.integrations.vllm.options import options_of
 from fsmkv.integrations.vllm.orders import Span
+from fsmkv.integrations.vllm.server import options_of
 from fsmkv.integrations.vllm.tables import STATE_MANAGERS
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")

@@ -17,10 +17,9 @@ from vllm.v1.request import Request
 from fsmkv.integrations.servers import SHARING_TRANSPORTS
 from fsmkv.integrations.vllm.caches import require_understood
 from fsmkv.integrations.vllm.metrics import Metrics, Stats
-from fsmkv.integrations.vllm.options import options_of
 from fsmkv.integrations.vllm.orders import Findings, Orders
 from fsmkv.integrations.vllm.scheduler import Scheduler
-from fsmkv.integrations.vllm.server import Server
+from fsmkv.integrations.vllm.server import Server, options_of
 from fsmkv.integrations.vllm.worker import Worker
 
 

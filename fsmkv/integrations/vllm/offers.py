@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from fsmkv.integrations.vllm import tickets
 from fsmkv.integrations.vllm.orders import Extend, Finish, Offer, Open, Refuse, Retract
-from fsmkv.integrations.vllm.server import Server, has_completed
+from fsmkv.integrations.vllm.server import Server
 from fsmkv.integrations.vllm.tickets import Contents, Coordinates, Place, Ticket
 
 MAX_REMEMBERED_BATCHES = 4096
@@ -123,12 +123,12 @@ class Prompts:
             return False, None
         if prompt.leader != request.request_id:
             del self._by_request[request.request_id]
-        elif has_completed(request) and self._offer(prompt, tables):
+        elif _has_completed(request) and self._offer(prompt, tables):
             prompt.stage = _Stage.OFFERED
             return True, self._params(prompt)
         else:
             self._retract(prompt)
-        is_served = has_completed(request) and prompt.stage is not _Stage.RETRACTED
+        is_served = _has_completed(request) and prompt.stage is not _Stage.RETRACTED
         return False, self._params(prompt) if is_served else None
 
     def release(self, request: str) -> None:
@@ -271,7 +271,7 @@ class Conversations:
 
     def finish(self, request: Request, tables: BlockTables) -> tuple[bool, Params | None]:
         server, turn = self._server, self._running.pop(request.request_id, None)
-        if not turn or not has_completed(request):
+        if not turn or not _has_completed(request):
             return False, None
         tokens = request.num_computed_tokens
         if not server.tables.has_state:  # which a step that is already under way moves on regardless
@@ -303,3 +303,7 @@ class Conversations:
 
     def release(self, request: str) -> None:
         self._finished.pop(request, None)
+
+
+def _has_completed(request: Request) -> bool:
+    return request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
