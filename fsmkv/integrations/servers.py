@@ -28,7 +28,7 @@ LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 _SECRET_VARIABLE = "FSMKV_SECRET"
 _OLD_SECRET_VARIABLE = "FSMKV_OLD_SECRET"
-_MOST_SIGNATURES = 8  # as an engine has no more secrets
+_MOST_SIGNATURES = 8  # an engine's most secrets; with no limit, one ticket could try many guesses
 
 Secret = str | bytes | Sequence[str | bytes] | Literal[False] | None
 
@@ -119,7 +119,7 @@ class Signer:
         if self._secret:
             if not signature:
                 raise fsmkv.Error("its ticket is not signed: give both servers the same secret")
-            given = signature.encode(errors="replace").split(b".", _MOST_SIGNATURES)
+            given = signature.encode(errors="replace").split(b".")[:_MOST_SIGNATURES]
             pairs = itertools.product(given, map(str.encode, self._signatures(values)))
             if not any(itertools.starmap(hmac.compare_digest, pairs)):
                 raise fsmkv.Error("its ticket has been altered, or was signed with another secret")
