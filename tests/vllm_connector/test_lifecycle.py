@@ -311,14 +311,15 @@ def test_d_computes_a_request_that_it_preempts_after_the_load(make_shell):
 
 
 @POLICIES
-def test_a_ticket_that_another_d_has_used(make_shell, policy, status):
-    prefill, first, second = make_shell(), make_shell(), make_shell(policy=policy, timeout=0.1)
+def test_a_ticket_that_another_d_has_used_fails_at_once(make_shell, policy, status):
+    prefill, first, second = make_shell(tp=2), make_shell(), make_shell(policy=policy)
     params = prefill.prefill(PROMPT)
     first.submit(PROMPT, params)
     run(prefill, first)
     request = second.submit(PROMPT, params)
     run(prefill, second)
-    assert request.status == status
+    assert (request.status, second.statuses()) == (status, ["DECLINED"])
+    assert prefill.statuses() == ["OK"] * 2
 
 
 def test_a_sample_that_comes_after_its_sibling_has_ended_is_computed(make_shell):

@@ -49,6 +49,7 @@ class Sender:
         self._open: dict[str, fsmkv.Operation] = {}
         self._awaited: dict[str, list[fsmkv.Operation]] = {}
         self._queued: set[str] = set()
+        self._unique: set[str] = set()  # no later offer has these keys, as one may have a stream's
         self._declined: deque[str] = deque(maxlen=MAX_DECLINED_BATCHES)
 
     @property
@@ -59,6 +60,7 @@ class Sender:
         extents = _extents(self._parts, order.spans)
         for key in order.keys:
             self._start(key, aux=order.aux, lease=order.lease, after=after, **extents)
+        self._unique.update(key for key in order.keys if key in self._open)
         self._await(order.request, order.keys)
 
     def open(self, order: Open) -> None:
@@ -99,7 +101,10 @@ class Sender:
                 del self._open[key]
                 if key not in self._queued or outcome.status is not fsmkv.Status.CANCELLED:
                     outcomes.append(outcome)
+                if outcome.ok and key in self._unique:
+                    self.refuse(key)  # or a second use of its ticket would wait for another offer
                 self._queued.discard(key)
+                self._unique.discard(key)
                 if outcome.status is fsmkv.Status.DECLINED:
                     self._declined.append(batch := tickets.batch_of(key))
                     for other in [each for each in self._open if tickets.batch_of(each) == batch]:
