@@ -24,6 +24,7 @@ from fsmkv.integrations.vllm.server import options_of
 from fsmkv.integrations.vllm.tables import STATE_MANAGERS
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+# The blocks of other caches, such as a sink's or R-SWA's, do not simply follow a prompt's tokens.
 _MANAGERS = (
     *STATE_MANAGERS,
     managers.FullAttentionManager,
@@ -49,6 +50,7 @@ def _unknowns(config: VllmConfig, caches: KVCacheConfig) -> Iterator[str]:
     if transfer.enable_kv_checksum:
         yield "enable_kv_checksum, whose sums are of other tokens than it moves: the engine has `checksum`"
     if parallel.prefill_context_parallel_size > 1:
+        # An offer has one turn for the ranks that share a prompt, and none for their copies.
         if transfer.is_kv_consumer or options_of(transfer).bidirectional_kv_xfer:
             yield "prefill_context_parallel_size above 1 on a server that loads: give it the role kv_producer"
         if parallel.decode_context_parallel_size > 1 and not all(
