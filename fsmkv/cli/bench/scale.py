@@ -29,7 +29,7 @@ Call = Literal["offer", "pull"]
 Quantity = Literal["time", "memory"]
 
 _BLOCK_BYTES = 512  # So little that copying does not hide the bookkeeping.
-_DESCRIPTORS_A_PEER, _DESCRIPTORS_A_CACHE, _SPARE_DESCRIPTORS = 12, 4, 256
+_DESCRIPTORS_A_PEER, _DESCRIPTORS_A_CACHE, _SPARE_DESCRIPTORS = 18, 2, 256
 _OPPOSITE: dict[Call, Call] = {"offer": "pull", "pull": "offer"}
 
 
