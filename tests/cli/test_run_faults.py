@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from fsmkv.cli.run.messages import SoakCheck
+from fsmkv.cli.run.messages import SoakCheck, Strike
 from fsmkv.trace import replay
 from support import runs
 from support.runs import TINY, run
@@ -153,6 +153,8 @@ def test_a_short_soak_holds_and_leaves_nothing(tmp_path):
     soak = result["faults"]
     assert (soak["kills"], soak["pauses"], soak["cuts"], soak["cancels"], soak["audits"]) == (2, 2, 4, 4, 6)
     assert soak["busy_spells"] == 4
+    assert list(soak["struck"]) == list(Strike)
+    assert soak["struck"]["withdrawal"] > 0 < sum(soak["struck"][it] for it in Strike if "interrupt" in it)
     assert (soak["breaches"], soak["traces"], result["error"]) == ({}, None, None)
     assert 540 <= result["ok"] == soak["statuses"]["OK"] < 600 == sum(soak["statuses"].values())
     assert soak["statuses"]["KILLED"] > 0

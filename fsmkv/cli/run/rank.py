@@ -472,8 +472,8 @@ def _serve(router: Connection, agent: FaultAgent, plan: Plan, mover: Mover, sche
         selector.register(router, selectors.EVENT_READ)
         selector.register(mover, selectors.EVENT_READ)
         while True:
-            has_orders = any(key.fileobj is router for key, _ in selector.select(scheduler.idle_seconds()))
-            while has_orders:
+            seconds = scheduler.idle_seconds()
+            while any(key.fileobj is router for key, _ in selector.select(seconds)):
                 match receive(router):
                     case CancelOne(choice):
                         scheduler.operations.interrupts.last_for(INTERRUPTS_AT_A_CANCEL_SECONDS)
@@ -488,7 +488,7 @@ def _serve(router: Connection, agent: FaultAgent, plan: Plan, mover: Mover, sche
                         send(router, agent.unlink_all(blocks, 2 * plan.lease, struck))
                     case order:
                         scheduler.add(narrow(order, Serve))
-                has_orders = router.poll()
+                seconds = 0
             for report in scheduler.step():
                 send(router, report)
 

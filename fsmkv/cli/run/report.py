@@ -144,7 +144,7 @@ def show_plan(
 
 @contextlib.contextmanager
 def show_progress(totals: Totals, total: int) -> Iterator[Callable[[], None]]:
-    """A function to call when the totals changes. It moves a bar on a terminal, and elsewhere logs a line."""
+    """A function to call when the totals change. It moves a bar on a terminal, and elsewhere logs a line."""
     console = _console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
@@ -161,10 +161,12 @@ def show_progress(totals: Totals, total: int) -> Iterator[Callable[[], None]]:
 
     def update() -> None:
         nonlocal logged_at
+        if bar.disable and time.monotonic() - logged_at < LOG_INTERVAL_SECONDS:
+            return
         failed = f", {totals.failed:,} failed" if totals.failed else ""
         status = f"{totals.served:,} of {total:,} requests{failed}, {output.size(totals.nbytes)}"
         bar.update(task, completed=totals.served, description=status)
-        if bar.disable and time.monotonic() - logged_at >= LOG_INTERVAL_SECONDS:
+        if bar.disable:
             logged_at = time.monotonic()
             console.print(status)
 
@@ -211,7 +213,7 @@ def _show_soak(console: Console, summary: Summary, soak: SoakReport) -> None:
     console.print()
     served, corrupted = sum(soak.statuses.values()), output.count(soak.corrupted_requests, "request")
     findings = {
-        SoakCheck.BYTES: f"none was wrong behind an OK, and a checksum failed {corrupted}",
+        SoakCheck.BYTES: f"none was wrong behind an OK; {corrupted} failed a checksum",
         SoakCheck.OUTCOMES: "exactly one for each operation",
         SoakCheck.SUCCESS: f"{summary.ok / max(served, 1):.1%} of requests were OK",
         SoakCheck.RECOVERY: f"all {soak.calm_requests:,} requests with no fault about were OK",

@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+import select
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 
 import attrs
 
@@ -367,5 +368,8 @@ def _first_failure(reports: Mapping[Rank, Sent | Received]) -> str | None:
 
 def _wait_for_any(ranks: Sequence[Rank], seconds: float) -> list[Rank]:
     """Those that have something to say, or have gone, within that time."""
-    ready = set(wait([rank.connection for rank in ranks], seconds))
-    return [rank for rank in ranks if rank.connection in ready]
+    poller = select.poll()
+    for rank in ranks:
+        poller.register(rank.connection, select.POLLIN)
+    ready = dict(poller.poll(seconds * 1000))
+    return [rank for rank in ranks if rank.connection.fileno() in ready]
