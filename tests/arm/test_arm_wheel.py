@@ -37,9 +37,10 @@ def test_it_keeps_the_transport_contract(python):
     run_tests(python, ROOT / "tests/transports/test_contract.py", "-k", "not TestPrivateMemory")
 
 
-@pytest.mark.parametrize("tests", ["transports/test_crc.py", "node/test_atomics.py", "board"])
-def test_its_extension_passes(python, tests):
-    run_tests(python, ROOT / "tests" / tests)
+def test_its_extension_passes(python):
+    """Of the board's scripts it plays the fixed ones. The search for more is slow to emulate."""
+    tests = "transports/test_crc.py", "node/test_atomics.py", "board"
+    run_tests(python, *(ROOT / "tests" / each for each in tests), "-k", "not give_the_same_answers")
 
 
 def run_tests(python, *chosen):

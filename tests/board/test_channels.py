@@ -11,7 +11,6 @@ from board.rig import HEADER_BYTES, Rig, framed
 from board.twins import CACHES, LAYERS, POOLS
 from msgspec.structs import replace
 
-import fsmkv.native
 from fsmkv.entities import effects, events, limits
 from fsmkv.entities import messages as m
 from fsmkv.layout import extent, layout
@@ -290,7 +289,7 @@ def test_a_fetch_from_a_cache_that_is_not_in_host_memory_is_left_to_the_core(mak
 
 
 def c_source(name):
-    return (Path(fsmkv.native.__file__).parent / name).read_text()
+    return (Path(__file__).parents[2] / "fsmkv/native" / name).read_text()
 
 
 @pytest.mark.parametrize(
