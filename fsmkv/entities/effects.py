@@ -26,7 +26,7 @@ class LookUp(Effect, frozen=True):
     addresses: tuple[str, ...]
 
 
-class SendMessage(Effect, frozen=True, tag="Tell"):
+class SendMessage(Effect, frozen=True):
     link: int
     message: AnyMessage
 
@@ -180,7 +180,7 @@ class Announce(Effect, frozen=True):
     """A group's outcome. With no `operation`, this rank's caller has not made the call."""
 
     group: str
-    request: int = msgspec.field(name="ballot")
+    request: int
     operation: int
     outcome: Outcome
     peer_bytes: dict[str, int] = {}
@@ -189,7 +189,7 @@ class Announce(Effect, frozen=True):
 class Adopt(Effect, frozen=True):
     """That call has now been made, and takes the outcome that was announced without it."""
 
-    request: int = msgspec.field(name="ballot")
+    request: int
     operation: int
     outcome: Outcome
 

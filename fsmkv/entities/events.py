@@ -41,7 +41,7 @@ class OfferCalled(Event, frozen=True):
     keep: bool = False
     timeout: float | None = None
     destinations: tuple[str, ...] = ()  # make it a push
-    fence: int = msgspec.field(default=0, name="gate")
+    fence: int = 0
     group: str = ""
     receivers: int = 1
     lease: float | None = None
@@ -57,7 +57,7 @@ class PullCalled(Event, frozen=True):
     extents: tuple[Extent, ...]
     sources: tuple[str, ...]  # none expects a push
     timeout: float | None = None
-    fence: int = msgspec.field(default=0, name="gate")
+    fence: int = 0
     group: str = ""
     waits: bool = True
 
@@ -71,7 +71,7 @@ class CopyCalled(Event, frozen=True):
     key: str
     sources: tuple[Extent, ...]
     targets: tuple[Extent, ...]
-    fence: int = msgspec.field(default=0, name="gate")
+    fence: int = 0
     group: str = ""
 
     @property
@@ -102,7 +102,7 @@ class ReadyCalled(Event, frozen=True):
     progress: tuple[Progress, ...]
     final: bool
     aux: bytes | None = None
-    fence: int = msgspec.field(default=0, name="gate")
+    fence: int = 0
 
 
 class CancelCalled(Event, frozen=True):
@@ -142,7 +142,7 @@ class BackedOut(Event, frozen=True):
 class Collected(Event, frozen=True):
     """The caller has had a group's outcome for a call that it never made."""
 
-    request: int = msgspec.field(name="ballot")
+    request: int
 
 
 class CacheClosed(Event, frozen=True):
@@ -265,7 +265,7 @@ class Stalled(Event, frozen=True):
 # From transports and the clock.
 
 
-class DataConnectionBroke(Event, frozen=True, tag="PathBroke"):
+class DataConnectionBroke(Event, frozen=True):
     """A link can move no more bytes, though its messages may still pass."""
 
     link: int
@@ -286,10 +286,10 @@ class JobEnded(Event, frozen=True):
     is_local: bool = False  # the failure is this host's, and not the peer's or the network's
 
 
-class FencePassed(Event, frozen=True, tag="GatePassed"):
+class FencePassed(Event, frozen=True):
     """The GPU has done the work before a caller's event, unless it has failed."""
 
-    fence: int = msgspec.field(name="gate")
+    fence: int
     failure: str | None = None
 
 

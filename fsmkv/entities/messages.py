@@ -1,7 +1,7 @@
 """What engines say to each other on a link's control connection. `specs/wire.md` gives the rules.
 
 A `pull` field is the receiver's number for one attempt, so nothing late can touch a later attempt.
-A message's name is its tag on the wire and in traces, unless `tag=` keeps another.
+A message's name is its tag on the wire and in traces.
 The annotations are the size checks: `decode` refuses whatever breaks them.
 """
 
@@ -231,7 +231,7 @@ class Ended(Message, frozen=True):
     spares_offers: bool = False
 
 
-class PullFailed(Message, frozen=True, tag="Withdraw"):
+class PullFailed(Message, frozen=True):
     """The pull has failed at the receiver."""
 
     pull: Number
@@ -248,11 +248,11 @@ class Membership(Message, frozen=True):
     ranks: Annotated[int, Meta(ge=2, le=limits.MAX_GROUP_RANKS)]
 
 
-class JoinRequest(Membership, frozen=True, tag="Summon"):
+class JoinRequest(Membership, frozen=True):
     """Rank 0 asks the rank to join."""
 
 
-class Join(Membership, frozen=True, tag="Enrol"):
+class Join(Membership, frozen=True):
     """The rank will vote on this link, and on no other while it lasts."""
 
 
@@ -271,7 +271,7 @@ class Vote(GroupMessage, frozen=True):
     """The rank uses its blocks no more, and this is how its part ended."""
 
 
-class Abort(GroupMessage, frozen=True, tag="Veto"):
+class Abort(GroupMessage, frozen=True):
     """The rank's call has been cancelled or has run out of time since it voted, or it will make none."""
 
 

@@ -67,7 +67,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     features: Annotated[tuple[Word, ...], Meta(max_length=32)] = ()
 
 
-class DataHello(msgspec.Struct, frozen=True, tag="Join"):
+class DataHello(msgspec.Struct, frozen=True, tag=True):
     """Opens a data connection of the link whose listener issued the ticket."""
 
     ticket: bytes

@@ -298,13 +298,34 @@ class LineDecoder:
         return Line(line.n, line.t, *_decode_parts(b"".join(pieces)))
 
 
+# Version 1 had other names for some of an engine's types, fields and messages.
+
+_RENAMED_SINCE_1 = {
+    "Tell": "SendMessage",
+    "GatePassed": "FencePassed",
+    "gate": "fence",
+    "ballot": "request",
+    "Withdraw": "PullFailed",
+    "Enrol": "Join",
+    "Summon": "JoinRequest",
+    "Veto": "Abort",
+}
+
+
 def from_version_1(said: msgspec.Raw) -> msgspec.Raw:
-    """An event, or a list of effects. A `Decline` had a status, a cause and an age, which outcomes repeat."""
-    if b'"Decline"' not in bytes(said):
-        return said
+    """An engine's event, or its list of effects. Raises `msgspec.DecodeError`."""
     decoded = msgspec.json.decode(said)
-    for item in decoded if isinstance(decoded, list) else [decoded]:
-        match item:
-            case {"message": ["Decline", key, *_]}:
-                item["message"] = ["Decline", key]
-    return msgspec.Raw(msgspec.json.encode(decoded))
+    return msgspec.Raw(encode(list(map(_from_1, decoded)) if isinstance(decoded, list) else _from_1(decoded)))
+
+
+def _from_1(item: Any) -> Any:
+    match item:
+        case {"message": ["Decline", key, *_]}:  # It had a status, a cause and an age, which outcomes repeat.
+            item["message"] = ["Decline", key]
+        case {"message": [str(tag), *fields]}:
+            item["message"] = [_RENAMED_SINCE_1.get(tag, tag), *fields]
+    match item:
+        case {"type": str(tag), **rest}:
+            renamed = {_RENAMED_SINCE_1.get(name, name): value for name, value in rest.items()}
+            return {"type": _RENAMED_SINCE_1.get(tag, tag), **renamed}
+    return item

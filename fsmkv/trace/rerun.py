@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from fsmkv.errors import Error
 from fsmkv.trace.check import Breach, Checker, EngineCheck
 from fsmkv.trace.format import Entry, Header, Line, Step, abridged, closed, encode, from_version_1, unabridged
-from fsmkv.trace.kinds import Kind
+from fsmkv.trace.kinds import ENGINE, Kind
 from fsmkv.trace.node import NODE_CHECKS, NodeCheck
 from fsmkv.trace.reader import DamagedLine, Trace, TracePart, find_traces
 from fsmkv.trace.requests import attempts
@@ -372,8 +372,12 @@ class Rerun:
         if line.t < self._time:
             raise _DivergedError("the clock", f"a time of {self._time} or later", f"{line.t}")
         self._time = line.t
-        if header.fsmkv_trace == 1:
-            line = replace(line, event=from_version_1(line.event), effects=from_version_1(line.effects))
+        if header.fsmkv_trace == 1 and self._kind is ENGINE:
+            line = replace(
+                line,
+                event=_decoded(from_version_1, line.event, "an event"),
+                effects=_decoded(from_version_1, line.effects, "a list of effects"),
+            )
         event = _decoded(self._decode_event, line.event, "an event")
         if self._core is not None:
             try:

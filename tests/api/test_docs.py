@@ -62,11 +62,7 @@ def test_the_table_of_limits_has_every_limit_at_its_value():
 
 
 def test_the_wire_protocol_gives_every_message_with_its_fields_in_order():
-    specified = set(
-        re.findall(
-            r"^\| `([A-Z][\w ]+)` \|", read("specs/wire.md").replace("Forget id", "Forget cache"), re.M
-        )
-    )
+    specified = set(re.findall(r"^\| `([A-Z][\w ]+)` \|", read("specs/wire.md"), re.M))
     assert specified == {
         " ".join([message.__struct_config__.tag, *message.__struct_fields__])
         for message in get_args(AnyMessage)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fsmkv.cli.main import app
 from fsmkv.trace import replay
-from fsmkv.trace.format import FORMAT_VERSION
+from fsmkv.trace.format import _RENAMED_SINCE_1, FORMAT_VERSION
 from fsmkv.trace.reader import KINDS, find_traces
 from support.stored_traces import EXPECTED, account_of
 
@@ -18,6 +18,7 @@ from support.stored_traces import EXPECTED, account_of
 RUNS = {
     1: {
         "daemon": (4, 87),  # a holder is paused, and then killed
+        "fenced": (3, 20),  # simulated GPU events, of which one fails
         "grouped": (40, 228),  # a group's requests are open at each rotation
         "killed": (32, 149),  # rotated, with a last line that is cut off
         "node": (10, 74),  # each kind but an engine, rotated
@@ -73,6 +74,11 @@ def test_each_format_is_stored_with_every_kind_of_core(stored, accounts, version
     headers = [trace.header for trace in find_traces(stored[version] / run for run in sizes)]
     assert {each.fsmkv_trace for each in headers} == {version}
     assert {each.kind for each in headers} == {"engine", "relay", "daemon", "worker"}
+
+
+def test_the_first_format_is_stored_with_each_name_that_has_changed(stored):
+    text = "".join(path.read_text() for path in stored[1].rglob("*.jsonl*"))
+    assert [name for name in _RENAMED_SINCE_1 if f'"{name}"' not in text] == []
 
 
 @every_run
