@@ -29,6 +29,7 @@ Call = Literal["offer", "pull"]
 Quantity = Literal["time", "memory"]
 
 _BLOCK_BYTES = 512  # So little that copying does not hide the bookkeeping.
+_LINKS_AT_ONCE = 25  # The peers share one GIL, so hundreds of handshakes at once could all time out.
 _DESCRIPTORS_A_PEER, _DESCRIPTORS_A_CACHE, _SPARE_DESCRIPTORS = 18, 2, 256
 _OPPOSITE: dict[Call, Call] = {"offer": "pull", "pull": "offer"}
 
@@ -137,13 +138,18 @@ class ScaleTrial:
         with contextlib.ExitStack() as engines:
             hubs = {load: _Side(load, 1, self.contender, engines) for load in self._loads}
             for load, hub in hubs.items():
-                require_success([hub.engines[0].link(peers[load], timeout=PATIENCE_SECONDS).wait()])
+                for first in range(0, load.peers, _LINKS_AT_ONCE):
+                    some = peers[load][first : first + _LINKS_AT_ONCE]
+                    require_success([hub.engines[0].link(some, timeout=PATIENCE_SECONDS).wait()])
+            if self.quantity == "memory":
+                gc.freeze()  # Or each look at the heap would go through all that has been set up.
 
             def measure(load: Load, call: Call, count: int) -> float:
                 return self._cost(hubs[load], call, _Batch(next(batches), count), peers[load], prefill)
 
             for load, call in itertools.product(self._loads, _OPPOSITE):
-                measure(load, call, load.peers * load.caches)  # Enough to use every link and cache once.
+                # One operation on each link and cache is enough to warm up.
+                measure(load, call, min(load.operations, load.peers * load.caches))
             yield {}
             while True:
                 yield {
