@@ -131,9 +131,14 @@ def _require_within(plans, extents):
     """Inside the pool is not enough: the rest of it belongs to other requests."""
     for plan in plans:
         (extent,) = (extent for extent in extents if extent.cache.id == plan.cache)
-        block_tokens = extent.cache.layout.block_tokens
-        first = plan.start // block_tokens - extent.start // block_tokens
+        layout = extent.cache.layout
         listed, used = unpack_blocks(extent.blocks).tolist(), unpack_blocks(plan.blocks).tolist()
-        assert extent.start <= plan.start, "a job starts before its range"
-        assert all(plan.end <= extent.usable()[view] for view in plan.views), "a job passes what is declared"
+        if layout.shape:
+            assert used == listed, "a job uses a slot that it was not given"
+            assert extent.final or all(extent.usable()[view] for view in plan.views), "a job is too early"
+            continue
+        first = plan.start // layout.block_tokens - extent.start // (layout.block_tokens * layout.cp)
+        start, last = (row * layout.cp + layout.cp_rank for row in (plan.start, plan.end - 1))
+        assert extent.start <= start, "a job starts before its range"
+        assert all(last < extent.usable()[view] for view in plan.views), "a job passes what is declared"
         assert used == listed[first : first + len(used)], "a job uses blocks that it was not given"

@@ -1,5 +1,6 @@
 """Pools and plans for the C extension, and a second reading of a plan, in NumPy, to check it against."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -51,7 +52,10 @@ class Side:
     def __init__(self, choices, cargo, *, noisy):
         block_tokens, head = choices.between(1, 4), choices.below(2)
         start = choices.below(8) + choices.pick((0, 0, 0, 1 << 48, (1 << 63) - 32))
-        end = start + cargo.tokens
+        spacing = _choose_spacing(choices) if start < 1 << 62 and cargo.dim < 1024 else None
+        run, stride, step = spacing[:3] if spacing else (cargo.tokens, 1, cargo.tokens)
+        runs, in_run = divmod(cargo.tokens - 1, run)
+        end = start + runs * step + in_run * stride + 1
         count = (end - 1) // block_tokens - start // block_tokens + 1
         shape = (count + choices.below(2), cargo.kv, head + cargo.heads, block_tokens, cargo.dim)
         layers = cargo.layers + choices.below(2)
@@ -63,7 +67,7 @@ class Side:
         views = tuple(choices.sample(range(layers), cargo.layers))
         blocks = np.array(choices.sample(range(shape[0]), count), "<u4").tobytes()
         axes = (*choices.sample(range(free - 1), free - 1), *range(free - 1, 4))
-        self.fields = (views, blocks, head, cargo.heads, start, end, choices.between(1, 5), axes)
+        self.fields = (views, blocks, head, cargo.heads, start, end, choices.between(1, 5), axes, spacing)
 
     def plan(self):
         return (self.pool.native, *self.fields)
@@ -86,7 +90,7 @@ class Side:
         return b"".join(segment.tobytes() for segment in self._segments())
 
     def is_inside_its_pool(self):
-        views, blocks, head, heads, start, end, grain, axes = self.fields
+        views, blocks, head, heads, start, end, grain, axes, *_ = self.fields
         pool_blocks, _, pool_heads, block_tokens, _ = self.pool.views[0].shape
         return (
             all(0 <= view < len(self.pool.views) for view in views)
@@ -110,12 +114,34 @@ class Side:
         return all((allocation == BLANK).all() for allocation in self.pool.allocations)
 
     def _segments(self):
-        views, packed, head, heads, start, end, grain, axes = self.fields
+        views, packed, head, heads, start, end, grain, axes, spacing = (*self.fields, None)[:9]
         blocks, block_tokens = np.frombuffer(packed, "<u4"), self.pool.views[0].shape[3]
         axes = [int(axis) for axis in axes]  # the extension takes True for 1
-        cuts = [t for t in range(start + 1, end) if t % block_tokens == 0 or t % grain == 0]
-        for view in views:
-            for first, last in zip([start, *cuts], [*cuts, end], strict=True):
-                block = self.pool.views[view][blocks[first // block_tokens - start // block_tokens]]
-                offset = first % block_tokens
-                yield block[:, head : head + heads, offset : offset + last - first].transpose(axes)
+        spacing = [number % (1 << 64) for number in spacing or (end - start, 1, end - start, start, 1, 1)]
+        segments = [
+            (blocks[block - start // block_tokens], [row % block_tokens for _, row, _ in rows])
+            for (_, block, _), rows in itertools.groupby(
+                _rows(start, end, *spacing), lambda row: (row[0], row[1] // block_tokens, row[2] // grain)
+            )
+        ]
+        for view, (block, rows) in itertools.product(views, segments):
+            picked = slice(rows[0], rows[-1] + 1, spacing[1])
+            yield self.pool.views[view][block][:, head : head + heads, picked].transpose(axes)
+
+
+def _choose_spacing(choices):
+    """As context parallelism makes them."""
+    if not choices.one_in(3):
+        return None
+    run, stride, other_stride = (choices.between(1, 3) for _ in range(3))
+    step, other_step = ((run - 1) * each + choices.between(1, 4) for each in (stride, other_stride))
+    return run, stride, step, choices.below(9), other_stride, other_step
+
+
+def _rows(start, end, run, stride, step, other_start, other_stride, other_step):
+    """Each one's run, its number here, and its number on the other side."""
+    for taken in itertools.count():
+        runs, in_run = divmod(taken, run)
+        if (row := start + runs * step + in_run * stride) >= end:
+            return
+        yield runs, row, other_start + runs * other_step + in_run * other_stride

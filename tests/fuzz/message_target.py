@@ -14,6 +14,7 @@ from spoiling import spoil, spoil_bytes
 
 from fsmkv import Error, Layout, Status
 from fsmkv.entities import events, messages
+from fsmkv.layout.dealing import Spacing
 from fsmkv.layout.extent import Extent, Geometry, Progress
 from fsmkv.testing import invariants
 from fsmkv.testing.world import message_in
@@ -21,15 +22,21 @@ from fsmkv.testing.world import message_in
 MAX_STEPS = 32
 GROUP = "abc"
 GROUP_MESSAGES = (messages.Vote, messages.Abort, messages.Halt, messages.Decision)
-KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "shared", "unknown")
+KEYS = ("whole", "layered", "kept", "pushed", "pair", "queued", "shared", "hybrid", "dealt", "unknown")
+# Each cache that a key's calls list: its name and its place in CACHES.
+LISTED = {"pair": (("", 0), ("", 1)), "hybrid": (("full", 0), ("state", 2)), "dealt": (("", 3),)}
 CACHES = (
     (
         Geometry(2000, Layout(2, 2, 2, "float16", 4), 8, (0, 1, 2, 3)),
         Geometry(2002, Layout(1, 1, 3, "uint8", 1, kv=1), 12, (0, 1, 2, 3)),
+        Geometry(2004, Layout.state(2, 2, (3, 2), "uint8"), 8, (0, 1, 2, 3)),
+        Geometry(2006, Layout(1, 1, 2, "uint8", 4), 8, (0, 1, 2, 3)),
     ),
     (
         Geometry(2000, Layout(2, 2, 2, "float16", 3), 9, (0, 2, 1, 3)),
         Geometry(2002, Layout(1, 1, 3, "uint8", 2, kv=1), 10, (0, 1, 2, 3)),
+        Geometry(2004, Layout.state(2, 2, (3, 2), "uint8"), 7, (1, 0, 2, 3)),
+        Geometry(2006, Layout(1, 1, 2, "uint8", 2, cp=2, cp_rank=1), 8, (0, 1, 2, 3)),
     ),
 )
 
@@ -68,9 +75,9 @@ class Pair:
 
     def begin_transfer(self, source):
         key, target = self.choices.pick(KEYS[:-1]), 1 - source
-        count = 2 if key == "pair" else 1
-        offered = _extents(source, count, [5, 1, 7, 4], 1, 12, final=key != "layered")
-        wanted = _extents(target, count, [6, 0, 3, 2], 2, None, final=key != "queued")
+        is_written = key != "layered" and not (key in ("hybrid", "dealt") and self.choices.one_in(2))
+        offered = _extents(source, key, [5, 1, 7, 4], 1, 12, final=is_written)
+        wanted = _extents(target, key, [6, 0, 3, 2], 2, None, final=key != "queued")
         destination = (_address(target),) if key == "pushed" else ()
         sources, receivers = () if destination else (_address(source),), 2 if key == "shared" else 1
         offer = key, offered, b"aux", key == "kept", None, destination, 0, "", receivers
@@ -83,7 +90,7 @@ class Pair:
         """A copy of nothing succeeds at once, and an offer stays open."""
         with contextlib.suppress(Error):  # a forgery has given it another place, or it is closing
             self.processes[side].submit(events.GroupCalled(GROUP, side, (_address(0), _address(1))))
-            nothing, key = _extents(side, 1, [], 0, 0, final=True), self.choices.pick(KEYS[:2])
+            nothing, key = _extents(side, "whole", [], 0, 0, final=True), self.choices.pick(KEYS[:2])
             if self.choices.one_in(2):
                 self._call(side, events.CopyCalled, key, nothing, nothing, 0, GROUP)
             else:
@@ -113,7 +120,7 @@ class Pair:
             self._hear_maybe_spoiled(side, self.choices.pick(self._heard[side]))
 
     def forge(self, side):
-        self._hear_maybe_spoiled(side, self.choices.pick(self._forgeries(side)))
+        self._hear_maybe_spoiled(side, self.choices.pick(self.forgeries(side)))
 
     def redescribe(self, side):
         cache = self.choices.pick(CACHES[1 - side])
@@ -138,8 +145,9 @@ class Pair:
             last = self.choices.one_in(3)
             marks = Progress(layers=self.choices.between(1, 2), end=self.choices.between(2, 12))
             with contextlib.suppress(Error):  # the caller's mistake, such as a call after the last
-                call = events.ReadyCalled(self.choices.pick(numbers), (Progress() if last else marks,), last)
-                process.submit(call)
+                number = self.choices.pick(numbers)
+                progress = (Progress() if last else marks,) * len(invariants.extents(process.core, number))
+                process.submit(events.ReadyCalled(number, progress, last))
 
     def back_out(self, side):
         key, process = self.choices.pick(KEYS), self.processes[side]
@@ -249,7 +257,7 @@ class Pair:
         except OverflowError:  # MessagePack has no such integer
             return payload
 
-    def _forgeries(self, side):
+    def forgeries(self, side):
         """One of each message, about a transfer that may well be open."""
         pull = self.choices.pick(
             [*(n for each in self.processes for n in invariants.open_operations(each.core)), 0]
@@ -259,20 +267,24 @@ class Pair:
         final = not self.choices.one_in(2)
         # At their extremes, these ranges go just past what is allowed.
         blocks, tokens = _packed([5, 1, self.choices.between(6, 9)]), self.choices.pick((6, 7, 9, 10, 12, 13))
-        source = messages.GrantedExtent(cache.id, blocks, 1, None, () if final else (tokens, 3))
+        marks = () if final else (tokens, 3)
+        source = messages.GrantedExtent(cache.id, blocks, 1, None, marks)
+        state = messages.GrantedExtent(CACHES[1 - side][2].id, blocks[-4:], 1, tokens, marks, "state")
         portion = messages.Portion(0, (0, 1), 0, 2, 2 - self.choices.below(3), tokens, 3, (0, 1, 2, 3))
+        spaced = msgspec.structs.replace(portion, spacing=Spacing(2, 2, 5, 0, 1, 2))
         return (
             *(messages.Beat(), messages.Welcome(), messages.Notice(), messages.Goodbye("why\n")),
             *(messages.TurnAway(status, "why\n"), messages.Describe(cache), messages.Forget(cache.id)),
             *(messages.Invite(key), messages.Revoke(key, final), messages.Decline(key, receiver)),
             *(kind(key, status, "why\n") for kind in (messages.Reject, messages.GroupFailed)),
             messages.Abandon(key, self.choices.below(2), status, "why\n", 0.0, 2, receiver),
-            *(messages.Retract(pull), messages.GiveBack(pull), messages.Ping()),
+            *(messages.Retract(pull), messages.GiveBack(pull), messages.Queued(pull), messages.Ping()),
             messages.Want(pull, key, self.choices.below(2), 2, receiver=receiver),
             messages.Want(pull, key, 0, 1, final, self.choices.below(2), waits=not self.choices.one_in(4)),
             messages.Invite(key, self.choices.below(2), 2),
             messages.Grant(pull, (source,), final, b""),
-            messages.Fetch(pull, 1, (portion,)),
+            messages.Grant(pull, (state, msgspec.structs.replace(source, name="full")), final, b""),
+            *(messages.Fetch(pull, 1, (each,)) for each in (portion, spaced)),
             *(messages.Follow(pull), messages.Confirm(pull, 0), messages.Confirmed(pull)),
             *(messages.Ended(pull, status, "why\n"), messages.PullFailed(pull, status, "why\n")),
             *(kind(GROUP, 1, self.choices.pick((2, 2, 3))) for kind in (messages.JoinRequest, messages.Join)),
@@ -283,9 +295,12 @@ class Pair:
         )
 
 
-def _extents(side, count, blocks, start, stop, *, final):
-    listed = zip(CACHES[side], (blocks, range(CACHES[side][1].blocks - 1, 0, -1)), strict=True)
-    return tuple(Extent(cache, _packed(ids), start, stop, final) for cache, ids in listed)[:count]
+def _extents(side, key, blocks, start, stop, *, final):
+    ids = blocks, range(CACHES[side][1].blocks - 1, 0, -1), blocks[:1], blocks
+    return tuple(
+        Extent(CACHES[side][place], _packed(ids[place]), start, stop, final, name=name)
+        for name, place in LISTED.get(key, [("", 0)])
+    )
 
 
 def _packed(blocks):

@@ -6,11 +6,12 @@ import os
 import socket
 
 import numpy as np
-from heap_pools import Cargo, Side
+from heap_pools import BLANK, Cargo, Side
 from native_jobs import REFUSALS, Job, Jobs
 from spoiling import STRANGERS, spoil
 
 from fsmkv import native
+from fsmkv.native.plans import Checksum, flat
 from support.contents import PATIENCE
 from support.frames import DELIMITER_BYTES, VOID, frame, words_of
 
@@ -70,6 +71,56 @@ def stop_mid_frame(choices):
     assert trailer == VOID or (payload, trailer) == (contents, frame(7, 0, contents)[-DELIMITER_BYTES:])
 
 
+def copy_at_once(choices):
+    source, target = _two_sides(choices)
+    assert native.copy_at_once([source.plan()], [target.plan()])
+    _require_holds(target, source.read())
+
+
+def list_a_window(choices):
+    """As the transports do whose library moves the pieces."""
+    source, target = _two_sides(choices)
+    contents = source.read()
+    offset, length, is_inside = _window(choices, len(contents))
+    try:
+        listed = native.list_pieces([source.plan()], offset, length, len(contents))
+        paired, covered, _ = native.pair_pieces(
+            [source.plan()], [target.plan()], offset, length, choices.between(1, 9)
+        )
+    except REFUSALS:
+        assert not is_inside, "a window within its plan was refused"
+        return
+    if listed is None:
+        assert length > os.sysconf("SC_IOV_MAX"), "a few pieces were too many"
+    else:
+        pieces = np.frombuffer(listed, np.uintp).reshape(-1, 2).tolist()
+        assert b"".join(ctypes.string_at(*piece) for piece in pieces) == contents[offset : offset + length]
+    for read, written, size in np.frombuffer(paired, np.uintp).reshape(-1, 3).tolist():
+        ctypes.memmove(written, read, size)
+    blank = bytes([BLANK])
+    _require_holds(target, (blank * offset + contents[offset : offset + covered]).ljust(len(contents), blank))
+
+
+def copy_a_window(choices):
+    """As the transports do that pack a job into buffers."""
+    source, _ = _two_sides(choices)
+    contents = source.read()
+    offset, length, is_inside = _window(choices, len(contents))
+    packed, checksum = np.zeros(max(1, min(length, 2 * len(contents))), np.uint8), Checksum()
+    with contextlib.closing(native.Workers(1)) as workers:
+        jobs, plans = Jobs(workers), ([source.plan()], flat(packed.data))
+        if jobs.start(
+            1,
+            Job([source], []),
+            lambda: workers.copy_window(1, *plans, offset, checksum),
+            spoiled=not is_inside,
+        ):
+            jobs.settle()
+            if len(packed) <= len(contents):
+                assert packed.tobytes() == contents[offset : offset + len(packed)]
+                assert checksum.value == native.crc32c(packed.data)
+
+
 def start_twice(targets):
     with _one_lane() as (workers, stream, _):
         workers.receive(1, stream, targets)
@@ -89,6 +140,26 @@ def _one_lane():
     far.settimeout(PATIENCE)
     with near, far, contextlib.closing(native.Workers(1)) as workers:
         yield workers, workers.open_stream(2, [near.fileno()]), far
+
+
+def _two_sides(choices):
+    cargo = Cargo.choose(choices)
+    return Side(choices, cargo, noisy=True), Side(choices, cargo, noisy=False)
+
+
+def _window(choices, size):
+    offset = choices.below(size)
+    window = [offset, choices.between(1, size - offset)]
+    if choices.one_in(4):
+        field = choices.below(2)
+        window[field] = choices.near(window[field]) % (1 << 64)
+    return *window, 0 <= window[0] < sum(window) <= size
+
+
+def _require_holds(target, contents):
+    assert target.read() == contents, "the wrong bytes arrived"
+    target.erase()
+    assert target.is_blank(), "a copy wrote outside its plan"
 
 
 def _exporter(choices):

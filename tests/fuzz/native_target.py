@@ -270,6 +270,9 @@ STEPS = (
     lambda session: session.jobs.settle(),
     lambda session: session.jobs.collect(),
     lambda session: native_calls.stop_mid_frame(session.choices),
+    lambda session: native_calls.copy_at_once(session.choices),
+    lambda session: native_calls.list_a_window(session.choices),
+    lambda session: native_calls.copy_a_window(session.choices),
     lambda session: native_calls.make_pool(session.choices),
     lambda session: native_calls.make_mapping(session.choices),
 )
