@@ -230,6 +230,13 @@ HANDLERS = {
     ),
     "a plan starts in the wrong block": _change("layout/plan", "extent.rows(0)[0]", "0"),
     "every rank reads the first heads": _change("layout/plan", "part.head - held.head", "0"),
+    "state moves before its last chunk": _change(
+        "layout/plan", "0 < written[layer] == source.end", "0 < written[layer]"
+    ),
+    "a row moves before it is full": _change("layout/extent", "self.final or size == 1", "True"),
+    "every context rank reads the first one's rows": _change(
+        "layout/extent", "Dealing(layout.cp, layout.cp_rank,", "Dealing(layout.cp, 0,"
+    ),
     "a grant repeats known blocks": _change("testing/board", "each.blocks[known:]", "each.blocks"),
     "the last grant is not noted": _change("testing/board", "new, more.final)", "new, old.final)"),
     "the last ready() loses its aux": _change("handlers/offers", "if call.aux is not None:", "if False:"),
