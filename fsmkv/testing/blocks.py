@@ -154,5 +154,6 @@ def _places(layout: Layout, start: int, end: int) -> NDArray[np.int64]:
         first = (np.arange(listed.start * rows, listed.stop * rows) * layout.cp + layout.cp_rank) * size
         last = np.minimum(first + size, end) - 1
         is_written = (first <= last) & (start <= last)
-    places = _PLACES[list(layout.own_layers)][:, last][:, :, layout.own_heads] * is_written[:, None]
+    places: NDArray[np.int64] = _PLACES[list(layout.own_layers)][:, last][:, :, layout.own_heads]
+    places = places * is_written[:, None]
     return places.reshape(len(layout.own_layers), len(listed), rows, len(layout.own_heads))

@@ -12,9 +12,10 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from fsmkv.testing.contract import check_transport
 from fsmkv.testing.coverage import Coverage, Row, rows_taken
 from fsmkv.testing.daemon import simulate_daemon
+from fsmkv.testing.drills import run_drills
 from fsmkv.testing.properties import MACHINES, run_machine
 from fsmkv.testing.races import run_races
-from fsmkv.testing.runs import run_drills, run_seed
+from fsmkv.testing.runs import run_seed
 from fsmkv.testing.search import search
 from fsmkv.testing.signals import run_signals
 from fsmkv.transports import AUTO, Transport

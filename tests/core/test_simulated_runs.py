@@ -17,9 +17,10 @@ from fsmkv.machines.copy import COPY, CopyState, CopyTrigger
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
 from fsmkv.testing import BreachError, Simulation
 from fsmkv.testing.coverage import Coverage, rows_never_reached
+from fsmkv.testing.drills import run_drills
 from fsmkv.testing.properties import MACHINES, Calls, run_machine
 from fsmkv.testing.races import run_races
-from fsmkv.testing.runs import EngineWorkload, run_drills, run_seed
+from fsmkv.testing.runs import EngineWorkload, run_seed
 from fsmkv.trace.reader import find_traces
 from fsmkv.trace.rerun import Rerun
 

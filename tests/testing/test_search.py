@@ -9,7 +9,8 @@ from fsmkv.handlers.context import EngineContext
 from fsmkv.layout import plan
 from fsmkv.machines.offer import OPEN
 from fsmkv.machines.pull import PULL, PullState, PullTrigger
-from fsmkv.testing.search import QUICK, Configuration, explore, main, search
+from fsmkv.testing.search import QUICK, explore, main, search
+from fsmkv.testing.side import Configuration
 
 pytestmark = pytest.mark.slow
 
