@@ -16,18 +16,19 @@ from pathlib import Path
 from mutations import FOR_THE_SEARCH, MUTATIONS, plant
 
 PACKAGE = Path(__file__).resolve().parents[2] / "fsmkv"
-LIMIT_SECONDS = 600
+LIMIT_SECONDS = 600  # of processor time, so that a busy machine does not end the hunt
 
 # Any exit but a clean one is the hunt's own failure, so a mutant that cannot be imported is not "caught".
 RUN_THE_CHECKS = """
-import json, pathlib, sys
-from fsmkv.testing import conformance, search
+import json, pathlib, resource, sys
+from fsmkv.testing import conformance, search, side
 
+resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[2]),) * 2)
 if pathlib.Path.cwd() not in pathlib.Path(conformance.__file__).parents:
     raise SystemExit("the checks did not come from the scratch copy")
 for check in json.loads(sys.argv[1]):
     if isinstance(check, dict):
-        problem = search.explore(search.Configuration(**check)).violation
+        problem = search.explore(side.Configuration(**check)).violation
         check = "search"
     else:
         result = conformance.run_check(check, seed=0)
@@ -55,12 +56,11 @@ def first_failure(package: Path, mutation: str | None, checks: list[Check]) -> s
         for path, text in plant(mutation, copy).items() if mutation else ():
             path.write_text(text)
         finished = subprocess.run(
-            [sys.executable, "-c", RUN_THE_CHECKS, json.dumps(checks)],
+            [sys.executable, "-c", RUN_THE_CHECKS, json.dumps(checks), str(LIMIT_SECONDS)],
             cwd=scratch,
             env=os.environ | {"PYTHONPATH": scratch, "TMPDIR": scratch},  # so that traces go with the copy
             stdout=subprocess.PIPE,
             text=True,
-            timeout=LIMIT_SECONDS,
             check=True,
         )
     return finished.stdout.strip()
