@@ -83,14 +83,16 @@ SOAK_2 = --model tiny --transport tcp --decode receivers=2 --layerwise --push
 SOAK_3 = --model hybrid --transport shm --prefill pp=2 --decode cp=2 --chunk-tokens 512 --push
 SOAK_4 = --model tiny --transport tcp --prefill cp=2 --decode pp=2,receivers=2
 SOAKS = soak-1 soak-2 soak-3 soak-4
+# The runs share the faults evenly. Of the requests, those in which one costs less take more, in percent.
+SOAK_SHARES = 58 26 9 7
 
 soak: $(SOAKS) ## Real processes under faults (SOAK_TRANSFERS, SOAK_FAULTS, SEED)
 
-# The four runs share the transfers and the faults evenly.
+# `make -j2 soak` fills two cores. With more runs than cores, calm requests time out.
 .PHONY: $(SOAKS)
 $(SOAKS): soak-%: $(INSTALLED)
 	$(BIN)/fsmkv run --pool-tokens 4096 $(SOAK_$*) --seed $$((4 * $(SEED) + $*)) \
-		--requests $$((($(SOAK_TRANSFERS) + 3) / 4)) --faults $$((($(SOAK_FAULTS) + 3) / 4))
+		--requests $$(($(SOAK_TRANSFERS) * $(word $*,$(SOAK_SHARES)) / 100)) --faults $$((($(SOAK_FAULTS) + 3) / 4))
 
 ##@ Simulation and models (docs/testing.md)
 .PHONY: properties simulate explore mutants model
@@ -121,7 +123,7 @@ ASAN_TESTS ?= tests
 # The burst starts no job in C, and its 320 MiB of messages crawl under this sanitizer.
 TSAN_TESTS ?= tests/hardship/test_threads.py tests/node/test_atomics.py tests/node/test_workers.py tests/signals/test_word_producer.py \
 	$(addprefix tests/api/test_,copies.py transfers.py unlinks.py outcomes.py) tests/transports/test_windows.py tests/board \
-	tests/gpu/test_device_launches.py tests/gpu/test_device_events.py \
+	tests/gpu/test_device_launches.py tests/gpu/test_device_events.py tests/scenarios/test_recorded_stalls.py \
 	--deselect tests/api/test_transfers.py::test_a_burst_of_large_aux_keeps_its_link
 
 test-asan: ## The tests under AddressSanitizer (ASAN_TESTS)
