@@ -113,7 +113,7 @@ def count_python_calls():
     """On every thread that starts from now on, the engine's included, and on this one."""
 
     def count(frame, *_):
-        if "/fsmkv/" in frame.f_code.co_filename:
+        if frame.f_globals.get("__name__", "").startswith("fsmkv."):
             count_python_calls.total += 1
 
     count_python_calls.total = 0

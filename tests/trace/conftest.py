@@ -13,7 +13,8 @@ def stored(tmp_path_factory):
     for version in range(1, FORMAT_VERSION + 1):
         folders[version] = tmp_path_factory.mktemp(f"format-{version}")
         with tarfile.open(archive_of(version)) as archive:
-            archive.extractall(folders[version], filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 brought it
+            archive.extractall(folders[version])
     return folders
 
 
