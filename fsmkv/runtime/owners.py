@@ -29,6 +29,8 @@ Probe = Callable[[Any], object]  # says something of where an object's memory is
 
 # By a storage's identity and its address, since several storages may be on the same memory.
 _lenders: weakref.WeakValueDictionary[tuple[int, int], "Alias"] = weakref.WeakValueDictionary()
+# Those seen to own their memory. Once NumPy has a view of one, it looks like one that borrows.
+_owning_storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Alias:
@@ -64,8 +66,9 @@ class Owners:
             for owner, reading, layer in zip(owners, readings, layers, strict=True):
                 if _read(probe, owner) != reading:
                     raise Error(
-                        f"{name} has lost its memory: the tensor registered as {layer} has since been moved, "
-                        "resized or freed, as by share_memory_(). Close the cache, and register it again"
+                        f"{name} has lost its memory: the tensor registered as {layer}, or one on the same "
+                        "memory, has been moved, resized or freed, as by share_memory_(). "
+                        "Close the cache, and register it again"
                     )
 
     def close(self) -> None:
@@ -73,12 +76,12 @@ class Owners:
 
 
 def may_hide_its_owner(tensor: Any) -> bool:
-    """Ask before NumPy has a view of it: from then on, a PyTorch storage looks like one that borrows."""
+    """Ask before NumPy has a view of it."""
     return not _read(_shows_its_owner, tensor)
 
 
 def find_owners(spans: dict[str, range]) -> dict[str, list[Any]]:
-    """For each span, the PyTorch tensors and the mappings that have its memory. Any may be its owner.
+    """For each span, the PyTorch tensor or the mapping that owns its memory, or else all that may.
 
     The collector knows them all, but for those under `gc.freeze()`. It knows no NumPy array, but an array
     that others refer to refuses to be resized.
@@ -89,12 +92,14 @@ def find_owners(spans: dict[str, range]) -> dict[str, list[Any]]:
     kinds = (mmap.mmap, torch.Tensor, torch.nn.Parameter) if torch else (mmap.mmap,)
     holders = {}  # one tensor for each storage
     for each in gc.get_referrers(*kinds):  # An instance refers to its class.
-        if type(each) in kinds and (memory := _read(_memory_of, each)):
+        # The storage of a tensor on the device "meta" has a size, and the address 0.
+        if type(each) in kinds and (memory := _read(_memory_of, each)) and memory.start:
             holders[each.untyped_storage() if is_torch(each) else each] = memory, each
-    return {
-        name: [each for memory, each in holders.values() if _covers(memory, span)]
-        for name, span in spans.items()
-    }
+    found = {}
+    for name, span in spans.items():
+        candidates = [each for memory, each in holders.values() if _covers(memory, span)]
+        found[name] = [each for each in candidates if not may_hide_its_owner(each)] or candidates
+    return found
 
 
 def has_memory(tensor: Any, span: range) -> bool:
@@ -133,7 +138,9 @@ def _owner_of(tensor: Any) -> Any:
 def _shows_its_owner(tensor: Any) -> bool:
     owner = _owner_of(tensor)
     if is_torch(owner):
-        return bool(owner.untyped_storage().resizable())
+        if (storage := owner.untyped_storage()).resizable():
+            _owning_storages.add(storage)
+        return storage in _owning_storages
     return owner.flags.owndata if isinstance(owner, np.ndarray) else _read(native.locate, owner) is not None
 
 

@@ -182,6 +182,34 @@ def test_other_views_of_a_hidden_owner_may_change(engine):
     assert_receives(engine, cache)
 
 
+@needs("torch")
+def test_another_borrower_of_a_hidden_owner_may_move(engine):
+    import torch
+
+    tensor = new_tensor()
+    other = torch.from_dlpack(tensor)
+    cache = engine.register(LAYOUT, borrowed(tensor, "torch.from_dlpack"))
+    other.share_memory_()
+    assert_receives(engine, cache)
+
+
+@needs("torch")
+def test_a_tensor_with_no_memory_owns_none(engine):
+    import torch
+
+    everywhere = torch.empty(1 << 48, dtype=torch.uint8, device="meta")
+    assert_receives(engine, engine.register(LAYOUT, torch.from_numpy(np.zeros(SHAPE, "u2"))))
+    assert everywhere.untyped_storage().resizable()
+
+
+@needs("torch")
+def test_no_owner_is_sought_for_a_tensor_that_has_its_own_memory(engine, monkeypatch):
+    monkeypatch.setattr("gc.get_referrers", None)
+    tensor = new_tensor()
+    for _ in range(2):
+        assert_receives(engine, engine.register(LAYOUT, list(tensor)))
+
+
 def test_a_hidden_mapping_that_is_closed(engine):
     with mmap.mmap(-1, 2 * int(np.prod(SHAPE))) as mapping:
         cache = engine.register(LAYOUT, np.from_dlpack(np.ndarray(SHAPE, "u2", mapping)))
