@@ -368,17 +368,16 @@ def _usage_of(pid: int) -> Usage:
     """By the kernel's account, and not the process's own.
 
     An engine starts its workers only when it needs them, so they count only beyond its limit for each kind.
-    Those for sockets have a descriptor each.
     """
     folder = Path(f"/proc/{pid}")
     status = dict(re.findall(r"(\w+):\s+(\d+)", (folder / "status").read_text()))
     threads = Counter(_thread_names(folder))
     limit = min(len(os.sched_getaffinity(pid)), MAX_WORKER_THREADS)
-    copying, streaming = (min(threads[name], limit) for name in ("fsmkv-copy", "fsmkv-socket"))
+    workers = sum(min(threads[name], limit) for name in ("fsmkv-copy", "fsmkv-socket"))
     return Usage(
         memory_bytes=(int(status["RssAnon"]) + int(status["VmSwap"])) << 10,
-        descriptors=len(os.listdir(folder / "fd")) - streaming,
-        threads=threads.total() - copying - streaming,
+        descriptors=len(os.listdir(folder / "fd")),
+        threads=threads.total() - workers,
         segments=len(re.findall(rb"(?m)^\S+ ...s .* /(?:dev/|memfd:|SYSV)", (folder / "maps").read_bytes())),
     )
 

@@ -480,9 +480,9 @@ def _serve(router: Connection, agent: FaultAgent, plan: Plan, mover: Mover, sche
                         scheduler.operations.cancel_one(choice)
                     case CutLink() as order:
                         agent.cut(order)
-                    case BeBusy(seconds):
-                        keep_python_busy(seconds)
-                        scheduler.operations.interrupts.last_for(seconds)
+                    case BeBusy(spell):
+                        keep_python_busy(spell)
+                        scheduler.operations.interrupts.last_for(spell)
                     case UnlinkAll():
                         blocks, struck = scheduler.pool.in_use, scheduler.operations.struck
                         send(router, agent.unlink_all(blocks, 2 * plan.lease, struck))
