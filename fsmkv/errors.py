@@ -13,7 +13,7 @@ class Error(Exception):
 
 
 def shown(value: object) -> str:
-    """A short `repr`, which takes no time or memory even if the value is vast."""
+    """A short `repr`, which does not copy a value that is vast."""
     return _Shortener().repr(value)[:_SHOWN_CHARACTERS]
 
 
@@ -25,4 +25,6 @@ class _Shortener(reprlib.Repr):
         self.maxstring = self.maxother = _SHOWN_CHARACTERS
 
     def repr_int(self, x: int, level: int) -> str:
-        return f"{x:,}" if x.bit_length() <= _SHOWN_BITS else f"a number of {x.bit_length():,} bits"
+        if x.bit_length() > _SHOWN_BITS:
+            return f"a number of {x.bit_length():,} bits"
+        return f"{x:,}" if level == self.maxlevel else str(x)  # In a list, commas mean something else.

@@ -15,7 +15,7 @@ import posix_ipc
 
 from fsmkv import native
 from fsmkv.entities.daemon import MAX_DEVICES
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.gpu import cuda
 from fsmkv.gpu.memory import adopt, free_bytes, zeros
 from fsmkv.layout.layout import Layout, to_callers_view, view_dtype
@@ -85,7 +85,7 @@ class Pool:
         if not isinstance(layout, Layout):
             raise Error(f"layout must be a Layout, not {type(layout).__name__}")
         if order not in ("HND", "NHD"):
-            raise Error(f'order must be "HND" or "NHD", not {order!r:.60}')
+            raise Error(f'order must be "HND" or "NHD", not {shown(order)}')
         dtype, offset = view_dtype(layout), whole("offset", offset, 0, self.nbytes)
         if offset % dtype.itemsize:
             raise Error(f"offset must be a multiple of {dtype.itemsize}, the size of {layout.dtype}")

@@ -19,7 +19,7 @@ import posix_ipc
 
 from fsmkv import native
 from fsmkv.entities.daemon import HEARTBEAT_SECONDS, SUSPICION_SECONDS
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.node import offsets
 from fsmkv.transports import descriptors, room
 
@@ -177,9 +177,9 @@ def checked_name(name: Any) -> str:
     if name is None:
         what, name = NAME_VARIABLE, os.environ.get(NAME_VARIABLE, DEFAULT_NAME)
     if not isinstance(name, str) or not name.startswith("/"):
-        raise Error(f"{what} must begin with a slash, as {DEFAULT_NAME} does, not {name!r:.60}")
+        raise Error(f"{what} must begin with a slash, as {DEFAULT_NAME} does, not {shown(name)}")
     if name in ("/", "/.", "/..") or "/" in name[1:] or not name.isprintable():
-        raise Error(f"{what} must be a slash and then a printable file name, not {name!r:.60}")
+        raise Error(f"{what} must be a slash and then a printable file name, not {shown(name)}")
     if len(name.encode()) > MAX_SEGMENT_NAME_BYTES:
         raise Error(f"{what} has {len(name.encode()):,} bytes; the limit is {MAX_SEGMENT_NAME_BYTES}")
     return name

@@ -19,7 +19,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.trace.format import FORMAT_VERSION, Header, LineDecoder, with_aux_placeholders
 from fsmkv.trace.format import Line as Line
 from fsmkv.trace.kinds import ENGINE, Kind
@@ -345,7 +345,7 @@ def _header(file: OpenFile, text: bytes) -> Header:
         raise NotATraceError(f"{file} has format version {version}, not {FORMAT_VERSION}: {remedy}")
     header = msgspec.json.decode(with_aux_placeholders(text), type=Header)
     if header.kind not in KINDS:
-        raise NotATraceError(f"{file} is of a core called {header.kind!r:.60}: upgrade fsmkv to read it")
+        raise NotATraceError(f"{file} is of a core called {shown(header.kind)}: upgrade fsmkv to read it")
     settings: object = msgspec.convert(header.settings, KINDS[header.kind].settings)
     return msgspec.structs.replace(header, settings=settings)
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 import attrs
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.trace import requests
 from fsmkv.trace.story import Story
 
@@ -39,7 +39,7 @@ def checked_statuses(statuses: str | Iterable[str]) -> frozenset[str]:
     names = [statuses] if isinstance(statuses, str) else list(statuses)
     for name in names:
         if name not in requests.STATUSES:
-            raise Error(f"{name!r:.60} is not a status: give one of {', '.join(requests.STATUSES)}")
+            raise Error(f"{shown(name)} is not a status: give one of {', '.join(requests.STATUSES)}")
     return frozenset(names or requests.STATUSES)
 
 
@@ -48,7 +48,7 @@ def seconds_since_1970(moment: Moment, first: float, last: float) -> float:
     if isinstance(moment, timedelta):
         return moment.total_seconds() + (last if moment < timedelta() else first)
     if not isinstance(moment, datetime):
-        raise Error(f"since and until must each be a datetime or a timedelta, not {moment!r:.60}")
+        raise Error(f"since and until must each be a datetime or a timedelta, not {shown(moment)}")
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 

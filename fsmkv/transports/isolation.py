@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.jobs import Failure
 from fsmkv.layout.extent import Geometry
 from fsmkv.layout.plan import CopyPlan
@@ -36,7 +36,7 @@ class IsolatedTransport(Transport):
         except Exception as problem:
             raise UnreachableError(_log_fault(self.name, problem)) from None
         if not isinstance(connection, Connection):
-            raise UnreachableError(f"its connect() returned {connection!r:.60}, which is not a Connection")
+            raise UnreachableError(f"its connect() returned {shown(connection)}, which is not a Connection")
         return _IsolatedConnection(self.name, connection, negotiation.link, self._context)
 
     def add_cache(self, cache: int) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 from fsmkv.entities.checks import seconds
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.layout import MAX_LAYERS
 from fsmkv.layout.numbers import whole
 from fsmkv.native import SignalWriter
@@ -144,7 +144,7 @@ def _stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if not isinstance(stream, int):
-        raise Error(f"stream must be a CuPy or PyTorch stream, or a CUDA handle, not {stream!r:.60}")
+        raise Error(f"stream must be a CuPy or PyTorch stream, or a CUDA handle, not {shown(stream)}")
     return whole("stream", stream, 0, 2**64 - 1)
 
 

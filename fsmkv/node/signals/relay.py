@@ -16,7 +16,7 @@ from fsmkv.entities import signals
 from fsmkv.entities.checks import seconds
 from fsmkv.entities.outcome import Status
 from fsmkv.entities.signals import RelayCore, RelayEvent, RelaySettings
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.handlers.signals import overdue, step
 from fsmkv.layout.layout import Layout
 from fsmkv.native import threads
@@ -248,7 +248,7 @@ class Relay:
 
 def _require_fit(transfer: Followable, layers: int) -> None:
     if not hasattr(transfer, "_layer_counts"):
-        raise Error(f"operation must be an offer or a push, not {transfer!r:.60}")
+        raise Error(f"operation must be an offer or a push, not {shown(transfer)}")
     for count in transfer._layer_counts:
         if count != layers:  # a signal would then stand for some other layer, which may be unwritten
             raise Error(f"operation has a cache of {count} layers, but the relay's layout has {layers}")

@@ -27,7 +27,7 @@ from fsmkv.entities.signals import (
     StepFollowed,
     WordsRead,
 )
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.extent import MAX_TOKEN
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import whole
@@ -78,7 +78,7 @@ class LayerWords:
         if uuid is None and os.environ.get("ENABLE_EP_DP") == "1":
             uuid = os.environ.get("SHM_UUID", "")
         if uuid is not None and (not isinstance(uuid, str) or "/" in uuid or not uuid.isprintable()):
-            raise Error(f"uuid, or SHM_UUID, must be printable text without a slash, not {uuid!r:.60}")
+            raise Error(f"uuid, or SHM_UUID, must be printable text without a slash, not {shown(uuid)}")
         suffix = f"{rank}.{device}" if uuid is None else f"tprank0_dprank{rank}_{uuid}"
         self.names = WordNames(
             step=f"splitwise_complete_prefilled_step_{suffix}",

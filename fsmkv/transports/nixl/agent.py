@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv import native
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.transports.lanes import Lanes, Ucx
 from fsmkv.transports.library import default_variables, load
 from fsmkv.transports.nixl.pieces import Area, grid_of, within_regions
@@ -64,7 +64,7 @@ class Agent:
         options = {"ucx_error_handling_mode": "peer", "engine_config": settings} if backend == "UCX" else {}
         self._nixl = nixl.nixl_agent(self.name, config)
         if backend not in (known := self._nixl.get_plugin_list()):
-            raise Error(f"{BACKEND_VARIABLE} is {backend!r:.60}, and NIXL has only {', '.join(known)}")
+            raise Error(f"{BACKEND_VARIABLE} is {shown(backend)}, and NIXL has only {', '.join(known)}")
         try:
             with default_variables(**lists):
                 self._nixl.create_backend(backend, options)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from fsmkv import native
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.gpu.memory import Buffer, layers_of
 from fsmkv.transports import rdma
 from fsmkv.transports.base import Connection, Negotiation, TransportContext, UnreachableError
@@ -46,7 +46,7 @@ class NixlTransport(StagedTransport):
         settings = ucx_settings(on_loopback=context.loopback_only, KEEPALIVE_INTERVAL="2s")
         backend = chosen_backend()
         if backend != "UCX" and context.loopback_only:
-            cause = f"{BACKEND_VARIABLE} is {backend!r:.60}, and only UCX can be kept to loopback"
+            cause = f"{BACKEND_VARIABLE} is {shown(backend)}, and only UCX can be kept to loopback"
             raise Error(f"{cause}: give the engine a secret, or secret=False")
         self.is_kept_to_loopback = "NET_DEVICES" in settings
         with default_variables(NIXL_LOG_LEVEL="ERROR", **QUIET_UCX):  # The first agent loads NIXL's UCX.
