@@ -155,5 +155,5 @@ def _places(layout: Layout, start: int, end: int) -> NDArray[np.int64]:
         last = np.minimum(first + size, end) - 1
         is_written = (first <= last) & (start <= last)
     places: NDArray[np.int64] = _PLACES[list(layout.own_layers)][:, last][:, :, layout.own_heads]
-    places = places * is_written[:, None]
+    places[:, ~is_written] = 0
     return places.reshape(len(layout.own_layers), len(listed), rows, len(layout.own_heads))

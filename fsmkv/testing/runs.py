@@ -97,6 +97,8 @@ class EngineWorkload:
         self._act()
         while self._acts_left:
             self.cluster.world.run(LEASE, until=lambda: not self._acts_left)
+        self._simulation.heal()
+        self.cluster.world.run(2 * self._pace)  # so that late and paused ranks make their calls
         self.cluster.recover()
 
     def _choose(self, options: Sequence[Option]) -> Option:
