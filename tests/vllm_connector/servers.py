@@ -48,9 +48,15 @@ def documented_commands():
     return [shlex.split(found[0]) for found in re.finditer(r"^(?:vllm|curl)(?:[^'\n]|'[^']*')*", lines, re.M)]
 
 
+_PORTS = iter(random.sample(range(20_000, 30_000), 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, or a connection could take it before its server has started."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def until(condition, what, seconds=PATIENCE):
