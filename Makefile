@@ -31,12 +31,12 @@ lint: $(LINT_TOOLS) ## ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: peers ## The benchmark beside its rivals (BENCH="-w A --json")
+bench: rivals ## The benchmark beside its rivals (BENCH="-w A --json")
 	@$(BIN)/python -m benchmarks $(BENCH)
 
 EVERY_CHECK = lint test test-slow test-extras scenarios test-long test-gpu-double test-gpu signals-race model \
 	churn properties explore simulate mutants soak test-transformers test-connector test-sglang-classes test-install \
-	test-rdma test-asan test-tsan test-loaded
+	test-rdma test-arm test-asan test-tsan test-loaded
 ALL_LOG = build/test-all.log
 
 # It goes on after a failure, and takes a tenth of the transfers of `make simulate` and `make soak`.

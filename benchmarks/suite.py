@@ -29,7 +29,7 @@ def _pinned(name: str, version: str) -> Package:
     return Package(name, ("--no-deps", f"{name}=={version}"))
 
 
-# The settings below were chosen for these versions, which `make peers` installs.
+# The settings below were chosen for these versions, which `make rivals` installs.
 _NIXL = _pinned("nixl-cu12", "1.5.1")
 _MOONCAKE = _pinned("mooncake-transfer-engine-non-cuda", "0.3.13.post1")
 _LIBUCX = _pinned("libucx-cu12", "1.21.0")  # The newest that UCXX takes.

@@ -4,18 +4,18 @@ SEED ?= 0
 FIND_HEADERS := import sysconfig; print(sysconfig.get_path("include"))
 
 ##@ Installing
-.PHONY: peers extras
+.PHONY: rivals extras
 
-LIST_PEERS := from benchmarks.suite import PACKAGES; [print(*p.pip_arguments) for p in PACKAGES]
+LIST_RIVALS := from benchmarks.suite import PACKAGES; [print(*p.pip_arguments) for p in PACKAGES]
 
 # Most go without their dependencies: NIXL alone asks for a PyTorch of several gigabytes that it does not need here.
-peers: $(INSTALLED) ## Install the benchmark's rivals
-	@$(BIN)/python -c '$(LIST_PEERS)' | while read -r peer; do \
-		$(BIN)/pip install --quiet --only-binary :all: $$peer >&2 \
-			|| echo "$$peer could not be installed, for the reason above. The benchmark will skip it." >&2; \
+rivals: $(INSTALLED) ## Install the benchmark's rivals
+	@$(BIN)/python -c '$(LIST_RIVALS)' | while read -r rival; do \
+		$(BIN)/pip install --quiet --only-binary :all: $$rival >&2 \
+			|| echo "$$rival could not be installed, for the reason above. The benchmark will skip it." >&2; \
 	done
 
-extras: $(EXTRA_TOOLS) peers ## Install every optional library, and see that the transports start
+extras: $(EXTRA_TOOLS) rivals ## Install every optional library, and see that the transports start
 	@for library in ucx nixl mpi; do \
 		$(BIN)/python -c "import fsmkv; fsmkv.Engine(transport='$$library').close()" || exit; \
 	done
@@ -294,7 +294,7 @@ bench-sglang: $(SGLANG_VENV)/.rivals ## Time to the first token on real SGLang s
 
 MEASURE := $(BIN)/python -m benchmarks.figures --vllm $(VLLM_PYTHON) --sglang $(SGLANG_PYTHON)
 
-figures: peers $(VLLM_VENV)/.serving $(SGLANG_VENV)/.rivals ## Every table of docs/benchmarks.md, from one run (FIGURES)
+figures: rivals $(VLLM_VENV)/.serving $(SGLANG_VENV)/.rivals ## Every table of docs/benchmarks.md, from one run (FIGURES)
 	@$(MEASURE) $(FIGURES)
 
 $(SGLANG_VENV)/.importable: $(SGLANG_TESTS)/requirements.txt | $(EXTRA_TOOLS)
