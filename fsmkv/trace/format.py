@@ -324,7 +324,7 @@ def _from_1(item: Any) -> Any:
             item["message"] = ["Decline", key]
         case {"message": [str(tag), *fields]}:
             item["message"] = [_RENAMED_SINCE_1.get(tag, tag), *fields]
-    if not (isinstance(item, dict) and isinstance(tag := item.get("type"), str)):
+    if not (isinstance(item, dict) and isinstance(kind := item.get("type"), str)):
         return item
     renamed = {_RENAMED_SINCE_1.get(name, name): value for name, value in item.items()}
-    return renamed | {"type": _RENAMED_SINCE_1.get(tag, tag)}
+    return renamed | {"type": _RENAMED_SINCE_1.get(kind, kind)}
