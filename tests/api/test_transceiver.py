@@ -275,7 +275,7 @@ def test_closing_waits_for_the_verdict_and_then_cancels(scene):
 
 def test_a_rank_that_never_polls_is_dropped_at_the_limit(monkeypatch, scene):
     monkeypatch.setattr(limits, "MAX_GROUP_REQUESTS", 2)
-    monkeypatch.setattr("fsmkv.testing.invariants._require_no_false_accusation", lambda *_: None)
+    monkeypatch.setattr("fsmkv.testing.invariants._require_a_true_accusation", lambda *_: None)
     heard = []
     for key in "abc":
         scene.pull(0, 1, key=key, timeout=1)

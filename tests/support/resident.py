@@ -72,9 +72,11 @@ class Resident(logging.Handler):
 
 def _run_a_first_thread():
     """With it, ThreadSanitizer starts one of its own, which stays and must not count as the engine's."""
-    thread = threading.Thread()
+    folders = []  # Its own id may be of another PID namespace than /proc.
+    thread = threading.Thread(target=lambda: folders.append(Path("/proc/thread-self").resolve()))
     thread.start()
-    eventually(lambda: not Path(f"/proc/self/task/{thread.native_id}").exists())
+    thread.join()
+    eventually(lambda: not folders[0].exists())
 
 
 here = None
