@@ -178,7 +178,7 @@ def ucx_settings(*, on_loopback: bool, **others: str) -> dict[str, str]:
         "MM_ERROR_HANDLING": "y",  # or UCX picks TCP even within one host
         "CMA_MEMORY_INVALIDATE": "y",  # or it copies twice there, to guard memory that a slot never gives up
         "TCP_CONN_NB": "y",  # or a peer that does not answer stops the engine's thread for minutes
-        "TCP_TX_SEG_SIZE": "256k",
+        "TCP_TX_SEG_SIZE": "256k",  # Larger segments are faster.
         "TCP_RX_SEG_SIZE": "256k",
         **others,
     }

@@ -121,6 +121,9 @@ def test_the_readme_quotes_the_benchmarks_figures():
     assert quoted == [tuple(ratios(*pair)[0][:3]) for pair in pairs]
     _, sweep = ratios("fsmkv-shm", "memcpy")
     assert f"{min(sweep, key=float)} to {max(sweep, key=float)} of the speed of `memcpy`" in speed
+    times = r"\| \**([\d,.]+ [mu]s)\** \| \**([\d,.]+ [mu]s)\** \|"
+    in_a_server = set(re.findall(times, pages.section("benchmarks.md#inside-a-server")))
+    assert set() < set(re.findall(times, speed)) <= in_a_server
 
 
 def test_every_make_target_and_variable_exists():
