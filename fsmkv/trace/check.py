@@ -91,6 +91,7 @@ class _Account:
     is_unpublishing: bool = False
     turns: int = 0
     uncommitted: dict[int, int] = attrs.Factory(dict)  # how many ranks, in each turn that has had a commit
+    generations: dict[int, int] = attrs.Factory(dict)  # how often each turn has been given back
 
     def was_granted(self, job: effects.Read | effects.Send) -> bool:
         grant = self.published or self.grants.get(job.link)
@@ -336,7 +337,7 @@ class EngineCheck:
         account = self._on_the_board(event.offer)
         if not (account and account.final):
             self._breach(RIGHT_BYTES, f"pull {event.pull} was confirmed by an offer that did not stand")
-        elif account.turns:
+        elif account.turns and event.generation == account.generations.get(event.turn, 0):
             account.uncommitted[event.turn] = account.uncommitted.get(event.turn, event.ranks) - 1
             is_used_up = len(account.uncommitted) == account.turns and not any(account.uncommitted.values())
             account.published = None if is_used_up else account.published
@@ -360,6 +361,7 @@ class EngineCheck:
     def _on_close_turn(self, close: effects.CloseTurn) -> None:
         if close.reopens and (account := self._accounts.get(close.offer)):
             account.uncommitted.pop(close.turn, None)
+            account.generations[close.turn] = account.generations.get(close.turn, 0) + 1
 
     def _on_unpublish(self, unpublish: effects.Unpublish) -> None:
         if account := self._accounts.get(unpublish.offer):
