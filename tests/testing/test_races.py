@@ -3,9 +3,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from fsmkv.entities import effects
 from fsmkv.handlers import reasons
 from fsmkv.testing.races import commands, run_race, run_races, script_files
 from fsmkv.testing.races.__main__ import app
+from fsmkv.trace import check
 
 SPECS = Path(__file__).parents[2] / "specs" / "races"
 TRUE = """\
@@ -58,6 +60,12 @@ def test_the_scripts_take_the_rows_that_chance_seldom_does():
         ("client link", "LEAVING", "NO_ANSWER"),
         ("client link", "CLOSED", "CONNECTED"),
     }
+
+
+def test_the_checker_judges_a_race_that_goes_as_its_script_says(monkeypatch):
+    monkeypatch.setitem(check._ON_EFFECT, effects.CloseTurn, lambda *_: None)
+    (script,) = (path for path in script_files() if path.stem == "a-commit-crosses-a-withdrawal")
+    assert "was reported while it was still on the board" in run_race(script).problem
 
 
 def test_a_change_in_the_handlers_shows_as_a_diff(monkeypatch):

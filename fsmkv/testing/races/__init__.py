@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 from fsmkv.testing import invariants
+from fsmkv.testing.breach import BreachError
 from fsmkv.testing.coverage import Row
 from fsmkv.testing.races.commands import ScriptedWorld, ScriptError
 
@@ -22,7 +23,7 @@ _DIVIDER = "----"
 class Playback:
     path: Path
     rows: frozenset[Row]
-    rewritten: str | None  # the text as it should read, unless the script could not be played to its end
+    rewritten: str | None  # the text as it should read, unless that would not mend it
     problem: str | None
 
     @property
@@ -40,16 +41,18 @@ def run_races(paths: Iterable[Path] | None = None) -> list[Playback]:
 
 
 def run_race(path: Path) -> Playback:
+    """A run that goes as its script says must also satisfy the checker."""
     scenes = _parse(path.read_text(encoding="utf-8-sig"))
     world = ScriptedWorld()
     try:
         rewritten = _render([_play(world, scene) for scene in scenes])
         _require_an_ending(world)
-    except ScriptError as problem:
-        return Playback(path, frozenset(world.rows), None, f"{path.name}: {problem}")
-    said, happened = (text.splitlines(keepends=True) for text in (_render(scenes), rewritten))
-    difference = "".join(difflib.unified_diff(said, happened, path.name, "what happened"))
-    return Playback(path, frozenset(world.rows), rewritten, difference or None)
+        said, happened = (text.splitlines(keepends=True) for text in (_render(scenes), rewritten))
+        if not (difference := "".join(difflib.unified_diff(said, happened, path.name, "what happened"))):
+            world.history.check()
+    except (ScriptError, BreachError) as problem:
+        return Playback(path, frozenset(world.history.rows()), None, f"{path.name}: {problem}")
+    return Playback(path, frozenset(world.history.rows()), rewritten, difference or None)
 
 
 @attrs.frozen

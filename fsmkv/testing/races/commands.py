@@ -23,7 +23,6 @@ from fsmkv.layout.numbers import pack_blocks
 from fsmkv.machines.link import LinkState, LinkTrigger
 from fsmkv.testing import invariants
 from fsmkv.testing.board import FIRST_JOB
-from fsmkv.testing.coverage import Row, rows_taken
 from fsmkv.testing.world import CUT_SHORT, End, Job, Process, is_beat, message_in
 
 _SETTINGS = Settings(lease=30.0, timeout=60.0)
@@ -54,7 +53,7 @@ class ScriptedWorld:
         self.events_taken = 0
         self.engines: dict[str, ScriptedProcess] = {}
         self.said: list[str] = []
-        self.rows: set[Row] = set()
+        self.history = invariants.History()
         self._runs: Counter[str] = Counter()
 
     def perform(self, command: str) -> None:
@@ -132,6 +131,7 @@ class ScriptedProcess(Process):
     def __init__(self, world: ScriptedWorld, name: str, run: int) -> None:
         super().__init__(f"{name}_{run}", name, _SETTINGS)  # so that a script can spell its identity
         self.world = world
+        self._record = world.history.add(f"{name}_{run}", name, _SETTINGS, world.now, world.now)
         self.memories[_CACHE] = b""
         self.is_paused = self.is_stalled = False
         self.group = ""  # on which it pulls
@@ -154,8 +154,8 @@ class ScriptedProcess(Process):
             raise ScriptError(f"the engines were still busy after {_MOST_EVENTS:,} events")
         self.now, keys = self.world.now, invariants.keys(self.core)
         ctx = super().step(event)
+        self._record(event, ctx)
         keys |= invariants.keys(self.core)
-        self.world.rows |= rows_taken(ctx.steps)
         named = getattr(message_in(event) or event, "key", None)  # for a record that lasted only this step
         for step in ctx.steps:
             passing = named if step.machine in _KEYED_MACHINES else None
@@ -374,9 +374,9 @@ def receive(engine: ScriptedProcess, *names: str) -> None:
 
 @_engine_command
 def babble(engine: ScriptedProcess) -> None:
-    """Send each peer a `Welcome`, which is illegal on a link that is up."""
+    """Send each peer a `TurnAway`, which is illegal on a link that is up."""
     for end in engine.ends.values():
-        end.send(messages.Welcome())
+        end.send(invariants.ILLEGAL_MESSAGES[1])
 
 
 @_engine_command
