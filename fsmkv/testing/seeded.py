@@ -362,7 +362,8 @@ class SeededProcess(Process):
                 self.movers[job.number].stop(cause)
 
     def end_job(self, job: Job, failure: str | None = None, *, is_local: bool = False) -> None:
-        self.hear_news()
+        while self.board.inbox:  # Its answer to the effects of some news may stop this very job.
+            self.hear_news()
         del self.movers[job.number]
         super().end_job(job, failure, is_local=is_local)
 
