@@ -12,7 +12,7 @@ from fsmkv.transports.nixl.reader import Reader
 from support import internals
 from support.contents import blank, eventually, scramble, tokens
 from support.flipping import FlippingRelay
-from support.libraries import each, needs
+from support.libraries import each, needs, needs_cma
 from support.pairs import ends, succeed
 
 LAYOUT = fsmkv.Layout(4, 8, 128, "bfloat16", 16)  # 64 KiB in each layer of a block
@@ -136,6 +136,7 @@ def test_a_flipped_bit_in_a_chunks_header(relayed, monkeypatch, library, uncheck
 
 @needs("nixl")
 @pytest.mark.parametrize("offset", [1, 40], ids=["length", "addresses"])
+@needs_cma
 def test_a_flipped_bit_in_the_exposure_of_a_cache(relayed, caplog, offset):
     pair = relayed(transport="nixl")
     succeed(*pair.start("first", [0]))

@@ -20,7 +20,7 @@ from fsmkv.transports.nixl import agent, connection, pieces, reader
 from fsmkv.transports.nixl.agent import Agent
 from support import internals, resident
 from support.contents import blank, eventually, is_blank_outside, scramble, tokens
-from support.libraries import needs
+from support.libraries import needs, needs_cma
 from support.pairs import ends, succeed
 
 LAYOUT = fsmkv.Layout(4, 8, 128, "uint16", 16)  # in pieces of 64 KiB
@@ -88,6 +88,7 @@ def registered(engine, memory=None):
 
 
 @needs("nixl")
+@needs_cma
 def test_nixl_reads_allocated_caches_directly_unless_their_pieces_are_many_and_small(pair):
     small = attrs.evolve(LAYOUT, head_dim=2)
     assert pair.move(*pair.caches(small), blocks=BLOCKS) == DIRECT
@@ -99,6 +100,7 @@ def test_nixl_reads_allocated_caches_directly_unless_their_pieces_are_many_and_s
 
 
 @needs("nixl")
+@needs_cma
 def test_nixl_direct_reads_registered_caches_too_wherever_earlier_ones_lay(make_engine, monkeypatch):
     monkeypatch.setattr(reader, "MAX_STALE_KEYS", 2)
     monkeypatch.setattr(connection.NixlConnection, "_is_safe", resident.always)  # as between hosts
@@ -117,6 +119,7 @@ def test_nixl_direct_reads_registered_caches_too_wherever_earlier_ones_lay(make_
 
 @needs("nixl")
 @pytest.mark.parametrize("blocks", [BLOCKS, [1]], ids=["as a job", "at once"])
+@needs_cma
 def test_a_direct_read_needs_no_python_at_the_source(pair, blocks):
     source, target = pair.caches()
     pair.move(source, target)
@@ -128,6 +131,7 @@ def test_a_direct_read_needs_no_python_at_the_source(pair, blocks):
 
 
 @needs("nixl")
+@needs_cma
 def test_whole_pieces_go_by_lists_that_are_prepared_once_and_ragged_ones_beside_them(pair, monkeypatch):
     monkeypatch.setattr(pieces, "MAX_WINDOW_BYTES", 700_000)
     monkeypatch.setattr(connection, "MIN_PIECE_BYTES_WITHIN_A_HOST", 1)
@@ -154,6 +158,7 @@ def test_whole_pieces_go_by_lists_that_are_prepared_once_and_ragged_ones_beside_
 
 
 @needs("nixl")
+@needs_cma
 def test_a_stopped_read_is_waited_for(pair, fabric, monkeypatch):
     monkeypatch.setattr(reader, "MAX_STOPPING_SECONDS", 600)
     fabric.holds = True
@@ -167,6 +172,7 @@ def test_a_stopped_read_is_waited_for(pair, fabric, monkeypatch):
 
 
 @needs("nixl")
+@needs_cma
 def test_one_that_takes_too_long_costs_the_agent_and_no_other_transfer(pair, fabric, monkeypatch):
     monkeypatch.setattr(reader, "MAX_STOPPING_SECONDS", 0)
     fabric.holds = True
@@ -183,6 +189,7 @@ def test_one_that_takes_too_long_costs_the_agent_and_no_other_transfer(pair, fab
 
 
 @needs("nixl")
+@needs_cma
 def test_a_failed_read_has_a_second_try_and_no_third(pair, fabric, caplog):
     fabric.failures = 1
     assert pair.move(*pair.caches()) == DIRECT
@@ -197,6 +204,7 @@ def test_a_failed_read_has_a_second_try_and_no_third(pair, fabric, caplog):
 
 
 @needs("nixl")
+@needs_cma
 def test_an_engine_that_stops_on_a_bug_destroys_the_agent_before_it_says_so(pair, fabric, caplog):
     caplog.set_level(logging.CRITICAL + 1, "fsmkv.runtime")
     fabric.holds = True
@@ -208,6 +216,7 @@ def test_an_engine_that_stops_on_a_bug_destroys_the_agent_before_it_says_so(pair
 
 
 @needs("nixl")
+@needs_cma
 def test_a_read_at_once_that_does_not_end_is_stopped_and_made_a_job(pair, fabric, monkeypatch):
     monkeypatch.setattr(reader, "MAX_POLLS_AT_ONCE", 0)
     assert pair.move(*pair.caches(), blocks=[2]) == DIRECT
@@ -216,6 +225,7 @@ def test_a_read_at_once_that_does_not_end_is_stopped_and_made_a_job(pair, fabric
 
 @needs("nixl")
 @pytest.mark.parametrize("side", [0, 1], ids=["source", "target"])
+@needs_cma
 def test_memory_that_is_partly_unmapped_fails_its_pull_within_a_host(make_engine, side):
     """Had UCX read it directly, it would have called that a success."""
     pair = Pair(make_engine(transport="nixl-direct"), make_engine(transport="nixl-direct"))
@@ -228,6 +238,7 @@ def test_memory_that_is_partly_unmapped_fails_its_pull_within_a_host(make_engine
 
 
 @needs("nixl")
+@needs_cma
 def test_a_small_read_is_a_job_while_another_links_windows_would_take_its_polls(pair, fabric, make_engine):
     other = Pair(make_engine(transport="nixl"), pair.decode)
     other.move(*(caches := other.caches()))
@@ -242,6 +253,7 @@ def test_a_small_read_is_a_job_while_another_links_windows_would_take_its_polls(
 
 
 @needs("nixl")
+@needs_cma
 def test_closed_endpoints_pile_up_only_so_far_and_other_links_go_on(pair, fabric, make_engine, monkeypatch):
     monkeypatch.setattr(reader, "MAX_REMOVED_PEERS", 3)
     other = make_engine(transport="nixl")
@@ -254,6 +266,7 @@ def test_closed_endpoints_pile_up_only_so_far_and_other_links_go_on(pair, fabric
 
 
 @needs("nixl")
+@needs_cma
 def test_the_smallest_pieces_too_are_read_without_the_source(pair):
     """Were UCX to emulate such a READ, it would not end at once, and would cost the agent."""
     for head_dim in 1, 32:
@@ -262,6 +275,7 @@ def test_the_smallest_pieces_too_are_read_without_the_source(pair):
 
 
 @needs("nixl")
+@needs_cma
 def test_a_link_works_though_its_first_socket_is_slow_to_join(pair, monkeypatch):
     """It is held back until a second has overtaken it, if the dialer opens one meanwhile."""
     join, held = negotiation.Acceptor._join, []
@@ -279,6 +293,7 @@ def test_a_link_works_though_its_first_socket_is_slow_to_join(pair, monkeypatch)
 
 
 @needs("nixl")
+@needs_cma
 def test_keys_that_nixl_refuses_cost_one_pull_and_their_cache_is_then_staged(pair, monkeypatch, caplog):
     others = pair.caches()
     pair.move(*others)
@@ -292,6 +307,7 @@ def test_keys_that_nixl_refuses_cost_one_pull_and_their_cache_is_then_staged(pai
 
 
 @needs("nixl")
+@needs_cma
 def test_a_cache_that_nixl_refuses_is_staged_with_a_warning(pair, monkeypatch, caplog):
     monkeypatch.setattr(Agent, "register", resident.not_permitted)
     assert pair.move(*pair.caches()) == STAGED
