@@ -18,6 +18,9 @@ _MODULES = {"ucx": "ucxx", "nixl": "nixl_cu12", "mpi": "mpi4py"}
 # `make scenarios` names here the transports that the tests are to use in place of shm and tcp.
 CHOSEN = os.environ.get("FSMKV_TEST_TRANSPORTS", "").split()
 
+# Within a host NIXL reads directly only by UCX's cma, which crashes AddressSanitizer and so is off under it.
+needs_cma = pytest.mark.not_under_sanitizers
+
 
 def needs(what):
     """Marks a test for `make test-extras`. It names a transport, a module, "chromium" or "gpu"."""

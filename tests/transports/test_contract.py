@@ -13,7 +13,7 @@ from fsmkv.transports import by_name, shm, tcp
 from fsmkv.transports.nixl.connection import NixlConnection
 from fsmkv.transports.tcp import MAX_LANES
 from support import resident
-from support.libraries import needs
+from support.libraries import needs, needs_cma
 
 
 class OurContract(TransportContract):
@@ -138,6 +138,10 @@ class TestStagedNixl(StagedContract):
 @needs("nixl")
 class TestDirectNixl(StagedContract):
     transport, reads_in_place = by_name("nixl"), True
+
+    @needs_cma
+    def test_the_source_sends_only_what_cannot_be_read_in_place(self):
+        super().test_the_source_sends_only_what_cannot_be_read_in_place()
 
     @pytest.mark.parametrize("closer", [0, 1])
     def test_closing_breaks_the_other_end_and_fails_only_jobs_that_need_it(self, closer):
