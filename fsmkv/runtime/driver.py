@@ -276,6 +276,7 @@ class Driver(Service):
 
     def _finish(self) -> None:
         """The last outcomes come when no peer can commit a read, and no thread touches a cache."""
+        self._enter(Phase.FINISHED)
         try:
             self._poller.ignore()
             self._board.close()
@@ -354,6 +355,8 @@ class Driver(Service):
 
     def _hear(self, may_have_ended_jobs: bool) -> None:
         """It takes only so much, so that no flood holds a caller. The progress thread has the rest."""
+        if self.phase is Phase.FINISHED:  # A caller may see news, and get the lock only after the end.
+            return
         try:
             self._take_news(self._copy_engine.jobs.finished() if may_have_ended_jobs else ())
             if self._board.has_news:

@@ -40,10 +40,11 @@ class Phase(enum.IntEnum):
     FLUSHING = enum.auto()  # Messages that wait for a link have a moment to leave.
     CANCELLING = enum.auto()
     HALTED = enum.auto()  # The core takes no more events.
+    FINISHED = enum.auto()  # Its board and its threads have gone.
     FORKED = enum.auto()  # This is a child's copy of the engine.
 
 
-_HEALTH = {Phase.RUNNING: "running", Phase.HALTED: "closed"}
+_HEALTH = {Phase.RUNNING: "running", Phase.HALTED: "closed", Phase.FINISHED: "closed"}
 _REFUSALS = Status.DENIED, Status.INCOMPATIBLE, Status.LIMIT
 
 

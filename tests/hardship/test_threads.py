@@ -112,6 +112,13 @@ def test_one_thread_gets_a_key_that_all_want_and_all_see_its_one_outcome(make_en
     assert engine.stats()["statuses"]["CANCELLED"] == ROUNDS
 
 
+def test_news_that_a_caller_saw_just_before_the_end_does_no_harm(decode):
+    decode.close()
+    service = decode._service
+    service._mutex.run(service._hear, False)
+    assert (decode.stats()["health"], decode.stats()["fault"]) == ("closed", None)
+
+
 @pytest.mark.parametrize("closer", ["prefill", "decode"])
 def test_closing_amid_calls_ends_all_that_began_and_refuses_the_rest(prefill, decode, closer):
     closing, is_busy = {"prefill": prefill, "decode": decode}[closer], threading.Event()
