@@ -286,6 +286,8 @@ class Acceptor:
                 self._warn(f"No connection can be accepted for now: {explain(problem.errno or 0)}")
                 if problem.errno in _OUT_OF_DESCRIPTORS:
                     self._turn_callers_away()
+                else:
+                    self._evict_oldest()
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(PAUSE_SECONDS, self._resume)
                 return

@@ -1,6 +1,7 @@
 """Whoever has not proved the secret gets nothing, costs little, and disturbs no transfer."""
 
 import ast
+import errno
 import os
 import resource
 import socket
@@ -13,6 +14,7 @@ import fsmkv
 from fsmkv import Error, Status
 from fsmkv.entities import messages
 from fsmkv.runtime.handshake import MAGIC, MAX_GREETING_BYTES, DataHello, Hello
+from fsmkv.transports import descriptors
 from support import clock, resident
 from support.contents import PATIENCE, eventually
 from support.marks import built_in_only, pull_only, tcp_only
@@ -216,6 +218,27 @@ def test_a_crowd_of_stalled_connections_cannot_take_all_of_the_processs_descript
     crowd = [cleanup.enter_context(Wire.to(prefill.address)) for _ in range(300)]
     assert crowd[0].last_words() == b""
     pair.assert_works()
+
+
+def lack_buffers_for_one_connection():
+    accept = descriptors.accept
+
+    def fail(_):
+        descriptors.accept = accept
+        raise OSError(errno.ENOBUFS, os.strerror(errno.ENOBUFS))
+
+    descriptors.accept = fail
+
+
+def test_a_stalled_connection_makes_room_when_the_kernel_is_short_of_memory(new_process, new_node, cleanup):
+    prefill = new_process()
+    prefill.patch("fsmkv.runtime.negotiation.HANDSHAKE_SECONDS", 600)
+    pair = Pair(prefill.start(), new_node())
+    stalled = cleanup.enter_context(Wire.to(prefill.address))
+    Pair(prefill, new_node()).assert_works()  # which was accepted after the stalled one
+    prefill.run(lack_buffers_for_one_connection)
+    pair.assert_works()
+    assert stalled.last_words() == b""
 
 
 @pull_only
