@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import stat
@@ -106,14 +107,20 @@ def test_a_crash_loop_of_more_than_the_limit_leaves_the_run_before_it(path, oper
     assert len(os.listdir(path.parent)) <= 9
 
 
+@pytest.mark.parametrize("padding", ["", "x" * 12], ids=["short keys", "longer keys"])
 @pytest.mark.parametrize("operations", [6, 12])
-def test_so_does_one_that_gets_some_work_done(path, operations):
+def test_so_does_one_that_gets_some_work_done(path, operations, padding):
+    """A few bytes decide whether the long run keeps two files or three. Its last full one always stays."""
     run_until_just_rotated(path)
-    latest = sorted(keys(path), key=int)[-8:]
+    latest = set(
+        re.findall(r'"key":"(\d+)"', path.with_name(f"{path.name}.1").read_text().partition("\n")[2])
+    )
+    assert len(latest) > 4
     for life in range(30):
-        run(path, *(f"{life}-{number}" for number in range(operations)))
+        names = [f"{life}-{number}{padding}" for number in range(operations)]
+        run(path, *names)
         assert size_of(path.parent) <= LIMIT
-    assert keys(path) >= {*latest, *(f"{life}-{number}" for number in range(operations))}
+    assert keys(path) >= {*latest, *names}
     run(path, *range(1000, 1100))
     assert min(map(int, keys(path))) >= 1000, "a later long run takes its place"
 
