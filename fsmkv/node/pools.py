@@ -15,7 +15,7 @@ import posix_ipc
 
 from fsmkv import native
 from fsmkv.entities.daemon import MAX_DEVICES
-from fsmkv.errors import Error, shown
+from fsmkv.errors import Error
 from fsmkv.gpu import cuda
 from fsmkv.gpu.memory import adopt, free_bytes, zeros
 from fsmkv.layout.layout import Layout, to_callers_view, view_dtype
@@ -23,7 +23,7 @@ from fsmkv.layout.numbers import whole
 from fsmkv.node import offsets
 from fsmkv.node.segment import EvictedError, Segment, open_file, require_own, system_errors, unlink
 from fsmkv.transports import room
-from fsmkv.transports.memory import Order, lay_out
+from fsmkv.transports.memory import Order, checked_order, lay_out
 
 HOST_POOL_BYTES = 64 << 20
 
@@ -84,8 +84,7 @@ class Pool:
         """
         if not isinstance(layout, Layout):
             raise Error(f"layout must be a Layout, not {type(layout).__name__}")
-        if order not in ("HND", "NHD"):
-            raise Error(f'order must be "HND" or "NHD", not {shown(order)}')
+        order = checked_order(order)
         dtype, offset = view_dtype(layout), whole("offset", offset, 0, self.nbytes)
         if offset % dtype.itemsize:
             raise Error(f"offset must be a multiple of {dtype.itemsize}, the size of {layout.dtype}")

@@ -3,6 +3,7 @@
 import functools
 import re
 import socket
+from collections.abc import Sized
 from typing import Any
 
 from fsmkv.entities import limits
@@ -15,7 +16,6 @@ from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.runtime import addresses
 from fsmkv.runtime.handshake import MAX_SECRETS
-from fsmkv.transports.memory import Order
 
 Terms = tuple[bool, int, float | None, float | None]  # keep, receivers, lease and timeout
 
@@ -149,16 +149,11 @@ def require_layout(value: Any) -> None:
 
 
 def device(value: Any) -> int | None:
-    """A GPU's number, or None for host memory. It also takes a `torch.device`."""
-    name = str(value) if isinstance(value, str) or type(value).__module__ == "torch" else ""
+    """A GPU's number, or None for host memory. A framework's own device object prints as its name."""
+    may_be_vast = isinstance(value, int | Sized) and not isinstance(value, str)
+    name = "" if may_be_vast else str(value)
     if not (named := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", name)):
         raise Error(f'device must be "cpu", "cuda" or a name such as "cuda:0", not {shown(value)}')
     if named[0] == "cpu":
         return None
     return int(named[1] or cuda.runtime().getDevice())
-
-
-def order(value: Any) -> Order:
-    if not isinstance(value, str) or value not in ("HND", "NHD"):
-        raise Error(f'order must be "HND" or "NHD", not {shown(value)}')
-    return "HND" if value == "HND" else "NHD"

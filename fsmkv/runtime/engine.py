@@ -25,7 +25,7 @@ from fsmkv.runtime.listing import CacheArgument, narrowed, require_apart
 from fsmkv.runtime.operation import Blocks, Operation, PerCache
 from fsmkv.runtime.service import NO_FENCE, Fence, Service
 from fsmkv.trace.record import MAX_TRACE_BYTES, checked_options
-from fsmkv.transports.memory import allocate_on
+from fsmkv.transports.memory import allocate_on, checked_order
 
 Caches = Cache | Sequence[Cache] | Mapping[str, Cache]
 Addresses = str | Iterable[str]
@@ -333,7 +333,7 @@ class Engine(Transfers):
         """
         self._service.require_open()
         arguments.require_layout(layout)
-        count, axes = whole("blocks", blocks, 1, MAX_AXIS), arguments.order(order)
+        count, axes = whole("blocks", blocks, 1, MAX_AXIS), checked_order(order)
         if (gpu := arguments.device(device)) is None:
             return Cache(self, self._service, layout, self._service.allocate(layout, count, axes))
         return Cache(self, self._service, layout, allocate_on(gpu, layout, count, axes))

@@ -24,7 +24,7 @@ from fsmkv.entities.events import CancelCalled, Committed, Event, Found
 from fsmkv.entities.limits import HANDSHAKE_SECONDS
 from fsmkv.entities.outcome import Outcome, Status
 from fsmkv.entities.records import Settings
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.handlers.context import EngineContext
 from fsmkv.layout.plan import CopyPlan, segments
 from fsmkv.runtime.addresses import HEAD_START_SECONDS
@@ -53,7 +53,7 @@ Piece = NDArray[Any]  # a view of one layer's tokens, within one block of either
 def _within(least: float, most: float) -> Any:
     def check(_: object, field: attrs.Attribute[float], value: object) -> None:
         if not isinstance(value, int | float) or not least <= value <= most:
-            raise Error(f"{field.name} must be a number from {least:g} to {most:g}, not {value!r:.60}")
+            raise Error(f"{field.name} must be a number from {least:g} to {most:g}, not {shown(value)}")
 
     return check
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fsmkv import transports
 from fsmkv.entities import events, limits
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.layout import Layout, view_dtype
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime import addresses, arguments
@@ -271,7 +271,7 @@ class Simulation:
 
     def _process_of(self, engine: Any) -> SeededProcess:
         if not isinstance(engine, SimulatedEngine) or engine._process not in self._processes:
-            raise Error(f"{engine!r:.60} is not an engine of this simulation")
+            raise Error(f"{shown(engine)} is not an engine of this simulation")
         return engine._process
 
 

@@ -61,7 +61,7 @@ def resolve(option: Any) -> tuple[TransportFactory, ...]:
         raise Error(f"transport must be {kinds}; not {shown(option)}")
     name = getattr(option, "name", None)
     if not (isinstance(name, str) and re.fullmatch("[0-9a-z_]{1,64}", name)):
-        raise Error(f"{option.__name__}.name must be 1 to 64 of a-z, 0-9 and _, not {name!r:.70}")
+        raise Error(f"{option.__name__}.name must be 1 to 64 of a-z, 0-9 and _, not {shown(name)}")
     if name in choices():
         raise Error(f"{option.__name__}.name is {name!r}, which is taken by one of fsmkv's own transports")
     return (partial(_make, name, partial(IsolatedTransport, option)),)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsmkv import native
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.gpu import cuda
 from fsmkv.gpu.memory import free_bytes, zeros
 from fsmkv.layout.layout import Layout, view_dtype, view_shape
@@ -113,6 +113,12 @@ def allocate_on(device: int, layout: Layout, blocks: int, order: Order) -> Memor
     except cuda.CudaError as problem:
         raise Error(f"{_need(blocks, size)} on cuda:{device}, and {cuda.failure(problem)}") from None
     return Memory(lay_out(elements, layout, blocks, order), device=device)
+
+
+def checked_order(value: Any) -> Order:
+    if not isinstance(value, str) or value not in ("HND", "NHD"):
+        raise Error(f'order must be "HND" or "NHD", not {shown(value)}')
+    return "HND" if value == "HND" else "NHD"
 
 
 def lay_out(elements: NDArray[Any], layout: Layout, blocks: int, order: Order) -> tuple[NDArray[Any], ...]:

@@ -174,6 +174,14 @@ def test_allocations(engine, arguments, words):
         engine.allocate(**{"layout": LAYOUT, "blocks": 1} | arguments)
 
 
+def test_any_frameworks_device_object_is_no_mistake(engine):
+    class Device:
+        def __str__(self):
+            return "cpu"
+
+    assert engine.allocate(LAYOUT, 1, device=Device()).device == "cpu"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

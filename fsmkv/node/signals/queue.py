@@ -20,7 +20,7 @@ from fsmkv.entities.signals import (
     RelayEvent,
     SlotFollowed,
 )
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.layout import Layout
 from fsmkv.layout.numbers import as_list, is_listing, whole
 from fsmkv.native import SignalWriter
@@ -58,7 +58,7 @@ class LayerQueue:
             1024 + 1000 * whole("device", device, 0, _LARGEST_RANK) + whole("rank", rank, 0, _LARGEST_RANK)
         )
         if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
-            raise Error(f"path must be a file or a folder that exists, not {path!r:.200}")
+            raise Error(f"path must be a file or a folder that exists, not {shown(path)}")
         self.key: int = _sysv_ipc().ftok(os.fsdecode(path), number, silence_warning=True)
         self._name = f"{self.key & 0xFFFFFFFF:#010x}"  # as ipcs shows it
         self._mode = checked_mode(mode)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import hypothesis
 from hypothesis.errors import NoSuchExample
 
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.layout import MAX_AXIS, Layout
 from fsmkv.layout.numbers import whole
 from fsmkv.runtime.engine import Engine
@@ -131,7 +131,7 @@ class SchedulerContract:
         layout = getattr(self, "layout", None)
         layouts: list[Any] = list(layout.values()) if isinstance(layout, Mapping) else [layout]
         if not (layouts and all(isinstance(each, Layout) for each in layouts)):
-            raise Error(f"layout must be a Layout or a dict of them, not {layout!r:.60}")
+            raise Error(f"layout must be a Layout or a dict of them, not {shown(layout)}")
         return int(max(each.block_tokens for each in layouts))
 
     def _longest_prompt(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn
 
 from fsmkv.entities.limits import SILENCE_BEYOND_A_LEASE_SECONDS
 from fsmkv.entities.outcome import Status
-from fsmkv.errors import Error
+from fsmkv.errors import Error, shown
 from fsmkv.layout.numbers import block_ids
 from fsmkv.runtime.engine import Engine
 from fsmkv.testing.breach import MisuseError
@@ -41,7 +41,7 @@ class Server:
         self.scheduler = make(engine)
         for name in "add", "abort", "step", "free_blocks":
             if not callable(getattr(self.scheduler, name, None)):
-                raise Error(f"{role}() must return an adapter, but {self.scheduler!r:.60} lacks {name}()")
+                raise Error(f"{role}() must return an adapter, but {shown(self.scheduler)} lacks {name}()")
         self.pool = self.free_blocks()
         self.requests: set[Request] = set()  # that it has been given, and not told to abort
         self._inbox: deque[tuple[Callable[[Request], None], Request]] = deque()
