@@ -179,8 +179,8 @@ class Turn:
     generation: int = 0
     ranks: int = 0  # of the server that has it
     receiver: int = 0  # that server, if it is a group
-    taken: set[int] = attrs.Factory(set)  # the ranks that have come
-    committed: dict[int, str] = attrs.Factory(dict)  # those that have finished, with their addresses
+    taken: dict[int, str] = attrs.Factory(dict)  # the ranks that have come, with their addresses
+    committed: dict[int, str] = attrs.Factory(dict)  # those that have finished
 
 
 @attrs.define(eq=False)

@@ -321,7 +321,7 @@ def _attend(ctx: EngineContext, offer: Offer, reader: Reader, found: Found) -> N
     if offer.state is OfferState.OFFERED:
         ctx.advance(offer, OfferTrigger.ATTENDED)
     if offer.receivers:
-        reader.turn = _take(ctx, offer, found)
+        reader.turn = _take(ctx, offer, found, link.address)
         reader.turn.receiver = found.receiver
         offer.peer = offer.peer or link.address
         if offer.graces:
@@ -435,18 +435,19 @@ def _turn(ctx: EngineContext, offer: Offer, number: int) -> Turn:
     return turn
 
 
-def _take(ctx: EngineContext, offer: Offer, news: Found | Committed) -> Turn:
+def _take(ctx: EngineContext, offer: Offer, news: Found | Committed, address: str) -> Turn:
     turn = _turn(ctx, offer, news.turn)
     if turn.state is TurnState.VACANT:
         ctx.advance(turn, TurnTrigger.TAKE)
     turn.ranks = news.ranks
-    turn.taken.add(news.rank)
+    turn.taken.setdefault(news.rank, address)
     return turn
 
 
 def _count_in(ctx: EngineContext, offer: Offer, link: Link | None, commit: Committed) -> None:
-    turn = _take(ctx, offer, commit)
-    turn.committed[commit.rank] = link.address if link else ""
+    address = link.address if link else ""
+    turn = _take(ctx, offer, commit, address)
+    turn.committed[commit.rank] = address
     if link:
         offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + commit.nbytes
         if link.peer and offer.kind == "push":
@@ -476,7 +477,7 @@ def _give_back(ctx: EngineContext, offer: Offer, turn: Turn) -> None:
     ctx.emit(CloseTurn(offer.id, turn.number, reopens=True))
     _clear(ctx, offer, turn, reasons.GIVEN_BACK)
     turn.generation += 1
-    turn.taken, turn.committed = set(), {}
+    turn.taken, turn.committed = {}, {}
     offer.given_back += 1
     if offer.lease_ends_at != NEVER:
         offer.lease_ends_at = ctx.now + offer.lease
@@ -512,9 +513,23 @@ def _forfeit(
     """A receiver will not come. Only the board knows which of several turns is its own."""
     if offer.receivers == 1:
         _end_for_peer(ctx, offer, trigger, result)
-    else:
+    elif not _has_had_a_turn(offer, result.reader):
         offer.forfeits.append(result)
         ctx.emit(Forfeit(offer.id, rank, ranks, receiver))
+
+
+def _has_had_a_turn(offer: Offer, address: str) -> bool:
+    """Or is about to lose one. An engine may back out twice, as by a cancel and then a decline."""
+    turns = offer.turns.values()
+    failed = [offer.failures[turn.id] for turn in turns if turn.state is TurnState.FAILED]
+    losses = (*failed, *offer.forfeits, *(grace.result for grace in offer.graces))
+    has_lost_one = any(loss.reader == address for loss in losses)
+    return bool(address) and (has_lost_one or any(address in turn.taken.values() for turn in turns))
+
+
+def _open_turn_of(offer: Offer, address: str) -> Turn | None:
+    taken = (turn for turn in offer.turns.values() if turn.state is TurnState.TAKEN)
+    return next((turn for turn in taken if address in turn.taken.values()), None)
 
 
 def on_forfeited(ctx: EngineContext, event: Forfeited) -> None:
@@ -661,7 +676,7 @@ def _make_way(ctx: EngineContext, reader: Reader) -> None:
     """It has read nothing, so its place can go to another."""
     _remove(ctx, reader, ReaderTrigger.LEAVE)
     if turn := reader.turn:
-        turn.taken.discard(reader.want.rank)
+        turn.taken.pop(reader.want.rank, None)
         if not turn.taken:
             ctx.advance(turn, TurnTrigger.VACATE)
         _reopen(ctx, ctx.core.offers[reader.want.key])
@@ -986,7 +1001,7 @@ def on_decline(ctx: EngineContext, link: Link, decline: Decline) -> None:
         )
     elif offer and offer.state not in OPEN:
         ctx.advance(offer, OfferTrigger.DECLINE)
-    elif offer and (turn := next((each.turn for each in offer.readers if each.link is link), None)):
+    elif offer and (turn := _open_turn_of(offer, link.address)):
         _fail_turn(ctx, offer, turn, OfferTrigger.DECLINE, result)
     elif offer:
         _forfeit(ctx, offer, OfferTrigger.DECLINE, result, receiver=decline.receiver)

@@ -4,6 +4,7 @@ import functools
 import re
 import socket
 from collections.abc import Sized
+from numbers import Number
 from typing import Any
 
 from fsmkv.entities import limits
@@ -150,7 +151,7 @@ def require_layout(value: Any) -> None:
 
 def device(value: Any) -> int | None:
     """A GPU's number, or None for host memory. A framework's own device object prints as its name."""
-    may_be_vast = isinstance(value, int | Sized) and not isinstance(value, str)
+    may_be_vast = isinstance(value, Number | Sized) and not isinstance(value, str)
     name = "" if may_be_vast else str(value)
     if not (named := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", name)):
         raise Error(f'device must be "cpu", "cuda" or a name such as "cuda:0", not {shown(value)}')

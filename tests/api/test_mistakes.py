@@ -1,5 +1,7 @@
 """A caller's mistake raises `Error` before anything starts, and says which argument and why."""
 
+from fractions import Fraction
+
 import attrs
 import numpy as np
 import pytest
@@ -166,6 +168,7 @@ def assert_is_only_a_source(engine, layers, words):
         ({"blocks": 2**30}, "needs 16,777,216.0 MiB, and only"),
         ({"order": "DNH"}, "order must be"),
         ({"device": "gpu"}, "device must be"),
+        ({"device": Fraction(10**5000)}, "device must be"),
         ({"layout": "llama"}, "layout must be a Layout"),
     ],
 )

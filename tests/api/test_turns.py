@@ -422,6 +422,69 @@ def test_a_decline_beside_an_open_pull_uses_that_pulls_turn(new_rank, source):
     ends(sending, Status.DECLINED)
 
 
+@pytest.mark.parametrize("way", ["pull", "push"])
+@pytest.mark.parametrize("first", ["cancel", "cancel at once", "decline", "decline early", "succeed"])
+def test_a_decline_after_its_own_turn_uses_no_other(new_rank, source, way, first):
+    leaver, reader = new_rank(), new_rank()
+    succeed(source.engine.link([leaver.address, reader.address]))
+
+    def receive(rank, **options):
+        return (
+            pull(rank, source, **options)
+            if way == "pull"
+            else rank.engine.expect(*rank.arguments(), **options)
+        )
+
+    if first == "decline early":
+        leaver.engine.decline(source.address, "k")
+        source.engine.poll(0.05)
+    if way == "pull":
+        sending = offer(source, receivers=2)
+    else:
+        sending = source.engine.push(
+            addresses([leaver, reader]), *source.arguments(), end=source.end, receivers=2
+        )
+    if first == "cancel":
+        matched(receive(leaver, ready=False)).cancel()
+    elif first == "cancel at once":
+        receive(leaver, ready=False).cancel()
+    elif first == "decline":
+        leaver.engine.decline(source.address, "k")
+    elif first == "succeed":
+        succeed(receive(leaver))
+    leaver.engine.decline(source.address, "k")
+    assert stays_open(sending)
+    succeed(receive(reader))
+    assert reader.is_filled()
+    assert outcome_of(sending).ok == (first == "succeed")
+
+
+@pytest.mark.parametrize("decliner", ["has read", "was dismissed"])
+def test_any_rank_that_has_been_in_a_turn_declines_that_one(new_engine, new_rank, source, decliner):
+    sending, (one, other) = offer(source, receivers=2), server(new_engine, tp=2)
+    queued = matched(pull(other, source, ready=False))
+    if decliner == "has read":
+        succeed(pull(one, source))
+    else:
+        dismissed = matched(pull(one, source, ready=False))
+        queued.cancel()
+        ends(dismissed, Status.CANCELLED)
+    one.engine.decline(source.address, "k")
+    status = Status.DECLINED if decliner == "has read" else Status.CANCELLED
+    ends(queued, status)
+    assert stays_open(sending)
+    succeed(pull(new_rank(), source))
+    ends(sending, status)
+
+
+def test_a_decline_after_a_withdrawal_uses_a_turn(new_rank, source):
+    sending, leaver = offer(source, receivers=2), new_rank()
+    matched(pull(leaver, source, ready=False)).withdraw()
+    leaver.engine.decline(source.address, "k")
+    succeed(pull(new_rank(), source))
+    ends(sending, Status.DECLINED)
+
+
 @pytest.mark.parametrize("transport", ["simulated"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_refusal_holds_for_everyone_beside_an_early_decline(new_rank, source, order):
