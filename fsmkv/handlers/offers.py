@@ -218,6 +218,8 @@ def on_want(ctx: EngineContext, link: Link, want: Want) -> None:
             _lose_destination(ctx, offer, link, OfferTrigger.REJECT, _STRANGER)
     elif core.readers >= limits.MAX_READERS or len(link.readers) >= limits.MAX_READERS_A_LINK:
         _tell_ended(ctx, link, want.pull, Result(Status.LIMIT, f"{core.readers:,} pulls are already open"))
+    elif offer and offer.state in OPEN and (refusal := _own_decline(offer, link)):
+        _tell_ended(ctx, link, want.pull, refusal)
     elif offer and offer.state in OPEN:
         _contend(ctx, offer, _new_reader(ctx, link, want))
         ctx.emit(Admit(link.id, want))
@@ -286,6 +288,12 @@ def on_found(ctx: EngineContext, link: Link | None, found: Found) -> None:
             _turn_away(ctx, reader, refusal)
         else:
             _tell_ended(ctx, link, found.pull, refusal)
+    elif refusal := _own_decline(offer, link):
+        ctx.emit(Dismiss(link.id, found.pull))
+        _tell_ended(ctx, link, found.pull, refusal)
+        if reader:
+            _leave(ctx, reader, ReaderTrigger.DISMISS)
+        _admit_contenders(ctx, offer)
     else:
         want = Want(found.pull, offer.key, found.rank, found.ranks, True, found.moves, found.receiver)
         _attend(ctx, offer, reader or _new_reader(ctx, link, want), found)
@@ -310,6 +318,14 @@ def _why_not(offer: Offer, found: Found) -> Result | None:
     if turn.generation != found.generation:
         return reasons.GIVEN_BACK
     return _for_others(offer.failures[turn.id]) if turn.state is TurnState.FAILED else None
+
+
+def _own_decline(offer: Offer, link: Link) -> Result | None:
+    """A pull may cross its own engine's decline, which has used that engine's turn."""
+    for loss in (*offer.failures.values(), *offer.forfeits):
+        if loss == _declined_by(link.address):
+            return _for_others(loss)
+    return None
 
 
 def _attend(ctx: EngineContext, offer: Offer, reader: Reader, found: Found) -> None:
@@ -522,9 +538,8 @@ def _has_had_a_turn(offer: Offer, address: str) -> bool:
     """Or is about to lose one. An engine may back out twice, as by a cancel and then a decline."""
     turns = offer.turns.values()
     failed = [offer.failures[turn.id] for turn in turns if turn.state is TurnState.FAILED]
-    losses = (*failed, *offer.forfeits, *(grace.result for grace in offer.graces))
-    has_lost_one = any(loss.reader == address for loss in losses)
-    return bool(address) and (has_lost_one or any(address in turn.taken.values() for turn in turns))
+    losers = {loss.reader for loss in (*failed, *offer.forfeits, *(grace.result for grace in offer.graces))}
+    return bool(address) and (address in losers or any(address in turn.taken.values() for turn in turns))
 
 
 def _open_turn_of(offer: Offer, address: str) -> Turn | None:

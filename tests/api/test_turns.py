@@ -3,6 +3,8 @@
 Each test runs on real engines, and on simulated ones.
 """
 
+import itertools
+import random
 from functools import partial
 
 import pytest
@@ -47,6 +49,20 @@ def offer(rank, on=None, **options):
 
 def pull(rank, source, on=None, **options):
     return (on or rank.engine).pull(getattr(source, "address", source), *rank.arguments(), **options)
+
+
+def send(way, source, receivers):
+    if way == "pull":
+        return offer(source, receivers=len(receivers))
+    return source.engine.push(
+        addresses(receivers), *source.arguments(), end=source.end, receivers=len(receivers)
+    )
+
+
+def receive(way, rank, source, **options):
+    return (
+        pull(rank, source, **options) if way == "pull" else rank.engine.expect(*rank.arguments(), **options)
+    )
 
 
 def until(operation, condition):
@@ -387,6 +403,25 @@ def test_a_failed_turn_at_a_transceiver_disturbs_no_other_receiver(seed):
         assert [each.wait(1).status for each in sending] == [Status.DECLINED] * 2
 
 
+@pytest.mark.parametrize("way", ["pull", "push"])
+@pytest.mark.parametrize("steps", list(itertools.permutations(["send", "receive", "decline"])), ids=" ".join)
+def test_a_pull_that_crosses_its_own_engines_decline_takes_no_other_turn(way, steps):
+    for seed in range(20):
+        with Simulation(seed, Faults(delay=0.5, longest_delay=0.01)) as simulation:
+            (source,), (leaver,), (reader,) = (server(simulation.engine) for _ in range(3))
+            calls = {
+                "send": partial(send, way, source.write(), [leaver, reader]),
+                "receive": partial(receive, way, leaver, source, ready=False),
+                "decline": partial(leaver.engine.decline, source.address, "k"),
+            }
+            chance = random.Random(seed)
+            for step in steps:
+                calls[step]()
+                simulation.run(chance.choice([0, 0.0002, 0.003]))
+            simulation.run(0.1)
+            succeed(receive(way, reader, source))
+
+
 @over_seeds
 def test_of_two_servers_that_race_for_one_turn_at_several_sources_one_wins(seed):
     with Simulation(seed, Faults(delay=0.5, longest_delay=0.01)) as simulation:
@@ -427,34 +462,21 @@ def test_a_decline_beside_an_open_pull_uses_that_pulls_turn(new_rank, source):
 def test_a_decline_after_its_own_turn_uses_no_other(new_rank, source, way, first):
     leaver, reader = new_rank(), new_rank()
     succeed(source.engine.link([leaver.address, reader.address]))
-
-    def receive(rank, **options):
-        return (
-            pull(rank, source, **options)
-            if way == "pull"
-            else rank.engine.expect(*rank.arguments(), **options)
-        )
-
     if first == "decline early":
         leaver.engine.decline(source.address, "k")
         source.engine.poll(0.05)
-    if way == "pull":
-        sending = offer(source, receivers=2)
-    else:
-        sending = source.engine.push(
-            addresses([leaver, reader]), *source.arguments(), end=source.end, receivers=2
-        )
+    sending = send(way, source, [leaver, reader])
     if first == "cancel":
-        matched(receive(leaver, ready=False)).cancel()
+        matched(receive(way, leaver, source, ready=False)).cancel()
     elif first == "cancel at once":
-        receive(leaver, ready=False).cancel()
+        receive(way, leaver, source, ready=False).cancel()
     elif first == "decline":
         leaver.engine.decline(source.address, "k")
     elif first == "succeed":
-        succeed(receive(leaver))
+        succeed(receive(way, leaver, source))
     leaver.engine.decline(source.address, "k")
     assert stays_open(sending)
-    succeed(receive(reader))
+    succeed(receive(way, reader, source))
     assert reader.is_filled()
     assert outcome_of(sending).ok == (first == "succeed")
 
