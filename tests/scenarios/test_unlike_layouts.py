@@ -120,11 +120,8 @@ def test_another_protocol_version_is_refused_by_name_at_both_ends(new_node, way,
 
 def test_engines_with_no_transport_in_common_say_so(new_node, route):
     pair = Pair(new_node(), new_node(transport="tcp" if route == "shm" else "shm"))
-    ends(
-        pair.receive("stranded"),
-        Status.INCOMPATIBLE,
-        naming=["transport", "shm", "tcp" if route == "shm" else route],
-    )
+    other = "tcp" if route == "shm" else route.removesuffix("-direct")  # which links as `nixl`
+    ends(pair.receive("stranded"), Status.INCOMPATIBLE, naming=["transport", "shm", other])
     assert pair.prefill.stats()["links"] == pair.decode.stats()["links"] == 0
 
 
