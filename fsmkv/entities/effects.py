@@ -95,7 +95,10 @@ class Extend(Effect, frozen=True):
 
 
 class Admit(Effect, frozen=True):
-    """Try again a `Want` that the board has left to the core. Answered by `Found`, if it now has a place."""
+    """Try again a `Want` that the board has left to the core. Answered by `Found`, if it now has a place.
+
+    The core may repeat it before it has heard that answer, and the pull is still granted only once.
+    """
 
     link: int
     want: Want

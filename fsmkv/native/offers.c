@@ -37,6 +37,7 @@ typedef struct {
     uint64_t turn_count, turns_begun, turns_complete;
     Turn *turns;
     List readers;
+    List evicted; /* readers of turns that have closed, which the core may still take for contenders */
     uint64_t extent_count;
     Extent extents[];
 } Offer;
@@ -53,7 +54,7 @@ typedef struct {
     Offer *offer;
     Turn *turn; /* NULL if the offer is kept */
     uint64_t link, pull, rank, ranks;
-    bool follows;
+    bool follows, is_admitted;
     uint64_t sends[MAX_SENDS];
     size_t known[]; /* how much of each extent's blocks it has been sent */
 } Reader;
@@ -92,12 +93,31 @@ static Reader *reader_of(Offers *offers, uint64_t link, uint64_t pull) {
 
 static Reader *reader_at(List *node) { return LIST_OWNER(node, Reader, in_offer); }
 
-static void drop_reader(Offers *offers, Reader *reader) {
+static void unlist_reader(Offers *offers, Reader *reader) {
     Channel *channel = channel_find(&offers->channels, reader->link);
     if (channel && channel->readers) channel->readers--; /* The link may have been dialled again. */
     table_remove(&offers->readers, &reader->by_pull);
     list_remove(&reader->in_offer);
+}
+
+static void drop_reader(Offers *offers, Reader *reader) {
+    unlist_reader(offers, reader);
     free(reader);
+}
+
+static bool was_evicted(Offer *offer, uint64_t link, uint64_t pull) {
+    for (List *node = offer->evicted.next; node != &offer->evicted; node = node->next)
+        if (reader_at(node)->link == link && reader_at(node)->pull == pull) return true;
+    return false;
+}
+
+static void forget_evicted(Offer *offer, const Turn *turn) {
+    for (List *node = offer->evicted.next, *next; node != &offer->evicted; node = next) {
+        next = node->next;
+        if (reader_at(node)->turn != turn) continue;
+        list_remove(node);
+        free(reader_at(node));
+    }
 }
 
 static void free_offer(Offer *offer) {
@@ -107,7 +127,10 @@ static void free_offer(Offer *offer) {
         free(offer->extents[index].marks.values);
         free(offer->extents[index].ends.values);
     }
-    for (uint64_t index = 0; index < offer->turn_count; index++) free(offer->turns[index].places);
+    for (uint64_t index = 0; index < offer->turn_count; index++) {
+        forget_evicted(offer, &offer->turns[index]);
+        free(offer->turns[index].places);
+    }
     free(offer->turns);
     blob_release(offer->key);
     blob_release(offer->aux);
@@ -246,7 +269,7 @@ static bool find(Offers *offers, Channel *channel, Offer *offer, const Want *wan
         return true;
     }
     *reader = (Reader){.offer = offer, .turn = turn, .link = channel->link, .pull = want->pull, .rank = want->rank,
-                       .ranks = want->ranks, .follows = want->follows};
+                       .ranks = want->ranks, .follows = want->follows, .is_admitted = is_admitted};
     list_append(&offer->readers, &reader->in_offer);
     table_add(&offers->readers, &reader->by_pull, hash_of_pull(offers, reader->link, reader->pull));
     offers->expects_a_message = ++channel->readers == 1 && offer->is_final;
@@ -462,6 +485,7 @@ int offers_publish(Offers *offers, uint64_t number, Span key, uint64_t turns, Sp
     offer->key = blob_append(NULL, key), offer->aux = blob_append(NULL, aux);
     if ((offer->turns = calloc(turns + 1, sizeof(Turn)))) offer->turn_count = turns;
     list_init(&offer->readers);
+    list_init(&offer->evicted);
     int error = offer->key && offer->aux && offer->turns ? unpack_extents(offer, &listed) : ENOMEM;
     if (error) {
         free_offer(offer);
@@ -495,6 +519,7 @@ int offers_extend(Offers *offers, uint64_t number, Span sources, bool final, Spa
     return 0;
 }
 
+/* A pull is granted once. Its receiver would take a second first grant for more blocks. */
 void offers_admit(Offers *offers, uint64_t link, Span payload) {
     Unpacker message = {.rest = payload};
     Want want;
@@ -502,7 +527,8 @@ void offers_admit(Offers *offers, uint64_t link, Span payload) {
     unpack_text(&message);
     Offer *offer = unpack_want(&message, &want) ? offer_named(offers, want.key) : NULL;
     Channel *channel = channel_find(&offers->channels, link);
-    if (offer && channel && find(offers, channel, offer, &want, true)) channel_flush(&offers->channels, channel);
+    if (!offer || !channel || was_evicted(offer, link, want.pull)) return;
+    if (find(offers, channel, offer, &want, true)) channel_flush(&offers->channels, channel);
 }
 
 void offers_dismiss(Offers *offers, uint64_t link, uint64_t pull) {
@@ -517,7 +543,13 @@ void offers_dismiss(Offers *offers, uint64_t link, uint64_t pull) {
 static void close_turn(Offers *offers, Offer *offer, Turn *turn) {
     for (List *node = offer->readers.next, *next; node != &offer->readers; node = next) {
         next = node->next;
-        if (reader_at(node)->turn == turn) drop_reader(offers, reader_at(node));
+        Reader *reader = reader_at(node);
+        if (reader->turn != turn) continue;
+        unlist_reader(offers, reader);
+        if (reader->is_admitted)
+            list_append(&offer->evicted, node);
+        else
+            free(reader);
     }
     turn->is_closed = true;
 }
@@ -526,6 +558,7 @@ void offers_close_turn(Offers *offers, uint64_t number, uint64_t index, bool reo
     Offer *offer = offer_numbered(offers, number);
     if (!offer || index >= offer->turn_count) return;
     Turn *turn = &offer->turns[index];
+    if (!turn->is_closed) forget_evicted(offer, turn); /* The core has heard of a later reader, and so of those. */
     close_turn(offers, offer, turn);
     if (!reopens) return;
     offer->turns_complete -= is_complete(turn);

@@ -42,6 +42,8 @@ class Turn:
     generation: int = 0
     since: int = 0
     is_closed: bool = False
+    # By link and pull, its admitted readers when it last closed. The core may still take them for contenders.
+    evicted: tuple[tuple[int, int], ...] = ()
 
     @property
     def is_complete(self) -> bool:
@@ -85,7 +87,7 @@ class Offer:
 
     def vacate(self, number: int) -> None:
         turn = self.turns[number]
-        self.turns[number] = Turn(generation=turn.generation, is_closed=turn.is_closed)
+        self.turns[number] = Turn(generation=turn.generation, is_closed=turn.is_closed, evicted=turn.evicted)
 
 
 @attrs.define(slots=False)
@@ -95,6 +97,7 @@ class Reader:
     offer: int
     turn: int | None
     known: list[int]  # how much of each list of blocks it has been sent
+    is_admitted: bool
 
 
 @attrs.define(slots=False)
@@ -119,10 +122,13 @@ class Board:
             case effects.Extend() if offer:
                 return self._extend(offer, effect)
             case effects.Admit(link, want) if link in self.channels and (offer := self._named(want.key)):
-                return self._find(link, offer, want, is_admitted=True) or []
+                if not any((link, want.pull) in turn.evicted for turn in offer.turns):
+                    return self._find(link, offer, want, is_admitted=True) or []
             case effects.Dismiss(link, pull) if reader := self._reader(link, pull):
                 self._dismiss(reader)
             case effects.CloseTurn(_, turn, reopens) if offer:
+                if not offer.turns[turn].is_closed:  # The core has heard of a later reader, and so of these.
+                    offer.turns[turn].evicted = ()
                 self._close_turn(offer, turn, reopens=reopens)
             case effects.Forfeit(number, rank, ranks, receiver):
                 closed = self._forfeit(offer, Want(0, "", rank, ranks, receiver=receiver)) if offer else None
@@ -148,7 +154,10 @@ class Board:
                 offer.vacate(reader.turn)
 
     def _close_turn(self, offer: Offer, number: int, *, reopens: bool) -> None:
-        self.readers = [each for each in self.readers if (each.offer, each.turn) != (offer.number, number)]
+        for reader in [each for each in self.readers if (each.offer, each.turn) == (offer.number, number)]:
+            self.readers.remove(reader)
+            if reader.is_admitted:
+                offer.turns[number].evicted += ((reader.link, reader.want.pull),)
         offer.turns[number].is_closed = not reopens
         if reopens:
             offer.turns[number].generation += 1
@@ -210,7 +219,7 @@ class Board:
         )
         if turn.is_closed:
             return []
-        self.readers.append(Reader(link, want, offer.number, number, [0] * len(offer.extents)))
+        self.readers.append(Reader(link, want, offer.number, number, [0] * len(offer.extents), is_admitted))
         return [self._grant(self.readers[-1], is_first=True)]
 
     def _grant(self, reader: Reader, *, is_first: bool) -> SendMessage:
