@@ -58,6 +58,7 @@ class Serve(Effect, frozen=True):
 
     link: int
     serves: bool
+    peer: int = 0  # if so, a number above 0 that is the same for every link of one engine
 
 
 class PublishedExtent(GrantedExtent, frozen=True):
@@ -97,7 +98,8 @@ class Extend(Effect, frozen=True):
 class Admit(Effect, frozen=True):
     """Try again a `Want` that the board has left to the core. Answered by `Found`, if it now has a place.
 
-    The core may repeat it before it has heard that answer, and the pull is still granted only once.
+    The core may repeat it before it has heard that answer. A pull that is still reading is not granted again,
+    even if its turn has closed meanwhile.
     """
 
     link: int
@@ -120,12 +122,16 @@ class CloseTurn(Effect, frozen=True):
 
 
 class Forfeit(Effect, frozen=True):
-    """Close the turn that this rank has or would take. Answered by `Forfeited`."""
+    """Close the turn that this rank has or would take. Answered by `Forfeited`.
+
+    As after its `Decline`, that peer's `Want`s for the offer are then left to the core.
+    """
 
     offer: int
     rank: int
     ranks: int
     receiver: int
+    peer: int = 0  # as in `Serve`, or 0 if it could be any
 
 
 class Unpublish(Effect, frozen=True):

@@ -76,9 +76,14 @@ class Link:
     def carries_votes(self) -> bool:
         return any(member.group.is_busy for member in self.members.values())
 
+    @property
+    def incarnation(self) -> str:
+        """Names the engine at its far end, which an address does not: links may spell that differently."""
+        return self.peer.incarnation if self.peer else ""
+
     def leads_to_same(self, other: Link) -> bool:
         """Whether the two are known to have one engine at their far ends."""
-        return bool(self.peer and other.peer and self.peer.incarnation == other.peer.incarnation)
+        return bool(self.peer) and self.incarnation == other.incarnation
 
 
 @attrs.define(eq=False)
@@ -149,7 +154,8 @@ class Offer:
     given_back: int = 0
     failures: dict[int, Result] = attrs.Factory(dict)  # by the id of what failed, or 0 for its group
     graces: list[Grace] = attrs.Factory(list)
-    forfeits: list[Result] = attrs.Factory(list)  # that the board has yet to answer
+    forfeits: list[Absence] = attrs.Factory(list)  # that the board has yet to answer
+    decliners: set[str] = attrs.Factory(set)  # by incarnation
 
     # Of a push.
     destinations: dict[Link, str] = attrs.Factory(dict)  # with the identity that the caller gave, if any
@@ -179,19 +185,30 @@ class Turn:
     generation: int = 0
     ranks: int = 0  # of the server that has it
     receiver: int = 0  # that server, if it is a group
-    taken: dict[int, str] = attrs.Factory(dict)  # the ranks that have come, with their addresses
-    committed: dict[int, str] = attrs.Factory(dict)  # those that have finished
+    taken: dict[int, tuple[str, int]] = attrs.Factory(dict)  # by rank, the incarnation and pull that came
+    committed: dict[int, str] = attrs.Factory(dict)  # and the incarnation that has finished
+
+    def has_had(self, incarnation: str) -> bool:
+        return any(each == incarnation for each, _ in self.taken.values())
+
+
+@attrs.frozen
+class Absence:
+    """A rank will not come, which is to fail its server's turn."""
+
+    result: Result
+    incarnation: str  # empty if its link had gone
+    rank: int = 0
+    ranks: int = 1
+    receiver: int = 0
 
 
 @attrs.define(eq=False)
 class Grace:
-    """A failure that may be an earlier attempt's. It counts at `ends_at`, unless that rank asks again."""
+    """An absence that may be an earlier attempt's. It counts at `ends_at`, unless that rank asks again."""
 
     ends_at: float
-    result: Result
-    rank: int
-    ranks: int
-    receiver: int
+    absence: Absence
 
 
 @attrs.define(eq=False)
@@ -219,7 +236,7 @@ class Key:
     state: KeyState = KEY.initial
     readers: dict[Reader, None] = attrs.Factory(dict)
     failure: Result = UNDECIDED
-    declines: dict[str, int] = attrs.Factory(dict)  # who has declined it early, and for which receiver
+    declines: dict[str, Absence] = attrs.Factory(dict)  # the early ones, by incarnation
 
 
 # Pulls.

@@ -9,6 +9,7 @@ A push is an offer that also invites its destinations to pull. Before a key is o
 has failed, a `Key` holds its readers or the reason.
 """
 
+import zlib
 from collections.abc import Iterable
 from typing import cast
 
@@ -64,7 +65,7 @@ from fsmkv.entities.messages import (
     Want,
 )
 from fsmkv.entities.outcome import SUCCESS, Outcome, Result, Status
-from fsmkv.entities.records import NEVER, Grace, Key, Link, Offer, Reader, Turn
+from fsmkv.entities.records import NEVER, Absence, Grace, Key, Link, Offer, Reader, Turn
 from fsmkv.errors import Error
 from fsmkv.handlers import extents, reasons, routes
 from fsmkv.handlers.context import EngineContext
@@ -90,6 +91,7 @@ _STRANGER = Result(Status.DENIED, reasons.ONLY_ITS_OWN_USER)
 _TAKEN = Result(Status.EXPIRED, "another reader has taken that offer")
 _NOT_FOUND = Result(Status.NOT_FOUND, "that key is not on offer", spares_offers=True)
 _ITS_GROUP = 0  # among an offer's failures
+_NO_PULL = 0  # in the place of a rank that never asked
 _LINK_GONE = Result(Status.PEER_LOST, "its reader's link was closed")
 
 
@@ -118,12 +120,12 @@ def on_offer_called(ctx: EngineContext, call: OfferCalled) -> None:
             core.offered_caches[extent.cache.id] = extent.cache
             _describe(ctx, extent.cache, _served_links(ctx))
     ctx.emit(Publish(offer.id, offer.key, receivers, _news(offer), offer.extents[0].final, offer.aux))
-    if key:
-        for address, receiver in key.declines.items() if receivers else ():
-            _forfeit(ctx, offer, OfferTrigger.DECLINE, _declined_by(address), receiver=receiver)
-        _admit_contenders(ctx, offer)
+    declines = list(key.declines.values()) if key and receivers else []
+    for absence in declines:
+        _decline(ctx, offer, absence)
+    _admit_contenders(ctx, offer)
     if call.destinations:
-        _invite_all(ctx, offer, call.destinations, key.declines if key and receivers else ())
+        _invite_all(ctx, offer, call.destinations, [each.result.reader for each in declines])
 
 
 def on_ready(ctx: EngineContext, offer: Offer, call: ReadyCalled) -> None:
@@ -180,7 +182,7 @@ def on_link_up(ctx: EngineContext, link: Link) -> None:
     if _may_read(link):
         for cache in ctx.core.offered_caches.values():
             _describe(ctx, cache, [link])
-        ctx.emit(Serve(link.id, serves=True))
+        ctx.emit(Serve(link.id, serves=True, peer=_peer_number(link.incarnation)))
 
 
 def on_cache_closed(ctx: EngineContext, event: CacheClosed) -> None:
@@ -197,6 +199,11 @@ def _describe(ctx: EngineContext, cache: Geometry, links: Iterable[Link]) -> Non
 
 def _served_links(ctx: EngineContext) -> list[Link]:
     return [link for links in ctx.core.peers.values() for link in links if _may_read(link)]
+
+
+def _peer_number(incarnation: str) -> int:
+    """The board's name for an engine. If two shared one, it would only leave more to the core."""
+    return 1 + zlib.crc32(incarnation.encode())
 
 
 def _may_read(link: Link) -> bool:
@@ -218,7 +225,7 @@ def on_want(ctx: EngineContext, link: Link, want: Want) -> None:
             _lose_destination(ctx, offer, link, OfferTrigger.REJECT, _STRANGER)
     elif core.readers >= limits.MAX_READERS or len(link.readers) >= limits.MAX_READERS_A_LINK:
         _tell_ended(ctx, link, want.pull, Result(Status.LIMIT, f"{core.readers:,} pulls are already open"))
-    elif offer and offer.state in OPEN and (refusal := _own_decline(offer, link)):
+    elif offer and offer.state in OPEN and (refusal := _why_no_turn(offer, link, want)):
         _tell_ended(ctx, link, want.pull, refusal)
     elif offer and offer.state in OPEN:
         _contend(ctx, offer, _new_reader(ctx, link, want))
@@ -244,7 +251,7 @@ def _new_reader(ctx: EngineContext, link: Link, want: Want) -> Reader:
 
 def _supersede(ctx: EngineContext, link: Link, want: Want) -> bool:
     """The same pull may have come by a link that it has left, in either order. False if this is older."""
-    for sibling in ctx.core.peers[link.peer.incarnation] if link.peer else ():
+    for sibling in ctx.core.peers.get(link.incarnation, ()):
         if reader := sibling.readers.get(want.pull):
             if reader.want.moves > want.moves:
                 return False
@@ -279,23 +286,26 @@ def _admit_contenders(ctx: EngineContext, offer: Offer) -> None:
 def on_found(ctx: EngineContext, link: Link | None, found: Found) -> None:
     offer = cast(Offer, ctx.core.operations[found.offer])
     reader = link.readers.get(found.pull) if link else None
+    want = Want(found.pull, offer.key, found.rank, found.ranks, True, found.moves, found.receiver)
     if link and not found.is_admitted:
         routes.heard(ctx, link)
     if link is None or (reader not in offer.contenders if found.is_admitted else reader):
         _free_the_place(ctx, offer, link, found)
     elif refusal := _why_not(offer, found):
+        turn = offer.turns.get(found.turn)
+        if turn and (turn.state, turn.generation) == (TurnState.FAILED, found.generation):
+            _take(ctx, offer, found, link.incarnation)  # It has had that turn all the same.
         if reader:
             _turn_away(ctx, reader, refusal)
         else:
             _tell_ended(ctx, link, found.pull, refusal)
-    elif refusal := _own_decline(offer, link):
+    elif refusal := _why_no_turn(offer, link, want):
         ctx.emit(Dismiss(link.id, found.pull))
         _tell_ended(ctx, link, found.pull, refusal)
         if reader:
             _leave(ctx, reader, ReaderTrigger.DISMISS)
         _admit_contenders(ctx, offer)
     else:
-        want = Want(found.pull, offer.key, found.rank, found.ranks, True, found.moves, found.receiver)
         _attend(ctx, offer, reader or _new_reader(ctx, link, want), found)
 
 
@@ -306,7 +316,7 @@ def _free_the_place(ctx: EngineContext, offer: Offer, link: Link | None, found: 
     if link and not found.is_admitted:
         _require_new(link, found.pull)
     elif not found.is_admitted and offer.state in OPEN:
-        _give_grace(ctx, offer, _LINK_GONE, found.rank, found.ranks, found.receiver)
+        _give_grace(ctx, offer, Absence(_LINK_GONE, "", found.rank, found.ranks, found.receiver))
 
 
 def _why_not(offer: Offer, found: Found) -> Result | None:
@@ -320,11 +330,13 @@ def _why_not(offer: Offer, found: Found) -> Result | None:
     return _for_others(offer.failures[turn.id]) if turn.state is TurnState.FAILED else None
 
 
-def _own_decline(offer: Offer, link: Link) -> Result | None:
-    """A pull may cross its own engine's decline, which has used that engine's turn."""
-    for loss in (*offer.failures.values(), *offer.forfeits):
-        if loss == _declined_by(link.address):
-            return _for_others(loss)
+def _why_no_turn(offer: Offer, link: Link, want: Want) -> Result | None:
+    """Why a pull may take no turn: its engine has declined, or it lost one on a link that it has left."""
+    if link.incarnation in offer.decliners:
+        return _for_others(_declined_by(link.address))
+    for turn in offer.turns.values() if want.moves else ():
+        if turn.state is TurnState.FAILED and turn.taken.get(want.rank) == (link.incarnation, want.pull):
+            return _for_others(offer.failures[turn.id])
     return None
 
 
@@ -337,11 +349,11 @@ def _attend(ctx: EngineContext, offer: Offer, reader: Reader, found: Found) -> N
     if offer.state is OfferState.OFFERED:
         ctx.advance(offer, OfferTrigger.ATTENDED)
     if offer.receivers:
-        reader.turn = _take(ctx, offer, found, link.address)
+        reader.turn = _take(ctx, offer, found, link.incarnation)
         reader.turn.receiver = found.receiver
         offer.peer = offer.peer or link.address
         if offer.graces:
-            offer.graces = [grace for grace in offer.graces if not _is_retried(offer, grace, reader)]
+            offer.graces = [grace for grace in offer.graces if not _is_retried(offer, grace.absence, reader)]
         if offer.lease < ctx.core.settings.lease:
             routes.ask_for_renewals(ctx, link, offer.lease)
 
@@ -451,24 +463,24 @@ def _turn(ctx: EngineContext, offer: Offer, number: int) -> Turn:
     return turn
 
 
-def _take(ctx: EngineContext, offer: Offer, news: Found | Committed, address: str) -> Turn:
+def _take(ctx: EngineContext, offer: Offer, news: Found | Committed, incarnation: str) -> Turn:
     turn = _turn(ctx, offer, news.turn)
     if turn.state is TurnState.VACANT:
         ctx.advance(turn, TurnTrigger.TAKE)
     turn.ranks = news.ranks
-    turn.taken.setdefault(news.rank, address)
+    turn.taken.setdefault(news.rank, (incarnation, news.pull))
     return turn
 
 
 def _count_in(ctx: EngineContext, offer: Offer, link: Link | None, commit: Committed) -> None:
-    address = link.address if link else ""
-    turn = _take(ctx, offer, commit, address)
-    turn.committed[commit.rank] = address
+    incarnation = link.incarnation if link else ""
+    turn = _take(ctx, offer, commit, incarnation)
+    turn.committed[commit.rank] = incarnation
     if link:
         offer.peer_bytes[link.address] = offer.peer_bytes.get(link.address, 0) + commit.nbytes
-        if link.peer and offer.kind == "push":
-            offer.read_by.add(link.peer.incarnation)
-            _revoke_served(ctx, offer, link.peer.incarnation)
+        if offer.kind == "push":
+            offer.read_by.add(incarnation)
+            _revoke_served(ctx, offer, incarnation)
     if len(turn.committed) == turn.ranks:
         ctx.advance(turn, TurnTrigger.COMPLETE)
         offer.done += 1
@@ -516,43 +528,43 @@ def _reopen(ctx: EngineContext, offer: Offer) -> None:
     _admit_contenders(ctx, offer)
 
 
-def _forfeit(
-    ctx: EngineContext,
-    offer: Offer,
-    trigger: OfferTrigger,
-    result: Result,
-    *,
-    rank: int = 0,
-    ranks: int = 1,
-    receiver: int,
-) -> None:
+def _decline(ctx: EngineContext, offer: Offer, absence: Absence) -> None:
+    if len(offer.decliners) < limits.MAX_RECEIVERS:
+        offer.decliners.add(absence.incarnation)
+    its_own = [each for each in offer.contenders if each.link.incarnation == absence.incarnation]
+    _turn_all_away(ctx, its_own, _for_others(absence.result))
+    for turn in offer.turns.values():
+        if turn.state is TurnState.TAKEN and turn.has_had(absence.incarnation):
+            _fail_turn(ctx, offer, turn, OfferTrigger.DECLINE, absence.result)
+            return
+    _forfeit(ctx, offer, OfferTrigger.DECLINE, absence)
+
+
+def _forfeit(ctx: EngineContext, offer: Offer, trigger: OfferTrigger, absence: Absence) -> None:
     """A receiver will not come. Only the board knows which of several turns is its own."""
     if offer.receivers == 1:
-        _end_for_peer(ctx, offer, trigger, result)
-    elif not _has_had_a_turn(offer, result.reader):
-        offer.forfeits.append(result)
-        ctx.emit(Forfeit(offer.id, rank, ranks, receiver))
+        _end_for_peer(ctx, offer, trigger, absence.result)
+    elif not (absence.incarnation and _has_had_a_turn(offer, absence.incarnation)):
+        offer.forfeits.append(absence)
+        peer = _peer_number(absence.incarnation)
+        ctx.emit(Forfeit(offer.id, absence.rank, absence.ranks, absence.receiver, peer))
 
 
-def _has_had_a_turn(offer: Offer, address: str) -> bool:
+def _has_had_a_turn(offer: Offer, incarnation: str) -> bool:
     """Or is about to lose one. An engine may back out twice, as by a cancel and then a decline."""
-    turns = offer.turns.values()
-    failed = [offer.failures[turn.id] for turn in turns if turn.state is TurnState.FAILED]
-    losers = {loss.reader for loss in (*failed, *offer.forfeits, *(grace.result for grace in offer.graces))}
-    return bool(address) and (address in losers or any(address in turn.taken.values() for turn in turns))
-
-
-def _open_turn_of(offer: Offer, address: str) -> Turn | None:
-    taken = (turn for turn in offer.turns.values() if turn.state is TurnState.TAKEN)
-    return next((turn for turn in taken if address in turn.taken.values()), None)
+    absent = [each.incarnation for each in (*offer.forfeits, *(grace.absence for grace in offer.graces))]
+    return incarnation in absent or any(turn.has_had(incarnation) for turn in offer.turns.values())
 
 
 def on_forfeited(ctx: EngineContext, event: Forfeited) -> None:
     offer = ctx.core.operations.get(event.offer)
     if isinstance(offer, Offer) and offer.state in OPEN:
-        result = offer.forfeits.pop(0)
-        if event.turn is not None and (turn := _turn(ctx, offer, event.turn)).state is not TurnState.FAILED:
-            _fail_turn(ctx, offer, turn, OfferTrigger.READER_FAILED, result)
+        absence = offer.forfeits.pop(0)
+        if event.turn is not None:
+            turn = _turn(ctx, offer, event.turn)
+            turn.taken.setdefault(absence.rank, (absence.incarnation, _NO_PULL))
+            if turn.state is not TurnState.FAILED:
+                _fail_turn(ctx, offer, turn, OfferTrigger.READER_FAILED, absence.result)
 
 
 def _is_released(offer: Offer) -> bool:
@@ -594,7 +606,8 @@ def on_pull_failed(ctx: EngineContext, link: Link, message: PullFailed) -> None:
         if message.was_granted or reader.state is not ReaderState.READING:
             fail_reader(ctx, reader, result)
         else:
-            _give_grace(ctx, ctx.core.offers[want.key], result, want.rank, want.ranks, want.receiver)
+            absence = Absence(result, link.incarnation, want.rank, want.ranks, want.receiver)
+            _give_grace(ctx, ctx.core.offers[want.key], absence)
             _make_way(ctx, reader)
 
 
@@ -627,7 +640,10 @@ def on_abandon(ctx: EngineContext, link: Link, abandon: Abandon) -> None:
                 _give_back(ctx, offer, turn)
                 break
     elif not (only and only.taken) or (abandon.rank < only.ranks and abandon.rank not in only.taken):
-        _give_grace(ctx, offer, _result_from(link, abandon), abandon.rank, abandon.ranks, abandon.receiver)
+        result = _result_from(link, abandon)
+        _give_grace(
+            ctx, offer, Absence(result, link.incarnation, abandon.rank, abandon.ranks, abandon.receiver)
+        )
 
 
 def on_readers_failed(ctx: EngineContext, link: Link, message: GroupFailed) -> None:
@@ -637,7 +653,7 @@ def on_readers_failed(ctx: EngineContext, link: Link, message: GroupFailed) -> N
         return
     for turn in offer.turns.values():
         is_waiting = turn.state is TurnState.TAKEN and len(turn.taken) < turn.ranks
-        if is_waiting and link.address in turn.committed.values():
+        if is_waiting and link.incarnation in turn.committed.values():
             if message.spares_offers:
                 _give_back(ctx, offer, turn)
             else:
@@ -667,24 +683,23 @@ def fail_reader(ctx: EngineContext, reader: Reader, result: Result) -> None:
         _remove(ctx, reader, ReaderTrigger.LEAVE)
 
 
-def _give_grace(
-    ctx: EngineContext, offer: Offer, result: Result, rank: int, ranks: int, receiver: int
-) -> None:
+def _give_grace(ctx: EngineContext, offer: Offer, absence: Absence) -> None:
     """A pull that had no grant may have failed before this offer was made, and no clock could tell.
 
     If so the offer is a retry, and that rank is about to ask again. Otherwise the failure uses up its turn.
     """
-    is_new = not any((grace.result.reader, grace.rank) == (result.reader, rank) for grace in offer.graces)
+    earlier = [(grace.absence.incarnation, grace.absence.rank) for grace in offer.graces]
+    is_new = (absence.incarnation, absence.rank) not in earlier
     if offer.receivers and is_new and len(offer.graces) < limits.MAX_GROUP_RANKS:
-        offer.graces.append(Grace(ctx.now + limits.GRACE_SECONDS, result, rank, ranks, receiver))
+        offer.graces.append(Grace(ctx.now + limits.GRACE_SECONDS, absence))
         ctx.core.timers.set(offer, offer.due_at)
 
 
-def _is_retried(offer: Offer, grace: Grace, reader: Reader) -> bool:
+def _is_retried(offer: Offer, absence: Absence, reader: Reader) -> bool:
     """With one turn, whoever takes that rank's place is the retry. With several, only the same engine."""
     if offer.receivers == 1:
-        return grace.rank == reader.want.rank or grace.rank >= reader.want.ranks
-    return grace.rank == reader.want.rank and grace.result.reader in ("", reader.link.address)
+        return absence.rank == reader.want.rank or absence.rank >= reader.want.ranks
+    return absence.rank == reader.want.rank and absence.incarnation in ("", reader.link.incarnation)
 
 
 def _make_way(ctx: EngineContext, reader: Reader) -> None:
@@ -779,8 +794,8 @@ def on_reject(ctx: EngineContext, link: Link, reject: Reject) -> None:
 def on_destination_up(ctx: EngineContext, offer: Offer, link: Link) -> None:
     """Only now is it known whether a reader that came by another link was this destination."""
     if offer.read_by:
-        if link.peer and link.peer.incarnation in offer.read_by:
-            _revoke_served(ctx, offer, link.peer.incarnation)
+        if link.incarnation in offer.read_by:
+            _revoke_served(ctx, offer, link.incarnation)
         _end_if_settled(ctx, offer)
 
 
@@ -892,7 +907,7 @@ def end(ctx: EngineContext, offer: Offer, trigger: OfferTrigger, result: Result)
     ctx.advance(offer, trigger)
     if was in OPEN:
         ctx.emit(Unpublish(offer.id))
-        offer.unserved = {link.peer.incarnation if link.peer else "" for link in offer.destinations}
+        offer.unserved = {link.incarnation for link in offer.destinations}
         _wind_up(ctx, offer, result)
 
 
@@ -912,9 +927,7 @@ def on_due(ctx: EngineContext, offer: Offer) -> None:
         renewals = (reader.link.heard_at + offer.lease for reader in offer.readers)
         offer.lease_ends_at = max((offer.lease_ends_at, *renewals))
     if offer.graces and ctx.now >= offer.due_at:
-        grace = offer.graces.pop(0)
-        whose = {"rank": grace.rank, "ranks": grace.ranks, "receiver": grace.receiver}
-        _forfeit(ctx, offer, OfferTrigger.GRACE_OUT, grace.result, **whose)
+        _forfeit(ctx, offer, OfferTrigger.GRACE_OUT, offer.graces.pop(0).absence)
     elif ctx.now >= offer.deadline and offer.deadline <= offer.lease_ends_at:
         cause = f"{_lacking(offer)} within its timeout of {reasons.seconds(offer.deadline - offer.began_at)}"
         _time_out(ctx, offer, OfferTrigger.DEADLINE, Result(Status.TIMEOUT, cause))
@@ -1010,20 +1023,19 @@ def on_refuse_called(ctx: EngineContext, call: RefuseCalled) -> None:
 
 def on_decline(ctx: EngineContext, link: Link, decline: Decline) -> None:
     result, offer = _declined_by(link.address), ctx.core.offers.get(decline.key)
+    absence = Absence(result, link.incarnation, receiver=decline.receiver)
     if offer and offer.keep:
         _turn_all_away(
             ctx, [each for each in (*offer.readers, *offer.contenders) if each.link is link], result
         )
     elif offer and offer.state not in OPEN:
         ctx.advance(offer, OfferTrigger.DECLINE)
-    elif offer and (turn := _open_turn_of(offer, link.address)):
-        _fail_turn(ctx, offer, turn, OfferTrigger.DECLINE, result)
     elif offer:
-        _forfeit(ctx, offer, OfferTrigger.DECLINE, result, receiver=decline.receiver)
+        _decline(ctx, offer, absence)
         _uninvite(ctx, offer, link)
     elif not _was_declined_by_another(key := _key(ctx, decline.key), link):
         if len(key.declines) < limits.MAX_RECEIVERS:
-            key.declines[link.address] = decline.receiver
+            key.declines[link.incarnation] = absence
         failure = _REFUSED if key.failure == _REFUSED else result
         _remember(ctx, key, KeyTrigger.DECLINE, failure, ctx.core.settings.lease)
 
@@ -1064,7 +1076,7 @@ def _take_over(ctx: EngineContext, offer: Offer, key: Key) -> bool:
     for reader in key.readers:
         _contend(ctx, offer, reader)
     if is_declined:
-        _end_for_peer(ctx, offer, OfferTrigger.DECLINE, _declined_by(next(iter(key.declines))))
+        _end_for_peer(ctx, offer, OfferTrigger.DECLINE, next(iter(key.declines.values())).result)
     return not is_declined
 
 
@@ -1086,9 +1098,9 @@ def _known_failure(ctx: EngineContext, link: Link, want: Want) -> Result | None:
 
 def _concerns(key: Key, link: Link, want: Want) -> bool:
     """An early decline speaks for its own server alone, as the offer may prove to have several receivers."""
-    if key.state is not KeyState.DECLINED or key.failure == _REFUSED or link.address in key.declines:
+    if key.state is not KeyState.DECLINED or key.failure == _REFUSED or link.incarnation in key.declines:
         return True
-    return bool(want.receiver) and want.receiver in key.declines.values()
+    return bool(want.receiver) and any(each.receiver == want.receiver for each in key.declines.values())
 
 
 def _was_declined_by_another(key: Key, link: Link) -> bool:

@@ -177,12 +177,11 @@ static PyObject *board_disconnect(PyObject *self, PyObject *arguments) {
 }
 
 static PyObject *board_set_served(PyObject *self, PyObject *arguments) {
-    unsigned long long link;
-    int serves;
-    Offers *offers = PyArg_ParseTuple(arguments, "Kp", &link, &serves) ? acquire(self) : NULL;
+    unsigned long long link, peer;
+    Offers *offers = PyArg_ParseTuple(arguments, "KK", &link, &peer) ? acquire(self) : NULL;
     if (!offers) return NULL;
     Channel *channel = channel_find(&offers->channels, link);
-    if (channel) channel->is_served = serves;
+    if (channel) channel->peer = peer;
     return finish(self, channel ? 0 : ENOTCONN);
 }
 
@@ -284,9 +283,10 @@ static PyObject *board_close_turn(PyObject *self, PyObject *arguments) {
 }
 
 static PyObject *board_forfeit(PyObject *self, PyObject *arguments) {
-    unsigned long long offer, rank, ranks, receiver;
-    Offers *offers = PyArg_ParseTuple(arguments, "KKKK", &offer, &rank, &ranks, &receiver) ? acquire(self) : NULL;
-    return offers ? finish(self, offers_forfeit(offers, offer, rank, ranks, receiver)) : NULL;
+    unsigned long long offer, rank, ranks, receiver, peer;
+    bool is_parsed = PyArg_ParseTuple(arguments, "KKKKK", &offer, &rank, &ranks, &receiver, &peer);
+    Offers *offers = is_parsed ? acquire(self) : NULL;
+    return offers ? finish(self, offers_forfeit(offers, offer, rank, ranks, receiver, peer)) : NULL;
 }
 
 static PyObject *board_unpublish(PyObject *self, PyObject *arguments) {

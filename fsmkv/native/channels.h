@@ -38,7 +38,7 @@ typedef struct {
     uint64_t link;
     int socket, stream; /* the latter is the handle of its data connection among the workers', or -1 */
     uint32_t watched;   /* the events for which it is in the epoll */
-    bool is_served;     /* the board may answer its Wants */
+    uint64_t peer;      /* names its engine, or is 0 if the board may not answer its Wants */
     bool reads, sends;
     bool has_spoken; /* since the peer's last beat */
     size_t readers;

@@ -6,7 +6,7 @@ enum { MAX_RANKS = 1 << 16, MAX_LAYERS = 1024, MAX_CACHES = 256, MAX_PORTIONS = 
 static const uint64_t MAX_NUMBER = INT64_MAX, MAX_TOKEN = 1ull << 48, MAX_AXIS = INT32_MAX, NO_END = UINT64_MAX;
 
 static const uint64_t FIRST_JOB = (1ull << 52) + 1; /* odd, and beyond the core's own numbers */
-static const uint64_t EVERY_LINK = UINT64_MAX;
+static const uint64_t EVERY_PEER = UINT64_MAX;
 static const size_t MAX_BLOCK_BYTES_A_SEND = 16 << 20;
 
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
     uint64_t number;
     Blob *key, *aux;
     bool is_final;
-    uint64_t declined_by; /* a link, whose later Wants must not overtake that; after a second, EVERY_LINK */
+    uint64_t absent; /* a peer that has backed out, whose Wants go to the core; after a second, EVERY_PEER */
     uint64_t turn_count, turns_begun, turns_complete;
     Turn *turns;
     List readers;
@@ -281,8 +281,8 @@ static bool find(Offers *offers, Channel *channel, Offer *offer, const Want *wan
 static bool on_want(Offers *offers, Channel *channel, Unpacker *message) {
     Want want;
     Offer *offer = unpack_want(message, &want) ? offer_named(offers, want.key) : NULL;
-    if (!offer || !channel->is_served || want.moves) return false;
-    if (offer->declined_by == channel->link || offer->declined_by == EVERY_LINK) return false;
+    if (!offer || !channel->peer || want.moves) return false;
+    if (offer->absent == channel->peer || offer->absent == EVERY_PEER) return false;
     bool has_room = offers->readers.count < offers->max_readers && channel->readers < offers->max_readers / 2;
     return has_room && find(offers, channel, offer, &want, false);
 }
@@ -295,10 +295,14 @@ static bool on_follow(Offers *offers, Channel *channel, Unpacker *message) {
     return reader->follows = true;
 }
 
+/* One that is not yet served has no number, and could be any. */
+static void note_absence(Offer *offer, uint64_t peer) {
+    offer->absent = peer && (!offer->absent || offer->absent == peer) ? peer : EVERY_PEER;
+}
+
 static bool on_decline(Offers *offers, Channel *channel, Unpacker *message) {
     Offer *offer = offer_named(offers, unpack_text(message));
-    if (offer && offer->declined_by != channel->link)
-        offer->declined_by = offer->declined_by ? EVERY_LINK : channel->link;
+    if (offer) note_absence(offer, channel->peer);
     return false;
 }
 
@@ -567,12 +571,13 @@ void offers_close_turn(Offers *offers, uint64_t number, uint64_t index, bool reo
     vacate(turn);
 }
 
-int offers_forfeit(Offers *offers, uint64_t number, uint64_t rank, uint64_t ranks, uint64_t receiver) {
+int offers_forfeit(Offers *offers, uint64_t number, uint64_t rank, uint64_t ranks, uint64_t receiver, uint64_t peer) {
     if (rank >= ranks || ranks > MAX_RANKS) return EINVAL;
     const Want want = {.rank = rank, .ranks = ranks, .receiver = receiver};
     Offer *offer = offer_numbered(offers, number);
     Turn *turn = offer ? turn_for(offer, &want) : NULL;
     if (turn && !take_place(offer, turn, &want)) return ENOMEM;
+    if (offer) note_absence(offer, peer);
     if (turn) {
         close_turn(offers, offer, turn);
         NOTIFY(&offers->channels, NULL, FORFEITED, 0, number, (uint64_t)(turn - offer->turns));

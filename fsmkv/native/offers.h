@@ -28,7 +28,7 @@ int offers_extend(Offers *offers, uint64_t number, Span sources, bool final, Spa
 void offers_admit(Offers *offers, uint64_t link, Span want);
 void offers_dismiss(Offers *offers, uint64_t link, uint64_t pull);
 void offers_close_turn(Offers *offers, uint64_t number, uint64_t turn, bool reopens);
-int offers_forfeit(Offers *offers, uint64_t number, uint64_t rank, uint64_t ranks, uint64_t receiver);
+int offers_forfeit(Offers *offers, uint64_t number, uint64_t rank, uint64_t ranks, uint64_t receiver, uint64_t peer);
 void offers_unpublish(Offers *offers, uint64_t number);
 
 void offers_init(Offers *offers);

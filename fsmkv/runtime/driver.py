@@ -460,7 +460,7 @@ class Driver(Service):
             effects.Expose: lambda e: self._network.connections[e.link].expose(e.cache),
             effects.Attach: lambda e: self._network.connections[e.link].attach(e.cache),
             effects.Detach: lambda e: self._network.connections[e.link].detach(e.cache),
-            effects.Serve: lambda e: board.serve(e.link, e.serves),
+            effects.Serve: lambda e: board.serve(e.link, e.peer if e.serves else 0),
             effects.Publish: lambda e: board.publish(
                 e.offer, e.key, e.turns, encode(e.sources), e.final, e.aux
             ),
@@ -468,7 +468,7 @@ class Driver(Service):
             effects.Admit: lambda e: board.admit(e.link, encode(e.want)),
             effects.Dismiss: lambda e: board.dismiss(e.link, e.pull),
             effects.CloseTurn: lambda e: board.close_turn(e.offer, e.turn, e.reopens),
-            effects.Forfeit: lambda e: board.forfeit(e.offer, e.rank, e.ranks, e.receiver),
+            effects.Forfeit: lambda e: board.forfeit(e.offer, e.rank, e.ranks, e.receiver, e.peer),
             effects.Unpublish: lambda e: board.unpublish(e.offer),
             effects.Read: self._read,
             effects.Send: self._send,

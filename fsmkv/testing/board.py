@@ -19,7 +19,7 @@ from fsmkv.layout.extent import Extent, Geometry
 from fsmkv.layout.plan import plan_within
 
 FIRST_JOB = (1 << 52) + 1
-EVERY_LINK = -1
+EVERY_PEER = -1
 
 Answers = list[SendMessage | Send]
 BoardEffect = (effects.Serve | effects.Publish | effects.Extend | effects.Admit) | (
@@ -30,7 +30,7 @@ BoardEffect = (effects.Serve | effects.Publish | effects.Extend | effects.Admit)
 @attrs.define(slots=False)
 class Channel:
     can_send: bool  # as it can from host memory, on the transports that are in C
-    is_served: bool = False
+    peer: int = 0  # names its engine, once the board may answer its Wants
 
 
 @attrs.define(slots=False)
@@ -61,7 +61,7 @@ class Offer:
     aux: bytes
     turns: list[Turn]  # none if it is kept
     turns_begun: int = 0
-    declined_by: int | None = None  # a link, whose later Wants must not overtake that; or EVERY_LINK
+    absent: int = 0  # a peer that has backed out, whose Wants go to the core; after a second, EVERY_PEER
 
     @property
     def is_final(self) -> bool:
@@ -84,6 +84,10 @@ class Offer:
             self.turns_begun += 1
         if turn.lacks(want):
             turn.places = sorted([*turn.places, want.rank])
+
+    def note_absence(self, peer: int) -> None:
+        """One that is not yet served has no number, and could be any."""
+        self.absent = peer if peer and self.absent in (0, peer) else EVERY_PEER
 
     def vacate(self, number: int) -> None:
         turn = self.turns[number]
@@ -114,8 +118,8 @@ class Board:
     def carry_out(self, effect: BoardEffect, caches: Mapping[int, Geometry]) -> Answers:
         offer = self.offers.get(getattr(effect, "offer", -1))
         match effect:
-            case effects.Serve(link, serves):
-                self.channels[link].is_served = serves
+            case effects.Serve(link, serves, peer):
+                self.channels[link].peer = peer if serves else 0
             case effects.Publish(number, key, turns, sources, final, aux):
                 extents = tuple(_extent(caches[each.cache], b"", each, final) for each in sources)
                 self.offers[number] = Offer(number, key, extents, aux, [Turn() for _ in range(turns)])
@@ -130,9 +134,11 @@ class Board:
                 if not offer.turns[turn].is_closed:  # The core has heard of a later reader, and so of these.
                     offer.turns[turn].evicted = ()
                 self._close_turn(offer, turn, reopens=reopens)
-            case effects.Forfeit(number, rank, ranks, receiver):
-                closed = self._forfeit(offer, Want(0, "", rank, ranks, receiver=receiver)) if offer else None
-                self.inbox.append(events.Forfeited(number, closed))
+            case effects.Forfeit(number, rank, ranks, receiver, peer):
+                want = Want(0, "", rank, ranks, receiver=receiver)
+                self.inbox.append(
+                    events.Forfeited(number, self._forfeit(offer, want, peer) if offer else None)
+                )
             case effects.Unpublish(number):
                 self._drop(number)
                 self.inbox.append(events.Unpublished(number))
@@ -163,7 +169,8 @@ class Board:
             offer.turns[number].generation += 1
             offer.vacate(number)
 
-    def _forfeit(self, offer: Offer, want: Want) -> int | None:
+    def _forfeit(self, offer: Offer, want: Want, peer: int) -> int | None:
+        offer.note_absence(peer)
         if (number := offer.turn_for(want)) is not None:
             offer.take_place(offer.turns[number], want)
             self._close_turn(offer, number, reopens=False)
@@ -186,14 +193,14 @@ class Board:
         match message:
             case Want() if offer := self._named(message.key):
                 # One that has moved may have a place by another link, of which only the core knows.
-                is_plain = self.channels[link].is_served and not message.moves
-                may_overtake = offer.declined_by in (link, EVERY_LINK)
+                is_plain = (peer := self.channels[link].peer) and not message.moves
+                has_backed_out = offer.absent in (peer, EVERY_PEER)
                 on_link = sum(each.link == link for each in self.readers)
                 has_room = len(self.readers) < self.max_readers and on_link < self.max_readers // 2
-                if is_plain and has_room and not may_overtake:
+                if is_plain and has_room and not has_backed_out:
                     return self._find(link, offer, message, is_admitted=False)
             case messages.Decline() if offer := self._named(message.key):
-                offer.declined_by = link if offer.declined_by in (None, link) else EVERY_LINK
+                offer.note_absence(self.channels[link].peer)
             case messages.Follow() if reader and not reader.want.follows:
                 has_missed_some = self.offers[reader.offer].extents[0].marks
                 reader.want = replace(reader.want, follows=True)

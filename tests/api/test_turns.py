@@ -499,6 +499,69 @@ def test_any_rank_that_has_been_in_a_turn_declines_that_one(new_engine, new_rank
     ends(sending, status)
 
 
+@pytest.mark.parametrize("first", ["decline early", "cancel", "cancel at once", "succeed"])
+def test_a_pull_after_its_own_engines_decline_is_turned_away(new_rank, source, first):
+    leaver = new_rank()
+    succeed(leaver.engine.link(source.address))
+    if first == "decline early":
+        leaver.engine.decline(source.address, "k")
+        ends(pull(leaver, source), Status.DECLINED)
+    sending = offer(source, receivers=2)
+    if first != "decline early":
+        earlier = pull(leaver, source, ready=first == "succeed")
+        if first != "succeed":
+            (matched(earlier) if first == "cancel" else earlier).cancel()
+        outcome_of(earlier)
+        leaver.engine.decline(source.address, "k")
+    assert stays_open(sending)
+    ends(pull(leaver, source), Status.DECLINED)
+    succeed(pull(new_rank(), source))
+    assert outcome_of(sending).ok == (first == "succeed")
+
+
+def test_a_decline_ends_its_engines_wait_for_a_turn(new_rank, source):
+    sending, latecomer = offer(source, receivers=2), new_rank()
+    holders = [matched(pull(new_rank(), source, ready=False)) for _ in range(2)]
+    waiting = with_readers(3, pull(latecomer, source), source)
+    latecomer.engine.decline(source.address, "k")
+    ends(waiting, Status.DECLINED)
+    for holder in holders:
+        holder.ready()
+    succeed(*holders, sending)
+
+
+def test_a_rank_that_came_to_a_failed_turn_declines_no_other(new_engine, new_rank, source):
+    sending, (late, early) = offer(source, receivers=2), server(new_engine, tp=2)
+    matched(pull(early, source, ready=False)).cancel()
+    assert stays_open(sending)
+    ends(pull(late, source), Status.CANCELLED)
+    late.engine.decline(source.address, "k")
+    assert stays_open(sending)
+    succeed(pull(new_rank(), source))
+
+
+def test_an_engine_has_one_turn_under_any_of_its_names(make_engine):
+    (source,), (leaver,), (reader,) = (server(make_engine) for _ in range(3))
+    succeed(leaver.engine.link(source.address))
+    names = [leaver.address.replace("127.0.0.1", "localhost"), reader.address]
+    sending = source.engine.push(names, *source.write().arguments(), end=source.end, receivers=2)
+    matched(leaver.engine.expect(*leaver.arguments(), ready=False)).cancel()
+    leaver.engine.decline(source.address, "k")
+    assert stays_open(sending)
+    succeed(reader.engine.expect(*reader.arguments()))
+
+
+def test_a_pull_whose_grant_was_lost_with_its_link_takes_no_second_turn():
+    with Simulation() as simulation:
+        (source,), (unlucky,), (reader,) = (server(simulation.engine) for _ in range(3))
+        waiting = with_readers(1, pull(unlucky, source.write()), source)
+        sending = offer(source, receivers=2)
+        simulation.cut(unlucky.engine, source.engine)
+        ends(waiting, Status.PEER_LOST)
+        succeed(pull(reader, source))
+        assert ends(sending, Status.PEER_LOST).peer == unlucky.address
+
+
 def test_a_decline_after_a_withdrawal_uses_a_turn(new_rank, source):
     sending, leaver = offer(source, receivers=2), new_rank()
     matched(pull(leaver, source, ready=False)).withdraw()

@@ -56,11 +56,11 @@ class Rig:
         for peer in self.peers.values():
             peer.close()
 
-    def connect(self, link, *, can_send=True, is_served=True):
+    def connect(self, link, *, can_send=True, engine=None):
+        """`engine` is its number for the board: by default one of its own, and 0 if it is not served."""
         peer = self.peers[link] = Peer(self, link, can_send)
         self.board.connect(link, peer.boards_control.fileno(), peer.stream)
-        if is_served:
-            self.board.serve(link, True)
+        self.board.serve(link, link if engine is None else engine)
         return peer
 
     def disconnect(self, link):
@@ -72,8 +72,8 @@ class Rig:
     def carry_out(self, effect):
         board, encode = self.board, messages.encode
         match effect:
-            case effects.Serve(link, serves):
-                board.serve(link, serves)
+            case effects.Serve(link, serves, peer):
+                board.serve(link, peer if serves else 0)
             case effects.Publish(offer, key, turns, sources, final, aux):
                 board.publish(offer, key, turns, encode(sources), final, aux)
             case effects.Extend(offer, sources, final, aux):
@@ -84,8 +84,8 @@ class Rig:
                 board.dismiss(link, pull)
             case effects.CloseTurn(offer, turn, reopens):
                 board.close_turn(offer, turn, reopens)
-            case effects.Forfeit(offer, rank, ranks, receiver):
-                board.forfeit(offer, rank, ranks, receiver)
+            case effects.Forfeit(offer, rank, ranks, receiver, peer):
+                board.forfeit(offer, rank, ranks, receiver, peer)
             case effects.Unpublish(offer):
                 board.unpublish(offer)
             case _:

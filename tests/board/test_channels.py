@@ -220,6 +220,20 @@ def test_a_second_peers_decline_does_not_let_the_firsts_want_overtake(rig):
     assert first.answers() == []
 
 
+@pytest.mark.parametrize("absence", ["a decline on its other link", "a forfeit"])
+def test_only_an_absent_peers_want_is_left_to_the_core(rig, absence):
+    publish(rig, turns=3)
+    link, other_link = rig.connect(1, engine=7), rig.connect(2, engine=7)
+    if absence == "a forfeit":
+        rig.carry_out(effects.Forfeit(OFFER, 0, 1, 0, peer=7))
+    else:
+        other_link.say(m.Decline(WANT.key))
+    link.say(WANT)
+    assert rig.news()[-1] == events.Received(1, WANT)
+    assert link.answers() == []
+    assert_another_link_is_served(rig)
+
+
 # Sends.
 
 BLOCKS_TO_FILL_A_SOCKET = 1 << 14

@@ -34,8 +34,8 @@ def test_the_scripts_reach_every_kind_of_answer_and_news():
     [
         [effects.CloseTurn(2, 0, reopens=True)],
         [effects.CloseTurn(2, 0, reopens=False)],
-        [effects.Forfeit(2, 1, 2, 0)],
-        [effects.Forfeit(2, 1, 2, 0), effects.CloseTurn(2, 0, reopens=True)],
+        [effects.Forfeit(2, 1, 2, 0, peer=9)],
+        [effects.Forfeit(2, 1, 2, 0, peer=9), effects.CloseTurn(2, 0, reopens=True)],
     ],
     ids=["given back", "failed", "forfeited", "forfeited and given back"],
 )

@@ -24,6 +24,7 @@ from fsmkv.testing.board import Board, Channel
 from fsmkv.transports.framing import CorruptionError
 
 MAX_STEPS = 100
+PEERS = 0, 1, 2
 LINKS = (1, 2, (1 << 40) + 1)
 KEYS = ("a", "b", "é" * 40)
 PULLS = (0, 1, 2, 3, 127, 128, 1 << 32, (1 << 63) - 1)
@@ -91,7 +92,7 @@ class Twins:
                 self.decide(effects.Extend(number, sources, final, self._aux()))
 
     def serve(self):
-        self.decide(effects.Serve(self._link(), not self._choices.one_in(2)))
+        self.decide(effects.Serve(self._link(), not self._choices.one_in(2), self._choices.pick(PEERS[1:])))
 
     def admit(self):
         self.decide(effects.Admit(self._choices.pick(LINKS), self._want()))
@@ -106,7 +107,9 @@ class Twins:
 
     def forfeit(self):
         want = self._want()
-        self.decide(effects.Forfeit(self._offer(), want.rank, want.ranks, want.receiver))
+        self.decide(
+            effects.Forfeit(self._offer(), want.rank, want.ranks, want.receiver, self._choices.pick(PEERS))
+        )
 
     def unpublish(self):
         self.decide(effects.Unpublish(self._offer()))
@@ -230,9 +233,12 @@ class Twins:
             for reader in [reader for reader in self._twin.readers if reader.link == link]:
                 self._rig.carry_out(dismissal := effects.Dismiss(link, reader.want.pull))
                 self._twin.carry_out(dismissal, {})
-            can_send, is_served = not self._choices.one_in(8), not self._choices.one_in(8)
-            self._rig.connect(link, can_send=can_send, is_served=is_served)
-            self._twin.channels[link] = Channel(can_send, is_served)
+            can_send, peer = (
+                not self._choices.one_in(8),
+                0 if self._choices.one_in(8) else self._choices.pick(PEERS[1:]),
+            )
+            self._rig.connect(link, can_send=can_send, engine=peer)
+            self._twin.channels[link] = Channel(can_send, peer)
 
     def _disconnect(self, link):
         assert self._rig.disconnect(link) == b""
