@@ -17,7 +17,7 @@ Bytes = NDArray[np.uint8]
 
 _MESSAGE_BYTES = MIB
 _KEY_BYTES = 64
-_UCXX_ADVICE = "get it with: pip install '.[ucx]'"
+_UCXX_ADVICE = "get it with: pip install '.[ucx-cuda13]'"
 
 
 class Endpoint:

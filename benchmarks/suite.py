@@ -32,8 +32,9 @@ def _pinned(name: str, version: str) -> Package:
 # The settings below were chosen for these versions, which `make rivals` installs.
 _NIXL = _pinned("nixl-cu12", "1.5.1")
 _MOONCAKE = _pinned("mooncake-transfer-engine-non-cuda", "0.3.13.post1")
-_LIBUCX = _pinned("libucx-cu12", "1.21.0")  # The newest that UCXX takes.
-_UCXX = Package("ucxx-cu12", ("ucxx-cu12==0.52.0",))  # It does need its dependencies.
+# UCXX and the tests' CuPy share NVIDIA's bindings, so both must be built for one CUDA.
+_LIBUCX = _pinned("libucx-cu13", "1.21.0")  # The newest that UCXX takes.
+_UCXX = Package("ucxx-cu13", ("ucxx-cu13==0.52.0",))  # It does need its dependencies.
 _MPI4PY = _pinned("mpi4py", "4.1.2")
 PACKAGES = (_NIXL, _MOONCAKE, _LIBUCX, _UCXX, _MPI4PY, _pinned("mpich", "5.0.2"))
 

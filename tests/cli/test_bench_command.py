@@ -187,6 +187,14 @@ def test_a_missing_library_is_skipped_with_the_command_that_installs_it(monkeypa
     )
 
 
+def test_another_build_of_a_library_will_do_and_is_the_one_reported(monkeypatch):
+    built = attrs.evolve(BY_NAME["memcpy-1"], package=Package("no-such-build", (), other_builds=("numpy",)))
+    shrink(monkeypatch, "A", [built])
+    report = json.loads(bench("-w", "A", "-r", "1", "--json").stdout)
+    assert report["skipped"] == []
+    assert report["versions"].keys() == {"fsmkv", "numpy"}
+
+
 def test_a_failed_transfer_gives_status_1_and_still_a_report(monkeypatch):
     mismatched = attrs.evolve(BY_NAME["memcpy-1"], sender=BY_NAME["fsmkv-tcp"].sender)
     shrink(monkeypatch, "A", [mismatched])

@@ -53,11 +53,15 @@ class Package:
 
     name: str
     pip_arguments: tuple[str, ...]
+    other_builds: tuple[str, ...] = ()  # that will do as well
 
-    def require(self) -> None:
-        if not any(metadata.distributions(name=self.name)):
-            install = shlex.join([sys.executable, "-m", "pip", "install", *self.pip_arguments])
-            raise UnavailableError(f"not installed; get it with: {install}")
+    def require(self) -> str:
+        """The name of the build that is installed."""
+        for name in self.name, *self.other_builds:
+            if any(metadata.distributions(name=name)):
+                return name
+        install = shlex.join([sys.executable, "-m", "pip", "install", *self.pip_arguments])
+        raise UnavailableError(f"not installed; get it with: {install}")
 
 
 class Launcher:
@@ -348,10 +352,10 @@ def engine_contender(name: str, medium: Medium, **options: Any) -> CacheContende
     return CacheContender(name=name, medium=medium, sender=sender, receiver=receiver)
 
 
-def _over_a_library(transport: str, medium: Medium, distribution: str) -> CacheContender:
+def _over_a_library(transport: str, medium: Medium, distribution: str, *other_builds: str) -> CacheContender:
     return attrs.evolve(
         engine_contender(f"fsmkv-{transport}", medium, transport=transport),
-        package=Package(distribution, (f".[{medium}]",)),
+        package=Package(distribution, (f".[{medium}]",), other_builds),
         environment=UCX_ON_LOOPBACK,
         launcher=MpiLauncher() if medium == "mpi" else Launcher(),
     )
@@ -367,8 +371,8 @@ CONTENDERS = (
     engine_contender("fsmkv-registered", "shm", registered=True),
     FSMKV_RECORDED,
     FSMKV_TCP,
-    _over_a_library("ucx", "ucx", "ucxx-cu12"),
-    _over_a_library("nixl", "nixl", "nixl-cu12"),
-    _over_a_library("nixl-direct", "nixl", "nixl-cu12"),
+    _over_a_library("ucx", "ucx", "ucxx-cu12", "ucxx-cu13"),
+    _over_a_library("nixl", "nixl", "nixl-cu12", "nixl-cu13"),
+    _over_a_library("nixl-direct", "nixl", "nixl-cu12", "nixl-cu13"),
     _over_a_library("mpi", "mpi", "mpi4py"),
 )

@@ -202,7 +202,7 @@ def run(planned: "list[Comparison]", progress: Callable[[str], None]) -> Report:
         each.run(results)
 
     packages = (trial.contender.package for each in comparisons for trial in each.trials)
-    distributions = ["fsmkv", *sorted({package.name for package in packages if package})]
+    distributions = ["fsmkv", *sorted({package.require() for package in packages if package})]
     return Report(
         ok=not results.failed,
         machine=describe_machine(),
