@@ -225,7 +225,7 @@ test-arm: $(TEST_TOOLS) ## The wheel for 64-bit Arm under qemu-user, on Debian f
 CUDA ?= cuda13
 
 test-gpu: $(EXTRA_TOOLS) ## The GPU tests on a real GPU, skipped without one (CUDA)
-	[ $(CUDA) = cuda13 ] || $(BIN)/pip uninstall --quiet --yes cupy-cuda13x
+	[ $(CUDA) = cuda13 ] || $(BIN)/pip uninstall --quiet --yes cupy-cuda13x ucxx-cu13
 	$(BIN)/pip install --quiet --editable '.[$(CUDA)]'
 	FSMKV_TEST_GPU=1 $(BIN)/pytest tests/gpu -m ''
 
