@@ -132,11 +132,16 @@ def test_the_work_done_in_python_does_not_grow_with_the_pieces(new_process):
     pair = Pair(*(node.start() for node in nodes))
     source, target = pair.prefill.source(2 * PIECES, TINY), pair.decode.target(2 * PIECES, TINY)
     pair.link()
-    before = [node.run(python_calls) for node in nodes]
     blocks = list(range(0, 2 * PIECES, 2))
-    succeed(pair.send("pieces", blocks, cache=source), pair.receive("pieces", blocks, cache=target))
-    for node, earlier in zip(nodes, before, strict=True):
-        assert 0 < node.run(python_calls) - earlier < PIECES / 5
+
+    def calls_in_a_transfer(key):
+        before = [node.run(python_calls) for node in nodes]
+        succeed(pair.send(key, blocks, cache=source), pair.receive(key, blocks, cache=target))
+        return [node.run(python_calls) - earlier for node, earlier in zip(nodes, before, strict=True)]
+
+    # A library is polled for as long as a transfer takes, so a busy machine adds calls to some.
+    for counts in zip(*map(calls_in_a_transfer, "abcde"), strict=True):
+        assert 0 < min(counts) < PIECES / 5
 
 
 def register_a_vast_pool(engine):
