@@ -61,12 +61,12 @@ class Kind:
 # follows from their own annotations, and a new field needs no change here. A field that has its default is
 # left out, as an engine may hold thousands of records.
 
-_MUTABLE: dict[str, type] = {
+_RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in vars(records).values()
     if isinstance(kind, type) and kind.__module__ == records.__name__ and kind is not Settings
 }
-_KINDS = frozenset(_MUTABLE.values())
+_KINDS = frozenset(_RECORDS.values())
 _HINTS = {kind: typing.get_type_hints(kind) for kind in _KINDS}
 
 
@@ -108,12 +108,12 @@ def take(core: Core) -> list[tuple[str, dict[str, Any]]]:
 def restore(snapshot: Any) -> Core:
     """Raises ValueError if the snapshot is not one of this core's."""
     try:
-        found: list[Any] = [object.__new__(_MUTABLE[name]) for name, _ in snapshot]
+        found: list[Any] = [object.__new__(_RECORDS[name]) for name, _ in snapshot]
         for record, (_, fields) in zip(found, snapshot, strict=True):
             defaults = _defaults(type(record))
             for name, hint in _HINTS[type(record)].items():
                 value = _rebuild(fields[name], hint, found) if name in fields else defaults[name]
-                setattr(record, name, value)
+                object.__setattr__(record, name, value)  # It may be frozen.
         if not isinstance(found[0], Core):
             raise TypeError("it does not start with a core")
     except (LookupError, TypeError) as problem:

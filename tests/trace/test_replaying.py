@@ -402,7 +402,7 @@ def test_a_trace_from_an_older_core_is_still_checked_and_explained(monkeypatch, 
             EngineContext, "report", lambda turn, number, outcome: turn.emit(Report(0, outcome))
         )
     else:
-        monkeypatch.setattr("fsmkv.trace.kinds._MUTABLE", {})
+        monkeypatch.setattr("fsmkv.trace.kinds._RECORDS", {})
         monkeypatch.setattr(dispatch, "_ON_EVENT", {})
     after = replay(version_1, key="layered")
     assert after.ok

@@ -11,15 +11,17 @@ from fsmkv.trace import kinds
 from fsmkv.trace.format import encode, with_aux_placeholders
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)  # it only computes, so a busy machine stretches it manifold
-def test_a_restored_core_gives_the_same_answers(monkeypatch):
-    chance, compared = random.Random(0), []
+@pytest.mark.parametrize("share", [0.02, pytest.param(0.1, marks=pytest.mark.slow)])
+def test_a_restored_core_gives_the_same_answers(monkeypatch, share):
+    chance, compared, restored = random.Random(0), [], set()
 
     def step_twins(core, now, event):
-        if chance.random() > 0.1:
+        if chance.random() > share:
             return step(core, now, event)
-        twin = kinds.restore(msgspec.json.decode(with_aux_placeholders(encode(kinds.take(core)))))
+        snapshot = kinds.take(core)
+        restored.update(name for name, _ in snapshot)
+        twin = kinds.restore(msgspec.json.decode(with_aux_placeholders(encode(snapshot))))
         ctx, twins_ctx = step(core, now, event), step(twin, now, event)
         assert twins_ctx.steps == ctx.steps
         assert comparable(twins_ctx.effects) == comparable(ctx.effects)
@@ -31,6 +33,7 @@ def test_a_restored_core_gives_the_same_answers(monkeypatch):
     for seed in range(12):
         run_seed(seed)
     assert len(set(compared)) > 15
+    assert restored == set(kinds._RECORDS)
 
 
 def comparable(value):
