@@ -131,7 +131,7 @@ class Forfeit(Effect, frozen=True):
     rank: int
     ranks: int
     receiver: int
-    peer: int = 0  # as in `Serve`, or 0 if it could be any
+    peer: int = 0  # as in `Serve`
 
 
 class Unpublish(Effect, frozen=True):

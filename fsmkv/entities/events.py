@@ -243,6 +243,7 @@ class Forfeited(Event, frozen=True):
 
     offer: int
     turn: int | None = None
+    generation: int = 0
 
 
 class Unpublished(Event, frozen=True):

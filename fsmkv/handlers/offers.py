@@ -560,8 +560,12 @@ def on_forfeited(ctx: EngineContext, event: Forfeited) -> None:
     offer = ctx.core.operations.get(event.offer)
     if isinstance(offer, Offer) and offer.state in OPEN:
         absence = offer.forfeits.pop(0)
-        if event.turn is not None:
-            turn = _turn(ctx, offer, event.turn)
+        if event.turn is None:
+            return
+        turn = _turn(ctx, offer, event.turn)
+        if turn.generation != event.generation:  # It has been given back since, and may be another's.
+            _forfeit(ctx, offer, OfferTrigger.READER_FAILED, absence)
+        else:
             turn.taken.setdefault(absence.rank, (absence.incarnation, _NO_PULL))
             if turn.state is not TurnState.FAILED:
                 _fail_turn(ctx, offer, turn, OfferTrigger.READER_FAILED, absence.result)

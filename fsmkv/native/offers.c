@@ -580,7 +580,7 @@ int offers_forfeit(Offers *offers, uint64_t number, uint64_t rank, uint64_t rank
     if (offer) note_absence(offer, peer);
     if (turn) {
         close_turn(offers, offer, turn);
-        NOTIFY(&offers->channels, NULL, FORFEITED, 0, number, (uint64_t)(turn - offer->turns));
+        NOTIFY(&offers->channels, NULL, FORFEITED, 0, number, (uint64_t)(turn - offer->turns), turn->generation);
     } else {
         NOTIFY(&offers->channels, NULL, FORFEITED, 0, number);
     }

@@ -136,9 +136,7 @@ class Board:
                 self._close_turn(offer, turn, reopens=reopens)
             case effects.Forfeit(number, rank, ranks, receiver, peer):
                 want = Want(0, "", rank, ranks, receiver=receiver)
-                self.inbox.append(
-                    events.Forfeited(number, self._forfeit(offer, want, peer) if offer else None)
-                )
+                self.inbox.append(self._forfeit(offer, want, peer) if offer else events.Forfeited(number))
             case effects.Unpublish(number):
                 self._drop(number)
                 self.inbox.append(events.Unpublished(number))
@@ -169,12 +167,13 @@ class Board:
             offer.turns[number].generation += 1
             offer.vacate(number)
 
-    def _forfeit(self, offer: Offer, want: Want, peer: int) -> int | None:
+    def _forfeit(self, offer: Offer, want: Want, peer: int) -> events.Forfeited:
         offer.note_absence(peer)
-        if (number := offer.turn_for(want)) is not None:
-            offer.take_place(offer.turns[number], want)
-            self._close_turn(offer, number, reopens=False)
-        return number
+        if (number := offer.turn_for(want)) is None:
+            return events.Forfeited(offer.number)
+        offer.take_place(offer.turns[number], want)
+        self._close_turn(offer, number, reopens=False)
+        return events.Forfeited(offer.number, number, offer.turns[number].generation)
 
     def _drop(self, offer: int) -> None:
         self.offers.pop(offer, None)

@@ -21,7 +21,7 @@ from fsmkv.layout.plan import CopyPlan
 FORMAT_VERSION = 2
 
 # Raise this when handlers come to answer some event differently. A change to a table is noticed by itself.
-HANDLERS_REVISION = 11
+HANDLERS_REVISION = 12
 
 FINAL_STATES = frozenset({"ended", "forgotten", "closed"})
 

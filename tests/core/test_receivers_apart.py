@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from fsmkv import Status
 from fsmkv.testing import Faults, Simulation
 from support.pairs import succeed
 from support.servers import addresses, server, transceivers
@@ -57,3 +58,32 @@ def test_the_other_receiver_reads(way, shape):
             receiving, other = play(simulation, random.Random(seed), way, shape)
             succeed(receiving)
             assert other.is_filled()
+
+
+def test_a_decline_that_crosses_its_groups_withdrawal_uses_one_turn_of_its_own():
+    with Simulation(0) as simulation:
+        (source,), (decliner,), (other,) = (server(simulation.engine, layers=1) for _ in range(3))
+        ranks = server(simulation.engine, tp=2, layers=1)
+        group = transceivers(ranks)
+        source.engine.link(addresses([*ranks, decliner, other]))
+        offer = source.engine.offer(*source.write().arguments(), end=source.end, receivers=3)
+        withdrawn = group[0].pull(source.address, *ranks[0].arguments(), ready=False)
+        simulation.run(0.1)
+        decliner.engine.decline(source.address, "k")
+        simulation.run(0.01)
+
+        # The source is to hear of the decline, the withdrawal and the other's pull at once, in that order.
+        simulation.stall(source.engine)
+        simulation.stall(ranks[0].engine)
+        withdrawn.withdraw()
+        group[1].decline(source.address, "k")
+        simulation.run(0.01)
+        simulation.resume(ranks[0].engine)
+        simulation.run(0.01)
+        pull = other.engine.pull(source.address, *other.arguments())
+        simulation.run(0.01)
+        simulation.resume(source.engine)
+
+        succeed(pull)
+        assert other.is_filled()
+        assert offer.wait(1).status is Status.DECLINED
