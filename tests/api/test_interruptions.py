@@ -419,8 +419,8 @@ def test_real_signals_amid_a_stream_of_pulls_lose_no_outcome(prefill, decode, nu
     with signals_from_another_process(number, handler):
         while interrupts < 500:
             try:
-                is_armed = True
                 for block in itertools.cycle(chance.sample(range(64), 64)):
+                    is_armed = True  # each time, as Python discards what is raised within a finaliser
                     try:  # noqa: SIM105
                         decode.pull(prefill.address, str(block), target, [block])
                     except Error:  # It is still open.
